@@ -1,0 +1,45 @@
+"""Checks on what callers pass to the modules. Each returns its argument in one standard form."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Lengths = Tensor | Sequence[int] | int
+
+
+def positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")
+    return operator.index(value)
+
+
+def is_integer(tensor: Tensor) -> bool:
+    dtype = tensor.dtype
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+def as_lengths(lengths: Lengths, batch: int, device: torch.device) -> Tensor:
+    """One int64 per row, on `device`. Its values are not looked at."""
+    tensor = torch.as_tensor(lengths)
+    if not is_integer(tensor) and tensor.numel() > 0:
+        raise TypeError(f"lengths must be integers, got {tensor.dtype}")
+    if tensor.dim() > 1 or tensor.numel() != batch:
+        raise ValueError(f"lengths needs one value for each of {batch} rows, got shape {list(tensor.shape)}")
+    return tensor.reshape(batch).to(device, torch.int64)
+
+
+def as_resets(resets: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+    """A boolean mask of exactly `shape`, on `device`."""
+    resets = torch.as_tensor(resets)
+    if resets.shape != shape:
+        swapped = resets.dim() == 2 and resets.t().shape == shape
+        raise ValueError(
+            f"resets must have the shape of the input without its features, {list(shape)}, "
+            f"got {list(resets.shape)}" + (": time and batch are swapped" if swapped else "")
+        )
+    return resets.to(device, torch.bool)

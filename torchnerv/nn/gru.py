@@ -1,0 +1,165 @@
+"""The GRU over whole sequences."""
+
+import warnings
+from typing import overload
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from torchnerv.nn.arguments import Lengths, as_lengths, as_resets, positive
+from torchnerv.nn.gru_base import Bias, GRUBase
+from torchnerv.nn.packing import repack, unpack
+from torchnerv.ops.gru import dispatch
+from torchnerv.ops.gru.call import Call
+
+
+class GRU(GRUBase):
+    """`torch.nn.GRU` with optional biases, either reset placement, lengths, resets and token ids.
+
+    Each step computes, with the gates stacked in the order r, z, n in every parameter::
+
+        r = sigmoid(W_ir x + b_ir + W_hr h + b_hr)
+        z = sigmoid(W_iz x + b_iz + W_hz h + b_hz)
+        n = tanh(W_in x + b_in + r * (W_hn h + b_hn))      if reset_after
+        n = tanh(W_in x + b_in + W_hn (r * h) + b_hn)      otherwise
+        h' = (1 - z) * n + z * h
+
+    The positional arguments, the parameters and their initialisation are `torch.nn.GRU`'s.
+
+    Args:
+        bias: `True`, `False`, or `"input"` for the `b_i*` alone.
+        bias_gates: The gates that have a bias. An absent bias is no parameter, so with `"z"` each
+            bias vector is `hidden_size` long.
+        reset_after: Whether r scales the recurrent product (torch, cuDNN) or the state before it.
+        backend: `"auto"`, `"reference"`, `"cpu"`, `"cudnn"` or `"triton"`. A named backend that
+            cannot serve a call raises with the reason.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: Bias = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias_gates: str = "rzn",
+        reset_after: bool = True,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, bias_gates, reset_after, backend)
+        self.num_layers = positive("num_layers", num_layers)
+        if isinstance(dropout, bool) or not 0 <= dropout <= 1:
+            raise ValueError(f"dropout must be a probability from 0 to 1, got {dropout!r}")
+        if dropout and num_layers == 1:
+            warnings.warn("dropout acts between layers, so it does nothing with num_layers=1", stacklevel=2)
+        self.batch_first = batch_first
+        self.dropout = float(dropout)
+        self.bidirectional = bidirectional
+        directions = ["", "_reverse"] if bidirectional else [""]
+        for layer in range(num_layers):
+            inputs = len(directions) * self.hidden_size if layer else self.input_size
+            for direction in directions:
+                self._add_weights(f"_l{layer}{direction}", inputs, device=device, dtype=dtype)
+        self.reset_parameters()
+
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        """The parameters of each layer and direction, as in `torch.nn.GRU`."""
+        return [[getattr(self, name) for name in names] for names in self._names]
+
+    def flatten_parameters(self) -> None:
+        """Accepted for code written for `torch.nn.GRU`. No backend here needs it."""
+
+    @overload
+    def forward(
+        self, input: Tensor, hx: Tensor | None = None, *, lengths: Lengths | None = None, resets: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]: ...
+
+    @overload
+    def forward(self, input: PackedSequence, hx: Tensor | None = None) -> tuple[PackedSequence, Tensor]: ...
+
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        hx: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor | PackedSequence, Tensor]:
+        """Return the last layer's output at every step, and every layer's last state.
+
+        Args:
+            input: `[T, B, input_size]`, `[B, T, input_size]` if `batch_first`, `[T, input_size]`,
+                or a `PackedSequence`. Integers without the last axis are token ids, and give the
+                result of one-hot input.
+            hx: `[num_layers * directions, B, hidden_size]`. Zeros by default.
+            lengths: The real steps of each row, 0 to T. Later steps give zero output, leave the
+                state alone and pass no gradient, whatever the input holds there.
+            resets: Shaped like the input's time and batch axes. True starts a new sequence at that
+                step: it begins from a zero state, and no gradient crosses the border.
+        """
+        call, batched, positions = self._call(input, hx, lengths, resets)
+        output, h_n = dispatch.gru(self.backend, call)
+        if isinstance(input, PackedSequence):
+            assert positions is not None
+            return repack(output, positions, input), h_n
+        if not batched:
+            return output.squeeze(1), h_n.squeeze(1)
+        return output.transpose(0, 1) if self.batch_first else output, h_n
+
+    def explain(
+        self,
+        input: Tensor | PackedSequence,
+        hx: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> str:
+        """Say which backend this call would use, and why, without running it."""
+        return dispatch.explain(self.backend, self._call(input, hx, lengths, resets)[0])
+
+    def _call(
+        self, input: Tensor | PackedSequence, hx: Tensor | None, lengths: Lengths | None, resets: Tensor | None
+    ) -> tuple[Call, bool, Tensor | None]:
+        """The call in standard form, whether it came batched, and where packed frames went."""
+        positions = None
+        if isinstance(input, PackedSequence):
+            if lengths is not None or resets is not None:
+                raise ValueError("a PackedSequence takes neither lengths nor resets: pass a padded tensor")
+            input, lengths, positions = unpack(input)
+        weights = self._weights()
+        like = weights[0].w_hh
+        input, sizes = self._input(input, like, axes=2)
+        if resets is not None:
+            resets = as_resets(resets, sizes, like.device)
+
+        batched = len(sizes) == 2
+        if not batched:
+            input, resets = input[:, None], None if resets is None else resets[:, None]
+        elif self.batch_first and positions is None:
+            input, resets = input.transpose(0, 1), None if resets is None else resets.t()
+        batch = input.shape[1]
+        if batched:
+            hx = self._state(hx, like, (len(weights), batch, self.hidden_size))
+        else:
+            hx = self._state(hx, like, (len(weights), self.hidden_size))[:, None]
+        call = Call(
+            input,
+            hx,
+            weights,
+            None if lengths is None else as_lengths(lengths, batch, like.device),
+            resets,
+            2 if self.bidirectional else 1,
+            self.reset_after,
+            self.dropout if self.training else 0.0,
+        )
+        return call, batched, positions
+
+    def extra_repr(self) -> str:
+        return self._describe(num_layers=1, batch_first=False, dropout=0.0, bidirectional=False)

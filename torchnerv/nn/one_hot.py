@@ -1,0 +1,39 @@
+"""Token ids as one-hot rows."""
+
+import torch
+from torch import Tensor, nn
+
+from torchnerv.nn.arguments import is_integer, positive
+from torchnerv.ops.checks import checked_ids
+
+
+class OneHot(nn.Module):
+    """Maps ids `[...]` of any integer type to rows `[..., vocab_size]` of zeros with a single one.
+
+    An id outside `[0, vocab_size)` is an `IndexError` that names it; on a GPU, a device assertion.
+    A `GRU` takes the ids themselves, which is faster and gives the same result.
+
+    Args:
+        vocab_size: The number of distinct ids.
+        dtype: The rows' float type, by default torch's. It follows `.to()`, `.double()` and so on.
+    """
+
+    _like: Tensor
+
+    def __init__(self, vocab_size: int, dtype: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.vocab_size = positive("vocab_size", vocab_size)
+        self.register_buffer("_like", torch.empty(0, dtype=dtype), persistent=False)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._like.dtype
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if not is_integer(ids):
+            raise TypeError(f"OneHot takes integer ids, got {ids.dtype}")
+        ids = checked_ids(ids.long(), self.vocab_size)[..., None]
+        return (ids == torch.arange(self.vocab_size, device=ids.device)).to(self.dtype)
+
+    def extra_repr(self) -> str:
+        return str(self.vocab_size)

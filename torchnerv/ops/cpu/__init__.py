@@ -1,0 +1,8 @@
+"""What CPU kernels are made of. Importing any module here loads Numba.
+
+- `target`: vector width and tile shape of the host
+- `vector`, `activations`: SIMD values and arithmetic on them
+- `tile`, `matmul`: matrix products
+- `job`, `kernel`: passing tensors to a kernel, compiling it and caching it
+- `threads`, `sync`: running a kernel on torch's threads, and meeting at a barrier
+"""

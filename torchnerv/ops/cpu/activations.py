@@ -1,0 +1,84 @@
+"""`tanh` and `sigmoid` on vectors, as rational functions: no table, no call and one division.
+
+The absolute error is under 4e-7 in float32 and 1e-15 in float64. Both saturate exactly, so that
+a saturated gate passes no gradient, and both return NaN for NaN.
+"""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from torchnerv.ops.cpu.vector import constant, multiply_add
+
+
+class _Rational(NamedTuple):
+    """tanh(x) = x P(x²) / Q(x²), lowest power first. The ratio passes 1 before |x| = `limit`."""
+
+    numerator: Sequence[float]
+    denominator: Sequence[float]
+    limit: float
+
+
+def _lambert(terms: int, limit: float) -> _Rational:
+    """Cut off tanh(x) = x / (1 + x² / (3 + x² / (5 + ...))). An odd count overshoots."""
+    p: list[int] = []
+    q = [1]
+    for odd in range(2 * terms - 1, 0, -2):
+        p, q = q, [odd * a + b for a, b in zip_longest(q, [0, *p] if p else [], fillvalue=0)]
+    return _Rational([c / q[0] for c in p], [c / q[0] for c in q], limit)
+
+
+_BY_WIDTH = {
+    # The fit of least relative error on [0, 9].
+    32: _Rational(
+        (1.0, 0.133839771, 0.00349899312, 2.06612131e-05, 1.34197524e-08),
+        (1.0, 0.46717298, 0.0258901957, 0.00032910335, 7.80470089e-07),
+        limit=10.0,
+    ),
+    64: _lambert(terms=29, limit=26.0),
+}
+
+
+def _clamp(builder: ir.IRBuilder, x: ir.Value, limit: float) -> ir.Value:
+    # An ordered comparison is false for NaN, which therefore passes through.
+    high, low = constant(x.type, limit), constant(x.type, -limit)
+    x = builder.select(builder.fcmp_ordered(">", x, high), high, x)
+    return builder.select(builder.fcmp_ordered("<", x, low), low, x)
+
+
+def _polynomial(builder: ir.IRBuilder, coefficients: Sequence[float], x: ir.Value) -> ir.Value:
+    total = constant(x.type, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = multiply_add(builder, total, x, constant(x.type, coefficient))
+    return total
+
+
+def _tanh(builder: ir.IRBuilder, x: ir.Value, bitwidth: int) -> ir.Value:
+    numerator, denominator, limit = _BY_WIDTH[bitwidth]
+    x = _clamp(builder, x, limit)
+    square = builder.fmul(x, x)
+    above = builder.fmul(x, _polynomial(builder, numerator, square))
+    return _clamp(builder, builder.fdiv(above, _polynomial(builder, denominator, square)), 1.0)
+
+
+@intrinsic
+def tanh(typing: Any, x: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        return _tanh(builder, args[0], x.dtype.bitwidth)
+
+    return x(x), emit
+
+
+@intrinsic
+def sigmoid(typing: Any, x: Any) -> Any:
+    """sigmoid(x) = (1 + tanh(x / 2)) / 2."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        half = constant(x.llvm, 0.5)
+        odd = _tanh(builder, builder.fmul(args[0], half), x.dtype.bitwidth)
+        return multiply_add(builder, odd, half, half)
+
+    return x(x), emit

@@ -1,0 +1,59 @@
+"""Memory for kernels: large results on huge pages, and scratch arrays cut from one block."""
+
+import ctypes
+import mmap
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnerv.ops.cpu.target import CACHE_LINE
+
+_HUGE_PAGE = 2 << 20
+_HUGE_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
+_libc = None if _HUGE_ADVICE is None else ctypes.CDLL(None)
+
+Shape = tuple[int, ...]
+
+
+def empty(shape: Shape, dtype: torch.dtype) -> Tensor:
+    """`torch.empty`, on huge pages if large: faulting in small ones can cost a third of a call."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if _libc is not None and tensor.nbytes >= 2 * _HUGE_PAGE:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        length = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(length), _HUGE_ADVICE)
+    return tensor
+
+
+def zeros(shape: Shape, dtype: torch.dtype) -> Tensor:
+    """Zeros whose rows each start on a cache line of their own, with room up to the next."""
+    line = CACHE_LINE // dtype.itemsize
+    return empty((*shape[:-1], -(-shape[-1] // line) * line), dtype).zero_()[..., : shape[-1]]
+
+
+@lru_cache(maxsize=256)
+def _layout(shapes: tuple[Shape, ...], itemsizes: Shape) -> tuple[int, list[tuple[int, Shape]]]:
+    size, arrays = 0, []
+    for shape, itemsize in zip(shapes, itemsizes, strict=True):
+        strides, extent = [], itemsize
+        for length in reversed(shape):
+            strides.append(extent // itemsize)
+            # An odd number of lines, so that the rows of a column fall in different cache sets.
+            extent = (-(-extent * length // CACHE_LINE) | 1) * CACHE_LINE
+        arrays.append((size, (*shape, *reversed(strides))))
+        size += extent
+    return size, arrays
+
+
+def scratch(dtype: torch.dtype, reals: tuple[Shape, ...], indices: tuple[Shape, ...]) -> tuple[Tensor, list[Any]]:
+    """Allocate uninitialised float arrays and then int64 arrays, as fields for a job.
+
+    Every row starts on a cache line and has room up to the next. The fields are valid for as long
+    as the returned block is kept.
+    """
+    size, arrays = _layout(reals + indices, (dtype.itemsize,) * len(reals) + (8,) * len(indices))
+    block = empty((size,), torch.uint8)
+    start = block.data_ptr()
+    return block, [(start + offset, *geometry) for offset, geometry in arrays]

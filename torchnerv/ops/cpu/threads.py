@@ -1,0 +1,52 @@
+"""Runs a C function on several threads at once, on torch's own OpenMP pool where there is one.
+
+A second pool would fight torch's for the cores, because idle OpenMP threads spin for a while.
+"""
+
+import ctypes
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+_PAUSE_SOFT = 1
+
+
+def _find_openmp() -> ctypes.CDLL | None:
+    # A look-up through torch's extension module searches the libraries that it was linked with.
+    library = ctypes.CDLL(torch._C.__file__)
+    if not all(hasattr(library, name) for name in ("GOMP_parallel", "omp_pause_resource_all")):
+        return None
+    library.GOMP_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    library.GOMP_parallel.restype = None
+    # A forked child would wait for ever on pool threads that were not copied. So the pool is
+    # dismissed before a fork, and parent and child each start a new one when they need it.
+    os.register_at_fork(before=lambda: library.omp_pause_resource_all(_PAUSE_SOFT))
+    return library
+
+
+_openmp = _find_openmp()
+
+
+def _grants(openmp: ctypes.CDLL, threads: int) -> bool:
+    """Whether OpenMP is bound to start exactly this many threads. A barrier counts on it."""
+    return bool(
+        not openmp.omp_get_dynamic()
+        and openmp.omp_get_thread_limit() >= threads
+        and openmp.omp_get_max_active_levels() > 0
+        and not openmp.omp_in_parallel()
+    )
+
+
+def run(function: Callable[[int], None], argument: int, threads: int) -> None:
+    """Call the ctypes `function(argument)` on `threads` concurrent threads, and wait for them."""
+    if threads == 1:
+        function(argument)
+    elif _openmp is not None and _grants(_openmp, threads):
+        _openmp.GOMP_parallel(function, argument, threads, 0)
+    else:
+        with ThreadPoolExecutor(threads - 1) as pool:
+            for _ in range(threads - 1):
+                pool.submit(function, argument)
+            function(argument)

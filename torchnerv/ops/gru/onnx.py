@@ -1,0 +1,58 @@
+"""One layer as ONNX's own GRU operator, so that an exported model takes any length."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchnerv.ops.gru.call import Weights
+from torchnerv.ops.gru.masks import without_padding
+
+
+def _reordered(stacked: Tensor) -> Tensor:
+    """From torch's gate order to ONNX's, with an axis for the direction."""
+    r, z, n = stacked.chunk(3)
+    return torch.cat([z, r, n])[None]
+
+
+def layer(
+    input: Tensor,
+    hx: Tensor,
+    weights: Weights,
+    lengths: Tensor | None,
+    resets: Tensor | None,
+    reverse: bool,
+    reset_after: bool,
+) -> tuple[Tensor, Tensor]:
+    if torch.jit.is_tracing():
+        raise RuntimeError("a torchnerv GRU exports to ONNX only with dynamo=True")
+    if resets is not None:
+        raise ValueError("ONNX's GRU has no resets: export without them and zero the state yourself")
+    w_ih, w_hh, b_ih, b_hh = weights
+    (steps, batch), (gates, hidden) = input.shape[:2], w_hh.shape
+    if not input.is_floating_point():
+        # The operator always multiplies by w_ih, so one factor is an identity: the smaller one.
+        identity = torch.eye(min(w_ih.shape), dtype=hx.dtype, device=hx.device)
+        table, w_ih = (identity, w_ih) if w_ih.shape[1] <= gates else (w_ih.t(), identity)
+        input = F.embedding(without_padding(input, lengths), table)
+    biases = [_reordered(w_hh.new_zeros(gates) if b is None else b) for b in (b_ih, b_hh)]
+    output, h_n = torch.onnx.ops.symbolic_multi_out(
+        "GRU",
+        [
+            input,
+            _reordered(w_ih),
+            _reordered(w_hh),
+            torch.cat(biases, dim=1),
+            None if lengths is None else lengths.int(),
+            hx[None],
+        ],
+        {
+            "hidden_size": hidden,
+            "direction": "reverse" if reverse else "forward",
+            "linear_before_reset": int(reset_after),
+        },
+        dtypes=[hx.dtype, hx.dtype],
+        shapes=[[steps, 1, batch, hidden], [1, batch, hidden]],
+    )
+    # ONNX Runtime zeroes the state of an empty row.
+    state = h_n[0] if lengths is None else torch.where(lengths[:, None] > 0, h_n[0], hx)
+    return output[:, 0], state

@@ -1,0 +1,36 @@
+"""Runs the layers and directions of a call, for backends that compute one of them at a time."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchnerv.ops.gru.call import Call, Weights
+
+Layer = Callable[
+    [Tensor, Tensor, Weights, Tensor | None, Tensor | None, bool, bool], tuple[Tensor, Tensor]
+]
+"""A function like `reference.layer`."""
+
+
+def run_stack(layer: Layer, call: Call) -> tuple[Tensor, Tensor]:
+    x, states = call.input, []
+    for first in range(0, len(call.weights), call.directions):
+        if first and call.dropout:
+            x = F.dropout(x, call.dropout)
+        outputs = []
+        for index in range(first, first + call.directions):
+            output, state = layer(
+                x,
+                call.hx[index],
+                call.weights[index],
+                call.lengths,
+                call.resets,
+                index > first,
+                call.reset_after,
+            )
+            outputs.append(output)
+            states.append(state)
+        x = outputs[0] if call.directions == 1 else torch.cat(outputs, dim=-1)
+    return x, torch.stack(states)
