@@ -29,7 +29,9 @@ def as_lengths(lengths: Lengths, batch: int, device: torch.device) -> Tensor:
     if not is_integer(tensor) and tensor.numel() > 0:
         raise TypeError(f"lengths must be integers, got {tensor.dtype}")
     if tensor.dim() > 1 or tensor.numel() != batch:
-        raise ValueError(f"lengths needs one value for each of {batch} rows, got shape {list(tensor.shape)}")
+        raise ValueError(
+            f"lengths needs one value for each of {batch} rows, got shape {list(tensor.shape)}"
+        )
     return tensor.reshape(batch).to(device, torch.int64)
 
 

@@ -57,7 +57,9 @@ class GRU(GRUBase):
         if isinstance(dropout, bool) or not 0 <= dropout <= 1:
             raise ValueError(f"dropout must be a probability from 0 to 1, got {dropout!r}")
         if dropout and num_layers == 1:
-            warnings.warn("dropout acts between layers, so it does nothing with num_layers=1", stacklevel=2)
+            warnings.warn(
+                "dropout acts between layers, so it does nothing with num_layers=1", stacklevel=2
+            )
         self.batch_first = batch_first
         self.dropout = float(dropout)
         self.bidirectional = bidirectional
@@ -78,11 +80,18 @@ class GRU(GRUBase):
 
     @overload
     def forward(
-        self, input: Tensor, hx: Tensor | None = None, *, lengths: Lengths | None = None, resets: Tensor | None = None
+        self,
+        input: Tensor,
+        hx: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]: ...
 
     @overload
-    def forward(self, input: PackedSequence, hx: Tensor | None = None) -> tuple[PackedSequence, Tensor]: ...
+    def forward(
+        self, input: PackedSequence, hx: Tensor | None = None
+    ) -> tuple[PackedSequence, Tensor]: ...
 
     def forward(
         self,
@@ -125,13 +134,19 @@ class GRU(GRUBase):
         return dispatch.explain(self.backend, self._call(input, hx, lengths, resets)[0])
 
     def _call(
-        self, input: Tensor | PackedSequence, hx: Tensor | None, lengths: Lengths | None, resets: Tensor | None
+        self,
+        input: Tensor | PackedSequence,
+        hx: Tensor | None,
+        lengths: Lengths | None,
+        resets: Tensor | None,
     ) -> tuple[Call, bool, Tensor | None]:
         """The call in standard form, whether it came batched, and where packed frames went."""
         positions = None
         if isinstance(input, PackedSequence):
             if lengths is not None or resets is not None:
-                raise ValueError("a PackedSequence takes neither lengths nor resets: pass a padded tensor")
+                raise ValueError(
+                    "a PackedSequence takes neither lengths nor resets: pass a padded tensor"
+                )
             input, lengths, positions = unpack(input)
         weights = self._weights()
         like = weights[0].w_hh

@@ -17,13 +17,21 @@ GATES = "rzn"
 
 class GRUBase(nn.Module):
     def __init__(
-        self, input_size: int, hidden_size: int, bias: Bias, bias_gates: str, reset_after: bool, backend: str
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: Bias,
+        bias_gates: str,
+        reset_after: bool,
+        backend: str,
     ) -> None:
         super().__init__()
         if bias not in (True, False, "input"):
             raise ValueError(f'bias must be True, False or "input", got {bias!r}')
         if not set(bias_gates) <= set(GATES) or len(set(bias_gates)) < len(bias_gates):
-            raise ValueError(f'bias_gates names each of "r", "z" and "n" at most once, got {bias_gates!r}')
+            raise ValueError(
+                f'bias_gates names each of "r", "z" and "n" at most once, got {bias_gates!r}'
+            )
         if backend not in BACKENDS:
             raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
         self.input_size = positive("input_size", input_size)
@@ -36,7 +44,10 @@ class GRUBase(nn.Module):
 
     def _add_weights(self, suffix: str, inputs: int, **factory: Any) -> None:
         hidden, biases = self.hidden_size, len(self.bias_gates) * self.hidden_size
-        shapes: dict[str, tuple[int, ...]] = {"weight_ih": (3 * hidden, inputs), "weight_hh": (3 * hidden, hidden)}
+        shapes: dict[str, tuple[int, ...]] = {
+            "weight_ih": (3 * hidden, inputs),
+            "weight_hh": (3 * hidden, hidden),
+        }
         if self.bias and biases:
             shapes["bias_ih"] = (biases,)
             if self.bias != "input":
@@ -52,17 +63,16 @@ class GRUBase(nn.Module):
             nn.init.uniform_(parameter, -bound, bound)
 
     def _for_all_gates(self, bias: Tensor) -> Tensor:
-        if self.bias_gates == GATES:
-            return bias
         present = dict(zip(self.bias_gates, bias.split(self.hidden_size), strict=True))
         return torch.cat([present.get(gate, bias.new_zeros(self.hidden_size)) for gate in GATES])
 
     def _weights(self) -> list[Weights]:
         layers = []
         for names in self._names:
-            w_ih, w_hh, *present = [getattr(self, name) for name in names]
-            b_ih, b_hh, *_ = [self._for_all_gates(bias) for bias in present] + [None, None]
-            layers.append(Weights(w_ih, w_hh, b_ih, b_hh))
+            tensors = [getattr(self, name) for name in names]
+            if self.bias_gates != GATES:
+                tensors[2:] = [self._for_all_gates(bias) for bias in tensors[2:]]
+            layers.append(Weights(*tensors))
         return layers
 
     def _input(self, input: Tensor, weight: Tensor, axes: int) -> tuple[Tensor, torch.Size]:
@@ -90,12 +100,16 @@ class GRUBase(nn.Module):
         if not isinstance(hx, Tensor):
             raise TypeError(f"hx must be one tensor, got {type(hx).__name__}")
         if hx.shape != shape:
-            raise ValueError(f"hx must have shape {list(shape)} for this input, got {list(hx.shape)}")
+            raise ValueError(
+                f"hx must have shape {list(shape)} for this input, got {list(hx.shape)}"
+            )
         return _like_weight("hx", hx, weight, False)
 
     def _describe(self, **defaults: Any) -> str:
         defaults |= {"bias": True, "bias_gates": GATES, "reset_after": True, "backend": "auto"}
-        changed = [f"{k}={getattr(self, k)!r}" for k, v in defaults.items() if getattr(self, k) != v]
+        changed = [
+            f"{k}={getattr(self, k)!r}" for k, v in defaults.items() if getattr(self, k) != v
+        ]
         return ", ".join([str(self.input_size), str(self.hidden_size), *changed])
 
 
@@ -106,4 +120,6 @@ def _like_weight(name: str, tensor: Tensor, weight: Tensor, tokens: bool) -> Ten
         return tensor
     if tensor.is_floating_point() and torch.is_autocast_enabled(weight.device.type):
         return tensor.to(weight.dtype)
-    raise ValueError(f"{name} is {tensor.dtype} but the weights are {weight.dtype}: convert one with .to()")
+    raise ValueError(
+        f"{name} is {tensor.dtype} but the weights are {weight.dtype}: convert one with .to()"
+    )

@@ -31,7 +31,9 @@ class GRUCell(GRUBase):
                 self.register_parameter(name, None)
         self.reset_parameters()
 
-    def forward(self, input: Tensor, hx: Tensor | None = None, *, resets: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, hx: Tensor | None = None, *, resets: Tensor | None = None
+    ) -> Tensor:
         """Return the next state, `[B, hidden_size]`.
 
         Args:
@@ -43,7 +45,9 @@ class GRUCell(GRUBase):
         _, h_n = dispatch.gru(self.backend, call)
         return h_n.squeeze(0 if batched else (0, 1))
 
-    def explain(self, input: Tensor, hx: Tensor | None = None, *, resets: Tensor | None = None) -> str:
+    def explain(
+        self, input: Tensor, hx: Tensor | None = None, *, resets: Tensor | None = None
+    ) -> str:
         """Say which backend this call would use, and why, without running it."""
         return dispatch.explain(self.backend, self._call(input, hx, resets)[0])
 

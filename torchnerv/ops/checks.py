@@ -32,7 +32,9 @@ def require_lengths(lengths: Tensor, steps: int) -> None:
     _require(lengths, steps, ValueError, f"length {{}} is outside 0 to {steps}, the input's steps")
 
 
-def _traceable(name: str, require: Callable[[Tensor, int], None]) -> Callable[[Tensor, int], Tensor]:
+def _traceable(
+    name: str, require: Callable[[Tensor, int], None]
+) -> Callable[[Tensor, int], Tensor]:
     # The operator returns the values, because a compiler drops one whose result is not used.
     def run(values: Tensor, bound: int) -> Tensor:
         require(values, bound)

@@ -5,9 +5,9 @@ array field with a tensor or with an array from `memory.scratch`; the kernel see
 `Tensor.numpy()` is avoided, because it would leave the caller's storage unresizable.
 """
 
-from array import array
 from typing import Annotated, Any, TypeAlias, get_type_hints
 
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -19,6 +19,7 @@ from torchnerv.ops.cpu.sync import increment
 from torchnerv.ops.cpu.view import I64, View, make_view
 
 # The element type (None for the kernel's own floats) and the number of axes.
+Address: TypeAlias = Annotated[Any, None, 0]
 Real1: TypeAlias = Annotated[Any, None, 1]
 Real2: TypeAlias = Annotated[Any, None, 2]
 Real3: TypeAlias = Annotated[Any, None, 3]
@@ -28,24 +29,35 @@ Index2: TypeAlias = Annotated[Any, types.int64, 2]
 Index3: TypeAlias = Annotated[Any, types.int64, 3]
 Mask2: TypeAlias = Annotated[Any, types.uint8, 2]
 
+# Absent arrays of one, two and three axes: no address, and a shape and strides of zeros.
+NO_ROW, NO_MATRIX, NO_FRAMES = (0,) * 3, (0,) * 5, (0,) * 7
 
-def encode(job: tuple[Any, ...]) -> "array[int]":
-    """The fields (an array is its address, shape and strides), then `take_number`'s counter."""
+
+def require(
+    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, contiguous: bool = False
+) -> Tensor:
+    """The tensor as a kernel may read it: of this shape, and dense along its last axis or all."""
+    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
+        raise ValueError(
+            f"{name} must be {dtype} {list(shape)} on the CPU, "
+            f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        )
+    return tensor.contiguous() if contiguous or tensor.stride(-1) != 1 else tensor
+
+
+def encode(job: tuple[Any, ...]) -> list[int]:
+    """The fields in order. An array is its address, its shape, and its strides in elements."""
     words: list[int] = []
-
-    def append(fields: tuple[Any, ...]) -> None:
-        for field in fields:
-            if type(field) is tuple:
-                words.extend(field)
-            elif isinstance(field, int):
-                words.append(field)
-            elif isinstance(field, Tensor):
-                words.extend((field.data_ptr(), *field.shape, *field.stride()))
-            else:
-                append(field)
-
-    append(job)
-    return array("q", [*words, 0])
+    for field in job:
+        if isinstance(field, int):
+            words.append(field)
+        elif type(field) is tuple:
+            words += field
+        elif isinstance(field, tuple):
+            words += encode(field)
+        else:
+            words += (field.data_ptr(), *field.shape, *field.stride())
+    return words
 
 
 class Job(types.Type):

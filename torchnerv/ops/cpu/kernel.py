@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import inspect
 import warnings
+from array import array
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -53,6 +54,11 @@ def _compiled(kernel: Kernel, dtype: torch.dtype) -> tuple[Callable[[int], None]
 
 def launch(kernel: Kernel, job: tuple[Any, ...], dtype: torch.dtype, count: int) -> None:
     """Run `kernel(job)` on `count` threads at once, with floats of `dtype`."""
-    function, _ = _compiled(kernel, dtype)
-    words = encode(job)
-    threads.run(function, words.buffer_info()[0], count)
+    launch_words(kernel, encode(job), dtype, count)
+
+
+def launch_words(kernel: Kernel, words: list[int], dtype: torch.dtype, count: int) -> None:
+    """`launch` for a job that is already encoded."""
+    memory = array("q", words)
+    memory.append(0)  # the counter of `take_number`
+    threads.run(_compiled(kernel, dtype)[0], memory.buffer_info()[0], count)

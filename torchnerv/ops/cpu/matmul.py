@@ -67,14 +67,21 @@ def matmul(c: Array, a: Array, packed: Array, accumulate: bool) -> None:
             for panel, j in enumerate(range(0, columns, width)):
                 out = c[top : top + _BLOCK_ROWS, j : j + width]
                 right = packed[panel, k * width :]
-                following = packed[panel + 1, k * width :] if j + width < columns else packed[0, (k + left.shape[1]) * width :]
+                following = (
+                    packed[panel + 1, k * width :]
+                    if j + width < columns
+                    else packed[0, (k + left.shape[1]) * width :]
+                )
                 for n, i in enumerate(range(0, len(out), TILE_ROWS)):
-                    ahead = following[n * fetched :] if n * fetched < left.shape[1] * width else right
+                    ahead = (
+                        following[n * fetched :] if n * fetched < left.shape[1] * width else right
+                    )
                     tile(out[i : i + TILE_ROWS], left[i:], right, ahead, accumulate or k > 0)
 
 
 @jit
-def _dot_products(c: Array, a: Array, weight: Array) -> None:
+def dot_products(c: Array, a: Array, weight: Array) -> None:
+    """Set `c` to `a @ weight.T` with no packing. Nothing needs room past its end."""
     side = lanes(c)
     for j in range(len(weight)):
         w = weight[j]
@@ -96,4 +103,4 @@ def linear(c: Array, a: Array, weight: Array, packed: Array) -> None:
     if len(packed):
         matmul(c, a, packed, False)
     else:
-        _dot_products(c, a, weight)
+        dot_products(c, a, weight)

@@ -23,7 +23,9 @@ def empty(shape: Shape, dtype: torch.dtype) -> Tensor:
     if _libc is not None and tensor.nbytes >= 2 * _HUGE_PAGE:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         length = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-        _libc.madvise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(length), _HUGE_ADVICE)
+        _libc.madvise(
+            ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(length), _HUGE_ADVICE
+        )
     return tensor
 
 
@@ -47,7 +49,9 @@ def _layout(shapes: tuple[Shape, ...], itemsizes: Shape) -> tuple[int, list[tupl
     return size, arrays
 
 
-def scratch(dtype: torch.dtype, reals: tuple[Shape, ...], indices: tuple[Shape, ...]) -> tuple[Tensor, list[Any]]:
+def scratch(
+    dtype: torch.dtype, reals: tuple[Shape, ...], indices: tuple[Shape, ...]
+) -> tuple[Tensor, list[Any]]:
     """Allocate uninitialised float arrays and then int64 arrays, as fields for a job.
 
     Every row starts on a cache line and has room up to the next. The fields are valid for as long

@@ -16,7 +16,9 @@ def register_file(features: str) -> tuple[int, int]:
 
 
 TRIPLE, CPU_NAME, FEATURES = cpu_target.target_context.codegen().magic_tuple()
-VECTOR_BYTES, _REGISTERS = register_file("+neon" if TRIPLE.startswith(("arm64", "aarch64")) else FEATURES)
+VECTOR_BYTES, _REGISTERS = register_file(
+    "+neon" if TRIPLE.startswith(("arm64", "aarch64")) else FEATURES
+)
 
 # A tile's sums, one row of the right operand and one broadcast value must all fit in registers.
 TILE_VECTORS = 3

@@ -18,7 +18,12 @@ def _find_openmp() -> ctypes.CDLL | None:
     library = ctypes.CDLL(torch._C.__file__)
     if not all(hasattr(library, name) for name in ("GOMP_parallel", "omp_pause_resource_all")):
         return None
-    library.GOMP_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    library.GOMP_parallel.argtypes = (
+        ctypes.c_void_p,
+        ctypes.c_void_p,
+        ctypes.c_uint,
+        ctypes.c_uint,
+    )
     library.GOMP_parallel.restype = None
     # A forked child would wait for ever on pool threads that were not copied. So the pool is
     # dismissed before a fork, and parent and child each start a new one when they need it.

@@ -23,7 +23,9 @@ def _opaque(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return builder.asm(identity, "", "=r,0", [pointer], side_effect=True)
 
 
-def _emit_tile(c: Memory, a: Memory, b: Memory, ahead: Memory, rows: int, vectors: int, accumulate: ir.Value) -> None:
+def _emit_tile(
+    c: Memory, a: Memory, b: Memory, ahead: Memory, rows: int, vectors: int, accumulate: ir.Value
+) -> None:
     builder, width = c.builder, target.VECTOR_BYTES
     cells = list(product(range(rows), range(vectors)))
     a_rows = [builder.mul(a.strides[0], I64(i)) for i in range(rows)]
@@ -111,7 +113,9 @@ def transpose_square(typing: Any, panel: Any, square: Any) -> Any:
         count = source.vector.count
         half = count // 2
         interleave = [
-            ir.Constant(ir.VectorType(I32, count), [start + i // 2 + i % 2 * count for i in range(count)])
+            ir.Constant(
+                ir.VectorType(I32, count), [start + i // 2 + i % 2 * count for i in range(count)]
+            )
             for start in (0, half)
         ]
         rows = [source.load(builder.mul(source.strides[0], I64(i))) for i in range(count)]

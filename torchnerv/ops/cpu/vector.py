@@ -88,7 +88,9 @@ class Memory:
     def pointer(self, kind: ir.Type, *offsets: ir.Value | int) -> ir.Value:
         address = self.data
         for offset in offsets:
-            address = self.builder.gep(address, [I64(offset) if isinstance(offset, int) else offset])
+            address = self.builder.gep(
+                address, [I64(offset) if isinstance(offset, int) else offset]
+            )
         return self.builder.bitcast(address, kind.as_pointer())
 
     def scalar(self, *offsets: ir.Value | int) -> ir.Value:
@@ -102,7 +104,9 @@ class Memory:
 
     def prefetch(self, *offsets: ir.Value | int, locality: int = 3) -> None:
         address = self.pointer(ir.IntType(8), *offsets)
-        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
+        call(
+            self.builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1)
+        )
 
 
 @contextmanager
@@ -111,7 +115,10 @@ def _bounded(row: Memory, index: ir.Value, whole: Callable[[ir.Value], None]) ->
     builder, count = row.builder, row.vector.count
     offset = builder.mul(index, I64(row.itemsize))
     left = builder.sub(row.shape[0], index)
-    with builder.if_else(builder.icmp_signed(">=", left, I64(count)), likely=True) as (inside, edge):
+    with builder.if_else(builder.icmp_signed(">=", left, I64(count)), likely=True) as (
+        inside,
+        edge,
+    ):
         with inside:
             whole(offset)
         with edge, builder.if_then(builder.icmp_signed(">", left, I64(0))):
@@ -137,7 +144,9 @@ def load(typing: Any, row: Any, index: Any) -> Any:
             builder.store(memory.load(offset), result)
 
         with _bounded(memory, args[1], whole) as (suffix, place):
-            builder.store(call(builder, f"llvm.masked.load.{suffix}", zeros.type, *place, zeros), result)
+            builder.store(
+                call(builder, f"llvm.masked.load.{suffix}", zeros.type, *place, zeros), result
+            )
         return builder.load(result)
 
     return Vector(row.dtype)(row, types.int64), emit
@@ -200,7 +209,9 @@ def total(typing: Any, value: Any) -> Any:
         sums = args[0]
         while (half := sums.type.count // 2) > 0:
             low, high = (
-                builder.shuffle_vector(sums, sums, ir.VectorType(I32, half)(list(range(i, i + half))))
+                builder.shuffle_vector(
+                    sums, sums, ir.VectorType(I32, half)(list(range(i, i + half)))
+                )
                 for i in (0, half)
             )
             sums = builder.fadd(low, high)

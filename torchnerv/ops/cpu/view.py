@@ -12,7 +12,14 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
-from numba.extending import lower_builtin, lower_getattr_generic, models, register_model, type_callable
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    lower_getattr_generic,
+    models,
+    register_model,
+    type_callable,
+)
 
 Array: TypeAlias = Any
 """How a kernel annotates a `View`."""
@@ -45,6 +52,21 @@ def open_view(builder: ir.IRBuilder, view: ir.Value) -> tuple[ir.Value, list[Any
     """Emit a view's address, shape and strides."""
     data, *sizes = cgutils.unpack_tuple(builder, view)
     return data, sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]
+
+
+@intrinsic
+def reshaped(typing: Any, address: Any, shape: Any) -> Any:
+    """`reshaped(address, shape)`: contiguous memory as a view. At address 0, its rows are empty."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        data, sizes = open_view(builder, args[0])[0], cgutils.unpack_tuple(builder, args[1])
+        sizes[-1] = builder.select(cgutils.is_null(builder, data), I64(0), sizes[-1])
+        strides = [I64(address.dtype.bitwidth // 8)]
+        for size in reversed(sizes[1:]):
+            strides.insert(0, builder.mul(size, strides[0]))
+        return make_view(builder, data, sizes, strides)
+
+    return View(address.dtype, len(shape))(address, types.UniTuple(types.int64, len(shape))), emit
 
 
 def _entries(index: Any) -> list[Any]:
@@ -82,7 +104,9 @@ def _select(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> t
 
 
 type_callable(operator.getitem)(lambda _: _indexed)
-type_callable(operator.setitem)(lambda _: lambda view, index, value: _indexed(view, index) and types.void)
+type_callable(operator.setitem)(
+    lambda _: lambda view, index, value: _indexed(view, index) and types.void
+)
 type_callable(len)(lambda _: lambda view: types.int64 if isinstance(view, View) else None)
 
 

@@ -10,8 +10,8 @@ class Weights(NamedTuple):
 
     w_ih: Tensor  # [3H, I]
     w_hh: Tensor  # [3H, H]
-    b_ih: Tensor | None  # [3H]
-    b_hh: Tensor | None
+    b_ih: Tensor | None = None  # [3H]
+    b_hh: Tensor | None = None
 
 
 class Call(NamedTuple):

@@ -1,15 +1,27 @@
 """Which backend serves a call, and why."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from torchnerv.ops.gru import onnx, operator, reference
+from torchnerv.ops.gru import onnx, operator, reference, single_step
 from torchnerv.ops.gru.call import Call
 from torchnerv.ops.gru.stack import run_stack
 from torchnerv.ops.library import exporting_onnx, transforms_active
 
 BACKENDS = ("auto", "reference", "cpu", "cudnn", "triton")
 
+_RUN: dict[str, Callable[[Call], tuple[Tensor, Tensor]]] = {
+    "reference": lambda call: run_stack(reference.layer, call),
+    "cpu": lambda call: run_stack(operator.layer, call),
+    "stream": single_step.stream,
+    "cell": single_step.cell,
+}
+_SHORTCUTS = {
+    "stream": "one step of a few rows without gradients is quickest in the streaming CPU kernel",
+    "cell": "one step is quickest in torch's own cell",
+}
 _KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
@@ -31,9 +43,11 @@ def _objection(backend: str, call: Call) -> str | None:
 def choose(backend: str, call: Call) -> tuple[str, str]:
     """The backend that will run and the reason. A named one that cannot is an error."""
     if backend == "auto":
+        if not transforms_active() and (shortcut := single_step.choose(call)):
+            return shortcut, _SHORTCUTS[shortcut]
         objection = _objection("cpu", call)
         if objection is None:
-            return "cpu", "the fused kernel serves every call on the CPU"
+            return "cpu", "the fused kernel is the fastest on the CPU"
         return "reference", f"not cpu, because {objection}"
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
@@ -53,4 +67,4 @@ def gru(backend: str, call: Call) -> tuple[Tensor, Tensor]:
     if exporting_onnx():
         return run_stack(onnx.layer, call)
     chosen, _ = choose(backend, call)
-    return run_stack(operator.layer if chosen == "cpu" else reference.layer, call)
+    return _RUN[chosen](call)

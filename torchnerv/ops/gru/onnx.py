@@ -26,7 +26,9 @@ def layer(
     if torch.jit.is_tracing():
         raise RuntimeError("a torchnerv GRU exports to ONNX only with dynamo=True")
     if resets is not None:
-        raise ValueError("ONNX's GRU has no resets: export without them and zero the state yourself")
+        raise ValueError(
+            "ONNX's GRU has no resets: export without them and zero the state yourself"
+        )
     w_ih, w_hh, b_ih, b_hh = weights
     (steps, batch), (gates, hidden) = input.shape[:2], w_hh.shape
     if not input.is_floating_point():

@@ -55,7 +55,7 @@ def _backward(
     from torchnerv.ops.gru.cpu.launch import backward
 
     d_input, d_hx, d_weights = backward(
-        d_output, d_h_n, saved, input, Weights(w_ih, w_hh, None, None),
+        d_output, d_h_n, saved, input, Weights(w_ih, w_hh),
         lengths, resets, reverse, reset_after, want_input, want_weights,
     )  # fmt: skip
     d_w_ih, d_w_hh, d_b_ih, d_b_hh = d_weights or [w_hh.new_empty(0) for _ in range(4)]
@@ -63,11 +63,19 @@ def _backward(
 
 
 def _fake_backward(
-    d_output: Tensor, d_h_n: Tensor, saved: Tensor, input: Tensor, w_ih: Tensor, w_hh: Tensor, *rest: Any
+    d_output: Tensor,
+    d_h_n: Tensor,
+    saved: Tensor,
+    input: Tensor,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    *rest: Any,
 ) -> tuple[Tensor, ...]:
     want_input, want_weights = rest[-2:]
     d_input = (*input.shape[:2], w_ih.shape[1] if want_input else 0)
-    d_weights = [w_ih.shape, w_hh.shape, w_hh.shape[:1], w_hh.shape[:1]] if want_weights else [(0,)] * 4
+    d_weights = (
+        [w_ih.shape, w_hh.shape, w_hh.shape[:1], w_hh.shape[:1]] if want_weights else [(0,)] * 4
+    )
     return tuple(w_hh.new_empty(shape) for shape in (d_input, d_h_n.shape, *d_weights))
 
 
@@ -89,7 +97,9 @@ def _reference_gradients(ctx: Any, tensors: list[Any], *cotangents: Tensor) -> l
         # Fresh nodes, or a path from the weights through an earlier chunk's `hx` would count twice.
         wanted = {i: t.view_as(t) for i, t in enumerate(tensors) if ctx.needs_input_grad[i]}
         input, hx, *weights, lengths, resets = (wanted.get(i, t) for i, t in enumerate(tensors))
-        results = reference.layer(input, hx, Weights(*weights), lengths, resets, ctx.reverse, ctx.reset_after)
+        results = reference.layer(
+            input, hx, Weights(*weights), lengths, resets, ctx.reverse, ctx.reset_after
+        )
     live = [(y, d) for y, d in zip(results, cotangents, strict=True) if y.requires_grad]
     found = iter(
         torch.autograd.grad(

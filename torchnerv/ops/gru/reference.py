@@ -17,7 +17,9 @@ def project(input: Tensor, w_ih: Tensor, b_ih: Tensor | None) -> Tensor:
     return columns if b_ih is None else columns + b_ih
 
 
-def step(projected: Tensor, h: Tensor, w_hh: Tensor, b_hh: Tensor | None, reset_after: bool) -> Tensor:
+def step(
+    projected: Tensor, h: Tensor, w_hh: Tensor, b_hh: Tensor | None, reset_after: bool
+) -> Tensor:
     """The next state, from this one and the projected input."""
     i_r, i_z, i_n = projected.chunk(3, dim=-1)
     if reset_after:

@@ -5,9 +5,32 @@ from typing import NamedTuple
 
 from torchnerv.ops.cpu.job import Index2, Index3, Real2, Real3, Real4, take_number
 from torchnerv.ops.cpu.matmul import matmul, pack, pack_row
-from torchnerv.ops.cpu.vector import add, add_rows, clear, copy, inline, jit, lanes, load, padded, prefetch, store
+from torchnerv.ops.cpu.vector import (
+    add,
+    add_rows,
+    clear,
+    copy,
+    inline,
+    jit,
+    lanes,
+    load,
+    padded,
+    prefetch,
+    store,
+)
 from torchnerv.ops.cpu.view import Array
-from torchnerv.ops.gru.cpu.schedule import HN, H, N, R, Schedule, Z, list_frames, meet, row_of, share
+from torchnerv.ops.gru.cpu.schedule import (
+    HN,
+    H,
+    N,
+    R,
+    Schedule,
+    Z,
+    list_frames,
+    meet,
+    row_of,
+    share,
+)
 
 
 class Backward(NamedTuple):
@@ -136,7 +159,9 @@ def backward(job: Backward) -> None:
             if job.reset_after:
                 matmul(d_h, d_gates[now, HN], packed_hh[N], True)
             else:
-                matmul(job.d_gated[thread, : len(d_h), :units], d_gates[now, HN], packed_hh[N], False)
+                matmul(
+                    job.d_gated[thread, : len(d_h), :units], d_gates[now, HN], packed_hh[N], False
+                )
                 _retreat_through_reset(job, thread, now)
                 meet(schedule, group)
             matmul(d_h, d_gates[now, R], packed_hh[R], True)

@@ -5,9 +5,31 @@ from typing import NamedTuple
 from torchnerv.ops.cpu.activations import sigmoid, tanh
 from torchnerv.ops.cpu.job import Index2, Index3, Real1, Real2, Real3, Real4, take_number
 from torchnerv.ops.cpu.matmul import linear, pack_transposed
-from torchnerv.ops.cpu.vector import add, clear, copy, inline, jit, lanes, load, padded, prefetch, store
+from torchnerv.ops.cpu.vector import (
+    add,
+    clear,
+    copy,
+    inline,
+    jit,
+    lanes,
+    load,
+    padded,
+    prefetch,
+    store,
+)
 from torchnerv.ops.cpu.view import Array
-from torchnerv.ops.gru.cpu.schedule import HN, H, N, R, Schedule, Z, list_frames, meet, row_of, share
+from torchnerv.ops.gru.cpu.schedule import (
+    HN,
+    H,
+    N,
+    R,
+    Schedule,
+    Z,
+    list_frames,
+    meet,
+    row_of,
+    share,
+)
 
 
 class Forward(NamedTuple):

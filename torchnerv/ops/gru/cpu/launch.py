@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchnerv.ops.checks import require_ids, require_lengths
 from torchnerv.ops.cpu import kernel, memory
+from torchnerv.ops.cpu.job import NO_FRAMES, NO_MATRIX, NO_ROW, require
 from torchnerv.ops.cpu.matmul import packed_shape
 from torchnerv.ops.gru.call import Weights
 from torchnerv.ops.gru.cpu import backward as backward_kernel
@@ -17,25 +18,12 @@ from torchnerv.ops.gru.operator import SAVED_SLOTS
 
 _PACKING_FRAMES = 4  # from this many frames on, packing the weights costs less than it saves
 
-# Absent arrays of one, two and three axes: no address, and a shape and strides of zeros.
-_NO_ROW, _NO_MATRIX, _NO_FRAMES = (0,) * 3, (0,) * 5, (0,) * 7
-
-
-def _require(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """The tensor as a kernel may read it: of this shape, with its last axis dense."""
-    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
-        raise ValueError(
-            f"{name} must be {dtype} {list(shape)} on the CPU, "
-            f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
-        )
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
-
 
 def _matrices(weights: Weights, state: Tensor) -> tuple[Tensor, Tensor]:
     hidden = state.shape[1]
     return (
-        _require("weight_ih", weights.w_ih, (3 * hidden, weights.w_ih.shape[-1]), state.dtype),
-        _require("weight_hh", weights.w_hh, (3 * hidden, hidden), state.dtype),
+        require("weight_ih", weights.w_ih, (3 * hidden, weights.w_ih.shape[-1]), state.dtype),
+        require("weight_hh", weights.w_hh, (3 * hidden, hidden), state.dtype),
     )
 
 
@@ -46,17 +34,17 @@ def _schedule(
     features = input.shape[2] if input.dim() == 3 else 0
     chosen = plan(steps, batch, features, hidden, state.itemsize, torch.get_num_threads())
     if lengths is not None:
-        require_lengths(_require("lengths", lengths, (batch,), torch.int64), steps)
+        require_lengths(require("lengths", lengths, (batch,), torch.int64), steps)
     return Schedule(
         chosen,
         steps,
         batch,
         hidden,
         reverse,
-        _NO_ROW if lengths is None else lengths,
-        _NO_ROW if lengths is None else lengths.argsort(descending=True, stable=True),
-        _NO_MATRIX if resets is None else _require("resets", resets, (steps, batch), torch.bool),
-        _NO_MATRIX if chosen.parts == 1 else memory.zeros((chosen.groups, 1), torch.int64),
+        NO_ROW if lengths is None else lengths,
+        NO_ROW if lengths is None else lengths.argsort(descending=True, stable=True),
+        NO_MATRIX if resets is None else require("resets", resets, (steps, batch), torch.bool),
+        NO_MATRIX if chosen.parts == 1 else memory.zeros((chosen.groups, 1), torch.int64),
     )
 
 
@@ -64,7 +52,7 @@ def _used_ids(
     ids: Tensor, lengths: Tensor | None, schedule: Schedule, vocab_size: int
 ) -> tuple[Tensor | EllipsisType, Tensor]:
     """The columns of `w_ih` that a call needs, and its ids as positions among them."""
-    _require("token ids", ids, (schedule.steps, schedule.batch), torch.int64)
+    require("token ids", ids, (schedule.steps, schedule.batch), torch.int64)
     ids = without_padding(ids, lengths)
     require_ids(ids, vocab_size)
     if ids.numel() >= vocab_size:
@@ -96,7 +84,7 @@ def forward(
         inputs, w_ih = 0, w_ih.t()[columns].contiguous()
     else:
         inputs = w_ih.shape[1]
-        input = _require("input", input, (steps, batch, inputs), dtype)
+        input = require("input", input, (steps, batch, inputs), dtype)
     groups, _, rows, units, _, chunk = schedule.plan
     threads, frames, packed = schedule.plan.threads, rows * chunk, rows * steps >= _PACKING_FRAMES
     _block, scratch = memory.scratch(
@@ -116,13 +104,13 @@ def forward(
         schedule,
         reset_after,
         packed,
-        input if inputs else _NO_FRAMES,
-        _NO_MATRIX if inputs else ids,
-        _require("hx", hx, (batch, hidden), dtype),
+        input if inputs else NO_FRAMES,
+        NO_MATRIX if inputs else ids,
+        require("hx", hx, (batch, hidden), dtype),
         w_ih,
         w_hh,
-        _NO_ROW if weights.b_ih is None else _require("bias_ih", weights.b_ih, (3 * hidden,), dtype),
-        _NO_ROW if weights.b_hh is None else _require("bias_hh", weights.b_hh, (3 * hidden,), dtype),
+        NO_ROW if weights.b_ih is None else require("bias_ih", weights.b_ih, (3 * hidden,), dtype),
+        NO_ROW if weights.b_hh is None else require("bias_hh", weights.b_hh, (3 * hidden,), dtype),
         output,
         h_n,
         saved,
@@ -163,7 +151,7 @@ def backward(
         d_w_ih = memory.zeros((sums, used, 3, hidden), dtype)
     else:
         inputs = w_ih.shape[1]
-        input = _require("input", input, (steps, batch, inputs), dtype)
+        input = require("input", input, (steps, batch, inputs), dtype)
         d_w_ih = memory.zeros((sums, 3, hidden, inputs), dtype)
     d_w_hh = memory.zeros((sums, 3, hidden, hidden), dtype)
     d_biases = memory.zeros((sums, 4, hidden), dtype)
@@ -185,13 +173,13 @@ def backward(
     job = backward_kernel.Backward(
         schedule,
         reset_after,
-        input if inputs else _NO_FRAMES,
-        _NO_MATRIX if inputs else ids,
+        input if inputs else NO_FRAMES,
+        NO_MATRIX if inputs else ids,
         w_ih,
         w_hh,
-        _require("saved", saved, (steps, batch, SAVED_SLOTS, hidden), dtype),
-        _require("the output's gradient", d_output, (steps, batch, hidden), dtype),
-        _require("the state's gradient", d_h_n, (batch, hidden), dtype),
+        require("saved", saved, (steps, batch, SAVED_SLOTS, hidden), dtype),
+        require("the output's gradient", d_output, (steps, batch, hidden), dtype),
+        require("the state's gradient", d_h_n, (batch, hidden), dtype),
         d_input,
         d_hx,
         d_w_ih,

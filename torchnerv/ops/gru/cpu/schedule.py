@@ -24,7 +24,7 @@ HN, H = 3, 4
 """What is saved for backward beside r, z and n: `W_hn h + b_hn` (`r * h` if the reset comes
 before), and the state that entered the step."""
 
-_THREAD_WORK = 100_000  # multiply-adds that pay for waking a thread
+THREAD_WORK = 100_000  # multiply-adds that pay for waking a thread
 _STEP_WORK = 16_000  # multiply-adds per thread that pay for a barrier
 _CORE_CACHE = 400_000  # bytes of recurrent weights that stay in a core's own cache
 _CHUNK_FRAMES = 256  # frames that are projected, or summed into a weight gradient, at once
@@ -54,7 +54,7 @@ def plan(steps: int, batch: int, inputs: int, hidden: int, itemsize: int, thread
     batch = max(batch, 1)
     recurrent = 3 * hidden * hidden
     work = steps * batch * (recurrent + 3 * hidden * inputs)
-    threads = max(1, min(threads, work // _THREAD_WORK))
+    threads = max(1, min(threads, work // THREAD_WORK))
     wanted = max(-(-recurrent * itemsize // _CORE_CACHE), -(-threads // -(-batch // TILE_ROWS)))
     possible = max(1, min(threads, hidden // (2 * _PART_MULTIPLE), batch * recurrent // _STEP_WORK))
     parts = max(
@@ -125,7 +125,9 @@ def list_frames(schedule: Schedule, thread: int, first: int, frames: Array, star
             border = t + schedule.reverse  # in reverse, a reset at t + 1 is what cuts t off
             frames[count, 0] = t
             frames[count, 1] = b
-            frames[count, 2] = border < min(length, len(schedule.resets)) and schedule.resets[border, b] != 0
+            frames[count, 2] = (
+                border < min(length, len(schedule.resets)) and schedule.resets[border, b] != 0
+            )
             count += 1
         starts[s + 1] = count
     return steps

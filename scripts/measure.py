@@ -1,0 +1,69 @@
+"""Timing, memory and tables for the benchmarks."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+
+Work = Callable[[], object]
+
+
+def interleave(
+    work: Mapping[str, Work], rounds: int, settle: float = 0.0, finish: Work = lambda: None
+) -> dict[str, float]:
+    """The median seconds per call of each candidate, taking turns so that noise hits all alike.
+
+    A turn is a pause of `settle` seconds for another library's threads to stop spinning, one
+    untimed call, and then calls for about 30 ms. `finish` waits for a device.
+    """
+
+    def timed(function: Work, calls: int) -> float:
+        finish()
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        finish()
+        return (time.perf_counter() - start) / calls
+
+    for function in work.values():
+        function()
+    times: dict[str, list[float]] = {name: [] for name in work}
+    for _ in range(rounds):
+        for name, function in work.items():
+            time.sleep(settle)
+            times[name].append(timed(function, max(1, round(0.03 / timed(function, 1)))))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def peak_bytes(function: Work) -> int:
+    """The most host memory that torch's allocator holds during a call, beyond what it held before."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events))
+
+
+def processor() -> str:
+    listing = Path("/proc/cpuinfo")
+    lines = listing.read_text().splitlines() if listing.exists() else []
+    names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.machine()
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Print Markdown that also lines up in a terminal."""
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    print(f"\n{title}\n")
+    for row in cells:
+        print("| " + " | ".join(map(str.ljust, row, widths)) + " |", flush=True)
