@@ -11,7 +11,7 @@ from torchnerv.ops.cpu.view import Array
 
 # One block of a panel stays in the first-level cache, and one block of `a` in the second.
 _BLOCK_DEPTH = 256
-_BLOCK_ROWS = 128
+_BLOCK_ROWS = 256
 
 
 def packed_shape(depth: int, columns: int, itemsize: int) -> tuple[int, int]:

@@ -178,17 +178,6 @@ def padded(typing: Any, view: Any) -> Any:
 
 
 @intrinsic
-def prefetch(typing: Any, row: Any, index: Any) -> Any:
-    """`prefetch(row, index)`: start fetching `row[index]` into the cache. Any address will do."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        memory = Memory(builder, row, args[0])
-        memory.prefetch(builder.mul(args[1], I64(memory.itemsize)), locality=2)
-
-    return types.void(row, types.int64), emit
-
-
-@intrinsic
 def zero(typing: Any, like: Any) -> Any:
     """`zero(like)`: a vector of zeros of an array's element type."""
     vector = Vector(like.dtype)

@@ -15,7 +15,6 @@ from torchnerv.ops.cpu.vector import (
     lanes,
     load,
     padded,
-    prefetch,
     store,
 )
 from torchnerv.ops.cpu.view import Array

@@ -14,10 +14,8 @@ from torchnerv.ops.cpu.vector import (
     lanes,
     load,
     padded,
-    prefetch,
     store,
 )
-from torchnerv.ops.cpu.view import Array
 from torchnerv.ops.gru.cpu.schedule import (
     HN,
     H,

@@ -27,7 +27,9 @@ before), and the state that entered the step."""
 THREAD_WORK = 100_000  # multiply-adds that pay for waking a thread
 _STEP_WORK = 16_000  # multiply-adds per thread that pay for a barrier
 _CORE_CACHE = 400_000  # bytes of recurrent weights that stay in a core's own cache
-_CHUNK_FRAMES = 256  # frames that are projected, or summed into a weight gradient, at once
+_SHARED_CACHE = 2_000_000  # bytes that a thread may stream from further away at every step,
+_MANY_ROWS = 16  # if it has this many rows to spend them on
+_CHUNK_FRAMES = 128  # frames that are projected, or summed into a weight gradient, at once
 _PART_MULTIPLE = 16  # floats in a cache line
 
 
@@ -55,7 +57,8 @@ def plan(steps: int, batch: int, inputs: int, hidden: int, itemsize: int, thread
     recurrent = 3 * hidden * hidden
     work = steps * batch * (recurrent + 3 * hidden * inputs)
     threads = max(1, min(threads, work // THREAD_WORK))
-    wanted = max(-(-recurrent * itemsize // _CORE_CACHE), -(-threads // -(-batch // TILE_ROWS)))
+    room = _SHARED_CACHE if batch >= threads * _MANY_ROWS else _CORE_CACHE
+    wanted = max(-(-recurrent * itemsize // room), -(-threads // -(-batch // TILE_ROWS)))
     possible = max(1, min(threads, hidden // (2 * _PART_MULTIPLE), batch * recurrent // _STEP_WORK))
     parts = max(
         range(1, possible + 1),
