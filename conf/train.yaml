@@ -1,0 +1,47 @@
+defaults:
+  - command
+  - _self_
+  - model: char_rnn
+  - data: text
+  - optimizer: rmsprop
+  - scheduler: step
+  - trainer: default
+  - callbacks: default
+  - logger: csv
+  - experiment: char_rnn
+
+name: ${hydra:runtime.choices.experiment}
+seed: 0
+output_dir: runs/${now:%Y-%m-%d_%H-%M-%S}
+checkpoint: null
+init_from: null
+trust_checkpoint: false
+sample_length: 400
+
+task:
+  _target_: torchnerv.tasks.LanguageModel
+loss:
+  _target_: torch.nn.CrossEntropyLoss
+
+hydra:
+  help:
+    template: |
+      usage: torchnerv train [KEY=VALUE ...]
+
+      Train a model, and write its checkpoints, metrics and curves to a run folder.
+
+        experiment=NAME       char_rnn (the default) or char_rnn_tuned
+        data.path=PATH        a text file or a folder; by default Python's standard library
+        trainer.max_steps=N   how long to train; or trainer.max_epochs=N
+        output_dir=PATH       the run folder; by default runs/DATE_TIME
+        checkpoint=PATH       go on with that run, given as a .ckpt file or a run folder
+        init_from=PATH        start a new run from that one's weights
+        seed=N                the same seed gives the same run; null draws one
+        -m KEY=A,B            one run for each value
+
+      Choose one of a group with GROUP=NAME:
+
+      $APP_CONFIG_GROUPS
+      Set any key below with SECTION.KEY=VALUE:
+
+      $CONFIG

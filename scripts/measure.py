@@ -40,7 +40,7 @@ def interleave(
 
 
 def peak_bytes(function: Work) -> int:
-    """The most host memory that torch's allocator holds during a call, beyond what it held before."""
+    """The most host memory that torch's allocator holds during a call, beyond what it had."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         function()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

@@ -90,7 +90,8 @@ class GRUBase(nn.Module):
             )
         if not tokens and input.shape[-1] != self.input_size:
             raise ValueError(
-                f"the last axis of input must be input_size={self.input_size}, got {list(input.shape)}"
+                f"the last axis of input must be input_size={self.input_size}, "
+                f"got {list(input.shape)}"
             )
         return _like_weight("input", input.long() if tokens else input, weight, tokens), sizes
 

@@ -1,6 +1,7 @@
 """What CPU kernels are made of. Importing any module here loads Numba.
 
 - `target`: vector width and tile shape of the host
+- `view`, `memory`: arrays as a kernel sees them, and their allocation
 - `vector`, `activations`: SIMD values and arithmetic on them
 - `tile`, `matmul`: matrix products
 - `job`, `kernel`: passing tensors to a kernel, compiling it and caching it

@@ -53,7 +53,7 @@ def _wait(typing: Any, long: Any) -> Any:
 
 @jit
 def barrier(counter: Array, threads: int) -> None:
-    """Wait until `threads` threads have called this with `counter`, an int64 row that began at 0."""
+    """Wait until `threads` threads have called this with `counter`, an int64 row that was 0."""
     everyone = (_arrive(counter) // threads + 1) * threads
     spins = 0
     while _arrived(counter) < everyone:

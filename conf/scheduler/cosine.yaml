@@ -1,0 +1,3 @@
+_target_: torchnerv.tasks.WarmupCosine
+_partial_: true
+warmup: 0.03

@@ -1,0 +1,4 @@
+from torchnerv.cli.main import main
+
+if __name__ == "__main__":
+    main()

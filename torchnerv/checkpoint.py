@@ -1,0 +1,104 @@
+"""The checkpoint format: Lightning's dict, with our own entry under `"torchnerv"`.
+
+Version 1 of that entry holds plain values only:
+
+- `format_version`: 1
+- `config`: the run's resolved configuration, or None if the task was made in Python without one
+- `vocabulary`: for a language model, its characters in the order of their ids
+- `ranks`: for each rank, the carried recurrent `state` and the random generators' states `rng`
+"""
+
+import os
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchnerv import specs
+from torchnerv.errors import UserError
+from torchnerv.vocabulary import Vocabulary
+
+KEY = "torchnerv"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    contents: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "Checkpoint":
+        """Read a checkpoint file, or the last one of a run folder. This runs none of its code."""
+        file = Path(path).expanduser()
+        if file.is_dir():
+            file = file / "checkpoints" / "last.ckpt"
+        if not file.is_file():
+            raise UserError(f"there is no checkpoint at {file}")
+        with file.open("rb") as stream:
+            try:
+                contents = torch.load(stream, map_location="cpu", weights_only=True)
+            except Exception as error:  # an unpickler fails on other files in every possible way
+                kind = (
+                    "holds more than tensors and plain values, or is no checkpoint"
+                    if isinstance(error, pickle.UnpicklingError)
+                    else "is cut off, or is no checkpoint"
+                )
+                raise UserError(f"{file} {kind}") from error
+        if not isinstance(contents, dict) or not isinstance(contents.get(KEY), dict):
+            raise UserError(f"{file} was not written by torchnerv")
+        if (version := contents[KEY].get("format_version")) != FORMAT_VERSION:
+            raise UserError(
+                f"{file} has format version {version}, and this torchnerv reads "
+                f"{FORMAT_VERSION}: upgrade torchnerv"
+            )
+        return cls(file, contents)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.contents[KEY].get("vocabulary", ""))
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The model's state dict, without the task's."""
+        entries = self.contents["state_dict"].items()
+        return {k.removeprefix("model."): v for k, v in entries if k.startswith("model.")}
+
+    def section(self, name: str, trust: bool) -> Any:
+        """One entry of the stored configuration, checked unless it is trusted."""
+        config = self.contents[KEY].get("config")
+        if config is None:
+            raise UserError(
+                f"{self.path} does not describe its model: give the task a `config`, or build the "
+                "model yourself and load `Checkpoint.read(path).weights`"
+            )
+        if trust is not True:
+            specs.require_known(
+                config.get(name), specs.MODULES if name == "model" else specs.RECIPES
+            )
+        return config.get(name)
+
+    def model(self, trust: bool) -> nn.Module:
+        model = specs.build(self.section("model", trust))
+        model.load_state_dict(self.weights, assign=True)
+        return model
+
+
+def load(path: str | os.PathLike[str], trust_checkpoint: bool = False) -> nn.Module:
+    """Rebuild a checkpoint's model, on the CPU and in evaluation mode.
+
+    A language model gets its `Vocabulary` as the attribute `vocabulary`.
+
+    Args:
+        path: A checkpoint, or a run folder for its last one.
+        trust_checkpoint: Allow classes other than torchnerv's and `torch.nn`'s. The checkpoint can
+            then run any code.
+    """
+    checkpoint = Checkpoint.read(path)
+    model: Any = checkpoint.model(trust_checkpoint)
+    if checkpoint.vocabulary:
+        model.vocabulary = checkpoint.vocabulary
+    return model.eval()

@@ -1,0 +1,1 @@
+"""The `torchnerv` command: one file per subcommand, and the only place that imports Hydra."""

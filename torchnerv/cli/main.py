@@ -1,0 +1,72 @@
+"""Picks the subcommand, hands the other arguments to Hydra, and reports mistakes in one line."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+
+import hydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+import torchnerv
+from torchnerv.cli import overrides
+from torchnerv.errors import UserError
+
+COMMANDS = {
+    "train": "Train a model and write a run folder",
+    "evaluate": "Print a checkpoint's metrics",
+    "sample": "Write text with a character model",
+}
+
+_USAGE = f"""usage: torchnerv COMMAND [KEY=VALUE ...]
+
+{chr(10).join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())}
+
+Examples:
+  torchnerv train
+  torchnerv train data.path=book.txt output_dir=runs/book
+  torchnerv sample checkpoint=runs/book prompt="Once upon"
+
+`torchnerv COMMAND --help` lists a command's keys."""
+
+
+def config_folder() -> Path:
+    """`conf` lies inside the package in a wheel, and beside it in a checkout."""
+    package = Path(torchnerv.__file__).parent
+    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    program = sys.argv[0]
+    for_hydra, prompt = overrides.as_typed(arguments)
+
+    @hydra.main(config_path=str(config_folder()), config_name=command, version_base="1.3")
+    def job(config: DictConfig) -> None:
+        sys.argv = [program, command, *arguments]  # Lightning starts further ranks with these
+        module = importlib.import_module(f"torchnerv.cli.{command}")
+        module.run(overrides.resolve(config, prompt))
+
+    sys.argv = [f"torchnerv {command}", *for_hydra]
+    job()
+
+
+def main() -> None:
+    command, *arguments = sys.argv[1:] or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(torchnerv.__version__ if command == "--version" else _USAGE)
+        return
+    # Unless this is set, Hydra reports errors itself, over many lines.
+    debugging = os.environ.get("HYDRA_FULL_ERROR") == "1"
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    try:
+        if command not in COMMANDS:
+            raise UserError(f"{command!r} is not a command: choose from {', '.join(COMMANDS)}")
+        _run(command, arguments)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError, HydraException, OmegaConfBaseException) as error:
+        if debugging:
+            raise
+        sys.exit(f"error: {overrides.in_one_line(error)}")

@@ -1,0 +1,75 @@
+"""Between what the user typed and Hydra: literal values, plain configs and short errors."""
+
+import re
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue
+
+from torchnerv.errors import UserError
+
+Config = dict[str, Any]
+
+_PATHS = {"checkpoint", "init_from", "output_dir", "data.path", "data.pattern"}
+
+
+def quoted(key: str, text: str) -> str:
+    return f"{key}={QuotedString(text, Quote.single).with_quotes()}"
+
+
+def as_typed(arguments: list[str]) -> tuple[list[str], str | None]:
+    """The arguments with paths quoted for Hydra, and the prompt, which Hydra never parses."""
+    sweeping = bool({"-m", "--multirun"} & set(arguments))
+    result, prompt = [], None
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        meant_for_hydra = (
+            value == "null" or value.startswith(("'", '"')) or (sweeping and "," in value)
+        )
+        if key == "prompt" and equals:
+            prompt, argument = value, "prompt=''"
+        elif key in _PATHS and equals and not value:
+            raise UserError(f"{key}= needs a value")
+        elif key in _PATHS and equals and not meant_for_hydra:
+            argument = quoted(key, value)
+        result.append(argument)
+    return result, prompt
+
+
+def resolve(config: DictConfig, prompt: str | None) -> Config:
+    """Plain values, with no interpolation left."""
+    plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    seed = plain.get("seed")
+    if seed is not None and (type(seed) is not int or not 0 <= seed < 2**63):
+        raise UserError(f"seed must be a whole number from 0 up, got {seed!r}")
+    return plain if prompt is None else plain | {"prompt": prompt}
+
+
+def typed_keys() -> list[str]:
+    """The keys that the command line set, added or removed."""
+    return [
+        override.partition("=")[0].lstrip("+~") for override in HydraConfig.get().overrides.task
+    ]
+
+
+def in_one_line(error: Exception) -> str:
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    if isinstance(error, MissingMandatoryValue):
+        return f"{error.full_key}=... is required"
+    if isinstance(error, MissingConfigException) and error.options:
+        return f"{first}: choose from {', '.join(error.options)}"
+    if isinstance(error, OverrideParseException):
+        key, equals, value = error.override.partition("=")
+        if not equals:
+            return f"cannot read {key!r}: write KEY=VALUE, and quote a value that has spaces"
+        return f'cannot read {error.override!r}. For plain text, write "{quoted(key, value)}"'
+    if unknown := re.match(r"Could not override '(.*?)'", first):
+        return (
+            f"there is no key {unknown[1]}: --help lists the keys, and +{unknown[1]}=... adds one"
+        )
+    if first.startswith("Ambiguous value"):
+        return f"{first}. To sweep add -m, and for plain text quote it twice: \"key='a,b'\""
+    return " ".join([first, *map(str.strip, rest)]) if isinstance(error, UserError) else first

@@ -1,0 +1,56 @@
+"""The files of a run, apart from its checkpoints."""
+
+import csv
+import json
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+from matplotlib.figure import Figure
+
+from torchnerv.checkpoint import Checkpoint
+from torchnerv.cli.overrides import Config
+from torchnerv.errors import UserError
+
+
+def require_free(folder: Path, resumed: Checkpoint | None) -> None:
+    """Refuse to write over another run."""
+    checkpoints = folder / "checkpoints"
+    if any(checkpoints.glob("*.ckpt")) and not (
+        resumed and resumed.path.parent.samefile(checkpoints)
+    ):
+        raise UserError(
+            f"{folder} holds a run already: choose another output_dir, or go on with "
+            f"checkpoint={shlex.quote(str(folder))}"
+        )
+
+
+def write_config(folder: Path, config: Config) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+    (folder / "config.yaml").write_text(text, "utf-8")
+
+
+def read_history(folder: Path) -> list[dict[str, float]]:
+    """The rows of `metrics.csv`, without their empty cells."""
+    path = folder / "metrics.csv"
+    lines = path.read_text("utf-8").splitlines() if path.exists() else []
+    return [
+        {key: float(cell) for key, cell in row.items() if cell} for row in csv.DictReader(lines)
+    ]
+
+
+def write_results(folder: Path, metrics: Mapping[str, float], steps: int) -> None:
+    """Write `metrics.json`, and draw `curves.png` from the history and the final loss."""
+    (folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
+    history = [*read_history(folder), {"step": steps - 1, **metrics}]
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for name, style in (("train/loss", "-"), ("val/loss", "o-")):
+        points = {row["step"] + 1: row[name] for row in history if name in row}
+        axes.plot(list(points), list(points.values()), style, label=name)
+    axes.set(xlabel="step", ylabel="loss")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(folder / "curves.png", dpi=110)

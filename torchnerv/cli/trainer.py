@@ -1,0 +1,44 @@
+"""A Lightning trainer from the `trainer` section, which says only what the user needs to hear."""
+
+import logging
+import sys
+import warnings
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from torchnerv.cli.overrides import Config
+from torchnerv.errors import UserError
+
+# Lightning's remarks on choices that these commands make on purpose.
+_NOISE = (
+    r".*LeafSpec.* is deprecated",
+    r"The number of training batches .* is smaller than the logging interval",
+    r"Experiment logs directory .* exists and is not empty",
+    r"It is recommended to use .*sync_dist=True",
+    r"GPU available but not used",
+)
+
+
+def note(message: str) -> None:
+    """Tell the user something, apart from the command's result on standard output."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def make_trainer(section: Config, **extra: Any) -> Trainer:
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for pattern in _NOISE:
+        warnings.filterwarnings("ignore", pattern)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+
+    options: Config = {"enable_model_summary": False} | extra | section
+    # Lightning's own choice includes Apple's GPU, where the CPU kernel is lost.
+    if options["accelerator"] == "auto":
+        options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return Trainer(**options)
+    except (MisconfigurationException, TypeError, ValueError) as error:
+        raise UserError(f"trainer: {error}") from error

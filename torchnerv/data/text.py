@@ -1,0 +1,60 @@
+"""Plain text from a file or a folder."""
+
+import os
+import sysconfig
+from pathlib import Path
+
+from torchnerv.errors import UserError
+
+MAX_BYTES = 2**30
+"""The text is held in memory, at up to 12 bytes a character while it is read."""
+
+
+def _files(path: Path, pattern: str) -> list[Path]:
+    if not path.exists():
+        raise UserError(f"data.path: there is no file or folder {path}")
+    if not path.is_dir():
+        return [path]
+    found = (file for file in path.rglob(pattern) if file.is_file())
+    visible = [
+        f for f in found if not any(part.startswith(".") for part in f.relative_to(path).parts)
+    ]
+    if not visible:
+        raise UserError(f"data.path: {path} has no file that matches data.pattern={pattern}")
+    return sorted(visible)
+
+
+def _read(file: Path, encoding: str) -> str:
+    try:
+        return file.read_text(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise UserError(
+            f"{file} is not {encoding} at byte offset {error.start}: set data.encoding (such as "
+            "latin-1 or utf-16), or in a folder choose files with data.pattern"
+        ) from error
+    except LookupError as error:
+        raise UserError(f"data.encoding: {error}") from error
+
+
+def read_text(
+    path: str | os.PathLike[str] | None, encoding: str = "utf-8", pattern: str = "*"
+) -> str:
+    """The text of a file, or of a folder's files in the order of their names, with `\\n` line ends.
+
+    Args:
+        path: With None, the top-level modules of the running Python's standard library.
+        pattern: Which files of a folder and its subfolders to read. Hidden ones never are.
+    """
+    if path is None:
+        files, encoding = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), "utf-8"
+    else:
+        files = _files(Path(path).expanduser(), pattern)
+    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
+        raise UserError(
+            f"data.path: {path} has {size:,} bytes of text, and the limit is {MAX_BYTES:,}"
+        )
+    texts = [text for file in files if (text := _read(file, encoding))]
+    # A file's last line must not run into the next file's first.
+    return "".join(
+        [text if text.endswith("\n") else text + "\n" for text in texts[:-1]] + texts[-1:]
+    )

@@ -1,0 +1,81 @@
+"""Objects from plain dicts in Hydra's notation, without Hydra, and what a stranger may name."""
+
+import pkgutil
+from collections.abc import Iterator
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from torchnerv.errors import UserError
+
+
+def _classes(module: ModuleType, base: type) -> set[str]:
+    members = vars(module).items()
+    return {
+        f"{module.__name__}.{k}" for k, v in members if isinstance(v, type) and issubclass(v, base)
+    }
+
+
+# Whole names, never prefixes: a dotted path that starts in torch.nn can end anywhere.
+MODULES = frozenset(
+    _classes(torch.nn, torch.nn.Module)
+    | {f"torchnerv.nn.{name}" for name in ("CharRNN", "GRU", "GRUCell", "OneHot")}
+)
+"""What a checkpoint's model may be made of without `trust_checkpoint`."""
+
+RECIPES = MODULES | frozenset(
+    _classes(torch.optim, torch.optim.Optimizer)
+    | _classes(torch.optim.lr_scheduler, torch.optim.lr_scheduler.LRScheduler)
+    | {"torchnerv.data.TextDataModule"}
+    | {f"torchnerv.tasks.{name}" for name in ("LanguageModel", "Task", "WarmupCosine")}
+)
+"""Likewise for the rest of its run: the data, the task, the loss and the optimizer."""
+
+
+def _targets(spec: Any) -> Iterator[Any]:
+    if isinstance(spec, dict):
+        if "_target_" in spec:
+            yield spec["_target_"]
+        spec = list(spec.values())
+    if isinstance(spec, list | tuple):
+        for item in spec:
+            yield from _targets(item)
+
+
+def require_known(spec: Any, known: frozenset[str]) -> None:
+    """Refuse a spec from a checkpoint that names anything outside `known`, at any depth."""
+    for target in _targets(spec):
+        if not isinstance(target, str) or target not in known:
+            raise UserError(
+                f"the checkpoint asks to run {target!r}, which is not one of torchnerv's or "
+                "torch.nn's classes. If you trust its author, set trust_checkpoint=true"
+            )
+
+
+def build(spec: Any, **extra: Any) -> Any:
+    """Call `spec["_target_"]` with the other entries, built in turn, and with `extra`.
+
+    `_args_`, `_partial_` and `_recursive_` mean what they mean to Hydra. Strings stay as they are:
+    nothing is interpolated.
+    """
+    if isinstance(spec, list):
+        return [build(item) for item in spec]
+    if not isinstance(spec, dict):
+        return spec
+    if "_target_" not in spec:
+        return {key: build(value) for key, value in spec.items()}
+    options = dict(spec)
+    name, deferred = options.pop("_target_"), options.pop("_partial_", False)
+    options.pop("_convert_", None)  # containers are always plain here
+    if options.pop("_recursive_", True):
+        options = build(options)
+    args = options.pop("_args_", ())
+    try:
+        call = partial(pkgutil.resolve_name(name), *args, **options | extra)
+        return call if deferred else call()
+    except UserError:
+        raise
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise UserError(f"cannot build {name}: {error}") from error

@@ -1,0 +1,159 @@
+"""Supervised training of any module, with recurrent state carried from batch to batch."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning import LightningModule
+from lightning.pytorch.utilities import move_data_to_device
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from torchnerv.checkpoint import FORMAT_VERSION, KEY
+from torchnerv.errors import UserError
+from torchnerv.ops.gru.masks import real_steps
+
+Batch = dict[str, Tensor]
+
+
+class Task(LightningModule):
+    """Fits a model's outputs to targets, by truncated backpropagation through time if it has state.
+
+    A batch has `"inputs"` and `"targets"`. Where they apply, it also has `"lengths"`, `"resets"`
+    and a `"mask"` of the targets that count, all time-major.
+
+    A model whose `forward` has an argument `state` (or `hx`) is recurrent. It returns its outputs
+    and its next state: tensors, in any container, with the batch on axis 1. Each rank carries its
+    own state, and validation another. `lengths` and `resets` go to a model that takes them.
+
+    Logs `train/loss`, `val/loss` (the mean over all targets that count) and, for integer targets,
+    `val/accuracy`.
+
+    Args:
+        optimizer: Called with the parameters.
+        scheduler: Called with the optimizer, and stepped after every update. If it needs
+            `total_steps`, it gets the trainer's.
+        loss: The mean loss of rows of outputs and their targets. Cross-entropy by default.
+        config: Plain values, stored in checkpoints. `torchnerv.load` builds `config["model"]`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Callable[..., Optimizer] = torch.optim.AdamW,
+        scheduler: Callable[..., LRScheduler] | None = None,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        config: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.loss = nn.CrossEntropyLoss() if loss is None else loss
+        self.config = config
+        self._optimizer, self._scheduler = optimizer, scheduler
+        arguments = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
+        self._recurrent = "state" in arguments or "hx" in arguments
+        self._options = [name for name in ("lengths", "resets") if name in arguments]
+        # Not buffers: DDP would overwrite those with rank 0's.
+        self._states: dict[str, Any] = {"train": None, "val": None}
+        self._restored: dict[str, Any] | None = None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+    def _outputs(self, batch: Batch, stage: str) -> Tensor:
+        options = {name: batch[name] for name in self._options if name in batch}
+        if not self._recurrent:
+            return self.model(batch["inputs"], **options)
+        if "resets" in batch and "resets" not in options:
+            raise UserError(
+                f"the batches have resets, so {type(self.model).__name__}.forward "
+                "must take `resets`"
+            )
+        outputs, state = self.model(batch["inputs"], self._states[stage], **options)
+        self._states[stage] = apply_to_collection(state, Tensor, Tensor.detach)
+        return outputs
+
+    def _counted(self, batch: Batch, stage: str) -> tuple[Tensor, Tensor]:
+        """The outputs and targets that count, one row each."""
+        outputs, targets = self._outputs(batch, stage), batch["targets"]
+        mask = batch["mask"].bool() if "mask" in batch else None
+        if "lengths" in batch:
+            real = real_steps(batch["lengths"], len(targets))
+            mask = real if mask is None else mask & real
+        if mask is not None:
+            return outputs[mask], targets[mask]
+        last = max(0, outputs.dim() - 2)
+        return outputs.flatten(0, last), targets.flatten(0, last)
+
+    def _mean_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        # The sum of no rows is a zero that still reaches every parameter, as DDP requires.
+        return self.loss(outputs, targets) if len(targets) else outputs.sum()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        loss = self._mean_loss(*self._counted(batch, "train"))
+        self.log("train/loss", loss, prog_bar=True, batch_size=1)
+        return loss
+
+    def on_validation_epoch_start(self) -> None:
+        self._states["val"] = None
+        self._sums = torch.zeros(4, dtype=torch.float64)  # loss, targets, right classes, classes
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        outputs, targets = self._counted(batch, "val")
+        sums = [float(self._mean_loss(outputs, targets)) * len(targets), len(targets), 0, 0]
+        if not targets.is_floating_point() and targets.dim() == 1:
+            sums[2:] = int((outputs.argmax(-1) == targets).sum()), len(targets)
+        self._sums += torch.tensor(sums, dtype=torch.float64)
+
+    def on_validation_epoch_end(self) -> None:
+        loss, targets, right, classes = sum(self._from_all_ranks(self._sums), torch.zeros(4))
+        self.log("val/loss", float(loss / targets), prog_bar=True)
+        if classes:
+            self.log("val/accuracy", float(right / classes))
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self._optimizer(self.parameters())
+        if self._scheduler is None:
+            return optimizer
+        total = inspect.signature(self._scheduler).parameters.get("total_steps")
+        unset = total is not None and total.default in (total.empty, None)
+        sizes = {"total_steps": int(self.trainer.estimated_stepping_batches)} if unset else {}
+        schedule = {"scheduler": self._scheduler(optimizer, **sizes), "interval": "step"}
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+    def _from_all_ranks(self, value: Any) -> list[Any]:
+        values = [value] * self.trainer.world_size
+        if len(values) > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        rng = {"cpu": torch.get_rng_state()}
+        if self.device.type == "cuda":
+            rng["cuda"] = torch.cuda.get_rng_state(self.device)
+        own = {"state": move_data_to_device(self._states["train"], "cpu"), "rng": rng}
+        checkpoint[KEY] = {
+            "format_version": FORMAT_VERSION,
+            "config": self.config,
+            "ranks": self._from_all_ranks(own),
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        ranks = checkpoint[KEY]["ranks"]
+        if self._trainer is not None and len(ranks) == self.trainer.world_size:
+            self._restored = ranks[self.global_rank]
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        if self._restored is None:
+            return
+        restored, self._restored = self._restored, None
+        torch.set_rng_state(restored["rng"]["cpu"])
+        if self.device.type == "cuda" and "cuda" in restored["rng"]:
+            torch.cuda.set_rng_state(restored["rng"]["cuda"], self.device)
+        # Where every row starts anew the state is not needed, and the batch size may have changed.
+        if not ("resets" in batch and batch["resets"][0].all()):
+            self._states["train"] = move_data_to_device(restored["state"], self.device)
