@@ -3,6 +3,8 @@
 import importlib
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import hydra
@@ -38,7 +40,19 @@ def config_folder() -> Path:
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
 
 
-def _run(command: str, arguments: list[str]) -> None:
+@contextmanager
+def _short_errors(debugging: bool) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError, HydraException, OmegaConfBaseException) as error:
+        if debugging:
+            raise
+        sys.exit(f"error: {overrides.in_one_line(error)}")
+
+
+def _run(command: str, arguments: list[str], debugging: bool) -> None:
     program = sys.argv[0]
     for_hydra, prompt = overrides.as_typed(arguments)
 
@@ -46,7 +60,8 @@ def _run(command: str, arguments: list[str]) -> None:
     def job(config: DictConfig) -> None:
         sys.argv = [program, command, *arguments]  # Lightning starts further ranks with these
         module = importlib.import_module(f"torchnerv.cli.{command}")
-        module.run(overrides.resolve(config, prompt))
+        with _short_errors(debugging):  # before Hydra adds a line of its own
+            module.run(overrides.resolve(config, prompt))
 
     sys.argv = [f"torchnerv {command}", *for_hydra]
     job()
@@ -57,16 +72,10 @@ def main() -> None:
     if command in ("-h", "--help", "--version"):
         print(torchnerv.__version__ if command == "--version" else _USAGE)
         return
-    # Unless this is set, Hydra reports errors itself, over many lines.
+    # Hydra reports errors itself, over many lines, unless this is "1". Further ranks inherit it.
     debugging = os.environ.get("HYDRA_FULL_ERROR") == "1"
     os.environ["HYDRA_FULL_ERROR"] = "1"
-    try:
+    with _short_errors(debugging):
         if command not in COMMANDS:
             raise UserError(f"{command!r} is not a command: choose from {', '.join(COMMANDS)}")
-        _run(command, arguments)
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (UserError, OSError, HydraException, OmegaConfBaseException) as error:
-        if debugging:
-            raise
-        sys.exit(f"error: {overrides.in_one_line(error)}")
+        _run(command, arguments, debugging)

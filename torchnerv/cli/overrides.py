@@ -7,7 +7,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue
+from omegaconf.errors import InterpolationKeyError, MissingMandatoryValue
 
 from torchnerv.errors import UserError
 
@@ -22,9 +22,10 @@ def quoted(key: str, text: str) -> str:
 
 def as_typed(arguments: list[str]) -> tuple[list[str], str | None]:
     """The arguments with paths quoted for Hydra, and the prompt, which Hydra never parses."""
-    sweeping = bool({"-m", "--multirun"} & set(arguments))
-    result, prompt = [], None
-    for argument in arguments:
+    keys = [argument for argument in arguments if argument not in ("-m", "--multirun")]
+    sweeping = keys != arguments
+    result, prompt = ["-m"] * sweeping, None  # Hydra takes no flag between two keys
+    for argument in keys:
         key, equals, value = argument.partition("=")
         meant_for_hydra = (
             value == "null" or value.startswith(("'", '"')) or (sweeping and "," in value)
@@ -59,6 +60,8 @@ def in_one_line(error: Exception) -> str:
     first, *rest = str(error).strip().splitlines() or [type(error).__name__]
     if isinstance(error, MissingMandatoryValue):
         return f"{error.full_key}=... is required"
+    if isinstance(error, InterpolationKeyError):
+        return f"{error.full_key}: {first}. For a plain ${{ write \\${{"
     if isinstance(error, MissingConfigException) and error.options:
         return f"{first}: choose from {', '.join(error.options)}"
     if isinstance(error, OverrideParseException):

@@ -22,6 +22,7 @@ _TRAINER_KEYS = (
     "gradient_clip_algorithm",
     "val_check_interval",
     "check_val_every_n_epoch",
+    "log_every_n_steps",
 )
 
 

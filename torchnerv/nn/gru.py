@@ -177,4 +177,6 @@ class GRU(GRUBase):
         return call, batched, positions
 
     def extra_repr(self) -> str:
-        return self._describe(num_layers=1, batch_first=False, dropout=0.0, bidirectional=False)
+        return self._describe(
+            num_layers=1, bias=True, batch_first=False, dropout=0.0, bidirectional=False
+        )

@@ -148,6 +148,8 @@ class Task(LightningModule):
             self._restored = ranks[self.global_rank]
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        # The loggers' step falls one behind if a run is resumed from an unscheduled validation.
+        self.trainer.fit_loop.epoch_loop._batches_that_stepped = self.global_step
         if self._restored is None:
             return
         restored, self._restored = self._restored, None

@@ -6,6 +6,15 @@ from torch import Tensor
 
 from torchnerv.ops.gru.call import Weights
 from torchnerv.ops.gru.masks import without_padding
+from torchnerv.ops.library import define
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone()
+
+
+# The exporter swallows an error raised while tracing, but it names an operator that it lacks.
+_refuse = define("onnx_gru_has_no_resets", _copy, _copy)
 
 
 def _reordered(stacked: Tensor) -> Tensor:
@@ -26,9 +35,7 @@ def layer(
     if torch.jit.is_tracing():
         raise RuntimeError("a torchnerv GRU exports to ONNX only with dynamo=True")
     if resets is not None:
-        raise ValueError(
-            "ONNX's GRU has no resets: export without them and zero the state yourself"
-        )
+        hx = _refuse(hx)
     w_ih, w_hh, b_ih, b_hh = weights
     (steps, batch), (gates, hidden) = input.shape[:2], w_hh.shape
     if not input.is_floating_point():
