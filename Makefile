@@ -1,0 +1,30 @@
+# Each target first creates the environment in .venv. Pass options as in
+# `make train ARGS="data.path=book.txt"` or `make test ARGS="-k onnx"`.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints-dev.txt
+
+.PHONY: train test lint bench
+
+train: .venv/.base
+	$(BIN)/torchnerv train $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.bench
+	$(BIN)/python scripts/benchmark_gru.py $(ARGS)
+
+.venv/.base: pyproject.toml constraints-dev.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) -e .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: .venv/.base
+	$(INSTALL) -e '.[$*]'
+	touch $@

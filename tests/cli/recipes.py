@@ -1,0 +1,37 @@
+import csv
+import json
+import random
+from pathlib import Path
+
+import torch
+
+from torchnerv.checkpoint import Checkpoint
+
+WORDS = ["the ", "cat ", "sat ", "on ", "a ", "mat.\n", "añо中🙂 ", "你好, ", "b #1e3 "]
+CORPUS = "".join(random.Random(0).choices(WORDS, k=500))
+
+TINY = (
+    "data.path=text.txt",
+    "data.batch_size=6",
+    "data.chunk_size=20",
+    "model.hidden_size=16",
+    "trainer.accelerator=cpu",
+    "trainer.max_steps=4",
+    "output_dir=run",
+    "sample_length=20",
+)
+
+
+def metrics(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def logged(folder, name):
+    rows = csv.DictReader(Path(folder, "metrics.csv").read_text().splitlines())
+    return {int(row["step"]): float(row[name]) for row in rows if row[name]}
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(
+        Checkpoint.read(first).weights, Checkpoint.read(second).weights, rtol=0, atol=0
+    )

@@ -1,0 +1,45 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+import torchnerv
+from tests.cli.recipes import metrics
+from torchnerv.cli.main import COMMANDS, config_folder
+
+CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in config_folder().glob("*/*.yaml"))
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_every_config_trains_and_opens_without_trust(cli, train, choice):
+    train(choice, "trainer.max_steps=2")
+    cli("train", "checkpoint=run", "trainer.max_steps=3", "output_dir=run")
+    assert yaml.safe_load(cli("evaluate", "checkpoint=run").out) == metrics("run")
+
+
+def test_every_top_level_config_is_a_command():
+    assert {path.stem for path in config_folder().glob("*.yaml")} == {*COMMANDS, "command"}
+
+
+def test_the_default_is_singas_recipe(cli):
+    cli("train", "trainer.max_steps=1", "data.val_fraction=0.001", "output_dir=run")
+    config, model = yaml.safe_load(Path("run/config.yaml").read_text()), torchnerv.load("run")
+    assert repr(model.gru) == f"GRU({len(model.vocabulary)}, 512, bias='input')"
+    expected = {
+        "model": {"init_range": 0.08},
+        "data": {"path": None, "batch_size": 50, "chunk_size": 50},
+        "optimizer": {"_target_": "torch.optim.RMSprop", "lr": 0.002, "alpha": 0.95},
+        "scheduler": {"step_size": 2000, "gamma": 0.97},
+        "trainer": {"gradient_clip_val": 5, "gradient_clip_algorithm": "value"},
+    }
+    assert {
+        name: {key: config[name][key] for key in keys} for name, keys in expected.items()
+    } == expected
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help(cli, command):
+    assert command in cli("--help").out
+    text = cli(command, "--help").out
+    assert text.startswith(f"usage: torchnerv {command} ")
+    assert "checkpoint=PATH" in text

@@ -1,0 +1,212 @@
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import torchnerv
+from tests.cli.recipes import CORPUS, TINY, assert_same_weights, logged, metrics
+from tests.helpers import python
+from torchnerv.checkpoint import Checkpoint
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_learns_and_fills_the_run_folder(train, precision):
+    printed = train("trainer.max_steps=60", "optimizer.lr=0.02", f"trainer.precision={precision}")
+    files = {str(path.relative_to("run")) for path in Path("run").rglob("*.*")}
+    assert files == {
+        "config.yaml",
+        "metrics.csv",
+        "metrics.json",
+        "curves.png",
+        "checkpoints/best.ckpt",
+        "checkpoints/last.ckpt",
+    }
+    assert metrics("run")["val/loss"] < 0.8  # 3.1 by chance, and 0.45 at best
+    assert "Run folder: run" in printed.out
+    assert "characters/s" in printed.err
+    stored = torch.load("run/checkpoints/last.ckpt", weights_only=True)["torchnerv"]
+    assert stored["format_version"] == 1
+    assert stored["vocabulary"] == "".join(sorted(set(CORPUS)))
+    assert stored["config"] == yaml.safe_load(Path("run/config.yaml").read_text("utf-8"))
+
+
+def test_a_quiet_run_in_the_c_locale():
+    alphabet = "añо中🙂" + "".join(map(chr, range(0x4E00, 0x4E00 + 300)))
+    Path("text.txt").write_text(alphabet * 3, "utf-8")
+    options = {"cwd": ".", "LC_ALL": "C"}
+    trained = python("-m", "torchnerv", "train", *TINY, **options)
+    lines = [line for line in trained.stderr.splitlines() if line]
+    assert [line for line in lines if not line.startswith(("char_rnn: ", "Training "))] == []
+    sample = ("-m", "torchnerv", "sample", "checkpoint=run", "length=5")
+    text = python(*sample, "prompt=añо中🙂", **options).stdout
+    assert (text[:5], len(text)) == ("añо中🙂", 11)
+    failed = python(*sample, "prompt=aé", check=False, **options)
+    assert failed.returncode == 1
+    assert failed.stderr.splitlines() == [
+        "error: the prompt has characters that are not in the vocabulary: 'é' (U+00E9)"
+    ]
+
+
+def test_seed_zero_repeats_also_with_a_bom_and_crlf(train):
+    Path("windows.txt").write_text(CORPUS, "utf-8-sig", newline="\r\n")
+    train("seed=0", "output_dir=a")
+    train("seed=0", "output_dir=b", "data.path=windows.txt")
+    train("seed=1", "output_dir=c")
+    assert_same_weights("a", "b")
+    assert metrics("a") == metrics("b") != metrics("c")
+
+
+@pytest.mark.parametrize("size", [0, 1, 200])
+def test_too_little_text_names_the_size_that_trains(cli, refused, size):
+    command = ("train", "data.path=short.txt", "model.hidden_size=4", "trainer.max_steps=2")
+    Path("short.txt").write_text("a" * size)
+    line = refused(cli, *command)
+    assert "one batch needs 2,633" in line
+    assert "data.batch_size" in line
+    assert not Path("runs").exists()
+    for enough in (2633, 5000):
+        Path("short.txt").write_text(("abc" * 2000)[:enough])
+        cli(*command, f"output_dir=run{enough}")
+        assert Checkpoint.read(f"run{enough}").contents["global_step"] == 2
+
+
+def test_epochs_replace_the_experiments_steps(cli):
+    cli("train", *(a for a in TINY if "max_steps" not in a), "trainer.max_epochs=2")
+    batches = -(-(int(0.95 * len(CORPUS)) - 1) // 120)
+    assert Checkpoint.read("run").contents["global_step"] == 2 * batches
+
+
+@pytest.mark.parametrize(
+    ("stop", "folder"), [(5, "run"), (7, "resumed"), (17, "resumed"), (18, "run"), (19, "run")]
+)
+def test_a_resumed_run_equals_an_unbroken_one(cli, train, stop, folder):
+    """An epoch has 18 steps."""
+    options = ("model.dropout=0.3", "data.shuffle=true", "scheduler.step_size=3")
+    options += ("trainer.log_every_n_steps=2", "trainer.val_check_interval=7")
+    train(*options, "trainer.max_steps=26", "output_dir=unbroken")
+    train(*options, f"trainer.max_steps={stop}")
+    cli("train", "checkpoint=run", "trainer.max_steps=26", f"output_dir={folder}")
+    assert_same_weights(folder, "unbroken")
+    assert metrics(folder) == metrics("unbroken")
+    for name in ("train/loss", "val/loss"):
+        resumed, unbroken = logged(folder, name), logged("unbroken", name)
+        assert resumed.items() >= unbroken.items()
+        assert resumed.keys() - unbroken.keys() <= {stop - 1}  # a run logs its last step
+
+
+def test_best_is_the_lowest_validation_loss(cli, train):
+    Path("text.txt").write_text("ab" * 950 + "aabb" * 25)  # the end rewards learning less
+    train("trainer.max_steps=40", "trainer.val_check_interval=2", "optimizer.lr=0.01")
+    losses = logged("run", "val/loss")
+    best = min(losses, key=losses.get)
+    assert best < 39
+    assert Checkpoint.read("run/checkpoints/best.ckpt").contents["global_step"] == best + 1
+    assert metrics("run")["val/loss"] == losses[39]
+
+
+@pytest.mark.filterwarnings("ignore:.*the epoch restarts")
+def test_another_alphabet_never_renumbers_the_vocabulary(cli, train, refused):
+    train()
+    vocabulary = torchnerv.load("run").vocabulary.characters
+    Path("fewer.txt").write_text("the mat " * 100)
+    Path("more.txt").write_text("the Zoo! " * 100)
+    resume = ("train", "checkpoint=run", "trainer.max_steps=6")
+    cli(*resume, "data.path=fewer.txt", "output_dir=fewer")
+    assert torchnerv.load("fewer").vocabulary.characters == vocabulary
+    assert "'Z' (U+005A)" in refused(cli, *resume, "data.path=more.txt")
+    printed = train("init_from=run", "data.path=more.txt", "output_dir=more")
+    assert torchnerv.load("more").vocabulary.characters == vocabulary + "!Z"
+    assert "output.weight" in printed.err
+
+
+def test_init_from_takes_the_weights_alone(train):
+    train()
+    train("init_from=run", "optimizer.lr=0", "trainer.max_steps=1", "seed=5", "output_dir=same")
+    assert_same_weights("run", "same")
+    assert Checkpoint.read("same").contents["global_step"] == 1
+    printed = train("init_from=run", "model.num_layers=2", "output_dir=deeper")
+    assert "gru.weight_ih_l1 is absent in the checkpoint" in printed.err
+
+
+@pytest.mark.parametrize("folder", ["my run", "é, [1]", "a=b", "it's $5", "1e3"])
+def test_odd_paths_and_the_command_that_we_print(cli, train, folder):
+    Path("text.txt").rename(f"{folder}.txt")
+    printed = train(f"data.path={folder}.txt", f"output_dir={folder}")
+    assert Path(folder, "metrics.json").exists()
+    command = shlex.split(printed.out.rpartition("torchnerv ")[2])
+    assert len(cli(*command, "length=7").out) == 8
+
+
+def test_a_sweep_makes_a_folder_for_each_value(train, refused):
+    train("-m", "model.hidden_size=4,8")
+    assert [torchnerv.load(f"run/{i}").gru.hidden_size for i in (0, 1)] == [4, 8]
+    line = refused(train, "-m", "seed=1,2", "trainer.devices=2", "output_dir=ranks")
+    assert "several ranks" in line
+    assert not list(Path().glob("ranks/*/*"))
+
+
+def test_two_ranks_equal_one_with_twice_the_batch_and_resume(cli, train):
+    command = ("-m", "torchnerv", "train", "trainer.devices=2", "trainer.accelerator=cpu")
+    python(*command, *(a for a in TINY if "output_dir" not in a), "data.batch_size=3", cwd=".")
+    (folder,) = Path("runs").iterdir()
+    first, second = Checkpoint.read(folder).contents["torchnerv"]["ranks"]
+    assert not torch.allclose(first["state"], second["state"])
+    evaluated = yaml.safe_load(cli("evaluate", f"checkpoint={folder}").out)
+    assert metrics(folder) == pytest.approx(evaluated, abs=1e-6)
+
+    python(*command, f"checkpoint={folder}", "trainer.max_steps=8", "output_dir=two", cwd=".")
+    train("trainer.max_steps=8")
+    torch.testing.assert_close(Checkpoint.read("two").weights, Checkpoint.read("run").weights)
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("data.path=missing.txt", "there is no file or folder"),
+        ("data.encoding=ascii", "set data.encoding"),
+        ("data.batch_size=0", "data.batch_size must be at least 1"),
+        ("data.val_fraction=0", "data.val_fraction must be above 0"),
+        ("data.batchsize=3", "there is no key data.batchsize"),
+        ("experiment=char", "choose from char_rnn"),
+        ("model.hidden_size=big", "hidden_size must be an integer"),
+        ("model.vocab_size=3", "the text needs"),
+        ("optimizer.lr=-1", "learning rate"),
+        ("trainer.max_steps=0", "nothing to train"),
+        ("trainer.precision=17", "trainer: "),
+        ("seed=x", "seed must be a whole number"),
+        ("checkpoint=text.txt", "no checkpoint"),
+        ("data.path=${x}.txt", "For a plain ${ write \\${"),
+        ("book.txt", "write KEY=VALUE"),
+        ("name=é(", "For plain text, write \"name='é('\""),
+    ],
+)
+def test_a_mistake_is_one_line_and_leaves_no_folder(train, refused, argument, message):
+    assert message in refused(train, argument)
+    assert not Path("run").exists()
+
+
+def test_a_finished_run_is_never_written_over(cli, train, refused):
+    train()
+    before = Path("run/checkpoints/last.ckpt").read_bytes()
+    assert "holds a run already" in refused(train, "seed=1")
+    resume = ("train", "checkpoint=run", "output_dir=run")
+    assert "set it above 4" in refused(cli, *resume)
+    for change in ("model.hidden_size=8", "optimizer=adamw"):
+        assert "init_from=" in refused(cli, *resume, "trainer.max_steps=8", change)
+    assert Path("run/checkpoints/last.ckpt").read_bytes() == before
+
+
+@pytest.mark.real_data
+def test_singas_recipe_learns_shakespeare(cli, real_data):
+    path = real_data / "text" / "tinyshakespeare.txt"
+    cli(
+        "train",
+        f"data.path={path}",
+        "trainer.max_steps=400",
+        "model.hidden_size=128",
+        "output_dir=run",
+    )
+    assert len(torchnerv.load("run").vocabulary) == 65
+    assert metrics("run")["val/loss"] < 2.3  # the best table of character pairs gives 2.48

@@ -1,0 +1,215 @@
+"""The custom operators under torch's compiler, exporter and transforms."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
+from torch.func import functional_call, grad, jvp, vmap
+
+from tests.gru_case import Case, assert_same, reference_results, results
+from torchnerv.nn import GRU, GRUCell, OneHot
+
+MASKED = Case(steps=4, batch=2, inputs=2, hidden=3, bidirectional=True, lengths=True, resets=True)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def operator_arguments(case):
+    gru, call = case.build()
+    x = call["input"].nan_to_num()
+    weights = [*gru.all_weights[0], None, None][:4]
+    tensors = [x.requires_grad_(not case.tokens), call["hx"][0].requires_grad_(), *weights]
+    return *tensors, call.get("lengths"), call.get("resets"), case.bidirectional, case.reset_after
+
+
+@pytest.mark.parametrize("save", [True, False])
+@pytest.mark.parametrize(
+    "case", [Case(), MASKED, Case(tokens=True, bias="input", reset_after=False)]
+)
+def test_opcheck_layer(case, save):
+    torch.library.opcheck(torch.ops.torchnerv.gru_layer, (*operator_arguments(case), save))
+
+
+@pytest.mark.parametrize("wanted", [(True, True), (False, True), (True, False)])
+def test_opcheck_backward(wanted):
+    arguments = [a.detach() if torch.is_tensor(a) else a for a in operator_arguments(MASKED)]
+    x, _, w_ih, w_hh, _, _, *options = arguments
+    forward = torch.ops.torchnerv.gru_layer(*arguments, True)
+    torch.library.opcheck(
+        torch.ops.torchnerv.gru_layer_backward, (*forward, x, w_ih, w_hh, *options, *wanted)
+    )
+
+
+def test_opcheck_step_and_checks():
+    gru, call = Case(steps=1).build()
+    weights = [w.detach() for w in gru.parameters()]
+    torch.library.opcheck(torch.ops.torchnerv.gru_step, (*call.values(), *weights, True))
+    torch.library.opcheck(torch.ops.torchnerv.checked_ids, (torch.tensor([[0, 2]]), 3))
+    torch.library.opcheck(torch.ops.torchnerv.checked_lengths, (torch.tensor([0, 3]), 3))
+
+
+@pytest.mark.parametrize("position", range(6))
+def test_the_operator_refuses_shapes_that_the_kernel_would_overrun(position):
+    arguments = list(operator_arguments(Case()))
+    arguments[position] = arguments[position][..., :-1]
+    with pytest.raises(ValueError, match="must be"):
+        torch.ops.torchnerv.gru_layer(*arguments, True)
+
+
+class Sandwich(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.before, self.gru, self.after = nn.Linear(4, 5), GRU(5, 6, **options), nn.Linear(6, 2)
+
+    def forward(self, input, lengths, resets):
+        output, h_n = self.gru(self.before(input), lengths=lengths, resets=resets)
+        return self.after(output), h_n
+
+
+def sandwich_call(steps, batch=3):
+    return {
+        "input": torch.randn(steps, batch, 4),
+        "lengths": torch.randint(steps + 1, [batch]),
+        "resets": torch.rand(steps, batch) < 0.2,
+    }
+
+
+def test_compiles_to_one_graph_whose_size_does_not_depend_on_the_length():
+    model, counter = Sandwich(num_layers=2, bias_gates="z"), CompileCounterWithBackend("inductor")
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    for steps in (5, 7, 200, 7):
+        call = sandwich_call(steps)
+        assert_same(results(model, call, compiled), results(model, call), torch.float32)
+    assert counter.frame_count == 2  # one for T=5, and one for any T
+    assert all(len(graph.graph.nodes) < 100 for graph in counter.graphs)
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_compiled_code_checks_ids_and_lengths(backend):
+    gru = torch.compile(GRU(3, 2, backend=backend), fullgraph=True, backend="aot_eager")
+    ids = torch.tensor([[0, 1], [2, 1]])
+    assert gru(ids, lengths=torch.tensor([2, 1]))[0][1, 1].tolist() == [0, 0]
+    with pytest.raises(IndexError, match="token id 3"):
+        gru(ids + 1, lengths=torch.tensor([2, 1]))
+    with pytest.raises(ValueError, match="length 3"):
+        gru(ids, lengths=torch.tensor([3, 1]))
+
+
+def test_the_cell_and_one_hot_compile_and_export():
+    model, ids = nn.Sequential(OneHot(5), GRUCell(5, 3, reset_after=False)), torch.tensor([4, 0])
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(ids), model(ids))
+    torch.testing.assert_close(
+        torch.export.export(model, (ids,)).module()(ids - ids), model(0 * ids)
+    )
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("traced_with_gradients", [False, True])
+def test_an_exported_program_takes_other_sizes_and_trains(tmp_path, strict, traced_with_gradients):
+    model, (t, b) = Sandwich(), torch.export.dims("t", "b")
+    axes = {"input": {0: t, 1: b}, "lengths": {0: b}, "resets": {0: t, 1: b}}
+    with torch.set_grad_enabled(traced_with_gradients):
+        program = torch.export.export(
+            model, (), sandwich_call(5), dynamic_shapes=axes, strict=strict
+        )
+    torch.export.save(program, tmp_path / "model.pt2")
+    loaded, call = torch.export.load(tmp_path / "model.pt2").module(), sandwich_call(11, 6)
+    assert_same(results(loaded, call), results(model, call), torch.float32)
+
+
+@pytest.mark.parametrize("tokens", [False, True])
+def test_per_sample_gradients(tokens):
+    gru, call = replace(MASKED, batch=5, tokens=tokens).build()
+
+    def loss(parameters, x, length, resets):
+        options = {"lengths": length, "resets": resets}
+        return functional_call(gru, parameters, x, options)[0].square().sum()
+
+    rows = call["input"].transpose(0, 1), call["lengths"], call["resets"].t()
+    parameters = dict(gru.named_parameters())
+    found = vmap(grad(loss), in_dims=(None, 0, 0, 0))(parameters, *rows)
+    for b in range(5):
+        gru.zero_grad()
+        loss(parameters, *(values[b] for values in rows)).backward()
+        assert_same(
+            {name: gradients[b] for name, gradients in found.items()},
+            {name: parameter.grad for name, parameter in parameters.items()},
+        )
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_forward_mode(steps):
+    gru, call = Case(steps=steps).build()
+    x, direction = call["input"], torch.randn_like(call["input"])
+
+    def f(x):
+        return gru(x)[0]
+
+    expected = (f(x + 1e-6 * direction) - f(x - 1e-6 * direction)) / 2e-6
+    torch.testing.assert_close(jvp(f, (x,), (direction,))[1], expected)
+    with torch.no_grad(), forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(f(forward_ad.make_dual(x, direction))).tangent
+    torch.testing.assert_close(tangent, expected)
+
+
+@pytest.mark.parametrize("reset_after", [True, False])
+def test_first_and_second_derivatives_by_finite_differences(reset_after):
+    gru, call = replace(MASKED, reset_after=reset_after, bidirectional=False).build("cpu")
+    names = [name for name, _ in gru.named_parameters()]
+    options = {"lengths": [4, 3], "resets": call["resets"]}
+
+    def two_chunks(x, h, *weights):
+        for _ in range(2):
+            y, h = functional_call(gru, dict(zip(names, weights, strict=True)), (x, h), options)
+        return y, h
+
+    leaves = [call["input"].nan_to_num().requires_grad_(), call["hx"].requires_grad_()]
+    leaves += gru.parameters()
+    assert torch.autograd.gradcheck(two_chunks, leaves, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(two_chunks, leaves, fast_mode=True)
+    first, differentiable = (
+        torch.autograd.grad(two_chunks(*leaves)[0].sum(), leaves, create_graph=create_graph)
+        for create_graph in (False, True)
+    )
+    torch.testing.assert_close(differentiable, first)
+
+
+def test_backward_twice_in_eval_mode_after_an_in_place_change_of_the_output():
+    found = []
+    for backend in ("cpu", "reference"):
+        gru, call = Case().build(backend)
+        loss = gru.eval()(**call)[0].relu_().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        found.append({name: parameter.grad for name, parameter in gru.named_parameters()})
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(reentrant):
+    gru, call = Case().build()
+    x = call["input"].requires_grad_()
+    torch.utils.checkpoint.checkpoint(gru, x, use_reentrant=reentrant)[0].sum().backward()
+    expected = torch.autograd.grad(gru(x)[0].sum(), [x, gru.weight_hh_l0])
+    torch.testing.assert_close((x.grad, gru.weight_hh_l0.grad), expected)
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize("first_chunk", [1, 3])
+def test_autocast_with_the_state_fed_back(backend, first_chunk):
+    gru, call = Case(steps=6, layers=2).build(backend, torch.float32)
+
+    def two_chunks(input, hx):
+        with torch.autocast("cpu", torch.bfloat16):
+            first, h = gru(input[:first_chunk].bfloat16(), hx)
+            second, h = gru(input[first_chunk:], h)
+        return torch.cat([first, second]), h
+
+    assert_same(results(gru, call, two_chunks), reference_results(gru, call), torch.bfloat16)
