@@ -96,6 +96,15 @@ def test_a_resumed_run_equals_an_unbroken_one(cli, train, stop, folder):
         assert resumed.keys() - unbroken.keys() <= {stop - 1}  # a run logs its last step
 
 
+def test_a_history_saved_with_semicolons_is_refused_and_kept(cli, train, refused):
+    train()
+    edited = Path("run/metrics.csv").read_text().replace(",", ";")
+    Path("run/metrics.csv").write_text(edited)
+    line = refused(cli, "train", "checkpoint=run", "trainer.max_steps=6", "output_dir=run")
+    assert "metrics.csv is no longer as training wrote it" in line
+    assert Path("run/metrics.csv").read_text() == edited
+
+
 def test_best_is_the_lowest_validation_loss(cli, train):
     Path("text.txt").write_text("ab" * 950 + "aabb" * 25)  # the end rewards learning less
     train("trainer.max_steps=40", "trainer.val_check_interval=2", "optimizer.lr=0.01")

@@ -13,6 +13,8 @@ from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.overrides import Config
 from torchnerv.errors import UserError
 
+Row = dict[str, float]
+
 
 def require_free(folder: Path, resumed: Checkpoint | None) -> None:
     """Refuse to write over another run."""
@@ -32,19 +34,34 @@ def write_config(folder: Path, config: Config) -> None:
     (folder / "config.yaml").write_text(text, "utf-8")
 
 
-def read_history(folder: Path) -> list[dict[str, float]]:
+def _read_history(folder: Path) -> list[Row]:
     """The rows of `metrics.csv`, without their empty cells."""
     path = folder / "metrics.csv"
-    lines = path.read_text("utf-8").splitlines() if path.exists() else []
-    return [
-        {key: float(cell) for key, cell in row.items() if cell} for row in csv.DictReader(lines)
-    ]
+    try:
+        lines = path.read_text("utf-8-sig").splitlines() if path.exists() else []
+        return [
+            {key: float(cell) for key, cell in row.items() if cell} | {"step": int(row["step"])}
+            for row in csv.DictReader(lines)
+            if any(row.values())
+        ]
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{path} is no longer as training wrote it (numbers between commas, under one header): "
+            "restore it, or move it away to start a new history"
+        ) from error
+
+
+def history_of(checkpoint: Checkpoint) -> list[Row]:
+    """What was logged up to a checkpoint, if that still lies in its run folder."""
+    folder = checkpoint.path.absolute().parent
+    rows = _read_history(folder.parent) if folder.name == "checkpoints" else []
+    return [row for row in rows if row["step"] < checkpoint.contents["global_step"]]
 
 
 def write_results(folder: Path, metrics: Mapping[str, float], steps: int) -> None:
     """Write `metrics.json`, and draw `curves.png` from the history and the final loss."""
     (folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
-    history = [*read_history(folder), {"step": steps - 1, **metrics}]
+    history = [*_read_history(folder), {"step": steps - 1, **metrics}]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for name, style in (("train/loss", "-"), ("val/loss", "o-")):

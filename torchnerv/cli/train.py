@@ -109,7 +109,7 @@ def run(config: Config) -> None:
     if config["logger"] and "save_dir" in config["logger"]:
         config["logger"]["save_dir"] = config["logger"]["save_dir"] or str(folder)
     run_folder.require_free(folder, resumed)
-    history = run_folder.read_history(folder) if resumed else []
+    history = run_folder.history_of(resumed) if resumed else []
 
     trainer = build_trainer(config)
     if sweeping and trainer.world_size > 1:
@@ -134,10 +134,9 @@ def run(config: Config) -> None:
             f"{trainer.strategy.root_device}, {len(data.ids):,} characters "
             f"({len(data.vocabulary)} distinct) from {data.source}"
         )
-        if resumed and trainer.logger:  # the logger starts its file anew
+        if trainer.logger:  # it starts its file anew
             for row in history:
-                if (step := int(row.pop("step"))) < resumed.contents["global_step"]:
-                    trainer.logger.log_metrics(row, step)
+                trainer.logger.log_metrics(row, int(row["step"]))
 
     trainer.fit(task, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
     if trainer.global_step == (resumed.contents["global_step"] if resumed else 0):
