@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import gru_peers
 import matrix_peak
 import torch
-from measure import interleave, peak_bytes, print_table, processor, verdict
+from measure import contenders, interleave, peak_bytes, print_table, processor, verdict
 
 from torchnerv.nn import GRU
 from torchnerv.ops.cpu import target
@@ -77,7 +77,10 @@ def training(rounds: int) -> Ratios:
     for shape, wanted in SPEED_TARGETS.items():
         case = Case(shape)
         if shape == WITH_RESETS:
-            ours, peers = case.step(case.ours, resets=case.resets), case.peers_with_resets()
+            ours, peers = (
+                case.step(case.ours, resets=case.resets),
+                contenders(case.peers_with_resets()),
+            )
         else:
             ours, peers = case.step(case.ours), {"torch.nn.GRU": case.step(case.stock)}
         times = interleave({**peers, "ours": ours, **products}, rounds)

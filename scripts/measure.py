@@ -39,6 +39,12 @@ def interleave(
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def contenders(work: Mapping[str, Work], finish: Work = lambda: None) -> dict[str, Work]:
+    """The candidates that a first look finds within twice the time of the fastest."""
+    times = interleave(work, 1, finish=finish)
+    return {name: work[name] for name in work if times[name] <= 2 * min(times.values())}
+
+
 def peak_bytes(function: Work) -> int:
     """The most host memory that torch's allocator holds during a call, beyond what it had."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
