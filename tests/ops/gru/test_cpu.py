@@ -62,6 +62,18 @@ def test_each_way_to_share_the_work(dtype, reset_after, case, count, split):
         replace(case, reset_after=reset_after).check("cpu", dtype)
 
 
+def test_strided_lengths():
+    gru, call = MASKED.build("cpu")
+    check_against_reference(gru, call | {"lengths": call["lengths"].repeat_interleave(2)[::2]})
+
+
+@pytest.mark.parametrize(
+    ("lengths", "order"), [([99, 100, 100, 98, 99], [1, 4, 2, 3, 0]), ([9, 8, 1, 2], [0, 1, 3, 2])]
+)
+def test_groups_are_neighbours_unless_that_unbalances_them(lengths, order):
+    assert schedule.row_order(lengths, 2) == order
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision(dtype):
     replace(MASKED, layers=2).check("cpu", dtype)

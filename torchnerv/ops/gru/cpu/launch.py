@@ -1,5 +1,6 @@
 """Prepares tensors and scratch memory for the kernels, which check nothing themselves."""
 
+from functools import lru_cache
 from types import EllipsisType
 
 import torch
@@ -12,7 +13,7 @@ from torchnerv.ops.cpu.matmul import packed_shape
 from torchnerv.ops.gru.call import Weights
 from torchnerv.ops.gru.cpu import backward as backward_kernel
 from torchnerv.ops.gru.cpu import forward as forward_kernel
-from torchnerv.ops.gru.cpu.schedule import HN, N, R, Schedule, Z, plan
+from torchnerv.ops.gru.cpu.schedule import HN, N, R, Schedule, Z, plan, row_order
 from torchnerv.ops.gru.masks import without_padding
 from torchnerv.ops.gru.operator import SAVED_SLOTS
 
@@ -27,6 +28,13 @@ def _matrices(weights: Weights, state: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
+@lru_cache(maxsize=8)  # the other layers and the backward pass ask again
+def _checked_order(lengths: tuple[int, ...], steps: int, groups: int) -> Tensor:
+    if min(lengths, default=0) < 0 or max(lengths, default=0) > steps:
+        require_lengths(torch.tensor(lengths, device="cpu"), steps)
+    return torch.tensor(row_order(lengths, groups), dtype=torch.int64, device="cpu")
+
+
 def _schedule(
     input: Tensor, state: Tensor, lengths: Tensor | None, resets: Tensor | None, reverse: bool
 ) -> Schedule:
@@ -34,7 +42,8 @@ def _schedule(
     features = input.shape[2] if input.dim() == 3 else 0
     chosen = plan(steps, batch, features, hidden, state.itemsize, torch.get_num_threads())
     if lengths is not None:
-        require_lengths(require("lengths", lengths, (batch,), torch.int64), steps)
+        lengths = require("lengths", lengths, (batch,), torch.int64)
+        order = _checked_order(tuple(lengths.tolist()), steps, chosen.groups)
     return Schedule(
         chosen,
         steps,
@@ -42,7 +51,7 @@ def _schedule(
         hidden,
         reverse,
         NO_ROW if lengths is None else lengths,
-        NO_ROW if lengths is None else lengths.argsort(descending=True, stable=True),
+        NO_ROW if lengths is None else order,
         NO_MATRIX if resets is None else require("resets", resets, (steps, batch), torch.bool),
         NO_MATRIX if chosen.parts == 1 else memory.zeros((chosen.groups, 1), torch.int64),
     )

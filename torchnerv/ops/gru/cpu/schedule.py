@@ -1,6 +1,6 @@
 """How a GRU call is dealt out to threads, and the order in which a thread meets its frames.
 
-Rows are sorted by length, longest first, and dealt to groups like cards. The rows that are still
+Rows are shared out among groups, and each group's are sorted by length, longest first. Those still
 running at a step are then the first of their group, and padding is never touched. Step s of a row
 is time s, or time `length - 1 - s` in reverse. Groups share nothing and never wait for each other.
 
@@ -8,7 +8,8 @@ The threads of one group each take a part of the hidden units and meet at a barr
 That serves small batches, and weights too large for one core's cache.
 """
 
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from torchnerv.ops.cpu.job import Index1, Index2, Mask2
@@ -70,6 +71,25 @@ def plan(steps: int, batch: int, inputs: int, hidden: int, itemsize: int, thread
     return Plan(groups, parts, rows, _part_size(hidden, parts), _part_size(inputs, parts), chunk)
 
 
+def row_order(lengths: Sequence[int], groups: int) -> list[int]:
+    """The rows in such an order that group g has every `groups`-th from g on, longest first.
+
+    Dealing them like cards balances the groups. Neighbours are kept together if that does nearly as
+    well, because cores that write side by side take cache lines from each other.
+    """
+    by_length = partial(sorted, key=lengths.__getitem__, reverse=True)
+    dealt = by_length(range(len(lengths)))
+    together, start = dealt.copy(), 0
+    for group in range(groups):
+        stop = start + len(dealt[group::groups])
+        together[group::groups], start = by_length(range(start, stop)), stop
+
+    def longest(order: list[int]) -> int:
+        return max(sum(lengths[b] for b in order[group::groups]) for group in range(groups))
+
+    return together if longest(together) <= 1.05 * longest(dealt) else dealt
+
+
 class Schedule(NamedTuple):
     plan: Plan
     steps: int
@@ -77,7 +97,7 @@ class Schedule(NamedTuple):
     hidden: int
     reverse: int
     lengths: Index1  # empty if all rows are full
-    order: Index1  # the rows, longest first; empty if all are full
+    order: Index1  # from `row_order`; empty if all are full
     resets: Mask2  # [T, B], or empty
     counters: Index2  # for each group's barrier
 
