@@ -33,7 +33,7 @@ hydra:
         experiment=NAME       char_rnn (the default) or char_rnn_tuned
         data.path=PATH        a text file or a folder; by default Python's standard library
         trainer.max_steps=N   how long to train; or trainer.max_epochs=N
-        output_dir=PATH       the run folder; by default runs/DATE_TIME
+        output_dir=PATH       the run folder; by default a new one in runs/
         checkpoint=PATH       go on with that run, given as a .ckpt file or a run folder
         init_from=PATH        start a new run from that one's weights
         seed=N                the same seed gives the same run; null draws one

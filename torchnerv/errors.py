@@ -1,5 +1,9 @@
-"""The error for a mistake that the user can correct."""
+"""Errors for mistakes that the user can correct."""
 
 
 class UserError(ValueError):
     """Its message names the cause and the cure. The command line prints it without a traceback."""
+
+
+class BackendError(UserError, RuntimeError):
+    """A backend that was asked for by name cannot serve a call."""

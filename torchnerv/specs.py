@@ -77,5 +77,5 @@ def build(spec: Any, **extra: Any) -> Any:
         return call if deferred else call()
     except UserError:
         raise
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
+    except (ImportError, AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"cannot build {name}: {error}") from error

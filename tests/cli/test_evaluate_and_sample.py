@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import torchnerv
-from tests.cli.recipes import metrics
+from tests.cli.recipes import TINY, metrics
 from tests.helpers import python
 
 
@@ -36,6 +36,15 @@ def test_evaluate_scores_all_of_another_text(cli):
     )
 
 
+def test_evaluate_warns_of_an_edited_training_text(cli):
+    with Path("text.txt").open("a") as file:
+        file.write("the cat")
+    for given in ([], ["data.path=text.txt"]):
+        said = cli("evaluate", "checkpoint=run", *given).err
+        assert "has changed since training" in said
+        assert "on the last 109 characters" in said
+
+
 @pytest.mark.parametrize("prompt", ["你好", "a, b #1", "1e3", " the ", "mat.\nthe", ""])
 def test_the_prompt_arrives_whole(cli, prompt):
     text = cli("sample", "checkpoint=run", f"prompt={prompt}", "length=9").out
@@ -57,6 +66,7 @@ def test_sample_seeds(cli):
         (["sample", "checkpoint=run", "temperature=-1"], "temperature must be"),
         (["sample", "checkpoint=run", "length=many"], "length must be"),
         (["evaluate", "checkpoint=nowhere"], "no checkpoint at nowhere"),
+        (["train", "model.backend=cudnn", *TINY, "output_dir=other"], "cannot serve this call"),
         (["fit"], "choose from train"),
     ],
 )

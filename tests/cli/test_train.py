@@ -1,6 +1,8 @@
 import shlex
+import signal
 from pathlib import Path
 
+import lightning
 import pytest
 import torch
 import yaml
@@ -9,6 +11,8 @@ import torchnerv
 from tests.cli.recipes import CORPUS, TINY, assert_same_weights, logged, metrics
 from tests.helpers import python
 from torchnerv.checkpoint import Checkpoint
+
+UNLIMITED = [argument for argument in TINY if "max_steps" not in argument]
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
@@ -72,12 +76,6 @@ def test_too_little_text_names_the_size_that_trains(cli, refused, size):
         assert Checkpoint.read(f"run{enough}").contents["global_step"] == 2
 
 
-def test_epochs_replace_the_experiments_steps(cli):
-    cli("train", *(a for a in TINY if "max_steps" not in a), "trainer.max_epochs=2")
-    batches = -(-(int(0.95 * len(CORPUS)) - 1) // 120)
-    assert Checkpoint.read("run").contents["global_step"] == 2 * batches
-
-
 @pytest.mark.parametrize(
     ("stop", "folder"), [(5, "run"), (7, "resumed"), (17, "resumed"), (18, "run"), (19, "run")]
 )
@@ -94,6 +92,77 @@ def test_a_resumed_run_equals_an_unbroken_one(cli, train, stop, folder):
         resumed, unbroken = logged(folder, name), logged("unbroken", name)
         assert resumed.items() >= unbroken.items()
         assert resumed.keys() - unbroken.keys() <= {stop - 1}  # a run logs its last step
+
+
+@pytest.mark.parametrize("first", ["max_epochs=1", "max_steps=18", "max_steps=5"])
+@pytest.mark.parametrize("then", ["max_epochs=3", "max_steps=54"])
+def test_limits_in_epochs_and_steps_combine_across_a_resume(cli, train, refused, first, then):
+    train("trainer.max_steps=54", "output_dir=unbroken")
+    cli("train", *UNLIMITED, f"trainer.{first}")
+    resume = ("train", "checkpoint=run", "output_dir=run")
+    assert "nothing to train" in refused(cli, *resume)
+    cli(*resume, f"trainer.{then}")
+    assert_same_weights("run", "unbroken")
+    assert "nothing to train" in refused(cli, *resume, "trainer.max_epochs=3")
+
+
+def test_a_resumed_run_keeps_added_trainer_keys_and_names_what_it_drops(cli, train, refused):
+    train("+trainer.limit_val_batches=1", "trainer.precision=64", "callbacks.progress.unit=letters")
+    resume = ("train", "checkpoint=run", "trainer.max_steps=6")
+    printed = cli(*resume, "trainer.precision=32", "output_dir=on")
+    assert "typed again: callbacks.progress\n" in printed.err
+    assert Checkpoint.read("on").section("trainer", False)["limit_val_batches"] == 1
+
+
+def test_max_time_counts_the_whole_run(cli, train, refused):
+    limits = ("trainer.max_steps=-1", "trainer.max_time=00:00:00:01")
+    train(*limits)
+    assert "max_time" in refused(cli, "train", "checkpoint=run")
+    assert "scheduler needs" in refused(train, *limits, "scheduler=cosine", "output_dir=cosine")
+
+
+class PressCtrlC(lightning.Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if index == 4:
+            signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+def test_ctrl_c_saves_at_the_next_update(cli, train, capsys):
+    options = ("trainer.max_steps=12", "trainer.accumulate_grad_batches=2")
+    train(*options, "output_dir=unbroken")
+    with pytest.raises(SystemExit, match="130"):
+        train(*options, f"+callbacks.press._target_={__name__}.PressCtrlC")
+    assert Checkpoint.read("run").contents["global_step"] == 3
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    cli(*shlex.split(capsys.readouterr().err.rpartition("torchnerv ")[2]))
+    assert_same_weights("run", "unbroken")
+
+
+def test_a_diverged_model_is_not_saved(train, refused):
+    assert "has diverged" in refused(train, "optimizer.lr=1e38", "trainer.max_steps=30")
+    assert not Path("run/checkpoints").exists()
+    train()  # its folder is free for another try
+
+
+def test_without_logger_callbacks_or_scheduler(train):
+    printed = train("~logger", "callbacks=null", "scheduler=false")
+    assert {path.name for path in Path("run").iterdir()} == {
+        "config.yaml",
+        "metrics.json",
+        "curves.png",
+    }
+    assert "torchnerv sample" not in printed.out
+
+
+def test_validation_by_epochs(cli):
+    cli("train", *UNLIMITED, "trainer.max_epochs=2", "trainer.check_val_every_n_epoch=1")
+    assert list(logged("run", "val/loss")) == [17, 35]
+
+
+def test_a_run_folder_inside_the_data_is_not_text(cli, train):
+    train("data.path=.")
+    assert yaml.safe_load(cli("evaluate", "checkpoint=run").out) == metrics("run")
 
 
 def test_a_history_saved_with_semicolons_is_refused_and_kept(cli, train, refused):
@@ -125,9 +194,12 @@ def test_another_alphabet_never_renumbers_the_vocabulary(cli, train, refused):
     cli(*resume, "data.path=fewer.txt", "output_dir=fewer")
     assert torchnerv.load("fewer").vocabulary.characters == vocabulary
     assert "'Z' (U+005A)" in refused(cli, *resume, "data.path=more.txt")
-    printed = train("init_from=run", "data.path=more.txt", "output_dir=more")
-    assert torchnerv.load("more").vocabulary.characters == vocabulary + "!Z"
-    assert "output.weight" in printed.err
+    assert "holds a run" in refused(cli, *resume, "data.path=fewer.txt", "output_dir=run")
+    printed = train("init_from=run", "data.path=more.txt", "output_dir=more", "optimizer.lr=0")
+    assert "loaded for the old characters" in printed.err
+    old, new, ids = torchnerv.load("run"), torchnerv.load("more"), torch.arange(len(vocabulary))
+    assert new.vocabulary.characters == vocabulary + "!Z"
+    torch.testing.assert_close(new(ids)[0][:, :-2], old(ids)[0])
 
 
 def test_init_from_takes_the_weights_alone(train):
@@ -187,6 +259,13 @@ def test_two_ranks_equal_one_with_twice_the_batch_and_resume(cli, train):
         ("seed=x", "seed must be a whole number"),
         ("checkpoint=text.txt", "no checkpoint"),
         ("data.path=${x}.txt", "For a plain ${ write \\${"),
+        ("trainer.max_time=60", "DD:HH:MM:SS"),
+        ("trainer.accumulate_grad_batches=0", "must be above 0"),
+        ("+trainer.enable_progress_bar=false", "callbacks.progress=null"),
+        ("scheduler.step_size=0", "optimizer or scheduler: "),
+        ("model.embedding_size=-1", "cannot build torchnerv.nn.CharRNN"),
+        ("sample_length=-1", "sample_length must be"),
+        ("output_dir=null", "output_dir must be a path"),
         ("book.txt", "write KEY=VALUE"),
         ("name=é(", "For plain text, write \"name='é('\""),
     ],
@@ -204,7 +283,11 @@ def test_a_finished_run_is_never_written_over(cli, train, refused):
     assert "set it above 4" in refused(cli, *resume)
     for change in ("model.hidden_size=8", "optimizer=adamw"):
         assert "init_from=" in refused(cli, *resume, "trainer.max_steps=8", change)
+    earlier = ("checkpoint=run/checkpoints/best.ckpt", "trainer.max_steps=8")
+    assert "holds a run already" in refused(cli, *resume, *earlier)
     assert Path("run/checkpoints/last.ckpt").read_bytes() == before
+    Path("config.yaml").write_text("mine")
+    assert "a config.yaml of its own" in refused(train, "output_dir=.")
 
 
 @pytest.mark.real_data

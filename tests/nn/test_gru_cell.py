@@ -42,6 +42,10 @@ def test_a_loop_of_cells_is_the_gru(backend, case):
     assert_same(results(cell, call, loop), expected)
 
 
+def test_the_state_can_be_detached_in_place():
+    assert not GRUCell(4, 5)(torch.zeros(2, 4)).detach_().requires_grad
+
+
 def test_a_wrong_call():
     cell = GRUCell(4, 5)
     with pytest.raises(ValueError, match="must have 2 axes"):

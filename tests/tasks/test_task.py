@@ -84,6 +84,16 @@ def test_gives_the_losses_of_a_hand_written_loop(tmp_path):
     torch.testing.assert_close(task.model.state_dict(), model.state_dict())
 
 
+def test_a_second_fit_starts_afresh(tmp_path):
+    (tmp_path / "text").write_text("abcabbc" * 100)
+    first, other = (TextDataModule(tmp_path / "text", size, 10) for size in (4, 3))
+    task = Task(CharRNN(3, 8), partial(torch.optim.SGD, lr=0))
+    logged = Losses()
+    for data in (first, other, first):
+        Trainer(**QUIET, max_steps=3, callbacks=[logged]).fit(task, data)
+    assert logged.train[:3] == logged.train[6:]
+
+
 def test_validation_weighs_every_counted_target_alike():
     model, x, y = nn.Linear(3, 4), torch.randn(5, 2, 3), torch.randint(4, (5, 2))
     mask = torch.tensor([[1, 0], [1, 1], [0, 1], [1, 1], [1, 1]])
@@ -91,6 +101,7 @@ def test_validation_weighs_every_counted_target_alike():
         {"inputs": x, "targets": y, "mask": mask, "lengths": torch.tensor([5, 2])},
         {"inputs": x, "targets": y, "lengths": torch.tensor([0, 0])},
         {"inputs": x[:1], "targets": y[:1]},
+        {"inputs": x[:1], "targets": torch.full_like(y[:1], -100)},
     ]
     times, rows = [0, 1, 3, 4, 1, 0, 0], [0, 0, 0, 0, 1, 0, 1]
     logits, targets = model(x[times, rows]), y[times, rows]

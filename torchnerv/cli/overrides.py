@@ -14,6 +14,7 @@ from torchnerv.errors import UserError
 Config = dict[str, Any]
 
 _PATHS = {"checkpoint", "init_from", "output_dir", "data.path", "data.pattern"}
+_GROUPS_THAT_CAN_GO = {"scheduler", "callbacks", "logger"}
 
 
 def quoted(key: str, text: str) -> str:
@@ -30,7 +31,9 @@ def as_typed(arguments: list[str]) -> tuple[list[str], str | None]:
         meant_for_hydra = (
             value == "null" or value.startswith(("'", '"')) or (sweeping and "," in value)
         )
-        if key == "prompt" and equals:
+        if key in _GROUPS_THAT_CAN_GO and value in ("null", "false"):
+            argument = f"~{key}"
+        elif key.lstrip("+") == "prompt" and equals:
             prompt, argument = value, "prompt=''"
         elif key in _PATHS and equals and not value:
             raise UserError(f"{key}= needs a value")

@@ -12,18 +12,8 @@ from torchnerv.errors import UserError
 
 _SECTIONS = ("name", "seed", "task", "model", "loss", "data", "optimizer", "scheduler")
 
-# What shapes the training, as opposed to where it runs.
-_TRAINER_KEYS = (
-    "max_steps",
-    "max_epochs",
-    "precision",
-    "accumulate_grad_batches",
-    "gradient_clip_val",
-    "gradient_clip_algorithm",
-    "val_check_interval",
-    "check_val_every_n_epoch",
-    "log_every_n_steps",
-)
+# Where a run takes place is for each command to say.
+_PLACE = ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir")
 
 
 def _copy_key(key: str, source: Config, destination: Config) -> None:
@@ -41,9 +31,7 @@ def resumed_config(config: Config, typed: list[str], checkpoint: Checkpoint) -> 
     trust = config["trust_checkpoint"]
     stored = {name: checkpoint.section(name, trust) for name in _SECTIONS}
     trainer = checkpoint.section("trainer", trust) or {}
-    stored["trainer"] = config["trainer"] | {
-        key: trainer[key] for key in _TRAINER_KEYS if key in trainer
-    }
+    stored["trainer"] = config["trainer"] | {k: v for k, v in trainer.items() if k not in _PLACE}
     result = config | copy.deepcopy(stored)
     for key in typed:
         if key == "experiment" or key.split(".")[0] in stored:
@@ -57,17 +45,37 @@ def resumed_config(config: Config, typed: list[str], checkpoint: Checkpoint) -> 
     return result
 
 
-def take_weights(model: nn.Module, checkpoint: Checkpoint) -> list[str]:
-    """Load the weights that fit, and describe the others."""
+def left_behind(config: Config, checkpoint: Checkpoint) -> list[str]:
+    """The checkpoint's callbacks and logger that this run lacks. They could write anywhere."""
+
+    def parts(callbacks: Any, logger: Any) -> Config:
+        named = {f"callbacks.{name}": spec for name, spec in (callbacks or {}).items()}
+        return named | {"logger": logger and logger.get("_target_")}
+
+    stored = parts(*(checkpoint.section(name, trust=True) for name in ("callbacks", "logger")))
+    own = parts(config["callbacks"], config["logger"])
+    return [name for name, spec in stored.items() if spec and spec != own.get(name)]
+
+
+def take_weights(model: nn.Module, checkpoint: Checkpoint, vocab_size: int | None) -> list[str]:
+    """Load the weights that fit, and describe the others.
+
+    If the vocabulary has grown to `vocab_size`, the old characters keep their rows and columns.
+    """
     own, stored = model.state_dict(), checkpoint.weights
-    fitting = {k: v for k, v in stored.items() if k in own and v.shape == own[k].shape}
-    model.load_state_dict(fitting, strict=False)
-
-    def shape(weights: dict[str, Any], name: str) -> object:
-        return list(weights[name].shape) if name in weights else "absent"
-
-    return [
-        f"{name} is {shape(stored, name)} in the checkpoint and {shape(own, name)} in the model"
-        for name in own | stored
-        if name not in fitting
-    ]
+    grown = (len(checkpoint.vocabulary), vocab_size)
+    notes = []
+    for name in own | stored:
+        old, new = (list(w[name].shape) if name in w else "absent" for w in (stored, own))
+        if old == new:
+            own[name].copy_(stored[name])
+            continue
+        change = f"{name} is {old} in the checkpoint and {new} in the model"
+        comparable = name in own and name in stored and len(old) == len(new)
+        if comparable and all(a == b or (a, b) == grown for a, b in zip(old, new, strict=True)):
+            shared = tuple(slice(min(sizes)) for sizes in zip(old, new, strict=True))
+            own[name][shared].copy_(stored[name][shared])
+            notes.append(f"{change}: loaded for the old characters")
+        else:
+            notes.append(f"{change}: not loaded")
+    return notes

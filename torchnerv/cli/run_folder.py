@@ -16,22 +16,36 @@ from torchnerv.errors import UserError
 Row = dict[str, float]
 
 
+_RESULTS = ("metrics.json", "curves.png")
+_MARK = "# Written by torchnerv train.\n"
+
+
+def last_checkpoint(folder: Path) -> Path:
+    return folder / "checkpoints" / "last.ckpt"
+
+
 def require_free(folder: Path, resumed: Checkpoint | None) -> None:
-    """Refuse to write over another run."""
-    checkpoints = folder / "checkpoints"
-    if any(checkpoints.glob("*.ckpt")) and not (
-        resumed and resumed.path.parent.samefile(checkpoints)
-    ):
+    """Refuse to write over a run, unless `resumed` is its end, or over someone else's files."""
+    last, config = last_checkpoint(folder), folder / "config.yaml"
+    if resumed and last.exists() and resumed.path.samefile(last):
+        return
+    if any(last.parent.glob("*.ckpt")):
         raise UserError(
-            f"{folder} holds a run already: choose another output_dir, or go on with "
-            f"checkpoint={shlex.quote(str(folder))}"
+            f"{folder} holds a run already: choose another output_dir, or go on from its end, on "
+            f"the same text, with checkpoint={shlex.quote(str(folder))}"
         )
+    taken = [name for name in (config.name, "metrics.csv", *_RESULTS) if (folder / name).exists()]
+    if taken and not (config.exists() and config.read_bytes().startswith(_MARK.strip().encode())):
+        raise UserError(f"{folder} has a {taken[0]} of its own: choose another output_dir")
 
 
-def write_config(folder: Path, config: Config) -> None:
+def begin(folder: Path, config: Config) -> None:
+    """Write `config.yaml`, and remove the results that further training outdates."""
     folder.mkdir(parents=True, exist_ok=True)
     text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-    (folder / "config.yaml").write_text(text, "utf-8")
+    (folder / "config.yaml").write_text(_MARK + text, "utf-8")
+    for name in _RESULTS:
+        (folder / name).unlink(missing_ok=True)
 
 
 def _read_history(folder: Path) -> list[Row]:

@@ -38,6 +38,14 @@ def make_trainer(section: Config, **extra: Any) -> Trainer:
     # Lightning's own choice includes Apple's GPU, where the CPU kernel is lost.
     if options["accelerator"] == "auto":
         options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
+    for key in ("accumulate_grad_batches", "val_check_interval", "check_val_every_n_epoch"):
+        if isinstance(value := options.get(key), int | float) and value <= 0:
+            raise UserError(f"trainer.{key} must be above 0, got {value}")
+    if not isinstance(options.get("max_time") or "", str | dict):
+        raise UserError(f"trainer.max_time is DD:HH:MM:SS, got {options['max_time']}")
+    for key, name in (("enable_progress_bar", "progress"), ("enable_checkpointing", "checkpoints")):
+        if key in section:
+            raise UserError(f"trainer.{key}: switch that off with callbacks.{name}=null")
     try:
         return Trainer(**options)
     except (MisconfigurationException, TypeError, ValueError) as error:

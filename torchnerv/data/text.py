@@ -15,9 +15,15 @@ def _files(path: Path, pattern: str) -> list[Path]:
         raise UserError(f"data.path: there is no file or folder {path}")
     if not path.is_dir():
         return [path]
-    found = (file for file in path.rglob(pattern) if file.is_file())
+    if not pattern or Path(pattern).is_absolute():
+        raise UserError(f"data.pattern matches names within data.path, like *.txt, got {pattern!r}")
+    runs = [checkpoint.parents[1] for checkpoint in path.rglob("checkpoints/last.ckpt")]
     visible = [
-        f for f in found if not any(part.startswith(".") for part in f.relative_to(path).parts)
+        file
+        for file in path.rglob(pattern)
+        if file.is_file()
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        and not any(file.is_relative_to(run) for run in runs if run != path)
     ]
     if not visible:
         raise UserError(f"data.path: {path} has no file that matches data.pattern={pattern}")
@@ -43,7 +49,8 @@ def read_text(
 
     Args:
         path: With None, the top-level modules of the running Python's standard library.
-        pattern: Which files of a folder and its subfolders to read. Hidden ones never are.
+        pattern: Which files of a folder and its subfolders to read. Hidden ones never are, nor
+            those of a run folder.
     """
     if path is None:
         files, encoding = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), "utf-8"

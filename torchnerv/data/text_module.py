@@ -89,6 +89,10 @@ class TextDataModule(LightningDataModule):
             "world_size": trainer.world_size if trainer else 1,
         }
 
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self._train is not None:  # another run starts from the beginning
+            self._train = self._restored = None
+
     def train_dataloader(self) -> Lanes:
         if self._train is None:
             place = self._place()
@@ -108,7 +112,11 @@ class TextDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         lanes = self._restored if self._train is None else self._train.state_dict()
-        return {"checksum": checksum(self.ids), "train": lanes}
+        return {"checksum": checksum(self.ids), "split": self.split, "train": lanes}
+
+    def same_split(self, state: dict[str, Any]) -> bool:
+        """Whether a `state_dict` was taken on this text, cut in the same place."""
+        return (state["checksum"], state["split"]) == (checksum(self.ids), self.split)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._restored = state_dict["train"]

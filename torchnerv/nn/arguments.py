@@ -25,7 +25,8 @@ def is_integer(tensor: Tensor) -> bool:
 
 def as_lengths(lengths: Lengths, batch: int, device: torch.device) -> Tensor:
     """One int64 per row, on `device`. Its values are not looked at."""
-    tensor = torch.as_tensor(lengths)
+    # `as_tensor` would have a compiler take each list of values for another program.
+    tensor = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
     if not is_integer(tensor) and tensor.numel() > 0:
         raise TypeError(f"lengths must be integers, got {tensor.dtype}")
     if tensor.dim() > 1 or tensor.numel() != batch:

@@ -36,6 +36,8 @@ class GRU(GRUBase):
             cannot serve a call raises with the reason.
     """
 
+    mode, proj_size = "GRU", 0  # read by code that takes any of torch's RNNs
+
     def __init__(
         self,
         input_size: int,

@@ -43,7 +43,9 @@ class GRUCell(GRUBase):
         """
         call, batched = self._call(input, hx, resets)
         _, h_n = dispatch.gru(self.backend, call)
-        return h_n.squeeze(0 if batched else (0, 1))
+        return h_n.squeeze(
+            0 if batched else (0, 1)
+        ).clone()  # a view could not be detached in place
 
     def explain(
         self, input: Tensor, hx: Tensor | None = None, *, resets: Tensor | None = None

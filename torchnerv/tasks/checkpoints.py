@@ -2,8 +2,9 @@
 
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -11,10 +12,20 @@ from lightning.pytorch.callbacks import Checkpoint
 from torchnerv.errors import UserError
 
 
+def require_finite(metrics: Mapping[str, SupportsFloat]) -> None:
+    for name, value in metrics.items():
+        if name.startswith("val/") and not math.isfinite(value):
+            raise UserError(
+                f"the model has diverged ({name} is {float(value)}): lower optimizer.lr, or raise "
+                "trainer.precision"
+            )
+
+
 class Checkpoints(Checkpoint):
     """Saves `last.ckpt` at each validation and at the end, and `best.ckpt` when `monitor` improves.
 
     It also has training end with a validation, so that the final model is a candidate for the best.
+    A model whose metrics are not finite is never saved: training stops with an error.
 
     Args:
         folder: By default `checkpoints` in the trainer's root folder.
@@ -32,16 +43,20 @@ class Checkpoints(Checkpoint):
         self.folder, self.monitor, self.mode = folder, monitor, mode
         self._best = math.inf  # negated for "max"
         self._unsaved = False
+        self._due: list[str] = []
 
     def _path(self, trainer: Trainer, name: str) -> Path:
         return Path(self.folder or Path(trainer.default_root_dir, "checkpoints"), name)
 
-    def _save(self, trainer: Trainer, name: str) -> None:
-        # Lightning moves its file in from the system's temporary folder, which is not atomic.
-        partial = self._path(trainer, f"{name}.partial")
-        trainer.save_checkpoint(partial, weights_only=False)
-        if trainer.is_global_zero:
-            partial.replace(self._path(trainer, name))
+    def _save_due(self, trainer: Trainer) -> None:
+        while self._due:
+            # Lightning moves its file in from the system's temporary folder, which is not atomic.
+            path = self._path(trainer, self._due.pop())
+            partial = path.with_name(f"{path.name}.partial")
+            trainer.save_checkpoint(partial, weights_only=False)
+            if trainer.is_global_zero:
+                partial.replace(path)
+            self._unsaved = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.strategy.broadcast(self._path(trainer, "best.ckpt").exists()):
@@ -56,24 +71,30 @@ class Checkpoints(Checkpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._unsaved:
             return
+        self._due = ["last.ckpt"]
         if self.monitor not in trainer.callback_metrics:
-            raise UserError(
-                f"no metric {self.monitor} to monitor: there are "
-                f"{', '.join(trainer.callback_metrics)}"
-            )
+            self._save_due(trainer)
+            known = ", ".join(trainer.callback_metrics)
+            raise UserError(f"no metric {self.monitor} to monitor: there are {known}")
+        require_finite(trainer.callback_metrics)
         score = float(trainer.callback_metrics[self.monitor]) * (1 if self.mode == "min" else -1)
         if score < self._best:
             self._best = score
-            self._save(trainer, "best.ckpt")
-        self.on_train_end(trainer, pl_module)
+            self._due.append("best.ckpt")
+        # Resumed from here after an epoch's last batch, Lightning would add a batch to that epoch.
+        if not trainer.is_last_batch:
+            self._save_due(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save_due(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._unsaved:
-            self._save(trainer, "last.ckpt")
-            self._unsaved = False
+        self._due = ["last.ckpt"] * self._unsaved
+        self._save_due(trainer)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best}
+        return {"best": self._best, "of": [self.monitor, self.mode]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._best = state_dict["best"]
+        if state_dict["of"] == [self.monitor, self.mode]:
+            self._best = state_dict["best"]

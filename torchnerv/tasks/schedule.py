@@ -1,9 +1,25 @@
 """Learning-rate schedules."""
 
+import inspect
 import math
+from collections.abc import Callable
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+
+from torchnerv.errors import UserError
+
+
+def make_scheduler(
+    factory: Callable[..., LRScheduler], optimizer: Optimizer, total_steps: Callable[[], float]
+) -> LRScheduler:
+    """Call `factory`, with `total_steps` only if it needs them: counting them starts the data."""
+    parameter = inspect.signature(factory).parameters.get("total_steps")
+    if parameter is None or parameter.default not in (parameter.empty, None):
+        return factory(optimizer)
+    if not 0 < (steps := total_steps()) < math.inf:
+        raise UserError("this scheduler needs trainer.max_steps or trainer.max_epochs")
+    return factory(optimizer, total_steps=int(steps))
 
 
 class WarmupCosine(LambdaLR):

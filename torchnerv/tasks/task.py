@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchnerv.checkpoint import FORMAT_VERSION, KEY
 from torchnerv.errors import UserError
 from torchnerv.ops.gru.masks import real_steps
+from torchnerv.tasks.schedule import make_scheduler
 
 Batch = dict[str, Tensor]
 
@@ -104,8 +105,12 @@ class Task(LightningModule):
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         outputs, targets = self._counted(batch, "val")
+        classes = not targets.is_floating_point() and targets.dim() == 1
+        if classes and hasattr(self.loss, "ignore_index"):
+            kept = targets != self.loss.ignore_index
+            outputs, targets = outputs[kept], targets[kept]
         sums = [float(self._mean_loss(outputs, targets)) * len(targets), len(targets), 0, 0]
-        if not targets.is_floating_point() and targets.dim() == 1:
+        if classes:
             sums[2:] = int((outputs.argmax(-1) == targets).sum()), len(targets)
         self._sums += torch.tensor(sums, dtype=torch.float64)
 
@@ -119,11 +124,13 @@ class Task(LightningModule):
         optimizer = self._optimizer(self.parameters())
         if self._scheduler is None:
             return optimizer
-        total = inspect.signature(self._scheduler).parameters.get("total_steps")
-        unset = total is not None and total.default in (total.empty, None)
-        sizes = {"total_steps": int(self.trainer.estimated_stepping_batches)} if unset else {}
-        schedule = {"scheduler": self._scheduler(optimizer, **sizes), "interval": "step"}
-        return {"optimizer": optimizer, "lr_scheduler": schedule}
+        scheduler = make_scheduler(
+            self._scheduler, optimizer, lambda: self.trainer.estimated_stepping_batches
+        )
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
 
     def _from_all_ranks(self, value: Any) -> list[Any]:
         values = [value] * self.trainer.world_size
@@ -147,6 +154,9 @@ class Task(LightningModule):
         if self._trainer is not None and len(ranks) == self.trainer.world_size:
             self._restored = ranks[self.global_rank]
 
+    def on_fit_start(self) -> None:
+        self._states["train"] = None
+
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         # The loggers' step falls one behind if a run is resumed from an unscheduled validation.
         self.trainer.fit_loop.epoch_loop._batches_that_stepped = self.global_step
@@ -158,4 +168,7 @@ class Task(LightningModule):
             torch.cuda.set_rng_state(restored["rng"]["cuda"], self.device)
         # Where every row starts anew the state is not needed, and the batch size may have changed.
         if not ("resets" in batch and batch["resets"][0].all()):
-            self._states["train"] = move_data_to_device(restored["state"], self.device)
+            self._states["train"] = apply_to_collection(restored["state"], Tensor, self._like_own)
+
+    def _like_own(self, tensor: Tensor) -> Tensor:
+        return (tensor.to(self.dtype) if tensor.is_floating_point() else tensor).to(self.device)

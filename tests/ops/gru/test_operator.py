@@ -101,6 +101,20 @@ def test_compiled_code_checks_ids_and_lengths(backend):
         gru(ids, lengths=torch.tensor([3, 1]))
 
 
+def test_changing_lists_of_lengths_do_not_keep_recompiling():
+    gru, x = GRU(4, 6), torch.randn(20, 3, 4)
+    compiled = torch.compile(gru, fullgraph=True, backend="aot_eager")
+    for n in range(14):
+        lengths = [n + 2, n, 20 - n]
+        torch.testing.assert_close(compiled(x, lengths=lengths), gru(x, lengths=lengths))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_trace_takes_other_lengths():
+    gru, x = GRU(4, 6), torch.randn(9, 3, 4)
+    torch.testing.assert_close(torch.jit.trace(gru, x[:5])(x), gru(x))
+
+
 def test_the_cell_and_one_hot_compile_and_export():
     model, ids = nn.Sequential(OneHot(5), GRUCell(5, 3, reset_after=False)), torch.tensor([4, 0])
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchnerv.errors import BackendError
 from torchnerv.ops.gru import onnx, operator, reference, single_step
 from torchnerv.ops.gru.call import Call
 from torchnerv.ops.gru.stack import run_stack
@@ -52,7 +53,7 @@ def choose(backend: str, call: Call) -> tuple[str, str]:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
     if (objection := _objection(backend, call)) is not None:
-        raise RuntimeError(
+        raise BackendError(
             f'backend="{backend}" cannot serve this call: {objection}. Use backend="auto".'
         )
     return backend, "asked for by name"

@@ -148,6 +148,7 @@ def layer(
     """`reference.layer` by the kernel. On the CPU, half precision is computed in float32."""
     tensors, dtype = [input, hx, *weights], hx.dtype
     save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    save = save and not torch.jit.is_tracing()  # a trace is checked against one without gradients
     widen = dtype.itemsize < 4
     if widen:
         tensors = [t.float() if t is not None and t.is_floating_point() else t for t in tensors]

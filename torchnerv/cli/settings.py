@@ -1,0 +1,62 @@
+"""A training run's configuration, from what was typed and what a checkpoint holds."""
+
+import os
+import secrets
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+
+from torchnerv.checkpoint import Checkpoint
+from torchnerv.cli import resume
+from torchnerv.cli.overrides import Config, typed_keys
+from torchnerv.errors import UserError
+
+_OPTIONAL = ("scheduler", "callbacks", "logger")
+
+# Typing the first key of a pair alone sets the second, which would otherwise get in its way.
+_IMPLIED = (
+    ("max_epochs", "max_steps", -1),
+    ("max_steps", "max_epochs", -1),
+    ("check_val_every_n_epoch", "val_check_interval", 1.0),
+)
+
+
+def sweeping() -> bool:
+    return HydraConfig.get().mode == RunMode.MULTIRUN
+
+
+def _folder(config: Config, typed: list[str]) -> str:
+    if sweeping():
+        return HydraConfig.get().runtime.output_dir
+    if not isinstance(config["output_dir"], str):
+        raise UserError(f"output_dir must be a path, got {config['output_dir']!r}")
+    unique = "" if "output_dir" in typed else f"_{secrets.token_hex(2)}"  # for runs begun together
+    return str(Path(config["output_dir"] + unique).expanduser())
+
+
+def settle(config: Config) -> tuple[Config, Checkpoint | None]:
+    """The configuration, and the checkpoint that the run starts from."""
+    if config["checkpoint"] and config["init_from"]:
+        raise UserError(
+            "give checkpoint= to go on with a run, or init_from= for its weights, not both"
+        )
+    if type(length := config["sample_length"]) is not int or length < 0:
+        raise UserError(f"sample_length must be a whole number of characters, got {length!r}")
+    config = config | {name: None for name in _OPTIONAL if name not in config}
+    source, typed = config["checkpoint"] or config["init_from"], typed_keys()
+    start = Checkpoint.read(source) if source else None
+    if start and config["checkpoint"]:
+        config = resume.resumed_config(config, typed, start)
+    for key, other, value in _IMPLIED:
+        given = f"trainer.{key}" in typed and config["trainer"].get(key) not in (None, -1)
+        if given and f"trainer.{other}" not in typed:
+            config["trainer"][other] = value
+    if config["seed"] is None:
+        config["seed"] = secrets.randbits(32)
+    if config["data"].get("path"):  # so that the checkpoint finds it from any folder
+        config["data"]["path"] = os.path.abspath(Path(config["data"]["path"]).expanduser())  # noqa: PTH100
+    config["output_dir"] = _folder(config, typed)
+    if config["logger"] and "save_dir" in config["logger"]:
+        config["logger"]["save_dir"] = config["logger"]["save_dir"] or config["output_dir"]
+    return config, start
