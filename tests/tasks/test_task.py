@@ -9,7 +9,8 @@ from torch import nn
 
 from torchnerv.data import TextDataModule
 from torchnerv.nn import CharRNN
-from torchnerv.tasks import LanguageModel, Task, WarmupCosine
+from torchnerv.sampling import sample
+from torchnerv.tasks import Checkpoints, LanguageModel, Task, WarmupCosine
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec", "ignore:.*many workers")
 
@@ -82,6 +83,29 @@ def test_gives_the_losses_of_a_hand_written_loop(tmp_path):
     assert logged.train == pytest.approx(train, abs=1e-6)
     assert logged.val == pytest.approx(val, abs=1e-6)
     torch.testing.assert_close(task.model.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_learns_resumes_and_samples(tmp_path, accelerator, precision):
+    (tmp_path / "text").write_text("abcabbc" * 300)
+
+    def fit(steps, checkpoint=None):
+        torch.manual_seed(0)
+        data, model = TextDataModule(tmp_path / "text", 4, 10), CharRNN(3, 16, dropout=0.1)
+        task = LanguageModel(model, data.vocabulary, optimizer=partial(torch.optim.Adam, lr=0.05))
+        options = {"accelerator": accelerator, "precision": precision, "enable_checkpointing": True}
+        saving = Checkpoints(tmp_path / str(steps))
+        trainer = Trainer(**QUIET | options, devices=1, max_steps=steps, callbacks=[saving])
+        trainer.fit(task, data, ckpt_path=checkpoint, weights_only=True)
+        return task
+
+    unbroken = fit(60)
+    fit(25)
+    resumed = fit(60, tmp_path / "25" / "last.ckpt")
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict())
+    model = resumed.model.to(accelerator).eval()
+    assert "".join(sample(model, resumed.vocabulary, "abcabbcabc", 11, 0)) == "abbcabcabbc"
 
 
 def test_a_second_fit_starts_afresh(tmp_path):

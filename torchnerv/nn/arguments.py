@@ -24,7 +24,7 @@ def is_integer(tensor: Tensor) -> bool:
 
 
 def as_lengths(lengths: Lengths, batch: int, device: torch.device) -> Tensor:
-    """One int64 per row, on `device`. Its values are not looked at."""
+    """One int64 per row, on `device` unless it is on the host. Its values are not looked at."""
     # `as_tensor` would have a compiler take each list of values for another program.
     tensor = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
     if not is_integer(tensor) and tensor.numel() > 0:
@@ -33,7 +33,7 @@ def as_lengths(lengths: Lengths, batch: int, device: torch.device) -> Tensor:
         raise ValueError(
             f"lengths needs one value for each of {batch} rows, got shape {list(tensor.shape)}"
         )
-    return tensor.reshape(batch).to(device, torch.int64)
+    return tensor.reshape(batch).to(tensor.device if tensor.is_cpu else device, torch.int64)
 
 
 def as_resets(resets: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -45,4 +45,4 @@ def as_resets(resets: Tensor, shape: Sequence[int], device: torch.device) -> Ten
             f"resets must have the shape of the input without its features, {list(shape)}, "
             f"got {list(resets.shape)}" + (": time and batch are swapped" if swapped else "")
         )
-    return resets.to(device, torch.bool)
+    return resets.to(device, torch.bool, non_blocking=resets.is_cpu)

@@ -9,9 +9,12 @@ from torch.nn.utils.rnn import PackedSequence
 
 from torchnerv.nn.arguments import Lengths, as_lengths, as_resets, positive
 from torchnerv.nn.gru_base import Bias, GRUBase
-from torchnerv.nn.packing import repack, unpack
-from torchnerv.ops.gru import dispatch
+from torchnerv.ops.gru import dispatch, packing
 from torchnerv.ops.gru.call import Call
+
+
+def _reordered(state: Tensor, rows: Tensor | None) -> Tensor:
+    return state if rows is None else state.index_select(1, rows)
 
 
 class GRU(GRUBase):
@@ -32,8 +35,8 @@ class GRU(GRUBase):
         bias_gates: The gates that have a bias. An absent bias is no parameter, so with `"z"` each
             bias vector is `hidden_size` long.
         reset_after: Whether r scales the recurrent product (torch, cuDNN) or the state before it.
-        backend: `"auto"`, `"reference"`, `"cpu"`, `"cudnn"` or `"triton"`. A named backend that
-            cannot serve a call raises with the reason.
+        backend: `"auto"`, `"reference"`, `"cpu"`, `"cudnn"`, `"triton"` or `"stepped"`. A named
+            backend that cannot serve a call raises with the reason.
     """
 
     mode, proj_size = "GRU", 0  # read by code that takes any of torch's RNNs
@@ -71,14 +74,12 @@ class GRU(GRUBase):
             for direction in directions:
                 self._add_weights(f"_l{layer}{direction}", inputs, device=device, dtype=dtype)
         self.reset_parameters()
+        self.flatten_parameters()
 
     @property
     def all_weights(self) -> list[list[Tensor]]:
         """The parameters of each layer and direction, as in `torch.nn.GRU`."""
         return [[getattr(self, name) for name in names] for names in self._names]
-
-    def flatten_parameters(self) -> None:
-        """Accepted for code written for `torch.nn.GRU`. No backend here needs it."""
 
     @overload
     def forward(
@@ -115,11 +116,12 @@ class GRU(GRUBase):
             resets: Shaped like the input's time and batch axes. True starts a new sequence at that
                 step: it begins from a zero state, and no gradient crosses the border.
         """
-        call, batched, positions = self._call(input, hx, lengths, resets)
+        call, batched, places = self._call(input, hx, lengths, resets)
         output, h_n = dispatch.gru(self.backend, call)
         if isinstance(input, PackedSequence):
-            assert positions is not None
-            return repack(output, positions, input), h_n
+            assert places is not None
+            frames = PackedSequence(packing.packed(output, places), *input[1:])
+            return frames, _reordered(h_n, input.unsorted_indices)
         if not batched:
             return output.squeeze(1), h_n.squeeze(1)
         return output.transpose(0, 1) if self.batch_first else output, h_n
@@ -143,13 +145,15 @@ class GRU(GRUBase):
         resets: Tensor | None,
     ) -> tuple[Call, bool, Tensor | None]:
         """The call in standard form, whether it came batched, and where packed frames went."""
-        positions = None
+        places = order = None
         if isinstance(input, PackedSequence):
             if lengths is not None or resets is not None:
                 raise ValueError(
                     "a PackedSequence takes neither lengths nor resets: pass a padded tensor"
                 )
-            input, lengths, positions = unpack(input)
+            lengths, order = packing.other_sizes(input.batch_sizes), input.sorted_indices
+            places = packing.positions(lengths, input.data.device)
+            input = packing.padded(input.data, places, len(input.batch_sizes), len(lengths))
         weights = self._weights()
         like = weights[0].w_hh
         input, sizes = self._input(input, like, axes=2)
@@ -159,7 +163,7 @@ class GRU(GRUBase):
         batched = len(sizes) == 2
         if not batched:
             input, resets = input[:, None], None if resets is None else resets[:, None]
-        elif self.batch_first and positions is None:
+        elif self.batch_first and places is None:
             input, resets = input.transpose(0, 1), None if resets is None else resets.t()
         batch = input.shape[1]
         if batched:
@@ -168,15 +172,16 @@ class GRU(GRUBase):
             hx = self._state(hx, like, (len(weights), self.hidden_size))[:, None]
         call = Call(
             input,
-            hx,
+            _reordered(hx, order),
             weights,
             None if lengths is None else as_lengths(lengths, batch, like.device),
             resets,
             2 if self.bidirectional else 1,
             self.reset_after,
             self.dropout if self.training else 0.0,
+            self._flat,
         )
-        return call, batched, positions
+        return call, batched, places
 
     def extra_repr(self) -> str:
         return self._describe(

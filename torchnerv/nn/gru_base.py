@@ -1,13 +1,14 @@
 """What `GRU` and `GRUCell` share: their options, their parameters and the checks on a call."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from torchnerv.nn.arguments import is_integer, positive
-from torchnerv.ops.gru.call import Weights
+from torchnerv.ops.gru.call import Flat, Weights
+from torchnerv.ops.gru.cudnn.flat import flatten
 from torchnerv.ops.gru.dispatch import BACKENDS
 
 Bias = bool | Literal["input"]
@@ -16,6 +17,8 @@ GATES = "rzn"
 
 
 class GRUBase(nn.Module):
+    bidirectional = False
+
     def __init__(
         self,
         input_size: int,
@@ -41,6 +44,7 @@ class GRUBase(nn.Module):
         self.reset_after = bool(reset_after)
         self.backend = backend
         self._names: list[list[str]] = []
+        self._flat: Flat | None = None
 
     def _add_weights(self, suffix: str, inputs: int, **factory: Any) -> None:
         hidden, biases = self.hidden_size, len(self.bias_gates) * self.hidden_size
@@ -61,6 +65,30 @@ class GRUBase(nn.Module):
         bound = 1 / math.sqrt(self.hidden_size)
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
+
+    def flatten_parameters(self) -> None:
+        """Move the parameters into the one buffer that cuDNN reads, so that no call copies them.
+
+        Construction, `.to()` and copying do this. Call it after you replace a parameter.
+        """
+        # A bias for only some gates is not the shape of its slot, and stays where it is.
+        count = 4 if self.bias_gates == GATES else 2
+        layers: Any = [[self._parameters.get(n) for n in names[:count]] for names in self._names]
+        plain = all(parameter is not None for layer in layers for parameter in layer)
+        if plain and self.reset_after and self.backend in ("auto", "cudnn"):
+            weights = [Weights(*layer) for layer in layers]
+            self._flat = flatten(weights, 1 + self.bidirectional, self._flat)
+        else:
+            self._flat = None
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self.flatten_parameters()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.flatten_parameters()
 
     def _for_all_gates(self, bias: Tensor) -> Tensor:
         present = dict(zip(self.bias_gates, bias.split(self.hidden_size), strict=True))

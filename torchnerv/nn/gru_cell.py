@@ -30,6 +30,7 @@ class GRUCell(GRUBase):
             if not hasattr(self, name):
                 self.register_parameter(name, None)
         self.reset_parameters()
+        self.flatten_parameters()
 
     def forward(
         self, input: Tensor, hx: Tensor | None = None, *, resets: Tensor | None = None
@@ -61,7 +62,14 @@ class GRUCell(GRUBase):
         added = (None,) if sizes else (None, None)
         if resets is not None:
             resets = as_resets(resets, sizes, like.device)[added]
-        call = Call(input[added], hx[added], weights, resets=resets, reset_after=self.reset_after)
+        call = Call(
+            input[added],
+            hx[added],
+            weights,
+            resets=resets,
+            reset_after=self.reset_after,
+            flat=self._flat,
+        )
         return call, bool(sizes)
 
     def extra_repr(self) -> str:

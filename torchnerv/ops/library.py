@@ -1,12 +1,15 @@
 """Registration of `torch.ops.torchnerv.*`, and the modes in which such operators cannot run."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 LIBRARY = torch.library.Library("torchnerv", "DEF")
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def define(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -21,6 +24,37 @@ def define(name: str, function: Callable[..., Any], fake: Callable[..., Any]) ->
     operator = getattr(torch.ops.torchnerv, name).default
     torch.library.register_fake(operator, fake, lib=LIBRARY)
     return operator
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    function.__dict__["_dynamo_marked_constant"] = True
+    return function
+
+
+def recomputed_gradients(
+    function: Callable[..., Sequence[Tensor]],
+    tensors: Sequence[Any],
+    needs: Sequence[bool],
+    cotangents: Sequence[Tensor],
+) -> list[Tensor | None]:
+    """The needed gradients of `function(*tensors)`. With grad mode on, they are differentiable."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+        # Fresh nodes, or a path from the weights through an earlier state would count twice.
+        wanted = {i: t.view_as(t) for i, t in enumerate(tensors) if needs[i]}
+        results = function(*(wanted.get(i, t) for i, t in enumerate(tensors)))
+    live = [(y, d) for y, d in zip(results, cotangents, strict=True) if y.requires_grad]
+    found = iter(
+        torch.autograd.grad(
+            [y for y, _ in live],
+            list(wanted.values()),
+            [d for _, d in live],
+            create_graph=create_graph,
+            materialize_grads=True,
+        )
+    )
+    return [next(found) if i in wanted else None for i in range(len(needs))]
 
 
 def transforms_active() -> bool:

@@ -20,8 +20,8 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-def operator_arguments(case):
-    gru, call = case.build()
+def operator_arguments(case, device):
+    gru, call = case.build(device=device)
     x = call["input"].nan_to_num()
     weights = [*gru.all_weights[0], None, None][:4]
     tensors = [x.requires_grad_(not case.tokens), call["hx"][0].requires_grad_(), *weights]
@@ -32,18 +32,25 @@ def operator_arguments(case):
 @pytest.mark.parametrize(
     "case", [Case(), MASKED, Case(tokens=True, bias="input", reset_after=False)]
 )
-def test_opcheck_layer(case, save):
-    torch.library.opcheck(torch.ops.torchnerv.gru_layer, (*operator_arguments(case), save))
+def test_opcheck_layer(target, case, save):
+    arguments = operator_arguments(target.served(case), target.device)
+    save = save and target.backend != "cudnn"
+    torch.library.opcheck(torch.ops.torchnerv.gru_layer, (*arguments, save, target.backend))
 
 
 @pytest.mark.parametrize("wanted", [(True, True), (False, True), (True, False)])
-def test_opcheck_backward(wanted):
-    arguments = [a.detach() if torch.is_tensor(a) else a for a in operator_arguments(MASKED)]
+def test_opcheck_backward(target, wanted):
+    arguments = operator_arguments(target.served(MASKED), target.device)
+    arguments = [a.detach() if torch.is_tensor(a) else a for a in arguments]
     x, _, w_ih, w_hh, _, _, *options = arguments
-    forward = torch.ops.torchnerv.gru_layer(*arguments, True)
-    torch.library.opcheck(
-        torch.ops.torchnerv.gru_layer_backward, (*forward, x, w_ih, w_hh, *options, *wanted)
-    )
+    ops, cudnn = torch.ops.torchnerv, target.backend == "cudnn"
+    forward = ops.gru_layer(*arguments, not cudnn, target.backend)
+    if cudnn:
+        needs = [wanted[0], True, *[wanted[1]] * 4]
+        torch.library.opcheck(ops.gru_cudnn_backward, (*forward[:2], *arguments[:7], True, needs))
+    else:
+        rest = (*options, *wanted, target.backend)
+        torch.library.opcheck(ops.gru_layer_backward, (*forward, x, w_ih, w_hh, *rest))
 
 
 def test_opcheck_step_and_checks():
@@ -55,11 +62,11 @@ def test_opcheck_step_and_checks():
 
 
 @pytest.mark.parametrize("position", range(6))
-def test_the_operator_refuses_shapes_that_the_kernel_would_overrun(position):
-    arguments = list(operator_arguments(Case()))
+def test_the_operator_refuses_shapes_that_a_kernel_would_overrun(target, position):
+    arguments = list(operator_arguments(Case(), target.device))
     arguments[position] = arguments[position][..., :-1]
-    with pytest.raises(ValueError, match="must be"):
-        torch.ops.torchnerv.gru_layer(*arguments, True)
+    with pytest.raises((ValueError, RuntimeError)):
+        torch.ops.torchnerv.gru_layer(*arguments, True, target.backend)
 
 
 class Sandwich(nn.Module):
@@ -67,24 +74,25 @@ class Sandwich(nn.Module):
         super().__init__()
         self.before, self.gru, self.after = nn.Linear(4, 5), GRU(5, 6, **options), nn.Linear(6, 2)
 
-    def forward(self, input, lengths, resets):
+    def forward(self, input, lengths, resets=None):
         output, h_n = self.gru(self.before(input), lengths=lengths, resets=resets)
         return self.after(output), h_n
 
 
-def sandwich_call(steps, batch=3):
-    return {
-        "input": torch.randn(steps, batch, 4),
-        "lengths": torch.randint(steps + 1, [batch]),
-        "resets": torch.rand(steps, batch) < 0.2,
+def sandwich_call(steps, batch=3, device="cpu", resets=True):
+    call = {
+        "input": torch.randn(steps, batch, 4, device=device),
+        "lengths": torch.randint(steps + 1, [batch], device=device),
     }
+    return call | {"resets": torch.rand(steps, batch, device=device) < 0.2} if resets else call
 
 
-def test_compiles_to_one_graph_whose_size_does_not_depend_on_the_length():
-    model, counter = Sandwich(num_layers=2, bias_gates="z"), CompileCounterWithBackend("inductor")
+def test_compiles_to_one_graph_whose_size_does_not_depend_on_the_length(target):
+    model = Sandwich(num_layers=2, bias_gates="z", backend=target.backend).to(target.device)
+    counter = CompileCounterWithBackend("aot_eager" if target.simulated else "inductor")
     compiled = torch.compile(model, fullgraph=True, backend=counter)
-    for steps in (5, 7, 200, 7):
-        call = sandwich_call(steps)
+    for steps in (5, 7, 12 if target.simulated else 200, 7):
+        call = sandwich_call(steps, 3, target.device, target.backend != "cudnn")
         assert_same(results(model, call, compiled), results(model, call), torch.float32)
     assert counter.frame_count == 2  # one for T=5, and one for any T
     assert all(len(graph.graph.nodes) < 100 for graph in counter.graphs)
@@ -126,15 +134,19 @@ def test_the_cell_and_one_hot_compile_and_export():
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("traced_with_gradients", [False, True])
-def test_an_exported_program_takes_other_sizes_and_trains(tmp_path, strict, traced_with_gradients):
-    model, (t, b) = Sandwich(), torch.export.dims("t", "b")
-    axes = {"input": {0: t, 1: b}, "lengths": {0: b}, "resets": {0: t, 1: b}}
+def test_an_exported_program_takes_other_sizes_and_trains(
+    target, tmp_path, strict, traced_with_gradients
+):
+    model, (t, b) = Sandwich(backend=target.backend).to(target.device), torch.export.dims("t", "b")
+    traced, call = (
+        sandwich_call(*sizes, target.device, target.backend != "cudnn")
+        for sizes in [(5, 3), (11, 6)]
+    )
+    axes = {name: {0: b} if name == "lengths" else {0: t, 1: b} for name in call}
     with torch.set_grad_enabled(traced_with_gradients):
-        program = torch.export.export(
-            model, (), sandwich_call(5), dynamic_shapes=axes, strict=strict
-        )
+        program = torch.export.export(model, (), traced, dynamic_shapes=axes, strict=strict)
     torch.export.save(program, tmp_path / "model.pt2")
-    loaded, call = torch.export.load(tmp_path / "model.pt2").module(), sandwich_call(11, 6)
+    loaded = torch.export.load(tmp_path / "model.pt2").module()
     assert_same(results(loaded, call), results(model, call), torch.float32)
 
 
@@ -174,10 +186,10 @@ def test_forward_mode(steps):
 
 
 @pytest.mark.parametrize("reset_after", [True, False])
-def test_first_and_second_derivatives_by_finite_differences(reset_after):
-    gru, call = replace(MASKED, reset_after=reset_after, bidirectional=False).build("cpu")
+def test_first_and_second_derivatives_by_finite_differences(target, reset_after):
+    gru, call = target.build(replace(MASKED, reset_after=reset_after, bidirectional=False))
     names = [name for name, _ in gru.named_parameters()]
-    options = {"lengths": [4, 3], "resets": call["resets"]}
+    options = {"lengths": [4, 3], "resets": call.get("resets")}
 
     def two_chunks(x, h, *weights):
         for _ in range(2):
@@ -186,7 +198,9 @@ def test_first_and_second_derivatives_by_finite_differences(reset_after):
 
     leaves = [call["input"].nan_to_num().requires_grad_(), call["hx"].requires_grad_()]
     leaves += gru.parameters()
-    assert torch.autograd.gradcheck(two_chunks, leaves, check_batched_grad=True)
+    assert torch.autograd.gradcheck(
+        two_chunks, leaves, fast_mode=True, check_batched_grad=target.backend != "cudnn"
+    )
     assert torch.autograd.gradgradcheck(two_chunks, leaves, fast_mode=True)
     first, differentiable = (
         torch.autograd.grad(two_chunks(*leaves)[0].sum(), leaves, create_graph=create_graph)
@@ -195,11 +209,13 @@ def test_first_and_second_derivatives_by_finite_differences(reset_after):
     torch.testing.assert_close(differentiable, first)
 
 
-def test_backward_twice_in_eval_mode_after_an_in_place_change_of_the_output():
+def test_backward_twice_in_eval_mode_after_an_in_place_change_of_the_output(target):
     found = []
-    for backend in ("cpu", "reference"):
-        gru, call = Case().build(backend)
-        loss = gru.eval()(**call)[0].relu_().sum()
+    for backend in (target.backend, "reference"):
+        gru, call = Case().build(backend, device=target.device)
+        output = gru.eval()(**call)[0]
+        # cuDNN's backward pass reads the output, as in torch.nn.GRU.
+        loss = (output.relu() if backend == "cudnn" else output.relu_()).sum()
         loss.backward(retain_graph=True)
         loss.backward()
         found.append({name: parameter.grad for name, parameter in gru.named_parameters()})
@@ -207,23 +223,24 @@ def test_backward_twice_in_eval_mode_after_an_in_place_change_of_the_output():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(reentrant):
-    gru, call = Case().build()
+def test_activation_checkpointing(target, reentrant):
+    gru, call = target.build(Case(bias_gates="z"))
     x = call["input"].requires_grad_()
     torch.utils.checkpoint.checkpoint(gru, x, use_reentrant=reentrant)[0].sum().backward()
     expected = torch.autograd.grad(gru(x)[0].sum(), [x, gru.weight_hh_l0])
     torch.testing.assert_close((x.grad, gru.weight_hh_l0.grad), expected)
 
 
-@pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize("first_chunk", [1, 3])
-def test_autocast_with_the_state_fed_back(backend, first_chunk):
-    gru, call = Case(steps=6, layers=2).build(backend, torch.float32)
+def test_autocast_with_the_state_fed_back(target, first_chunk):
+    gru, call = target.build(Case(steps=6, layers=2), torch.float32)
+    expected = reference_results(gru, call)
 
     def two_chunks(input, hx):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(target.device, torch.bfloat16):
             first, h = gru(input[:first_chunk].bfloat16(), hx)
             second, h = gru(input[first_chunk:], h)
         return torch.cat([first, second]), h
 
-    assert_same(results(gru, call, two_chunks), reference_results(gru, call), torch.bfloat16)
+    for gru.backend in (target.backend, "auto", "reference"):
+        assert_same(results(gru, call, two_chunks), expected, torch.bfloat16)

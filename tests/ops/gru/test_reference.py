@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from tests.gru_case import Case, assert_same, cases, results
 from torchnerv.nn import GRU, OneHot
 
-BACKENDS = pytest.mark.parametrize("backend", ["reference", "cpu", "auto"])
+BACKENDS = pytest.mark.parametrize("backend", ["reference", "cpu", "stepped", "auto"])
 
 
 def stock_like(gru):

@@ -27,8 +27,9 @@ def _fingerprint(kernel: Kernel) -> str:
     """All that the machine code depends on. Numba's cache watches only the kernel's own file."""
     machine = (target.CPU_NAME, target.FEATURES, target.VECTOR_BYTES, target.TILE_ROWS)
     digest = hashlib.sha256(repr(machine).encode())
-    for source in (__file__, inspect.getfile(kernel)):
-        for path in sorted(Path(source).parent.glob("*.py")):
+    own = Path(inspect.getfile(kernel)).parent
+    for folder in (Path(__file__).parent, own, own.parent):
+        for path in sorted(folder.glob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 

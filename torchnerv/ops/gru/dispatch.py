@@ -1,6 +1,8 @@
 """Which backend serves a call, and why."""
 
 from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -8,36 +10,91 @@ from torch import Tensor
 from torchnerv.errors import BackendError
 from torchnerv.ops.gru import onnx, operator, reference, single_step
 from torchnerv.ops.gru.call import Call
+from torchnerv.ops.gru.cudnn import flat, gradients, support
 from torchnerv.ops.gru.stack import run_stack
-from torchnerv.ops.library import exporting_onnx, transforms_active
+from torchnerv.ops.library import constant_when_compiled, exporting_onnx, transforms_active
 
-BACKENDS = ("auto", "reference", "cpu", "cudnn", "triton")
+BACKENDS = ("auto", "reference", "cpu", "cudnn", "triton", "stepped")
 
-_RUN: dict[str, Callable[[Call], tuple[Tensor, Tensor]]] = {
-    "reference": lambda call: run_stack(reference.layer, call),
-    "cpu": lambda call: run_stack(operator.layer, call),
-    "stream": single_step.stream,
-    "cell": single_step.cell,
-}
+# What "auto" tries. Triton's kernels may join once they have passed on a GPU.
+_FASTEST_FIRST = {"cpu": ("cpu",)}
+_ON_ACCELERATORS = ("cudnn", "stepped")
+
+_KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _SHORTCUTS = {
     "stream": "one step of a few rows without gradients is quickest in the streaming CPU kernel",
     "cell": "one step is quickest in torch's own cell",
 }
-_KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+def _by_operator(backend: str, call: Call) -> tuple[Tensor, Tensor]:
+    return run_stack(partial(operator.layer, backend=backend), call)
+
+
+def _in_full_precision(backend: str, call: Call) -> tuple[Tensor, Tensor]:
+    dtype = call.hx.dtype
+    if dtype.itemsize >= 4:
+        return _by_operator(backend, call)
+    output, h_n = _by_operator(backend, call.to(torch.float32))
+    return output.to(dtype), h_n.to(dtype)
+
+
+def _autocast_dtype(call: Call) -> torch.dtype:
+    kind, dtype = call.hx.device.type, call.hx.dtype
+    lowered = torch.is_autocast_enabled(kind) and dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if lowered else dtype
+
+
+def _cudnn(call: Call) -> tuple[Tensor, Tensor]:
+    if support.objection(call.hx.device, dtype := _autocast_dtype(call)) is None:
+        call = call.to(dtype)
+    return _by_operator("cudnn", call) if torch.compiler.is_compiling() else gradients.gru(call)
+
+
+_RUN: dict[str, Callable[[Call], tuple[Tensor, Tensor]]] = {
+    "reference": partial(run_stack, reference.layer),
+    "cpu": partial(_in_full_precision, "cpu"),
+    "stepped": partial(_in_full_precision, "stepped"),
+    "cudnn": _cudnn,
+    "triton": lambda call: _by_operator("triton", call.to(_autocast_dtype(call))),
+    "stream": single_step.stream,
+    "cell": single_step.cell,
+}
+
+
+@constant_when_compiled
+def _triton_objection(device: torch.device) -> str | None:
+    if find_spec("triton") is None:
+        return "Triton is not installed (it comes with torch's CUDA builds for Linux)"
+    import triton
+
+    if triton.knobs.runtime.interpret:
+        return None
+    if device.type != "cuda" or torch.version.hip:
+        return f"it needs an NVIDIA GPU or TRITON_INTERPRET=1, and the tensors are on {device}"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs a GPU of compute capability 8.0 or later"
+    return None
 
 
 def _objection(backend: str, call: Call) -> str | None:
     """Why a backend cannot serve the call, or None if it can."""
     if backend == "reference":
         return None
-    if backend != "cpu":
-        return "this version has no GPU kernels"
-    if not call.hx.is_cpu:
-        return f"the tensors are on {call.hx.device}"
-    if call.hx.dtype not in _KERNEL_DTYPES:
-        return f"it does not compute in {call.hx.dtype}"
     if transforms_active():
         return "torch.func and forward-mode gradients need plain torch operations"
+    if call.hx.dtype not in _KERNEL_DTYPES:
+        return f"it does not compute in {call.hx.dtype}"
+    if backend == "cpu" and not call.hx.is_cpu:
+        return f"the tensors are on {call.hx.device}"
+    if backend == "triton":
+        return _triton_objection(call.hx.device)
+    if backend == "cudnn":
+        if call.resets is not None:
+            return "cuDNN has no resets"
+        if not call.reset_after:
+            return "cuDNN has no reset_after=False"
+        return support.objection(call.hx.device, call.hx.dtype)
     return None
 
 
@@ -46,10 +103,12 @@ def choose(backend: str, call: Call) -> tuple[str, str]:
     if backend == "auto":
         if not transforms_active() and (shortcut := single_step.choose(call)):
             return shortcut, _SHORTCUTS[shortcut]
-        objection = _objection("cpu", call)
-        if objection is None:
-            return "cpu", "the fused kernel is the fastest on the CPU"
-        return "reference", f"not cpu, because {objection}"
+        reason = "the fastest on this device that is known to be right"
+        for candidate in _FASTEST_FIRST.get(call.hx.device.type, _ON_ACCELERATORS):
+            if (objection := _objection(candidate, call)) is None:
+                return candidate, reason
+            reason = f"not {candidate}, because {objection}"
+        return "reference", reason
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
     if (objection := _objection(backend, call)) is not None:
@@ -60,7 +119,10 @@ def choose(backend: str, call: Call) -> tuple[str, str]:
 
 
 def explain(backend: str, call: Call) -> str:
-    return ": ".join(choose(backend, call))
+    chosen, reason = choose(backend, call)
+    if chosen == "cudnn" and not flat.holds(call.flat, call.weights):
+        reason += ". Each call copies the weights into one buffer: flatten_parameters() may help"
+    return f"{chosen}: {reason}"
 
 
 def gru(backend: str, call: Call) -> tuple[Tensor, Tensor]:

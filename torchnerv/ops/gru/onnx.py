@@ -1,11 +1,11 @@
 """One layer as ONNX's own GRU operator, so that an exported model takes any length."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchnerv.ops.gru.call import Weights
 from torchnerv.ops.gru.masks import without_padding
+from torchnerv.ops.gru.tokens import as_features
 from torchnerv.ops.library import define
 
 
@@ -36,13 +36,10 @@ def layer(
         raise RuntimeError("a torchnerv GRU exports to ONNX only with dynamo=True")
     if resets is not None:
         hx = _refuse(hx)
+    if not input.is_floating_point():
+        input, (weights,) = as_features(without_padding(input, lengths), [weights])
     w_ih, w_hh, b_ih, b_hh = weights
     (steps, batch), (gates, hidden) = input.shape[:2], w_hh.shape
-    if not input.is_floating_point():
-        # The operator always multiplies by w_ih, so one factor is an identity: the smaller one.
-        identity = torch.eye(min(w_ih.shape), dtype=hx.dtype, device=hx.device)
-        table, w_ih = (identity, w_ih) if w_ih.shape[1] <= gates else (w_ih.t(), identity)
-        input = F.embedding(without_padding(input, lengths), table)
     biases = [_reordered(w_hh.new_zeros(gates) if b is None else b) for b in (b_ih, b_hh)]
     output, h_n = torch.onnx.ops.symbolic_multi_out(
         "GRU",

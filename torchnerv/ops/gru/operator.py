@@ -1,16 +1,28 @@
 """The kernels as custom operators, with their shapes for tracing and their gradient."""
 
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchnerv.ops.gru import reference
+from torchnerv.ops.gru import reference, slots, stepped
 from torchnerv.ops.gru.call import Weights
-from torchnerv.ops.library import LIBRARY, define, transforms_active
+from torchnerv.ops.gru.cudnn import run as cudnn
+from torchnerv.ops.gru.cudnn.gradients import gru_cudnn_backward
+from torchnerv.ops.gru.hoisted import Hoisted
+from torchnerv.ops.library import LIBRARY, define, recomputed_gradients, transforms_active
 
-SAVED_SLOTS = 5
-"""What backward needs of each step: r, z, n, `W_hn h + b_hn` or `r * h`, and the entering h."""
+
+@cache
+def _kernels(backend: str) -> Any:
+    """A backend's `forward` and `backward`. Numba and Triton load at their first use."""
+    if backend == "cpu":
+        return import_module("torchnerv.ops.gru.cpu.launch")
+    if backend == "triton":
+        return Hoisted(import_module("torchnerv.ops.gru.triton.launch"))
+    return Hoisted(stepped)
 
 
 def _forward(
@@ -25,16 +37,20 @@ def _forward(
     reverse: bool,
     reset_after: bool,
     save: bool,
+    backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from torchnerv.ops.gru.cpu.launch import forward
-
-    weights = Weights(w_ih, w_hh, b_ih, b_hh)
-    return forward(input, hx, weights, lengths, resets, reverse, reset_after, save)
+    arguments = input, hx, Weights(w_ih, w_hh, b_ih, b_hh), lengths, resets, reverse, reset_after
+    if backend != "cudnn":
+        return _kernels(backend).forward(*arguments, save)
+    with torch.no_grad():
+        output, h_n = cudnn.layer(*arguments)
+    nothing = hx.new_empty(*input.shape[:2], slots.SAVED, 0)
+    return output.contiguous(), h_n.clone(memory_format=torch.contiguous_format), nothing
 
 
 def _fake_forward(input: Tensor, hx: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    (steps, batch), hidden, save = input.shape[:2], hx.shape[1], rest[-1]
-    saved = hx.new_empty(steps, batch, SAVED_SLOTS, hidden if save else 0)
+    (steps, batch), hidden, save = input.shape[:2], hx.shape[1], rest[-2]
+    saved = hx.new_empty(steps, batch, slots.SAVED, hidden if save else 0)
     return hx.new_empty(steps, batch, hidden), hx.new_empty(batch, hidden), saved
 
 
@@ -51,10 +67,9 @@ def _backward(
     reset_after: bool,
     want_input: bool,
     want_weights: bool,
+    backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    from torchnerv.ops.gru.cpu.launch import backward
-
-    d_input, d_hx, d_weights = backward(
+    d_input, d_hx, d_weights = _kernels(backend).backward(
         d_output, d_h_n, saved, input, Weights(w_ih, w_hh),
         lengths, resets, reverse, reset_after, want_input, want_weights,
     )  # fmt: skip
@@ -71,7 +86,7 @@ def _fake_backward(
     w_hh: Tensor,
     *rest: Any,
 ) -> tuple[Tensor, ...]:
-    want_input, want_weights = rest[-2:]
+    want_input, want_weights = rest[-3:-1]
     d_input = (*input.shape[:2], w_ih.shape[1] if want_input else 0)
     d_weights = (
         [w_ih.shape, w_hh.shape, w_hh.shape[:1], w_hh.shape[:1]] if want_weights else [(0,)] * 4
@@ -84,33 +99,10 @@ gru_layer_backward = define("gru_layer_backward", _backward, _fake_backward)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.reverse, ctx.reset_after, ctx.save = inputs
+    *tensors, ctx.reverse, ctx.reset_after, ctx.save, ctx.backend = inputs
     ctx.save_for_backward(*tensors, output[2])
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
-
-
-def _reference_gradients(ctx: Any, tensors: list[Any], *cotangents: Tensor) -> list[Tensor | None]:
-    """Gradients that can themselves be differentiated or transformed."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
-        # Fresh nodes, or a path from the weights through an earlier chunk's `hx` would count twice.
-        wanted = {i: t.view_as(t) for i, t in enumerate(tensors) if ctx.needs_input_grad[i]}
-        input, hx, *weights, lengths, resets = (wanted.get(i, t) for i, t in enumerate(tensors))
-        results = reference.layer(
-            input, hx, Weights(*weights), lengths, resets, ctx.reverse, ctx.reset_after
-        )
-    live = [(y, d) for y, d in zip(results, cotangents, strict=True) if y.requires_grad]
-    found = iter(
-        torch.autograd.grad(
-            [y for y, _ in live],
-            list(wanted.values()),
-            [d for _, d in live],
-            create_graph=create_graph,
-            materialize_grads=True,
-        )
-    )
-    return [next(found) if i in wanted else None for i in range(len(ctx.needs_input_grad))]
 
 
 def _gradients(ctx: Any, d_output: Tensor | None, d_h_n: Tensor | None, _: Any) -> tuple[Any, ...]:
@@ -120,15 +112,22 @@ def _gradients(ctx: Any, d_output: Tensor | None, d_h_n: Tensor | None, _: Any) 
         d_output = hx.new_zeros(hx.shape[1]).expand(input.shape[0], *hx.shape)
     if d_h_n is None:
         d_h_n = torch.zeros_like(hx)
+    needs, options = ctx.needs_input_grad, (ctx.reverse, ctx.reset_after)
     if torch.is_grad_enabled() or transforms_active():
-        return tuple(_reference_gradients(ctx, tensors, d_output, d_h_n))
+
+        def layer(input: Tensor, hx: Tensor, *weights: Any) -> tuple[Tensor, Tensor]:
+            return reference.layer(input, hx, Weights(*weights), lengths, resets, *options)
+
+        return tuple(recomputed_gradients(layer, tensors[:6], needs, (d_output, d_h_n)))
+    if ctx.backend == "cudnn":
+        found = iter(gru_cudnn_backward(d_output, d_h_n, *tensors[:7], ctx.reverse, needs[:6]))
+        return tuple(next(found) if need else None for need in needs)
 
     if not ctx.save:  # a graph that was traced without gradients
-        saved = gru_layer(*tensors, ctx.reverse, ctx.reset_after, True)[2]
-    needs = ctx.needs_input_grad
+        saved = gru_layer(*tensors, *options, True, ctx.backend)[2]
     gradients = gru_layer_backward(
         d_output, d_h_n, saved, input, w_ih, w_hh, lengths, resets,
-        ctx.reverse, ctx.reset_after, needs[0], any(needs[2:6]),
+        *options, needs[0], any(needs[2:6]), ctx.backend,
     )  # fmt: skip
     return tuple(gradients[i] if need else None for i, need in enumerate(needs))
 
@@ -144,13 +143,11 @@ def layer(
     resets: Tensor | None,
     reverse: bool,
     reset_after: bool,
+    backend: str,
 ) -> tuple[Tensor, Tensor]:
-    """`reference.layer` by the kernel. On the CPU, half precision is computed in float32."""
-    tensors, dtype = [input, hx, *weights], hx.dtype
-    save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    save = save and not torch.jit.is_tracing()  # a trace is checked against one without gradients
-    widen = dtype.itemsize < 4
-    if widen:
-        tensors = [t.float() if t is not None and t.is_floating_point() else t for t in tensors]
-    output, h_n, _ = gru_layer(*tensors, lengths, resets, reverse, reset_after, save)
-    return (output.to(dtype), h_n.to(dtype)) if widen else (output, h_n)
+    """`reference.layer` by a backend's operator."""
+    tensors = [input, hx, *weights]
+    wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    # A TorchScript trace is checked against one without gradients.
+    save = wanted and backend != "cudnn" and not torch.jit.is_tracing()
+    return gru_layer(*tensors, lengths, resets, reverse, reset_after, save, backend)[:2]

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv.ops.checks import checked_ids, checked_lengths
+from torchnerv.ops.checks import checked_ids
 from torchnerv.ops.gru.call import Weights
-from torchnerv.ops.gru.masks import real_steps, without_padding
+from torchnerv.ops.gru.masks import step_masks, without_padding
 
 
 def project(input: Tensor, w_ih: Tensor, b_ih: Tensor | None) -> Tensor:
@@ -47,20 +47,14 @@ def layer(
 ) -> tuple[Tensor, Tensor]:
     """One layer in one direction: the outputs `[T, B, H]` and the last state `[B, H]`."""
     steps = input.shape[0]
-    if lengths is not None:
-        lengths = checked_lengths(lengths, steps)
-        real = real_steps(lengths, steps)
-        resets = None if resets is None else resets & real
-    if resets is not None and reverse:
-        # A piece that starts at t + 1 is the one that the reverse direction leaves to reach t.
-        resets = torch.cat([resets[1:], torch.zeros_like(resets[:1])])
+    real, fresh, _ = step_masks(lengths, resets, steps, reverse)
     projected = project(without_padding(input, lengths), weights.w_ih, weights.b_ih)
     if steps == 0:
         return step(projected, h.expand(0, -1, -1), weights.w_hh, weights.b_hh, reset_after), h
 
     outputs = list(projected.unbind())
     for t in reversed(range(steps)) if reverse else range(steps):
-        entering = h if resets is None else torch.where(resets[t, :, None], 0, h)
+        entering = h if fresh is None else torch.where(fresh[t, :, None], 0, h)
         outputs[t] = step(outputs[t], entering, weights.w_hh, weights.b_hh, reset_after)
-        h = outputs[t] if lengths is None else torch.where(real[t, :, None], outputs[t], h)
+        h = outputs[t] if real is None else torch.where(real[t, :, None], outputs[t], h)
     return without_padding(torch.stack(outputs), lengths), h

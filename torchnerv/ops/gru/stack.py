@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchnerv.ops.checks import checked_lengths
 from torchnerv.ops.gru.call import Call, Weights
 
 Layer = Callable[
@@ -15,7 +16,9 @@ Layer = Callable[
 
 
 def run_stack(layer: Layer, call: Call) -> tuple[Tensor, Tensor]:
-    x, states = call.input, []
+    x, lengths, states = call.input, call.lengths, []
+    if lengths is not None and lengths.device != x.device:
+        lengths = checked_lengths(lengths, x.shape[0]).to(x.device, non_blocking=True)
     for first in range(0, len(call.weights), call.directions):
         if first and call.dropout:
             x = F.dropout(x, call.dropout)
@@ -25,7 +28,7 @@ def run_stack(layer: Layer, call: Call) -> tuple[Tensor, Tensor]:
                 x,
                 call.hx[index],
                 call.weights[index],
-                call.lengths,
+                lengths,
                 call.resets,
                 index > first,
                 call.reset_after,

@@ -18,18 +18,8 @@ from torchnerv.ops.cpu.vector import (
     store,
 )
 from torchnerv.ops.cpu.view import Array
-from torchnerv.ops.gru.cpu.schedule import (
-    HN,
-    H,
-    N,
-    R,
-    Schedule,
-    Z,
-    list_frames,
-    meet,
-    row_of,
-    share,
-)
+from torchnerv.ops.gru.cpu.schedule import Schedule, list_frames, meet, row_of, share
+from torchnerv.ops.gru.slots import HN, H, N, R, Z
 
 
 class Backward(NamedTuple):

@@ -16,18 +16,8 @@ from torchnerv.ops.cpu.vector import (
     padded,
     store,
 )
-from torchnerv.ops.gru.cpu.schedule import (
-    HN,
-    H,
-    N,
-    R,
-    Schedule,
-    Z,
-    list_frames,
-    meet,
-    row_of,
-    share,
-)
+from torchnerv.ops.gru.cpu.schedule import Schedule, list_frames, meet, row_of, share
+from torchnerv.ops.gru.slots import HN, H, N, R, Z
 
 
 class Forward(NamedTuple):

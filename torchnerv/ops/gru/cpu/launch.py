@@ -13,9 +13,9 @@ from torchnerv.ops.cpu.matmul import packed_shape
 from torchnerv.ops.gru.call import Weights
 from torchnerv.ops.gru.cpu import backward as backward_kernel
 from torchnerv.ops.gru.cpu import forward as forward_kernel
-from torchnerv.ops.gru.cpu.schedule import HN, N, R, Schedule, Z, plan, row_order
+from torchnerv.ops.gru.cpu.schedule import Schedule, plan, row_order
 from torchnerv.ops.gru.masks import without_padding
-from torchnerv.ops.gru.operator import SAVED_SLOTS
+from torchnerv.ops.gru.slots import HN, SAVED, N, R, Z
 
 _PACKING_FRAMES = 4  # from this many frames on, packing the weights costs less than it saves
 
@@ -85,7 +85,7 @@ def forward(
     steps, batch, hidden, dtype = schedule.steps, schedule.batch, schedule.hidden, hx.dtype
     w_ih, w_hh = _matrices(weights, hx)
     output = memory.empty((steps, batch, hidden), dtype)
-    saved = memory.empty((steps, batch, SAVED_SLOTS, hidden if save else 0), dtype)
+    saved = memory.empty((steps, batch, SAVED, hidden if save else 0), dtype)
     h_n = memory.empty((batch, hidden), dtype)
 
     if input.dim() == 2:
@@ -186,7 +186,7 @@ def backward(
         NO_MATRIX if inputs else ids,
         w_ih,
         w_hh,
-        require("saved", saved, (steps, batch, SAVED_SLOTS, hidden), dtype),
+        require("saved", saved, (steps, batch, SAVED, hidden), dtype),
         require("the output's gradient", d_output, (steps, batch, hidden), dtype),
         require("the state's gradient", d_h_n, (batch, hidden), dtype),
         d_input,

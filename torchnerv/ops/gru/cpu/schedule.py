@@ -18,13 +18,6 @@ from torchnerv.ops.cpu.target import TILE_ROWS
 from torchnerv.ops.cpu.vector import inline, jit
 from torchnerv.ops.cpu.view import Array
 
-R, Z, N = range(3)
-"""The gates, in the order of torch's weights."""
-
-HN, H = 3, 4
-"""What is saved for backward beside r, z and n: `W_hn h + b_hn` (`r * h` if the reset comes
-before), and the state that entered the step."""
-
 THREAD_WORK = 100_000  # multiply-adds that pay for waking a thread
 _STEP_WORK = 16_000  # multiply-adds per thread that pay for a barrier
 _CORE_CACHE = 400_000  # bytes of recurrent weights that stay in a core's own cache

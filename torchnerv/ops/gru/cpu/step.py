@@ -11,7 +11,8 @@ from torchnerv.ops.cpu.job import Address, require, take_number
 from torchnerv.ops.cpu.matmul import dot_products
 from torchnerv.ops.cpu.vector import lanes, load, store
 from torchnerv.ops.cpu.view import reshaped
-from torchnerv.ops.gru.cpu.schedule import THREAD_WORK, N, R, Z
+from torchnerv.ops.gru.cpu.schedule import THREAD_WORK
+from torchnerv.ops.gru.slots import N, R, Z
 
 
 class Step(NamedTuple):

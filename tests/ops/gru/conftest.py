@@ -1,0 +1,89 @@
+"""Each fast backend on each device where it can be tested."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+from tests.gru_case import check_against_reference
+from torchnerv.ops.gru.cudnn import flat, support
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    device: str
+
+    def __str__(self):
+        return f"{self.backend} on {self.device}"
+
+    @property
+    def simulated(self):
+        return self.device == "cpu" and self.backend in ("triton", "cudnn")
+
+    def served(self, case):
+        return replace(case, resets=False, reset_after=True) if self.backend == "cudnn" else case
+
+    def build(self, case, dtype=torch.float64):
+        if self.backend == "cudnn" and (why := support.objection(torch.device(self.device), dtype)):
+            pytest.skip(why)
+        return self.served(case).build(self.backend, dtype, self.device)
+
+    def check(self, case, dtype=torch.float64):
+        check_against_reference(*self.build(case, dtype))
+
+
+def on(device, *backends):
+    marks = [pytest.mark.gpu] * (device == "cuda")
+    return [pytest.param(t := Target(name, device), marks=marks, id=str(t)) for name in backends]
+
+
+def _matrices_then_biases(tensors):
+    offsets, size = {}, 0
+    for i in sorted(range(len(tensors)), key=lambda i: i % 4 >= 2):
+        offsets[i], size = size, size + tensors[i].numel()
+    return [offsets[i] for i in range(len(tensors))], size
+
+
+@pytest.fixture
+def cudnn_on_the_cpu(monkeypatch):
+    """Runs our side of the cuDNN backend on torch's CPU GRU, which takes the same arguments.
+
+    It lays the weights out as cuDNN might, and fails where torch would copy them and warn.
+    """
+    gru = torch.gru
+
+    def flatten_weight(tensors, *_):
+        offsets, size = _matrices_then_biases(tensors)
+        buffer = tensors[0].new_zeros(size)
+        for tensor, offset in zip(tensors, offsets, strict=True):
+            tensor.set_(buffer[offset : offset + tensor.numel()].view_as(tensor))
+        return buffer
+
+    def checked_gru(*arguments):
+        tensors = next(argument for argument in arguments if isinstance(argument, list))
+        start, itemsize = tensors[0].untyped_storage().data_ptr(), tensors[0].itemsize
+        found = [(tensor.data_ptr() - start) // itemsize for tensor in tensors]
+        assert found == _matrices_then_biases(tensors)[0]
+        assert all(tensor.is_contiguous() for tensor in tensors)
+        assert arguments[0].numel() > 0
+        return gru(*arguments)
+
+    floats = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    monkeypatch.setattr(support, "_dtypes", lambda device: floats)
+    monkeypatch.setattr(flat, "_ask", flat._ask.__wrapped__)
+    monkeypatch.setattr(torch, "_cudnn_rnn_flatten_weight", flatten_weight)
+    monkeypatch.setattr(torch, "gru", checked_gru)
+
+
+@pytest.fixture(
+    params=on("cpu", "cpu", "stepped", "cudnn", "triton") + on("cuda", "stepped", "cudnn", "triton")
+)
+def target(request):
+    if request.param == Target("cudnn", "cpu"):
+        request.getfixturevalue("cudnn_on_the_cpu")
+    if request.param.backend == "triton":
+        interpreting = pytest.importorskip("triton").knobs.runtime.interpret
+        if interpreting != request.param.simulated:
+            pytest.skip(f"TRITON_INTERPRET is {int(interpreting)}")
+    return request.param

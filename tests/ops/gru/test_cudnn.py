@@ -1,0 +1,160 @@
+"""What is particular to the cuDNN backend. Without a GPU, torch's CPU GRU stands in for cuDNN."""
+
+import copy
+import pickle
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from torch.nn.utils.rnn import pack_padded_sequence
+
+from tests.gru_case import Case, assert_same, cases, check_against_reference, results
+from tests.ops.gru.conftest import on
+from torchnerv.nn import GRU, GRUCell
+from torchnerv.ops.gru import dispatch
+from torchnerv.ops.gru.cudnn import run
+
+pytestmark = [
+    pytest.mark.parametrize("target", on("cpu", "cudnn") + on("cuda", "cudnn"), indirect=True),
+    pytest.mark.filterwarnings("error:RNN module weights"),
+]
+STACK = Case(layers=2, bidirectional=True)
+
+
+@pytest.fixture
+def storages(target, monkeypatch):
+    """Where the weights of each call of torch's GRU lay."""
+    seen, gru = [], torch.gru
+
+    def spy(*arguments):
+        tensors = next(argument for argument in arguments if isinstance(argument, list))
+        seen.extend({tensor.untyped_storage().data_ptr() for tensor in tensors})
+        return gru(*arguments)
+
+    monkeypatch.setattr(torch, "gru", spy)
+    return seen
+
+
+def assert_not_copied(gru, call, storages):
+    storages.clear()
+    check_against_reference(gru, call)
+    assert set(storages) == {gru.weight_hh_l0.untyped_storage().data_ptr()}
+    assert "copies" not in gru.explain(**call)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        STACK,
+        replace(STACK, bias=False),
+        replace(STACK, bias="input", tokens=True),
+        replace(STACK, bias_gates="rn"),
+        replace(STACK, lengths=True),
+        Case(lengths=True),
+    ],
+)
+def test_no_call_copies_the_weights(target, storages, case):
+    gru, call = target.build(case)
+    if case.lengths and case.layers > 1:
+        call["lengths"] = call["lengths"].cpu()
+    assert_not_copied(gru, call, storages)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [copy.deepcopy, lambda gru: pickle.loads(pickle.dumps(gru)), lambda gru: gru.float().double()],
+    ids=["deepcopy", "pickle", "to"],
+)
+def test_copies_and_conversions_have_their_own_buffer(target, storages, change):
+    gru, call = target.build(replace(STACK, bias="input"))
+    assert_not_copied(change(gru), call, storages)
+    assert_not_copied(gru, call, storages)
+
+
+def test_training_keeps_the_buffer_and_its_absent_biases(target, storages):
+    gru, call = target.build(replace(STACK, bias="input", bias_gates="z"))
+    optimizer, address = torch.optim.AdamW(gru.parameters(), 0.1), gru.weight_hh_l0.data_ptr()
+    for _ in range(2):
+        gru(call["input"], gru(**call)[1])[0].sum().backward()
+        optimizer.step()
+    assert gru.to(target.device).weight_hh_l0.data_ptr() == address
+    assert_not_copied(gru, call, storages)
+
+
+def test_a_replaced_parameter_is_used_and_leaves_the_old_one_alone(target, storages):
+    gru, call = target.build(STACK)
+    old, values = gru.bias_hh_l1, gru.bias_hh_l1.detach().clone()
+    gru.bias_hh_l1 = torch.nn.Parameter(values + 1)
+    check_against_reference(gru, call)
+    assert torch.equal(old, values)
+    assert "flatten_parameters()" in gru.explain(**call)
+    gru.flatten_parameters()
+    assert_not_copied(gru, call, storages)
+
+
+@pytest.mark.parametrize("route", ["packed", "layer by layer"])
+@settings(max_examples=30)
+@given(case=cases(max_size=12, lengths=True))
+def test_both_ways_with_lengths(target, monkeypatch, route, case):
+    gru, call = target.build(case)
+    if route == "packed":
+        call["lengths"] = call["lengths"].cpu()
+    elif target.simulated:  # as if the lengths were on a GPU
+        monkeypatch.setattr(run, "_packed", lambda call, _: run.run_stack(run.layer, call))
+    check_against_reference(gru, call)
+
+
+def test_packed_sequences(target, storages):
+    gru, call = target.build(STACK)
+    found = []
+
+    def packed(input, hx):
+        output, h_n = gru(pack_padded_sequence(input, [2, 5, 3], enforce_sorted=False), hx)
+        return output.data, h_n
+
+    for gru.backend in ("cudnn", "reference"):
+        found.append(results(gru, call, packed))
+    assert_same(*found)
+    assert storages == [gru.weight_hh_l0.untyped_storage().data_ptr()]
+
+
+def test_a_large_vocabulary_is_looked_up(target):
+    target.check(replace(STACK, inputs=50_000, tokens=True, lengths=True))
+
+
+def test_dropout(target):
+    gru = GRU(4, 5, 2, dropout=0.5, backend="cudnn", device=target.device)
+    x = torch.randn(6, 3, 4, device=target.device)
+    with torch.no_grad():
+        assert not torch.allclose(gru(x)[0], gru(x)[0])
+    with pytest.raises(RuntimeError, match='backend="stepped"'):
+        torch.autograd.grad(gru(x)[0].sum(), gru.weight_hh_l0, create_graph=True)
+    check_against_reference(gru.eval(), {"input": x})
+
+
+def test_the_cell(target):
+    cell = GRUCell(4, 5, "input", backend="cudnn", device=target.device)
+    x = torch.randn(3, 4, device=target.device)
+    found, cell.backend = cell(x), "reference"
+    torch.testing.assert_close(found, cell(x))
+
+
+def test_what_auto_picks_on_a_gpu(target, monkeypatch):
+    monkeypatch.setattr(dispatch, "_FASTEST_FIRST", {"cpu": dispatch._ON_ACCELERATORS})
+    gru, call = replace(STACK, lengths=True, tokens=True, bias=False).build(device=target.device)
+    assert gru.explain(**call).startswith("cudnn: ")
+    with torch.backends.cudnn.flags(enabled=False):
+        assert (
+            gru.explain(**call) == "stepped: not cudnn, because torch.backends.cudnn.enabled is off"
+        )
+    for option, lack in (
+        ({"resets": True}, "resets"),
+        ({"reset_after": False}, "reset_after=False"),
+    ):
+        gru, call = Case(**option).build(device=target.device)
+        assert gru.explain(**call) == f"stepped: not cudnn, because cuDNN has no {lack}"
+        check_against_reference(gru, call)
+        gru.backend = "cudnn"
+        with pytest.raises(RuntimeError, match=f"cuDNN has no {lack}"):
+            gru(**call)

@@ -1,0 +1,103 @@
+"""cuDNN reads all weights from one buffer. Given any others, torch copies them there and warns.
+
+The buffer has four slots for each layer and direction, in the order of `Weights`. A module's
+parameters are views of their slots, and the slot of an absent bias holds zeros.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchnerv.ops.gru.call import Flat, Weights
+from torchnerv.ops.gru.cudnn import support
+
+_GRU_MODE = 3
+
+
+class _Layout(NamedTuple):
+    size: int
+    slots: list[tuple[int, torch.Size]]  # offsets and shapes
+
+
+@cache
+def _ask(
+    shapes: tuple[torch.Size, ...], directions: int, dtype: torch.dtype, device: torch.device
+) -> _Layout:
+    """Where cuDNN wants the weights, which it does not promise to keep between versions."""
+    tensors = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
+    inputs, hidden, layers = shapes[0][1], shapes[1][1], len(shapes) // 4 // directions
+    with torch.cuda.device_of(tensors[0]):
+        buffer = torch._cudnn_rnn_flatten_weight(
+            tensors, 4, inputs, _GRU_MODE, hidden, 0, layers, False, directions == 2
+        )
+    return _Layout(buffer.numel(), [(int(t.storage_offset()), t.shape) for t in tensors])
+
+
+def _layout(weights: list[Weights], directions: int) -> _Layout:
+    like = weights[0].w_hh
+    shapes = [
+        s for w in weights for s in (w.w_ih.shape, like.shape, like.shape[:1], like.shape[:1])
+    ]
+    return _ask(tuple(shapes), directions, like.dtype, like.device)
+
+
+def _slots(buffer: Tensor, layout: _Layout) -> list[Tensor]:
+    return [buffer[offset : offset + shape.numel()].view(shape) for offset, shape in layout.slots]
+
+
+def _in_order(weights: list[Weights]) -> list[Tensor | None]:
+    return [tensor for layer in weights for tensor in layer]
+
+
+def holds(flat: Flat | None, weights: list[Weights]) -> bool:
+    """Whether the weights lie in their slots, apart from biases whose slots are spare."""
+    tensors = _in_order(weights)
+    return (
+        flat is not None
+        and len(tensors) == len(flat.slots)
+        and all(
+            spare or (t is not None and t.data_ptr() == slot.data_ptr() and t.is_contiguous())
+            for t, slot, spare in zip(tensors, flat.slots, flat.spare, strict=True)
+        )
+    )
+
+
+def flatten(parameters: list[Weights], directions: int, old: Flat | None) -> Flat | None:
+    """Move the parameters into a buffer, unless they lie in `old`. None if cuDNN cannot run."""
+    present, like = [p for p in _in_order(parameters) if p is not None], parameters[0].w_hh
+    if (
+        any(type(p) is not nn.Parameter for p in present)
+        or any((p.dtype, p.device) != (like.dtype, like.device) for p in present)
+        or len(set(present)) < len(present)
+        or support.objection(like.device, like.dtype)
+    ):
+        return None
+    if holds(old, parameters):
+        return old
+    with torch.no_grad():
+        layout = _layout(parameters, directions)
+        slots = _slots(like.new_zeros(layout.size), layout)
+        for parameter, slot in zip(_in_order(parameters), slots, strict=True):
+            if parameter is not None:
+                parameter.data = slot.copy_(parameter)
+    return Flat(slots, [parameter is None for parameter in _in_order(parameters)])
+
+
+def arranged(weights: list[Weights], directions: int, flat: Flat | None) -> list[Tensor]:
+    """The weights as views of one buffer, attached to autograd. It is `flat` if that holds them."""
+    tensors = _in_order(weights)
+    if flat is not None and holds(flat, weights):
+        # A bias for only some gates is spread into its slot. `.data` has a version of its own, so
+        # that the write does not upset the backward pass of an earlier call.
+        return [
+            slot if tensor is None else slot.data.copy_(tensor) if spare else tensor
+            for tensor, slot, spare in zip(tensors, flat.slots, flat.spare, strict=True)
+        ]
+    layout = _layout(weights, directions)
+    buffer = weights[0].w_hh.new_zeros(layout.size)
+    return [
+        slot if tensor is None else slot.data.copy_(tensor)
+        for tensor, slot in zip(tensors, _slots(buffer, layout), strict=True)
+    ]

@@ -1,0 +1,21 @@
+"""Token ids for libraries whose GRU always multiplies its input by `w_ih`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchnerv.ops.checks import checked_ids
+from torchnerv.ops.gru.call import Weights
+
+
+def as_features(ids: Tensor, directions: list[Weights]) -> tuple[Tensor, list[Weights]]:
+    """Features and weights with the same product. One factor is an identity: the smaller one."""
+    like = directions[0].w_ih
+    gates, vocab_size = like.shape
+    ids, width = checked_ids(ids, vocab_size), len(directions) * gates
+    identity = torch.eye(min(vocab_size, width), dtype=like.dtype, device=like.device)
+    if vocab_size <= width:
+        return F.embedding(ids, identity), directions
+    features = torch.cat([F.embedding(ids, weights.w_ih.t()) for weights in directions], dim=-1)
+    pairs = zip(directions, identity.split(gates), strict=True)
+    return features, [weights._replace(w_ih=rows) for weights, rows in pairs]
