@@ -3,9 +3,11 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 Model = Callable[[Tensor], Tensor]
+Peer = tuple[Model, nn.Module]  # and the module that holds its parameters
 
 
 def training_step(
@@ -21,21 +23,37 @@ def training_step(
     return run
 
 
-def step_loop(stock: nn.GRU, resets: Tensor) -> tuple[Model, nn.Module]:
+def step_loop(
+    stock: nn.GRU,
+    resets: Tensor | None = None,
+    lengths: Tensor | None = None,
+    reset_after: bool = True,
+) -> Peer:
     cell = nn.GRUCell(stock.input_size, stock.hidden_size).to(stock.weight_hh_l0)
     cell.load_state_dict({name.removesuffix("_l0"): p for name, p in stock.state_dict().items()})
 
+    def reset_before(x: Tensor, h: Tensor) -> Tensor:
+        split = 2 * cell.hidden_size
+        (w_rz, w_n), (b_rz, b_n) = cell.weight_hh.split(split), cell.bias_hh.split(split)
+        i_rz, i_n = F.linear(x, cell.weight_ih, cell.bias_ih).split(split, dim=1)
+        r, z = torch.sigmoid(i_rz + F.linear(h, w_rz, b_rz)).chunk(2, dim=1)
+        return torch.lerp(torch.tanh(i_n + F.linear(r * h, w_n, b_n)), h, z)
+
     def model(x: Tensor) -> Tensor:
         h, outputs = x.new_zeros(x.shape[1], cell.hidden_size), []
-        for x_t, kept in zip(x, ~resets[..., None], strict=True):
-            h = cell(x_t, h * kept)
+        kept = None if resets is None else ~resets[..., None]
+        if lengths is not None:
+            real = (torch.arange(len(x), device=x.device)[:, None] < lengths)[..., None]
+        for t, x_t in enumerate(x):
+            new = (cell if reset_after else reset_before)(x_t, h if kept is None else h * kept[t])
+            h = new if lengths is None else torch.where(real[t], new, h)
             outputs.append(h)
-        return torch.stack(outputs)
+        return torch.stack(outputs) if lengths is None else torch.stack(outputs) * real
 
     return model, cell
 
 
-def torchrl(stock: nn.GRU, resets: Tensor, backend: str) -> tuple[Model, nn.Module]:
+def torchrl(stock: nn.GRU, resets: Tensor, backend: str) -> Peer:
     """TorchRL's `GRUModule`, fed in its own batch-first layout."""
     from tensordict import TensorDict
     from torchrl.modules import GRUModule, set_recurrent_mode

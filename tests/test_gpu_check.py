@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from tests.helpers import python
+
+
+def test_the_rehearsal_needs_no_hydra(tmp_path):
+    pytest.importorskip("triton")
+    for name in ("hydra", "omegaconf"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    printed = python("scripts/gpu_check.py", "--rehearse", PYTHONPATH=tmp_path).stdout
+    assert "tests/ops/gru/test_gpu.py" in printed
+    assert printed.count("| reset before ") == 2
+    assert printed.count("| ok ") == 3
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_fails_without_a_gpu():
+    result = python("scripts/gpu_check.py", check=False)
+    assert result.returncode == 1
+    assert "torch sees no GPU" in result.stderr
