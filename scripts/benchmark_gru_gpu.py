@@ -4,7 +4,11 @@ python scripts/benchmark_gru_gpu.py [--dtype bfloat16]
 """
 
 import argparse
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -13,8 +17,10 @@ import torch
 from measure import interleave, peak_bytes, print_table, verdict
 
 from torchnerv.nn import GRU
+from torchnerv.ops.gru.cudnn import support
 
 Work = Callable[[], object]
+Timer = Callable[[dict[str, Work]], dict[str, float]]
 
 
 class Shape(NamedTuple):
@@ -37,6 +43,13 @@ class Case:
         steps, batch, hidden = shape
         self.place = {"device": device, "dtype": dtype}
         self.stock = torch.nn.GRU(hidden, hidden, **self.place)
+        if dtype == torch.bfloat16 and support.objection(torch.device(device), dtype) is None:
+            # torch leaves these weights apart, and would lose time by copying them at every call.
+            with torch.no_grad():
+                torch._cudnn_rnn_flatten_weight(
+                    self.stock._flat_weights, 4, hidden, 3, hidden, 0, 1, False, False
+                )
+        self.torch: gru_peers.Peer = lambda x: self.stock(x)[0], self.stock
         self.x, self.d_output = torch.randn(2, steps, batch, hidden, **self.place)
         self.kinds: dict[str, dict[str, Any]] = {
             "3% resets": {"resets": torch.rand(steps, batch, device=device) < 0.03},
@@ -55,23 +68,37 @@ class Case:
 
     def agreeing(self, peers: dict[str, gru_peers.Peer]) -> dict[str, Work]:
         """Their training steps, once all are seen to compute the same function."""
-        with torch.no_grad():
-            first, *others = (model(self.x).float() for model, _ in peers.values())
+        first, *others = (model(self.x).detach().float() for model, _ in peers.values())
         for name, output in zip(list(peers)[1:], others, strict=True):
             if not (output - first).norm() <= 0.02 * first.norm():
                 raise AssertionError(f"{name} differs from {next(iter(peers))}")
         return {name: self.step(*peer) for name, peer in peers.items()}
 
     def plain(self) -> dict[str, Work]:
-        peers = {"torch": (lambda x: self.stock(x)[0], self.stock)}
+        peers = {"torch": self.torch}
         return self.agreeing(peers | {name: self.ours(name) for name in ("auto", "triton")})
 
     def special(self, options: dict[str, Any]) -> dict[str, Work]:
         peers = {"loop": gru_peers.step_loop(self.stock, **options)}
         peers |= {name: self.ours(name, **options) for name in ("auto", "triton")}
+        work = self.agreeing(peers)
         if "resets" in options and self.x.is_cuda and find_spec("torchrl"):
-            peers["TorchRL"] = gru_peers.torchrl(self.stock, options["resets"], "triton")
-        return self.agreeing(peers)
+            with surviving(failures=[]):  # a rival's failure is not ours
+                rival = gru_peers.torchrl(self.stock, options["resets"], "triton")
+                step = self.agreeing({"loop": peers["loop"], "TorchRL": rival})["TorchRL"]
+                step()
+                work["TorchRL"] = step
+        return work
+
+
+@contextmanager
+def surviving(failures: list[Exception]) -> Iterator[None]:
+    """Report an error and go on, so that it costs one row and not the table."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        failures.append(error)
 
 
 def gpu_peak_bytes(work: Work) -> int:
@@ -85,84 +112,72 @@ def judged(ratio: float, met: bool) -> str:
     return f"{ratio:.2f}x {verdict(met)}"
 
 
-def run(shapes: list[Shape], device: str, dtype: torch.dtype, rounds: int) -> None:
-    on_gpu = device == "cuda"
-    finish = torch.cuda.synchronize if on_gpu else lambda: None
-    peak = gpu_peak_bytes if on_gpu else peak_bytes
-    plain_rows, special_rows = [], []
-    for shape in shapes:
-        case = Case(shape, device, dtype)
-        plain = case.plain()
-        stock, auto, triton = interleave(plain, rounds, finish=finish).values()
-        room, aim = peak(plain["torch"]), AIMS.get(shape.hidden, 1 / 1.05)
-        memory = {name: peak(plain[name]) / room for name in ("auto", "triton")}
-        plain_rows.append(
-            [
-                shape,
-                *(f"{1e3 * seconds:.2f}" for seconds in (stock, auto, triton)),
-                judged(stock / auto, auto <= 1.05 * stock),
-                judged(stock / triton, stock / triton >= aim),
-                *(judged(share, share <= 1.25) for share in memory.values()),
-            ]
-        )
-        for kind, options in case.kinds.items():
-            work = case.special(options) | {"torch": plain["torch"]}
-            times = interleave(work, max(1, rounds // 3), finish=finish)
-            ours, rival = times["triton"], times.get("TorchRL")
-            share = peak(work["triton"]) / room
-            special_rows.append(
-                [
-                    shape,
-                    kind,
-                    *(f"{1e3 * times[name]:.2f}" for name in ("loop", "auto", "triton")),
-                    judged(times["loop"] / ours, times["loop"] >= 10 * ours),
-                    "not run" if rival is None else judged(rival / ours, rival > ours),
-                    judged(ours / times["torch"], ours <= 1.2 * times["torch"]),
-                    judged(share, share <= 1.25),
-                ]
-            )
+def plain_row(case: Case, timer: Timer, peak: Callable[[Work], int]) -> list[str]:
+    work = case.plain()
+    stock, auto, triton = timer(work).values()
+    room, *used = map(peak, work.values())
+    return [
+        *(f"{1e3 * seconds:.2f}" for seconds in (stock, auto, triton)),
+        judged(stock / auto, auto <= 1.05 * stock),
+        judged(stock / triton, stock / triton >= AIMS.get(case.stock.hidden_size, 1 / 1.05)),
+        *(judged(size / room, size <= 1.25 * room) for size in used),
+    ]
 
-    name = (
-        torch.cuda.get_device_name() if on_gpu else "No GPU (a rehearsal: the times mean nothing)"
+
+def special_row(case: Case, kind: str, timer: Timer, peak: Callable[[Work], int]) -> list[str]:
+    work = case.special(case.kinds[kind]) | {"torch": case.step(*case.torch)}
+    times, share = timer(work), peak(work["triton"]) / peak(work["torch"])
+    ours, rival = times["triton"], times.get("TorchRL")
+    return [
+        *(f"{1e3 * times[name]:.2f}" for name in ("loop", "auto", "triton")),
+        judged(times["loop"] / ours, times["loop"] >= 10 * ours),
+        "not run" if rival is None else judged(rival / ours, rival > ours),
+        judged(ours / times["torch"], ours <= 1.2 * times["torch"]),
+        judged(share, share <= 1.25),
+    ]
+
+
+def run(shapes: list[Shape], device: str, dtype: torch.dtype, rounds: int) -> bool:
+    """Print the tables, also if interrupted, and say whether every row could be measured."""
+    on_gpu = device == "cuda"
+    card = torch.cuda.get_device_name() if on_gpu else "No GPU (a rehearsal: figures mean nothing)"
+    setting = f"{card}, {dtype}, TF32 on, torch {torch.__version__}, forward and backward"
+    finish = torch.cuda.synchronize if on_gpu else lambda: None
+    meters = (
+        partial(interleave, rounds=rounds, finish=finish),
+        gpu_peak_bytes if on_gpu else peak_bytes,
     )
-    setting = f"{name}, {dtype}, TF32 on, torch {torch.__version__}, forward and backward"
-    print_table(
-        f"Plain calls. {setting}",
-        [
-            "T, B, hidden",
-            *(f"{name} ms" for name in ("torch.nn.GRU", "auto", "triton")),
-            *(f"{name}: {what}" for what in ("speed", "memory") for name in ("auto", "triton")),
-        ],
-        plain_rows,
-    )
-    print_table(
-        f"Calls that torch.nn.GRU lacks, with triton's ratios. {setting}",
-        [
-            "T, B, hidden",
-            "call",
-            *(f"{name} ms" for name in ("step loop", "auto", "triton")),
-            "speed over the loop",
-            "over TorchRL",
-            "time over plain cuDNN",
-            "memory",
-        ],
-        special_rows,
-    )
+    plain, special, failures = [], [], []
+    try:
+        for shape in shapes:
+            case = Case(shape, device, dtype)
+            with surviving(failures):
+                plain.append([shape, *plain_row(case, *meters)])
+            for kind in case.kinds:
+                with surviving(failures):
+                    special.append([shape, kind, *special_row(case, kind, *meters)])
+    finally:
+        times = ["torch.nn.GRU ms", "auto ms", "triton ms"]
+        ratios = ["auto: speed", "triton: speed", "auto: memory", "triton: memory"]
+        print_table(f"Plain calls. {setting}", ["T, B, hidden", *times, *ratios], plain)
+        times[0] = "step loop ms"
+        ratios = ["speed over the loop", "over TorchRL", "time over plain cuDNN", "memory"]
+        title = f"Calls that torch.nn.GRU lacks, with triton's ratios. {setting}"
+        print_table(title, ["T, B, hidden", "call", *times, *ratios], special)
+    return not failures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--rehearse", action="store_true", help="one tiny shape, on the CPU")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = True  # as cuDNN's own products are by default
     dtype = getattr(torch, arguments.dtype)
-    if arguments.rehearse:
-        run([Shape(3, 2, 8)], "cpu", dtype, 1)
-    else:
-        run(SHAPES, "cuda", dtype, arguments.rounds)
+    shapes, device = ([Shape(3, 2, 8)], "cpu") if arguments.rehearse else (SHAPES, "cuda")
+    sys.exit(not run(shapes, device, dtype, 1 if arguments.rehearse else arguments.rounds))
 
 
 if __name__ == "__main__":

@@ -8,33 +8,40 @@ data or an installed torchnerv. TorchRL is timed if it is there.
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from measure import print_table
 
 ROOT = Path(__file__).parents[1]
-SECONDS = 470  # for everything; a kernel that hangs is stopped
-
 TESTS = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", "--ignore", "tests/cli"]
 TESTS += ["-p", "no:hydra_pytest"]
 BENCHMARKS = {
     "GRU, float32": ["scripts/benchmark_gru_gpu.py"],
     "GRU, bfloat16": ["scripts/benchmark_gru_gpu.py", "--dtype", "bfloat16"],
 }
+TEST_SECONDS, ALL_SECONDS = 220, 455  # the benchmarks share what the tests leave
 
 
 def outcome(arguments: list[str], seconds: float, environment: dict[str, str]) -> str:
-    try:
-        code = subprocess.call(
-            [sys.executable, *arguments], cwd=ROOT, env=environment, timeout=max(0, seconds)
-        )
-    except subprocess.TimeoutExpired:
-        return "OUT OF TIME"
-    return "FAILED" if code else "ok"
+    """Run a stage. One that is late gets a moment to report, and is then ended with its workers."""
+    command = [sys.executable, *arguments]
+    with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True) as process:
+        try:
+            return "FAILED" if process.wait(seconds) else "ok"
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(12)
+            return "OUT OF TIME"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def main() -> None:
@@ -50,16 +57,18 @@ def main() -> None:
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "TRITON_INTERPRET": str(int(rehearse)),
+        "OMP_NUM_THREADS": "2",
     }
     # Several processes, because most of the tests' time goes to compiling kernels.
     parallel = ["-n", "auto", "--maxprocesses", "8"]
     stages = {"tests": TESTS + (["--collect-only", "-q"] if rehearse else parallel)}
     stages |= {name: command + ["--rehearse"] * rehearse for name, command in BENCHMARKS.items()}
 
-    deadline, rows = time.monotonic() + SECONDS, []
+    deadline, rows = time.monotonic() + ALL_SECONDS, []
     for name, arguments in stages.items():
         start = time.monotonic()
-        result = outcome(arguments, deadline - start, environment)
+        share = TEST_SECONDS if name == "tests" else (deadline - start) / (len(stages) - len(rows))
+        result = outcome(arguments, share, environment)
         rows.append([name, result, f"{time.monotonic() - start:.0f}"])
     card = "No GPU (a rehearsal)" if rehearse else torch.cuda.get_device_name()
     print_table(f"{card}, torch {torch.__version__}", ["", "result", "s"], rows)

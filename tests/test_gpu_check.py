@@ -14,6 +14,12 @@ def test_the_rehearsal_needs_no_hydra(tmp_path):
     assert printed.count("| ok ") == 3
 
 
+def test_a_stage_that_hangs_gets_to_report():
+    stage = "import time\ntry: time.sleep(300)\nfinally: print('so far')"
+    code = f"import gpu_check; print(gpu_check.outcome(['-c', {stage!r}], 3, None))"
+    assert python("-c", code, PYTHONPATH="scripts").stdout == "so far\nOUT OF TIME\n"
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_fails_without_a_gpu():
     result = python("scripts/gpu_check.py", check=False)
