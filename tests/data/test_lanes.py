@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchnerv.data import Lanes
+from torchnerv.data.lanes import Lanes
 
 
 @given(

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnerv.ops.transfer import to_device
+
 Lengths = Tensor | Sequence[int] | int
 
 
@@ -45,4 +47,4 @@ def as_resets(resets: Tensor, shape: Sequence[int], device: torch.device) -> Ten
             f"resets must have the shape of the input without its features, {list(shape)}, "
             f"got {list(resets.shape)}" + (": time and batch are swapped" if swapped else "")
         )
-    return resets.to(device, torch.bool, non_blocking=resets.is_cpu)
+    return to_device(resets.bool(), device)

@@ -69,7 +69,7 @@ class GRUBase(nn.Module):
     def flatten_parameters(self) -> None:
         """Move the parameters into the one buffer that cuDNN reads, so that no call copies them.
 
-        Construction, `.to()` and copying do this. Call it after you replace a parameter.
+        Construction, `.to()`, loading and copying do this. Call it after you replace a parameter.
         """
         # A bias for only some gates is not the shape of its slot, and stays where it is.
         count = 4 if self.bias_gates == GATES else 2
@@ -85,6 +85,13 @@ class GRUBase(nn.Module):
         super()._apply(*args, **kwargs)
         self.flatten_parameters()
         return self
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
+        if local_metadata.get("assign_to_params_buffers"):  # `assign=True`
+            self.flatten_parameters()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -9,7 +9,14 @@ import torch
 from hypothesis import given, settings
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from tests.gru_case import Case, assert_same, cases, check_against_reference, results
+from tests.gru_case import (
+    Case,
+    assert_same,
+    cases,
+    check_against_reference,
+    reference_results,
+    results,
+)
 from tests.ops.gru.conftest import on
 from torchnerv.nn import GRU, GRUCell
 from torchnerv.ops.gru import dispatch
@@ -72,6 +79,12 @@ def test_copies_and_conversions_have_their_own_buffer(target, storages, change):
     assert_not_copied(gru, call, storages)
 
 
+def test_assigned_weights_are_moved_into_a_buffer(target, storages):
+    gru, call = target.build(STACK)
+    gru.load_state_dict({name: 2 * value for name, value in gru.state_dict().items()}, assign=True)
+    assert_not_copied(gru, call, storages)
+
+
 def test_training_keeps_the_buffer_and_its_absent_biases(target, storages):
     gru, call = target.build(replace(STACK, bias="input", bias_gates="z"))
     optimizer, address = torch.optim.AdamW(gru.parameters(), 0.1), gru.weight_hh_l0.data_ptr()
@@ -88,7 +101,7 @@ def test_a_replaced_parameter_is_used_and_leaves_the_old_one_alone(target, stora
     gru.bias_hh_l1 = torch.nn.Parameter(values + 1)
     check_against_reference(gru, call)
     assert torch.equal(old, values)
-    assert "flatten_parameters()" in gru.explain(**call)
+    assert "until you call flatten_parameters()" in gru.explain(**call)
     gru.flatten_parameters()
     assert_not_copied(gru, call, storages)
 
@@ -120,7 +133,9 @@ def test_packed_sequences(target, storages):
 
 
 def test_a_large_vocabulary_is_looked_up(target):
-    target.check(replace(STACK, inputs=50_000, tokens=True, lengths=True))
+    gru, call = target.build(replace(STACK, inputs=50_000, tokens=True, lengths=True))
+    check_against_reference(gru, call)
+    assert gru.explain(**call).endswith("It copies the weights, to look the ids up")
 
 
 def test_dropout(target):
@@ -138,6 +153,27 @@ def test_the_cell(target):
     x = torch.randn(3, 4, device=target.device)
     found, cell.backend = cell(x), "reference"
     torch.testing.assert_close(found, cell(x))
+
+
+@pytest.mark.parametrize("options", [{}, {"reset_after": False}, {"tokens": True}], ids=str)
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=["autocast", "bfloat16"])
+def test_a_loop_of_steps_keeps_no_weights_for_each(target, weights, options):
+    case = Case(steps=20, batch=2, inputs=128, hidden=128, resets=True, **options)
+    gru, call = case.build(dtype=weights, device=target.device)
+    h, kept = call["hx"], {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with (
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
+        torch.autocast(target.device, torch.bfloat16, enabled=weights == torch.float32),
+    ):
+        for x, resets in zip(call["input"], call["resets"], strict=True):
+            _, h = gru(x[None], h, resets=resets[None])
+    assert sum(kept.values()) < 3 * sum(parameter.nbytes for parameter in gru.parameters())
+    assert_same({"h_n": h}, {"h_n": reference_results(gru, call)["h_n"]}, torch.bfloat16)
 
 
 def test_what_auto_picks_on_a_gpu(target, monkeypatch):

@@ -27,7 +27,15 @@ def step(gru, call):
 
 @pytest.mark.parametrize("reset_after", [True, False])
 @pytest.mark.parametrize(
-    "sizes", [(128, 128, 256), (50, 50, 512), (1024, 16, 128), (32, 64, 1024), (8, 3000, 256)]
+    "sizes",
+    [
+        (128, 128, 256),
+        (50, 50, 512),
+        (50, 50, 257),
+        (1024, 16, 128),
+        (32, 64, 1024),
+        (8, 3000, 256),
+    ],
 )
 def test_large_sizes_in_tf32(target, reset_after, sizes):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
@@ -112,4 +120,4 @@ print(gru(torch.tensor([[0, 1], [5, 2]]).cuda())[0].sum().item())
 """
     result = python("-c", code, check=False)
     assert result.returncode != 0
-    assert "device-side assert" in result.stderr
+    assert "device-side assert" in result.stderr or "outside [0, 5)" in result.stderr

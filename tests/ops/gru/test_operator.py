@@ -118,8 +118,9 @@ def test_changing_lists_of_lengths_do_not_keep_recompiling():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_torchscript_trace_takes_other_lengths():
-    gru, x = GRU(4, 6), torch.randn(9, 3, 4)
+def test_a_torchscript_trace_takes_other_lengths(target):
+    gru = GRU(4, 6, backend=target.backend, device=target.device)
+    x = torch.randn(9, 3, 4, device=target.device)
     torch.testing.assert_close(torch.jit.trace(gru, x[:5])(x), gru(x))
 
 

@@ -18,7 +18,8 @@ class Weights(NamedTuple):
 class Flat(NamedTuple):
     """The buffer that holds a module's parameters for cuDNN: see `cudnn.flat`."""
 
-    slots: list[Tensor]
+    buffer: Tensor
+    slots: list[tuple[int, torch.Size]]  # offsets and shapes
     spare: list[bool]  # whether no parameter lives in the slot
 
 

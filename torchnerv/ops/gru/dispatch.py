@@ -10,7 +10,7 @@ from torch import Tensor
 from torchnerv.errors import BackendError
 from torchnerv.ops.gru import onnx, operator, reference, single_step
 from torchnerv.ops.gru.call import Call
-from torchnerv.ops.gru.cudnn import flat, gradients, support
+from torchnerv.ops.gru.cudnn import gradients, run, support
 from torchnerv.ops.gru.stack import run_stack
 from torchnerv.ops.library import constant_when_compiled, exporting_onnx, transforms_active
 
@@ -24,6 +24,7 @@ _KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _SHORTCUTS = {
     "stream": "one step of a few rows without gradients is quickest in the streaming CPU kernel",
     "cell": "one step is quickest in torch's own cell",
+    "reference": "one step cannot repay converting the weights",
 }
 
 
@@ -45,10 +46,15 @@ def _autocast_dtype(call: Call) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if lowered else dtype
 
 
+def _cudnn_dtype(call: Call) -> torch.dtype:
+    dtype = _autocast_dtype(call)
+    return call.hx.dtype if support.objection(call.hx.device, dtype) else dtype
+
+
 def _cudnn(call: Call) -> tuple[Tensor, Tensor]:
-    if support.objection(call.hx.device, dtype := _autocast_dtype(call)) is None:
-        call = call.to(dtype)
-    return _by_operator("cudnn", call) if torch.compiler.is_compiling() else gradients.gru(call)
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    call = call.to(_cudnn_dtype(call))
+    return _by_operator("cudnn", call) if traced else gradients.gru(call)
 
 
 _RUN: dict[str, Callable[[Call], tuple[Tensor, Tensor]]] = {
@@ -120,8 +126,8 @@ def choose(backend: str, call: Call) -> tuple[str, str]:
 
 def explain(backend: str, call: Call) -> str:
     chosen, reason = choose(backend, call)
-    if chosen == "cudnn" and not flat.holds(call.flat, call.weights):
-        reason += ". Each call copies the weights into one buffer: flatten_parameters() may help"
+    if chosen == "cudnn" and (cause := run.why_copied(call, _cudnn_dtype(call))):
+        reason += f". It copies the weights, {cause}"
     return f"{chosen}: {reason}"
 
 

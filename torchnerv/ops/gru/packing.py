@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchnerv.ops.gru.masks import real_steps
+from torchnerv.ops.transfer import to_device
 
 
 def other_sizes(sizes: Tensor) -> Tensor:
@@ -17,7 +18,7 @@ def other_sizes(sizes: Tensor) -> Tensor:
 def positions(lengths: Tensor, device: torch.device) -> Tensor:
     """Where each packed frame lies among the `T * B`."""
     real = real_steps(lengths, int(lengths[0]))
-    return real.flatten().nonzero()[:, 0].to(device, non_blocking=True)
+    return to_device(real.flatten().nonzero()[:, 0], device)
 
 
 def packed(padded: Tensor, places: Tensor) -> Tensor:

@@ -39,20 +39,24 @@ gru_step = define("gru_step", _forward, lambda input, hx, *_: hx.new_empty(hx.sh
 
 
 def choose(call: Call) -> str | None:
-    """`"stream"`, `"cell"`, or None for a call that is better left to a backend."""
+    """`"stream"`, `"cell"`, `"reference"`, or None for a call that is better left to a backend."""
     if (
         torch.compiler.is_compiling()  # a traced graph must take other lengths later
         or call.input.shape[0] != 1
-        or call.input.dim() != 3
         or call.lengths is not None
         or call.directions != 1
-        or call.hx.dtype not in (torch.float32, torch.float64)
+        or not call.hx.is_floating_point()
         or torch.jit.is_tracing()
     ):
         return None
-    if call.hx.is_cpu and call.hx.shape[1] <= _STREAMING_ROWS and not torch.is_grad_enabled():
-        return "stream"
-    return "cell" if call.reset_after and not torch._C._is_any_autocast_enabled() else None
+    features, full = call.input.dim() == 3, call.hx.dtype.itemsize >= 4
+    cell = features and call.reset_after
+    if call.hx.is_cpu and full:
+        if features and call.hx.shape[1] <= _STREAMING_ROWS and not torch.is_grad_enabled():
+            return "stream"
+        return "cell" if cell and not torch.is_autocast_enabled("cpu") else None
+    # A backend that converts the weights would keep a copy for each step of the caller's loop.
+    return "cell" if cell else None if full and not call.reset_after else "reference"
 
 
 def _run(call: Call, step: Callable[[Tensor, Tensor, Weights], Tensor]) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchnerv.ops.checks import checked_lengths
 from torchnerv.ops.gru.call import Call, Weights
+from torchnerv.ops.transfer import to_device
 
 Layer = Callable[
     [Tensor, Tensor, Weights, Tensor | None, Tensor | None, bool, bool], tuple[Tensor, Tensor]
@@ -18,7 +19,7 @@ Layer = Callable[
 def run_stack(layer: Layer, call: Call) -> tuple[Tensor, Tensor]:
     x, lengths, states = call.input, call.lengths, []
     if lengths is not None and lengths.device != x.device:
-        lengths = checked_lengths(lengths, x.shape[0]).to(x.device, non_blocking=True)
+        lengths = to_device(checked_lengths(lengths, x.shape[0]), x.device)
     for first in range(0, len(call.weights), call.directions):
         if first and call.dropout:
             x = F.dropout(x, call.dropout)

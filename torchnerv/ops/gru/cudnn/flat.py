@@ -43,8 +43,9 @@ def _layout(weights: list[Weights], directions: int) -> _Layout:
     return _ask(tuple(shapes), directions, like.dtype, like.device)
 
 
-def _slots(buffer: Tensor, layout: _Layout) -> list[Tensor]:
-    return [buffer[offset : offset + shape.numel()].view(shape) for offset, shape in layout.slots]
+def _view(buffer: Tensor, slot: tuple[int, torch.Size]) -> Tensor:
+    offset, shape = slot
+    return buffer[offset : offset + shape.numel()].view(shape)
 
 
 def _in_order(weights: list[Weights]) -> list[Tensor | None]:
@@ -54,13 +55,12 @@ def _in_order(weights: list[Weights]) -> list[Tensor | None]:
 def holds(flat: Flat | None, weights: list[Weights]) -> bool:
     """Whether the weights lie in their slots, apart from biases whose slots are spare."""
     tensors = _in_order(weights)
-    return (
-        flat is not None
-        and len(tensors) == len(flat.slots)
-        and all(
-            spare or (t is not None and t.data_ptr() == slot.data_ptr() and t.is_contiguous())
-            for t, slot, spare in zip(tensors, flat.slots, flat.spare, strict=True)
-        )
+    if flat is None or len(tensors) != len(flat.slots):
+        return False
+    start, itemsize = flat.buffer.data_ptr(), flat.buffer.itemsize
+    return all(
+        spare or (t is not None and t.data_ptr() == start + offset * itemsize and t.is_contiguous())
+        for t, (offset, _), spare in zip(tensors, flat.slots, flat.spare, strict=True)
     )
 
 
@@ -76,28 +76,27 @@ def flatten(parameters: list[Weights], directions: int, old: Flat | None) -> Fla
         return None
     if holds(old, parameters):
         return old
-    with torch.no_grad():
-        layout = _layout(parameters, directions)
-        slots = _slots(like.new_zeros(layout.size), layout)
-        for parameter, slot in zip(_in_order(parameters), slots, strict=True):
-            if parameter is not None:
-                parameter.data = slot.copy_(parameter)
-    return Flat(slots, [parameter is None for parameter in _in_order(parameters)])
+    layout, tensors = _layout(parameters, directions), _in_order(parameters)
+    buffer = like.new_zeros(layout.size)
+    for parameter, slot in zip(tensors, layout.slots, strict=True):
+        if parameter is not None:
+            parameter.data = _view(buffer, slot).copy_(parameter.data)
+    return Flat(buffer, layout.slots, [parameter is None for parameter in tensors])
 
 
 def arranged(weights: list[Weights], directions: int, flat: Flat | None) -> list[Tensor]:
-    """The weights as views of one buffer, attached to autograd. It is `flat` if that holds them."""
-    tensors = _in_order(weights)
-    if flat is not None and holds(flat, weights):
-        # A bias for only some gates is spread into its slot. `.data` has a version of its own, so
-        # that the write does not upset the backward pass of an earlier call.
-        return [
-            slot if tensor is None else slot.data.copy_(tensor) if spare else tensor
-            for tensor, slot, spare in zip(tensors, flat.slots, flat.spare, strict=True)
-        ]
-    layout = _layout(weights, directions)
-    buffer = weights[0].w_hh.new_zeros(layout.size)
-    return [
-        slot if tensor is None else slot.data.copy_(tensor)
-        for tensor, slot in zip(tensors, _slots(buffer, layout), strict=True)
-    ]
+    """The weights as views of one buffer, attached to autograd. It is `flat` if that holds them.
+
+    Otherwise all slots are spare ones of a new buffer.
+    """
+    if flat is None or not holds(flat, weights):
+        size, slots = _layout(weights, directions)
+        flat = Flat(weights[0].w_hh.new_zeros(size), slots, [True] * len(slots))
+    views = []
+    for tensor, slot, spare in zip(_in_order(weights), flat.slots, flat.spare, strict=True):
+        if tensor is None:
+            tensor = _view(flat.buffer, slot)
+        elif spare:  # `.data` has a version of its own, so earlier calls' backward is not upset
+            tensor = _view(flat.buffer, slot).data.copy_(tensor)
+        views.append(tensor)
+    return views

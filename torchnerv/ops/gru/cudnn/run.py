@@ -8,10 +8,11 @@ from torch import Tensor
 from torchnerv.ops.checks import checked_lengths
 from torchnerv.ops.gru import packing, reference
 from torchnerv.ops.gru.call import Call, Flat, Weights
-from torchnerv.ops.gru.cudnn.flat import arranged
+from torchnerv.ops.gru.cudnn.flat import arranged, holds
 from torchnerv.ops.gru.masks import real_steps, without_padding
 from torchnerv.ops.gru.stack import run_stack
-from torchnerv.ops.gru.tokens import as_features
+from torchnerv.ops.gru.tokens import as_features, looks_up
+from torchnerv.ops.transfer import to_device
 
 
 def _whole(call: Call, batch_sizes: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -36,7 +37,7 @@ def _packed(call: Call, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """`_whole` for lengths on the host. Rows of no length are left out."""
     steps, device = len(call.input), call.hx.device
     lengths, order = checked_lengths(lengths, steps).sort(descending=True, stable=True)
-    batch, rows = len(lengths), order[lengths > 0].to(device, non_blocking=True)
+    batch, rows = len(lengths), to_device(order[lengths > 0], device)
     places = packing.positions(lengths, device)
     places = places // batch * batch + rows[places % batch]  # in the rows' own order
     frames, h_n = _whole(
@@ -93,3 +94,14 @@ def gru(call: Call) -> tuple[Tensor, Tensor]:
         if len(call.weights) > 1 and call.lengths.is_cpu and call.lengths.any():
             return _packed(call, call.lengths)
     return run_stack(partial(layer, flat=call.flat), call)
+
+
+def why_copied(call: Call, dtype: torch.dtype) -> str | None:
+    """Why `gru` cannot read the weights where they lie, if it cannot."""
+    if dtype != call.hx.dtype:
+        return f"to compute in {dtype}"
+    if not call.input.is_floating_point() and looks_up(call.weights[: call.directions]):
+        return "to look the ids up"
+    if len(call.weights) > 1 and call.lengths is not None and not call.lengths.is_cpu:
+        return "because the lengths are not on the host"
+    return None if holds(call.flat, call.weights) else "until you call flatten_parameters()"

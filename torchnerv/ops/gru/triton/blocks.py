@@ -31,8 +31,8 @@ def products(
     """A product of depth H for each of up to three gates, streamed from memory.
 
     `a` `[rows, 1]` and `w` `[1, units]` point to the starts of dense vectors. Gate g reads them
-    `A_OFFSETS[g]` and `g * W_STRIDE` further on. `a` may be another program's work, so it is read
-    past this one's own cache.
+    `A_OFFSETS[g]` and `g * W_STRIDE` further on. `a` changes at every step, so it is not worth
+    a place in the first-level cache.
     """
     first, second, third = zeros, zeros, zeros
     for start in range(0, H, BLOCK_K):
