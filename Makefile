@@ -2,7 +2,7 @@
 # `make train ARGS="data.path=book.txt"` or `make test ARGS="-k onnx"`.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints-dev.txt
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile -c constraints-dev.txt
 
 .PHONY: train test lint bench
 
@@ -10,7 +10,7 @@ train: .venv/.base
 	$(BIN)/torchnerv train $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
