@@ -2,7 +2,7 @@
 # `make train ARGS="data.path=book.txt"` or `make test ARGS="-k onnx"`.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile -c constraints-dev.txt
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints-dev.txt
 
 .PHONY: train test lint bench
 
