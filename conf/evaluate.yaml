@@ -13,6 +13,15 @@ data:
   chunk_size: null
   encoding: null
   pattern: null
+  labels: null
+  utt2spk: null
+  tolerance: null
+  on_mismatch: null
+  buffer_size: null
+  buffer_device: null
+  array: null
+  label_array: null
+  allow_pipes: null
 
 trainer:
   accelerator: auto
@@ -26,12 +35,13 @@ hydra:
     template: |
       usage: torchnerv evaluate checkpoint=PATH [KEY=VALUE ...]
 
-      Print a checkpoint's loss (nats per character) and accuracy as JSON.
+      Print a checkpoint's loss (nats per target) and accuracy as JSON.
 
         checkpoint=PATH         a .ckpt file, or a run folder for its last checkpoint
-        data.path=PATH          a text file or a folder; by default the one it was trained on.
-                                The training text is scored on its validation part, any other whole
-        data.val_fraction=F     score this share of the text's end instead
+        data.path=PATH          by default what it was trained on, which is scored on its validation
+                                part. Other data is scored whole, or a manifest on its val rows
+        data.labels=PATH        the labels for other speech features
+        data.val_fraction=F     score this share of a text's end instead
         trust_checkpoint=true   let the checkpoint name classes outside torchnerv and torch.nn
 
       All keys (null keeps the checkpoint's value):

@@ -30,8 +30,9 @@ hydra:
 
       Train a model, and write its checkpoints, metrics and curves to a run folder.
 
-        experiment=NAME       char_rnn (the default) or char_rnn_tuned
-        data.path=PATH        a text file or a folder; by default Python's standard library
+        experiment=NAME       char_rnn (the default), char_rnn_tuned or speech_dnn
+        data.path=PATH        a text file or a folder; by default Python's standard library.
+                              For speech, a CSV manifest of audio, or features with data.labels=PATH
         trainer.max_steps=N   how long to train; or trainer.max_epochs=N
         output_dir=PATH       the run folder; by default a new one in runs/
         checkpoint=PATH       go on with that run, given as a .ckpt file or a run folder

@@ -24,6 +24,7 @@ TESTS += ["-p", "no:hydra_pytest"]
 BENCHMARKS = {
     "GRU, float32": ["scripts/benchmark_gru_gpu.py"],
     "GRU, bfloat16": ["scripts/benchmark_gru_gpu.py", "--dtype", "bfloat16"],
+    "Buffers": ["scripts/benchmark_buffers.py", "--device", "cuda"],
 }
 TEST_SECONDS, ALL_SECONDS = 220, 455  # the benchmarks share what the tests leave
 

@@ -47,10 +47,6 @@ def test_nothing_is_interpolated():
     }
 
 
-def test_the_table_has_every_module():
-    assert {f"torchnerv.nn.{name}" for name in torchnerv.nn.__all__} <= specs.MODULES
-
-
 class MakesAFolder:
     def __init__(self, path):
         self.path = path

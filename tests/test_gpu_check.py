@@ -11,7 +11,7 @@ def test_the_rehearsal_needs_no_hydra(tmp_path):
     printed = python("scripts/gpu_check.py", "--rehearse", PYTHONPATH=tmp_path).stdout
     assert "tests/ops/gru/test_gpu.py" in printed
     assert printed.count("| reset before ") == 2
-    assert printed.count("| ok ") == 3
+    assert printed.count("| ok ") == 4
 
 
 def test_a_stage_that_hangs_gets_to_report():

@@ -5,6 +5,7 @@ Version 1 of that entry holds plain values only:
 - `format_version`: 1
 - `config`: the run's resolved configuration, or None if the task was made in Python without one
 - `vocabulary`: for a language model, its characters in the order of their ids
+- `speech`: for a speech model, the fields of its `SpeechFacts`
 - `ranks`: for each rank, the carried recurrent `state` and the random generators' states `rng`
 """
 
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 
 from torchnerv import specs
 from torchnerv.errors import UserError
+from torchnerv.speech_facts import SpeechFacts
 from torchnerv.vocabulary import Vocabulary
 
 KEY = "torchnerv"
@@ -62,6 +64,10 @@ class Checkpoint:
         return Vocabulary(self.contents[KEY].get("vocabulary", ""))
 
     @property
+    def speech(self) -> SpeechFacts | None:
+        return SpeechFacts(**facts) if (facts := self.contents[KEY].get("speech")) else None
+
+    @property
     def weights(self) -> dict[str, Tensor]:
         """The model's state dict, without the task's."""
         entries = self.contents["state_dict"].items()
@@ -75,11 +81,11 @@ class Checkpoint:
                 f"{self.path} does not describe its model: give the task a `config`, or build the "
                 "model yourself and load `Checkpoint.read(path).weights`"
             )
-        if trust is not True:
-            specs.require_known(
-                config.get(name), specs.MODULES if name == "model" else specs.RECIPES
-            )
-        return config.get(name)
+        section = config.get(name)
+        if trust is True:
+            return section
+        specs.require_known(section, specs.MODULES if name == "model" else specs.RECIPES)
+        return specs.without_pipes(section)
 
     def model(self, trust: bool) -> nn.Module:
         model = specs.build(self.section("model", trust))
@@ -90,7 +96,8 @@ class Checkpoint:
 def load(path: str | os.PathLike[str], trust_checkpoint: bool = False) -> nn.Module:
     """Rebuild a checkpoint's model, on the CPU and in evaluation mode.
 
-    A language model gets its `Vocabulary` as the attribute `vocabulary`.
+    A language model gets its `Vocabulary` as the attribute `vocabulary`, and a speech model its
+    `SpeechFacts` as `facts`.
 
     Args:
         path: A checkpoint, or a run folder for its last one.
@@ -101,4 +108,6 @@ def load(path: str | os.PathLike[str], trust_checkpoint: bool = False) -> nn.Mod
     model: Any = checkpoint.model(trust_checkpoint)
     if checkpoint.vocabulary:
         model.vocabulary = checkpoint.vocabulary
+    if checkpoint.speech:
+        model.facts = checkpoint.speech
     return model.eval()

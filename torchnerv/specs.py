@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+import torchnerv.nn
 from torchnerv.errors import UserError
 
 
@@ -20,16 +21,16 @@ def _classes(module: ModuleType, base: type) -> set[str]:
 
 # Whole names, never prefixes: a dotted path that starts in torch.nn can end anywhere.
 MODULES = frozenset(
-    _classes(torch.nn, torch.nn.Module)
-    | {f"torchnerv.nn.{name}" for name in ("CharRNN", "GRU", "GRUCell", "OneHot")}
+    _classes(torch.nn, torch.nn.Module) | {f"torchnerv.nn.{name}" for name in torchnerv.nn.__all__}
 )
 """What a checkpoint's model may be made of without `trust_checkpoint`."""
 
 RECIPES = MODULES | frozenset(
     _classes(torch.optim, torch.optim.Optimizer)
     | _classes(torch.optim.lr_scheduler, torch.optim.lr_scheduler.LRScheduler)
-    | {"torchnerv.data.TextDataModule"}
-    | {f"torchnerv.tasks.{name}" for name in ("LanguageModel", "Task", "WarmupCosine")}
+    | {f"torchnerv.data.{name}" for name in ("SpeechDataModule", "TextDataModule")}
+    | {f"torchnerv.tasks.{name}" for name in ("FrameClassifier", "LanguageModel", "Task")}
+    | {"torchnerv.tasks.WarmupCosine"}
 )
 """Likewise for the rest of its run: the data, the task, the loss and the optimizer."""
 
@@ -52,6 +53,13 @@ def require_known(spec: Any, known: frozenset[str]) -> None:
                 f"the checkpoint asks to run {target!r}, which is not one of torchnerv's or "
                 "torch.nn's classes. If you trust its author, set trust_checkpoint=true"
             )
+
+
+def without_pipes(spec: Any) -> Any:
+    """A spec with `allow_pipes` off at every depth: with it, a path can be any shell command."""
+    if isinstance(spec, dict):
+        return {k: k != "allow_pipes" and without_pipes(v) for k, v in spec.items()}
+    return [without_pipes(item) for item in spec] if isinstance(spec, list) else spec
 
 
 def build(spec: Any, **extra: Any) -> Any:

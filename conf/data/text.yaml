@@ -6,3 +6,4 @@ batch_size: 50
 chunk_size: 50
 val_fraction: 0.05
 shuffle: false
+buffer_device: auto # or cpu, to keep the buffer off the GPU

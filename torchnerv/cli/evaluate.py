@@ -1,39 +1,33 @@
 """`torchnerv evaluate`: a checkpoint's metrics, as JSON on standard output."""
 
 import json
-import os
 
 from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.overrides import Config
+from torchnerv.cli.recipes import build_loss, recipe_for
 from torchnerv.cli.trainer import make_trainer, note
+from torchnerv.errors import UserError
 from torchnerv.specs import build
 from torchnerv.tasks.checkpoints import require_finite
 
 
 def run(config: Config) -> None:
     checkpoint, trust = Checkpoint.read(config["checkpoint"]), config["trust_checkpoint"]
-    model, vocabulary = checkpoint.model(trust), checkpoint.vocabulary
-    loss = build(checkpoint.section("loss", trust))
-    task = build(checkpoint.section("task", trust), model=model, vocabulary=vocabulary, loss=loss)
-
+    model, loss = checkpoint.model(trust), build_loss(checkpoint.section("loss", trust))
+    stored, task = (checkpoint.section(name, trust) for name in ("data", "task"))
     given = {key: value for key, value in config["data"].items() if value is not None}
-    stored = checkpoint.section("data", trust)
-    data = build(stored | given, vocabulary=vocabulary, extend_vocabulary=False)
-    trained_on = checkpoint.contents.get(type(data).__qualname__, {}).get("checksum")
-    if data.state_dict()["checksum"] != trained_on:
-        path = given.get("path", stored["path"])
-        if path == stored["path"] or os.path.abspath(path) == stored["path"]:  # noqa: PTH100
-            note(f"warning: {data.source} has changed since training, and its end may not be new")
-        elif "val_fraction" not in given:
-            data.val_fraction = 1  # the model has seen none of this text
+    if foreign := given.keys() - stored.keys() - {"allow_pipes", "buffer_device"}:
+        raise UserError(f"data.{min(foreign)} does not apply to this checkpoint's kind of data")
+    recipe = recipe_for(stored)
+    evaluated = recipe.for_evaluation(checkpoint, stored, given)
+    task = build(task, model=model, loss=loss, **recipe.task_options())
 
     trainer = make_trainer(
         config["trainer"], logger=False, enable_checkpointing=False, enable_progress_bar=False
     )
     if trainer.is_global_zero:
-        part = "all" if data.split == 0 else "the last"
-        note(f"Evaluating on {part} {len(data.ids) - data.split:,} characters of {data.source}")
-    (metrics,) = trainer.validate(task, data, verbose=False)
+        note(f"Evaluating on {evaluated}")
+    (metrics,) = trainer.validate(task, recipe.data, verbose=False)
     require_finite(metrics)
     if trainer.is_global_zero:
         print(json.dumps(metrics, indent=2))

@@ -20,6 +20,7 @@ COMMANDS = {
     "train": "Train a model and write a run folder",
     "evaluate": "Print a checkpoint's metrics",
     "sample": "Write text with a character model",
+    "predict": "Write a speech model's labels or posteriors",
 }
 
 _USAGE = f"""usage: torchnerv COMMAND [KEY=VALUE ...]
@@ -30,6 +31,8 @@ Examples:
   torchnerv train
   torchnerv train data.path=book.txt output_dir=runs/book
   torchnerv sample checkpoint=runs/book prompt="Once upon"
+  torchnerv train experiment=speech_dnn data.path=manifest.csv output_dir=runs/words
+  torchnerv predict checkpoint=runs/words data.path=new.csv output=labels.csv
 
 `torchnerv COMMAND --help` lists a command's keys."""
 

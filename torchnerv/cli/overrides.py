@@ -1,5 +1,6 @@
 """Between what the user typed and Hydra: literal values, plain configs and short errors."""
 
+import os
 import re
 from typing import Any
 
@@ -13,7 +14,9 @@ from torchnerv.errors import UserError
 
 Config = dict[str, Any]
 
-_PATHS = {"checkpoint", "init_from", "output_dir", "data.path", "data.pattern"}
+DATA_PATHS = ("path", "labels", "val_path", "val_labels", "utt2spk", "classes")
+_LISTS_OF_PATHS = {f"data.{key}" for key in DATA_PATHS}
+_PATHS = {"checkpoint", "init_from", "output", "output_dir", "data.pattern", *_LISTS_OF_PATHS}
 _GROUPS_THAT_CAN_GO = {"scheduler", "callbacks", "logger"}
 
 
@@ -28,8 +31,11 @@ def as_typed(arguments: list[str]) -> tuple[list[str], str | None]:
     result, prompt = ["-m"] * sweeping, None  # Hydra takes no flag between two keys
     for argument in keys:
         key, equals, value = argument.partition("=")
+        listed = (
+            key in _LISTS_OF_PATHS and re.fullmatch(r"\[.*\]", value) and not os.path.lexists(value)
+        )
         meant_for_hydra = (
-            value == "null" or value.startswith(("'", '"')) or (sweeping and "," in value)
+            listed or value == "null" or value.startswith(("'", '"')) or (sweeping and "," in value)
         )
         if key in _GROUPS_THAT_CAN_GO and value in ("null", "false"):
             argument = f"~{key}"

@@ -32,7 +32,7 @@ def require_free(folder: Path, resumed: Checkpoint | None) -> None:
     if any(last.parent.glob("*.ckpt")):
         raise UserError(
             f"{folder} holds a run already: choose another output_dir, or go on from its end, on "
-            f"the same text, with checkpoint={shlex.quote(str(folder))}"
+            f"the same data, with checkpoint={shlex.quote(str(folder))}"
         )
     taken = [name for name in (config.name, "metrics.csv", *_RESULTS) if (folder / name).exists()]
     if taken and not (config.exists() and config.read_bytes().startswith(_MARK.strip().encode())):

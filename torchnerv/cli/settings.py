@@ -1,15 +1,18 @@
 """A training run's configuration, from what was typed and what a checkpoint holds."""
 
+import glob
 import os
 import secrets
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli import resume
-from torchnerv.cli.overrides import Config, typed_keys
+from torchnerv.cli.overrides import DATA_PATHS, Config, typed_keys
+from torchnerv.data.readers.kaldi_index import SPECIFIER
 from torchnerv.errors import UserError
 
 _OPTIONAL = ("scheduler", "callbacks", "logger")
@@ -24,6 +27,19 @@ _IMPLIED = (
 
 def sweeping() -> bool:
     return HydraConfig.get().mode == RunMode.MULTIRUN
+
+
+def absolute(paths: Any) -> Any:
+    """A path, a glob or a list of them, with any `ark:` or `scp:` kept. A command is left."""
+    if isinstance(paths, list):
+        return [absolute(path) for path in paths]
+    if (text := str(paths)).rstrip().endswith("|"):
+        return text
+    name = match[2] if (match := SPECIFIER.fullmatch(text)) else text
+    path = Path(name).expanduser()
+    pattern = not path.exists() and glob.escape(name) != name
+    folder = glob.escape(str(Path.cwd())) if pattern else Path.cwd()
+    return text.removesuffix(name) + os.path.normpath(Path(folder, path))
 
 
 def _folder(config: Config, typed: list[str]) -> str:
@@ -54,8 +70,9 @@ def settle(config: Config) -> tuple[Config, Checkpoint | None]:
             config["trainer"][other] = value
     if config["seed"] is None:
         config["seed"] = secrets.randbits(32)
-    if config["data"].get("path"):  # so that the checkpoint finds it from any folder
-        config["data"]["path"] = os.path.abspath(Path(config["data"]["path"]).expanduser())  # noqa: PTH100
+    for key in DATA_PATHS:  # so that the checkpoint finds them from any folder
+        if (paths := config["data"].get(key)) and (key != "classes" or isinstance(paths, str)):
+            config["data"][key] = absolute(paths)
     config["output_dir"] = _folder(config, typed)
     if config["logger"] and "save_dir" in config["logger"]:
         config["logger"]["save_dir"] = config["logger"]["save_dir"] or config["output_dir"]

@@ -14,39 +14,21 @@ from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli import resume, run_folder, settings
 from torchnerv.cli.interrupt import StopOnInterrupt
 from torchnerv.cli.overrides import Config, quoted
+from torchnerv.cli.recipes import Recipe, build_loss, recipe_for
 from torchnerv.cli.trainer import make_trainer, note
-from torchnerv.data import TextDataModule
+from torchnerv.data.buffers.modules import BufferDataModule
 from torchnerv.errors import UserError
-from torchnerv.sampling import sample
 from torchnerv.specs import build
-from torchnerv.tasks import LanguageModel
+from torchnerv.tasks import Task
 from torchnerv.tasks.checkpoints import require_finite
 from torchnerv.tasks.schedule import make_scheduler
 
 
-def build_recipe(
-    config: Config, start: Checkpoint | None = None
-) -> tuple[TextDataModule, LanguageModel]:
-    """The data and the task. This fills in the vocabulary size that `config` leaves to the data."""
-    data = build(
-        config["data"],
-        seed=config["seed"],
-        vocabulary=start and start.vocabulary,
-        extend_vocabulary=not config["checkpoint"],
-    )
-    data.require_training_text()
-    if "vocab_size" in config["model"]:
-        size = config["model"]["vocab_size"]
-        if size is None:
-            config["model"]["vocab_size"] = len(data.vocabulary)
-        elif not isinstance(size, int) or size < len(data.vocabulary):
-            raise UserError(
-                f"model.vocab_size is {size}, but the text needs {len(data.vocabulary)}: "
-                "raise it, or leave it null"
-            )
+def build_task(config: Config, recipe: Recipe) -> Task:
     torch.manual_seed(config["seed"])
-    parts = {name: build(config[name]) for name in ("model", "loss", "optimizer", "scheduler")}
-    task = build(config["task"], vocabulary=data.vocabulary, config=config, **parts)
+    parts = {name: build(config[name]) for name in ("model", "optimizer", "scheduler")}
+    parts["loss"] = build_loss(config["loss"])
+    task = build(config["task"], config=config, **recipe.task_options(), **parts)
     try:  # Lightning does this once training has begun. A mistake should show before that.
         optimizer = parts["optimizer"]([torch.nn.Parameter(torch.zeros(1, 1))])
         if parts["scheduler"]:
@@ -55,7 +37,7 @@ def build_recipe(
             scheduler.step()
     except (ArithmeticError, TypeError, ValueError) as error:
         raise UserError(f"optimizer or scheduler: {error}") from error
-    return data, task
+    return task
 
 
 def build_trainer(config: Config, *own: Callback) -> Trainer:
@@ -80,7 +62,7 @@ def _require_steps(trainer: Trainer, resumed: Checkpoint | None) -> None:
             raise UserError(f"trainer.{key}={limit} leaves nothing to train: set it above {made}")
 
 
-def _final_metrics(trainer: Trainer, task: LanguageModel, data: TextDataModule) -> dict[str, Any]:
+def _final_metrics(trainer: Trainer, task: Task, data: BufferDataModule) -> dict[str, Any]:
     """On the whole validation set. Training has usually just computed them."""
     metrics = {k: float(v) for k, v in trainer.callback_metrics.items() if k.startswith("val/")}
     if metrics and trainer.should_stop and trainer.num_val_batches == [len(data.val_dataloader())]:
@@ -89,14 +71,13 @@ def _final_metrics(trainer: Trainer, task: LanguageModel, data: TextDataModule) 
     return dict(trainer.validate(task, data, verbose=False)[0])
 
 
-def _report(config: Config, task: LanguageModel, metrics: dict[str, float]) -> None:
-    folder, length = Path(config["output_dir"]), config["sample_length"]
-    text = "".join(sample(task.model.eval(), task.vocabulary, length=length, seed=config["seed"]))
-    print(f"\n{text}\n")
+def _report(config: Config, recipe: Recipe, task: Task, metrics: dict[str, float]) -> None:
+    folder = Path(config["output_dir"])
+    print(recipe.showcase(config, task.model))
     print(", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
     print(f"Run folder: {folder}")
     if run_folder.last_checkpoint(folder).exists():
-        print(f"More text:  torchnerv sample checkpoint={shlex.quote(str(folder))}")
+        print(recipe.next_command(folder))
 
 
 def run(config: Config) -> None:
@@ -106,13 +87,15 @@ def run(config: Config) -> None:
     if settings.sweeping() and trainer.world_size > 1:
         raise UserError("-m cannot sweep runs of several ranks: give each its own command")
     _require_steps(trainer, resumed)
-    data, task = build_recipe(config, start)
-    data.require_training_text(trainer.world_size)
+    recipe = recipe_for(config["data"])
+    recipe.for_training(config, start, trainer.world_size)
+    data, task = recipe.data, build_task(config, recipe)
     # A folder's best checkpoint and history hold for one validation set.
-    same_text = resumed and data.same_split(resumed.contents[type(data).__qualname__])
-    run_folder.require_free(folder, resumed if same_text else None)
+    same_data = resumed and data.same_split(resumed.contents[type(data).__qualname__])
+    run_folder.require_free(folder, resumed if same_data else None)
     history = run_folder.history_of(resumed) if resumed else []
-    notes = resume.take_weights(task.model, start, len(data.vocabulary)) if start else []
+    vocab_size = len(getattr(data, "vocabulary", ()))
+    notes = resume.take_weights(task.model, start, vocab_size) if start else []
     if resumed and notes:
         raise UserError(f"checkpoint= needs the same model, but {notes[0]}. Use init_from=")
     if resumed and (missing := resume.left_behind(config, resumed)):
@@ -126,8 +109,7 @@ def run(config: Config) -> None:
         run_folder.begin(folder, config)
         notes.append(
             f"{config['name']}: {sum(p.numel() for p in task.parameters()):,} parameters on "
-            f"{trainer.strategy.root_device}, {len(data.ids):,} characters "
-            f"({len(data.vocabulary)} distinct) from {data.source}"
+            f"{trainer.strategy.root_device}, {recipe.summary()}"
         )
         note("\n".join(notes))
         if trainer.logger:  # it starts its file anew
@@ -140,7 +122,7 @@ def run(config: Config) -> None:
     require_finite(metrics := _final_metrics(trainer, task, data))
     if trainer.is_global_zero:
         run_folder.write_results(folder, metrics, trainer.global_step)
-        _report(config, task, metrics)
+        _report(config, recipe, task, metrics)
         if interrupt.stopped:
             where = shlex.quote(str(folder))
             note(

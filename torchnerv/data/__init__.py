@@ -1,6 +1,36 @@
-"""Readers, batching and DataModules."""
+"""Readers, buffers and DataModules."""
 
+from torchnerv.data.buffers.modules import SequenceBufferDataModule, ShuffleBufferDataModule
+from torchnerv.data.buffers.sequence import SequenceBuffer
+from torchnerv.data.buffers.shuffle import ShuffleBuffer
+from torchnerv.data.moments import Moments
+from torchnerv.data.readers.arrays import NumpyReader
+from torchnerv.data.readers.audio import AudioReader
+from torchnerv.data.readers.formats import open_table
+from torchnerv.data.readers.htk import HtkReader
+from torchnerv.data.readers.join import JoinedReader
+from torchnerv.data.readers.kaldi import KaldiReader
+from torchnerv.data.readers.labels import LabelReader
+from torchnerv.data.readers.mlf import MlfReader
+from torchnerv.data.speech.module import SpeechDataModule
 from torchnerv.data.text import read_text
 from torchnerv.data.text_module import TextDataModule
 
-__all__ = ["TextDataModule", "read_text"]
+__all__ = [
+    "AudioReader",
+    "HtkReader",
+    "JoinedReader",
+    "KaldiReader",
+    "LabelReader",
+    "MlfReader",
+    "Moments",
+    "NumpyReader",
+    "SequenceBuffer",
+    "SequenceBufferDataModule",
+    "ShuffleBuffer",
+    "ShuffleBufferDataModule",
+    "SpeechDataModule",
+    "TextDataModule",
+    "open_table",
+    "read_text",
+]

@@ -2,18 +2,46 @@
 
 import math
 import os
+import zlib
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-from lightning import LightningDataModule
+from torch import Tensor
 
-from torchnerv.data.lanes import Lanes, checksum
+from torchnerv.data.buffers.base import Device
+from torchnerv.data.buffers.modules import BufferDataModule
+from torchnerv.data.buffers.sequence import SequenceBuffer
 from torchnerv.data.text import read_text
 from torchnerv.errors import UserError
 from torchnerv.nn.arguments import positive
 from torchnerv.vocabulary import Vocabulary
 
+_SHUFFLED_CHUNKS = 16  # in a piece: few enough to mix well, and enough that resets are rare
 
-class TextDataModule(LightningDataModule):
+
+class _NextTokens(Sequence[dict[str, Tensor]]):
+    """One block of ids and their successors. They become int64 only as they are read."""
+
+    def __init__(self, ids: Tensor) -> None:
+        self.ids, self.block_sizes = ids, [len(ids) - 1]
+
+    @cached_property
+    def fingerprint(self) -> int:
+        return zlib.crc32(self.ids.numpy().data)
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read_rows(index, 0, self.block_sizes[index])
+
+    def read_rows(self, index: int, start: int, stop: int) -> dict[str, Any]:
+        ids = self.ids.numpy()[start : stop + 1].astype("int64")
+        return {"inputs": ids[:-1], "targets": ids[1:]}
+
+
+class TextDataModule(BufferDataModule):
     """Reads a text, numbers its characters, and keeps its end for validation.
 
     Args:
@@ -21,9 +49,11 @@ class TextDataModule(LightningDataModule):
         batch_size: Lanes on each rank.
         chunk_size: Steps in a batch, which is how far gradients go back.
         val_fraction: The share of the text, at its end, for validation. 1 leaves no training.
-        shuffle, seed: Cut the training lanes at other places in each epoch.
+        shuffle, seed: Give each lane several pieces of the text, and others in each epoch. Without
+            it, a lane is one stretch of the text.
         vocabulary: Ids that must stay as they are.
         extend_vocabulary: Give the text's other characters the next ids, or else refuse them.
+        buffer_device: As for `SequenceBufferDataModule`.
     """
 
     def __init__(
@@ -38,8 +68,9 @@ class TextDataModule(LightningDataModule):
         seed: int = 0,
         vocabulary: Vocabulary | None = None,
         extend_vocabulary: bool = True,
+        buffer_device: Device = "auto",
     ) -> None:
-        super().__init__()
+        super().__init__(buffer_device)
         self.batch_size = positive("data.batch_size", batch_size)
         self.chunk_size = positive("data.chunk_size", chunk_size)
         if not isinstance(val_fraction, int | float) or not 0 < val_fraction <= 1:
@@ -47,15 +78,14 @@ class TextDataModule(LightningDataModule):
                 f"data.val_fraction must be above 0 and at most 1, got {val_fraction!r}"
             )
         self.val_fraction = val_fraction
-        self.seed = seed if shuffle else None
+        self.shuffle, self.seed = shuffle, seed
         self.source = "Python's standard library" if path is None else str(path)
         text = read_text(path, encoding, pattern)
         self.vocabulary = vocabulary or Vocabulary()
         if extend_vocabulary:
             self.vocabulary = self.vocabulary.extended(text)
         self.ids = self.vocabulary.encode(text, self.source)
-        self._train: Lanes | None = None
-        self._restored: dict[str, Any] | None = None
+        self._checksum = _NextTokens(self.ids).fingerprint
 
     @property
     def split(self) -> int:
@@ -82,43 +112,28 @@ class TextDataModule(LightningDataModule):
                 "use more text, or raise data.val_fraction"
             )
 
-    def _place(self) -> dict[str, Any]:
-        trainer = self.trainer
-        return {
-            "rank": trainer.global_rank if trainer else 0,
-            "world_size": trainer.world_size if trainer else 1,
-        }
-
-    def setup(self, stage: str) -> None:
-        if stage == "fit" and self._train is not None:  # another run starts from the beginning
-            self._train = self._restored = None
-
-    def train_dataloader(self) -> Lanes:
-        if self._train is None:
-            place = self._place()
-            self.require_training_text(place["world_size"])
-            lanes = self.batch_size * place["world_size"]
-            self._train = Lanes(self.ids[: self.split], lanes, self.chunk_size, self.seed, **place)
-            if self._restored is not None:
-                self._train.load_state_dict(self._restored)
-        return self._train
-
-    def val_dataloader(self) -> Lanes:
-        """The lanes do not depend on the number of ranks, so neither do the metrics."""
-        self._require_validation_text()
-        ids = self.ids[self.split :]
-        lanes = max(1, min(self.batch_size, len(ids) // self.chunk_size))
-        return Lanes(ids, lanes, self.chunk_size, restart=True, **self._place())
+    def _buffer(self, stage: str, **options: Any) -> SequenceBuffer | None:
+        if stage == "test":
+            return None
+        if stage == "train":
+            self.require_training_text(world_size := options.get("world_size", 1))
+            ids, pieces = self.ids[: self.split], self.batch_size * world_size
+            if self.shuffle:
+                pieces *= max(2, len(ids) // (pieces * self.chunk_size * _SHUFFLED_CHUNKS))
+            options |= {"batch_size": self.batch_size, "shuffle": self.shuffle, "seed": self.seed}
+        else:  # the pieces do not depend on the number of ranks, so neither do the metrics
+            self._require_validation_text()
+            ids = self.ids[self.split :]
+            pieces = max(1, min(self.batch_size, len(ids) // self.chunk_size))
+            options["batch_size"] = math.ceil(pieces / options.get("world_size", 1))
+        rows = math.ceil((len(ids) - 1) / pieces)
+        return SequenceBuffer(
+            _NextTokens(ids), chunk_size=self.chunk_size, max_block_rows=rows, **options
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        lanes = self._restored if self._train is None else self._train.state_dict()
-        return {"checksum": checksum(self.ids), "split": self.split, "train": lanes}
+        return {"checksum": self._checksum, "split": self.split} | super().state_dict()
 
     def same_split(self, state: dict[str, Any]) -> bool:
         """Whether a `state_dict` was taken on this text, cut in the same place."""
-        return (state["checksum"], state["split"]) == (checksum(self.ids), self.split)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._restored = state_dict["train"]
-        if self._train is not None and self._restored is not None:
-            self._train.load_state_dict(self._restored)
+        return (state["checksum"], state["split"]) == (self._checksum, self.split)

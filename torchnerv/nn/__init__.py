@@ -3,6 +3,8 @@
 from torchnerv.nn.char_rnn import CharRNN
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.gru_cell import GRUCell
+from torchnerv.nn.normalize import Normalize
 from torchnerv.nn.one_hot import OneHot
+from torchnerv.nn.speech_dnn import SpeechDNN
 
-__all__ = ["GRU", "CharRNN", "GRUCell", "OneHot"]
+__all__ = ["GRU", "CharRNN", "GRUCell", "Normalize", "OneHot", "SpeechDNN"]

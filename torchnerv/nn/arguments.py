@@ -12,12 +12,16 @@ from torchnerv.ops.transfer import to_device
 Lengths = Tensor | Sequence[int] | int
 
 
-def positive(name: str, value: Any) -> int:
+def at_least(least: int, name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, got {value}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
     return operator.index(value)
+
+
+def positive(name: str, value: Any) -> int:
+    return at_least(1, name, value)
 
 
 def is_integer(tensor: Tensor) -> bool:

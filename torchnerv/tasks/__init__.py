@@ -1,9 +1,10 @@
 """LightningModules, and what they are trained with."""
 
 from torchnerv.tasks.checkpoints import Checkpoints
+from torchnerv.tasks.frame_classifier import FrameClassifier
 from torchnerv.tasks.language_model import LanguageModel
 from torchnerv.tasks.progress import Progress
 from torchnerv.tasks.schedule import WarmupCosine
 from torchnerv.tasks.task import Task
 
-__all__ = ["Checkpoints", "LanguageModel", "Progress", "Task", "WarmupCosine"]
+__all__ = ["Checkpoints", "FrameClassifier", "LanguageModel", "Progress", "Task", "WarmupCosine"]

@@ -21,6 +21,10 @@ from torchnerv.tasks.schedule import make_scheduler
 Batch = dict[str, Tensor]
 
 
+def _are_classes(targets: Tensor) -> bool:
+    return not targets.is_floating_point() and targets.dim() == 1
+
+
 class Task(LightningModule):
     """Fits a model's outputs to targets, by truncated backpropagation through time if it has state.
 
@@ -78,41 +82,55 @@ class Task(LightningModule):
         self._states[stage] = apply_to_collection(state, Tensor, Tensor.detach)
         return outputs
 
-    def _counted(self, batch: Batch, stage: str) -> tuple[Tensor, Tensor]:
-        """The outputs and targets that count, one row each."""
+    def _counted(self, batch: Batch, stage: str) -> tuple[Tensor, Batch]:
+        """The outputs that count, one row each, and the same rows of the targets."""
         outputs, targets = self._outputs(batch, stage), batch["targets"]
+        rows = {"targets": targets if targets.is_floating_point() else targets.long()}
+        if "utterances" in batch:
+            rows["utterances"] = batch["utterances"]
         mask = batch["mask"].bool() if "mask" in batch else None
         if "lengths" in batch:
             real = real_steps(batch["lengths"], len(targets))
             mask = real if mask is None else mask & real
-        if mask is not None:
-            return outputs[mask], targets[mask]
-        last = max(0, outputs.dim() - 2)
-        return outputs.flatten(0, last), targets.flatten(0, last)
+        if mask is not None and not mask.all():
+            return outputs[mask], {name: value[mask] for name, value in rows.items()}
+        last = max(0, outputs.dim() - 2) if mask is None else mask.dim() - 1
+        return outputs.flatten(0, last), {k: value.flatten(0, last) for k, value in rows.items()}
 
     def _mean_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         # The sum of no rows is a zero that still reaches every parameter, as DDP requires.
-        return self.loss(outputs, targets) if len(targets) else outputs.sum()
+        empty = not len(targets)
+        if not empty and _are_classes(targets) and hasattr(self.loss, "ignore_index"):
+            ignored = (targets == self.loss.ignore_index).all()  # their mean would be 0 / 0
+            return self.loss(outputs, targets.masked_fill(ignored, 0)) * ~ignored
+        return outputs.sum() if empty else self.loss(outputs, targets)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        loss = self._mean_loss(*self._counted(batch, "train"))
+        outputs, rows = self._counted(batch, "train")
+        loss = self._mean_loss(outputs, rows["targets"])
         self.log("train/loss", loss, prog_bar=True, batch_size=1)
         return loss
 
     def on_validation_epoch_start(self) -> None:
         self._states["val"] = None
-        self._sums = torch.zeros(4, dtype=torch.float64)  # loss, targets, right classes, classes
+        self._sums = torch.zeros(4, dtype=torch.float64)  # loss, its weight, right classes, classes
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        outputs, targets = self._counted(batch, "val")
-        classes = not targets.is_floating_point() and targets.dim() == 1
-        if classes and hasattr(self.loss, "ignore_index"):
-            kept = targets != self.loss.ignore_index
-            outputs, targets = outputs[kept], targets[kept]
-        sums = [float(self._mean_loss(outputs, targets)) * len(targets), len(targets), 0, 0]
-        if classes:
-            sums[2:] = int((outputs.argmax(-1) == targets).sum()), len(targets)
-        self._sums += torch.tensor(sums, dtype=torch.float64)
+        outputs, rows = self._counted(batch, "val")
+        if _are_classes(rows["targets"]) and hasattr(self.loss, "ignore_index"):
+            kept = rows["targets"] != self.loss.ignore_index
+            outputs, rows = outputs[kept], {name: value[kept] for name, value in rows.items()}
+        self._score(outputs, rows)
+
+    def _score(self, outputs: Tensor, rows: Batch) -> None:
+        targets = rows["targets"]
+        weight, right, classes = float(len(targets)), 0, 0
+        if _are_classes(targets):
+            right, classes = int((outputs.argmax(-1) == targets).sum()), len(targets)
+            if isinstance(weights := getattr(self.loss, "weight", None), Tensor):
+                weight = float(weights[targets].sum())  # what the loss divides by
+        loss = float(self._mean_loss(outputs, targets)) * weight if weight else 0
+        self._sums += torch.tensor([loss, weight, right, classes], dtype=torch.float64)
 
     def on_validation_epoch_end(self) -> None:
         loss, targets, right, classes = sum(self._from_all_ranks(self._sums), torch.zeros(4))
@@ -167,7 +185,8 @@ class Task(LightningModule):
         if self.device.type == "cuda" and "cuda" in restored["rng"]:
             torch.cuda.set_rng_state(restored["rng"]["cuda"], self.device)
         # Where every row starts anew the state is not needed, and the batch size may have changed.
-        if not ("resets" in batch and batch["resets"][0].all()):
+        empty = batch["lengths"] == 0 if "lengths" in batch else False
+        if not ("resets" in batch and (batch["resets"][0].bool() | empty).all()):
             self._states["train"] = apply_to_collection(restored["state"], Tensor, self._like_own)
 
     def _like_own(self, tensor: Tensor) -> Tensor:

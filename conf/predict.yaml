@@ -1,0 +1,44 @@
+defaults:
+  - command
+  - _self_
+
+checkpoint: ???
+trust_checkpoint: false
+output: ???
+overwrite: false
+level: null
+subtract_priors: false
+
+# null keeps the checkpoint's value.
+data:
+  path: null
+  split: null
+  utt2spk: null
+  batch_size: null
+  encoding: null
+  array: null
+  allow_pipes: null
+
+trainer:
+  accelerator: auto
+
+hydra:
+  help:
+    template: |
+      usage: torchnerv predict checkpoint=PATH data.path=PATH output=FILE [KEY=VALUE ...]
+
+      Write a speech model's labels or log posteriors.
+
+        checkpoint=PATH         a .ckpt file, or a run folder for its last checkpoint
+        data.path=PATH          a manifest or features, which need no labels; by default training's
+        data.split=NAME         only a manifest's train, val or test rows
+        output=FILE.csv         labels
+        output=FILE.ark         log posteriors for each frame, as a Kaldi archive
+        level=frame|utterance   what a CSV row is; by default what the training labels were for
+        subtract_priors=true    less the log priors counted in training, as a decoder needs them
+        overwrite=true          replace an output that exists
+        trust_checkpoint=true   let the checkpoint name classes outside torchnerv and torch.nn
+
+      All keys (null keeps the checkpoint's value):
+
+      $CONFIG

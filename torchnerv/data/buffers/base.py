@@ -1,0 +1,245 @@
+"""What both buffers share: ranks, epochs, the position within one, and the stores."""
+
+import warnings
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from torchnerv.data.buffers.blocks import Reader
+from torchnerv.data.buffers.read_ahead import Fill, Fills
+from torchnerv.data.buffers.source import Piece, Source
+from torchnerv.data.buffers.store import Batch, Layouts, Store, layouts_of, require_room
+from torchnerv.errors import UserError
+from torchnerv.nn.arguments import at_least, positive
+from torchnerv.ops.transfer import to_device
+
+Device = torch.device | str | int
+ContextOption = Mapping[str, int | Sequence[int]] | None
+
+
+def sides(name: str, context: Any) -> tuple[int, int]:
+    pair = [context] * 2 if isinstance(context, int) else context
+    if not isinstance(pair, Sequence) or len(pair) != 2:
+        raise UserError(f"{name} is the rows before and after, like [5, 5], got {context!r}")
+    return at_least(0, name, pair[0]), at_least(0, name, pair[1])
+
+
+def _indexed(device: Device) -> torch.device:
+    """Another thread has another current GPU."""
+    device = torch.device(device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise UserError(f"the buffer cannot use {device}: torch sees no GPU")
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+class Buffer(ABC):
+    """Each `iter()` is one whole epoch, whose order follows from `seed` and the epoch alone.
+
+    Handing out its last batch moves on to the next epoch. Only `load_state_dict` makes an iteration
+    begin in the middle.
+    """
+
+    _RESERVED: tuple[str, ...] = ()
+    _CURE: str
+
+    def __init__(
+        self,
+        readers: Sequence[Reader],
+        batch_size: int,
+        context: ContextOption,
+        shuffle: bool,
+        max_block_rows: int | None,
+        device: Device,
+        batch_device: Device | None,
+        seed: int,
+        rank: int | None,
+        world_size: int | None,
+        even_ranks: bool,
+    ) -> None:
+        self.batch_size, self.seed = positive("batch_size", batch_size), at_least(0, "seed", seed)
+        if not isinstance(context or {}, Mapping):
+            raise UserError(f'context names its fields, like {{"inputs": (5, 5)}}, got {context!r}')
+        self.context = {key: sides("context", value) for key, value in (context or {}).items()}
+        self.shuffle, self.even_ranks = bool(shuffle), bool(even_ranks)
+        self.device = _indexed(device)
+        self.batch_device = self.device if batch_device is None else _indexed(batch_device)
+        if (rank is None) != (world_size is None) and not self._distributed():
+            raise UserError("give both rank and world_size, or neither")
+        self._rank = None if rank is None else at_least(0, "rank", rank)
+        self._world_size = None if world_size is None else positive("world_size", world_size)
+        if self.rank >= self.world_size:
+            raise UserError(f"rank {self.rank} is not among world_size={self.world_size} ranks")
+        longest = None if max_block_rows is None else positive("max_block_rows", max_block_rows)
+        self._source = Source(readers, longest)
+        self._layouts: Layouts | None = None
+        self._position = (0, 0)  # the epoch, and its batches handed out
+        self._restored = False
+        self._forget_memory()
+
+    def _forget_memory(self) -> None:
+        self._spare: list[Store] = []  # from the epoch before, whose pages are mapped already
+        self._iterations = weakref.WeakSet[Generator[Batch, None, None]]()
+
+    @staticmethod
+    def _distributed() -> bool:
+        return dist.is_available() and dist.is_initialized()
+
+    @property
+    def rank(self) -> int:
+        """Looked up late, because Lightning starts its process group after the script's set-up."""
+        if self._rank is not None:
+            return self._rank
+        return dist.get_rank() if self._distributed() else 0
+
+    @property
+    def world_size(self) -> int:
+        return self._world_size or (dist.get_world_size() if self._distributed() else 1)
+
+    @property
+    def sized(self) -> bool:
+        """Whether the first reader's block sizes are known, and so `len()`."""
+        return self._source.rows is not None
+
+    @property
+    def epoch(self) -> int:
+        return self._position[0]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next iteration's order. A restored position in that same epoch is kept."""
+        if at_least(0, "epoch", epoch) != self.epoch:
+            self._position = (int(epoch), 0)
+
+    def __len__(self) -> int:
+        if self._source.rows is None:
+            raise TypeError("the number of batches is unknown: give the reader `block_sizes`")
+        return self._length(self._source.rows)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Generator[Batch, None, None]:
+        self._iterations.add(iteration := self._iterate())
+        return iteration
+
+    def _iterate(self) -> Generator[Batch, None, None]:
+        while True:
+            epoch, done = self._position if self._restored else (self.epoch, 0)
+            self._position, self._restored = (epoch, done), False
+            yield from self._epoch(epoch, done)
+            if self._restored:  # in mid-iteration
+                continue
+            if done == 0 or self._position != (epoch, done):
+                self._position = (epoch + 1, 0) if self.epoch == epoch else self._position
+                return
+            self._restart("data")  # it ends before the saved position
+
+    def _epoch(self, epoch: int, done: int) -> Iterator[Batch]:
+        moved, taken = self.batch_device != self.device, list[Store]()
+        try:
+            with closing(self._fills(epoch, done, taken)) as fills:
+                for fill in fills:
+                    end = fill.first + fill.batches if fill.last else None
+                    with fill.store.reading():
+                        for batch in self._batches(fill, epoch, done - fill.first):
+                            done += 1
+                            self._position = (epoch + 1, 0) if done == end else (epoch, done)
+                            yield self._moved(batch) if moved else batch
+                            if self._restored:
+                                return
+        finally:
+            self._spare = (self._spare + taken)[:2]
+
+    def _moved(self, batch: Batch) -> Batch:
+        return {name: to_device(value, self.batch_device) for name, value in batch.items()}
+
+    def _rng(self, epoch: int, *more: int) -> np.random.Generator | None:
+        return np.random.default_rng([self.seed, epoch, *more]) if self.shuffle else None
+
+    def _learn_layouts(self, piece: Piece | None = None) -> Layouts:
+        if self._layouts is None:
+            piece = piece or next(self._source.walk(None, whole=False))
+            self._layouts = layouts_of(piece, self.context, self._RESERVED)
+        return self._layouts
+
+    def _store(self, taken: list[Store], rows: int, fills: int, piece: Piece | None) -> Store:
+        """The store for an iteration's next fill. `taken` lists the two that it alternates."""
+        if len(taken) == 2:
+            taken.reverse()
+        elif self._spare and self._spare[-1].capacity >= rows:
+            taken.append(self._spare.pop())
+        else:
+            layouts, self._spare = self._learn_layouts(piece), []
+            if not taken:
+                require_room(layouts, rows, fills, self.device, self._CURE)
+            taken.append(Store(layouts, rows, self.context, self.device))
+        return taken[-1]
+
+    def empty_batch(self) -> Batch:
+        """A batch with the usual fields and no row that counts."""
+        store = Store(self._learn_layouts(), 1, self.context, self.device)
+        with store.filling():
+            store.add_zeros()
+        with store.reading():
+            return self._moved(self._nothing(store))
+
+    def close(self) -> None:
+        """End any iteration with its thread, and free the memory. The buffer can be used again."""
+        for iteration in list(self._iterations):
+            iteration.close()
+        self._forget_memory()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | dict.fromkeys(("_spare", "_iterations", "_resident"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._forget_memory()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position, and what the order depends on, as a few plain values that ranks share."""
+        return {
+            "epoch": self._position[0],
+            "batch": self._position[1],
+            "data": [reader.checksum for reader in self._source.readers],
+            "world_size": self.world_size,
+            "batch_size": self.batch_size,
+            "seed": self.seed if self.shuffle else None,
+            "max_block_rows": self._source.max_block_rows,
+            "even_ranks": self.even_ranks,
+        } | self._own_settings()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Draw the saved run's next batch next. If the order differs, restart its epoch."""
+        self._position, self._restored = (state.get("epoch", 0), state.get("batch", 0)), True
+        changed = [key for key, value in self.state_dict().items() if state.get(key) != value]
+        if changed:
+            self._restart(", ".join(changed))
+
+    def _restart(self, cause: str) -> None:
+        self._position = (self.epoch, 0)
+        message = f"the epoch restarts, because this differs from the saved state: {cause}"
+        warnings.warn(message, stacklevel=3)
+
+    @abstractmethod
+    def _length(self, rows: int) -> int: ...
+
+    @abstractmethod
+    def _own_settings(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _fills(self, epoch: int, first: int, taken: list[Store]) -> Fills:
+        """From the one that holds batch number `first`."""
+
+    @abstractmethod
+    def _batches(self, fill: Fill, epoch: int, skipped: int) -> Iterator[Batch]: ...
+
+    @abstractmethod
+    def _nothing(self, zeros: Store) -> Batch: ...

@@ -1,0 +1,77 @@
+"""A buffer as Lightning needs its loaders."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import Any
+
+from lightning import Trainer
+
+from torchnerv.data.buffers.base import Buffer
+from torchnerv.data.buffers.store import Batch
+
+
+class TrainingLoader:
+    """Goes on from the last batch that was trained on, however Lightning calls `iter()`.
+
+    Lightning calls it before a checkpoint is restored, stops at `len()` or at its limit of batches,
+    and fetches one batch early where there is no `len()`.
+    """
+
+    def __init__(self, buffer: Buffer, trainer: Trainer | None) -> None:
+        self.buffer, self._trainer = buffer, trainer
+        self._state = buffer.state_dict()
+
+    def __len__(self) -> int:
+        return len(self.buffer)
+
+    def __iter__(self) -> Iterator[Batch]:
+        buffer, saved = self.buffer, self._state
+        buffer.load_state_dict(saved)
+        self._state = buffer.state_dict()
+        if self._trainer is None or not buffer.sized:
+            yield from self._rest_of_epoch(early=self._trainer is not None)
+            return
+        if self._state != saved:  # the epoch restarts, so Lightning's count of its batches must
+            self._trainer.fit_loop.epoch_loop.batch_progress.reset_on_run()
+            if (fetcher := self._trainer.fit_loop._data_fetcher) is not None:
+                fetcher.fetched = 0
+        left = len(buffer)
+        while True:  # under `limit_train_batches`, an epoch of Lightning's can span two of ours
+            with closing(self._rest_of_epoch(early=False)) as batches:
+                for batch in batches:
+                    yield batch
+                    if (left := left - 1) == 0:
+                        return
+
+    def _rest_of_epoch(self, early: bool) -> Generator[Batch, None, None]:
+        with closing(iter(self.buffer)) as batches:
+            for batch in batches:
+                if not early:
+                    self._state = self.buffer.state_dict()
+                yield batch
+                self._state = self.buffer.state_dict()
+        self._state = self.buffer.state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = state
+
+
+class EvaluationLoader:
+    """Gives a rank without rows one empty batch, or Lightning would have the others wait for it."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+
+    def __len__(self) -> int:
+        return max(1, len(self.buffer))
+
+    def __iter__(self) -> Iterator[Batch]:
+        batch = None
+        with closing(iter(self.buffer)) as batches:
+            for batch in batches:
+                yield batch
+        if batch is None:
+            yield self.buffer.empty_batch()

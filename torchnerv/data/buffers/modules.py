@@ -1,0 +1,141 @@
+"""The buffers as Lightning DataModules."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning import LightningDataModule
+
+from torchnerv.data.buffers.base import Buffer, Device
+from torchnerv.data.buffers.blocks import Reader
+from torchnerv.data.buffers.loaders import EvaluationLoader, TrainingLoader
+from torchnerv.data.buffers.sequence import SequenceBuffer
+from torchnerv.data.buffers.shuffle import ShuffleBuffer
+from torchnerv.errors import UserError
+
+Split = Reader | tuple[Reader, ...]
+
+
+class BufferDataModule(LightningDataModule):
+    """Delivers batches on the trainer's device, and keeps the position in its checkpoints.
+
+    A subclass says in `_buffer` what each stage reads.
+    """
+
+    def __init__(self, buffer_device: Device = "auto") -> None:
+        super().__init__()
+        self.buffer_device = buffer_device
+        self._loaders: dict[str, Any] = {}
+        self._restored: dict[str, Any] | None = None
+        self._drawn = False  # whether training has gone on from the restored position
+
+    def _buffer(self, stage: str, **options: Any) -> Buffer | None:
+        """The buffer for `"train"`, `"val"` or `"test"`, with `options` over its own."""
+        raise NotImplementedError
+
+    def _placed(self, stage: str, **options: Any) -> Buffer | None:
+        if self.buffer_device != "auto":
+            options["device"] = self.buffer_device
+        if trainer := self.trainer:
+            device = trainer.strategy.root_device
+            place = {"rank": trainer.global_rank, "world_size": trainer.world_size}
+            options = {"device": device, "batch_device": device} | place | options
+        return self._buffer(stage, **options)
+
+    def train_dataloader(self) -> TrainingLoader:
+        if "train" not in self._loaders:
+            if (buffer := self._placed("train")) is None:
+                raise UserError("there is no training data")
+            if buffer.sized and len(buffer) == 0:
+                raise UserError("the training data does not fill one batch on each rank")
+            self._loaders["train"], self._drawn = TrainingLoader(buffer, self.trainer), True
+            if self._restored is not None:
+                self._loaders["train"].load_state_dict(self._restored)
+        return self._loaders["train"]
+
+    def _evaluation(self, stage: str) -> EvaluationLoader | list[Any]:
+        """Every row once, in the readers' order. Lightning takes an empty list for no data."""
+        if stage not in self._loaders:
+            buffer = self._placed(stage, shuffle=False, even_ranks=False)
+            self._loaders[stage] = [] if buffer is None else EvaluationLoader(buffer)
+        return self._loaders[stage]
+
+    def val_dataloader(self) -> EvaluationLoader | list[Any]:
+        return self._evaluation("val")
+
+    def test_dataloader(self) -> EvaluationLoader | list[Any]:
+        return self._evaluation("test")
+
+    def setup(self, stage: str) -> None:
+        """A trainer that has made no step starts at the beginning, or at a position just loaded."""
+        if self.trainer is not None and (stage != "fit" or self.trainer.global_step > 0):
+            self._restored = self.state_dict()["train"]
+        elif self._drawn:
+            self._restored = None
+        self.teardown(stage)
+        self._loaders = {}  # they were placed for another trainer, or for none
+
+    def teardown(self, stage: str) -> None:
+        for loader in self._loaders.values():
+            if not isinstance(loader, list):
+                loader.buffer.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+    def state_dict(self) -> dict[str, Any]:
+        loader = self._loaders.get("train")
+        return {"train": self._restored if loader is None else loader.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._restored, self._drawn = state_dict["train"], False
+        if self._restored is not None and "train" in self._loaders:
+            self._loaders["train"].load_state_dict(self._restored)
+
+
+class _OfReaders(BufferDataModule):
+    _BUFFER: type[ShuffleBuffer] | type[SequenceBuffer]
+
+    def __init__(
+        self,
+        train: Split,
+        val: Split | None = None,
+        test: Split | None = None,
+        *,
+        buffer_device: Device = "auto",
+        **options: Any,
+    ) -> None:
+        super().__init__(buffer_device)
+        if own := options.keys() & {"device", "batch_device"}:
+            raise UserError(f"{min(own)} is the trainer's. To move the buffer, set buffer_device")
+        self._splits, self._options = {"train": train, "val": val, "test": test}, options
+        for stage in self._splits:
+            self._buffer(stage)  # a mistake shows now, and nothing is read
+
+    def _buffer(self, stage: str, **options: Any) -> Buffer | None:
+        if (split := self._splits[stage]) is None:
+            return None
+        several = isinstance(split, tuple) and not any(isinstance(r, Mapping) for r in split)
+        readers: Any = split if several else (split,)
+        if stage != "train" and "drop_last" in self._options:
+            options["drop_last"] = False
+        given = {key: self._options[key] for key in ("rank", "world_size") if key in self._options}
+        return self._BUFFER(*readers, **self._options | options | given)
+
+
+class ShuffleBufferDataModule(_OfReaders):
+    """A `ShuffleBuffer` for each split, which is a reader or a tuple of them.
+
+    Validation and test count every row once, unshuffled, whatever the number of ranks.
+
+    Args:
+        buffer_device: `"auto"` keeps the buffer on the trainer's device, and `"cpu"` on the host.
+        options: Those of `ShuffleBuffer`.
+    """
+
+    _BUFFER = ShuffleBuffer
+
+
+class SequenceBufferDataModule(_OfReaders):
+    """As `ShuffleBufferDataModule`, with a `SequenceBuffer` and its options."""
+
+    _BUFFER = SequenceBuffer

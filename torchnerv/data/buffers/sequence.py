@@ -1,0 +1,168 @@
+"""Sequences side by side, in chunks for truncated backpropagation through time."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
+from threading import Event
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchnerv.data.buffers.base import Buffer, ContextOption, Device
+from torchnerv.data.buffers.blocks import Reader
+from torchnerv.data.buffers.lanes import Dealer, lanes_in_turn, shuffled
+from torchnerv.data.buffers.read_ahead import Fill, Fills, read_ahead
+from torchnerv.data.buffers.source import Piece, until
+from torchnerv.data.buffers.store import Batch, Store
+from torchnerv.nn.arguments import positive
+
+
+class SequenceBuffer(Buffer):
+    """Lays the first reader's blocks end to end in `batch_size` lanes, and walks along all at once.
+
+    A batch has every field as `[chunk_size, batch_size, ...]`, with `"resets"` (true at a block's
+    first row) and `"lengths"` (each lane's real steps). Lane b goes on where lane b of the batch
+    before stopped. Only an epoch's end has padding, which is zeros.
+
+    Args:
+        read_ahead: Batches in a fill. One fill is in use while the next is read.
+        shuffle: The blocks of readers that are a `Sequence`, and the pieces of any block.
+        max_block_rows: Cut longer blocks into pieces, each of which starts with a reset.
+        even_ranks: Give all ranks as many batches, by adding some that are all padding.
+
+    The other arguments are `ShuffleBuffer`'s.
+    """
+
+    _RESERVED = ("resets", "lengths")
+    _CURE = "lower batch_size, chunk_size or read_ahead"
+
+    def __init__(
+        self,
+        *readers: Reader,
+        batch_size: int,
+        chunk_size: int,
+        read_ahead: int = 8,
+        context: ContextOption = None,
+        shuffle: bool = True,
+        max_block_rows: int | None = None,
+        device: Device = "cpu",
+        batch_device: Device | None = None,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        even_ranks: bool = True,
+    ) -> None:
+        place = (device, batch_device, seed, rank, world_size, even_ranks)
+        super().__init__(readers, batch_size, context, shuffle, max_block_rows, *place)
+        self.chunk_size = positive("chunk_size", chunk_size)
+        self.read_ahead = positive("read_ahead", read_ahead)
+        self._plans: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._last_ends: np.ndarray | None = None
+
+    def _own_settings(self) -> dict[str, Any]:
+        return {"chunk_size": self.chunk_size}
+
+    @property
+    def _planned(self) -> bool:
+        return self.shuffle and self._source.random_access
+
+    def _plan(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lanes of all ranks: one for each piece as it is dealt, and the rows of each."""
+        if (lanes := self.batch_size * self.world_size) not in self._plans:
+            sizes = np.diff(self._source.borders)
+            sizes = np.sort(sizes)[::-1] if self._planned else sizes
+            dealt = lanes_in_turn(sizes.tolist(), lanes)
+            self._plans[lanes] = dealt, np.bincount(dealt, sizes, lanes).astype(np.int64)
+        return self._plans[lanes]
+
+    def _own(self, ends: np.ndarray) -> np.ndarray:
+        return ends[self.rank :: self.world_size]
+
+    def _batches_for(self, ends: np.ndarray) -> int:
+        return -(-int((ends if self.even_ranks else self._own(ends)).max()) // self.chunk_size)
+
+    def _length(self, rows: int) -> int:
+        return self._batches_for(self._plan()[1])
+
+    @property
+    def padding_share(self) -> float | None:
+        """Of this rank's epoch. Without block sizes it is the last epoch's, and at first None."""
+        if (ends := self._plan()[1] if self.sized else self._last_ends) is None:
+            return None
+        places = self._batches_for(ends) * self.chunk_size * self.batch_size
+        return 1 - int(self._own(ends).sum()) / places if places else 0.0
+
+    def _dealt(self, epoch: int) -> Iterator[tuple[int, int, int, Piece | int]]:
+        """Every rank's pieces as first step, lane and rows, and the piece or else its number."""
+        rng = self._rng(epoch)
+        if rng is not None and self._planned:
+            sizes = np.diff(self._source.borders)
+            for step, lane, number in shuffled(sizes, self._plan()[0], rng):
+                yield step, lane, int(sizes[number]), number
+        else:
+            dealer = Dealer(self.batch_size * self.world_size)
+            for piece in self._source.walk(rng, whole=True):
+                yield *dealer.deal(piece.rows), piece.rows, piece
+
+    def _fills(self, epoch: int, first: int, taken: list[Store]) -> Fills:
+        return read_ahead(partial(self._read, epoch, first, taken))
+
+    def _read(self, epoch: int, first: int, taken: list[Store], stop: Event) -> Fills:
+        rank, world_size, size = self.rank, self.world_size, self.batch_size
+        span = self.read_ahead * self.chunk_size
+        rng = self._rng(epoch, rank + 1)
+        columns = range(size) if rng is None else rng.permutation(size).tolist()
+        lanes: list[list[tuple[int, Piece]]] = [[] for _ in range(size)]  # pieces, by first step
+        ends = np.zeros(size * world_size, np.int64)
+        dealt = until(stop, self._dealt(epoch))
+        for batch in count(first, self.read_ahead):
+            begin = batch * self.chunk_size
+            while ends.min() <= begin + span and (found := next(dealt, None)):
+                step, lane, rows, piece = found
+                ends[lane] = step + rows
+                if lane % world_size == rank and step + rows > begin:
+                    piece = self._source.piece(piece) if isinstance(piece, int) else piece
+                    lanes[columns[lane // world_size]].append((step, piece))
+            left = self._batches_for(ends) - batch
+            if left <= self.read_ahead:
+                self._last_ends = ends
+            if left <= 0:
+                return
+            some = next((pieces[0][1] for pieces in lanes if pieces), None)
+            store = self._store(
+                taken, min(span * size, self._source.rows or span * size) + 1, 2, some
+            )
+            batches = min(left, self.read_ahead)
+            with store.filling():
+                plan = self._lay_out(store, lanes, begin, batches)
+            yield Fill(store, batch, batches, left == batches, plan=plan)
+
+    def _lay_out(
+        self, store: Store, lanes: list[list[tuple[int, Piece]]], begin: int, batches: int
+    ) -> tuple[torch.Tensor, ...]:
+        """Move steps from the lanes to the store. Returns the batches' rows, resets and lengths."""
+        steps = batches * self.chunk_size
+        resets, borders = np.zeros((steps, len(lanes)), bool), [0]
+        for column, pieces in enumerate(lanes):
+            for step, piece in pieces:
+                if (offset := step - begin) < steps:
+                    store.add(piece.cut(max(0, -offset), steps - offset))
+                    resets[max(0, offset), column] = offset >= 0
+            pieces[:] = [(step, p) for step, p in pieces if step + p.rows > begin + steps]
+            borders.append(store.rows)
+        store.add_zeros()
+        time = np.arange(steps).reshape(batches, -1, 1)
+        real = time < np.diff(borders)
+        rows = np.where(real, time + borders[:-1], store.rows).astype(np.int32)
+        plan = rows, resets.reshape(rows.shape), real.sum(1, np.int64)
+        return tuple(store.attach(torch.from_numpy(array)) for array in plan)
+
+    def _batches(self, fill: Fill, epoch: int, skipped: int) -> Iterator[Batch]:
+        rows, resets, lengths = fill.plan
+        for i, batch in enumerate(fill.store.gather(rows)):
+            yield batch | {"resets": resets[i], "lengths": lengths[i]}
+
+    def _nothing(self, zeros: Store) -> Batch:
+        rows = torch.zeros(self.chunk_size, self.batch_size, dtype=torch.int32, device=self.device)
+        return next(zeros.gather(rows[None])) | {"resets": rows.bool(), "lengths": rows[0].long()}

@@ -1,0 +1,1 @@
+"""One file for each format. Every reader is a `Table`: utterances by key, read when asked for."""

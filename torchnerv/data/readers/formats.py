@@ -1,0 +1,69 @@
+"""The reader for a path, by what its first file is."""
+
+from itertools import islice
+from pathlib import Path
+
+from torchnerv.data.readers import htk, manifest
+from torchnerv.data.readers.arrays import NumpyReader
+from torchnerv.data.readers.audio import AudioReader
+from torchnerv.data.readers.files import Paths, Referents, expand, kind, lines
+from torchnerv.data.readers.kaldi import KaldiReader
+from torchnerv.data.readers.kaldi_index import SPECIFIER
+from torchnerv.data.readers.labels import LabelReader
+from torchnerv.data.readers.mlf import MlfReader
+from torchnerv.data.readers.table import Table
+from torchnerv.errors import UserError
+
+_HTK = (".htk", ".mfc", ".mfcc", ".plp", ".fbk", ".fbank", ".fea")
+_AUDIO = (".wav", ".flac", ".ogg", ".mp3", ".sph")
+
+
+def _lists_htk_files(file: Path) -> bool:
+    """A line of Kaldi's has a key and a place, and one of HTK's is a single name."""
+    for number, line in lines(file):
+        if len(line.split()) == 1:
+            return True
+        try:
+            return Referents().number(htk.entry_of(line)[1], file, number) >= 0
+        except UserError:
+            break
+    return False
+
+
+def _has_one_label_a_line(file: Path) -> bool:
+    """Unlike an archive, where a line has several values or is not text."""
+    try:
+        found = (line for _, line in islice(lines(file), 100))
+        return all(len(line.split()) == 2 and not {"\0", "["} & set(line) for line in found)
+    except UserError:
+        return False
+
+
+def open_table(
+    path: Paths,
+    field: str = "inputs",
+    *,
+    allow_pipes: bool = False,
+    num_bins: int = 40,
+    encoding: str = "utf-8",
+    frame_period: int = 100_000,
+    array: str | None = None,
+) -> Table:
+    """Features or labels in any format. Each option goes to the reader that has it."""
+    first = path[0] if isinstance(path, list | tuple) and path else path
+    if isinstance(first, str) and SPECIFIER.fullmatch(first):
+        return KaldiReader(path, field, allow_pipes=allow_pipes)
+    suffix = kind(file := expand(first)[0])
+    if suffix in manifest.SUFFIXES:
+        return AudioReader(path, field, num_bins=num_bins, encoding=encoding)
+    if suffix in (".npy", ".npz"):
+        return NumpyReader(path, field, array=array)
+    if suffix == ".mlf":
+        return MlfReader(path, field, frame_period=frame_period)
+    if suffix in _HTK or htk.is_htk(file) or (suffix in htk.SCRIPTS and _lists_htk_files(file)):
+        return htk.HtkReader(path, field)
+    if suffix in _AUDIO:
+        raise UserError(f"{file} is audio: list the recordings in a CSV file, under `path,label`")
+    if suffix != ".scp" and field != "inputs" and _has_one_label_a_line(file):
+        return LabelReader(path, field)
+    return KaldiReader(path, field, allow_pipes=allow_pipes)

@@ -1,0 +1,47 @@
+"""One name for each utterance: its label, or its speaker."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from torchnerv.data.readers.files import Paths, expand, lines
+from torchnerv.data.readers.table import Arrays, Table, in_natural_order
+from torchnerv.errors import UserError
+
+
+def _read(files: list[Path]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for file in files:
+        for number, line in lines(file):
+            if len(words := line.split()) != 2:
+                raise UserError(f"{file}, line {number}: expected KEY NAME, got {line[:100]!r}")
+            if names.setdefault(*words) != words[1]:
+                raise UserError(
+                    f"{file}, line {number}: {words[0]!r} is {names[words[0]]!r} already"
+                )
+    return names
+
+
+class LabelReader(Table):
+    """Blocks of one row, whose values index `classes`.
+
+    Args:
+        path: Files with lines of a key and a name, like Kaldi's `utt2spk`. Or a dict of them.
+        field: The name of the blocks' one field.
+    """
+
+    def __init__(
+        self, path: Paths | Mapping[str, str], field: str = "targets", *, source: str = "the labels"
+    ) -> None:
+        if isinstance(path, Mapping):
+            files, names = [], {key: str(name) for key, name in path.items()}
+        else:
+            names, source = _read(files := expand(path)), str(path)
+        super().__init__(source, list(names), np.ones(len(names)), files)
+        self.field, self.classes = field, in_natural_order(set(names.values()))
+        ids = {name: number for number, name in enumerate(self.classes)}
+        self.ids = np.array([ids[name] for name in names.values()], np.int64)
+
+    def read_rows(self, index: int, start: int, stop: int) -> Arrays:
+        return {self.field: self.ids[index : index + 1][start:stop].copy()}

@@ -1,0 +1,91 @@
+"""Opening features and labels, and choosing the utterances of training and validation."""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchnerv.data.readers.audio import AudioReader
+from torchnerv.data.readers.files import Paths
+from torchnerv.data.readers.formats import open_table
+from torchnerv.data.readers.table import Subset, Table
+from torchnerv.errors import UserError
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some or all utterances of an opened path."""
+
+    whole: Table
+    features: Table
+    name: str
+
+    @classmethod
+    def all_of(cls, whole: Table) -> "Part":
+        return cls(whole, whole, whole.source)
+
+    @property
+    def sample_rate(self) -> int | None:
+        return getattr(self.whole, "sample_rate", None)
+
+    @property
+    def splits(self) -> dict[str, list[int]]:
+        return getattr(self.whole, "splits", {})
+
+    def split(self, name: str) -> "Part":
+        if name not in self.splits:
+            raise UserError(f"{self.whole.source} has no row whose split is {name}")
+        rows = Subset(self.whole, self.splits[name])
+        return Part(self.whole, rows, f"the {name} rows of {self.whole.source}")
+
+    def split_or_all(self, *names: str) -> "Part":
+        """The first of those splits that it has."""
+        return next((self.split(name) for name in names if name in self.splits), self)
+
+    def hold_out(self, fraction: float) -> tuple["Part", "Part"]:
+        """The rest, and that share. A hash of its key picks an utterance, whatever the seed."""
+        features = self.features
+        if not isinstance(fraction, int | float) or not 0 < fraction < 1:
+            raise UserError(f"data.val_fraction must be above 0 and under 1, got {fraction!r}")
+        if len(features) < 2:
+            raise UserError(f"{self.name} has one utterance, so validation needs data.val_path")
+        hashes = np.array([zlib.crc32(key.encode()) for key in features.keys], np.uint32)
+        order = (hashes * np.uint32(2654435761)).argsort(kind="stable")  # like keys have like CRCs
+        held = min(max(1, round(fraction * len(features))), len(features) - 1)
+        rest, share = (Subset(features, np.sort(part)) for part in (order[held:], order[:held]))
+        return Part(self.whole, rest, self.name), Part(self.whole, share, f"a share of {self.name}")
+
+
+class Corpus:
+    """Opens paths with one set of options, which are `open_table`'s, and no label file twice."""
+
+    def __init__(
+        self, frame_period: int | None = None, label_array: str | None = None, **options: Any
+    ) -> None:
+        self._frame_period, self._label_array, self._options = frame_period, label_array, options
+        self._labels: dict[str, Table] = {}
+
+    def features(self, path: Paths) -> Part:
+        return Part.all_of(open_table(path, **self._options))
+
+    def labels(self, path: Paths | None, part: Part) -> Table:
+        """Those of `path`, or else of the part's manifest."""
+        if path is None:
+            if not isinstance(part.whole, AudioReader):
+                raise UserError(f"{part.whole.source} has features alone: set data.labels")
+            return part.whole.labels()
+        if str(path) not in self._labels:
+            period = self._frame_period or getattr(part.whole, "frame_period", 100_000)
+            own: dict[str, Any] = {"frame_period": period, "array": self._label_array}
+            self._labels[str(path)] = open_table(path, "targets", **self._options | own)
+        return self._labels[str(path)]
+
+    def train_and_val(
+        self, path: Paths, val_path: Paths | None, fraction: float
+    ) -> tuple[Part, Part]:
+        given = self.features(path)
+        train = given.split("train") if given.splits else given
+        if val_path is not None:
+            return train, self.features(val_path).split_or_all("val", "test")
+        return (train, given.split("val")) if "val" in given.splits else train.hold_out(fraction)

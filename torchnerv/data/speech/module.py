@@ -1,0 +1,181 @@
+"""Features and labels as training and validation batches."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torchnerv.data.buffers.base import Buffer, Device, sides
+from torchnerv.data.buffers.modules import BufferDataModule
+from torchnerv.data.buffers.shuffle import ShuffleBuffer
+from torchnerv.data.readers.files import Paths
+from torchnerv.data.readers.join import JoinedReader
+from torchnerv.data.readers.labels import LabelReader
+from torchnerv.data.readers.table import Table
+from torchnerv.data.speech.corpus import Corpus, Part
+from torchnerv.data.speech.frames import Frames
+from torchnerv.data.speech.targets import MAX_CLASSES, Targets, read_classes
+from torchnerv.errors import UserError
+from torchnerv.nn.arguments import positive
+from torchnerv.speech_facts import SpeechFacts
+
+
+class SpeechDataModule(BufferDataModule):
+    """Batches of spliced frames as `"inputs"`, with their `"targets"`.
+
+    Making one prepares its indexes, features and statistics, so that is done before DDP starts.
+
+    Args:
+        path: Features in any format of `open_table`'s, or a manifest of audio. With None, there is
+            no training, and `facts` must be given.
+        labels: For each frame or each utterance. By default the manifest's.
+        val_path, val_labels: By default the manifest's `val` rows, or else `val_fraction` of the
+            utterances. The labels default to `labels`.
+        num_classes: By default one more than the highest id. With it, labels that are whole numbers
+            are the ids themselves, not names.
+        classes: The names in the order of their ids, or a file of them. By default sorted.
+        regression: Take labels for real values, even if they are whole.
+        normalize: Scale features to mean 0 and variance 1: each speaker's if `utt2spk` is given,
+            and else by the model's `Normalize`, with the statistics of all training frames.
+        tolerance, on_mismatch: As for `JoinedReader`.
+        facts: Those of a trained model, whose classes and normalisation must stay.
+        reader_options: `open_table`'s, and `label_array` for the labels' `array`.
+
+    The other arguments are `ShuffleBufferDataModule`'s.
+    """
+
+    def __init__(
+        self,
+        path: Paths | None,
+        labels: Paths | None = None,
+        val_path: Paths | None = None,
+        val_labels: Paths | None = None,
+        *,
+        val_fraction: float = 0.1,
+        num_classes: int | None = None,
+        classes: str | os.PathLike[str] | Sequence[object] | None = None,
+        regression: bool = False,
+        normalize: bool = True,
+        utt2spk: Paths | None = None,
+        tolerance: int = 0,
+        on_mismatch: str = "error",
+        context: int | Sequence[int] = (5, 5),
+        batch_size: int = 256,
+        buffer_size: int = 81_920,
+        drop_last: bool = False,
+        max_block_rows: int | None = None,
+        buffer_device: Device = "auto",
+        seed: int = 0,
+        facts: SpeechFacts | None = None,
+        **reader_options: Any,
+    ) -> None:
+        super().__init__(buffer_device)
+        self.context = sides("data.context", context)
+        self._sizes: dict[str, Any] = {"batch_size": batch_size, "buffer_size": buffer_size}
+        self._training: dict[str, Any] = {
+            "drop_last": drop_last,
+            "max_block_rows": max_block_rows,
+            "seed": seed,
+        }
+        ShuffleBuffer([{"a": [0]}], **self._sizes | self._training)  # refuses before the long work
+        if not isinstance(normalize, bool) or (utt2spk is not None and not normalize):
+            raise UserError("data.normalize is true or false, and data.utt2spk needs it true")
+        self._corpus, self._reading = Corpus(**reader_options), reader_options
+        self._utt2spk = None if utt2spk is None else LabelReader(utt2spk)
+        self._joining: dict[str, Any] = {"tolerance": tolerance, "on_mismatch": on_mismatch}
+
+        self.train: Frames | None = None
+        if path is not None:
+            train, val = self._corpus.train_and_val(path, val_path, val_fraction)
+            found = self._corpus.labels(labels, train)
+            names = (
+                facts.classes if facts else _class_names(found, classes, num_classes, regression)
+            )
+            targets = Targets(found, names, facts.regression if facts else regression)
+            self.train = self._frames(train, targets, facts)
+            first = facts or _facts_of(self.train, names, normalize, train.sample_rate)
+            self.train.require_like(first, train.sample_rate)
+        elif facts is not None and val_path is not None:
+            val, first = self._corpus.features(val_path).split_or_all("val", "test"), facts
+        else:
+            raise UserError("data.path=... is required")
+        found = self._corpus.labels(labels if val_labels is None else val_labels, val)
+        self.val = self._frames(val, Targets(found, first.classes, first.regression), first)
+        self.val.require_like(first, val.sample_rate)
+        self.val_name = val.name
+        self.facts = self._with_outputs(first, facts.outputs if facts else num_classes)
+        self.val.numbered = self.facts.per_utterance and self.val.survey.per_utterance
+
+    def _frames(self, part: Part, targets: Targets, facts: SpeechFacts | None) -> Frames:
+        joined = JoinedReader(part.features, targets, **self._joining)
+        known = (facts.speakers if facts else None) or {}
+        return Frames(joined, self._utt2spk, known, [self._reading, targets.settings])
+
+    def _with_outputs(self, facts: SpeechFacts, outputs: int | None) -> SpeechFacts:
+        """The facts with room for the labels of both sets, and with training's counts."""
+        sets = [frames for frames in (self.train, self.val) if frames is not None]
+        for frames in sets:
+            if frames.survey.target_width != (facts.outputs if facts.regression else 0):
+                raise UserError(
+                    f"the labels of {frames.source} are not of the model's type or width"
+                )
+            if not facts.regression and not frames.survey.class_counts.any():
+                raise UserError(f"no frame of {frames.source} has a label")
+        if facts.regression:
+            return facts
+        needed = max(len(facts.classes or ()), *(len(f.survey.class_counts) for f in sets))
+        if not needed <= positive("data.num_classes", outputs or needed) <= MAX_CLASSES:
+            raise UserError(
+                f"the labels need {needed:,} classes, and the model has {outputs:,} "
+                f"(data.num_classes, at most {MAX_CLASSES:,}). Kaldi alignments must be pdf ids, "
+                "from ali-to-pdf"
+            )
+        if self.train is None:
+            return facts
+        counts, found = torch.zeros(outputs or needed, dtype=torch.int64), self.train.survey
+        counts[: len(found.class_counts)] = torch.from_numpy(found.class_counts)
+        return replace(facts, outputs=len(counts), class_counts=counts)
+
+    def _buffer(self, stage: str, **options: Any) -> Buffer | None:
+        if (frames := {"train": self.train, "val": self.val}.get(stage)) is None:
+            return None
+        options |= self._sizes | (self._training if stage == "train" else {})
+        return ShuffleBuffer(frames, context={"inputs": self.context}, **options)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"validation": self.val.fingerprint} | super().state_dict()
+
+    def same_split(self, state: dict[str, Any]) -> bool:
+        """Whether a `state_dict` was taken with this validation set."""
+        return state["validation"] == self.val.fingerprint
+
+
+def _class_names(
+    labels: Table, given: Any, num_classes: int | None, regression: bool
+) -> list[str] | None:
+    if given is not None:
+        return read_classes(given)
+    ids = num_classes is not None and all(name.isdecimal() for name in labels.classes or ())
+    return None if regression or ids else labels.classes
+
+
+def _facts_of(
+    train: Frames, classes: list[str] | None, normalize: bool, sample_rate: int | None
+) -> SpeechFacts:
+    found = train.survey
+    mean, std = torch.tensor(found.statistics[0])
+    if train.speakers or not normalize:
+        mean, std = torch.zeros_like(mean), torch.ones_like(std)
+    return SpeechFacts(
+        width=train.width,
+        outputs=found.target_width or len(found.class_counts),
+        classes=classes,
+        class_counts=None if found.target_width else torch.from_numpy(found.class_counts),
+        per_utterance=found.per_utterance,
+        mean=mean,
+        std=std,
+        speakers=train.speakers or None,
+        sample_rate=sample_rate,
+    )

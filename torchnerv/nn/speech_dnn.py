@@ -1,0 +1,51 @@
+"""A frame classifier made of linear layers."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from torchnerv.nn.arguments import positive
+from torchnerv.nn.normalize import Normalize
+
+_ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
+
+
+class SpeechDNN(nn.Module):
+    """Spliced features `[..., frames, input_size]` to logits `[..., output_size]`.
+
+    The features are normalised, and each hidden layer is linear, batch norm, activation, dropout.
+
+    Args:
+        frames: A frame and its context.
+        activation: `"relu"`, `"gelu"`, `"sigmoid"` or `"tanh"`.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        frames: int = 11,
+        hidden_sizes: Sequence[int] = (512, 512),
+        activation: str = "relu",
+        dropout: float = 0.0,
+        batch_norm: bool = False,
+    ) -> None:
+        super().__init__()
+        if activation not in _ACTIVATIONS:
+            raise ValueError(f"activation is one of {', '.join(_ACTIVATIONS)}, got {activation!r}")
+        if not isinstance(hidden_sizes, Sequence):
+            raise TypeError(f"hidden_sizes is a list, like [512,512], got {hidden_sizes!r}")
+        self.normalize, self.hidden = Normalize(input_size), nn.Sequential()
+        self.frames, width = positive("frames", frames), frames * input_size
+        for size in hidden_sizes:
+            linear = nn.Linear(width, width := positive("a hidden size", size), bias=not batch_norm)
+            norm = nn.BatchNorm1d(size) if batch_norm else nn.Identity()
+            layer = nn.Sequential(linear, norm, _ACTIVATIONS[activation](), nn.Dropout(dropout))
+            self.hidden.append(layer)
+        self.output = nn.Linear(width, positive("output_size", output_size))
+
+    def forward(self, spliced: Tensor) -> Tensor:
+        if spliced.shape[-2:] != (shape := (self.frames, len(self.normalize.mean))):
+            raise ValueError(f"the input must end in {list(shape)}, got {list(spliced.shape)}")
+        rows = self.normalize(spliced).reshape(-1, shape[0] * shape[1])
+        return self.output(self.hidden(rows)).view(*spliced.shape[:-2], self.output.out_features)

@@ -1,0 +1,42 @@
+"""What a speech model keeps of its training data."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class SpeechFacts:
+    """Plain values and tensors, so that `vars()` of it can go into a checkpoint.
+
+    Attributes:
+        width: Of a frame of features.
+        outputs: The number of classes, or the width of real targets.
+        classes: Their names, unless the labels were ids.
+        class_counts: The training frames of each class. None for real targets.
+        per_utterance: No utterance has two labels.
+        mean, std: For the model's `Normalize`, in float64: 0 and 1 unless normalisation is global.
+        speakers: With normalisation by speaker, each one's mean and deviation as `[2, width]`.
+        sample_rate: Of the audio, if the features were computed from it.
+    """
+
+    width: int
+    outputs: int
+    classes: list[str] | None
+    class_counts: Tensor | None
+    per_utterance: bool
+    mean: Tensor
+    std: Tensor
+    speakers: dict[str, Tensor] | None
+    sample_rate: int | None
+
+    @property
+    def regression(self) -> bool:
+        return self.class_counts is None
+
+    @property
+    def log_priors(self) -> Tensor:
+        """A class that training never saw gets 0, so that subtracting these never favours it."""
+        assert self.class_counts is not None
+        shares = self.class_counts.double() / self.class_counts.sum()
+        return shares.where(shares > 0, 1).log()
