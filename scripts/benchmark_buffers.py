@@ -9,8 +9,9 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -48,9 +49,16 @@ def files(folder: Path, width: int, rows: int, rows_each: int) -> JoinedReader:
     return JoinedReader(*(NumpyReader(folder / k / "*.npy", k) for k in ("inputs", "targets")))
 
 
-def peak_growth(work: Work, device: torch.device) -> int:
-    """On the host: the process's own memory, without the mapped files, sampled every millisecond."""
-    if device.type == "cuda":
+def peak_growth(reader: JoinedReader, epochs: int, options: dict[str, Any]) -> int:
+    """On the host: the process's own memory without mapped files, sampled each millisecond."""
+    drain(ShuffleBuffer(reader[:4], **options))  # loads what libraries load late
+
+    def work() -> None:
+        buffer = ShuffleBuffer(reader, **options)
+        for _ in range(epochs):
+            drain(buffer)
+
+    if options["device"].type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         work()
@@ -122,17 +130,13 @@ class Benchmark:
         ratio = f"{ours / loader:.1f}x {verdict(ours >= 8 * loader)}"
         return [width, each, f"{ours:.2f}", f"{loader:.2f}", ratio]
 
-    def memory(self, width: int, context: int) -> list[object]:
-        reader, shares = self.streams[width, self.size // 160], []
-        for epochs in (1, 5):
-            buffer = ShuffleBuffer(
-                reader, context={"inputs": context} if context else None, **self.options
-            )
-            grown = peak_growth(
-                lambda b=buffer, n=epochs: [drain(b) for _ in range(n)], self.device
-            )
-            shares.append(grown / (self.size * (4 * width + 8)))
-            buffer.close()
+    def memory(self, width: int, context: int, apart: bool) -> list[object]:
+        """`apart` measures in new processes, which have no freed memory to use again."""
+        reader = self.streams[width, self.size // 160]
+        options = self.options | {"context": {"inputs": context} if context else None}
+        with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+            found = (pool.map if apart else map)(peak_growth, [reader] * 2, (1, 5), [options] * 2)
+            shares = [grown / (self.size * (4 * width + 8)) for grown in found]
         return [width, context, *(f"{share:.2f}" for share in shares), verdict(max(shares) < 2.2)]
 
     def others(self) -> list[list[object]]:
@@ -164,11 +168,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHNERV_CACHE"] = folder
         run = Benchmark(device, size, rounds, Path(folder))
-        drain(islice(ShuffleBuffer(next(iter(run.streams.values()))[:4], **run.options), 1))
+        apart = device.type == "cpu" and not arguments.rehearse
         print_table(
             "Peak memory over the buffer's nominal size",
             ["width", "context", "one epoch", "five epochs", "target 2.2"],
-            [run.memory(width, context) for width, context in ((40, 0), (40, 5), (440, 0))],
+            [run.memory(width, context, apart) for width, context in ((40, 0), (40, 5), (440, 0))],
         )
         print_table(
             "Resident data, in millions of rows a second",

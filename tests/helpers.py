@@ -8,6 +8,14 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 
+QUIET = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+
 
 @contextmanager
 def threads(count):

@@ -21,6 +21,17 @@ TINY = (
     "sample_length=20",
 )
 
+TINY_SPEECH = (
+    "experiment=speech_dnn",
+    "data.path=manifest.csv",
+    "data.batch_size=16",
+    "data.buffer_size=64",
+    "data.num_bins=8",
+    "model.hidden_sizes=[16]",
+    "trainer.accelerator=cpu",
+    "output_dir=run",
+)
+
 
 def metrics(folder):
     return json.loads(Path(folder, "metrics.json").read_text())

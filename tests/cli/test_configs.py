@@ -4,7 +4,8 @@ import pytest
 import yaml
 
 import torchnerv
-from tests.cli.recipes import metrics
+from tests.cli.recipes import TINY_SPEECH, metrics
+from tests.speech import write_recordings
 from torchnerv.cli.main import COMMANDS, config_folder
 
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in config_folder().glob("*/*.yaml"))
@@ -12,7 +13,11 @@ CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in config_folder().g
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_config_trains_and_opens_without_trust(cli, train, choice):
-    train(choice, "trainer.max_steps=2")
+    if "speech" in choice:
+        write_recordings()
+        cli("train", *TINY_SPEECH, choice, "trainer.max_steps=2")
+    else:
+        train(choice, "trainer.max_steps=2")
     cli("train", "checkpoint=run", "trainer.max_steps=3", "output_dir=run")
     assert yaml.safe_load(cli("evaluate", "checkpoint=run").out) == metrics("run")
 

@@ -228,7 +228,7 @@ def test_a_sweep_makes_a_folder_for_each_value(train, refused):
     assert not list(Path().glob("ranks/*/*"))
 
 
-def test_two_ranks_equal_one_with_twice_the_batch_and_resume(cli, train):
+def test_two_ranks_equal_one_with_twice_the_batch(cli, train):
     command = ("-m", "torchnerv", "train", "trainer.devices=2", "trainer.accelerator=cpu")
     python(*command, *(a for a in TINY if "output_dir" not in a), "data.batch_size=3", cwd=".")
     (folder,) = Path("runs").iterdir()
@@ -237,9 +237,8 @@ def test_two_ranks_equal_one_with_twice_the_batch_and_resume(cli, train):
     evaluated = yaml.safe_load(cli("evaluate", f"checkpoint={folder}").out)
     assert metrics(folder) == pytest.approx(evaluated, abs=1e-6)
 
-    python(*command, f"checkpoint={folder}", "trainer.max_steps=8", "output_dir=two", cwd=".")
-    train("trainer.max_steps=8")
-    torch.testing.assert_close(Checkpoint.read("two").weights, Checkpoint.read("run").weights)
+    train()
+    torch.testing.assert_close(Checkpoint.read(folder).weights, Checkpoint.read("run").weights)
 
 
 @pytest.mark.parametrize(

@@ -7,20 +7,13 @@ import torch.nn.functional as F
 from lightning import Callback, Trainer
 from torch import nn
 
+from tests.helpers import QUIET
 from torchnerv.data import TextDataModule
 from torchnerv.nn import CharRNN
 from torchnerv.sampling import sample
 from torchnerv.tasks import Checkpoints, LanguageModel, Task, WarmupCosine
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec", "ignore:.*many workers")
-
-QUIET = {
-    "accelerator": "cpu",
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-}
 
 
 class Losses(Callback):

@@ -55,9 +55,25 @@ def _short_errors(debugging: bool) -> Iterator[None]:
         sys.exit(f"error: {overrides.in_one_line(error)}")
 
 
+def _resumed_experiment(arguments: list[str]) -> list[str]:
+    """The checkpoint's own, since Hydra knows only the keys of the experiment that it composes."""
+    typed = dict(argument.partition("=")[::2] for argument in arguments)
+    if "experiment" in typed or not typed.get("checkpoint"):
+        return []
+    from torchnerv.checkpoint import Checkpoint
+
+    try:
+        name = Checkpoint.read(typed["checkpoint"].strip("'\"")).section("name", trust=False)
+    except UserError:
+        return []  # it is reported once Hydra has parsed the value
+    known = [path.stem for path in config_folder().glob("experiment/*.yaml")]
+    return [f"experiment={name}"] * (name in known)
+
+
 def _run(command: str, arguments: list[str], debugging: bool) -> None:
     program = sys.argv[0]
-    for_hydra, prompt = overrides.as_typed(arguments)
+    implied = _resumed_experiment(arguments) if command == "train" else []
+    for_hydra, prompt = overrides.as_typed(implied + arguments)
 
     @hydra.main(config_path=str(config_folder()), config_name=command, version_base="1.3")
     def job(config: DictConfig) -> None:

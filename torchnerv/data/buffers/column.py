@@ -1,6 +1,7 @@
 """One field's rows on a device, and the gather that splices their context."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,10 @@ from torchnerv.errors import UserError
 from torchnerv.ops.transfer import to_device
 
 STAGING_BYTES = 2**24  # sent to an accelerator at once
+_LOCATED = 2**14  # places in `data` that are worked out at once
+_GATHERED_BYTES = 2**21  # at once, and at most 1/64 of the rows, unless one batch is more
+_ALIGNMENT = 64  # of torch's allocations
+_IN_NUMPY = {torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhiqefdFD"}
 
 
 class Layout(NamedTuple):
@@ -30,6 +35,13 @@ class Layout(NamedTuple):
     def row_bytes(self) -> int:
         return self.dtype.itemsize * math.prod(self.shape)
 
+    def empty(self, rows: int, device: torch.device) -> Tensor:
+        if device.type != "cpu" or not rows * self.row_bytes:
+            return torch.empty((rows, *self.shape), dtype=self.dtype, device=device)
+        # NumPy asks the system for huge pages, without which most rows of a gather miss the TLB.
+        memory = torch.from_numpy(np.empty(rows * self.row_bytes, np.uint8))
+        return memory.view(self.dtype).view(rows, *self.shape)
+
     def __str__(self) -> str:
         return f"rows of shape {list(self.shape)} in {self.dtype}"
 
@@ -41,9 +53,11 @@ def needs_staging(device: torch.device) -> bool:
 class Column:
     """Rows end to end. Those bound for an accelerator first gather in pinned memory."""
 
+    _spliced = 1  # rows that a gather gives for each
+
     def __init__(self, name: str, layout: Layout, rows: int, device: torch.device) -> None:
         self.name, self.layout, self._staged = name, layout, needs_staging(device)
-        self.data = torch.empty((rows, *layout.shape), dtype=layout.dtype, device=device)
+        self.data = layout.empty(rows, device)
         self._accepted: object = None
         self.clear()
 
@@ -97,6 +111,30 @@ class Column:
         self._send()
         return [self.data]
 
+    def gather(self, index: Tensor, alone: bool) -> Iterator[Tensor]:
+        """The rows for each entry on the first axis of `index`, in memory that is never reused.
+
+        Small batches are gathered several at once. Each is then aligned as if it were allocated
+        alone, so that no rounding depends on its place, and has its own version for autograd.
+        """
+        rows = index.shape[1:].numel() * self._spliced
+        size = rows * self.layout.row_bytes
+        most = min(_GATHERED_BYTES, self.data.nbytes // 64)
+        together = 1 if size % _ALIGNMENT or not size else most // size or 1
+        for many in index.split(max(together, _LOCATED // max(1, rows))):
+            for places in self.locate(many).split(together):
+                taken = self._take(places.flatten(0, 1), alone)
+                yield from taken.unsafe_chunk(len(places)) if len(places) > 1 else (taken,)
+
+    def _take(self, places: Tensor, alone: bool) -> Tensor:
+        data, shape = self.data, (*places.shape, *self.layout.shape)
+        if alone or not data.is_cpu or data.dtype not in _IN_NUMPY:
+            return data.index_select(0, places.flatten()).view(shape)
+        # torch's threads would fight the reading one for the cores, and wait for each other.
+        taken = data.new_empty(shape)
+        data.numpy().take(places.numpy(), 0, taken.numpy(), "clip")  # "raise" would copy twice
+        return taken
+
     def locate(self, index: Tensor) -> Tensor:
         """The rows of `data` that make up the rows `index` of the fill, on further axes."""
         return index
@@ -119,7 +157,7 @@ class SplicedColumn(Column):
     def __init__(
         self, name: str, layout: Layout, rows: int, device: torch.device, context: tuple[int, int]
     ) -> None:
-        self._left, self._right = context
+        (self._left, self._right), self._spliced = context, sum(context) + 1
         super().__init__(name, layout, rows + self._left + self._right, device)
         self._offsets = torch.arange(-self._left, self._right + 1, dtype=torch.int32, device=device)
 
@@ -149,7 +187,7 @@ class SplicedColumn(Column):
     def _append(self, rows: np.ndarray | Tensor) -> None:
         if (needed := self._used + len(rows)) > len(self.data):  # by the neighbours of many cuts
             old = self.data
-            self.data = old.new_empty((needed + needed // 32, *self.layout.shape))
+            self.data = self.layout.empty(needed + needed // 32, old.device)
             self.data[: self._sent] = old[: self._sent]
         super()._append(rows)
 

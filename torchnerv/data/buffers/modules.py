@@ -109,7 +109,8 @@ class _OfReaders(BufferDataModule):
             raise UserError(f"{min(own)} is the trainer's. To move the buffer, set buffer_device")
         self._splits, self._options = {"train": train, "val": val, "test": test}, options
         for stage in self._splits:
-            self._buffer(stage)  # a mistake shows now, and nothing is read
+            if self._buffer(stage) is None:  # a mistake shows now, and nothing is read
+                setattr(self, f"{stage}_dataloader", None)  # so Lightning knows there is none
 
     def _buffer(self, stage: str, **options: Any) -> Buffer | None:
         if (split := self._splits[stage]) is None:

@@ -18,7 +18,6 @@ Layouts = dict[int, dict[str, Layout]]  # of each reader's fields
 
 MAX_ROWS = 2**30  # of a fill, whose indices have 32 bits
 _INDEX_BYTES = 4
-_LOCATED = 4096  # rows whose places are worked out at once
 
 
 def layouts_of(piece: Piece, context: Context, reserved: tuple[str, ...]) -> Layouts:
@@ -144,17 +143,12 @@ class Store:
         finally:
             self._stream.wait_stream(consumer)
 
-    def gather(self, index: Tensor) -> Iterator[Batch]:
-        """A batch for each entry on the first axis of `index`, in memory of its own."""
-        for group in index.split(max(1, _LOCATED // max(1, index.shape[1:].numel()))):
-            sources = []
-            for column in self._columns:
-                places = column.locate(group)
-                shape = None if places.dim() == 2 else (*places.shape[1:], *column.layout.shape)
-                sources.append((column.name, column.data, places.flatten(1).unbind(), shape))
-            for i in range(len(group)):
-                batch = {}
-                for name, data, rows, shape in sources:
-                    taken = data.index_select(0, rows[i])
-                    batch[name] = taken if shape is None else taken.view(shape)
-                yield batch
+    def gather(self, index: Tensor, alone: bool = False) -> Iterator[Batch]:
+        """A batch for each entry on the first axis of `index`.
+
+        Args:
+            alone: No thread is reading ahead, so the gather may take all cores.
+        """
+        fields = [(column.name, column.gather(index, alone)) for column in self._columns]
+        for _ in range(len(index)):
+            yield {name: next(rows) for name, rows in fields}

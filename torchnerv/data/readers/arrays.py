@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 import struct
 import zipfile
 import zlib
@@ -17,7 +18,8 @@ from torchnerv.data.readers.files import Paths, expand
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
 
-_OPEN_FILES = 8
+_OPEN_FILES = 4
+_MAPPED_BYTES = 2**20  # a smaller file is quicker to read than to map
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -29,7 +31,7 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 class NumpyReader(Table):
     """A block for each array, in its own dtype. An array of no axes is one row.
 
-    Arrays are memory-mapped, also within an `.npz`, unless that is compressed.
+    Files of 1 MiB and more are memory-mapped, also an `.npz`, unless that is compressed.
 
     Args:
         path: A `.npy` is one block, and its key is the file's name without the extension. Each
@@ -114,6 +116,8 @@ class NumpyReader(Table):
             raise UserError(f"{file}: {self.keys[index]!r} is damaged") from error
 
 
-def _map(file: Path) -> mmap.mmap:
-    with file.open("rb") as stream:
+def _map(file: Path) -> mmap.mmap | bytes:
+    with file.open("rb", buffering=0) as stream:
+        if os.fstat(stream.fileno()).st_size < _MAPPED_BYTES:
+            return stream.read()
         return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)

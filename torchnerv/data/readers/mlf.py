@@ -1,5 +1,6 @@
 """HTK master label files."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ def _transcriptions(file: Path) -> Iterator[tuple[str, Lines]]:
             continue
         if key is None:
             name = key_of(line.strip('"'))
-            if not line.startswith('"') or not line.endswith('"') or {"*", "?"} & set(name):
+            if not re.fullmatch('"[^"]+"', line) or {"*", "?"} & set(name):
                 raise UserError(
                     f'{file}, line {number}: expected one utterance\'s name, like "*/a.lab", '
                     f"got {line!r}"
@@ -66,7 +67,7 @@ class MlfReader(Table):
         reached = 0
         for number, words in found:
             if len(words) < 3 or not (words[0] + words[1]).isdecimal():
-                if len(found) == 1 and not (words[1:] and words[0].isdecimal()):
+                if len(found) == 1 and not (words[1:] and words[0][0].isdecimal()):
                     yield 1, words[0]
                     return
                 raise UserError(

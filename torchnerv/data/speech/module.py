@@ -1,6 +1,7 @@
 """Features and labels as training and validation batches."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -136,6 +137,9 @@ class SpeechDataModule(BufferDataModule):
             return facts
         counts, found = torch.zeros(outputs or needed, dtype=torch.int64), self.train.survey
         counts[: len(found.class_counts)] = torch.from_numpy(found.class_counts)
+        validated = torch.from_numpy(self.val.survey.class_counts).nonzero()[:, 0].tolist()
+        if facts.classes and (unseen := [facts.classes[i] for i in validated if not counts[i]]):
+            warnings.warn(f"only validation has the labels {unseen[:8]}", stacklevel=3)
         return replace(facts, outputs=len(counts), class_counts=counts)
 
     def _buffer(self, stage: str, **options: Any) -> Buffer | None:

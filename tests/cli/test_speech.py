@@ -1,0 +1,183 @@
+import csv
+import json
+import shlex
+import tarfile
+from pathlib import Path
+
+import kaldi_native_io as kaldi
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torchnerv
+from tests.cli.recipes import TINY_SPEECH, metrics
+from tests.speech import utterances, write_kaldi, write_recordings, write_wave
+from torchnerv.data import AudioReader
+
+FEATURES, LABELS = utterances()
+KALDI = ("data.path=scp:x.scp", "data.labels=y.ark", "data.context=[1,2]", "optimizer.lr=0.02")
+
+
+@pytest.fixture
+def train(cli):
+    write_recordings()
+    write_kaldi("x.ark", FEATURES)
+    write_kaldi("y.ark", LABELS)
+    return lambda *arguments: cli("train", *TINY_SPEECH, *arguments)
+
+
+@torch.no_grad()
+def outputs(features, before=5, after=5):
+    """The model of `run` on one utterance, spliced in the plain way."""
+    padded = torch.from_numpy(np.pad(features, ((before, after), (0, 0)), "edge"))
+    return torchnerv.load("run")(padded.unfold(0, before + 1 + after, 1).transpose(1, 2))
+
+
+def table(path):
+    return list(csv.reader(Path(path).read_text("utf-8").splitlines()))
+
+
+def archive(path):
+    with kaldi.SequentialFloatMatrixReader(f"ark:{path}") as reader:
+        return {key: torch.tensor(matrix) for key, matrix in reader}
+
+
+def test_metrics_are_those_of_the_stored_model(cli, train, monkeypatch):
+    printed = train("trainer.max_steps=2", "optimizer.lr=0.005", "+loss.weight=[1,2,5]")
+    assert "frames/s" in printed.err
+    reader, facts = AudioReader("manifest.csv", num_bins=8), torchnerv.load("run").facts
+    rows = np.concatenate([reader[i]["inputs"] for i in reader.splits["train"]])
+    torch.testing.assert_close(torchnerv.load("run").normalize.mean, torch.tensor(rows.mean(0)))
+    logits = [outputs(reader[i]["inputs"]) for i in reader.splits["val"]]
+    labels = [facts.classes.index(name) for name in ("low", "low", "mid", "mid", "high", "high")]
+    targets = torch.tensor(labels).repeat_interleave(torch.tensor([len(x) for x in logits]))
+    expected = {
+        "val/loss": F.cross_entropy(torch.cat(logits), targets, torch.tensor([1.0, 2, 5])).item(),
+        "val/accuracy": (torch.cat(logits).argmax(1) == targets).float().mean().item(),
+        "val/utterance_accuracy": np.mean(
+            np.equal([x.log_softmax(1).sum(0).argmax() for x in logits], labels)
+        ),
+    }
+    assert 0 < expected["val/utterance_accuracy"] < 1
+    assert metrics("run") == pytest.approx(expected)
+    monkeypatch.chdir("audio")
+    for given in ("data.batch_size=7", "data.path=../manifest.csv"):
+        assert json.loads(cli("evaluate", "checkpoint=../run", given).out) == pytest.approx(
+            expected
+        )
+
+
+def test_predicts_labels_that_stay_text(cli, train, refused):
+    Path("manifest.csv").write_text(Path("manifest.csv").read_text().replace(",mid,", ",=1+1,"))
+    command = shlex.split(train("optimizer.lr=0.02").out.rpartition("torchnerv ")[2])
+    cli(*command, "data.split=val")
+    assert table("labels.csv")[:2] == [["key", "label"], ["audio/low4.wav", "low"]]
+    assert "overwrite=true" in refused(cli, *command)
+    write_wave("@new one.wav", 1000)
+    write_wave("short.wav", 1000, 10)
+    Path("new.csv").write_text("path\nshort.wav\n@new one.wav\n")
+    cli(*command, "data.path=new.csv", "overwrite=true")
+    assert table("labels.csv")[1:] == [["short.wav", ""], ["'@new one.wav", "'=1+1"]]
+    cli(*command, "data.path=new.csv", "output=out/frames.csv", "level=frame")
+    assert table("out/frames.csv")[-1] == ["'@new one.wav", "15", "'=1+1"]
+    for arguments, message in (
+        (["output=new.csv", "overwrite=true"], "is part of the data"),
+        (["output=out/new.ark"], "has a space, which a Kaldi key cannot"),
+        (["output=new.txt"], "must end in .csv"),
+        (
+            ["output=out/a.csv", "data.path=x.ark"],
+            "width 4, and the model's training data of width 8",
+        ),
+    ):
+        assert message in refused(cli, *command, "data.path=new.csv", *arguments)
+    assert [file.name for file in Path("out").iterdir()] == ["frames.csv"]
+
+
+def test_posteriors_for_a_decoder(cli, train):
+    write_kaldi("val.ark", {"u1": FEATURES["u1"]})
+    train(*KALDI, "data.val_path=[val.ark]", "data.num_classes=4")
+    assert metrics("run").keys() == {"val/loss", "val/accuracy"}
+    assert metrics("run")["val/accuracy"] > 0.95
+    cli("predict", "checkpoint=run", "output=post.ark")
+    cli("predict", "checkpoint=run", "output=like.ark", "subtract_priors=true")
+    cli("predict", "checkpoint=run", "output=labels.csv")
+    expected = {key: outputs(rows, 1, 2).log_softmax(1) for key, rows in FEATURES.items()}
+    torch.testing.assert_close(archive("post.ark"), expected)
+    counts = np.bincount(np.concatenate(list(LABELS.values())))
+    priors = torch.tensor([*np.log(counts / counts.sum()), 0]).float()
+    torch.testing.assert_close(archive("like.ark"), {k: v - priors for k, v in expected.items()})
+    assert [int(row[2]) for row in table("labels.csv")[1:21]] == expected["u0"].argmax(1).tolist()
+
+
+def test_a_regression_needs_only_another_loss(cli, train, refused):
+    write_kaldi("y.ark", {key: rows[:, :1] - rows[:, 1:2] for key, rows in FEATURES.items()})
+    assert "loss._target_=torch.nn.MSELoss" in refused(train, *KALDI)
+    train(*KALDI, "loss._target_=torch.nn.MSELoss", "trainer.max_epochs=8", "data.context=0")
+    assert metrics("run") == {"val/loss": pytest.approx(0, abs=0.15)}  # the variance is 6
+    cli("predict", "checkpoint=run", "output=values.ark")
+    torch.testing.assert_close(archive("values.ark")["u0"], outputs(FEATURES["u0"], 0, 0))
+    assert "this loss needs numbers" in refused(train, "loss._target_=torch.nn.L1Loss")
+
+
+def test_speakers_in_evaluation_and_prediction(cli, train, refused):
+    Path("utt2spk").write_text("".join(f"{key} s{i % 2}\n" for i, key in enumerate(FEATURES)))
+    train(*KALDI, "data.utt2spk=utt2spk")
+    write_kaldi("loud.ark", {f"v{key}": 3 * rows + 50 for key, rows in FEATURES.items()})
+    write_kaldi("loud_y.ark", {f"v{key}": ids for key, ids in LABELS.items()})
+    Path("new2spk").write_text("".join(f"v{key} new\n" for key in FEATURES))
+    other = ("checkpoint=run", "data.path=loud.ark")
+    assert "no speaker for 'vu0'" in refused(cli, "predict", *other, "output=a.csv")
+    printed = cli("evaluate", *other, "data.labels=loud_y.ark", "data.utt2spk=new2spk")
+    assert json.loads(printed.out)["val/accuracy"] > 0.95
+    assert "12 utterances of 300 frames" in printed.err
+
+
+@pytest.mark.parametrize(
+    "command", [("evaluate",), ("predict", "output=a.ark"), ("train", "trainer.max_steps=9")]
+)
+def test_a_checkpoint_cannot_switch_pipes_on(cli, train, refused, command):
+    piped = ("data.path=ark:touch ran; cat x.ark |", "data.allow_pipes=true")
+    train(*KALDI, *piped, "trainer.max_steps=1")
+    Path("ran").unlink()
+    Path("elsewhere").mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHNERV_CACHE", "elsewhere")
+        assert "is a shell command" in refused(cli, *command, "checkpoint=run")
+        assert not Path("ran").exists()
+        cli(*command, "checkpoint=run", "data.allow_pipes=true")
+    assert Path("ran").exists()
+
+
+def test_edited_data_restarts_the_epoch(cli, train):
+    train(*KALDI, "trainer.max_steps=3")
+    write_kaldi("y.ark", LABELS | {"u5": LABELS["u5"][::-1]})
+    with pytest.warns(UserWarning, match="the epoch restarts.*: data"):
+        cli("train", "checkpoint=run", "trainer.max_steps=5")
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("data.path=null", "data.path=... is required"),
+        ("data.path=audio/low0.wav", "list the recordings in a CSV file"),
+        ("data.context=[5]", "data.context is the rows before and after"),
+        ("data.buffer_size=8", "cannot hold one batch"),
+        ("data.num_bins=1", "num_bins must be from 3"),
+        ("model.input_size=40", "but the data needs 8"),
+        ("model.activation=swish", "activation is one of"),
+        ("+loss.weight=[1,2]", "2 values for 3 classes"),
+    ],
+)
+def test_a_mistake_is_one_line_and_leaves_no_folder(train, refused, argument, message):
+    assert message in refused(train, argument)
+    assert not Path("run").exists()
+
+
+@pytest.mark.real_data
+def test_the_recipe_learns_spoken_digits(cli, real_data):
+    with tarfile.open(real_data / "speech" / "fsdd.tar.gz") as packed:
+        packed.extractall(filter="data")
+    recipe = ("experiment=speech_dnn", "data.path=fsdd/manifest.csv", "output_dir=run")
+    cli("train", *recipe, "trainer.max_epochs=1", "model.hidden_sizes=[256,128]")
+    assert metrics("run")["val/utterance_accuracy"] > 0.9
