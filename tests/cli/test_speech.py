@@ -71,7 +71,7 @@ def test_metrics_are_those_of_the_stored_model(cli, train, monkeypatch):
 def test_predicts_labels_that_stay_text(cli, train, refused):
     Path("manifest.csv").write_text(Path("manifest.csv").read_text().replace(",mid,", ",=1+1,"))
     command = shlex.split(train("optimizer.lr=0.02").out.rpartition("torchnerv ")[2])
-    cli(*command, "data.split=val")
+    cli(*command, "data.split=dev")
     assert table("labels.csv")[:2] == [["key", "label"], ["audio/low4.wav", "low"]]
     assert "overwrite=true" in refused(cli, *command)
     write_wave("@new one.wav", 1000)
@@ -84,6 +84,8 @@ def test_predicts_labels_that_stay_text(cli, train, refused):
     for arguments, message in (
         (["output=new.csv", "overwrite=true"], "is part of the data"),
         (["output=out/new.ark"], "has a space, which a Kaldi key cannot"),
+        (["output=a.ark", "subtract_priors=no"], "must be true or false"),
+        (["output=a.ark", "data.batch_size=x"], "must be a whole number"),
         (["output=new.txt"], "must end in .csv"),
         (
             ["output=out/a.csv", "data.path=x.ark"],
@@ -149,6 +151,14 @@ def test_a_checkpoint_cannot_switch_pipes_on(cli, train, refused, command):
     assert Path("ran").exists()
 
 
+def test_labels_from_another_manifest_and_a_last_batch_of_one(train, refused):
+    Path("other.csv").write_text(Path("manifest.csv").read_text().replace(",mid,", ",low,"))
+    train("data.labels=other.csv", "trainer.max_steps=1")
+    assert torchnerv.load("run").facts.classes == ["high", "low"]
+    options = ("model.batch_norm=true", "data.val_path=x.ark", "data.batch_size=23")  # 300 frames
+    assert "data.drop_last=true" in refused(train, *KALDI, *options)
+
+
 def test_edited_data_restarts_the_epoch(cli, train):
     train(*KALDI, "trainer.max_steps=3")
     write_kaldi("y.ark", LABELS | {"u5": LABELS["u5"][::-1]})
@@ -166,7 +176,9 @@ def test_edited_data_restarts_the_epoch(cli, train):
         ("data.num_bins=1", "num_bins must be from 3"),
         ("model.input_size=40", "but the data needs 8"),
         ("model.activation=swish", "activation is one of"),
-        ("+loss.weight=[1,2]", "2 values for 3 classes"),
+        ("+loss.weight=[1,2]", "the loss cannot score 3 classes"),
+        ("loss._target_=torch.nn.BCEWithLogitsLoss", "the loss cannot score"),
+        ("data.drop_last=no", "must be true or false"),
     ],
 )
 def test_a_mistake_is_one_line_and_leaves_no_folder(train, refused, argument, message):

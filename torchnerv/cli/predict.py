@@ -1,6 +1,5 @@
 """`torchnerv predict`: a speech model's labels as CSV, or its log posteriors as a Kaldi archive."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -12,12 +11,11 @@ from torchnerv.cli.trainer import make_trainer, note
 from torchnerv.data import LabelReader
 from torchnerv.data.buffers.base import sides
 from torchnerv.data.readers.cache import progress
-from torchnerv.data.readers.kaldi import write_archive
 from torchnerv.data.speech.corpus import Corpus
 from torchnerv.data.speech.frames import Frames
 from torchnerv.errors import UserError
 from torchnerv.speech_facts import SpeechFacts
-from torchnerv.tasks.prediction import frame_outputs, write_labels
+from torchnerv.tasks.prediction import frame_outputs, write_labels, write_matrices
 
 _READING = ("allow_pipes", "num_bins", "encoding", "array")
 
@@ -34,6 +32,11 @@ def _frames(section: Config, facts: SpeechFacts) -> Frames:
 
 
 def _check_options(config: Config, facts: SpeechFacts, output: Path) -> None:
+    for key in ("subtract_priors", "overwrite"):
+        if not isinstance(config[key], bool):
+            raise UserError(f"{key} must be true or false, got {config[key]!r}")
+    if (size := config["data"]["batch_size"]) is not None and (type(size) is not int or size < 1):
+        raise UserError(f"data.batch_size must be a whole number from 1 up, got {size!r}")
     if output.suffix.lower() not in (".csv", ".ark"):
         raise UserError(f"output must end in .csv for labels or .ark for posteriors, got {output}")
     if config["level"] not in (None, "frame", "utterance"):
@@ -42,7 +45,7 @@ def _check_options(config: Config, facts: SpeechFacts, output: Path) -> None:
         raise UserError("an archive has a row for each frame: level=utterance is for a .csv")
     if facts.regression and (output.suffix.lower() == ".csv" or config["subtract_priors"]):
         raise UserError("a regression has no labels or priors: output=NAME.ark takes its values")
-    if output.exists() and config["overwrite"] is not True:
+    if output.exists() and not config["overwrite"]:
         raise UserError(f"{output} exists: choose another output, or set overwrite=true")
 
 
@@ -58,17 +61,18 @@ def run(config: Config) -> None:
         raise UserError(f"{output} is part of the data: choose another output")
     device = make_trainer(config["trainer"], devices=1, logger=False).strategy.root_device
     model, context = checkpoint.model(trust).eval().to(device), sides("context", section["context"])
-    priors = facts.log_priors.float() if config["subtract_priors"] else 0
+    priors = facts.log_priors.float().to(device) if config["subtract_priors"] else 0
 
-    def scores() -> Iterator[tuple[str, Tensor]]:
-        outputs = frame_outputs(model, frames, context, device, section["batch_size"])
-        for key, rows in progress(outputs, "Predicting", len(frames)):
-            yield key, rows if facts.regression else torch.log_softmax(rows, 1) - priors
+    @torch.no_grad()
+    def score(inputs: Tensor) -> Tensor:
+        return model(inputs) if facts.regression else model(inputs).log_softmax(-1) - priors
 
+    outputs = frame_outputs(score, frames, context, device, section["batch_size"])
+    scores = progress(outputs, "Predicting", len(frames))
     output.parent.mkdir(parents=True, exist_ok=True)
     if output.suffix.lower() == ".ark":
-        write_archive(output, ((key, rows.numpy()) for key, rows in scores()))
+        write_matrices(output, scores, facts.outputs)
     else:
         level = config["level"] or ("utterance" if facts.per_utterance else "frame")
-        write_labels(output, scores(), facts.classes, per_frame=level == "frame")
+        write_labels(output, scores, facts.classes, per_frame=level == "frame")
     note(f"Wrote {len(frames):,} utterances of {frames.block_sizes.sum():,} frames to {output}")

@@ -17,6 +17,7 @@ from torchnerv.data import SpeechDataModule, TextDataModule
 from torchnerv.errors import UserError
 from torchnerv.sampling import sample
 from torchnerv.specs import build
+from torchnerv.speech_facts import SpeechFacts
 
 _REGRESSIONS = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
 
@@ -126,8 +127,14 @@ class SpeechRecipe(Recipe):
                 raise UserError(f"model.{key} is {model[key]}, but the data needs {size}")
             if key in model:
                 model[key] = size
-        if (weight := getattr(loss, "weight", None)) is not None and len(weight) != facts.outputs:
-            raise UserError(f"loss.weight has {len(weight)} values for {facts.outputs} classes")
+        _try_loss(loss, facts)
+        train: Any = self.data.train
+        data, frames = config["data"], train.block_sizes.sum() // world_size
+        if model.get("batch_norm") and frames % data["batch_size"] == 1 and not data["drop_last"]:
+            raise UserError(
+                "an epoch's last batch would be one frame, which batch norm cannot take: set "
+                "data.drop_last=true"
+            )
 
     def for_evaluation(self, checkpoint: Checkpoint, stored: Config, given: Config) -> str:
         path, labels = given.pop("path", stored["path"]), given.pop("labels", None)
@@ -139,7 +146,7 @@ class SpeechRecipe(Recipe):
         state = checkpoint.contents.get(type(data).__qualname__)
         if own and state and not data.same_split(state):
             note(f"warning: {data.val_name} is not as it was in training")
-        return f"{_amount(data.val)} from {data.val_name}"
+        return f"{_amount(data.val)} from {data.val_name}, labelled by {data.val_labels_name}"
 
     def task_options(self) -> dict[str, Any]:
         return {"facts": self.data.facts}
@@ -157,6 +164,16 @@ class SpeechRecipe(Recipe):
         return (
             f"Use it:     torchnerv predict checkpoint={shlex.quote(str(folder))} output={output}"
         )
+
+
+def _try_loss(loss: Any, facts: SpeechFacts) -> None:
+    outputs = torch.zeros(2, facts.outputs)
+    try:
+        if loss is not None:
+            loss(outputs, outputs if facts.regression else torch.zeros(2, dtype=torch.int64))
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
+        kind = "real targets" if facts.regression else "classes"
+        raise UserError(f"the loss cannot score {facts.outputs} {kind}: {error}") from error
 
 
 def _amount(frames: Any) -> str:

@@ -14,7 +14,7 @@ from torchnerv.data.buffers.modules import BufferDataModule
 from torchnerv.data.buffers.sequence import SequenceBuffer
 from torchnerv.data.text import read_text
 from torchnerv.errors import UserError
-from torchnerv.nn.arguments import positive
+from torchnerv.nn.arguments import positive, switch
 from torchnerv.vocabulary import Vocabulary
 
 _SHUFFLED_CHUNKS = 16  # in a piece: few enough to mix well, and enough that resets are rare
@@ -78,7 +78,7 @@ class TextDataModule(BufferDataModule):
                 f"data.val_fraction must be above 0 and at most 1, got {val_fraction!r}"
             )
         self.val_fraction = val_fraction
-        self.shuffle, self.seed = shuffle, seed
+        self.shuffle, self.seed = switch("data.shuffle", shuffle), seed
         self.source = "Python's standard library" if path is None else str(path)
         text = read_text(path, encoding, pattern)
         self.vocabulary = vocabulary or Vocabulary()

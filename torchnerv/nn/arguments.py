@@ -24,6 +24,13 @@ def positive(name: str, value: Any) -> int:
     return at_least(1, name, value)
 
 
+def switch(name: str, value: Any) -> bool:
+    """On a command line, `no` and `off` arrive as text, which would count as true."""
+    if value not in (True, False):
+        raise TypeError(f"{name} must be true or false, got {value!r}")
+    return bool(value)
+
+
 def is_integer(tensor: Tensor) -> bool:
     dtype = tensor.dtype
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)

@@ -1,29 +1,31 @@
-"""A speech model's outputs for whole utterances, and labels from them as CSV."""
+"""A speech model's outputs for whole utterances, as a Kaldi archive or as labels in CSV."""
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchnerv.atomic import replacing
 from torchnerv.data import ShuffleBuffer
+from torchnerv.data.readers.kaldi import write_archive
 from torchnerv.data.readers.table import Table
 
-Outputs = Iterable[tuple[str, Tensor]]
+Utterances = Iterable[tuple[str, int, Iterable[Tensor]]]
+"""Each key, its frames, and a row for each of those in parts: an hour's would not fit at once."""
 
 
-@torch.no_grad()
 def frame_outputs(
-    model: nn.Module,
+    model: Callable[[Tensor], Tensor],
     features: Table,
     context: tuple[int, int],
     device: torch.device,
     batch_size: int,
-) -> Iterator[tuple[str, Tensor]]:
-    """Each key with the model's outputs `[frames, outputs]`, on the host, in the table's order."""
+) -> Utterances:
+    """The model's outputs, on the host and in the table's order. Use each utterance's in turn."""
     buffer = ShuffleBuffer(
         features,
         batch_size=batch_size,
@@ -34,16 +36,29 @@ def frame_outputs(
         rank=0,
         world_size=1,
     )
-    batches = iter(buffer)
-    waiting = model(next(batches)["inputs"]).cpu()
+    batches, waiting = (model(batch["inputs"]).cpu() for batch in buffer), torch.empty(0)
+
+    def parts(frames: int) -> Iterator[Tensor]:
+        nonlocal waiting
+        while frames:
+            rows = waiting if len(waiting) else next(batches)
+            part, waiting = rows[:frames], rows[frames:]
+            frames -= len(part)
+            yield part
+
     for key, frames in zip(features.keys, features.block_sizes.tolist(), strict=True):
-        parts, rows = [waiting], len(waiting)
-        while rows < frames:
-            parts.append(model(next(batches)["inputs"]).cpu())
-            rows += len(parts[-1])
-        waiting = torch.cat(parts) if len(parts) > 1 else waiting
-        yield key, waiting[:frames]
-        waiting = waiting[frames:]
+        yield key, frames, parts(frames)
+
+
+def write_matrices(path: Path, scores: Utterances, width: int) -> None:
+    def matrices() -> Iterator[tuple[str, np.ndarray]]:
+        for key, frames, parts in scores:
+            matrix, at = np.empty((frames, width), np.float32), 0
+            for part in parts:
+                matrix[at : (at := at + len(part))] = part.numpy()
+            yield key, matrix
+
+    write_archive(path, matrices())
 
 
 def _as_text(cell: str) -> str:
@@ -54,7 +69,9 @@ def _as_text(cell: str) -> str:
     return f"'{cell}" if formula else cell
 
 
-def write_labels(path: Path, scores: Outputs, classes: list[str] | None, per_frame: bool) -> None:
+def write_labels(
+    path: Path, scores: Utterances, classes: list[str] | None, per_frame: bool
+) -> None:
     """Rows of `key,label` or `key,frame,label`, in a file that appears whole or not at all."""
     names = [_as_text(name) for name in classes or ()]
 
@@ -64,12 +81,11 @@ def write_labels(path: Path, scores: Outputs, classes: list[str] | None, per_fra
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as stream:
         writer = csv.writer(stream, lineterminator="\n")
         writer.writerow(["key", "frame", "label"] if per_frame else ["key", "label"])
-        for key, rows in scores:
+        for key, frames, parts in scores:
             cell = _as_text(key)
             if per_frame:
-                labels = enumerate(rows.argmax(1).tolist())
+                labels = enumerate(label for part in parts for label in part.argmax(1).tolist())
                 writer.writerows((cell, frame, name(label)) for frame, label in labels)
             else:
-                writer.writerow(
-                    [cell, name(int(rows.double().sum(0).argmax())) if len(rows) else ""]
-                )
+                total = sum((part.double().sum(0) for part in parts), torch.zeros(()))
+                writer.writerow([cell, name(int(total.argmax())) if frames else ""])

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import lightning
 import pytest
 import torch
@@ -83,6 +85,7 @@ def test_three_epochs_have_three_orders(make, kind):
         ("list", {"sized_schedule": True}),
         ("list", {"limit_train_batches": 3}),
         ("lazy", {}),
+        ("lazy", {"limit_train_batches": 3}),
         ("lazy", {"sized_schedule": True}),
     ],
 )
@@ -92,7 +95,7 @@ def test_goes_on_from_a_checkpoint_of_any_step(make, tmp_path, kind, options):
         return [rows for _, rows in model.trained]
 
     unbroken = run(**saving_every_step(tmp_path))
-    assert sorted(row for rows in unbroken for row in rows).count(0) >= 2
+    assert all(a != b for a, b in pairwise(unbroken))
     for step in (1, 3, 7, 8, 9, 10):
         assert run(tmp_path / f"step={step}.ckpt") == unbroken[step:]
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.speech import utterances, write_kaldi
 from torchnerv.data import KaldiReader, open_table
+from torchnerv.data.readers import kaldi as kaldi_reader
 from torchnerv.data.readers import kaldi_index
 from torchnerv.errors import UserError
 
@@ -86,6 +87,41 @@ def test_one_archive_of_every_kind_and_then_cut_short():
             Path("mixed.ark").write_bytes(whole[: whole.index(part) + kept])
             with pytest.raises(UserError, match=rf"mixed\.ark: '{key}' is cut off"):
                 KaldiReader("mixed.ark")
+
+
+@pytest.mark.parametrize(
+    ("writer", "method"),
+    [
+        *[
+            (f"{kind}Writer", None)
+            for kind in ("FloatMatrix", "DoubleMatrix", "FloatVector", "Int32Vector")
+        ],
+        *[
+            ("CompressedMatrixWriter", m)
+            for m in ("kSpeechFeature", "kTwoByteAuto", "kOneByteAuto")
+        ],
+    ],
+)
+def test_part_of_a_long_recording_is_decoded_alone(writer, method, monkeypatch):
+    values = (
+        np.random.default_rng(0)
+        .normal(0, 100, (5000, 3))
+        .astype("d" if "Double" in writer else "f")
+    )
+    values = values[:, 0].copy() if "Vector" in writer else values
+    with getattr(kaldi, writer)("ark:long.ark") as output:
+        given = values.astype(int).tolist() if "Int" in writer else values
+        output.write("u", given, *[getattr(kaldi.CompressionMethod, method)] if method else [])
+    reader, decode, sizes = KaldiReader("long.ark"), kaldi_reader._whole, []
+    whole = reader[0]["inputs"]
+    monkeypatch.setattr(
+        kaldi_reader, "_whole", lambda *given: sizes.append(len(rows := decode(*given))) or rows
+    )
+    for start, stop in ((0, 1), (1234, 1300), (4990, 5000)):
+        assert_array_equal(
+            reader.read_rows(0, start, stop)["inputs"], whole[start:stop], strict=True
+        )
+    assert sizes == [1, 66, 10]
 
 
 @pytest.mark.parametrize("options", ["ark", "ark,t"])
@@ -179,6 +215,8 @@ def test_utt2num_frames_spares_the_headers_and_is_checked(monkeypatch):
         ("b.ark", "u [\n 1 2\n 3", "'u' is cut off"),
         ("b.ark", "u [\n 1 2\n 3 ]", "'u' cannot be decoded"),
         ("b.ark", "u hello world", "'u' has 'hello' where Kaldi has numbers"),
+        ("b.ark", "1 2 3\r2 4 5", "bare carriage return"),
+        ("b.ark", "u RIFF1234WAVE", "'u' is audio"),
         ("b.ark", "\0\1\2", "is no Kaldi archive"),
     ],
 )

@@ -16,7 +16,7 @@ from torchnerv.data.buffers.read_ahead import Fill, Fills
 from torchnerv.data.buffers.source import Piece, Source
 from torchnerv.data.buffers.store import Batch, Layouts, Store, layouts_of, require_room
 from torchnerv.errors import UserError
-from torchnerv.nn.arguments import at_least, positive
+from torchnerv.nn.arguments import at_least, positive, switch
 from torchnerv.ops.transfer import to_device
 
 Device = torch.device | str | int
@@ -68,7 +68,7 @@ class Buffer(ABC):
         if not isinstance(context or {}, Mapping):
             raise UserError(f'context names its fields, like {{"inputs": (5, 5)}}, got {context!r}')
         self.context = {key: sides("context", value) for key, value in (context or {}).items()}
-        self.shuffle, self.even_ranks = bool(shuffle), bool(even_ranks)
+        self.shuffle, self.even_ranks = switch("shuffle", shuffle), switch("even_ranks", even_ranks)
         self.device = _indexed(device)
         self.batch_device = self.device if batch_device is None else _indexed(batch_device)
         if (rank is None) != (world_size is None) and not self._distributed():

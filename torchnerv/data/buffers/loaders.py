@@ -14,7 +14,7 @@ class TrainingLoader:
     """Goes on from the last batch that was trained on, however Lightning calls `iter()`.
 
     Lightning calls it before a checkpoint is restored, stops at `len()` or at its limit of batches,
-    and fetches one batch early where there is no `len()`.
+    and fetches one batch early where it has neither.
     """
 
     def __init__(self, buffer: Buffer, trainer: Trainer | None) -> None:
@@ -28,13 +28,13 @@ class TrainingLoader:
         buffer, saved = self.buffer, self._state
         buffer.load_state_dict(saved)
         self._state = buffer.state_dict()
-        if self._trainer is None or not buffer.sized:
-            yield from self._rest_of_epoch(early=self._trainer is not None)
+        fetcher = self._trainer and self._trainer.fit_loop._data_fetcher
+        if not (self._trainer and fetcher and buffer.sized):
+            yield from self._rest_of_epoch(early=bool(fetcher and fetcher.length is None))
             return
         if self._state != saved:  # the epoch restarts, so Lightning's count of its batches must
             self._trainer.fit_loop.epoch_loop.batch_progress.reset_on_run()
-            if (fetcher := self._trainer.fit_loop._data_fetcher) is not None:
-                fetcher.fetched = 0
+            fetcher.fetched = 0
         left = len(buffer)
         while True:  # under `limit_train_batches`, an epoch of Lightning's can span two of ours
             with closing(self._rest_of_epoch(early=False)) as batches:

@@ -15,7 +15,7 @@ from torchnerv.data.buffers.read_ahead import Fill, Fills, read_ahead
 from torchnerv.data.buffers.source import Cursor, Piece, until
 from torchnerv.data.buffers.store import Batch, Store
 from torchnerv.errors import UserError
-from torchnerv.nn.arguments import positive
+from torchnerv.nn.arguments import positive, switch
 
 
 class ShuffleBuffer(Buffer):
@@ -57,7 +57,10 @@ class ShuffleBuffer(Buffer):
     ) -> None:
         place = (device, batch_device, seed, rank, world_size, even_ranks)
         super().__init__(readers, batch_size, context, shuffle, max_block_rows, *place)
-        self.buffer_size, self.drop_last = positive("buffer_size", buffer_size), bool(drop_last)
+        self.buffer_size, self.drop_last = (
+            positive("buffer_size", buffer_size),
+            switch("drop_last", drop_last),
+        )
         if self.buffer_size < self.batch_size:
             raise UserError(f"buffer_size={buffer_size} cannot hold one batch of {batch_size} rows")
 

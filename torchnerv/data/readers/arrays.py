@@ -50,9 +50,10 @@ class NumpyReader(Table):
     def _open_anew(self) -> None:
         self._mapped = lru_cache(_OPEN_FILES)(_map)
         self._zipped = lru_cache(_OPEN_FILES)(zipfile.ZipFile)
+        self._unpacked = lru_cache(1)(_unpack)  # a long one is asked for in parts
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_mapped": None, "_zipped": None}
+        return self.__dict__ | dict.fromkeys(("_mapped", "_zipped", "_unpacked"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -110,10 +111,17 @@ class NumpyReader(Table):
             array: Any = np.ndarray((rows, *shape), dtype, self._mapped(file), offset, order=order)
             return {self.field: array[start:stop]}
         try:
-            with self._zipped(file).open(f"{self._array or self.keys[index]}.npy") as stream:
-                return {self.field: np.atleast_1d(np.lib.format.read_array(stream))[start:stop]}
+            array = self._unpacked(self._zipped(file), self._array or self.keys[index])
         except (ValueError, zipfile.BadZipFile, zlib.error) as error:
             raise UserError(f"{file}: {self.keys[index]!r} is damaged") from error
+        return {self.field: array[start:stop]}
+
+
+def _unpack(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(f"{name}.npy") as stream:
+        array = np.atleast_1d(np.lib.format.read_array(stream))
+    array.flags.writeable = False
+    return array
 
 
 def _map(file: Path) -> mmap.mmap | bytes:

@@ -12,7 +12,7 @@ from torchnerv import extras
 from torchnerv.data.readers.cache import prepared, progress
 from torchnerv.data.readers.files import Paths, expand
 from torchnerv.data.readers.labels import LabelReader
-from torchnerv.data.readers.manifest import read_manifest
+from torchnerv.data.readers.manifest import Recording, read_manifest
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
 from torchnerv.nn.arguments import positive
@@ -43,6 +43,14 @@ def filterbanks(file: Path, num_bins: int) -> tuple[np.ndarray, int]:
     return np.array(frames, "<f4").reshape(-1, num_bins), rate
 
 
+def manifest_labels(recordings: list[Recording], path: Paths, field: str) -> LabelReader:
+    if not (labels := {r.key: r.label for r in recordings if r.label}):
+        raise UserError(f"{path} has no labels: it needs a column `label`")
+    reader = LabelReader(labels, field, source=str(path))
+    reader.files = expand(path)
+    return reader
+
+
 class AudioReader(Table):
     """Filterbanks, computed once and cached. A key is a recording's path as the manifest has it.
 
@@ -62,6 +70,7 @@ class AudioReader(Table):
         if not 3 <= num_bins <= 512:
             raise UserError(f"num_bins must be from 3 to 512, got {num_bins}")
         self._recordings = recordings = read_manifest(path, encoding)
+        self._path = path
         audio, keys = [r.file for r in recordings], [r.key for r in recordings]
         super().__init__(path, keys, [], [*expand(path), *audio])
         index, folder = prepared("fbank", num_bins, audio, self._prepare)
@@ -74,15 +83,13 @@ class AudioReader(Table):
 
     def labels(self, field: str = "targets") -> LabelReader:
         """The manifest's labels. A row whose label is empty has none."""
-        if not (labels := {r.key: r.label for r in self._recordings if r.label}):
-            raise UserError(f"{self.source} has no labels: it needs a column `label`")
-        return LabelReader(labels, field, source=self.source)
+        return manifest_labels(self._recordings, self._path, field)
 
     def _prepare(self, folder: Path) -> dict[str, Any]:
         files, rows, first_rate = [r.file for r in self._recordings], list[int](), None
         workers = min(16, os.cpu_count() or 1)
         with ThreadPoolExecutor(workers) as pool, (folder / "features").open("wb") as output:
-            groups = (files[i : i + 4 * workers] for i in range(0, len(files), 4 * workers))
+            groups = (files[i : i + 2 * workers] for i in range(0, len(files), 2 * workers))
             results = chain.from_iterable(
                 pool.map(filterbanks, group, [self.num_bins] * len(group)) for group in groups
             )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchnerv.data.readers import htk, manifest
 from torchnerv.data.readers.arrays import NumpyReader
-from torchnerv.data.readers.audio import AudioReader
+from torchnerv.data.readers.audio import AudioReader, manifest_labels
 from torchnerv.data.readers.files import Paths, Referents, expand, kind, lines
 from torchnerv.data.readers.kaldi import KaldiReader
 from torchnerv.data.readers.kaldi_index import SPECIFIER
@@ -49,11 +49,16 @@ def open_table(
     frame_period: int = 100_000,
     array: str | None = None,
 ) -> Table:
-    """Features or labels in any format. Each option goes to the reader that has it."""
+    """Features or labels in any format. Each option goes to the reader that has it.
+
+    For the field `"targets"`, a manifest gives its labels, and lines of two words are labels too.
+    """
     first = path[0] if isinstance(path, list | tuple) and path else path
     if isinstance(first, str) and SPECIFIER.fullmatch(first):
         return KaldiReader(path, field, allow_pipes=allow_pipes)
     suffix = kind(file := expand(first)[0])
+    if suffix in manifest.SUFFIXES and field == "targets":
+        return manifest_labels(manifest.read_manifest(path, encoding), path, field)
     if suffix in manifest.SUFFIXES:
         return AudioReader(path, field, num_bins=num_bins, encoding=encoding)
     if suffix in (".npy", ".npz"):
@@ -64,6 +69,6 @@ def open_table(
         return htk.HtkReader(path, field)
     if suffix in _AUDIO:
         raise UserError(f"{file} is audio: list the recordings in a CSV file, under `path,label`")
-    if suffix != ".scp" and field != "inputs" and _has_one_label_a_line(file):
+    if suffix != ".scp" and field == "targets" and _has_one_label_a_line(file):
         return LabelReader(path, field)
     return KaldiReader(path, field, allow_pipes=allow_pipes)

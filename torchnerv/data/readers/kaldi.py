@@ -1,5 +1,6 @@
 """Kaldi archives and scripts, decoded by `kaldi-native-io`."""
 
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,13 @@ import numpy as np
 from torchnerv import extras
 from torchnerv.atomic import replacing
 from torchnerv.data.readers.files import Paths
-from torchnerv.data.readers.kaldi_archive import Header, read_header
+from torchnerv.data.readers.kaldi_archive import Header, excerpt, read_header
 from torchnerv.data.readers.kaldi_index import Place, index_of
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
 
-_MATRIX_HEADER = 15  # bytes before the values of an uncompressed matrix
+_VECTORS = ("FV", "DV", "text vector")
+_WASTED_ROWS = 1024  # that may be decoded beside those wanted
 
 
 def _library() -> Any:
@@ -59,22 +61,27 @@ class KaldiReader(Table):
         return {self.field: rows}
 
 
-def _decode(file: Path, offset: int, header: Header, start: int, stop: int) -> np.ndarray:
+def _whole(file: Path, offset: int, kind: str) -> np.ndarray:
     # The path is absolute and a number follows it, so the library never takes it for a pipe.
     kaldi, name = _library(), f"{file}:{offset}"
-    if header.kind == "integers":
-        return np.array(kaldi.read_int32_vector(name) if stop else [], np.int64)[start:stop]
-    if header.kind in ("FV", "DV", "vector"):
-        return kaldi.FloatVector.read(name).numpy()[start:stop]
-    if start == stop:
-        return np.empty((0, header.columns), np.float32)
-    if stop - start == header.rows:
-        return kaldi.FloatMatrix.read(name).numpy()
-    if header.kind == "FM":  # for a range, the library would read an hour's recording whole
-        skipped = offset + _MATRIX_HEADER + 4 * start * header.columns
-        values = np.fromfile(file, "<f4", (stop - start) * header.columns, offset=skipped)
-        return values.reshape(-1, header.columns)
-    return kaldi.FloatMatrix.read(f"{name}[{start}:{stop - 1}]").numpy()
+    if kind.endswith("integers"):
+        return np.array(kaldi.read_int32_vector(name), np.int64)
+    return (kaldi.FloatVector if kind in _VECTORS else kaldi.FloatMatrix).read(name).numpy()
+
+
+def _decode(file: Path, offset: int, header: Header, start: int, stop: int) -> np.ndarray:
+    if header.rows == 0 and header.kind.endswith("integers"):
+        return np.empty(0, np.int64)
+    if (
+        start == stop
+        or header.rows - (stop - start) < _WASTED_ROWS
+        or header.kind.startswith("text")
+    ):
+        return _whole(file, offset, header.kind)[start:stop]
+    # For a range, the library would read an hour's recording whole. It reads only from files.
+    with tempfile.TemporaryDirectory() as folder:
+        (part := Path(folder, "part")).write_bytes(excerpt(file, offset, header, start, stop))
+        return _whole(part, 0, header.kind)
 
 
 def write_archive(path: Path, matrices: Iterable[tuple[str, np.ndarray]]) -> None:

@@ -14,7 +14,7 @@ SUFFIXES = (".csv", ".tsv")
 
 _SEPARATORS = ",;\t|"
 _COLUMNS = ("path", "label", "split")
-_SPLITS = {
+SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing", "eval"), "test"),
@@ -63,7 +63,7 @@ def _recording(manifest: Path, number: int, row: dict[str, str]) -> Recording:
         raise UserError(f"{where}: there is no file {file}" if key else f"{where} has no path")
     if "\n" in row.get("label", ""):
         raise UserError(f"{where}: the label has several lines. Is a quote left open?")
-    split = _SPLITS.get(row["split"].lower()) if "split" in row else None
+    split = SPLITS.get(row["split"].lower()) if "split" in row else None
     if "split" in row and split is None:
         raise UserError(f"{where}: split is {row['split']!r}, not train, val or test")
     return Recording(key, file, row.get("label"), split)

@@ -9,6 +9,7 @@ import numpy as np
 from torchnerv.data.readers.audio import AudioReader
 from torchnerv.data.readers.files import Paths
 from torchnerv.data.readers.formats import open_table
+from torchnerv.data.readers.manifest import SPLITS
 from torchnerv.data.readers.table import Subset, Table
 from torchnerv.errors import UserError
 
@@ -34,7 +35,7 @@ class Part:
         return getattr(self.whole, "splits", {})
 
     def split(self, name: str) -> "Part":
-        if name not in self.splits:
+        if (name := SPLITS.get(str(name).lower(), name)) not in self.splits:
             raise UserError(f"{self.whole.source} has no row whose split is {name}")
         rows = Subset(self.whole, self.splits[name])
         return Part(self.whole, rows, f"the {name} rows of {self.whole.source}")

@@ -105,7 +105,7 @@ class SpeechDataModule(BufferDataModule):
         found = self._corpus.labels(labels if val_labels is None else val_labels, val)
         self.val = self._frames(val, Targets(found, first.classes, first.regression), first)
         self.val.require_like(first, val.sample_rate)
-        self.val_name = val.name
+        self.val_name, self.val_labels_name = val.name, found.source
         self.facts = self._with_outputs(first, facts.outputs if facts else num_classes)
         self.val.numbered = self.facts.per_utterance and self.val.survey.per_utterance
 
