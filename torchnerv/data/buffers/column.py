@@ -14,7 +14,7 @@ from torchnerv.ops.transfer import to_device
 
 STAGING_BYTES = 2**24  # sent to an accelerator at once
 _LOCATED = 2**14  # places in `data` that are worked out at once
-_GATHERED_BYTES = 2**21  # at once, and at most 1/64 of the rows, unless one batch is more
+_GATHERED_BYTES = 2**21  # at once, unless one batch is more
 _ALIGNMENT = 64  # of torch's allocations
 _IN_NUMPY = {torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhiqefdFD"}
 
@@ -119,7 +119,7 @@ class Column:
         """
         rows = index.shape[1:].numel() * self._spliced
         size = rows * self.layout.row_bytes
-        most = min(_GATHERED_BYTES, self.data.nbytes // 64)
+        most = min(_GATHERED_BYTES, self.data.nbytes // (16 if alone else 64))
         together = 1 if size % _ALIGNMENT or not size else most // size or 1
         for many in index.split(max(together, _LOCATED // max(1, rows))):
             for places in self.locate(many).split(together):

@@ -173,7 +173,7 @@ class ShuffleBuffer(Buffer):
         order = order[skipped * size : fill.batches * size]
         whole = len(order) // size * size
         parts = order[:whole].view(-1, size), order[None, whole:]
-        return chain.from_iterable(store.gather(part, fill.last) for part in parts if part.numel())
+        return chain.from_iterable(store.gather(p, fill.whole) for p in parts if p.numel())
 
     def _nothing(self, zeros: Store) -> Batch:
         return next(zeros.gather(torch.zeros(1, 0, dtype=torch.int32, device=self.device)))

@@ -147,7 +147,7 @@ class Store:
         """A batch for each entry on the first axis of `index`.
 
         Args:
-            alone: No thread is reading ahead, so the gather may take all cores.
+            alone: There is no other fill, so the gather may take all cores and more memory.
         """
         fields = [(column.name, column.gather(index, alone)) for column in self._columns]
         for _ in range(len(index)):

@@ -18,7 +18,7 @@ from torchnerv.data.readers.files import Paths, expand
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
 
-_OPEN_FILES = 4
+_OPEN_FILES = 2
 _MAPPED_BYTES = 2**20  # a smaller file is quicker to read than to map
 
 
