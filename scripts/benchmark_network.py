@@ -1,0 +1,117 @@
+"""`Network` beside the step loops that one would write, forward plus backward, on a CPU.
+
+python scripts/benchmark_network.py
+"""
+
+import argparse
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from measure import Work, interleave, peak_bytes, print_table, processor, verdict
+from torch import Tensor, nn
+
+from torchnerv.nn import GRU, Add, Concat, Multiply, Network, Scale, Split
+
+BATCH, WIDTH = 32, 256
+Loop = Callable[[Tensor], Tensor]
+
+
+def time_delay() -> tuple[Network, Loop]:
+    """Four layers, each on three steps of the one below."""
+    layers, connections = {}, {}
+    for below, name in pairwise(["x", "a", "b", "c", "y"]):
+        layers |= {
+            f"{name}_in": Concat(),
+            f"{name}_mix": nn.Linear(3 * WIDTH, WIDTH),
+            name: nn.ReLU(),
+        }
+        connections[f"{name}_in"] = [f"{below}@-2", f"{below}@-1", below]
+        connections |= {f"{name}_mix": f"{name}_in", name: f"{name}_mix"}
+
+    def loop(x: Tensor) -> Tensor:
+        pasts, outputs = {name: [torch.zeros_like(x[0])] * 2 for name in "abcy"}, []
+        for value in x:
+            for name, past in pasts.items():
+                past.append(value)
+                value = layers[f"{name}_mix"](torch.cat(past[-3:], 1)).relu()
+            outputs.append(value)
+        return torch.stack(outputs)
+
+    return Network({"x": WIDTH}, layers, connections, "y"), loop
+
+
+def peephole_lstm() -> tuple[Network, Loop]:
+    graph = {
+        "join": (Concat(), ["x", "y@-1"]),
+        "gates": (linear := nn.Linear(2 * WIDTH, 4 * WIDTH), "join"),
+        "part": (Split(4), "gates"),
+        "g": (nn.Tanh(), "part.2"),
+        "kept": (Multiply(), ["f", "c@-1"]),
+        "new": (Multiply(), ["i", "g"]),
+        "c": (Add(), ["kept", "new"]),
+        "squashed": (nn.Tanh(), "c"),
+        "y": (Multiply(), ["o", "squashed"]),
+    }
+    for gate, part, cell in (("i", 0, "c@-1"), ("f", 1, "c@-1"), ("o", 3, "c")):
+        graph[f"{gate}_peep"] = Scale(WIDTH, 0.1), cell
+        graph[f"{gate}_sum"] = Add(), [f"part.{part}", f"{gate}_peep"]
+        graph[gate] = nn.Sigmoid(), f"{gate}_sum"
+    p_i, p_f, p_o = (graph[f"{gate}_peep"][0].weight for gate in "ifo")
+
+    def loop(x: Tensor) -> Tensor:
+        h, c, outputs = torch.zeros_like(x[0]), torch.zeros_like(x[0]), []
+        for frame in x:
+            i, f, g, o = linear(torch.cat([frame, h], 1)).chunk(4, 1)
+            c = (f + p_f * c).sigmoid() * c + (i + p_i * c).sigmoid() * g.tanh()
+            outputs.append(h := (o + p_o * c).sigmoid() * c.tanh())
+        return torch.stack(outputs)
+
+    layers, connections = ({name: entry[i] for name, entry in graph.items()} for i in (0, 1))
+    return Network({"x": WIDTH}, layers, connections, "y"), loop
+
+
+def one_gru() -> tuple[Network, Loop]:
+    gru = GRU(WIDTH, WIDTH)
+    return Network({"x": WIDTH}, {"y": gru}, {"y": "x"}, "y"), lambda x: gru(x)[0]
+
+
+CASES = {
+    "time-delay network": (time_delay, 200, 3),
+    "LSTM with peepholes": (peephole_lstm, 100, 1.4),
+    "one GRU, beside the bare module": (one_gru, 100, 1 / 1.05),
+}
+
+
+def training(net: Network, run: Loop, steps: int) -> Work:
+    x, cotangent = torch.randn(2, steps, BATCH, WIDTH)
+    leaves = [x.requires_grad_(), *net.parameters()]
+    return lambda: torch.autograd.grad(run(x), leaves, cotangent)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=15)
+    rounds, speeds, growth = parser.parse_args().rounds, [], []
+    for name, (make, steps, target) in CASES.items():
+        net, loop = make()
+
+        def ours(x: Tensor, net: Network = net) -> Tensor:
+            return net(x)[0]["y"]
+
+        torch.testing.assert_close(ours(x := torch.randn(5, BATCH, WIDTH)), loop(x))
+        work = {"ours": training(net, ours, steps), "loop": training(net, loop, steps)}
+        own, peer = interleave(work, rounds).values()
+        speeds.append([name, steps, f"{own * 1e3:.0f}", f"{peer * 1e3:.0f}", f"{peer / own:.2f}x"])
+        speeds[-1] += [f"{target:.2f}x {verdict(peer / own >= target)}"]
+        work = {"short": work["ours"], "long": training(net, ours, 10 * steps)}
+        short, long = interleave(work, 3).values()
+        ratios = long / short, peak_bytes(work["long"]) / peak_bytes(work["short"])
+        growth.append([name, *(f"{ratio:.1f}x" for ratio in ratios), verdict(max(ratios) <= 12)])
+    title = f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    print_table(title, ["", "T", "ms", "peer ms", "speed", "target"], speeds)
+    print_table("At ten times T", ["", "time", "memory", "target 12x"], growth)
+
+
+if __name__ == "__main__":
+    main()

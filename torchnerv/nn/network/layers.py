@@ -1,0 +1,112 @@
+"""A network's modules by name, and how each kind is called."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchnerv.errors import UserError
+from torchnerv.nn.gru import GRU
+from torchnerv.nn.network.graph import Graph, hint
+
+State = dict[str, Tensor]
+
+_READ_ROWS_AS_TIME = (nn.RNNBase, nn.MultiheadAttention)
+
+
+class Nested(nn.Module):
+    """What a network needs to know of another that is one of its layers."""
+
+    graph: Graph
+
+    @abstractmethod
+    def state_shapes(self, batch_size: int) -> dict[str, tuple[int, ...]]: ...
+
+
+def is_sequence_layer(layer: nn.Module) -> bool:
+    return isinstance(layer, GRU | Nested)
+
+
+class Layers(nn.Module):
+    """`layers[name]`. A layer that shares another's weights is the same module, registered once."""
+
+    def __init__(self, layers: Mapping[str, nn.Module | str]) -> None:
+        super().__init__()
+        self._owners: dict[str, str] = {}
+        for name in layers:
+            chain = [name]
+            while isinstance(layer := layers[chain[-1]], str):
+                if layer not in layers or layer in chain:
+                    raise UserError(
+                        f"layer {chain[-1]!r} shares the weights of {layer!r}, which is no module"
+                        + hint(layer, layers.keys() - set(chain))
+                    )
+                chain.append(layer)
+            self._owners[name] = chain[-1]
+            if len(chain) == 1:
+                self[name] = layer
+
+    def __getitem__(self, name: str) -> nn.Module:
+        return self._modules[self._owners[name]]  # type: ignore[return-value]
+
+    def __setitem__(self, name: str, layer: nn.Module) -> None:
+        if not isinstance(layer, nn.Module):
+            raise UserError(
+                f"layer {name!r} must be a module or another layer's name, got {layer!r}"
+            )
+        for inner in layer.modules() if not isinstance(layer, Nested) else ():
+            if isinstance(inner, _READ_ROWS_AS_TIME) or (
+                inner is not layer and is_sequence_layer(inner)
+            ):
+                raise UserError(
+                    f"layer {name!r} would give its {type(inner).__name__} rows that it takes for "
+                    "time. Make a torchnerv.nn.GRU or a Network a layer of its own, put a cell on "
+                    "a cycle, or apply the module outside the Network"
+                )
+        if hasattr(self, name) and name not in self._modules:
+            raise UserError(f"{name!r} cannot be a layer's name, since every module has a .{name}")
+        self._owners[name] = name
+        self.add_module(name, layer)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._owners)
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+
+def on_rows(layer: nn.Module, arguments: Sequence[Tensor], copy: bool) -> Sequence[Tensor]:
+    """A layer's results. One that works in place needs a `copy` of its arguments."""
+    if copy:
+        arguments = [argument.clone() for argument in arguments]
+    if len(arguments) == 3 and isinstance(layer, nn.LSTMCell):
+        return layer(arguments[0], tuple(arguments[1:]))
+    results = layer(*arguments)
+    return (results,) if isinstance(results, Tensor) else results
+
+
+def state_shapes(name: str, layer: nn.Module, batch_size: int) -> dict[str, tuple[int, ...]]:
+    """A sequence layer's part of the outer state."""
+    if isinstance(layer, GRU):
+        return {name: (layer.num_layers * (1 + layer.bidirectional), batch_size, layer.hidden_size)}
+    inner = layer.state_shapes(batch_size) if isinstance(layer, Nested) else {}
+    return {f"{name}/{key}": shape for key, shape in inner.items()}
+
+
+def on_sequences(
+    name: str, layer: Any, arguments: Sequence[Tensor], state: State, lengths: Any, resets: Any
+) -> tuple[Sequence[Tensor], State]:
+    """A sequence layer's results for arguments `[T, B, ...]`, and its part of the next state."""
+    if isinstance(layer, GRU):
+        (input,) = arguments
+        if layer.batch_first:
+            input, resets = input.transpose(0, 1), None if resets is None else resets.t()
+        output, h_n = layer(input, state.get(name), lengths=lengths, resets=resets)
+        return (output.transpose(0, 1) if layer.batch_first else output,), {name: h_n}
+    prefix = f"{name}/"
+    own = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+    inputs = dict(zip(layer.graph.inputs, arguments, strict=True))
+    outputs, after = layer(inputs, own or None, lengths=lengths, resets=resets)
+    results = [outputs[edge.text] for edge in layer.graph.outputs]
+    return results, {prefix + key: value for key, value in after.items()}

@@ -1,0 +1,247 @@
+"""The `Network` module: its construction, and the checks on a call."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchnerv.errors import UserError
+from torchnerv.nn.arguments import Lengths, as_lengths, as_resets, is_integer, positive
+from torchnerv.nn.network import describe, reference, stepped
+from torchnerv.nn.network.call import Call, Result
+from torchnerv.nn.network.graph import Graph
+from torchnerv.nn.network.layers import Layers, Nested, State, state_shapes
+from torchnerv.nn.network.probe import TOKENS, Row, Traits
+from torchnerv.nn.network.schedule import Stage, Step, schedule, watched
+from torchnerv.ops.checks import require_lengths
+
+BACKENDS = ("auto", "reference", "stepped")
+Size = int | Sequence[int]
+
+
+class _Analysis(NamedTuple):
+    modules: list[nn.Module]
+    watched: list[bool]
+    traits: Traits
+    stages: list[Stage]
+
+
+def _row(where: str, size: Size) -> Row:
+    return Row(tuple(positive(where, n) for n in (size if isinstance(size, Sequence) else [size])))
+
+
+class Network(Nested):
+    """Layers joined by edges that may reach back or ahead in time.
+
+    ```
+    net = Network(
+        inputs={"x": 40},
+        layers={"join": Concat(), "mix": nn.Linear(104, 64), "h": nn.Tanh()},
+        connections={"join": ["x", "h@-1"], "mix": "join", "h": "mix"},
+        outputs=["h"],
+    )
+    outputs, state = net({"x": x})  # x: [T, B, 40]
+    ```
+
+    `a@-d` is `a` d steps ago, if that step is in the same sequence, in this chunk or an earlier one.
+    `a@+d` is `a` d steps on, if that step is in the same sequence and in this chunk. Else either is
+    `fill`. Each layer is tried once on a few rows, so that mistakes show at construction.
+
+    Args:
+        inputs: The width of each, or None for token ids.
+        layers: Modules that map rows to rows, or a `GRU` or a `Network`. Another layer's name in
+            place of a module shares its weights.
+        connections: The sources of each layer's arguments: `name`, or `name.1` for one of several
+            results, with an optional delay such as `@-2` or `@+1`.
+        outputs: Sources, which are also the keys of the result.
+        sizes: Widths on a cycle that cannot be inferred.
+        backend: `"reference"` is the definition. `"stepped"` runs the schedule that `plan()` shows.
+    """
+
+    _like: Tensor
+
+    def __init__(
+        self,
+        inputs: Mapping[str, Size | None],
+        layers: Mapping[str, nn.Module | str],
+        connections: Mapping[str, str | Sequence[str]],
+        outputs: str | Sequence[str],
+        sizes: Mapping[str, Size] | None = None,
+        fill: float = 0.0,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        for name, given in (("inputs", inputs), ("layers", layers), ("connections", connections)):
+            if not isinstance(given, Mapping):
+                raise UserError(f"{name} must be a dict by name, got {type(given).__name__}")
+        self.fill, self.backend = float(fill), backend
+        self._require_backend()
+        self.graph, self.layers = Graph(inputs, layers, connections, outputs), Layers(layers)
+        self._inputs = {
+            n: TOKENS if w is None else _row(f"input {n!r}", w) for n, w in inputs.items()
+        }
+        self._sizes = {
+            self.graph.port(text, "sizes"): _row(f"sizes[{text!r}]", size)
+            for text, size in (sizes or {}).items()
+        }
+        self.register_buffer("_like", torch.empty(0), persistent=False)  # follows `.to()`
+        self._analysis: _Analysis | None = None
+        self._analyse()
+
+    def _require_backend(self) -> None:
+        if self.backend not in BACKENDS:
+            raise UserError(f"backend must be one of {', '.join(BACKENDS)}, got {self.backend!r}")
+
+    def _analyse(self) -> _Analysis:
+        """Anew if a layer has been replaced, or has gained or lost a hook."""
+        modules, old = [self.layers[name] for name in self.graph.arguments], self._analysis
+        same = old is not None and all(a is b for a, b in zip(modules, old.modules, strict=True))
+        if old and same and old.watched == [watched(module) for module in modules]:
+            return old
+        traits = (
+            old.traits
+            if old and same
+            else Traits(self.graph, self.layers, self._inputs, self._sizes)
+        )
+        stages = schedule(self.graph, self.layers, traits)
+        self._analysis = _Analysis(modules, [watched(module) for module in modules], traits, stages)
+        return self._analysis
+
+    def _prototype(self, *inputs: Tensor) -> Tensor:
+        """A tensor of the dtype and device that the state has."""
+        found = (t for t in chain(self.parameters(), inputs) if t.is_floating_point())
+        return next(found, self._like)
+
+    def _shapes(self, traits: Traits, batch_size: int) -> dict[str, tuple[int, ...]]:
+        graph = self.graph
+        shapes = {
+            graph.state_key(port): (depth, batch_size, *traits.rows[port].shape)
+            for port, depth in graph.history.items()
+        }
+        for name in graph.arguments:
+            shapes |= state_shapes(name, self.layers[name], batch_size)
+        return shapes
+
+    def state_shapes(self, batch_size: int) -> dict[str, tuple[int, ...]]:
+        return self._shapes(self._analyse().traits, batch_size)
+
+    def initial_state(self, batch_size: int) -> State:
+        """What `state=None` stands for: `fill` for the steps before the first, and zeros for a GRU."""
+        return self._initial_state(self._analyse().traits, batch_size, self._prototype())
+
+    def _initial_state(self, traits: Traits, batch_size: int, like: Tensor) -> State:
+        state = {
+            key: like.new_full(shape, self.fill if "@" in key else 0)
+            for key, shape in self._shapes(traits, batch_size).items()
+        }
+        for name in self.graph.arguments:
+            if isinstance(inner := self.layers[name], Network):  # which has a fill of its own
+                own = inner._initial_state(inner._analyse().traits, batch_size, like)
+                state |= {f"{name}/{key}": value for key, value in own.items()}
+        return state
+
+    def _checked_inputs(self, inputs: Mapping[str, Tensor] | Tensor) -> dict[str, Tensor]:
+        if isinstance(inputs, Tensor) and len(self._inputs) == 1:
+            inputs = dict.fromkeys(self._inputs, inputs)
+        if not isinstance(inputs, Mapping) or inputs.keys() != self._inputs.keys():
+            found = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
+            raise UserError(f"the inputs are a dict of {list(self._inputs)}, got {found}")
+        sizes = next(iter(inputs.values())).shape[:2]
+        for name, row in self._inputs.items():
+            x = inputs[name]
+            if x.dim() < 2 or x.shape[2:] != row.shape or is_integer(x) != (row == TOKENS):
+                kind = "integer ids" if row == TOKENS else "floats"
+                raise UserError(
+                    f"input {name!r} must be {kind} [{', '.join(map(str, ('T', 'B', *row.shape)))}], "
+                    f"got {x.dtype} {list(x.shape)}"
+                )
+            if x.shape[:2] != sizes:
+                raise UserError(
+                    f"input {name!r} has {list(x.shape[:2])} steps and rows, and another {list(sizes)}"
+                )
+        return {name: inputs[name] for name in self._inputs}
+
+    @staticmethod
+    def _check_state(state: Any, shapes: dict[str, tuple[int, ...]]) -> None:
+        if not isinstance(state, Mapping) or state.keys() != shapes.keys():
+            found = list(state) if isinstance(state, Mapping) else type(state).__name__
+            raise UserError(f"this network's state is a dict of {list(shapes)}, got {found}")
+        for key, shape in shapes.items():
+            if (given := state[key].shape) != shape:
+                batch = len(given) > 1 and given[1] != shape[1]
+                cause = (
+                    f": it is for batch size {given[1]}, and the input's is {shape[1]}"
+                    if batch
+                    else ""
+                )
+                raise UserError(f"state[{key!r}] must be {list(shape)}, got {list(given)}{cause}")
+
+    def forward(
+        self,
+        inputs: Mapping[str, Tensor] | Tensor,
+        state: Mapping[str, Tensor] | None = None,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
+    ) -> Result:
+        """Return the outputs `[T, B, ...]` by their sources, and the state to go on from.
+
+        Args:
+            inputs: `[T, B, width]` each, or `[T, B]` of ids. A single one needs no dict.
+            state: Has the batch on axis 1 of every tensor. What is returned is attached to autograd.
+            lengths, resets: As for `GRU`.
+        """
+        self._require_backend()
+        _, _, traits, stages = self._analyse()
+        inputs = self._checked_inputs(inputs)
+        first, like = next(iter(inputs.values())), self._prototype(*inputs.values())
+        steps, batch = first.shape[:2]
+        if state is None:
+            state = self._initial_state(traits, batch, like)
+        else:
+            self._check_state(state, self._shapes(traits, batch))
+        if lengths is not None:
+            require_lengths(lengths := as_lengths(lengths, batch, first.device).cpu(), steps)
+        if resets is not None:
+            resets = as_resets(resets, first.shape[:2], first.device)
+        call = Call(
+            self.graph, self.layers, traits, self.fill, like, inputs, dict(state), lengths, resets
+        )
+        longest = 0 if batch == 0 else steps if lengths is None else int(lengths.max())
+        if longest == 0:
+            outputs, after = (
+                {e.text: call.zeros(e.port, steps, batch) for e in self.graph.outputs},
+                call.state,
+            )
+        elif self.backend == "reference":
+            outputs, after = reference.run(call)
+        else:
+            outputs, after = stepped.run(call, stages)
+        return self._reaching_all(outputs) if longest <= self.graph.reach else outputs, after
+
+    def _reaching_all(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """In so few steps a layer may have no effect yet, but DDP waits for every gradient."""
+        parameters = [p for p in self.parameters() if p.requires_grad]
+        if not (parameters and self.training and torch.is_grad_enabled()):
+            return outputs
+        zero = torch.stack([p.flatten()[:0].sum().float() for p in parameters]).sum()
+        return {k: v + zero if v.is_floating_point() else v for k, v in outputs.items()}
+
+    def plan(self) -> str:
+        """The schedule as text."""
+        _, _, traits, stages = self._analyse()
+        graph = self.graph
+        if self.backend == "reference":
+            stages = [
+                Stage(tuple(Step(n, graph.arguments[n]) for n in layers), (delay < 0) - (delay > 0))
+                for layers, delay in graph.groups
+            ]
+        return describe.plan(stages, graph, self.layers, traits, self._shapes(traits, 1))
+
+    def mermaid(self) -> str:
+        """The graph as a Mermaid flowchart, with delays on dotted edges."""
+        return describe.mermaid(self.graph, self.layers, self._analyse().traits)
+
+    def extra_repr(self) -> str:
+        return f"inputs={list(self._inputs)}, outputs={[edge.text for edge in self.graph.outputs]}"

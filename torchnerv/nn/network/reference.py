@@ -1,0 +1,71 @@
+"""The definition of a network: each value is a list of its steps, and a cycle runs one at a time."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchnerv.nn.network.call import Call, Result
+from torchnerv.nn.network.graph import Edge, Port
+from torchnerv.nn.network.layers import is_sequence_layer, on_rows, on_sequences
+from torchnerv.nn.network.timeline import where
+
+
+def run(call: Call) -> Result:
+    graph, layers, traits, fill, _, inputs, state, lengths, resets = call
+    (steps, batch), device = call.like.shape[:2], call.like.device
+    ends = torch.full([batch], steps) if lengths is None else lengths
+    real = (torch.arange(steps)[:, None] < ends).to(device)
+    starts = real & (False if resets is None else resets)
+    sequence = starts.cumsum(0)  # which of its row's sequences a step is in. 0 is the state's.
+    values = {Port(name): dict(enumerate(x)) for name, x in inputs.items()}
+    after = dict(state)
+
+    def read(edge: Edge, t: int) -> Tensor:
+        if (then := t + edge.delay) == t:
+            return values[edge.port][t]
+        if then < 0:
+            return where(sequence[t] == 0, state[graph.state_key(edge.port)][then], fill)
+        if then >= ends.max():
+            return call.filled(edge.port, batch)
+        return where(real[then] & (sequence[then] == sequence[t]), values[edge.port][then], fill)
+
+    def apply(name: str, times: Sequence[int]) -> None:
+        """Run a layer once, on the real frames of those steps."""
+        layer, mask = layers[name], real[list(times)]
+        arguments = [torch.stack([read(edge, t) for t in times]) for edge in graph.arguments[name]]
+        if is_sequence_layer(layer):
+            arguments = [where(mask, argument, 0) for argument in arguments]
+            results, own = on_sequences(name, layer, arguments, state, lengths, starts[: len(mask)])
+            after.update(own)
+        else:
+            rows = on_rows(
+                layer, [argument[mask] for argument in arguments], name in traits.in_place
+            )
+            results = [r.new_zeros(*mask.shape, *r.shape[1:]).index_put((mask,), r) for r in rows]
+        for i, result in enumerate(results):
+            values.setdefault(Port(name, i), {}).update(zip(times, result, strict=True))
+
+    times = range(int(ends.max()))
+    for group in graph.groups:
+        if not group.delay:
+            apply(group.layers[0], times)
+            continue
+        for t in times if group.delay < 0 else reversed(times):
+            for name in group.layers:
+                apply(name, [t])
+
+    for port in graph.history:
+        past = state[graph.state_key(port)]
+        for t in times:
+            kept = where(~starts[t].expand(len(past), -1), past, fill)
+            shifted = torch.cat([kept[1:], values[port][t][None]])
+            past = where(real[t].expand(len(past), -1), shifted, past)
+        after[graph.state_key(port)] = past
+
+    outputs = {}
+    for edge in graph.outputs:
+        found = [read(edge, t) for t in times]
+        padded = torch.stack(found + found[:1] * (steps - len(times)))
+        outputs[edge.text] = where(real, padded, padded.new_zeros(()))
+    return outputs, after
