@@ -30,7 +30,7 @@ hydra:
 
       Train a model, and write its checkpoints, metrics and curves to a run folder.
 
-        experiment=NAME       char_rnn (the default), char_rnn_tuned or speech_dnn
+        experiment=NAME       char_rnn (the default), char_rnn_tuned, speech_dnn or speech_lstm
         data.path=PATH        a text file or a folder; by default Python's standard library.
                               For speech, a CSV manifest of audio, or features with data.labels=PATH
         trainer.max_steps=N   how long to train; or trainer.max_epochs=N

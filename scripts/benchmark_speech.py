@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from measure import print_table, processor, verdict
 
-TARGETS = {"speech_dnn": (0.98, 60)}  # utterance accuracy, and seconds
+TARGETS = {"speech_dnn": (0.98, 60), "speech_lstm": (0.97, 180)}  # accuracy, and seconds
 
 
 def row(manifest: Path, experiment: str, seed: int) -> list[object]:

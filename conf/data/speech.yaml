@@ -13,6 +13,8 @@ on_mismatch: error # or skip
 
 context: [5, 5]
 batch_size: 256
+chunk_size: null # if given, a batch is this many steps of batch_size lanes, for a recurrent model
+label_delay: 0 # frames by which labels come late, which is how far such a model looks ahead
 buffer_size: 81920
 buffer_device: auto # or cpu, to keep the buffer off the GPU
 drop_last: false

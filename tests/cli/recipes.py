@@ -32,6 +32,17 @@ TINY_SPEECH = (
     "output_dir=run",
 )
 
+TINY_LSTM = (
+    "experiment=speech_lstm",
+    "data.path=manifest.csv",
+    "data.batch_size=3",
+    "data.chunk_size=4",
+    "data.num_bins=8",
+    "model.sizes={front:8,c:6,r:4}",
+    "trainer.accelerator=cpu",
+    "output_dir=run",
+)
+
 
 def metrics(folder):
     return json.loads(Path(folder, "metrics.json").read_text())

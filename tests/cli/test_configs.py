@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 import torchnerv
-from tests.cli.recipes import TINY_SPEECH, metrics
+from tests.cli.recipes import TINY_LSTM, TINY_SPEECH, metrics
 from tests.speech import write_recordings
 from torchnerv.cli.main import COMMANDS, config_folder
 
@@ -15,7 +15,7 @@ CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in config_folder().g
 def test_every_config_trains_and_opens_without_trust(cli, train, choice):
     if "speech" in choice:
         write_recordings()
-        cli("train", *TINY_SPEECH, choice, "trainer.max_steps=2")
+        cli("train", *(TINY_LSTM if "lstm" in choice else TINY_SPEECH), choice, "trainer.max_steps=2")
     else:
         train(choice, "trainer.max_steps=2")
     cli("train", "checkpoint=run", "trainer.max_steps=3", "output_dir=run")

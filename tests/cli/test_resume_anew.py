@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-from tests.cli.recipes import TINY, TINY_SPEECH, assert_same_weights, metrics
+from tests.cli.recipes import TINY, TINY_LSTM, TINY_SPEECH, assert_same_weights, metrics
 from tests.helpers import ROOT, python, threads
 from tests.speech import write_recordings
 from torchnerv.checkpoint import Checkpoint
@@ -15,6 +15,7 @@ from torchnerv.checkpoint import Checkpoint
 RECIPES = {
     "text": (*TINY, "model.dropout=0.3", "data.shuffle=true", "data.batch_size=3"),
     "speech": (*TINY_SPEECH, "model.dropout=0.3", "model.batch_norm=true", "data.batch_size=8"),
+    "lstm": TINY_LSTM,
 }
 STOP = ("+callbacks.stop._target_=tests.cli.commands.StopAt", "+callbacks.stop.step=11")
 
@@ -70,6 +71,7 @@ def test_two_ranks(cli):
     uneven = {
         "split": [*speech, "data.val_path=x.npz"],  # both ranks have some of the long utterance
         "idle": [*speech, "data.val_path=one.npz"],  # one has nothing to validate
+        "padded": ["train", *TINY_LSTM, *speech[-3:], "data.val_path=x.npz", "data.batch_size=1", "data.chunk_size=143"],
         "idle-lanes": ["train", *TINY, "data.val_fraction=0.01"],
         "halves": ["train", *TINY, "data.batch_size=3"],
     }

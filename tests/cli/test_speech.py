@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import torchnerv
-from tests.cli.recipes import TINY_SPEECH, metrics
+from tests.cli.recipes import TINY_LSTM, TINY_SPEECH, metrics
 from tests.speech import utterances, write_kaldi, write_recordings, write_wave
 from torchnerv.data import AudioReader
 
@@ -110,6 +110,47 @@ def test_posteriors_for_a_decoder(cli, train):
     priors = torch.tensor([*np.log(counts / counts.sum()), 0]).float()
     torch.testing.assert_close(archive("like.ark"), {k: v - priors for k, v in expected.items()})
     assert [int(row[2]) for row in table("labels.csv")[1:21]] == expected["u0"].argmax(1).tolist()
+
+
+@torch.no_grad()
+def streamed(features, chunk):
+    """The model of `run` on one utterance, which it answers two frames late."""
+    model, state, found = torchnerv.load("run"), None, []
+    for x in torch.from_numpy(np.pad(features, ((0, 2), (0, 0)), "edge")).split(chunk):
+        outputs, state = model(x[:, None], state)
+        found.append(outputs["logits"][:, 0])
+    return torch.cat(found)[2:].log_softmax(1)
+
+
+def test_the_lstm_streams_and_is_scored_on_every_frame(cli, train):
+    data = ("data.path=x.ark", "data.labels=y.ark", "data.val_path=x.ark", "optimizer.lr=0.03")
+    assert "% padding" in cli("train", *TINY_LSTM, *data, "trainer.max_epochs=4").err
+    whole = {key: streamed(rows, 1000) for key, rows in FEATURES.items()}
+    for chunk in (1, 7):
+        torch.testing.assert_close(streamed(FEATURES["u2"], chunk), whole["u2"])
+    scores, targets = torch.cat(list(whole.values())), torch.tensor(np.concatenate(list(LABELS.values())))
+    assert metrics("run")["val/loss"] == pytest.approx(F.nll_loss(scores, targets).item(), rel=1e-5)
+    assert metrics("run")["val/accuracy"] > 0.9
+    write_kaldi("new.ark", {"empty": np.zeros((0, 0), "f"), **FEATURES})
+    cli("predict", "checkpoint=run", "data.path=new.ark", "output=post.ark")
+    torch.testing.assert_close(archive("post.ark"), {"empty": torch.zeros(0, 0), **whole})
+
+
+def test_the_lstm_is_its_equations(cli, train):
+    cli("train", *TINY_LSTM, "trainer.max_steps=5", "optimizer.lr=0.1")
+    net, x = torchnerv.load("run"), torch.randn(6, 2, 8)
+    at = net.layers
+
+    def spliced(rows, delays):
+        return torch.cat([F.pad(rows, (0, 0, 0, 0, d, 0))[:6] for d in delays], -1)
+
+    low = at["near_mix"](spliced(at["norm"](x), (4, 3, 2, 1, 0))).relu()
+    r, c, logits = torch.zeros(2, 4), torch.zeros(2, 6), []
+    for front in at["far_mix"](spliced(low, (6, 3, 0))).relu():
+        i, f, g, o = (at[f"{gate}_mix"](torch.cat([front, r], 1)) for gate in "ifgo")
+        c = (f + at["f_peep"](c)).sigmoid() * c + (i + at["i_peep"](c)).sigmoid() * g.tanh()
+        logits.append(at["logits"](r := at["r"]((o + at["o_peep"](c)).sigmoid() * c.tanh())))
+    torch.testing.assert_close(net(x)[0]["logits"], torch.stack(logits))
 
 
 def test_a_regression_needs_only_another_loss(cli, train, refused):

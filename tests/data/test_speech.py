@@ -1,3 +1,4 @@
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -5,7 +6,8 @@ import pytest
 import torch
 
 from tests.speech import utterances, write_htk, write_kaldi, write_mlf, write_recordings, write_wave
-from torchnerv.data import SpeechDataModule
+from torchnerv.data import JoinedReader, NumpyReader, SpeechDataModule
+from torchnerv.data.speech.delay import DelayedLabels
 from torchnerv.errors import UserError
 
 FEATURES, LABELS = utterances()
@@ -53,6 +55,16 @@ def test_a_label_for_each_utterance(labels):
     assert (data.facts.per_utterance, data.facts.outputs) == (True, 3)
     assert data.val["u4"]["targets"].tolist() == [1] * 25
     assert data.val["u4"]["utterances"].tolist() == [[4, 25]] * 25
+
+
+def test_delayed_labels_in_any_part():
+    delayed = DelayedLabels(JoinedReader(NumpyReader("x.npz"), NumpyReader("y.npz", "targets")), 2)
+    whole = delayed["u0"]
+    np.testing.assert_equal(whole["inputs"], np.pad(FEATURES["u0"], ((0, 2), (0, 0)), "edge"))
+    np.testing.assert_equal(whole["targets"][2:], LABELS["u0"])
+    assert whole["mask"].tolist() == [False] * 2 + [True] * 20
+    for start, stop in combinations(range(23), 2):
+        np.testing.assert_equal(delayed.read_rows(0, start, stop), {k: v[start:stop] for k, v in whole.items()})
 
 
 def test_speakers_keep_their_training_statistics_and_new_ones_get_their_own():

@@ -1,21 +1,21 @@
 """`torchnerv predict`: a speech model's labels as CSV, or its log posteriors as a Kaldi archive."""
 
+from dataclasses import fields
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.trainer import make_trainer, note
 from torchnerv.data import LabelReader
-from torchnerv.data.buffers.base import sides
 from torchnerv.data.readers.cache import progress
+from torchnerv.data.speech.batching import Batching
 from torchnerv.data.speech.corpus import Corpus
 from torchnerv.data.speech.frames import Frames
 from torchnerv.errors import UserError
 from torchnerv.speech_facts import SpeechFacts
-from torchnerv.tasks.prediction import frame_outputs, write_labels, write_matrices
+from torchnerv.tasks.prediction import Predictor, write_labels, write_matrices
 
 _READING = ("allow_pipes", "num_bins", "encoding", "array")
 
@@ -60,14 +60,13 @@ def run(config: Config) -> None:
     if output.exists() and any(map(output.samefile, frames.files)):
         raise UserError(f"{output} is part of the data: choose another output")
     device = make_trainer(config["trainer"], devices=1, logger=False).strategy.root_device
-    model, context = checkpoint.model(trust).eval().to(device), sides("context", section["context"])
     priors = facts.log_priors.float().to(device) if config["subtract_priors"] else 0
 
-    @torch.no_grad()
-    def score(inputs: Tensor) -> Tensor:
-        return model(inputs) if facts.regression else model(inputs).log_softmax(-1) - priors
+    def finish(outputs: Tensor) -> Tensor:
+        return outputs if facts.regression else outputs.log_softmax(-1) - priors
 
-    outputs = frame_outputs(score, frames, context, device, section["batch_size"])
+    batching = Batching(**{f.name: section[f.name] for f in fields(Batching) if f.name in section})
+    outputs = Predictor(checkpoint.model(trust), batching, device, finish)(frames)
     scores = progress(outputs, "Predicting", len(frames))
     output.parent.mkdir(parents=True, exist_ok=True)
     if output.suffix.lower() == ".ark":

@@ -120,9 +120,10 @@ class SpeechRecipe(Recipe):
             regression=isinstance(loss, _REGRESSIONS),
             facts=start.speech if start and config["checkpoint"] else None,
         )
-        facts, model = self.data.facts, config["model"]
+        facts, self._padding = self.data.facts, self.data.padding_share(world_size)
+        model = config["model"] = _filled(config["model"], {"$width": facts.width, "$outputs": facts.outputs})
         sizes = {"input_size": facts.width, "output_size": facts.outputs}
-        for key, size in (sizes | {"frames": sum(self.data.context) + 1}).items():
+        for key, size in (sizes | {"frames": sum(self.data.batching.context or ()) + 1}).items():
             if key in model and model[key] not in (None, size):
                 raise UserError(f"model.{key} is {model[key]}, but the data needs {size}")
             if key in model:
@@ -154,8 +155,9 @@ class SpeechRecipe(Recipe):
     def summary(self) -> str:
         data, facts = self.data, self.data.facts
         kind = "real targets" if facts.regression else "classes"
+        padding = "" if self._padding is None else f", and {self._padding:.1%} padding"
         return (
-            f"{_amount(data.train)}, {facts.width} wide, with {facts.outputs:,} {kind}\n"
+            f"{_amount(data.train)}, {facts.width} wide, with {facts.outputs:,} {kind}{padding}\n"
             f"Validation: {_amount(data.val)} from {data.val_name}"
         )
 
@@ -164,6 +166,14 @@ class SpeechRecipe(Recipe):
         return (
             f"Use it:     torchnerv predict checkpoint={shlex.quote(str(folder))} output={output}"
         )
+
+
+def _filled(spec: Any, values: dict[str, int]) -> Any:
+    if isinstance(spec, dict):
+        return {key: _filled(value, values) for key, value in spec.items()}
+    if isinstance(spec, list):
+        return [_filled(value, values) for value in spec]
+    return values.get(spec, spec)
 
 
 def _try_loss(loss: Any, facts: SpeechFacts) -> None:

@@ -9,7 +9,8 @@ from torchnerv.checkpoint import KEY
 from torchnerv.errors import UserError
 from torchnerv.nn import Normalize
 from torchnerv.speech_facts import SpeechFacts
-from torchnerv.tasks.task import Batch, Task
+from torchnerv.tasks.calling import Batch
+from torchnerv.tasks.task import Task
 
 
 class _Votes:

@@ -2,52 +2,79 @@
 
 import csv
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import repeat, tee
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchnerv.atomic import replacing
-from torchnerv.data import ShuffleBuffer
 from torchnerv.data.readers.kaldi import write_archive
 from torchnerv.data.readers.table import Table
+from torchnerv.data.speech.batching import Batching
+from torchnerv.tasks.calling import Caller
+
+_WAITING_FRAMES = 2**14
 
 Utterances = Iterable[tuple[str, int, Iterable[Tensor]]]
 """Each key, its frames, and a row for each of those in parts: an hour's would not fit at once."""
 
 
-def frame_outputs(
-    model: Callable[[Tensor], Tensor],
-    features: Table,
-    context: tuple[int, int],
-    device: torch.device,
-    batch_size: int,
-) -> Utterances:
-    """The model's outputs, on the host and in the table's order. Use each utterance's in turn."""
-    buffer = ShuffleBuffer(
-        features,
-        batch_size=batch_size,
-        buffer_size=16 * batch_size,
-        context={"inputs": context},
-        shuffle=False,
-        device=device,
-        rank=0,
-        world_size=1,
-    )
-    batches, waiting = (model(batch["inputs"]).cpu() for batch in buffer), torch.empty(0)
+class _Rows:
+    """Takes any number of rows from a stream of tensors."""
 
-    def parts(frames: int) -> Iterator[Tensor]:
-        nonlocal waiting
-        while frames:
-            rows = waiting if len(waiting) else next(batches)
-            part, waiting = rows[:frames], rows[frames:]
-            frames -= len(part)
+    def __init__(self, tensors: Iterator[Tensor]) -> None:
+        self._tensors, self._waiting = tensors, torch.empty(0)
+
+    def take(self, count: int) -> Iterator[Tensor]:
+        while count:
+            rows = self._waiting if len(self._waiting) else next(self._tensors)
+            part, self._waiting = rows[:count], rows[count:]
+            count -= len(part)
             yield part
 
-    for key, frames in zip(features.keys, features.block_sizes.tolist(), strict=True):
-        yield key, frames, parts(frames)
+
+class Predictor:
+    """Runs a model on utterances as training did. `finish` gets its outputs on the device."""
+
+    def __init__(self, model: nn.Module, batching: Batching, device: torch.device, finish: Callable[[Tensor], Tensor]) -> None:
+        self._model, self._batching, self._finish = model.eval().to(device), batching, finish
+        self._options: dict[str, Any] = {"shuffle": False, "device": device, "rank": 0, "world_size": 1}
+
+    @torch.no_grad()
+    def _run(self, features: Table, **sizes: int) -> Iterator[Tensor]:
+        call, state = Caller(self._model), None
+        for batch in replace(self._batching, **sizes).buffer(features, **self._options):
+            outputs, state = call(self._model, batch, state)
+            yield self._finish(outputs).cpu()
+
+    def _in_rows(self, features: Table) -> Iterator[_Rows]:
+        rows = _Rows(self._run(features, buffer_size=16 * self._batching.batch_size))
+        return repeat(rows, len(features))
+
+    def _in_lanes(self, features: Table) -> Iterator[_Rows]:
+        """A lane for each of a few utterances. The later ones' outputs wait for the first."""
+        start, sizes = 0, features.block_sizes
+        while start < len(sizes):
+            longest = np.maximum.accumulate(sizes[start : start + self._batching.batch_size])
+            count = max(1, int((longest * np.arange(1, len(longest) + 1) <= _WAITING_FRAMES).sum()))
+            group, start = features[start : start + count], start + count
+            lanes = np.cumsum(group.block_sizes > 0) - 1  # an empty utterance gets none
+            for lane, chunks in zip(lanes, tee(self._run(group, batch_size=count), count), strict=True):
+                yield _Rows(map(itemgetter((slice(None), int(lane))), chunks))
+
+    def __call__(self, features: Table) -> Utterances:
+        """On the host and in the table's order. Use each utterance's parts in turn."""
+        sources = self._in_lanes(features) if self._batching.chunk_size else self._in_rows(features)
+        for key, frames, rows in zip(features.keys, features.block_sizes.tolist(), sources, strict=True):
+            deque(rows.take(self._batching.label_delay if frames else 0), maxlen=0)
+            yield key, frames, rows.take(frames)
 
 
 def write_matrices(path: Path, scores: Utterances, width: int) -> None:

@@ -1,6 +1,5 @@
 """Supervised training of any module, with recurrent state carried from batch to batch."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +13,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchnerv.checkpoint import FORMAT_VERSION, KEY
-from torchnerv.errors import UserError
 from torchnerv.ops.gru.masks import real_steps
+from torchnerv.tasks.calling import Batch, Caller
 from torchnerv.tasks.schedule import make_scheduler
-
-Batch = dict[str, Tensor]
 
 
 def _are_classes(targets: Tensor) -> bool:
@@ -34,6 +31,7 @@ class Task(LightningModule):
     A model whose `forward` has an argument `state` (or `hx`) is recurrent. It returns its outputs
     and its next state: tensors, in any container, with the batch on axis 1. Each rank carries its
     own state, and validation another. `lengths` and `resets` go to a model that takes them.
+    Of a dict of outputs, as a `Network` gives, the first is scored.
 
     Logs `train/loss`, `val/loss` (the mean over all targets that count) and, for integer targets,
     `val/accuracy`.
@@ -59,9 +57,7 @@ class Task(LightningModule):
         self.loss = nn.CrossEntropyLoss() if loss is None else loss
         self.config = config
         self._optimizer, self._scheduler = optimizer, scheduler
-        arguments = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
-        self._recurrent = "state" in arguments or "hx" in arguments
-        self._options = [name for name in ("lengths", "resets") if name in arguments]
+        self._call = Caller(model)
         # Not buffers: DDP would overwrite those with rank 0's.
         self._states: dict[str, Any] = {"train": None, "val": None}
         self._restored: dict[str, Any] | None = None
@@ -69,22 +65,10 @@ class Task(LightningModule):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
-    def _outputs(self, batch: Batch, stage: str) -> Tensor:
-        options = {name: batch[name] for name in self._options if name in batch}
-        if not self._recurrent:
-            return self.model(batch["inputs"], **options)
-        if "resets" in batch and "resets" not in options:
-            raise UserError(
-                f"the batches have resets, so {type(self.model).__name__}.forward "
-                "must take `resets`"
-            )
-        outputs, state = self.model(batch["inputs"], self._states[stage], **options)
-        self._states[stage] = apply_to_collection(state, Tensor, Tensor.detach)
-        return outputs
-
     def _counted(self, batch: Batch, stage: str) -> tuple[Tensor, Batch]:
         """The outputs that count, one row each, and the same rows of the targets."""
-        outputs, targets = self._outputs(batch, stage), batch["targets"]
+        outputs, self._states[stage] = self._call(self.model, batch, self._states[stage])
+        targets = batch["targets"]
         rows = {"targets": targets if targets.is_floating_point() else targets.long()}
         if "utterances" in batch:
             rows["utterances"] = batch["utterances"]

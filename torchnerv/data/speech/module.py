@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from torchnerv.data.buffers.base import Buffer, Device, sides
+from torchnerv.data.buffers.base import Buffer, Device
 from torchnerv.data.buffers.modules import BufferDataModule
-from torchnerv.data.buffers.shuffle import ShuffleBuffer
 from torchnerv.data.readers.files import Paths
 from torchnerv.data.readers.join import JoinedReader
 from torchnerv.data.readers.labels import LabelReader
 from torchnerv.data.readers.table import Table
+from torchnerv.data.speech.batching import Batching
 from torchnerv.data.speech.corpus import Corpus, Part
 from torchnerv.data.speech.frames import Frames
 from torchnerv.data.speech.targets import MAX_CLASSES, Targets, read_classes
@@ -24,7 +24,7 @@ from torchnerv.speech_facts import SpeechFacts
 
 
 class SpeechDataModule(BufferDataModule):
-    """Batches of spliced frames as `"inputs"`, with their `"targets"`.
+    """Batches of frames as `"inputs"`, with their `"targets"`.
 
     Making one prepares its indexes, features and statistics, so that is done before DDP starts.
 
@@ -41,6 +41,8 @@ class SpeechDataModule(BufferDataModule):
         normalize: Scale features to mean 0 and variance 1: each speaker's if `utt2spk` is given,
             and else by the model's `Normalize`, with the statistics of all training frames.
         tolerance, on_mismatch: As for `JoinedReader`.
+        chunk_size: If given, batches are that many steps of `batch_size` lanes, for a recurrent model.
+        label_delay: Frames by which labels come late, which is how far such a model looks ahead.
         facts: Those of a trained model, whose classes and normalisation must stay.
         reader_options: `open_table`'s, and `label_array` for the labels' `array`.
 
@@ -62,9 +64,11 @@ class SpeechDataModule(BufferDataModule):
         utt2spk: Paths | None = None,
         tolerance: int = 0,
         on_mismatch: str = "error",
-        context: int | Sequence[int] = (5, 5),
+        context: int | Sequence[int] | None = (5, 5),
         batch_size: int = 256,
         buffer_size: int = 81_920,
+        chunk_size: int | None = None,
+        label_delay: int = 0,
         drop_last: bool = False,
         max_block_rows: int | None = None,
         buffer_device: Device = "auto",
@@ -73,14 +77,9 @@ class SpeechDataModule(BufferDataModule):
         **reader_options: Any,
     ) -> None:
         super().__init__(buffer_device)
-        self.context = sides("data.context", context)
-        self._sizes: dict[str, Any] = {"batch_size": batch_size, "buffer_size": buffer_size}
-        self._training: dict[str, Any] = {
-            "drop_last": drop_last,
-            "max_block_rows": max_block_rows,
-            "seed": seed,
-        }
-        ShuffleBuffer([{"a": [0]}], **self._sizes | self._training)  # refuses before the long work
+        self.batching = Batching(batch_size, buffer_size, context, chunk_size, label_delay)
+        self._training: dict[str, Any] = {"drop_last": drop_last, "max_block_rows": max_block_rows, "seed": seed}
+        self.batching.buffer([{"a": [0]}], **self._training)  # refuses before the long work
         if not isinstance(normalize, bool) or (utt2spk is not None and not normalize):
             raise UserError("data.normalize is true or false, and data.utt2spk needs it true")
         self._corpus, self._reading = Corpus(**reader_options), reader_options
@@ -145,8 +144,11 @@ class SpeechDataModule(BufferDataModule):
     def _buffer(self, stage: str, **options: Any) -> Buffer | None:
         if (frames := {"train": self.train, "val": self.val}.get(stage)) is None:
             return None
-        options |= self._sizes | (self._training if stage == "train" else {})
-        return ShuffleBuffer(frames, context={"inputs": self.context}, **options)
+        return self.batching.buffer(frames, **options | (self._training if stage == "train" else {}))
+
+    def padding_share(self, world_size: int = 1) -> float | None:
+        """Of the first rank's training epoch, if it has lanes."""
+        return getattr(self._buffer("train", rank=0, world_size=world_size), "padding_share", None)
 
     def state_dict(self) -> dict[str, Any]:
         return {"validation": self.val.fingerprint} | super().state_dict()

@@ -1,4 +1,4 @@
-"""The definition of a network: each value is a list of its steps, and a cycle runs one at a time."""
+"""The definition of a network: each value is kept step by step, and so is a cycle run."""
 
 from collections.abc import Sequence
 

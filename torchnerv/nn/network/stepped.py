@@ -1,4 +1,4 @@
-"""Runs a schedule. Every value is the packed rows of all real frames, shared by all that read it."""
+"""Runs a schedule. Every value is the packed rows of all real frames, shared by its readers."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,0 +1,32 @@
+"""The Python in these pages runs, and what they show of its output is current."""
+
+import re
+
+import pytest
+
+from tests.helpers import ROOT
+from tests.speech import write_recordings
+
+
+def run(page):
+    text, names = (ROOT / "docs" / page).read_text("utf-8"), {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
+    return text, names
+
+
+def test_the_network_page():
+    text, names = run("network.md")
+    assert f"```text\n{names['net'].plan()}\n```" in text
+    assert f"```mermaid\n{names['net'].mermaid()}\n```" in text
+
+
+def test_the_buffers_page():
+    assert run("buffers.md")[1]["state"].shape == (1, 4, 64)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_cells_page(tmp_path, monkeypatch):
+    pytest.importorskip("soundfile")
+    monkeypatch.chdir(tmp_path)
+    write_recordings()
+    assert run("cells.md")[1]["trainer"].callback_metrics["val/utterance_accuracy"] == 1

@@ -1,0 +1,33 @@
+"""Any model on a batch, by what its `forward` takes."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from torchnerv.errors import UserError
+
+Batch = dict[str, Tensor]
+
+
+class Caller:
+    def __init__(self, model: nn.Module) -> None:
+        arguments = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
+        self._recurrent = "state" in arguments or "hx" in arguments
+        self._options = [name for name in ("lengths", "resets") if name in arguments]
+
+    def __call__(self, model: nn.Module, batch: Batch, state: Any) -> tuple[Tensor, Any]:
+        """The outputs, or the first of a dict of them, and the next state, detached."""
+        options = {name: batch[name] for name in self._options if name in batch}
+        if not self._recurrent:
+            outputs = model(batch["inputs"], **options)
+        elif "resets" in batch and "resets" not in options:
+            raise UserError(
+                f"the batches have resets, so {type(model).__name__}.forward must take `resets`"
+            )
+        else:
+            outputs, state = model(batch["inputs"], state, **options)
+        first = next(iter(outputs.values())) if isinstance(outputs, Mapping) else outputs
+        return first, apply_to_collection(state, Tensor, Tensor.detach)
