@@ -89,6 +89,14 @@ def training(net: Network, run: Loop, steps: int) -> Work:
     return lambda: torch.autograd.grad(run(x), leaves, cotangent)
 
 
+def products(net: Network, steps: int) -> Work:
+    """As much arithmetic as the network's weights need, in products of the best shape."""
+    weights = sum(p.numel() for p in net.parameters() if p.dim() == 2)
+    x, square = torch.randn(steps * BATCH, WIDTH), torch.randn(WIDTH, WIDTH)
+    result = torch.empty_like(x)
+    return lambda: [torch.mm(x, square, out=result) for _ in range(3 * weights // WIDTH**2)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
@@ -101,15 +109,15 @@ def main() -> None:
 
         torch.testing.assert_close(ours(x := torch.randn(5, BATCH, WIDTH)), loop(x))
         work = {"ours": training(net, ours, steps), "loop": training(net, loop, steps)}
-        own, peer = interleave(work, rounds).values()
-        speeds.append([name, steps, f"{own * 1e3:.0f}", f"{peer * 1e3:.0f}", f"{peer / own:.2f}x"])
-        speeds[-1] += [f"{target:.2f}x {verdict(peer / own >= target)}"]
+        own, peer, least = interleave(work | {"products": products(net, steps)}, rounds).values()
+        speeds.append([name, steps, *(f"{time * 1e3:.0f}" for time in (own, peer, least))])
+        speeds[-1] += [f"{peer / own:.2f}x", f"{target:.2f}x {verdict(peer / own >= target)}"]
         work = {"short": work["ours"], "long": training(net, ours, 10 * steps)}
-        short, long = interleave(work, 3).values()
+        short, long = interleave(work, 5).values()
         ratios = long / short, peak_bytes(work["long"]) / peak_bytes(work["short"])
         growth.append([name, *(f"{ratio:.1f}x" for ratio in ratios), verdict(max(ratios) <= 12)])
     title = f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-    print_table(title, ["", "T", "ms", "peer ms", "speed", "target"], speeds)
+    print_table(title, ["", "T", "ms", "peer ms", "products ms", "speed", "target"], speeds)
     print_table("At ten times T", ["", "time", "memory", "target 12x"], growth)
 
 

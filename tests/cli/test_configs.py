@@ -15,7 +15,12 @@ CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in config_folder().g
 def test_every_config_trains_and_opens_without_trust(cli, train, choice):
     if "speech" in choice:
         write_recordings()
-        cli("train", *(TINY_LSTM if "lstm" in choice else TINY_SPEECH), choice, "trainer.max_steps=2")
+        cli(
+            "train",
+            *(TINY_LSTM if "lstm" in choice else TINY_SPEECH),
+            choice,
+            "trainer.max_steps=2",
+        )
     else:
         train(choice, "trainer.max_steps=2")
     cli("train", "checkpoint=run", "trainer.max_steps=3", "output_dir=run")

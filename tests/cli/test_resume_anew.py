@@ -71,7 +71,14 @@ def test_two_ranks(cli):
     uneven = {
         "split": [*speech, "data.val_path=x.npz"],  # both ranks have some of the long utterance
         "idle": [*speech, "data.val_path=one.npz"],  # one has nothing to validate
-        "padded": ["train", *TINY_LSTM, *speech[-3:], "data.val_path=x.npz", "data.batch_size=1", "data.chunk_size=143"],
+        "padded": [
+            "train",
+            *TINY_LSTM,
+            *speech[-3:],
+            "data.val_path=x.npz",
+            "data.batch_size=1",
+            "data.chunk_size=143",
+        ],
         "idle-lanes": ["train", *TINY, "data.val_fraction=0.01"],
         "halves": ["train", *TINY, "data.batch_size=3"],
     }

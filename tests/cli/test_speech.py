@@ -128,7 +128,10 @@ def test_the_lstm_streams_and_is_scored_on_every_frame(cli, train):
     whole = {key: streamed(rows, 1000) for key, rows in FEATURES.items()}
     for chunk in (1, 7):
         torch.testing.assert_close(streamed(FEATURES["u2"], chunk), whole["u2"])
-    scores, targets = torch.cat(list(whole.values())), torch.tensor(np.concatenate(list(LABELS.values())))
+    scores, targets = (
+        torch.cat(list(whole.values())),
+        torch.tensor(np.concatenate(list(LABELS.values()))),
+    )
     assert metrics("run")["val/loss"] == pytest.approx(F.nll_loss(scores, targets).item(), rel=1e-5)
     assert metrics("run")["val/accuracy"] > 0.9
     write_kaldi("new.ark", {"empty": np.zeros((0, 0), "f"), **FEATURES})

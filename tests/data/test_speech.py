@@ -64,7 +64,9 @@ def test_delayed_labels_in_any_part():
     np.testing.assert_equal(whole["targets"][2:], LABELS["u0"])
     assert whole["mask"].tolist() == [False] * 2 + [True] * 20
     for start, stop in combinations(range(23), 2):
-        np.testing.assert_equal(delayed.read_rows(0, start, stop), {k: v[start:stop] for k, v in whole.items()})
+        np.testing.assert_equal(
+            delayed.read_rows(0, start, stop), {k: v[start:stop] for k, v in whole.items()}
+        )
 
 
 def test_speakers_keep_their_training_statistics_and_new_ones_get_their_own():

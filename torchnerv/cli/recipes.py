@@ -121,7 +121,9 @@ class SpeechRecipe(Recipe):
             facts=start.speech if start and config["checkpoint"] else None,
         )
         facts, self._padding = self.data.facts, self.data.padding_share(world_size)
-        model = config["model"] = _filled(config["model"], {"$width": facts.width, "$outputs": facts.outputs})
+        model = config["model"] = _filled(
+            config["model"], {"$width": facts.width, "$outputs": facts.outputs}
+        )
         sizes = {"input_size": facts.width, "output_size": facts.outputs}
         for key, size in (sizes | {"frames": sum(self.data.batching.context or ()) + 1}).items():
             if key in model and model[key] not in (None, size):

@@ -43,9 +43,20 @@ class _Rows:
 class Predictor:
     """Runs a model on utterances as training did. `finish` gets its outputs on the device."""
 
-    def __init__(self, model: nn.Module, batching: Batching, device: torch.device, finish: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        batching: Batching,
+        device: torch.device,
+        finish: Callable[[Tensor], Tensor],
+    ) -> None:
         self._model, self._batching, self._finish = model.eval().to(device), batching, finish
-        self._options: dict[str, Any] = {"shuffle": False, "device": device, "rank": 0, "world_size": 1}
+        self._options: dict[str, Any] = {
+            "shuffle": False,
+            "device": device,
+            "rank": 0,
+            "world_size": 1,
+        }
 
     @torch.no_grad()
     def _run(self, features: Table, **sizes: int) -> Iterator[Tensor]:
@@ -66,13 +77,17 @@ class Predictor:
             count = max(1, int((longest * np.arange(1, len(longest) + 1) <= _WAITING_FRAMES).sum()))
             group, start = features[start : start + count], start + count
             lanes = np.cumsum(group.block_sizes > 0) - 1  # an empty utterance gets none
-            for lane, chunks in zip(lanes, tee(self._run(group, batch_size=count), count), strict=True):
+            for lane, chunks in zip(
+                lanes, tee(self._run(group, batch_size=count), count), strict=True
+            ):
                 yield _Rows(map(itemgetter((slice(None), int(lane))), chunks))
 
     def __call__(self, features: Table) -> Utterances:
         """On the host and in the table's order. Use each utterance's parts in turn."""
         sources = self._in_lanes(features) if self._batching.chunk_size else self._in_rows(features)
-        for key, frames, rows in zip(features.keys, features.block_sizes.tolist(), sources, strict=True):
+        for key, frames, rows in zip(
+            features.keys, features.block_sizes.tolist(), sources, strict=True
+        ):
             deque(rows.take(self._batching.label_delay if frames else 0), maxlen=0)
             yield key, frames, rows.take(frames)
 

@@ -5,37 +5,12 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from tests.nn.network.graphs import assert_same, elman, results
+from tests.nn.network.graphs import assert_same, elman, results, with_backend
 from tests.nn.network.test_meaning import Spy
+from tests.operations import Operations
 from torchnerv.nn import GRU, Add, Concat, DuplicateLayer, Network, OneHot, Split
-
-aten = torch.ops.aten
-
-
-class Operations(TorchDispatchMode):
-    """Records the shapes of all products, and the bytes of all new storage."""
-
-    def __init__(self):
-        super().__init__()
-        self.products, self.bytes = Counter(), 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        if operator in (aten.mm.default, aten.addmm.default):
-            self.products[(*args[-2].shape, args[-1].shape[1])] += 1
-        given, made = (
-            {
-                t.untyped_storage().data_ptr(): t.untyped_storage().nbytes()
-                for t in tree_leaves(tree)
-                if torch.is_tensor(t)
-            }
-            for tree in (args, result)
-        )
-        self.bytes += sum(size for place, size in made.items() if place not in given)
-        return result
+from torchnerv.nn.network import product
 
 
 def test_the_outer_part_and_the_weight_gradient_are_one_product_each():
@@ -82,6 +57,34 @@ def test_one_hot_rows_are_never_built(kind):
     assert "looks up ids" in net.plan()
     with pytest.raises(IndexError, match=f"token id {size} "):
         net(inputs | {"ids": inputs["ids"].fill_(size)})
+
+
+def time_delay(width):
+    layers = {"join": Concat(), "y": nn.Linear(3 * width, width)}
+    connections = {"join": ["x@-2", "x", "x@+1"], "y": "join"}
+    return Network({"x": width}, layers, connections, "y", fill=0.5).double()
+
+
+def test_large_delayed_parts_are_multiplied_where_they_lie():
+    net, x = time_delay(64), torch.randn(128, 8, 64).double().requires_grad_()
+    with Operations() as seen:
+        outputs, _ = net(x)
+    assert seen.bytes < 1.1 * outputs["y"].nbytes
+    call = {"inputs": {"x": x}}
+    assert_same(results(net, call), results(with_backend(net, "reference"), call))
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_parted_products_have_second_derivatives_and_follow_autocast(monkeypatch, steps):
+    monkeypatch.setattr(product, "_PARTED_FROM", 0)
+    net, x = time_delay(2), torch.randn(steps, 2, 2).double().requires_grad_()
+    assert torch.autograd.gradgradcheck(lambda x, *_: net(x)[0]["y"], (x, *net.parameters()))
+    expected = net.float()(x.float())[0]["y"]
+    with torch.autocast("cpu"):
+        found = net(x.float())[0]["y"]
+    torch.testing.assert_close(found, expected.bfloat16(), atol=0.04, rtol=0.02)
+    found.sum().backward()
+    assert net.layers["y"].weight.grad.dtype == torch.float32
 
 
 def test_fan_out_allocates_nothing():
@@ -154,7 +157,8 @@ def test_plan_and_mermaid():
         "once, over all steps:",
         "  front = Linear(x@-2)",
         "cycle, forwards, 1 step at a time:",
-        "  mix = Linear(front, h@-1)  # multiplies front before the loop; one weight gradient after it",
+        "  mix = Linear(front, h@-1)  # multiplies front before the loop; "
+        "one weight gradient after it",
         "  h = ReLU(mix)              # works in place, on a copy",
         "cycle, backwards, 3 steps at a time:",
         "  back = Add(h, back@+3)",

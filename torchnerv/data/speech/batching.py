@@ -32,7 +32,12 @@ class Batching:
     def buffer(self, frames: Any, drop_last: bool = False, **options: Any) -> Buffer:
         if self.label_delay and isinstance(frames, Table):
             frames = DelayedLabels(frames, self.label_delay)
-        options |= {"batch_size": self.batch_size, "context": self.context and {"inputs": self.context}}
+        options |= {
+            "batch_size": self.batch_size,
+            "context": self.context and {"inputs": self.context},
+        }
         if self.chunk_size is None:
-            return ShuffleBuffer(frames, buffer_size=self.buffer_size, drop_last=drop_last, **options)
+            return ShuffleBuffer(
+                frames, buffer_size=self.buffer_size, drop_last=drop_last, **options
+            )
         return SequenceBuffer(frames, chunk_size=self.chunk_size, **options)

@@ -41,7 +41,7 @@ class SpeechDataModule(BufferDataModule):
         normalize: Scale features to mean 0 and variance 1: each speaker's if `utt2spk` is given,
             and else by the model's `Normalize`, with the statistics of all training frames.
         tolerance, on_mismatch: As for `JoinedReader`.
-        chunk_size: If given, batches are that many steps of `batch_size` lanes, for a recurrent model.
+        chunk_size: For a recurrent model: batches are that many steps of `batch_size` lanes.
         label_delay: Frames by which labels come late, which is how far such a model looks ahead.
         facts: Those of a trained model, whose classes and normalisation must stay.
         reader_options: `open_table`'s, and `label_array` for the labels' `array`.
@@ -78,7 +78,11 @@ class SpeechDataModule(BufferDataModule):
     ) -> None:
         super().__init__(buffer_device)
         self.batching = Batching(batch_size, buffer_size, context, chunk_size, label_delay)
-        self._training: dict[str, Any] = {"drop_last": drop_last, "max_block_rows": max_block_rows, "seed": seed}
+        self._training: dict[str, Any] = {
+            "drop_last": drop_last,
+            "max_block_rows": max_block_rows,
+            "seed": seed,
+        }
         self.batching.buffer([{"a": [0]}], **self._training)  # refuses before the long work
         if not isinstance(normalize, bool) or (utt2spk is not None and not normalize):
             raise UserError("data.normalize is true or false, and data.utt2spk needs it true")
@@ -144,7 +148,9 @@ class SpeechDataModule(BufferDataModule):
     def _buffer(self, stage: str, **options: Any) -> Buffer | None:
         if (frames := {"train": self.train, "val": self.val}.get(stage)) is None:
             return None
-        return self.batching.buffer(frames, **options | (self._training if stage == "train" else {}))
+        return self.batching.buffer(
+            frames, **options | (self._training if stage == "train" else {})
+        )
 
     def padding_share(self, world_size: int = 1) -> float | None:
         """Of the first rank's training epoch, if it has lanes."""

@@ -1,6 +1,5 @@
 """The loop over the steps of one cycle, in torch operations."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torchnerv.nn.network.layers import on_rows
 from torchnerv.nn.network.product import LoopProduct
 from torchnerv.nn.network.schedule import Stage
 from torchnerv.nn.network.timeline import Timeline, joined, where
+from torchnerv.nn.network.values import Values
 from torchnerv.ops.library import transforms_active
 
 
@@ -61,11 +61,9 @@ def _masks(valid: Tensor | None, sizes: list[int]) -> list[Tensor | None]:
     return [None if look and mask.all() else mask for mask in valid.split(sizes)]
 
 
-def run_cycle(
-    call: Call, line: Timeline, stage: Stage, read: Callable[[Edge], Tensor]
-) -> dict[Port, Tensor]:
-    """The rows of the ports that the stage keeps. `read` gives those of an edge from outside."""
-    stride, members = abs(stage.stride), {step.layer for step in stage.steps}
+def run_cycle(call: Call, stage: Stage, values: Values) -> dict[Port, Tensor]:
+    """The rows of the ports that the stage keeps."""
+    line, stride, members = values.line, abs(stage.stride), {step.layer for step in stage.steps}
     turns = [range(t, min(t + stride, line.steps)) for t in range(0, line.steps, stride)]
     sizes = [sum(line.counts[t] for t in turn) for turn in turns]
     program: list[tuple[Any, list[Any], list[Port], bool | None]] = []
@@ -75,13 +73,14 @@ def run_cycle(
         layer: Any = call.layers[name]
         if product:
             layer, edges = (
-                LoopProduct(layer, product, read, sizes),
+                LoopProduct(layer, product, values, sizes),
                 tuple(p.edge for p in product.inner),
             )
         slots = [(edge.port, edge.delay) if edge.delay else edge.port for edge in edges]
         for slot, edge in zip(slots, edges, strict=True):
             if edge.port.name not in members and slot not in outer:
-                outer[slot] = read(edge).split(sizes)  # slices would each get a full-size gradient
+                # Slices would each get a gradient of the full size.
+                outer[slot] = values.read(edge).split(sizes)
             elif edge.port.name in members and edge.delay:
                 delayed[slot] = edge
         results = [Port(name, i) for i in range(call.traits.results[name])]

@@ -109,8 +109,8 @@ class Graph:
         for text in _listed(sources, where):
             if not (match := _SOURCE.fullmatch(text) if isinstance(text, str) else None):
                 raise UserError(
-                    f"{where} reads {text!r}, but a source is like h, split.1, h@-2 (two steps ago) "
-                    "or h@+1 (the next step)"
+                    f"{where} reads {text!r}, but a source is like h, split.1, h@-2 (two steps "
+                    "ago) or h@+1 (the next step)"
                 )
             name, result, delay = match.groups()
             if name not in self._names:

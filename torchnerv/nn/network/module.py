@@ -45,9 +45,9 @@ class Network(Nested):
     outputs, state = net({"x": x})  # x: [T, B, 40]
     ```
 
-    `a@-d` is `a` d steps ago, if that step is in the same sequence, in this chunk or an earlier one.
-    `a@+d` is `a` d steps on, if that step is in the same sequence and in this chunk. Else either is
-    `fill`. Each layer is tried once on a few rows, so that mistakes show at construction.
+    `a@-d` is `a` d steps ago, if that step is in the same sequence, in this chunk or an earlier
+    one. `a@+d` is `a` d steps on, if that step is in the same sequence and in this chunk. Else
+    either is `fill`. Each layer is tried on a few rows, so that mistakes show at construction.
 
     Args:
         inputs: The width of each, or None for token ids.
@@ -128,7 +128,7 @@ class Network(Nested):
         return self._shapes(self._analyse().traits, batch_size)
 
     def initial_state(self, batch_size: int) -> State:
-        """What `state=None` stands for: `fill` for the steps before the first, and zeros for a GRU."""
+        """What `state=None` stands for: `fill` before the first step, and zeros for a GRU."""
         return self._initial_state(self._analyse().traits, batch_size, self._prototype())
 
     def _initial_state(self, traits: Traits, batch_size: int, like: Tensor) -> State:
@@ -153,13 +153,14 @@ class Network(Nested):
             x = inputs[name]
             if x.dim() < 2 or x.shape[2:] != row.shape or is_integer(x) != (row == TOKENS):
                 kind = "integer ids" if row == TOKENS else "floats"
+                axes = ", ".join(map(str, ("T", "B", *row.shape)))
                 raise UserError(
-                    f"input {name!r} must be {kind} [{', '.join(map(str, ('T', 'B', *row.shape)))}], "
-                    f"got {x.dtype} {list(x.shape)}"
+                    f"input {name!r} must be {kind} [{axes}], got {x.dtype} {list(x.shape)}"
                 )
             if x.shape[:2] != sizes:
                 raise UserError(
-                    f"input {name!r} has {list(x.shape[:2])} steps and rows, and another {list(sizes)}"
+                    f"input {name!r} has {list(x.shape[:2])} steps and rows, and another "
+                    f"{list(sizes)}"
                 )
         return {name: inputs[name] for name in self._inputs}
 
@@ -189,7 +190,7 @@ class Network(Nested):
 
         Args:
             inputs: `[T, B, width]` each, or `[T, B]` of ids. A single one needs no dict.
-            state: Has the batch on axis 1 of every tensor. What is returned is attached to autograd.
+            state: Has the batch on axis 1 of every tensor. The next is attached to autograd.
             lengths, resets: As for `GRU`.
         """
         self._require_backend()

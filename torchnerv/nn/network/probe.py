@@ -94,8 +94,8 @@ class Traits:
         waiting, assumed = list(group.layers), dict[Port, Row]()
         if group.delay and (bad := [n for n in waiting if is_sequence_layer(self._layers[n])]):
             raise UserError(
-                f"layer {bad[0]!r} runs over whole sequences, so it cannot lie on the cycle through "
-                f"{', '.join(waiting)}: use a GRUCell, or the inner network's layers, there"
+                f"layer {bad[0]!r} runs over whole sequences, so it cannot lie on the cycle "
+                f"through {', '.join(waiting)}: use a GRUCell, or the inner network's layers, there"
             )
         while waiting:
             for name in (before := list(waiting)):
@@ -126,8 +126,8 @@ class Traits:
                     return
         port = next((edge for edge in unknown if edge.delay), unknown[0]).port
         raise UserError(
-            f"the width of {str(port)!r} cannot be inferred, since it depends on itself: give it, as "
-            f"in sizes={{{str(port)!r}: 64}}"
+            f"the width of {str(port)!r} cannot be inferred, since it depends on itself: give it, "
+            f"as in sizes={{{str(port)!r}: 64}}"
         )
 
     def _stated(self, port: Port) -> Row | None:
@@ -164,8 +164,8 @@ class Traits:
                 isinstance(result, Tensor) and result.shape[:1] == (_ROWS,) for result in results
             ):
                 raise UserError(
-                    f"layer {name!r} must give a tensor or a tuple of them, with a row for each row "
-                    f"of {given}"
+                    f"layer {name!r} must give a tensor or a tuple of them, with a row for each "
+                    f"row of {given}"
                 )
             flagged = any(getattr(module, "inplace", False) is True for module in layer.modules())
             if flagged or any(argument._version for argument in arguments):

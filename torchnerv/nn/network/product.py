@@ -1,17 +1,20 @@
 """A `Linear` in parts: what can be computed for all steps at once, and what a loop must add."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchnerv.nn.network.graph import Edge
 from torchnerv.nn.network.schedule import Part, Product
+from torchnerv.nn.network.stretches import sum_of_products
 from torchnerv.nn.network.timeline import joined
+from torchnerv.nn.network.values import Values
 from torchnerv.ops.checks import checked_ids
 from torchnerv.ops.library import transforms_active
+
+_PARTED_FROM = 2**16  # values in each part of an input. Fewer are quicker to copy together.
 
 
 def _columns(weight: Tensor, parts: Sequence[Part]) -> Tensor:
@@ -23,20 +26,31 @@ def _working_dtype(weight: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(weight.device.type) if cast else weight.dtype
 
 
-def outer_sum(
-    layer: nn.Linear, product: Product, read: Callable[[Edge], Tensor], rows: int
-) -> Tensor:
+def _traced() -> bool:
+    return transforms_active() or torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def _worth_parting(parts: Sequence[Part], rows: int, outputs: int) -> bool:
+    """A product for each part passes over the result once more, but copies no input."""
+    narrowest = min(columns.stop - columns.start for _, columns in parts)
+    copied = len(parts) > 1 or parts[0].edge.delay != 0
+    return copied and rows * narrowest >= _PARTED_FROM and 2 * narrowest >= outputs
+
+
+def outer_sum(layer: nn.Linear, product: Product, values: Values) -> Tensor:
     """The bias and all parts but the inner ones, for every row."""
-    weight, total = layer.weight, layer.bias
-    if product.outer:
-        x = joined([read(part.edge) for part in product.outer], 1)
-        total = F.linear(x, _columns(weight, product.outer), total)
+    weight, dtype, shape = layer.weight, _working_dtype(layer.weight), (values.rows, -1)
+    total: Tensor = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias
+    if product.outer and not _traced() and _worth_parting(product.outer, values.rows, len(weight)):
+        parts = [(columns, values.stretches(edge)) for edge, columns in product.outer]
+        total = sum_of_products(total.to(dtype).expand(shape), weight, parts)
+    elif product.outer:
+        x = joined([values.read(part.edge) for part in product.outer], 1)
+        total = F.linear(x, _columns(weight, product.outer), layer.bias)
     for edge, columns in product.looked_up:
-        ids = checked_ids(read(edge).long(), columns.stop - columns.start)
-        found = F.embedding(ids, weight[:, columns].t())
-        total = found if total is None else found + total
-    total = weight.new_zeros(()) if total is None else total
-    return total.to(_working_dtype(weight)).expand(rows, len(weight))
+        ids = checked_ids(values.read(edge).long(), columns.stop - columns.start)
+        total = F.embedding(ids, weight[:, columns].t()) + total
+    return total.to(dtype).expand(shape)
 
 
 class _Sums(torch.autograd.Function):
@@ -78,13 +92,13 @@ class LoopProduct:
     """A `Linear` on a cycle, for turns of `sizes` rows each."""
 
     def __init__(
-        self, layer: nn.Linear, product: Product, read: Callable[[Edge], Tensor], sizes: list[int]
+        self, layer: nn.Linear, product: Product, values: Values, sizes: list[int]
     ) -> None:
-        sums = outer_sum(layer, product, read, sum(sizes))
-        self._weight = _columns(layer.weight, product.inner).to(sums.dtype)
-        traced = transforms_active() or torch.compiler.is_compiling() or torch.jit.is_tracing()
+        sums = outer_sum(layer, product, values)
+        self._weight = _columns(layer.weight, product.inner).to(sums.dtype).contiguous()
+        learning = self._weight.requires_grad and torch.is_grad_enabled()
         self._tape: list[Any] | None = None
-        if self._weight.requires_grad and torch.is_grad_enabled() and len(sizes) > 1 and not traced:
+        if learning and len(sizes) > 1 and not _traced():
             self._tape = [None] * len(sizes)
             sums = _Sums.apply(sums, self._weight, self._tape)
         self._sums = sums.split(sizes)

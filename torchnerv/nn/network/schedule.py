@@ -1,10 +1,11 @@
 """The graph as the stepped backend runs it.
 
 A `Linear` on a `Concat` is a sum of products, one for each part. So a part that comes from outside
-a cycle is multiplied before the loop, and a part that is a `OneHot` is looked up. A `Concat` or
-`OneHot` that nothing else reads is then never built.
+a cycle is multiplied before the loop, and a part that is a `OneHot` is looked up. Large parts are
+multiplied where they lie. A `Concat` or `OneHot` that nothing else reads is then never built.
 """
 
+from collections import Counter
 from typing import NamedTuple
 
 from torch import nn
@@ -62,6 +63,7 @@ def watched(layer: nn.Module) -> bool:
 class _Rewriter:
     def __init__(self, graph: Graph, layers: Layers, traits: Traits) -> None:
         self._graph, self._layers, self._traits = graph, layers, traits
+        self._readers = Counter(edge.port for _, edge in graph.edges())
 
     def _is(self, name: str, kind: type) -> bool:
         known = name in self._graph.arguments
@@ -96,7 +98,9 @@ class _Rewriter:
             return Step(name, (ids,))
         if self._is(name, nn.Linear) and len(self._traits.rows[arguments[0].port].shape) == 1:
             product = self._product(arguments[0], group)
-            if product.looked_up or product.inner:
+            shared = self._readers[arguments[0].port] > 1  # then it is better built, and once
+            scattered = len(product.outer) > 1 or any(part.edge.delay for part in product.outer)
+            if product.looked_up or product.inner or (scattered and not shared):
                 return Step(name, tuple(part.edge for parts in product for part in parts), product)
         return Step(name, arguments)
 

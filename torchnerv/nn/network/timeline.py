@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchnerv.nn.network.stretches import Stretch
 from torchnerv.ops.transfer import to_device
 
 _LONG_AGO = -(2**62)
@@ -24,8 +25,8 @@ def joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 class Timeline:
     """Rows are packed step by step, and within a step by falling length of their batch row.
 
-    So the rows of a step are the first `counts[t]` of the step before, and if all lengths are equal,
-    packing is a view.
+    So the rows of a step are the first `counts[t]` of the step before, and if all lengths are
+    equal, packing is a view.
 
     Attributes:
         steps: Of the longest batch row.
@@ -92,24 +93,35 @@ class Timeline:
             self._valid[delay] = self.pack(later <= times[:, None] + min(delay, 0))
         return self._valid[delay]
 
+    def _beyond(self, rows: Tensor, delay: int, history: Tensor | None, fill: float) -> Tensor:
+        """What a delay reads from outside the chunk, for as many steps as it does."""
+        if history is not None and delay < 0:
+            return self.in_order(history[delay:][: self.steps]).flatten(0, 1).to(rows.dtype)
+        return rows.new_full((min(delay, self.steps) * self.batch, *rows.shape[1:]), fill)
+
+    def shifted(
+        self, rows: Tensor, delay: int, history: Tensor | None, fill: float
+    ) -> list[Stretch]:
+        """`delayed`, if all lengths are equal, in two stretches and with no regard to resets."""
+        beyond = self._beyond(rows, delay, history, fill)
+        shift, rest = len(beyond), len(rows) - len(beyond)
+        if delay < 0:
+            return [Stretch(beyond, slice(0, shift), 0), Stretch(rows, slice(0, rest), shift)]
+        return [Stretch(rows, slice(shift, len(rows)), 0), Stretch(beyond, slice(0, shift), rest)]
+
     def delayed(self, rows: Tensor, delay: int, history: Tensor | None, fill: float) -> Tensor:
         """Each row's value `delay` steps on. `history` has the steps before the chunk."""
-        if history is not None and delay < 0:
-            before = self.in_order(history[delay:][: self.steps]).flatten(0, 1).to(rows.dtype)
         if self.lengths is None:
-            shift = min(abs(delay), self.steps) * self.batch
-            if delay < 0:
-                shifted = torch.cat([before, rows[: len(rows) - shift]])
-            else:
-                shifted = torch.cat([rows[shift:], rows.new_full((shift, *rows.shape[1:]), fill)])
+            stretches = self.shifted(rows, delay, history, fill)
+            shifted = torch.cat([source[taken] for source, taken, _ in stretches])
         else:
             then = self._times + delay
             inside = then.clamp(0, self.steps - 1)
             found = (then == inside) & (self._ranks < self._counts[inside])
             beyond = self._times * self.batch + self._ranks if delay < 0 else 0
             index = torch.where(found, self._offsets[inside] + self._ranks, len(rows) + beyond)
-            others = before if delay < 0 else rows.new_full((1, *rows.shape[1:]), fill)
-            shifted = torch.cat([rows, others]).index_select(0, self._sent(index))
+            both = torch.cat([rows, self._beyond(rows, delay, history, fill)])
+            shifted = both.index_select(0, self._sent(index))
         return shifted if (valid := self.unbroken(delay)) is None else where(valid, shifted, fill)
 
     def history_after(self, rows: Tensor, history: Tensor, fill: float) -> Tensor:
