@@ -27,10 +27,11 @@ hydra:
     template: |
       usage: torchnerv predict checkpoint=PATH data.path=PATH output=FILE [KEY=VALUE ...]
 
-      Write a speech model's labels or log posteriors.
+      Write labels for speech or images, or a speech model's log posteriors.
 
         checkpoint=PATH         a .ckpt file, or a run folder for its last checkpoint
-        data.path=PATH          a manifest or features, which need no labels; by default training's
+        data.path=PATH          a manifest or features, which need no labels; by default training's.
+                                For an image model, image files or a folder of them
         data.split=NAME         only a manifest's train, val or test rows
         output=FILE.csv         labels
         output=FILE.ark         log posteriors for each frame, as a Kaldi archive

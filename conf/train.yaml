@@ -30,9 +30,11 @@ hydra:
 
       Train a model, and write its checkpoints, metrics and curves to a run folder.
 
-        experiment=NAME       char_rnn (the default), char_rnn_tuned, speech_dnn or speech_lstm
+        experiment=NAME       char_rnn (the default), char_rnn_tuned, speech_dnn, speech_lstm,
+                              binary_cnn, cifar10, alexnet or go
         data.path=PATH        a text file or a folder; by default Python's standard library.
-                              For speech, a CSV manifest of audio, or features with data.labels=PATH
+                              For speech, a CSV manifest of audio, or features with data.labels=PATH.
+                              For images, class folders, IDX files or CIFAR-10. For Go, SGF files
         trainer.max_steps=N   how long to train; or trainer.max_epochs=N
         output_dir=PATH       the run folder; by default a new one in runs/
         checkpoint=PATH       go on with that run, given as a .ckpt file or a run folder

@@ -6,6 +6,7 @@ Version 1 of that entry holds plain values only:
 - `config`: the run's resolved configuration, or None if the task was made in Python without one
 - `vocabulary`: for a language model, its characters in the order of their ids
 - `speech`: for a speech model, the fields of its `SpeechFacts`
+- `images`: for an image model, the fields of its `ImageFacts`
 - `ranks`: for each rank, the carried recurrent `state` and the random generators' states `rng`
 """
 
@@ -18,13 +19,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnerv import specs
+from torchnerv import exported, specs
 from torchnerv.errors import UserError
+from torchnerv.image_facts import ImageFacts
+from torchnerv.nn import pack_binary
 from torchnerv.speech_facts import SpeechFacts
 from torchnerv.vocabulary import Vocabulary
 
 KEY = "torchnerv"
 FORMAT_VERSION = 1
+
+
+def _unpickled(file: Path) -> Any:
+    with file.open("rb") as stream:
+        try:
+            return torch.load(stream, map_location="cpu", weights_only=True)
+        except Exception as error:  # an unpickler fails on other files in every possible way
+            kind = (
+                "holds more than tensors and plain values, or is no checkpoint"
+                if isinstance(error, pickle.UnpicklingError)
+                else "is cut off, or is no checkpoint"
+            )
+            raise UserError(f"{file} {kind}") from error
+
+
+def _exported(file: Path) -> dict[str, Any]:
+    entry, weights = exported.read(file)
+    return {KEY: entry, "state_dict": {f"model.{name}": value for name, value in weights.items()}}
 
 
 @dataclass(frozen=True)
@@ -34,22 +55,13 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Checkpoint":
-        """Read a checkpoint file, or the last one of a run folder. This runs none of its code."""
+        """Read a checkpoint, a run folder's last one, or an export. This runs none of its code."""
         file = Path(path).expanduser()
         if file.is_dir():
             file = file / "checkpoints" / "last.ckpt"
         if not file.is_file():
             raise UserError(f"there is no checkpoint at {file}")
-        with file.open("rb") as stream:
-            try:
-                contents = torch.load(stream, map_location="cpu", weights_only=True)
-            except Exception as error:  # an unpickler fails on other files in every possible way
-                kind = (
-                    "holds more than tensors and plain values, or is no checkpoint"
-                    if isinstance(error, pickle.UnpicklingError)
-                    else "is cut off, or is no checkpoint"
-                )
-                raise UserError(f"{file} {kind}") from error
+        contents = (_exported if file.suffix.lower() == exported.SUFFIX else _unpickled)(file)
         if not isinstance(contents, dict) or not isinstance(contents.get(KEY), dict):
             raise UserError(f"{file} was not written by torchnerv")
         if (version := contents[KEY].get("format_version")) != FORMAT_VERSION:
@@ -66,6 +78,14 @@ class Checkpoint:
     @property
     def speech(self) -> SpeechFacts | None:
         return SpeechFacts(**facts) if (facts := self.contents[KEY].get("speech")) else None
+
+    @property
+    def images(self) -> ImageFacts | None:
+        return ImageFacts(**facts) if (facts := self.contents[KEY].get("images")) else None
+
+    @property
+    def is_export(self) -> bool:
+        return self.path.suffix.lower() == exported.SUFFIX
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -89,6 +109,7 @@ class Checkpoint:
 
     def model(self, trust: bool) -> nn.Module:
         model = specs.build(self.section("model", trust))
+        model = pack_binary(model) if self.is_export else model
         model.load_state_dict(self.weights, assign=True)
         return model
 
@@ -96,11 +117,11 @@ class Checkpoint:
 def load(path: str | os.PathLike[str], trust_checkpoint: bool = False) -> nn.Module:
     """Rebuild a checkpoint's model, on the CPU and in evaluation mode.
 
-    A language model gets its `Vocabulary` as the attribute `vocabulary`, and a speech model its
-    `SpeechFacts` as `facts`.
+    A language model gets its `Vocabulary` as the attribute `vocabulary`, and a speech or image
+    model its `SpeechFacts` or `ImageFacts` as `facts`.
 
     Args:
-        path: A checkpoint, or a run folder for its last one.
+        path: A checkpoint, a run folder for its last one, or an exported `.safetensors` file.
         trust_checkpoint: Allow classes other than torchnerv's and `torch.nn`'s. The checkpoint can
             then run any code.
     """
@@ -108,6 +129,6 @@ def load(path: str | os.PathLike[str], trust_checkpoint: bool = False) -> nn.Mod
     model: Any = checkpoint.model(trust_checkpoint)
     if checkpoint.vocabulary:
         model.vocabulary = checkpoint.vocabulary
-    if checkpoint.speech:
-        model.facts = checkpoint.speech
+    if facts := checkpoint.speech or checkpoint.images:
+        model.facts = facts
     return model.eval()

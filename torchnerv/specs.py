@@ -20,17 +20,21 @@ def _classes(module: ModuleType, base: type) -> set[str]:
 
 
 # Whole names, never prefixes: a dotted path that starts in torch.nn can end anywhere.
-MODULES = frozenset(
-    _classes(torch.nn, torch.nn.Module) | {f"torchnerv.nn.{name}" for name in torchnerv.nn.__all__}
-)
+MODULES = frozenset(_classes(torch.nn, torch.nn.Module) | _classes(torchnerv.nn, torch.nn.Module))
 """What a checkpoint's model may be made of without `trust_checkpoint`."""
 
 RECIPES = MODULES | frozenset(
     _classes(torch.optim, torch.optim.Optimizer)
     | _classes(torch.optim.lr_scheduler, torch.optim.lr_scheduler.LRScheduler)
-    | {f"torchnerv.data.{name}" for name in ("SpeechDataModule", "TextDataModule")}
-    | {f"torchnerv.tasks.{name}" for name in ("FrameClassifier", "LanguageModel", "Task")}
-    | {"torchnerv.tasks.WarmupCosine"}
+    | {
+        f"torchnerv.data.{name}"
+        for name in ("ImageDataModule", "SpeechDataModule", "TextDataModule")
+    }
+    | {
+        f"torchnerv.tasks.{name}"
+        for name in ("FrameClassifier", "ImageClassifier", "LanguageModel")
+    }
+    | {"torchnerv.go.GoDataModule", "torchnerv.tasks.Task", "torchnerv.tasks.WarmupCosine"}
 )
 """Likewise for the rest of its run: the data, the task, the loss and the optimizer."""
 

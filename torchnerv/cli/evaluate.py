@@ -18,6 +18,8 @@ def run(config: Config) -> None:
     given = {key: value for key, value in config["data"].items() if value is not None}
     if foreign := given.keys() - stored.keys() - {"allow_pipes", "buffer_device"}:
         raise UserError(f"data.{min(foreign)} does not apply to this checkpoint's kind of data")
+    if checkpoint.is_export and "path" not in given:
+        raise UserError("data.path=... is required: an export does not name its data")
     recipe = recipe_for(stored)
     evaluated = recipe.for_evaluation(checkpoint, stored, given)
     task = build(task, model=model, loss=loss, **recipe.task_options())

@@ -20,7 +20,9 @@ COMMANDS = {
     "train": "Train a model and write a run folder",
     "evaluate": "Print a checkpoint's metrics",
     "sample": "Write text with a character model",
-    "predict": "Write a speech model's labels or posteriors",
+    "predict": "Write labels for speech or images, or posteriors for a decoder",
+    "export": "Write a model as safetensors, with its binary weights packed",
+    "play": "Play Go in the terminal, or as a GTP engine",
 }
 
 _USAGE = f"""usage: torchnerv COMMAND [KEY=VALUE ...]
@@ -33,6 +35,8 @@ Examples:
   torchnerv sample checkpoint=runs/book prompt="Once upon"
   torchnerv train experiment=speech_dnn data.path=manifest.csv output_dir=runs/words
   torchnerv predict checkpoint=runs/words data.path=new.csv output=labels.csv
+  torchnerv train experiment=binary_cnn data.path=images output_dir=runs/images
+  torchnerv export checkpoint=runs/images output=model.safetensors
 
 `torchnerv COMMAND --help` lists a command's keys."""
 

@@ -16,7 +16,7 @@ from torchnerv.errors import UserError
 Row = dict[str, float]
 
 
-_RESULTS = ("metrics.json", "curves.png")
+_RESULTS = ("metrics.json", "curves.png", "correlation.png")
 _MARK = "# Written by torchnerv train.\n"
 
 

@@ -63,6 +63,8 @@ def settle(config: Config) -> tuple[Config, Checkpoint | None]:
     source, typed = config["checkpoint"] or config["init_from"], typed_keys()
     start = Checkpoint.read(source) if source else None
     if start and config["checkpoint"]:
+        if start.is_export:
+            raise UserError(f"{start.path} is an export, which cannot go on: give its run folder")
         config = resume.resumed_config(config, typed, start)
     for key, other, value in _IMPLIED:
         given = f"trainer.{key}" in typed and config["trainer"].get(key) not in (None, -1)

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import ProgressBar
 
 from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli import resume, run_folder, settings
+from torchnerv.cli.allocator import keep_freed_memory
 from torchnerv.cli.interrupt import StopOnInterrupt
 from torchnerv.cli.overrides import Config, quoted
 from torchnerv.cli.recipes import Recipe, build_loss, recipe_for
@@ -81,6 +82,7 @@ def _report(config: Config, recipe: Recipe, task: Task, metrics: dict[str, float
 
 
 def run(config: Config) -> None:
+    keep_freed_memory()
     config, start = settings.settle(config)
     resumed, folder = start if config["checkpoint"] else None, Path(config["output_dir"])
     trainer = build_trainer(config, interrupt := StopOnInterrupt())
@@ -122,6 +124,7 @@ def run(config: Config) -> None:
     require_finite(metrics := _final_metrics(trainer, task, data))
     if trainer.is_global_zero:
         run_folder.write_results(folder, metrics, trainer.global_step)
+        recipe.write_results(folder, task)
         _report(config, recipe, task, metrics)
         if interrupt.stopped:
             where = shlex.quote(str(folder))

@@ -3,11 +3,15 @@
 from torchnerv.data.buffers.modules import SequenceBufferDataModule, ShuffleBufferDataModule
 from torchnerv.data.buffers.sequence import SequenceBuffer
 from torchnerv.data.buffers.shuffle import ShuffleBuffer
+from torchnerv.data.images.module import ImageDataModule
 from torchnerv.data.moments import Moments
 from torchnerv.data.readers.arrays import NumpyReader
 from torchnerv.data.readers.audio import AudioReader
+from torchnerv.data.readers.cifar import Cifar10Reader
 from torchnerv.data.readers.formats import open_table
 from torchnerv.data.readers.htk import HtkReader
+from torchnerv.data.readers.idx import IdxReader
+from torchnerv.data.readers.image_folder import ImageFolderReader
 from torchnerv.data.readers.join import JoinedReader
 from torchnerv.data.readers.kaldi import KaldiReader
 from torchnerv.data.readers.labels import LabelReader
@@ -18,7 +22,11 @@ from torchnerv.data.text_module import TextDataModule
 
 __all__ = [
     "AudioReader",
+    "Cifar10Reader",
     "HtkReader",
+    "IdxReader",
+    "ImageDataModule",
+    "ImageFolderReader",
     "JoinedReader",
     "KaldiReader",
     "LabelReader",

@@ -1,11 +1,18 @@
 """The modules. Importing them loads torch and nothing else heavy."""
 
+from torchnerv.nn import functional
+from torchnerv.nn.binary import binarize_model, pack_binary
 from torchnerv.nn.char_rnn import CharRNN
+from torchnerv.nn.conv import Conv2d, collect_penalties
+from torchnerv.nn.conv_net import ConvNet
+from torchnerv.nn.go_net import GoNet
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.gru_cell import GRUCell
+from torchnerv.nn.image_input import ImageInput
 from torchnerv.nn.network import Network
 from torchnerv.nn.normalize import Normalize
 from torchnerv.nn.one_hot import OneHot
+from torchnerv.nn.packed_conv import PackedConv2d
 from torchnerv.nn.speech_dnn import SpeechDNN
 from torchnerv.nn.wiring import Add, Concat, DuplicateLayer, Multiply, Scale, Split
 
@@ -14,13 +21,22 @@ __all__ = [
     "Add",
     "CharRNN",
     "Concat",
+    "Conv2d",
+    "ConvNet",
     "DuplicateLayer",
     "GRUCell",
+    "GoNet",
+    "ImageInput",
     "Multiply",
     "Network",
     "Normalize",
     "OneHot",
+    "PackedConv2d",
     "Scale",
     "SpeechDNN",
     "Split",
+    "binarize_model",
+    "collect_penalties",
+    "functional",
+    "pack_binary",
 ]

@@ -1,5 +1,6 @@
 """Checks on what callers pass to the modules. Each returns its argument in one standard form."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,12 @@ def at_least(least: int, name: str, value: Any) -> int:
 
 def positive(name: str, value: Any) -> int:
     return at_least(1, name, value)
+
+
+def non_negative(name: str, value: Any) -> float:
+    if isinstance(value, bool | str | None) or not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be a number from 0 up, got {value!r}")
+    return float(value)
 
 
 def switch(name: str, value: Any) -> bool:

@@ -2,9 +2,18 @@
 
 from torchnerv.tasks.checkpoints import Checkpoints
 from torchnerv.tasks.frame_classifier import FrameClassifier
+from torchnerv.tasks.image_classifier import ImageClassifier
 from torchnerv.tasks.language_model import LanguageModel
 from torchnerv.tasks.progress import Progress
 from torchnerv.tasks.schedule import WarmupCosine
 from torchnerv.tasks.task import Task
 
-__all__ = ["Checkpoints", "FrameClassifier", "LanguageModel", "Progress", "Task", "WarmupCosine"]
+__all__ = [
+    "Checkpoints",
+    "FrameClassifier",
+    "ImageClassifier",
+    "LanguageModel",
+    "Progress",
+    "Task",
+    "WarmupCosine",
+]

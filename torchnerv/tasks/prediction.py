@@ -1,7 +1,5 @@
 """A speech model's outputs for whole utterances, as a Kaldi archive or as labels in CSV."""
 
-import csv
-import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -14,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchnerv.atomic import replacing
 from torchnerv.data.readers.kaldi import write_archive
 from torchnerv.data.readers.table import Table
 from torchnerv.data.speech.batching import Batching
+from torchnerv.spreadsheet import as_text, csv_rows
 from torchnerv.tasks.calling import Caller
 
 _WAITING_FRAMES = 2**14
@@ -103,28 +101,19 @@ def write_matrices(path: Path, scores: Utterances, width: int) -> None:
     write_archive(path, matrices())
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(
-        r"[+-][\d.]+", cell
-    )
-    return f"'{cell}" if formula else cell
-
-
 def write_labels(
     path: Path, scores: Utterances, classes: list[str] | None, per_frame: bool
 ) -> None:
     """Rows of `key,label` or `key,frame,label`, in a file that appears whole or not at all."""
-    names = [_as_text(name) for name in classes or ()]
+    names = [as_text(name) for name in classes or ()]
 
     def name(label: int) -> str | int:
         return names[label] if label < len(names) else label
 
-    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as stream:
-        writer = csv.writer(stream, lineterminator="\n")
+    with csv_rows(path) as writer:
         writer.writerow(["key", "frame", "label"] if per_frame else ["key", "label"])
         for key, frames, parts in scores:
-            cell = _as_text(key)
+            cell = as_text(key)
             if per_frame:
                 labels = enumerate(label for part in parts for label in part.argmax(1).tolist())
                 writer.writerows((cell, frame, name(label)) for frame, label in labels)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchnerv.checkpoint import FORMAT_VERSION, KEY
+from torchnerv.nn import collect_penalties
 from torchnerv.ops.gru.masks import real_steps
 from torchnerv.tasks.calling import Batch, Caller
 from torchnerv.tasks.schedule import make_scheduler
@@ -34,7 +35,8 @@ class Task(LightningModule):
     Of a dict of outputs, as a `Network` gives, the first is scored.
 
     Logs `train/loss`, `val/loss` (the mean over all targets that count) and, for integer targets,
-    `val/accuracy`.
+    `val/accuracy`. The dot penalties of `Conv2d` layers are added in training, and logged apart as
+    `train/penalty`.
 
     Args:
         optimizer: Called with the parameters.
@@ -90,10 +92,14 @@ class Task(LightningModule):
         return outputs.sum() if empty else self.loss(outputs, targets)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        outputs, rows = self._counted(batch, "train")
+        with collect_penalties(self.model) as penalties:
+            outputs, rows = self._counted(batch, "train")
         loss = self._mean_loss(outputs, rows["targets"])
         self.log("train/loss", loss, prog_bar=True, batch_size=1)
-        return loss
+        if not penalties.found:
+            return loss
+        self.log("train/penalty", penalty := penalties.total(), batch_size=1)
+        return loss + penalty
 
     def on_validation_epoch_start(self) -> None:
         self._states["val"] = None

@@ -92,6 +92,37 @@ class BufferDataModule(LightningDataModule):
             self._loaders["train"].load_state_dict(self._restored)
 
 
+class SplitDataModule(BufferDataModule):
+    """Shuffles rows from the readers `train` and `val`, which a subclass sets. `val` has a
+    `fingerprint`, and `train` may be None."""
+
+    train: Any
+    val: Any
+
+    def __init__(
+        self, batch_size: int, buffer_size: int | None, buffer_device: Device, seed: int
+    ) -> None:
+        super().__init__(buffer_device)
+        self.batch_size, self.seed = batch_size, seed
+        self.buffer_size = batch_size if buffer_size is None else buffer_size
+        self._shuffling([{"a": [0]}])  # refuses before the long work
+
+    def _shuffling(self, reader: Reader, **options: Any) -> ShuffleBuffer:
+        options |= {"batch_size": self.batch_size, "buffer_size": self.buffer_size}
+        return ShuffleBuffer(reader, seed=self.seed, **options)
+
+    def _buffer(self, stage: str, **options: Any) -> Buffer | None:
+        reader = {"train": self.train, "val": self.val}.get(stage)
+        return None if reader is None else self._shuffling(reader, **options)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"validation": self.val.fingerprint} | super().state_dict()
+
+    def same_split(self, state: dict[str, Any]) -> bool:
+        """Whether a `state_dict` was taken with this validation set."""
+        return state["validation"] == self.val.fingerprint
+
+
 class _OfReaders(BufferDataModule):
     _BUFFER: type[ShuffleBuffer] | type[SequenceBuffer]
 

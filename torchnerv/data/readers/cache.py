@@ -77,7 +77,9 @@ def unpacked(array: np.ndarray) -> list[Any]:
     return json.loads(array.tobytes())
 
 
-def progress(items: Iterable[T], doing: str, total: int | None = None) -> Iterable[T]:
+def progress(
+    items: Iterable[T], doing: str, total: int | None = None, unit: str = "utterances"
+) -> Iterable[T]:
     """A bar on standard error, for work that lasts over a second."""
     interval = 0.25 if sys.stderr.isatty() else 10  # a log file gets few lines
-    return tqdm(items, doing, total, unit=" utterances", delay=1, mininterval=interval)
+    return tqdm(items, doing, total, unit=f" {unit}", delay=1, mininterval=interval)

@@ -87,3 +87,13 @@ class Subset(Table):
 def in_natural_order(names: Iterable[str]) -> list[str]:
     """Whole numbers by their value, and then the other names."""
     return sorted(names, key=lambda n: (0, int(n), n) if n.isdecimal() else (1, 0, n))
+
+
+def held_out(hashes: Any, fraction: float, what: str) -> np.ndarray:
+    """A mask of that share of the entries, picked by their CRCs. Equal ones stay together."""
+    if not isinstance(fraction, int | float) or not 0 < fraction < 1:
+        raise UserError(f"data.val_fraction must be above 0 and under 1, got {fraction!r}")
+    mixed = np.asarray(hashes, np.uint32) * np.uint32(2654435761)  # like keys have like CRCs
+    if len(distinct := np.unique(mixed)) < 2:
+        raise UserError(f"there are too few {what} to hold some out: give data.val_path")
+    return mixed < distinct[min(max(1, round(fraction * len(distinct))), len(distinct) - 1)]

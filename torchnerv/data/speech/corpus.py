@@ -10,7 +10,7 @@ from torchnerv.data.readers.audio import AudioReader
 from torchnerv.data.readers.files import Paths
 from torchnerv.data.readers.formats import open_table
 from torchnerv.data.readers.manifest import SPLITS
-from torchnerv.data.readers.table import Subset, Table
+from torchnerv.data.readers.table import Subset, Table, held_out
 from torchnerv.errors import UserError
 
 
@@ -47,14 +47,11 @@ class Part:
     def hold_out(self, fraction: float) -> tuple["Part", "Part"]:
         """The rest, and that share. A hash of its key picks an utterance, whatever the seed."""
         features = self.features
-        if not isinstance(fraction, int | float) or not 0 < fraction < 1:
-            raise UserError(f"data.val_fraction must be above 0 and under 1, got {fraction!r}")
         if len(features) < 2:
             raise UserError(f"{self.name} has one utterance, so validation needs data.val_path")
-        hashes = np.array([zlib.crc32(key.encode()) for key in features.keys], np.uint32)
-        order = (hashes * np.uint32(2654435761)).argsort(kind="stable")  # like keys have like CRCs
-        held = min(max(1, round(fraction * len(features))), len(features) - 1)
-        rest, share = (Subset(features, np.sort(part)) for part in (order[held:], order[:held]))
+        hashes = [zlib.crc32(key.encode()) for key in features.keys]
+        held = held_out(hashes, fraction, f"utterances in {self.name}")
+        rest, share = (Subset(features, np.flatnonzero(part)) for part in (~held, held))
         return Part(self.whole, rest, self.name), Part(self.whole, share, f"a share of {self.name}")
 
 

@@ -28,6 +28,7 @@ Index1: TypeAlias = Annotated[Any, types.int64, 1]
 Index2: TypeAlias = Annotated[Any, types.int64, 2]
 Index3: TypeAlias = Annotated[Any, types.int64, 3]
 Mask2: TypeAlias = Annotated[Any, types.uint8, 2]
+Word2: TypeAlias = Annotated[Any, types.int32, 2]
 
 # Absent arrays of one, two and three axes: no address, and a shape and strides of zeros.
 NO_ROW, NO_MATRIX, NO_FRAMES = (0,) * 3, (0,) * 5, (0,) * 7

@@ -103,29 +103,44 @@ def tile(typing: Any, c: Any, a: Any, b: Any, ahead: Any, accumulate: Any) -> An
     return types.void(c, a, b, ahead, types.boolean), emit
 
 
+def _transposed(source: Memory) -> list[ir.Value]:
+    """Emit the columns of a lanes-by-lanes block, by swapping ever smaller blocks within it."""
+    builder, count = source.builder, source.vector.count
+    rows = [source.load(builder.mul(source.strides[0], I64(i))) for i in range(count)]
+    side = count
+    while side := side // 2:
+        upper, lower = (
+            ir.VectorType(I32, count)(
+                [(j & ~side) + at + count * bool(j & side) for j in range(count)]
+            )
+            for at in (0, side)
+        )
+        rows = [
+            builder.shuffle_vector(rows[i & ~side], rows[i | side], lower if i & side else upper)
+            for i in range(count)
+        ]
+    return rows
+
+
 @intrinsic
 def transpose_square(typing: Any, panel: Any, square: Any) -> Any:
     """`transpose_square(panel, square)`: column k of a lanes-by-lanes block starts panel row k."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         destination = Memory(builder, panel, args[0])
-        source = Memory(builder, square, args[1])
-        count = source.vector.count
-        half = count // 2
-        interleave = [
-            ir.Constant(
-                ir.VectorType(I32, count), [start + i // 2 + i % 2 * count for i in range(count)]
-            )
-            for start in (0, half)
-        ]
-        rows = [source.load(builder.mul(source.strides[0], I64(i))) for i in range(count)]
-        for _ in range(half.bit_length()):
-            rows = [
-                builder.shuffle_vector(rows[i], rows[i + half], order)
-                for i in range(half)
-                for order in interleave
-            ]
-        for k, row in enumerate(rows):
+        for k, row in enumerate(_transposed(Memory(builder, square, args[1]))):
             destination.store(row, k * target.TILE_VECTORS * target.VECTOR_BYTES)
 
     return types.void(panel, square), emit
+
+
+@intrinsic
+def transpose(typing: Any, matrix: Any, square: Any) -> Any:
+    """`transpose(matrix, square)`: likewise, into the rows of any matrix."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        destination = Memory(builder, matrix, args[0])
+        for k, row in enumerate(_transposed(Memory(builder, square, args[1]))):
+            destination.store(row, builder.mul(destination.strides[0], I64(k)))
+
+    return types.void(matrix, square), emit

@@ -1,0 +1,27 @@
+# @package _global_
+# A small net whose second and third convolutions are binary.
+defaults:
+  - override /model: binary_cnn
+  - override /data: images
+  - override /optimizer: adamw
+  - override /scheduler: cosine
+
+task:
+  _target_: torchnerv.tasks.ImageClassifier
+
+data:
+  dataset: fashion_mnist
+  batch_size: 64
+
+optimizer:
+  lr: 0.003
+  weight_decay: 0.05
+
+trainer:
+  max_epochs: 2
+  val_check_interval: 1.0
+  check_val_every_n_epoch: 1
+
+callbacks:
+  progress:
+    unit: images

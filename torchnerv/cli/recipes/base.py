@@ -1,0 +1,71 @@
+"""What a recipe must say, and the parts of a configuration that several fill in."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchnerv.checkpoint import Checkpoint
+from torchnerv.cli.overrides import Config
+from torchnerv.errors import UserError
+from torchnerv.specs import build
+
+
+def build_loss(spec: Any) -> Any:
+    """Class weights are a list in a configuration, and a tensor to torch."""
+    lists = [k for k in ("weight", "pos_weight") if isinstance((spec or {}).get(k), list)]
+    try:
+        weights = {key: torch.tensor(spec[key], dtype=torch.float32) for key in lists}
+    except (TypeError, ValueError) as error:
+        raise UserError(f"loss.{lists[0]} must be a list of numbers") from error
+    return build(spec, **weights)
+
+
+class Recipe(ABC):
+    data: Any
+
+    @abstractmethod
+    def for_training(self, config: Config, start: Checkpoint | None, world_size: int) -> None:
+        """Make the data, and fill in the model's sizes that `config` leaves to it."""
+
+    @abstractmethod
+    def for_evaluation(self, checkpoint: Checkpoint, stored: Config, given: Config) -> str:
+        """Make the data from the stored section and the keys typed. Returns what is evaluated."""
+
+    @abstractmethod
+    def task_options(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def summary(self) -> str:
+        """Of the training data."""
+
+    @abstractmethod
+    def next_command(self, folder: Path) -> str: ...
+
+    def showcase(self, config: Config, model: nn.Module) -> str:
+        """What to print of the trained model before its metrics."""
+        return ""
+
+    def write_results(self, folder: Path, task: Any) -> None:  # noqa: B027
+        """Further files for the run folder."""
+
+
+def filled(spec: Any, values: dict[str, Any]) -> Any:
+    """With values in place of names like `$outputs`."""
+    if isinstance(spec, dict):
+        return {key: filled(value, values) for key, value in spec.items()}
+    if isinstance(spec, list):
+        return [filled(value, values) for value in spec]
+    return values.get(spec, spec)
+
+
+def try_loss(loss: Any, width: int, regression: bool = False) -> None:
+    outputs = torch.zeros(2, width)
+    try:
+        if loss is not None:
+            loss(outputs, outputs if regression else torch.zeros(2, dtype=torch.int64))
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
+        kind = "real targets" if regression else "classes"
+        raise UserError(f"the loss cannot score {width} {kind}: {error}") from error

@@ -1,0 +1,92 @@
+"""The convolutional recipes: images, and Go."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from torchnerv.checkpoint import Checkpoint
+from torchnerv.cli.overrides import Config
+from torchnerv.cli.recipes.base import Recipe, build_loss, filled, try_loss
+from torchnerv.cli.settings import absolute
+from torchnerv.cli.trainer import note
+from torchnerv.go_points import POINTS
+from torchnerv.specs import build
+
+
+class _Convolutional(Recipe):
+    def _evaluated(self, checkpoint: Checkpoint, stored: Config, given: Config, **more: Any) -> Any:
+        """Training's own validation set, or another path's, or all that another path holds."""
+        path = given.pop("path", stored["path"])
+        section, own = stored | given, stored["path"] in (path, absolute(path))
+        if not own or stored["val_path"]:  # the training set is not needed
+            section |= {"path": None, "val_path": stored["val_path"] if own else path}
+        self.data = data = build(section, **more)
+        state = checkpoint.contents.get(type(data).__qualname__)
+        if own and state and not data.same_split(state):
+            note(f"warning: the validation set from {data.val.source} is not training's")
+        return data.val
+
+    def write_results(self, folder: Path, task: Any) -> None:
+        if getattr(task, "cosines", None) is None:
+            return
+        figure = Figure(figsize=(5.5, 4.5), layout="constrained")
+        axes = figure.subplots()
+        picture = axes.imshow(task.cosines, cmap="RdBu_r", vmin=-1, vmax=1, interpolation="nearest")
+        axes.set(xlabel="filter", ylabel="filter", title="The last convolution, on validation")
+        figure.colorbar(picture, label="cosine between outputs")
+        figure.savefig(folder / "correlation.png", dpi=110)
+
+
+def _images(reader: Any) -> str:
+    return f"{len(reader.chosen):,} images from {reader.source}"
+
+
+class ImageRecipe(_Convolutional):
+    def for_training(self, config: Config, start: Checkpoint | None, world_size: int) -> None:
+        kept = start.images if start and config["checkpoint"] else None
+        self.data = build(config["data"], seed=config["seed"], facts=kept)
+        shape, outputs = self.data.facts.shape, len(self.data.facts.classes)
+        sizes = {"$shape": list(shape), "$channels": shape[0], "$outputs": outputs}
+        config["model"] = filled(config["model"], sizes)
+        try_loss(build_loss(config["loss"]), outputs)
+
+    def for_evaluation(self, checkpoint: Checkpoint, stored: Config, given: Config) -> str:
+        return _images(self._evaluated(checkpoint, stored, given, facts=checkpoint.images))
+
+    def task_options(self) -> dict[str, Any]:
+        return {"facts": self.data.facts}
+
+    def summary(self) -> str:
+        data, facts = self.data, self.data.facts
+        return (
+            f"{_images(data.train)}, {'x'.join(map(str, facts.shape))}, in {len(facts.classes):,} "
+            f"classes\nValidation: {_images(data.val)}"
+        )
+
+    def next_command(self, folder: Path) -> str:
+        where = shlex.quote(str(folder))
+        return f"Export it:  torchnerv export checkpoint={where} output=model.safetensors"
+
+
+def _games(reader: Any) -> str:
+    return f"{reader.block_sizes.sum():,} moves of {len(reader):,} games from {reader.source}"
+
+
+class GoRecipe(_Convolutional):
+    def for_training(self, config: Config, start: Checkpoint | None, world_size: int) -> None:
+        try_loss(build_loss(config["loss"]), POINTS)
+        self.data = build(config["data"], seed=config["seed"])
+
+    def for_evaluation(self, checkpoint: Checkpoint, stored: Config, given: Config) -> str:
+        return _games(self._evaluated(checkpoint, stored, given))
+
+    def task_options(self) -> dict[str, Any]:
+        return {}
+
+    def summary(self) -> str:
+        return f"{_games(self.data.train)}\nValidation: {_games(self.data.val)}"
+
+    def next_command(self, folder: Path) -> str:
+        return f"Play it:    torchnerv play checkpoint={shlex.quote(str(folder))}"

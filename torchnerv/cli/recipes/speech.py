@@ -1,0 +1,84 @@
+"""The speech recipes."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from torchnerv.checkpoint import Checkpoint
+from torchnerv.cli.overrides import Config
+from torchnerv.cli.recipes.base import Recipe, build_loss, filled, try_loss
+from torchnerv.cli.settings import absolute
+from torchnerv.cli.trainer import note
+from torchnerv.data import SpeechDataModule
+from torchnerv.errors import UserError
+from torchnerv.specs import build
+
+_REGRESSIONS = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
+
+
+class SpeechRecipe(Recipe):
+    data: SpeechDataModule
+
+    def for_training(self, config: Config, start: Checkpoint | None, world_size: int) -> None:
+        loss = build_loss(config["loss"])
+        self.data = build(
+            config["data"],
+            seed=config["seed"],
+            regression=isinstance(loss, _REGRESSIONS),
+            facts=start.speech if start and config["checkpoint"] else None,
+        )
+        facts, self._padding = self.data.facts, self.data.padding_share(world_size)
+        model = config["model"] = filled(
+            config["model"], {"$width": facts.width, "$outputs": facts.outputs}
+        )
+        sizes = {"input_size": facts.width, "output_size": facts.outputs}
+        for key, size in (sizes | {"frames": sum(self.data.batching.context or ()) + 1}).items():
+            if key in model and model[key] not in (None, size):
+                raise UserError(f"model.{key} is {model[key]}, but the data needs {size}")
+            if key in model:
+                model[key] = size
+        try_loss(loss, facts.outputs, facts.regression)
+        train: Any = self.data.train
+        data, frames = config["data"], train.block_sizes.sum() // world_size
+        if model.get("batch_norm") and frames % data["batch_size"] == 1 and not data["drop_last"]:
+            raise UserError(
+                "an epoch's last batch would be one frame, which batch norm cannot take: set "
+                "data.drop_last=true"
+            )
+
+    def for_evaluation(self, checkpoint: Checkpoint, stored: Config, given: Config) -> str:
+        path, labels = given.pop("path", stored["path"]), given.pop("labels", None)
+        section = stored | given | ({"val_labels": labels} if labels else {})
+        own = stored["path"] in (path, absolute(path))
+        if not own or stored["val_path"]:  # the training set is not needed
+            section |= {"path": None, "val_path": stored["val_path"] if own else path}
+        self.data = data = build(section, facts=checkpoint.speech)
+        state = checkpoint.contents.get(type(data).__qualname__)
+        if own and state and not data.same_split(state):
+            note(f"warning: {data.val_name} is not as it was in training")
+        return f"{_amount(data.val)} from {data.val_name}, labelled by {data.val_labels_name}"
+
+    def task_options(self) -> dict[str, Any]:
+        return {"facts": self.data.facts}
+
+    def summary(self) -> str:
+        data, facts = self.data, self.data.facts
+        kind = "real targets" if facts.regression else "classes"
+        padding = "" if self._padding is None else f", and {self._padding:.1%} padding"
+        return (
+            f"{_amount(data.train)}, {facts.width} wide, with {facts.outputs:,} {kind}{padding}\n"
+            f"Validation: {_amount(data.val)} from {data.val_name}"
+        )
+
+    def next_command(self, folder: Path) -> str:
+        output = "outputs.ark" if self.data.facts.regression else "labels.csv"
+        return (
+            f"Use it:     torchnerv predict checkpoint={shlex.quote(str(folder))} output={output}"
+        )
+
+
+def _amount(frames: Any) -> str:
+    trimmed = f" ({frames.trimmed:,} trimmed)" if frames.trimmed else ""
+    return f"{len(frames):,} utterances{trimmed} of {frames.block_sizes.sum():,} frames"

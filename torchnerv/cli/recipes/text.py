@@ -1,0 +1,68 @@
+"""The character recipes."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from torchnerv.checkpoint import Checkpoint
+from torchnerv.cli.overrides import Config
+from torchnerv.cli.recipes.base import Recipe
+from torchnerv.cli.settings import absolute
+from torchnerv.cli.trainer import note
+from torchnerv.data import TextDataModule
+from torchnerv.errors import UserError
+from torchnerv.sampling import sample
+from torchnerv.specs import build
+
+
+class TextRecipe(Recipe):
+    data: TextDataModule
+
+    def for_training(self, config: Config, start: Checkpoint | None, world_size: int) -> None:
+        self.data = data = build(
+            config["data"],
+            seed=config["seed"],
+            vocabulary=start and start.vocabulary,
+            extend_vocabulary=not config["checkpoint"],
+        )
+        data.require_training_text(world_size)
+        if "vocab_size" not in config["model"]:
+            return
+        size = config["model"]["vocab_size"]
+        if size is None:
+            config["model"]["vocab_size"] = len(data.vocabulary)
+        elif not isinstance(size, int) or size < len(data.vocabulary):
+            raise UserError(
+                f"model.vocab_size is {size}, but the text needs {len(data.vocabulary)}: "
+                "raise it, or leave it null"
+            )
+
+    def for_evaluation(self, checkpoint: Checkpoint, stored: Config, given: Config) -> str:
+        options = {"vocabulary": checkpoint.vocabulary, "extend_vocabulary": False}
+        self.data = data = build(stored | given, **options)
+        trained_on = checkpoint.contents.get(type(data).__qualname__, {}).get("checksum")
+        if data.state_dict()["checksum"] != trained_on:
+            if "path" not in given or absolute(given["path"]) == stored["path"]:
+                note(
+                    f"warning: {data.source} has changed since training, and its end may not be new"
+                )
+            elif "val_fraction" not in given:
+                data.val_fraction = 1  # the model has seen none of this text
+        part = "all" if data.split == 0 else "the last"
+        return f"{part} {len(data.ids) - data.split:,} characters of {data.source}"
+
+    def task_options(self) -> dict[str, Any]:
+        return {"vocabulary": self.data.vocabulary}
+
+    def summary(self) -> str:
+        data = self.data
+        return f"{len(data.ids):,} characters ({len(data.vocabulary)} distinct) from {data.source}"
+
+    def showcase(self, config: Config, model: nn.Module) -> str:
+        options = {"length": config["sample_length"], "seed": config["seed"]}
+        return f"\n{''.join(sample(model.eval(), self.data.vocabulary, **options))}\n"
+
+    def next_command(self, folder: Path) -> str:
+        return f"More text:  torchnerv sample checkpoint={shlex.quote(str(folder))}"

@@ -1,0 +1,1 @@
+"""Images for the recipes: what a path holds, and the DataModule."""

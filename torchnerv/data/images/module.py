@@ -1,0 +1,90 @@
+"""Images as training and validation batches."""
+
+import math
+import os
+import zlib
+from typing import Any
+
+from torchnerv.data.buffers.base import Device
+from torchnerv.data.buffers.modules import SplitDataModule
+from torchnerv.data.images.splits import named_set, splits
+from torchnerv.data.moments import Moments
+from torchnerv.data.readers.images import Images, Size
+from torchnerv.data.readers.table import held_out
+from torchnerv.errors import UserError
+from torchnerv.image_facts import ImageFacts
+
+_BUFFER_BYTES = 2**30
+_SURVEYED = 2048  # images, for the mean and the deviation
+
+
+def _facts_of(images: Images, normalize: bool | str) -> ImageFacts:
+    channels, sample = images.shape[0], images.chosen[: _SURVEYED if normalize else 0]
+    moments = Moments(channels)
+    for start in range(0, len(sample), 16):
+        pixels = images.pixels(sample[start : start + 16])
+        moments.add(pixels.swapaxes(0, 1).reshape(channels, -1).T)
+    std = moments.std.tolist() if normalize is True else [1.0] * channels
+    return ImageFacts(list(images.shape), images.classes, moments.mean.tolist(), std)
+
+
+class ImageDataModule(SplitDataModule):
+    """Batches of uint8 images `[B, C, H, W]` as `"inputs"`, with their classes as `"targets"`.
+
+    Args:
+        path: A folder of class folders, or of those as `train` and `val` or `test`; a folder of IDX
+            files, or one file of images; or a CIFAR-10 archive.
+        val_path: By default `path`'s own validation or test set, or else `val_fraction` of its
+            images. With only this, there is no training, and `facts` must be given.
+        dataset: `"cifar10"` or `"fashion_mnist"`, where no path is given.
+        size, channels: As for `ImageFolderReader`.
+        normalize: What the model's `ImageInput` does with each channel. True gives it mean 0 and
+            variance 1, and `"mean"` only subtracts the mean.
+        buffer_size: By default as many images as make 1 GiB.
+        facts: Those of a trained model, whose shape, classes and normalisation must stay.
+
+    The other arguments are `ShuffleBufferDataModule`'s.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        val_path: str | os.PathLike[str] | None = None,
+        *,
+        dataset: str | None = None,
+        val_fraction: float = 0.1,
+        size: Size = None,
+        channels: int | None = None,
+        normalize: bool | str = True,
+        batch_size: int = 128,
+        buffer_size: int | None = None,
+        buffer_device: Device = "auto",
+        seed: int = 0,
+        facts: ImageFacts | None = None,
+    ) -> None:
+        super().__init__(batch_size, buffer_size, buffer_device, seed)
+        if normalize not in (True, False, "mean"):
+            raise UserError(f"data.normalize is true, false or mean, got {normalize!r}")
+        for_training = for_validation = None
+        if path is not None or val_path is None or facts is None:
+            for_training, for_validation = splits(named_set(dataset) if path is None else path)
+            if for_training is None:
+                raise UserError(f"{path} has only a validation or test set")
+        if val_path is not None:
+            unmarked, marked = splits(val_path)
+            for_validation = marked or unmarked
+
+        form: dict[str, Any] = {"classes": None, "size": size, "channels": channels}
+        train: Any = for_training and for_training(**(facts.form if facts else form))
+        if for_validation is None:
+            hashes = [zlib.crc32(ascii(key).encode()) for key in train.keys]
+            chosen = held_out(hashes, val_fraction, f"images in {train.source}")
+            train, self.val = train.part(~chosen), train.part(chosen)
+        self.train, self.facts = train, facts or _facts_of(train, normalize)
+        if len(self.facts.classes) < 2:
+            raise UserError(f"{train.source} has one class, so there is nothing to tell apart")
+        if for_validation is not None:
+            self.val = for_validation(**self.facts.form)
+        self.buffer_size = buffer_size or max(
+            batch_size, _BUFFER_BYTES // math.prod(self.facts.shape)
+        )

@@ -1,0 +1,74 @@
+"""Which images a path holds, for training and for validation."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torchnerv.data.readers.cifar import CLASSES, Cifar10Reader, batch_files, fetch_cifar10
+from torchnerv.data.readers.idx import IdxReader, idx_files
+from torchnerv.data.readers.image_folder import ImageFolderReader, subfolders
+from torchnerv.data.readers.images import Images
+from torchnerv.errors import UserError
+
+Opener = Callable[..., Images]
+"""Takes `classes`, `size` and `channels`."""
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+
+_TRAIN, _VAL = ("train", "training"), ("val", "valid", "validation", "test", "testing", "t10k")
+
+
+def named_set(name: str | None) -> Path:
+    if name == "cifar10":
+        return fetch_cifar10()
+    if name == "fashion_mnist" and FASHION_MNIST.is_dir():
+        return FASHION_MNIST
+    if name == "fashion_mnist":
+        raise UserError(
+            "install Debian's dataset-fashion-mnist, or give data.path a folder with its four files"
+        )
+    raise UserError(
+        "data.path=... is required: a folder of class folders, IDX files or a CIFAR-10 archive"
+    )
+
+
+def _cifar(path: Path, split: str, classes: list[str] | None, **form: Any) -> Images:
+    if classes not in (None, CLASSES):
+        raise UserError(f"{path} has CIFAR-10's classes, and training had others")
+    return Cifar10Reader(path, split, **form)
+
+
+def _idx_splits(folder: Path, files: dict[str, Path]) -> tuple[Path | None, Path | None]:
+    train, val = (
+        [file for start, file in files.items() if start.rstrip("-_.").endswith(names)]
+        for names in (_TRAIN, _VAL)
+    )
+    if len(files) == 1:
+        return (None, val[0]) if val else (next(iter(files.values())), None)
+    if len(train) != 1 or len(val) != 1:
+        raise UserError(
+            f"{folder} has several sets of IDX files: name the images as data.path and "
+            "data.val_path"
+        )
+    return train[0], val[0]
+
+
+def splits(path: str | os.PathLike[str]) -> tuple[Opener | None, Opener | None]:
+    """For training and for validation. Images that are not marked as either are the first."""
+    if not isinstance(path, str | os.PathLike) or not (place := Path(path).expanduser()).exists():
+        raise UserError(f"there is no file or folder {path}")
+    if place.is_file() and not {".tar", ".tgz"} & {suffix.lower() for suffix in place.suffixes}:
+        return partial(IdxReader, place), None
+    if place.is_file() or batch_files(place, "train"):
+        return partial(_cifar, place, "train"), partial(_cifar, place, "test")
+    reader: Any = IdxReader
+    if files := idx_files(place, "images"):
+        train, val = _idx_splits(place, files)
+    else:
+        # A class may well be called "train", but it has no classes of its own.
+        below = {p.name.lower(): p for p in subfolders(place) if subfolders(p)}
+        train, val = (next(filter(None, map(below.get, n)), None) for n in (_TRAIN, _VAL))
+        reader, train = ImageFolderReader, train or (None if val else place)
+    return partial(reader, train) if train else None, partial(reader, val) if val else None

@@ -1,0 +1,110 @@
+"""Image files, which are decoded as they are asked for."""
+
+import os
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchnerv import extras
+from torchnerv.data.readers.images import Images, Shape, Size, fitted, shape_of
+from torchnerv.data.readers.table import in_natural_order
+from torchnerv.errors import UserError
+
+_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif")
+_SUFFIXES += (".ppm", ".pgm", ".pbm")  # type: ignore[assignment]
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+_PARALLEL_FROM = 2**14  # bytes of an image. Smaller ones take less decoding than Python.
+
+
+def _hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return sorted(p for p in folder.iterdir() if not _hidden(p.name) and p.is_dir())
+
+
+def image_files(folder: Path) -> list[str]:
+    """At any depth, without hidden ones."""
+    files = []
+    for place, below, names in os.walk(folder, followlinks=True):
+        below[:] = [name for name in below if not _hidden(name)]
+        files += [
+            f"{place}{os.sep}{n}" for n in names if n.lower().endswith(_SUFFIXES) and not _hidden(n)
+        ]
+    return sorted(files)
+
+
+def _upright(file: str, at_least: int | None = None) -> Any:
+    """The picture as its EXIF tag turns it. A JPEG is decoded only as finely as needed."""
+    pillow, operations = (extras.require(f"PIL.{n}", "images") for n in ("Image", "ImageOps"))
+    try:
+        with pillow.open(file, formats=_FORMATS) as image:
+            if at_least:
+                image.draft(None, (at_least, at_least))
+            return operations.exif_transpose(image)
+    except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
+        raise UserError(f"{file} is corrupt, or is no image ({error}): remove it") from error
+
+
+def decode(files: list[str], shape: Shape, resize: bool = True) -> np.ndarray:
+    """`[files, C, H, W]`, on as many threads as torch has."""
+    pixels = np.empty((len(files), *shape), np.uint8)
+
+    def one(number: int) -> None:
+        image = _upright(files[number], max(shape[1:]) if resize else None)
+        if not resize and image.size != shape[:0:-1]:
+            raise UserError(
+                f"{files[number]} is {image.height}x{image.width}, and the first image "
+                f"{shape[1]}x{shape[2]}: set data.size to scale all to one size"
+            )
+        pixels[number] = fitted(image, shape)
+
+    large = files and max(pixels[0].nbytes, os.path.getsize(files[0])) >= _PARALLEL_FROM  # noqa: PTH202
+    with ThreadPoolExecutor(torch.get_num_threads() if large else 1, "torchnerv-decode") as pool:
+        list(pool.map(one, range(len(files))))
+    return pixels
+
+
+class ImageFolderReader(Images):
+    """A folder with a folder of images for each class.
+
+    Args:
+        classes: Their names in the order of their ids. By default the folders', sorted.
+        size: A side, or rows and columns. Each image is scaled to cover that, and cut about its
+            centre. By default all must have one size.
+        channels: 3 for RGB, which is the default, or 1 for grey.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        classes: list[str] | None = None,
+        size: Size = None,
+        channels: int | None = None,
+    ) -> None:
+        root = Path(path).expanduser().absolute()
+        found = {unicodedata.normalize("NFC", p.name): image_files(p) for p in subfolders(root)}
+        if not (found := {name: files for name, files in found.items() if files}):
+            raise UserError(
+                f"{root} must have a folder for each class, with images like .jpg in it"
+            )
+        ids = {name: i for i, name in enumerate(classes or in_natural_order(found))}
+        if unknown := found.keys() - ids.keys():
+            raise UserError(f"{root} has the class {min(unknown)!r}, which training did not have")
+        self.files = [file for files in found.values() for file in files]
+        self._resize = size is not None
+        shape = shape_of(
+            channels or 3, _upright(self.files[0]).size[::-1] if size is None else size
+        )
+        keys = [file[len(str(root)) + 1 :].replace(os.sep, "/") for file in self.files]
+        labels = np.repeat([ids[name] for name in found], [len(files) for files in found.values()])
+        super().__init__(root, shape, keys, labels, list(ids))
+
+    def pixels(self, images: np.ndarray) -> np.ndarray:
+        return decode([self.files[i] for i in images], self.shape, self._resize)

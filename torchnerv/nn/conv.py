@@ -1,0 +1,148 @@
+"""darknet's convolution: binary weights, and a penalty on correlated filters."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchnerv.nn.arguments import non_negative, switch
+from torchnerv.nn.functional import binarize, dot_penalty
+
+Pair = int | tuple[int, int]
+
+
+def _in_backward() -> bool:
+    """Whether activation checkpointing is running a forward pass for the second time."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+class Conv2d(nn.Conv2d):
+    """With the defaults, `torch.nn.Conv2d`. The order is: binarize, convolve, batch norm, bias,
+    activation, penalty.
+
+    Args:
+        binary: Convolve with `functional.binarize(weight)`. The optimizer updates the real weights,
+            which a forward pass never alters.
+        dot: The factor of `functional.dot_penalty` on the output. That is computed in training mode
+            within `collect_penalties`, whose total must be added to the loss.
+        dot_exact: The penalty's `exact`.
+        batch_norm: Add a `BatchNorm2d` as `norm`. Its shift is then the only bias.
+        activation: A module.
+    """
+
+    norm: nn.BatchNorm2d | None
+    activation: nn.Module | None
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair | str = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: Any = "zeros",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        binary: bool = False,
+        dot: float = 0.0,
+        dot_exact: bool = False,
+        batch_norm: bool = False,
+        activation: nn.Module | None = None,
+    ) -> None:
+        if not isinstance(activation, nn.Module | None):
+            raise TypeError(f"activation must be a module, like nn.ReLU(), got {activation!r}")
+        bias = not switch("batch_norm", batch_norm) and bias
+        shape = (in_channels, out_channels, kernel_size, stride, padding, dilation, groups)
+        super().__init__(*shape, bias, padding_mode, device, dtype)
+        self._as_torchs()
+        self.binary, self.dot = switch("binary", binary), non_negative("dot", dot)
+        self.dot_exact = switch("dot_exact", dot_exact)
+        self.norm = nn.BatchNorm2d(out_channels, device=device, dtype=dtype) if batch_norm else None
+        self.activation = activation
+
+    def _as_torchs(self) -> None:
+        self.binary, self.dot, self.dot_exact, self._warned = False, 0.0, False, False
+        self.norm = self.activation = None
+        self._collectors: tuple[list[Tensor], ...] = ()  # on the module, so that it compiles
+
+    @staticmethod
+    def adopt(layer: nn.Conv2d) -> "Conv2d":
+        """Turn a `torch.nn.Conv2d` into one of these, in place, so that all its users see it."""
+        adopted: Any = layer
+        adopted.__class__ = Conv2d
+        adopted._as_torchs()
+        return adopted
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, batched = binarize(self.weight) if self.binary else self.weight, input.dim() != 3
+        output = self._conv_forward(input if batched else input[None], weight, self.bias)
+        if self.norm is not None:
+            output = self.norm(output)
+        if self.activation is not None:
+            output = self.activation(output)
+        if self.dot and self.training and not _in_backward():
+            self._penalize(output)
+        return output if batched else output[0]
+
+    def _penalize(self, output: Tensor) -> None:
+        if not self._collectors:
+            if not torch.compiler.is_compiling() and torch.is_grad_enabled() and not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"dot={self.dot} has no effect here: run the model within "
+                    "`with collect_penalties(model) as penalties`, and add `penalties.total()` to "
+                    "the loss",
+                    stacklevel=2,
+                )
+            return
+        if not torch.is_grad_enabled():
+            raise RuntimeError(
+                "the dot penalty is being collected with gradients off, so it would train nothing. "
+                "For activation checkpointing pass use_reentrant=False; to evaluate, call .eval()"
+            )
+        penalty = self.dot * dot_penalty(output, self.dot_exact)
+        for collector in self._collectors:
+            collector.append(penalty)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_collectors": ()}
+
+    def extra_repr(self) -> str:
+        own = {"binary": self.binary, "dot": self.dot, "dot_exact": self.dot_exact}
+        return super().extra_repr() + "".join(f", {k}={v}" for k, v in own.items() if v)
+
+
+class collect_penalties:
+    """Gathers the dot penalty of each application of a model's `Conv2d` layers in training mode.
+
+    ```
+    with collect_penalties(model) as penalties:
+        logits = model(images)
+    loss = F.cross_entropy(logits, labels) + penalties.total()
+    ```
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._layers = [module for module in model.modules() if isinstance(module, Conv2d)]
+        self.found: list[Tensor] = []
+
+    def __enter__(self) -> "collect_penalties":
+        self.found = []
+        for layer in self._layers:
+            layer._collectors = (*layer._collectors, self.found)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for layer in self._layers:
+            layer._collectors = layer._collectors[:-1]
+
+    def total(self) -> Tensor:
+        """Their sum: zero if there are none."""
+        if not self.found:
+            return torch.zeros((), device=self._layers[0].weight.device if self._layers else None)
+        return torch.stack([penalty.to(self.found[0].device) for penalty in self.found]).sum()

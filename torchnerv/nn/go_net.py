@@ -1,0 +1,106 @@
+"""darknet's Go move predictor."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchnerv.go_points import (
+    AGE,
+    CAPTURES,
+    KIND_BITS,
+    MOST_LIBERTIES,
+    OTHER,
+    OWN,
+    POINTS,
+    REMEMBERED,
+    SIZE,
+)
+from torchnerv.nn.arguments import positive
+from torchnerv.nn.conv import Conv2d
+
+_OCCUPIED = -1e4  # a logit that half precision can hold
+
+
+def _planes() -> Tensor:
+    """For each byte: its kind as one-hot, whose stone it is, its age as one-hot, and captures."""
+    byte = torch.arange(256)[:, None]
+    kind, age = byte & KIND_BITS, byte % CAPTURES // AGE
+    stones = [(kind > OWN) & (kind <= OTHER), kind > OTHER]
+    kinds, ages = torch.arange(OTHER + MOST_LIBERTIES + 1), torch.arange(1, REMEMBERED + 1)
+    return torch.cat([kind == kinds, *stones, age == ages, byte >= CAPTURES], 1).float()
+
+
+def _lines() -> Tensor:
+    """For each point, whether it is on the first, second, third and fourth line."""
+    steps = torch.arange(SIZE).minimum(torch.arange(SIZE).flip(0))
+    return (steps.minimum(steps[:, None])[..., None] == torch.arange(4)).float()
+
+
+def _symmetries() -> Tensor:
+    """`[8, POINTS]`: the point that each of the board's symmetries shows at each point."""
+    board = torch.arange(POINTS).view(SIZE, SIZE)
+    return torch.stack([side.rot90(k).flatten() for side in (board, board.t()) for k in range(4)])
+
+
+class GoNet(nn.Module):
+    """Logits `[B, 361]` for the next move, from positions `[B, 19, 19]` of uint8.
+
+    3x3 layers with batch norm and leaky ReLU are followed by a 1x1 layer. In training mode, each
+    position is seen under a random one of the eight symmetries, and its logits are turned back.
+
+    Args:
+        binary: For the 3x3 layers but the first.
+        dot: For all 3x3 layers.
+    """
+
+    planes: Tensor
+    lines: Tensor
+    symmetries: Tensor
+
+    def __init__(
+        self, filters: int = 256, depth: int = 5, binary: bool = False, dot: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.register_buffer("planes", _planes(), persistent=False)
+        self.register_buffer("lines", _lines(), persistent=False)
+        self.register_buffer("symmetries", _symmetries(), persistent=False)
+        self.layers = nn.Sequential(
+            *(
+                Conv2d(
+                    filters if i else self.planes.shape[-1] + self.lines.shape[-1],
+                    positive("filters", filters),
+                    3,
+                    padding=1,
+                    binary=i > 0 and binary,
+                    dot=dot,
+                    batch_norm=True,
+                    activation=nn.LeakyReLU(0.1, inplace=True),
+                )
+                for i in range(positive("depth", depth))
+            ),
+            Conv2d(filters, 1, 1, bias=False),
+        )
+
+    def _logits(self, points: Tensor) -> Tensor:
+        x = F.embedding(points.view(-1, SIZE, SIZE).int(), self.planes)
+        x = torch.cat([x, self.lines.expand(len(x), -1, -1, -1)], -1).movedim(-1, 1)
+        return self.layers(x).flatten(1).masked_fill(points & KIND_BITS > OWN, _OCCUPIED)
+
+    def _under(self, points: Tensor, symmetries: Tensor) -> Tensor:
+        logits = self._logits(points.gather(1, symmetries))
+        return torch.empty_like(logits).scatter(1, symmetries, logits)
+
+    def forward(self, positions: Tensor) -> Tensor:
+        if positions.shape[1:] != (SIZE, SIZE) or positions.dtype != torch.uint8:
+            raise ValueError(
+                f"the positions must be uint8 [B, {SIZE}, {SIZE}], "
+                f"got {positions.dtype} {list(positions.shape)}"
+            )
+        if not self.training:
+            return self._logits(positions.flatten(1))
+        drawn = torch.randint(8, positions.shape[:1], device=positions.device)
+        return self._under(positions.flatten(1), self.symmetries[drawn])
+
+    def averaged(self, position: Tensor) -> Tensor:
+        """One position's probabilities `[361]`, as the mean over the eight symmetries."""
+        return self._under(position.flatten().expand(8, -1), self.symmetries).softmax(1).mean(0)

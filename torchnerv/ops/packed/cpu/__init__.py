@@ -1,0 +1,1 @@
+"""The packed convolution's CPU kernel. Importing a module here loads Numba."""

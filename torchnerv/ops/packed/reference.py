@@ -1,0 +1,61 @@
+"""The format of packed filters, and their convolution by way of floats.
+
+A filter's weights are listed by kernel row, then kernel column, then channel, and filled up with
+zeros to whole words of 32. `bits[word, filter]` is four uint8, which hold a word from the lowest
+bit of the first byte up. 1 is positive.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+WORD = 32
+
+Pair = tuple[int, int]
+
+
+class Window(NamedTuple):
+    """Rows and columns of each. `padding` is zeros on both sides."""
+
+    kernel: Pair
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    groups: int
+
+    def output_size(self, size: Pair) -> Pair:
+        rows, columns = (
+            (n + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+            for n, kernel, stride, padding, dilation in zip(size, *self[:4], strict=True)
+        )
+        return rows, columns
+
+
+def words_for(weights: int) -> int:
+    return -(-weights // WORD)
+
+
+def _places(device: torch.device) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=device)
+
+
+def pack(weight: Tensor) -> Tensor:
+    """The signs of `[filters, channels, rows, columns]`. Zero counts as negative."""
+    signs = (weight > 0).movedim(1, -1).flatten(1).to(torch.uint8)
+    signs = F.pad(signs, (0, -signs.shape[1] % WORD)).unflatten(1, (-1, 4, 8))
+    return (signs << _places(weight.device)).sum(3, dtype=torch.uint8).transpose(0, 1).contiguous()
+
+
+def unpack(bits: Tensor, scale: Tensor, channels: int, kernel: Pair) -> Tensor:
+    """Filters of `+scale` and `-scale`."""
+    signs = (bits.transpose(0, 1)[..., None] >> _places(bits.device) & 1).flatten(1)
+    signs = signs[:, : kernel[0] * kernel[1] * channels].bool()
+    weight = torch.where(signs, scale[:, None], -scale[:, None])
+    return weight.view(len(scale), *kernel, channels).movedim(-1, 1).contiguous()
+
+
+def conv2d(input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor, window: Window) -> Tensor:
+    weight = unpack(bits, scale, input.shape[1] // window.groups, window.kernel)
+    return F.conv2d(input, weight, bias, *window[1:])

@@ -1,0 +1,1 @@
+"""darknet's penalty on correlated filters: `reference` is the definition, and `gram` is fast."""

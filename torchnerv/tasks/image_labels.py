@@ -1,0 +1,32 @@
+"""An image model's labels for files."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from torchnerv.data.readers.cache import progress
+from torchnerv.data.readers.image_folder import decode
+from torchnerv.data.readers.images import shape_of
+from torchnerv.image_facts import ImageFacts
+from torchnerv.spreadsheet import as_text, csv_rows
+
+
+@torch.no_grad()
+def write_image_labels(
+    path: Path,
+    model: nn.Module,
+    files: list[str],
+    facts: ImageFacts,
+    batch_size: int,
+    device: torch.device,
+) -> None:
+    """Rows of `path,label,probability`."""
+    shape = shape_of(facts.shape[0], facts.shape[1:])
+    with csv_rows(path) as writer:
+        writer.writerow(["path", "label", "probability"])
+        for start in progress(range(0, len(files), batch_size), "Predicting", unit="batches"):
+            images = torch.from_numpy(decode(batch := files[start : start + batch_size], shape))
+            chances, labels = model(images.to(device)).softmax(1).max(1)
+            for file, label, chance in zip(batch, labels.tolist(), chances.tolist(), strict=True):
+                writer.writerow([as_text(file), as_text(facts.classes[label]), f"{chance:.4f}"])
