@@ -4,30 +4,16 @@ python scripts/benchmark_speech.py fsdd/manifest.csv
 """
 
 import argparse
-import json
-import os
-import subprocess
-import sys
-import tempfile
-import time
 from pathlib import Path
 
 import torch
-from measure import print_table, processor, verdict
+from measure import print_table, processor, trained, verdict
 
 TARGETS = {"speech_dnn": (0.98, 60), "speech_lstm": (0.97, 180)}  # accuracy, and seconds
 
 
 def row(manifest: Path, experiment: str, seed: int) -> list[object]:
-    with tempfile.TemporaryDirectory() as folder:
-        keys = [f"experiment={experiment}", f"data.path={manifest}", f"output_dir={folder}"]
-        command = [sys.executable, "-m", "torchnerv", "train", "trainer.accelerator=cpu", *keys]
-        start = time.perf_counter()
-        subprocess.check_output(
-            [*command, f"seed={seed}"], env=os.environ | {"TORCHNERV_CACHE": folder}
-        )
-        seconds = time.perf_counter() - start
-        metrics = json.loads(Path(folder, "metrics.json").read_text())
+    seconds, metrics = trained(f"experiment={experiment}", f"data.path={manifest}", f"seed={seed}")
     (least, most), accuracy = TARGETS[experiment], metrics["val/utterance_accuracy"]
     goal = f"{least} {verdict(accuracy >= least)}; {most} s {verdict(seconds <= most)}"
     return [

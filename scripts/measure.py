@@ -1,7 +1,12 @@
 """Timing, memory and tables for the benchmarks."""
 
+import json
+import os
 import platform
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
@@ -73,3 +78,14 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[objec
     print(f"\n{title}\n")
     for row in cells:
         print("| " + " | ".join(map(str.ljust, row, widths)) + " |", flush=True)
+
+
+def trained(*keys: str) -> tuple[float, dict[str, float]]:
+    """The seconds of a whole `torchnerv train` on the CPU, from an empty cache, and its metrics."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "torchnerv", "train", "trainer.accelerator=cpu", *keys]
+        start = time.perf_counter()
+        subprocess.check_output(
+            [*command, f"output_dir={folder}"], env=os.environ | {"TORCHNERV_CACHE": folder}
+        )
+        return time.perf_counter() - start, json.loads(Path(folder, "metrics.json").read_text())

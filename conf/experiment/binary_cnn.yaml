@@ -14,8 +14,11 @@ data:
   batch_size: 64
 
 optimizer:
-  lr: 0.003
+  lr: 0.006
   weight_decay: 0.05
+
+scheduler:
+  warmup: 0.2
 
 trainer:
   max_epochs: 2

@@ -15,7 +15,7 @@ layers:
     kernel_size: 3
     padding: 1
     batch_norm: true
-  - &pool { _target_: torch.nn.MaxPool2d, kernel_size: 2 }
+  - &pool { _target_: torch.nn.MaxPool2d, kernel_size: 2, ceil_mode: true }
   - &relu { _target_: torch.nn.ReLU, inplace: true } # as before the pooling, on a quarter as much
   - { <<: *conv, in_channels: 32, out_channels: 64, activation: *relu }
   - *pool

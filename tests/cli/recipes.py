@@ -43,6 +43,25 @@ TINY_LSTM = (
     "output_dir=run",
 )
 
+TINY_IMAGES = (
+    "experiment=binary_cnn",
+    "data.path=images",
+    "data.batch_size=6",
+    "data.buffer_size=12",
+    "trainer.accelerator=cpu",
+    "output_dir=run",
+)
+
+TINY_GO = (
+    "experiment=go",
+    "data.path=games",
+    "data.batch_size=4",
+    "data.buffer_size=16",
+    "model.filters=4",
+    "trainer.accelerator=cpu",
+    "output_dir=run",
+)
+
 
 def metrics(folder):
     return json.loads(Path(folder, "metrics.json").read_text())

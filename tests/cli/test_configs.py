@@ -4,11 +4,14 @@ import pytest
 import yaml
 
 import torchnerv
-from tests.cli.recipes import TINY_LSTM, TINY_SPEECH, metrics
+from tests.cli.recipes import TINY_GO, TINY_IMAGES, TINY_LSTM, TINY_SPEECH, metrics
+from tests.go.records import write_games
+from tests.images import write_classes
 from tests.speech import write_recordings
 from torchnerv.cli.main import COMMANDS, config_folder
 
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in config_folder().glob("*/*.yaml"))
+NARROW_ALEXNET = ("model.layers.11.out_features=8", "model.layers.14.out_features=8")
 
 
 @pytest.mark.parametrize("choice", CHOICES)
@@ -20,6 +23,16 @@ def test_every_config_trains_and_opens_without_trust(cli, train, choice):
             *(TINY_LSTM if "lstm" in choice else TINY_SPEECH),
             choice,
             "trainer.max_steps=2",
+        )
+    elif choice.endswith("=go"):
+        write_games()
+        cli("train", *TINY_GO, choice, "trainer.max_steps=2")
+    elif (name := choice.partition("=")[2]) in ("images", "binary_cnn", "cifar10", "alexnet"):
+        write_classes("images", 4)
+        experiment = "binary_cnn" if name == "images" else name
+        small = ("data.size=72", "model.crop=67", *NARROW_ALEXNET) * (name == "alexnet")
+        cli(
+            "train", *TINY_IMAGES, f"experiment={experiment}", choice, *small, "trainer.max_steps=2"
         )
     else:
         train(choice, "trainer.max_steps=2")

@@ -7,15 +7,27 @@ import numpy as np
 import pytest
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-from tests.cli.recipes import TINY, TINY_LSTM, TINY_SPEECH, assert_same_weights, metrics
+from tests.cli.recipes import (
+    TINY,
+    TINY_GO,
+    TINY_IMAGES,
+    TINY_LSTM,
+    TINY_SPEECH,
+    assert_same_weights,
+    metrics,
+)
+from tests.go.records import write_games
 from tests.helpers import ROOT, python, threads
+from tests.images import write_classes
 from tests.speech import write_recordings
 from torchnerv.checkpoint import Checkpoint
 
 RECIPES = {
     "text": (*TINY, "model.dropout=0.3", "data.shuffle=true", "data.batch_size=3"),
     "speech": (*TINY_SPEECH, "model.dropout=0.3", "model.batch_norm=true", "data.batch_size=8"),
-    "lstm": TINY_LSTM,
+    "lstm": (*TINY_LSTM, "data.chunk_size=3"),
+    "pictures": (*TINY_IMAGES, "data.batch_size=2", "model.pad=1", "model.dot=1e-4"),
+    "go": (*TINY_GO, "data.batch_size=2", "model.depth=2"),
 }
 STOP = ("+callbacks.stop._target_=tests.cli.commands.StopAt", "+callbacks.stop.step=11")
 
@@ -34,6 +46,8 @@ def run(commands, ranks):
 
 def first_runs():
     write_recordings()
+    write_classes("images", 20, (8, 8))
+    write_games()
     for name, recipe in RECIPES.items():
         yield ["train", *recipe, "trainer.max_steps=45", f"output_dir={name}-unbroken"]
         yield ["train", *recipe, "trainer.max_steps=45", f"output_dir={name}", *STOP]
@@ -43,7 +57,7 @@ def assert_resumes(ranks):
     for name in RECIPES:
         stopped = Checkpoint.read(name).contents
         (data,) = (state for key, state in stopped.items() if key.endswith("DataModule"))
-        assert (data["train"]["batch"], data["train"]["world_size"]) == (11, ranks)
+        assert (data["train"]["batch"], data["train"]["world_size"]) == (11, ranks), name
     resume = [["train", f"checkpoint={name}", f"output_dir={name}"] for name in RECIPES]
     printed = run([[*command, "trainer.accelerator=cpu"] for command in resume], ranks)
     assert "the epoch restarts" not in printed.stderr

@@ -9,7 +9,7 @@ from torch import nn
 
 from tests.helpers import QUIET
 from torchnerv.data import TextDataModule
-from torchnerv.nn import CharRNN
+from torchnerv.nn import CharRNN, Conv2d, collect_penalties
 from torchnerv.sampling import sample
 from torchnerv.tasks import Checkpoints, LanguageModel, Task, WarmupCosine
 
@@ -156,3 +156,16 @@ def test_warmup_cosine():
         optimizer.step()
         schedule.step()
     assert rates == pytest.approx([1, 2, 2, 1 + 0.5**0.5, 1, 1 - 0.5**0.5, 0])
+
+
+def test_the_dot_penalty_is_trained_on():
+    model = nn.Sequential(Conv2d(2, 3, 2, dot=0.5), nn.Flatten())
+    batch = {"inputs": torch.randn(5, 2, 2, 2), "targets": torch.arange(5) % 3}
+    with collect_penalties(model) as penalties:
+        loss = F.cross_entropy(model(batch["inputs"]), batch["targets"])
+    expected = model[0].weight - torch.autograd.grad(loss + penalties.total(), model[0].weight)[0]
+    trainer = Trainer(max_steps=1, limit_val_batches=0, **QUIET)
+    trainer.fit(Task(model, partial(torch.optim.SGD, lr=1)), iter([batch]))
+    torch.testing.assert_close(model[0].weight, expected)
+    logged = {"train/loss": loss, "train/penalty": penalties.total()}
+    torch.testing.assert_close(dict(trainer.callback_metrics), logged)

@@ -68,7 +68,7 @@ class Conv2d(nn.Conv2d):
     def _as_torchs(self) -> None:
         self.binary, self.dot, self.dot_exact, self._warned = False, 0.0, False, False
         self.norm = self.activation = None
-        self._collectors: tuple[list[Tensor], ...] = ()  # on the module, so that it compiles
+        self._collectors: tuple[collect_penalties, ...] = ()  # on the module, so that it compiles
 
     @staticmethod
     def adopt(layer: nn.Conv2d) -> "Conv2d":
@@ -107,7 +107,7 @@ class Conv2d(nn.Conv2d):
             )
         penalty = self.dot * dot_penalty(output, self.dot_exact)
         for collector in self._collectors:
-            collector.append(penalty)
+            collector.found.append(penalty)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_collectors": ()}
@@ -134,7 +134,7 @@ class collect_penalties:
     def __enter__(self) -> "collect_penalties":
         self.found = []
         for layer in self._layers:
-            layer._collectors = (*layer._collectors, self.found)
+            layer._collectors = (*layer._collectors, self)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,6 +1,7 @@
 """Any model on a batch, by what its `forward` takes."""
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ class Caller:
         arguments = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
         self._recurrent = "state" in arguments or "hx" in arguments
         self._options = [name for name in ("lengths", "resets") if name in arguments]
+        self._warn = getattr(model, "looks_ahead", False)
 
     def __call__(self, model: nn.Module, batch: Batch, state: Any) -> tuple[Tensor, Any]:
         """The outputs, or the first of a dict of them, and the next state, detached."""
@@ -28,6 +30,14 @@ class Caller:
                 f"the batches have resets, so {type(model).__name__}.forward must take `resets`"
             )
         else:
+            if self._warn and state is not None and "resets" in batch:
+                self._warn = False
+                warnings.warn(
+                    "the network reads later steps, and gets `fill` for them at each chunk's end, "
+                    "so its outputs depend on the chunk size. To look ahead while streaming, use "
+                    "past edges and delayed labels",
+                    stacklevel=2,
+                )
             outputs, state = model(batch["inputs"], state, **options)
         first = next(iter(outputs.values())) if isinstance(outputs, Mapping) else outputs
         return first, apply_to_collection(state, Tensor, Tensor.detach)

@@ -244,3 +244,60 @@ def test_duplicate_layer():
     assert [view.data_ptr() for view in copies] == [x.data_ptr()] * 3
     Add()(Multiply()(copies[0], copies[1]), copies[2]).sum().backward()
     torch.testing.assert_close(x.grad, 2 * x + 1)
+
+
+class Drops(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(3)
+
+    def forward(self, x):
+        return self.norm(nn.functional.dropout(x, 0.5, self.training, inplace=True))
+
+
+class ClampsLargeValues(nn.Module):
+    def forward(self, x):
+        return x.clamp_(max=2) if x.max() > 2 else x
+
+
+def test_layers_that_are_in_place_only_in_training_or_only_later():
+    x, drops, generator = torch.full((4, 2, 3), -3.0), Drops(), torch.get_rng_state()
+    layers = {"a": drops, "b": nn.Sequential(nn.ReLU()), "c": ClampsLargeValues()}
+    net = Network({"x": 3}, layers, dict.fromkeys(layers, "x"), list(layers))
+    assert torch.equal(generator, torch.get_rng_state())
+    assert (drops.training, drops.norm.num_batches_tracked) == (True, 0)
+    net(x)
+    layers["b"][0].inplace = True
+    net(x)
+    assert (x == -3).all()
+    with pytest.raises(RuntimeError, match=r"self\.inplace = True"):
+        net(-x)
+    layers["c"].inplace = True
+    net(x := -x)
+    assert (x == 3).all()
+
+
+def test_replacing_layers():
+    inner = Network({"x": 2}, {"y": nn.Linear(2, 3)}, {"y": "x"}, "y")
+    layers = {"inner": inner, "a": nn.Tanh(), "b": "a", "c": "b"}
+    net = Network({"x": 2}, layers, dict.fromkeys(layers, "x"), "inner@-1")
+    with pytest.raises(UserError, match="did you mean 'inner'"):
+        net.layers["iner"] = inner
+    inner.layers["y"], net.layers["b"] = nn.Linear(2, 5), nn.ReLU()
+    assert net.layers["c"] is net.layers["b"] is not net.layers["a"]
+    assert net(torch.ones(3, 1, 2))[0]["inner@-1"].shape == (3, 1, 5)
+    with pytest.raises(UserError, match="it takes 1 source:"):
+        Network({"x": 2}, {"g": GRU(2, 2)}, {"g": ["x", "x"]}, "g")
+
+
+@pytest.mark.parametrize("backend", ["reference", "stepped"])
+def test_delayed_edges_keep_the_weights_dtype_under_autocast(backend):
+    layers = {"a": nn.Linear(2, 2), "h": nn.Linear(2, 2), "spy": nn.Identity(), "sum": Add()}
+    connections = {"a": "x", "spy": "h@-1", "sum": ["a", "spy"], "h": "sum"}
+    net = Network({"x": 2}, layers, connections, ["a", "a@-1", "a@+1"], backend=backend)
+    seen = set()
+    layers["spy"].register_forward_hook(lambda _, __, rows: seen.add(rows.dtype))
+    with torch.autocast("cpu"):
+        outputs, state = net(torch.ones(3, 1, 2))
+    assert outputs.pop("a").dtype == torch.bfloat16
+    assert seen | {value.dtype for value in (outputs | state).values()} == {torch.float32}

@@ -33,7 +33,9 @@ class _Convolutional(Recipe):
             return
         figure = Figure(figsize=(5.5, 4.5), layout="constrained")
         axes = figure.subplots()
-        picture = axes.imshow(task.cosines, cmap="RdBu_r", vmin=-1, vmax=1, interpolation="nearest")
+        picture = axes.imshow(
+            task.cosines.numpy(), cmap="RdBu_r", vmin=-1, vmax=1, interpolation="nearest"
+        )
         axes.set(xlabel="filter", ylabel="filter", title="The last convolution, on validation")
         figure.colorbar(picture, label="cosine between outputs")
         figure.savefig(folder / "correlation.png", dpi=110)

@@ -22,7 +22,12 @@ class SpeechRecipe(Recipe):
     data: SpeechDataModule
 
     def for_training(self, config: Config, start: Checkpoint | None, world_size: int) -> None:
-        loss = build_loss(config["loss"])
+        loss, network = build_loss(config["loss"]), "connections" in config["model"]
+        if network and config["data"].get("chunk_size") is None:
+            raise UserError(
+                "a Network takes steps in lanes: set data.chunk_size, and data.context=null, as "
+                "experiment=speech_lstm does"
+            )
         self.data = build(
             config["data"],
             seed=config["seed"],

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchnerv.nn.network.graph import Graph, Port
@@ -23,6 +24,11 @@ class Call(NamedTuple):
     @property
     def like(self) -> Tensor:
         return next(iter(self.inputs.values()))
+
+    def widened(self, rows: Tensor) -> Tensor:
+        """Under autocast too, the state and what a delayed edge gives have the weights' dtype."""
+        own = self.prototype.dtype
+        return rows if rows.dtype == own else rows.to(torch.promote_types(rows.dtype, own))
 
     def filled(self, port: Port, rows: int) -> Tensor:
         return self.prototype.new_full((rows, *self.traits.rows[port].shape), self.fill)

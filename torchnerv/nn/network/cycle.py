@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchnerv.nn.network.call import Call
 from torchnerv.nn.network.graph import Edge, Port
-from torchnerv.nn.network.layers import on_rows
+from torchnerv.nn.network.layers import on_shared_rows
 from torchnerv.nn.network.product import LoopProduct
 from torchnerv.nn.network.schedule import Stage
 from torchnerv.nn.network.timeline import Timeline, joined, where
@@ -45,6 +45,7 @@ class _Feedback:
         return rows if mask is None else where(mask, rows, self._call.fill)
 
     def write(self, port: Port, turn: int, rows: Tensor) -> None:
+        rows = self._call.widened(rows)
         if len(times := self._turns[turn]) == 1:
             self.steps[port][times[0]] = rows
         else:
@@ -97,7 +98,7 @@ def run_cycle(call: Call, stage: Stage, values: Values) -> dict[Port, Tensor]:
             if copy is None:
                 now[results[0]] = layer(turn, arguments)
             else:
-                now.update(zip(results, on_rows(layer, arguments, copy), strict=True))
+                now.update(zip(results, on_shared_rows(layer, arguments, copy), strict=True))
         for port in feedback.steps:
             feedback.write(port, turn, now[port])
         for port, parts in kept.items():

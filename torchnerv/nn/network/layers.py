@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchnerv.errors import UserError
@@ -33,7 +34,8 @@ class Layers(nn.Module):
 
     def __init__(self, layers: Mapping[str, nn.Module | str]) -> None:
         super().__init__()
-        self._owners: dict[str, str] = {}
+        self._names = list(layers)
+        self._shares = {name: other for name, other in layers.items() if isinstance(other, str)}
         for name in layers:
             chain = [name]
             while isinstance(layer := layers[chain[-1]], str):
@@ -43,14 +45,17 @@ class Layers(nn.Module):
                         + hint(layer, layers.keys() - set(chain))
                     )
                 chain.append(layer)
-            self._owners[name] = chain[-1]
             if len(chain) == 1:
                 self[name] = layer
 
     def __getitem__(self, name: str) -> nn.Module:
-        return self._modules[self._owners[name]]  # type: ignore[return-value]
+        while name in self._shares:
+            name = self._shares[name]
+        return self._modules[name]  # type: ignore[return-value]
 
     def __setitem__(self, name: str, layer: nn.Module) -> None:
+        if name not in self._names:
+            raise UserError(f"there is no layer {name!r} to replace{hint(name, self._names)}")
         if not isinstance(layer, nn.Module):
             raise UserError(
                 f"layer {name!r} must be a module or another layer's name, got {layer!r}"
@@ -66,14 +71,24 @@ class Layers(nn.Module):
                 )
         if hasattr(self, name) and name not in self._modules:
             raise UserError(f"{name!r} cannot be a layer's name, since every module has a .{name}")
-        self._owners[name] = name
+        self._shares.pop(name, None)
         self.add_module(name, layer)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._owners)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._owners)
+        return len(self._names)
+
+
+def flagged_in_place(module: nn.Module) -> bool:
+    return vars(module).get("inplace") is True
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """They rise with each write. A compiler and inference mode keep none."""
+    untracked = torch.compiler.is_compiling() or torch.is_inference_mode_enabled()
+    return [] if untracked else [t._version for t in tensors if not t.is_inference()]
 
 
 def on_rows(layer: nn.Module, arguments: Sequence[Tensor], copy: bool) -> Sequence[Tensor]:
@@ -84,6 +99,17 @@ def on_rows(layer: nn.Module, arguments: Sequence[Tensor], copy: bool) -> Sequen
         return layer(arguments[0], tuple(arguments[1:]))
     results = layer(*arguments)
     return (results,) if isinstance(results, Tensor) else results
+
+
+def on_shared_rows(layer: nn.Module, arguments: Sequence[Tensor], copy: bool) -> Sequence[Tensor]:
+    """`on_rows`, for arguments that others read too."""
+    before, results = versions(arguments), on_rows(layer, arguments, copy)
+    if versions(arguments) != before:
+        raise RuntimeError(
+            f"a {type(layer).__name__} has changed its argument in place, which it did not do when "
+            "it was tried. Set `self.inplace = True` in it, so that the Network gives it a copy"
+        )
+    return results
 
 
 def state_shapes(name: str, layer: nn.Module, batch_size: int) -> dict[str, tuple[int, ...]]:
@@ -98,6 +124,8 @@ def on_sequences(
     name: str, layer: Any, arguments: Sequence[Tensor], state: State, lengths: Any, resets: Any
 ) -> tuple[Sequence[Tensor], State]:
     """A sequence layer's results for arguments `[T, B, ...]`, and its part of the next state."""
+    if len(arguments) != (takes := 1 if isinstance(layer, GRU) else len(layer.graph.inputs)):
+        raise TypeError(f"it takes {takes} source{'s' * (takes > 1)}: join others with a Concat")
     if isinstance(layer, GRU):
         (input,) = arguments
         if layer.batch_first:

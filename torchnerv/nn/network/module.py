@@ -1,5 +1,6 @@
 """The `Network` module: its construction, and the checks on a call."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torchnerv.nn.arguments import Lengths, as_lengths, as_resets, is_integer, p
 from torchnerv.nn.network import describe, reference, stepped
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.graph import Graph
-from torchnerv.nn.network.layers import Layers, Nested, State, state_shapes
+from torchnerv.nn.network.layers import Layers, Nested, State, flagged_in_place, state_shapes
 from torchnerv.nn.network.probe import TOKENS, Row, Traits
 from torchnerv.nn.network.schedule import Stage, Step, schedule, watched
 from torchnerv.ops.checks import require_lengths
@@ -22,10 +23,12 @@ Size = int | Sequence[int]
 
 
 class _Analysis(NamedTuple):
-    modules: list[nn.Module]
-    watched: list[bool]
     traits: Traits
     stages: list[Stage]
+    # What those hold for:
+    modules: list[nn.Module]
+    in_place: list[bool]
+    hooked: list[bool]
 
 
 def _row(where: str, size: Size) -> Row:
@@ -73,7 +76,10 @@ class Network(Nested):
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        for name, given in (("inputs", inputs), ("layers", layers), ("connections", connections)):
+        if isinstance(fill, str | None):
+            raise UserError(f"fill must be a number, got {fill!r}")
+        dicts = {"inputs": inputs, "layers": layers, "connections": connections}
+        for name, given in (dicts | {"sizes": sizes or {}}).items():
             if not isinstance(given, Mapping):
                 raise UserError(f"{name} must be a dict by name, got {type(given).__name__}")
         self.fill, self.backend = float(fill), backend
@@ -95,19 +101,29 @@ class Network(Nested):
             raise UserError(f"backend must be one of {', '.join(BACKENDS)}, got {self.backend!r}")
 
     def _analyse(self) -> _Analysis:
-        """Anew if a layer has been replaced, or has gained or lost a hook."""
-        modules, old = [self.layers[name] for name in self.graph.arguments], self._analysis
-        same = old is not None and all(a is b for a, b in zip(modules, old.modules, strict=True))
-        if old and same and old.watched == [watched(module) for module in modules]:
-            return old
-        traits = (
-            old.traits
-            if old and same
-            else Traits(self.graph, self.layers, self._inputs, self._sizes)
-        )
+        """Anew if a module within has been replaced, or its hooks or `inplace` have changed."""
+        layers, old = [self.layers[name] for name in self.graph.arguments], self._analysis
+        modules = [module for layer in layers for module in layer.modules()]
+        in_place, hooked = [*map(flagged_in_place, modules)], [*map(watched, layers)]
+        if old and old.in_place == in_place and all(map(operator.is_, modules, old.modules)):
+            if old.hooked == hooked:
+                return old
+            traits = old.traits  # a new hook must not see the layer being tried
+        else:
+            traits = Traits(self.graph, self.layers, self._inputs, self._sizes)
         stages = schedule(self.graph, self.layers, traits)
-        self._analysis = _Analysis(modules, [watched(module) for module in modules], traits, stages)
+        self._analysis = _Analysis(traits, stages, modules, in_place, hooked)
         return self._analysis
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether it reads later steps, so that its outputs depend on where chunks end."""
+        return any(
+            any(edge.delay > 0 for _, edge in m.graph.edges())
+            if isinstance(m, Network)
+            else getattr(m, "bidirectional", False)
+            for m in self.modules()
+        )
 
     def _prototype(self, *inputs: Tensor) -> Tensor:
         """A tensor of the dtype and device that the state has."""
@@ -148,16 +164,17 @@ class Network(Nested):
         if not isinstance(inputs, Mapping) or inputs.keys() != self._inputs.keys():
             found = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
             raise UserError(f"the inputs are a dict of {list(self._inputs)}, got {found}")
-        sizes = next(iter(inputs.values())).shape[:2]
+        first = next(iter(self._inputs))
         for name, row in self._inputs.items():
-            x = inputs[name]
+            if not isinstance(x := inputs[name], Tensor):
+                raise UserError(f"input {name!r} must be a tensor, got {type(x).__name__}")
             if x.dim() < 2 or x.shape[2:] != row.shape or is_integer(x) != (row == TOKENS):
                 kind = "integer ids" if row == TOKENS else "floats"
                 axes = ", ".join(map(str, ("T", "B", *row.shape)))
                 raise UserError(
                     f"input {name!r} must be {kind} [{axes}], got {x.dtype} {list(x.shape)}"
                 )
-            if x.shape[:2] != sizes:
+            if x.shape[:2] != (sizes := inputs[first].shape[:2]):
                 raise UserError(
                     f"input {name!r} has {list(x.shape[:2])} steps and rows, and another "
                     f"{list(sizes)}"
@@ -194,7 +211,7 @@ class Network(Nested):
             lengths, resets: As for `GRU`.
         """
         self._require_backend()
-        _, _, traits, stages = self._analyse()
+        traits, stages, *_ = self._analyse()
         inputs = self._checked_inputs(inputs)
         first, like = next(iter(inputs.values())), self._prototype(*inputs.values())
         steps, batch = first.shape[:2]
@@ -231,7 +248,7 @@ class Network(Nested):
 
     def plan(self) -> str:
         """The schedule as text."""
-        _, _, traits, stages = self._analyse()
+        traits, stages, *_ = self._analyse()
         graph = self.graph
         if self.backend == "reference":
             stages = [

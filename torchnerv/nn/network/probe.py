@@ -1,7 +1,7 @@
 """Tries each layer on a few rows, to learn its results' shapes and how it treats its arguments."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -10,7 +10,13 @@ from torch import Tensor, nn
 
 from torchnerv.errors import UserError
 from torchnerv.nn.network.graph import Edge, Graph, Group, Port
-from torchnerv.nn.network.layers import Layers, is_sequence_layer, on_rows, on_sequences
+from torchnerv.nn.network.layers import (
+    Layers,
+    flagged_in_place,
+    is_sequence_layer,
+    on_rows,
+    on_sequences,
+)
 from torchnerv.nn.wiring import Add, Multiply, Scale
 
 _ROWS = 3
@@ -50,6 +56,24 @@ def _sample(row: Row, layer: nn.Module) -> Tensor:
     return torch.full(
         (_ROWS, *row.shape), 0 if row.integer else 0.5, dtype=row.integer or dtype, device=device
     )
+
+
+def _writes(layer: nn.Module, rows: list[Row]) -> bool:
+    """Whether a layer of the user's writes to an argument in training mode. Call it `_harmless`."""
+    homes = (type(module).__module__ for module in layer.modules())
+    if is_sequence_layer(layer) or all(h.startswith(("torch.nn.", "torchnerv.")) for h in homes):
+        return False
+    arguments = [_sample(row, layer) for row in rows]
+    buffers = [(buffer, buffer.clone()) for buffer in layer.buffers()]
+    for module in layer.modules():
+        module.training = True
+    with torch.random.fork_rng([arguments[0].device] * arguments[0].is_cuda), suppress(Exception):
+        on_rows(layer, arguments, copy=False)  # it may need more rows to train on
+    for module in layer.modules():
+        module.training = False
+    for buffer, before in buffers:
+        buffer.copy_(before)
+    return any(argument._version for argument in arguments)
 
 
 class Traits:
@@ -167,8 +191,8 @@ class Traits:
                     f"layer {name!r} must give a tensor or a tuple of them, with a row for each "
                     f"row of {given}"
                 )
-            flagged = any(getattr(module, "inplace", False) is True for module in layer.modules())
-            if flagged or any(argument._version for argument in arguments):
+            written = any(argument._version for argument in arguments)
+            if written or any(map(flagged_in_place, layer.modules())) or _writes(layer, rows):
                 self.in_place.add(name)
             if several_steps and self._mixes(name, rows, results):
                 self.mixing.add(name)

@@ -28,7 +28,8 @@ def run(call: Call) -> Result:
             return where(sequence[t] == 0, state[graph.state_key(edge.port)][then], fill)
         if then >= ends.max():
             return call.filled(edge.port, batch)
-        return where(real[then] & (sequence[then] == sequence[t]), values[edge.port][then], fill)
+        found = call.widened(values[edge.port][then])
+        return where(real[then] & (sequence[then] == sequence[t]), found, fill)
 
     def apply(name: str, times: Sequence[int]) -> None:
         """Run a layer once, on the real frames of those steps."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.cycle import run_cycle
 from torchnerv.nn.network.graph import Port
-from torchnerv.nn.network.layers import is_sequence_layer, on_rows, on_sequences
+from torchnerv.nn.network.layers import is_sequence_layer, on_sequences, on_shared_rows
 from torchnerv.nn.network.product import outer_sum
 from torchnerv.nn.network.schedule import Stage, Step
 from torchnerv.nn.network.values import Values
@@ -20,7 +20,7 @@ def _once(call: Call, step: Step, values: Values) -> Sequence[Tensor]:
         return (outer_sum(layer, step.product, values),)
     arguments, line = [values.read(edge) for edge in step.arguments], values.line
     if not is_sequence_layer(layer):
-        return on_rows(layer, arguments, step.layer in call.traits.in_place)
+        return on_shared_rows(layer, arguments, step.layer in call.traits.in_place)
     dense = [line.unpack(rows, padded=False) for rows in arguments]
     results, own = on_sequences(step.layer, layer, dense, call.state, line.lengths, line.resets)
     values.state |= own

@@ -29,7 +29,9 @@ class Values:
         self._by_delay[port] = {0: rows}
         if (history := self._history(port)) is not None:
             key = self._call.graph.state_key(port)
-            self.state[key] = self.line.history_after(rows, history, self._call.fill)
+            self.state[key] = self.line.history_after(
+                self._call.widened(rows), history, self._call.fill
+            )
 
     def free(self, port: Port) -> None:
         self._by_delay.pop(port, None)
@@ -37,8 +39,8 @@ class Values:
     def read(self, edge: Edge) -> Tensor:
         known = self._by_delay[edge.port]
         if edge.delay not in known:
-            history = self._history(edge.port)
-            known[edge.delay] = self.line.delayed(known[0], edge.delay, history, self._call.fill)
+            rows, history = self._call.widened(known[0]), self._history(edge.port)
+            known[edge.delay] = self.line.delayed(rows, edge.delay, history, self._call.fill)
         return known[edge.delay]
 
     def stretches(self, edge: Edge) -> list[Stretch]:

@@ -1,0 +1,142 @@
+import copy
+import io
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from torchnerv.nn import Conv2d, PackedConv2d, binarize_model, pack_binary
+from torchnerv.nn.binary import stored_bytes
+
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+class Block(nn.Sequential):
+    def __init__(self, width):
+        first, second = (nn.Conv2d(width, width, 3, padding=1, bias=False) for _ in range(2))
+        super().__init__(first, nn.BatchNorm2d(width), nn.ReLU(), second, nn.BatchNorm2d(width))
+
+    def forward(self, x):
+        return (x + super().forward(x)).relu()
+
+
+def residual_net(width=32):
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 2)
+    return nn.Sequential(nn.Conv2d(1, width, 3), Block(width), Block(width), *head)
+
+
+def binary_names(model):
+    return [name for name, m in model.named_modules() if getattr(m, "binary", False)]
+
+
+def test_convert_fine_tune_pack_save_and_reload(tmp_path, capsys):
+    labels = torch.arange(16) % 2
+    images = torch.randn(16, 1, 4, 4) + labels.view(-1, 1, 1, 1) * torch.randn(4, 4)
+    model = residual_net()
+    optimizer, before = (
+        torch.optim.Adam(model.parameters(), 0.003),
+        copy.deepcopy(model.state_dict()),
+    )
+    assert binarize_model(model) is model
+    assert binary_names(model) == ["1.0", "1.3", "2.0", "2.3"]
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    for _ in range(60):
+        optimizer.zero_grad()
+        F.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+    assert not torch.equal(model[1][0].weight, before["1.0.weight"])
+
+    packed = pack_binary(model)
+    assert (model.training, packed.training, type(packed[1][1])) == (True, False, nn.BatchNorm2d)
+    assert capsys.readouterr().err.startswith(
+        f"4 of 5 convolutions are binary: {stored_bytes(model):,} bytes in float, "
+        f"{stored_bytes(packed):,} once packed"
+    )
+    safetensors.torch.save_model(packed, tmp_path / "net.safetensors")
+    again = pack_binary(binarize_model(residual_net()))
+    safetensors.torch.load_model(again, tmp_path / "net.safetensors")
+    torch.testing.assert_close(again(images), model.eval()(images))
+    assert torch.equal(again(images).argmax(1), labels)
+
+
+@pytest.mark.parametrize(
+    ("skip", "binary"),
+    [
+        ([], "0 1.0 1.3 2.0 2.3"),
+        ("1", "0 2.0 2.3"),
+        (["0", "*.3"], "1.0 2.0"),
+        (lambda name, layer: layer.in_channels > 1, "0"),
+    ],
+)
+def test_skip(skip, binary):
+    assert binary_names(binarize_model(residual_net(2), skip)) == binary.split()
+
+
+def test_what_is_not_converted_is_named(capsys):
+    class Own(nn.Conv2d):
+        pass
+
+    model = nn.Sequential(nn.Conv2d(1, 1, 1), Own(1, 1, 1), Conv2d(1, 1, 1))
+    assert binary_names(binarize_model(model, model[0])) == ["2"]
+    assert capsys.readouterr().err.endswith("Left in float: 0, 1 (a Own)\n")
+    with pytest.raises(ValueError, match="skip has 'conv1'"):
+        binarize_model(model, ["conv1"])
+
+
+def test_sizes():
+    small = pack_binary(Conv2d(64, 64, 3, binary=True, batch_norm=True))
+    sizes = {name: value.nbytes for name, value in small.state_dict().items()}
+    assert sizes == {"bits": 4608, "scale": 256, "bias": 256}
+    layer = Conv2d(256, 256, 3, binary=True)
+    packed, files = pack_binary(layer), (io.BytesIO(), io.BytesIO())
+    torch.save(layer.state_dict(), files[0])
+    torch.save(packed.state_dict(), files[1])
+    assert stored_bytes(layer) >= 30 * stored_bytes(packed)
+    assert files[0].tell() >= 30 * files[1].tell()
+    assert layer.weight.nbytes >= 30 * len(safetensors.torch.save(packed.state_dict()))
+
+
+@DEVICES
+@pytest.mark.parametrize("filters", [4, 128])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_norm": True, "activation": nn.PReLU()},
+        {"padding": "same", "bias": False},
+        {"padding": (2, 1), "padding_mode": "circular", "stride": (2, 1)},
+        {"padding": 1, "dilation": 2, "groups": 2},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_packing_keeps_the_outputs(device, filters, options):
+    layer = Conv2d(14, filters, (3, 2), binary=True, **options).to(device, torch.float64)
+    x = torch.randn(3, 14, 7, 8, dtype=torch.float64, device=device)
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter)
+    layer(x + 1)
+    packed = pack_binary(layer)
+    for input in (x, x.contiguous(memory_format=torch.channels_last), x[0]):
+        expected = layer.eval()(input)
+        torch.testing.assert_close(packed(input), expected, rtol=1e-10, atol=1e-10)
+        assert packed(input).is_contiguous() == expected.is_contiguous()
+    for parameter in layer.parameters():
+        parameter.detach().zero_()
+    torch.testing.assert_close(packed(input), expected)
+    with pytest.raises(ValueError, match=r"must be \[B, 14, H, W\]"):
+        packed(x[:, :13])
+
+
+def test_a_packed_model_shares_compiles_and_follows_autocast():
+    shared = Conv2d(64, 64, 3, padding=1, binary=True)
+    packed = pack_binary(nn.Sequential(shared, shared, Conv2d(64, 4, 1, binary=True)))
+    assert packed[0] is packed[1]
+    assert isinstance(packed[2], PackedConv2d)
+    torch.compiler.reset()
+    compiled = torch.compile(packed, fullgraph=True, backend="aot_eager")
+    for batch in (2, 3):
+        expected = packed(x := torch.randn(batch, 64, 5, 5))
+        torch.testing.assert_close(compiled(x), expected)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(packed(x), expected.bfloat16(), atol=0.02, rtol=0.02)
