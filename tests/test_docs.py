@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from tests.helpers import ROOT
 from tests.speech import write_recordings
@@ -30,3 +31,9 @@ def test_the_cells_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_recordings()
     assert run("cells.md")[1]["trainer"].callback_metrics["val/utterance_accuracy"] == 1
+
+
+def test_the_convolution_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, names = run("conv.md")
+    torch.testing.assert_close(names["outputs"], names["model"](names["images"]))
