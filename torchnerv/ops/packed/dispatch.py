@@ -34,7 +34,7 @@ _operator = define("packed_conv2d", _kernel, _fake)
 def _repays_tables(input: Tensor, bits: Tensor, window: Window) -> bool:
     """A group's filters share their cost. For few pixels, unpacking the weights costs more."""
     filters, pixels = bits.shape[1] // window.groups, input.numel() // input.shape[1]
-    return len(bits) > 1 and (filters >= 64 or (filters >= 32 and pixels <= 128))
+    return bits.shape[0] > 1 and (filters >= 64 or (filters >= 32 and pixels <= 128))
 
 
 def _kernel_can(input: Tensor, scale: Tensor) -> bool:

@@ -1,43 +1,74 @@
 """Checks a packed convolution's tensors, shares it out among threads, and runs the kernel."""
 
+import math
+from functools import lru_cache
+from itertools import chain
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from torchnerv.ops.cpu import memory
-from torchnerv.ops.cpu.job import require
-from torchnerv.ops.cpu.kernel import launch
-from torchnerv.ops.packed.cpu.kernel import TILE_BYTES, Axis, Convolution, convolve
+from torchnerv.ops.cpu.job import encode, require
+from torchnerv.ops.cpu.kernel import launch_words
+from torchnerv.ops.packed.cpu.kernel import TILE_BYTES, Axis, convolve
 from torchnerv.ops.packed.reference import WORD, Window, words_for
 
 _LEAST_SHARE = 64  # filters. Fewer would not repay another thread's tables.
 _LEAST_WORK = 2**20  # multiply-adds for each thread
 
 
+class _Plan(NamedTuple):
+    threads: int
+    output: tuple[int, int, int, int]  # channels last
+    words: int
+    numbers: tuple[int, ...]  # the fields of a `Convolution` before its arrays
+    scratch: tuple[memory.Shape, ...]
+
+
+@lru_cache(maxsize=256)
+def _plan(shape: torch.Size, filters: int, window: Window, itemsize: int, cores: int) -> _Plan:
+    (batch, channels, height, width), groups = shape, window.groups
+    size, each, pixels = (
+        window.output_size((height, width)),
+        filters // groups,
+        TILE_BYTES // itemsize,
+    )
+    if channels % groups or filters % groups or min(filters, *size) < 1:
+        raise ValueError(f"{filters} filters of {window} do not fit an input of {list(shape)}")
+    words = words_for(channels // groups * math.prod(window.kernel))
+    tiles = max(1, -(-batch * math.prod(size) // pixels)) * groups
+    threads = max(1, min(cores, tiles * pixels * each * words * WORD // _LEAST_WORK))
+    share = -(-each // max(1, min(threads // tiles, each // _LEAST_SHARE)))
+    numbers = encode((threads, groups, share, *map(Axis, size, *window[:4])))
+    own = (pixels, words * WORD), (WORD, WORD), (4 * WORD * pixels,), ((share + WORD) * pixels,)
+    scratch = tuple((threads, *shape) for shape in own)
+    return _Plan(threads, (batch, *size, filters), words, tuple(numbers), scratch)
+
+
 def conv2d(input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor, window: Window) -> Tensor:
-    """The result has its channels last."""
-    (batch, channels, height, width), dtype, filters = input.shape, input.dtype, len(scale)
-    size, groups = window.output_size((height, width)), window.groups
-    if channels % groups or filters % groups or min(size) < 1:
-        raise ValueError(
-            f"{filters} filters of {window} do not fit an input of {list(input.shape)}"
+    """The result has its channels last.
+
+    The arrays are encoded without making views, each of which costs 1% of a small call.
+    """
+    dtype, filters = input.dtype, scale.shape[0]
+    plan = _plan(input.shape, filters, window, dtype.itemsize, torch.get_num_threads())
+    input = input.contiguous(memory_format=torch.channels_last)
+    bits = require("bits", bits, (plan.words, filters, 4), torch.uint8, contiguous=True)
+    scale, bias = (
+        require("scale", scale, (filters,), dtype),
+        require("bias", bias, (filters,), dtype),
+    )
+    output, (batch, channels, height, width) = memory.empty(plan.output, dtype), input.shape
+    if batch:
+        _block, scratch = memory.scratch(dtype, plan.scratch, ())
+        arrays = (
+            (input.data_ptr(), batch, height, width, channels),
+            (height * width * channels, width * channels, channels, 1),
+            (bits.data_ptr(), plan.words, filters, filters, 1),
+            (scale.data_ptr(), filters, 1),
+            (bias.data_ptr(), filters, 1),
+            (output.data_ptr(), output.numel() // filters, filters, filters, 1),
         )
-    depth = WORD * words_for(channels // groups * window.kernel[0] * window.kernel[1])
-    bits = require("bits", bits, (depth // WORD, filters, 4), torch.uint8, contiguous=True)
-    output = memory.empty((batch * size[0] * size[1], filters), dtype)
-    if output.numel():
-        pixels, each = TILE_BYTES // dtype.itemsize, filters // groups
-        threads = max(1, min(torch.get_num_threads(), output.numel() * depth // _LEAST_WORK))
-        tiles = -(-len(output) // pixels) * groups
-        share = -(-each // max(1, min(threads // tiles, each // _LEAST_SHARE)))
-        shapes = (pixels, depth), (WORD, WORD), (4 * WORD * pixels,), ((share + WORD) * pixels,)
-        _block, scratch = memory.scratch(dtype, tuple((threads, *shape) for shape in shapes), ())
-        tensors = (
-            require("input", input.permute(0, 2, 3, 1), (batch, height, width, channels), dtype),
-            bits.view(torch.int32)[..., 0],
-            require("scale", scale, (filters,), dtype),
-            require("bias", bias, (filters,), dtype),
-        )
-        down, across = map(Axis, size, *window[:4])
-        job = Convolution(threads, groups, share, down, across, *tensors, output, *scratch)
-        launch(convolve, job, dtype, threads)
-    return output.view(batch, *size, filters).permute(0, 3, 1, 2)
+        launch_words(convolve, [*chain(plan.numbers, *arrays, *scratch)], dtype, plan.threads)
+    return output.permute(0, 3, 1, 2)
