@@ -15,7 +15,7 @@ FASHION = {
 }
 SHORT_CIFAR = ["experiment=cifar10", "trainer.max_steps=2500", "trainer.val_check_interval=2500"]
 SHORT_ALEXNET = [
-    *("experiment=alexnet", "data.batch_size=16", "optimizer.lr=0.001", "model.init=null"),
+    *("experiment=alexnet", "data.batch_size=16", "optimizer.lr=0.001"),
     *("trainer.max_steps=150", "trainer.val_check_interval=150"),
 ]
 

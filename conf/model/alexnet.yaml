@@ -6,8 +6,9 @@ dot: 0.0
 crop: 227
 pad: 0
 flip: true
-# Each layer's deviation and bias.
-init: [[0.01, 0], [0.01, 1], [0.01, 0], [0.01, 1], [0.01, 1], [0.005, 1], [0.005, 1], [0.01, 0]]
+# Torch's initialisation. SINGA's deviations and biases, which did not learn on a small folder, are
+# [[0.01, 0], [0.01, 1], [0.01, 0], [0.01, 1], [0.01, 1], [0.005, 1], [0.005, 1], [0.01, 0]].
+init: null
 
 layers:
   - _target_: torchnerv.nn.Conv2d
