@@ -41,7 +41,7 @@ def test_train_export_load_evaluate_and_predict(cli, refused):
     kinds = [type(m) for m in packed.modules() if isinstance(m, Conv2d | PackedConv2d)]
     assert (kinds, packed.facts) == ([Conv2d, PackedConv2d, PackedConv2d], model.facts)
     torch.testing.assert_close(packed(images), model(images))
-    assert Path("m.safetensors").stat().st_size < stored_bytes(model) / 15
+    assert Path("m.safetensors").stat().st_size < stored_bytes(packed) + 4096  # the header
     with safe_open("m.safetensors", "pt") as file:
         assert str(Path.cwd()) not in file.metadata()["torchnerv"]
 
@@ -96,7 +96,7 @@ def test_text_and_speech_models_export_too(cli):
 
 def test_go_from_records_to_an_engine(cli, monkeypatch):
     write_games(count=3, moves=4)
-    cli("train", *TINY_GO, "trainer.max_steps=3", "model.binary=true", "data.val_fraction=0.3")
+    cli("train", *TINY_GO, "trainer.max_steps=3", "model.binary=true", "trainer.precision=64")
     assert [layer.binary for layer in convolutions("run")] == [False, True, True, True, True, False]
     cli("export", "checkpoint=run", "output=go.safetensors")
     assert (

@@ -24,6 +24,8 @@ from torchnerv.errors import UserError
 PIXELS = np.random.default_rng(0).integers(256, size=(12, 3, 32, 32), dtype=np.uint8)
 LABELS = np.arange(12) % 10
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*only 2 of the 5 training batches")
+
 
 def everything(reader):
     order = np.argsort(reader.chosen)
@@ -109,6 +111,9 @@ def test_idx(tmp_path, name):
     np.testing.assert_allclose(data.facts.std, [PIXELS[:10, 0, :5].std()])
     assert ImageDataModule(tmp_path, normalize="mean").facts.std == [1]
     assert IdxReader(file, size=8, channels=3)[0]["inputs"].shape == (2, 3, 8, 8)
+    assert IdxReader(file, classes=["1", "0"]).labels.tolist() == [1, 0]
+    with pytest.raises(UserError, match="class 0, which training did not have"):
+        IdxReader(file, classes=["1", "2"])
     write_idx(labels, LABELS)
     with pytest.raises(UserError, match="2 images and 12 labels"):
         IdxReader(file)
@@ -134,20 +139,24 @@ def test_image_files_as_people_save_them(tmp_path):
     plain.convert("CMYK").save(folder / "cmyk.tif")
     plain.convert("P").save(folder / "palette.png", transparency=bytes(range(256)))
     plain.convert("RGBA").save(folder / "misnamed.jpg", "PNG")
-    Image.fromarray(grey.astype(np.uint16) * 257).save(folder / "deep.png")
+    for name in ("deep.png", "deep.pgm"):
+        Image.fromarray(grey.astype(np.uint16) * 257).save(folder / name)
     for junk in ("a/._x.jpg", "a/Thumbs.db", "a/.cache/x.png", "__MACOSX/x.jpg", "empty/notes.txt"):
         (tmp_path / junk).parent.mkdir(exist_ok=True)
         (tmp_path / junk).write_text("junk")
     reader = ImageFolderReader(tmp_path)
     assert (reader.classes, reader.shape) == (["a"], (3, 16, 8))
-    np.testing.assert_allclose(everything(reader)[0], np.broadcast_to(grey, (5, 3, 16, 8)), atol=1)
+    np.testing.assert_allclose(everything(reader)[0], np.broadcast_to(grey, (6, 3, 16, 8)), atol=1)
     plain.resize((20, 20)).save(folder / "square.bmp")
     with pytest.raises(UserError, match=r"square\.bmp is 20x20, .* set data\.size"):
         everything(ImageFolderReader(tmp_path))
     scaled = everything(ImageFolderReader(tmp_path, size=8, channels=1))[0]
-    np.testing.assert_allclose(scaled[:, 0, [0, 7], 0], [[40, 200]] * 6, atol=2)
+    np.testing.assert_allclose(scaled[:, 0, [0, 7], 0], [[40, 200]] * 7, atol=2)
     with pytest.raises(UserError, match="over the limit"):
         ImageFolderReader(tmp_path, size=3000)
+    plain.convert("F").save(folder / "float.tif")
+    with pytest.raises(UserError, match=r"float\.tif .* no fixed range"):
+        everything(ImageFolderReader(tmp_path, size=8))
 
 
 def test_a_folder_streams_mixed_and_in_parallel_and_a_corrupt_image_is_named(tmp_path, monkeypatch):
@@ -195,3 +204,15 @@ def test_splits_and_classes(tmp_path):
         ImageDataModule(other / "pink")
     with pytest.raises(UserError, match=r"data\.path=\.\.\. is required"):
         ImageDataModule()
+
+
+def test_no_images_are_silently_dropped_or_shared(tmp_path):
+    for name in ("train", "car"):
+        write_classes(tmp_path / name, 1)
+    with pytest.raises(UserError, match="may be a class or a set of classes"):
+        ImageDataModule(tmp_path)
+    write_classes(tmp_path / "dev", 1)
+    with pytest.warns(UserWarning, match="and not .*car"):
+        assert ImageDataModule(tmp_path).val.source == str(tmp_path / "dev")
+    with pytest.raises(UserError, match="would be trained on"):
+        ImageDataModule(tmp_path / "car", write_classes(tmp_path / "car" / "held", 1))

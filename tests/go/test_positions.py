@@ -12,6 +12,8 @@ from torchnerv.errors import UserError
 from torchnerv.go import GoDataModule, SgfReader, positions, sgf
 from torchnerv.go.game import name_of
 
+NO_WHOLE_GAME = "no whole game can be read from byte 0 to the file's end"
+
 
 def stones(position, low):
     kinds = position.ravel() % 16
@@ -53,13 +55,31 @@ def test_bad_games_are_skipped_with_file_and_reason(tmp_path):
         "small.sgf": "its board size is 9, not 19",
         "twice.sgf": "move 3 is on an occupied point",
         "off.sgf": "the move 'zz' is not on the board",
-        "cut.sgf": "unexpected end of SGF data",
-        "empty.sgf": "no SGF data found",
+        "cut.sgf": NO_WHOLE_GAME,
+        "empty.sgf": NO_WHOLE_GAME,
         "chess.sgf": "it is not a game of Go",
         "problem.sgf": "it has no move",
     }
     with pytest.raises(UserError, match=r"no game to learn from\. .*small\.sgf: its board size"):
         SgfReader(tmp_path / "small.sgf")
+
+
+@pytest.mark.parametrize("actual", ["shift_jis", "utf-8"])
+def test_characters_whose_second_byte_is_a_bracket_or_an_escape(actual):
+    (tree,) = sgf.games("(;CA[Shift_JIS]PB[江戸];B[pd]C[発表];W[dd];B[pp])".encode(actual))
+    assert len(sgf.events(tree)) == 3
+
+
+def test_a_broken_games_variations_are_no_games():
+    _, error = sgf.games(b"(;B[aa])(;B[cc]x!;W[dd](;B[ee])(;B[gg]))")
+    assert "from byte 8 to the file's end" in str(error)
+
+
+def test_no_copy_of_a_validation_game_is_trained_on(tmp_path):
+    folder = write_games(tmp_path / "games", 3)
+    (tmp_path / "linked").mkdir()
+    (tmp_path / "linked" / "games").symlink_to(folder)
+    assert len(GoDataModule(tmp_path / "linked", folder / "1.sgf").train) == 2
 
 
 def test_an_archive_the_cache_and_the_split_by_game(tmp_path, monkeypatch):

@@ -140,3 +140,11 @@ def test_a_packed_model_shares_compiles_and_follows_autocast():
         torch.testing.assert_close(compiled(x), expected)
     with torch.autocast("cpu"):
         torch.testing.assert_close(packed(x), expected.bfloat16(), atol=0.02, rtol=0.02)
+
+
+def test_what_cannot_be_packed_rightly_is_refused():
+    with pytest.raises(ValueError, match="a hook computes the weight"):
+        pack_binary(nn.utils.spectral_norm(Conv2d(1, 2, 1, binary=True)))
+    (layer := Conv2d(1, 2, 1, binary=True)).norm = nn.GroupNorm(1, 2)
+    with pytest.raises(ValueError, match="not GroupNorm"):
+        pack_binary(layer)

@@ -66,6 +66,7 @@ def test_the_defaults_replace_torchs(options):
     assert repr(ours) == repr(theirs)
     for x in (torch.randn(3, 2, 5, 5), torch.randn(2, 5, 5)):
         torch.testing.assert_close(ours(x), theirs(x))
+        torch.testing.assert_close(torch.fx.symbolic_trace(nn.Sequential(ours))(x), theirs(x))
 
 
 def test_binarize_passes_the_gradient_on_and_leaves_the_weights():

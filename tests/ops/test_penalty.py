@@ -35,6 +35,8 @@ def test_equals_the_reference(device, shape, layout, exact, dead):
     torch.testing.assert_close(
         with_gradient(dot_penalty, LAYOUTS[layout](output), exact), expected, rtol=1e-10, atol=1e-10
     )
+    functional = torch.func.grad_and_value(lambda y: 3 * dot_penalty(y, exact))(output)
+    torch.testing.assert_close(functional, (expected[1], 3 * expected[0]), rtol=1e-10, atol=1e-10)
 
 
 def test_the_exact_gradient_is_the_derivative():

@@ -23,8 +23,8 @@ class GoDataModule(SplitDataModule):
 
     Args:
         path: As for `SgfReader`. With None, there is no training.
-        val_path: By default `val_fraction` of the games, picked by their moves, so that a game and
-            its copies are never on both sides.
+        val_path: By default `val_fraction` of the games, picked by their moves. No copy of a
+            validation game is trained on.
 
     The other arguments are `ShuffleBufferDataModule`'s.
     """
@@ -42,8 +42,12 @@ class GoDataModule(SplitDataModule):
     ) -> None:
         super().__init__(batch_size, buffer_size, buffer_device, seed)
         if val_path is not None:
-            self.val = _games(SgfReader(val_path))
-            self.train = None if path is None else _games(SgfReader(path))
+            self.val, self.train = _games(val := SgfReader(val_path)), None
+            if path is not None:
+                games = SgfReader(path)
+                if not (unseen := ~np.isin(games.checksums, val.checksums)).any():
+                    raise UserError(f"every game of {path} is also in {val_path}")
+                self.train = _games(games, unseen)
         elif path is not None:
             games = SgfReader(path)
             chosen = held_out(games.checksums, val_fraction, f"games in {path}")

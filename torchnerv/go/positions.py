@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchnerv.data.readers.cache import packed, prepared, progress, unpacked
-from torchnerv.data.readers.files import Paths, expand
+from torchnerv.data.readers.files import Paths, expand, files_below
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
 from torchnerv.go import sgf
@@ -22,7 +22,7 @@ def _files(paths: Paths) -> list[Path]:
         return [file for path in paths for file in _files(path)]
     if not (folder := Path(paths).expanduser().absolute()).is_dir():
         return expand(paths)
-    if not (files := sorted(f for f in folder.rglob("*") if sgf.is_record(f) and f.is_file())):
+    if not (files := list(filter(sgf.is_record, map(Path, files_below(folder))))):
         raise UserError(f"{folder} has no .sgf file. For a tar archive, name the archive")
     return files
 

@@ -2,6 +2,7 @@
 
 import gzip
 import lzma
+import re
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -21,6 +22,11 @@ MAX_BYTES = 2**28  # of one record file, which may hold many games
 
 _SET_UP = {"AB": BLACK, "AW": WHITE, "AE": 0}
 _MOVES = {"B": BLACK, "W": WHITE}
+_DOUBLE_BYTE = {
+    **dict.fromkeys(("shiftjis", "sjis", "cp932", "windows31j"), "cp932"),
+    **dict.fromkeys(("gb2312", "gbk", "gb18030", "cp936"), "gb18030"),
+    **dict.fromkeys(("big5", "cp950"), "cp950"),
+}
 
 
 def is_record(path: Path) -> bool:
@@ -50,20 +56,37 @@ def records(file: Path) -> Iterator[tuple[str, bytes]]:
         raise UserError(f"{file} is cut off, or is neither .sgf nor a tar archive") from error
 
 
+def _transcoded(contents: bytes) -> bytes:
+    """In these encodings, the second byte of a character can look like a bracket or an escape."""
+    declared = re.search(rb"CA\s*\[\s*([\w-]+)", contents)
+    name = re.sub("[_-]", "", declared[1].decode().lower()) if declared else ""
+    try:
+        return contents.decode(_DOUBLE_BYTE[name]).encode()
+    except (KeyError, UnicodeError):  # many files declare what they are not
+        return contents
+
+
 def games(contents: bytes) -> Iterator[Any]:
     """The tree of each game, or the `ValueError` of one that cannot be parsed."""
-    grammar = extras.require("sgfmill.sgf_grammar", "go")
+    grammar, contents = extras.require("sgfmill.sgf_grammar", "go"), _transcoded(contents)
     try:
         yield from grammar.parse_sgf_collection(contents)
         return
     except ValueError:
-        start = 0  # one bad game must not cost the others
-    while (end := grammar.tokenise(contents, start)[1]) or not start:
+        start = 0  # one bad game need not cost the others
+    while True:
+        tokens, end = grammar.tokenise(contents, start)
+        if start and not tokens:
+            return
+        if not tokens or tokens.count(("D", b"(")) != tokens.count(("D", b")")):
+            # What follows could be games, or this one's variations.
+            yield ValueError(f"no whole game can be read from byte {start:,} to the file's end")
+            return
         try:
             yield grammar.parse_sgf_game(contents[start:end])
         except ValueError as error:
             yield error
-        start = end or len(contents) + 1
+        start = end
 
 
 @cache

@@ -79,15 +79,17 @@ class Conv2d(nn.Conv2d):
         return adopted
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, batched = binarize(self.weight) if self.binary else self.weight, input.dim() != 3
-        output = self._conv_forward(input if batched else input[None], weight, self.bias)
+        if (self.norm is not None or self.dot) and input.dim() == 3:
+            return Conv2d.forward(self, input[None])[0]
+        weight = binarize(self.weight) if self.binary else self.weight
+        output = self._conv_forward(input, weight, self.bias)
         if self.norm is not None:
             output = self.norm(output)
         if self.activation is not None:
             output = self.activation(output)
         if self.dot and self.training and not _in_backward():
             self._penalize(output)
-        return output if batched else output[0]
+        return output
 
     def _penalize(self, output: Tensor) -> None:
         if not self._collectors:

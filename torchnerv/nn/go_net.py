@@ -84,6 +84,7 @@ class GoNet(nn.Module):
     def _logits(self, points: Tensor) -> Tensor:
         x = F.embedding(points.view(-1, SIZE, SIZE).int(), self.planes)
         x = torch.cat([x, self.lines.expand(len(x), -1, -1, -1)], -1).movedim(-1, 1)
+        x = x.to(next(self.parameters()).dtype)  # a loaded model's buffers have stayed float32
         return self.layers(x).flatten(1).masked_fill(points & KIND_BITS > OWN, _OCCUPIED)
 
     def _under(self, points: Tensor, symmetries: Tensor) -> Tensor:

@@ -24,6 +24,11 @@ class PackedConv2d(nn.Module):
 
     def __init__(self, layer: Conv2d) -> None:
         super().__init__()
+        if "weight" in vars(layer):
+            raise ValueError(
+                f"a hook computes the weight of {layer}, so that may be stale: remove it first, or "
+                "use torch.nn.utils.parametrizations"
+            )
         self.in_channels, self.out_channels = layer.in_channels, layer.out_channels
         self.activation = copy.deepcopy(layer.activation)
         left, right, top, bottom = sides = layer._reversed_padding_repeated_twice
@@ -60,7 +65,9 @@ class PackedConv2d(nn.Module):
 def _folded(layer: Conv2d, scale: Tensor) -> tuple[Tensor, Tensor]:
     bias = torch.zeros_like(scale) if layer.bias is None else layer.bias.double()
     norm: Any = layer.norm
-    if norm is None:
+    if isinstance(norm, nn.Identity | None):
         return scale, bias
+    if getattr(norm, "running_var", None) is None or norm.weight is None:
+        raise ValueError(f"only a batch norm with torch's defaults can be folded in, not {norm}")
     factor = norm.weight.double() * (norm.running_var.double() + norm.eps).rsqrt()
     return scale * factor, (bias - norm.running_mean) * factor + norm.bias

@@ -3,6 +3,7 @@
 import math
 import os
 import zlib
+from pathlib import Path
 from typing import Any
 
 from torchnerv.data.buffers.base import Device
@@ -85,6 +86,8 @@ class ImageDataModule(SplitDataModule):
             raise UserError(f"{train.source} has one class, so there is nothing to tell apart")
         if for_validation is not None:
             self.val = for_validation(**self.facts.form)
+            if train and Path(train.source).resolve() in Path(self.val.source).resolve().parents:
+                raise UserError(f"{self.val.source} would be trained on: move it out of {path}")
         self.buffer_size = buffer_size or max(
             batch_size, _BUFFER_BYTES // math.prod(self.facts.shape)
         )

@@ -1,6 +1,7 @@
 """Which images a path holds, for training and for validation."""
 
 import os
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from torchnerv.data.readers.cifar import CLASSES, Cifar10Reader, batch_files, fetch_cifar10
 from torchnerv.data.readers.idx import IdxReader, idx_files
-from torchnerv.data.readers.image_folder import ImageFolderReader, subfolders
+from torchnerv.data.readers.image_folder import ImageFolderReader, image_files, subfolders
 from torchnerv.data.readers.images import Images
 from torchnerv.errors import UserError
 
@@ -17,7 +18,10 @@ Opener = Callable[..., Images]
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
-_TRAIN, _VAL = ("train", "training"), ("val", "valid", "validation", "test", "testing", "t10k")
+_TRAIN, _VAL = (
+    ("train", "training"),
+    ("val", "valid", "validation", "dev", "test", "testing", "t10k"),
+)
 
 
 def named_set(name: str | None) -> Path:
@@ -55,10 +59,32 @@ def _idx_splits(folder: Path, files: dict[str, Path]) -> tuple[Path | None, Path
     return train[0], val[0]
 
 
+def _folder_splits(place: Path) -> tuple[Path | None, Path | None]:
+    """A class may well be called "train", but seldom has folders of its own."""
+    below = {folder.name.lower(): folder for folder in subfolders(place)}
+    train, val = (
+        next((below[name] for name in names if name in below and subfolders(below[name])), None)
+        for names in (_TRAIN, _VAL)
+    )
+    if (marked := train or val) is None:
+        return place, None
+    others = (folder for name, folder in below.items() if name not in _TRAIN + _VAL)
+    if other := next(filter(image_files, others), None):
+        if not (train and val):
+            raise UserError(
+                f"{marked} may be a class or a set of classes, and {other} beside it has images "
+                "too: rename it, or give it as data.path"
+            )
+        warnings.warn(f"only {train} and {val} are used, and not {other}", stacklevel=2)
+    return train, val
+
+
 def splits(path: str | os.PathLike[str]) -> tuple[Opener | None, Opener | None]:
     """For training and for validation. Images that are not marked as either are the first."""
     if not isinstance(path, str | os.PathLike) or not (place := Path(path).expanduser()).exists():
         raise UserError(f"there is no file or folder {path}")
+    if place.is_file() and place.suffix.lower() in (".zip", ".7z", ".rar"):
+        raise UserError(f"{place} must be unpacked first")
     if place.is_file() and not {".tar", ".tgz"} & {suffix.lower() for suffix in place.suffixes}:
         return partial(IdxReader, place), None
     if place.is_file() or batch_files(place, "train"):
@@ -67,8 +93,5 @@ def splits(path: str | os.PathLike[str]) -> tuple[Opener | None, Opener | None]:
     if files := idx_files(place, "images"):
         train, val = _idx_splits(place, files)
     else:
-        # A class may well be called "train", but it has no classes of its own.
-        below = {p.name.lower(): p for p in subfolders(place) if subfolders(p)}
-        train, val = (next(filter(None, map(below.get, n)), None) for n in (_TRAIN, _VAL))
-        reader, train = ImageFolderReader, train or (None if val else place)
+        reader, (train, val) = ImageFolderReader, _folder_splits(place)
     return partial(reader, train) if train else None, partial(reader, val) if val else None

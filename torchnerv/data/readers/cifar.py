@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import tarfile
+import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -115,5 +116,7 @@ class Cifar10Reader(ImagesInMemory):
                 f"{place} has no {split} batch of CIFAR-10. An archive of class folders must be "
                 "unpacked first"
             )
+        if split == "train" and len(found) < 5:
+            warnings.warn(f"{place} has only {len(found)} of the 5 training batches", stacklevel=2)
         images, labels = map(np.concatenate, zip(*(found[k] for k in sorted(found)), strict=True))
         super().__init__(place, images, labels, list(CLASSES), size, channels)

@@ -25,6 +25,19 @@ def expand(paths: Paths) -> list[Path]:
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
 
 
+def hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def files_below(folder: Path) -> list[str]:
+    """At any depth and through links, without hidden ones. Text, since there may be millions."""
+    files = []
+    for place, below, names in os.walk(folder, followlinks=True):
+        below[:] = [name for name in below if not hidden(name)]
+        files += [f"{place}{os.sep}{name}" for name in names if not hidden(name)]
+    return sorted(files)
+
+
 def kind(file: Path) -> str:
     """The suffix in lower case, apart from `.gz`."""
     return Path(file.name.lower().removesuffix(".gz")).suffix

@@ -46,7 +46,7 @@ class IdxReader(ImagesInMemory):
 
     Args:
         labels: By default the file beside `images` that has `labels` in place of `images`.
-        classes: By default the numbers up to the highest label.
+        classes: The labels as text, in the order of their ids. By default 0 to the highest.
         size, channels: By default the file's.
     """
 
@@ -72,5 +72,9 @@ class IdxReader(ImagesInMemory):
         if ids.dtype.kind == "f" or ids.ndim != 1 or int(ids.max(initial=0)) >= _MAX_CLASSES:
             raise UserError(f"{labels} must hold a class under {_MAX_CLASSES:,} for each image")
         classes = classes or [str(i) for i in range(int(ids.max(initial=0)) + 1)]
+        named = {name: place for place, name in enumerate(classes)}
+        if unknown := [i for i in np.unique(ids).tolist() if str(i) not in named]:
+            raise UserError(f"{labels} has the class {unknown[0]}, which training did not have")
+        ids = np.array([named[str(i)] for i in ids.tolist()], np.int64)
         planes = pixels[:, None] if pixels.ndim == 3 else pixels.transpose(0, 3, 1, 2)
         super().__init__(file, planes, ids, classes, size, channels)

@@ -1,6 +1,7 @@
 """Image files, which are decoded as they are asked for."""
 
 import os
+import re
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,33 +11,22 @@ import numpy as np
 import torch
 
 from torchnerv import extras
+from torchnerv.data.readers.files import files_below, hidden
 from torchnerv.data.readers.images import Images, Shape, Size, fitted, shape_of
 from torchnerv.data.readers.table import in_natural_order
 from torchnerv.errors import UserError
 
-_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif")
-_SUFFIXES += (".ppm", ".pgm", ".pbm")  # type: ignore[assignment]
+_SUFFIX = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[bgnp]m)$", re.IGNORECASE)
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _PARALLEL_FROM = 2**14  # bytes of an image. Smaller ones take less decoding than Python.
 
 
-def _hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
 def subfolders(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.iterdir() if not _hidden(p.name) and p.is_dir())
+    return sorted(p for p in folder.iterdir() if not hidden(p.name) and p.is_dir())
 
 
 def image_files(folder: Path) -> list[str]:
-    """At any depth, without hidden ones."""
-    files = []
-    for place, below, names in os.walk(folder, followlinks=True):
-        below[:] = [name for name in below if not _hidden(name)]
-        files += [
-            f"{place}{os.sep}{n}" for n in names if n.lower().endswith(_SUFFIXES) and not _hidden(n)
-        ]
-    return sorted(files)
+    return [file for file in files_below(folder) if _SUFFIX.search(file)]
 
 
 def _upright(file: str, at_least: int | None = None) -> Any:
@@ -44,11 +34,13 @@ def _upright(file: str, at_least: int | None = None) -> Any:
     pillow, operations = (extras.require(f"PIL.{n}", "images") for n in ("Image", "ImageOps"))
     try:
         with pillow.open(file, formats=_FORMATS) as image:
+            if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+                raise ValueError("its pixels have no fixed range: save them with 8 or 16 bits")
             if at_least:
                 image.draft(None, (at_least, at_least))
             return operations.exif_transpose(image)
     except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
-        raise UserError(f"{file} is corrupt, or is no image ({error}): remove it") from error
+        raise UserError(f"{file} is corrupt, or is no usable image file ({error})") from error
 
 
 def decode(files: list[str], shape: Shape, resize: bool = True) -> np.ndarray:

@@ -39,7 +39,7 @@ def shape_of(channels: int, size: int | Sequence[int]) -> Shape:
 
 def fitted(image: Any, shape: Shape) -> np.ndarray:
     """A Pillow image, scaled until it covers `shape`, and cut to it about its centre."""
-    if image.mode.startswith("I;16"):  # `convert` would clip it
+    if image.mode.startswith("I"):  # of 16 bits, which `convert` would clip
         image = extras.require("PIL.Image", "images").fromarray(
             (np.asarray(image) >> 8).astype("B")
         )

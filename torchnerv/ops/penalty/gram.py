@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from torchnerv.ops.library import transforms_active
+
 
 def _matrices(output: Tensor) -> Tensor:
     """In float32 or more: `[positions, C]` if channels are last, else `[B, C, positions]`."""
@@ -68,5 +70,15 @@ class _Penalty(torch.autograd.Function):
         return (ctx.gradient * scale).to(ctx.dtype), None, None
 
 
+def _by_autograd(output: Tensor, exact: bool) -> Tensor:
+    with torch.autocast(output.device.type, enabled=False):
+        found = _products(_matrices(output))
+    squares = (found if exact else found.detach()).diagonal()
+    inverse = torch.where(squares < torch.finfo(found.dtype).tiny, torch.inf, squares).rsqrt()
+    return (found * inverse * inverse[:, None]).triu(1).square().sum() / 2
+
+
 def dot_penalty(output: Tensor, exact: bool) -> Tensor:
+    if transforms_active():
+        return _by_autograd(output, exact)
     return _Penalty.apply(output, exact, output.requires_grad and torch.is_grad_enabled())
