@@ -249,7 +249,7 @@ def test_two_ranks_equal_one_with_twice_the_batch(cli, train):
         ("data.batch_size=0", "data.batch_size must be at least 1"),
         ("data.val_fraction=0", "data.val_fraction must be above 0"),
         ("data.batchsize=3", "there is no key data.batchsize"),
-        ("experiment=char", "choose from char_rnn"),
+        ("experiment=char", "choose from alexnet, binary_cnn, char_rnn"),
         ("model.hidden_size=big", "hidden_size must be an integer"),
         ("model.vocab_size=3", "the text needs"),
         ("optimizer.lr=-1", "learning rate"),
