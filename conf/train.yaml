@@ -36,7 +36,8 @@ hydra:
                               For speech, a CSV manifest of audio, or features with data.labels=PATH.
                               For images, class folders, IDX files or CIFAR-10. For Go, SGF files
         trainer.max_steps=N   how long to train; or trainer.max_epochs=N
-        output_dir=PATH       the run folder; by default a new one in runs/
+        output_dir=PATH       the run folder; by default a new one in runs/. The same command with
+                              the same folder goes on from its newest checkpoint
         checkpoint=PATH       go on with that run, given as a .ckpt file or a run folder
         init_from=PATH        start a new run from that one's weights
         seed=N                the same seed gives the same run; null draws one

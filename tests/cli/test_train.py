@@ -277,7 +277,8 @@ def test_a_mistake_is_one_line_and_leaves_no_folder(train, refused, argument, me
 def test_a_finished_run_is_never_written_over(cli, train, refused):
     train()
     before = Path("run/checkpoints/last.ckpt").read_bytes()
-    assert "holds a run already" in refused(train, "seed=1")
+    assert "holds a run already, and seed is 0 there and 1 here" in refused(train, "seed=1")
+    assert "origin is None there" in refused(train, "init_from=run")
     resume = ("train", "checkpoint=run", "output_dir=run")
     assert "set it above 4" in refused(cli, *resume)
     for change in ("model.hidden_size=8", "optimizer=adamw"):

@@ -1,31 +1,59 @@
-"""Ctrl-C as a request to stop."""
+"""Ctrl-C and SIGTERM as requests to stop."""
 
 import signal
+import sys
 from typing import Any
 
 from lightning import Callback, Trainer
 
 from torchnerv.cli.trainer import note
+from torchnerv.tasks import Checkpoints
 
 
 class StopOnInterrupt(Callback):
     """Ends training at the next update, with a validation and a checkpoint like any other end."""
 
     stopped = _asked = False
+    _SIGNAL = signal.SIGINT
 
     def _ask(self, *_: Any) -> None:
         self._asked = True
-        signal.signal(signal.SIGINT, self._handler)
+        signal.signal(self._SIGNAL, self._handler)
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
-        self._step, self._handler = trainer.global_step, signal.signal(signal.SIGINT, self._ask)
+        self._step, self._handler = trainer.global_step, signal.signal(self._SIGNAL, self._ask)
+
+    def _stop(self, trainer: Trainer) -> None:
+        trainer.should_stop = True
+        if trainer.is_global_zero:
+            note("\nValidating and saving. Another Ctrl-C stops at once, without saving.")
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         updated, self._step = trainer.global_step > self._step, trainer.global_step
         if updated and trainer.strategy.reduce_boolean_decision(self._asked, all=False):
-            self.stopped = trainer.should_stop = True
-            if trainer.is_global_zero:
-                note("\nValidating and saving. Another Ctrl-C stops at once, without saving.")
+            self.stopped = True
+            self._stop(trainer)
 
     def on_train_end(self, *_: Any) -> None:
-        signal.signal(signal.SIGINT, self._handler)
+        signal.signal(self._SIGNAL, self._handler)
+
+
+class StopOnTermination(StopOnInterrupt):
+    """Saves at the next update and exits. A scheduler may not leave time for a validation."""
+
+    _SIGNAL = signal.SIGTERM
+
+    def _ask(self, *_: Any) -> None:
+        self._asked = True  # a job's launcher and its scheduler may each send one
+
+    def _stop(self, trainer: Trainer) -> None:
+        for callback in trainer.checkpoint_callbacks:  # whose hooks come after this one's
+            if isinstance(callback, Checkpoints):
+                callback.save_soon()
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self.stopped:
+            if trainer.is_global_zero:
+                note(f"\nTerminated after step {trainer.global_step}.")
+            # Lightning kills rank 0 if another fails first.
+            sys.exit(128 + signal.SIGTERM if trainer.is_global_zero else 0)

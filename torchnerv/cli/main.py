@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,6 +41,9 @@ Examples:
 
 `torchnerv COMMAND --help` lists a command's keys."""
 
+# torch.distributed raises these as plain RuntimeErrors.
+_LOST_RANK = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
+
 
 def config_folder() -> Path:
     """`conf` lies inside the package in a wheel, and beside it in a checkout."""
@@ -57,6 +61,13 @@ def _short_errors(debugging: bool) -> Iterator[None]:
         if debugging:
             raise
         sys.exit(f"error: {overrides.in_one_line(error)}")
+    except RuntimeError as error:
+        if debugging or not (lost := _LOST_RANK.search(str(error))):
+            raise
+        sys.exit(
+            f"error: another rank has stopped ({lost[0]}). The last checkpoint is intact: repeat "
+            "the command with its output_dir to go on"
+        )
 
 
 def _resumed_experiment(arguments: list[str]) -> list[str]:

@@ -10,10 +10,10 @@ from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.overrides import Config
 from torchnerv.errors import UserError
 
-_SECTIONS = ("name", "seed", "task", "model", "loss", "data", "optimizer", "scheduler")
+SECTIONS = ("name", "seed", "task", "model", "loss", "data", "optimizer", "scheduler")
 
 # Where a run takes place is for each command to say.
-_PLACE = ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir")
+PLACE = ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir")
 
 
 def _copy_key(key: str, source: Config, destination: Config) -> None:
@@ -29,9 +29,9 @@ def _copy_key(key: str, source: Config, destination: Config) -> None:
 def resumed_config(config: Config, typed: list[str], checkpoint: Checkpoint) -> Config:
     """The checkpoint's configuration, under the keys that the command line set."""
     trust = config["trust_checkpoint"]
-    stored = {name: checkpoint.section(name, trust) for name in _SECTIONS}
+    stored = {name: checkpoint.section(name, trust) for name in SECTIONS}
     trainer = checkpoint.section("trainer", trust) or {}
-    stored["trainer"] = config["trainer"] | {k: v for k, v in trainer.items() if k not in _PLACE}
+    stored["trainer"] = config["trainer"] | {k: v for k, v in trainer.items() if k not in PLACE}
     result = config | copy.deepcopy(stored)
     for key in typed:
         if key == "experiment" or key.split(".")[0] in stored:

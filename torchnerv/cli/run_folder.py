@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 from matplotlib.figure import Figure
 
+from torchnerv.atomic import replacing
 from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.overrides import Config
 from torchnerv.errors import UserError
@@ -24,10 +25,22 @@ def last_checkpoint(folder: Path) -> Path:
     return folder / "checkpoints" / "last.ckpt"
 
 
+def ends_with(folder: Path, checkpoint: Checkpoint) -> bool:
+    """Whether that is the folder's last checkpoint, or its best where there is no last."""
+    last = last_checkpoint(folder)
+    newest = last if last.exists() else last.with_name("best.ckpt")
+    return newest.exists() and checkpoint.path.samefile(newest)
+
+
+def _write(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, "utf-8")
+
+
 def require_free(folder: Path, resumed: Checkpoint | None) -> None:
     """Refuse to write over a run, unless `resumed` is its end, or over someone else's files."""
     last, config = last_checkpoint(folder), folder / "config.yaml"
-    if resumed and last.exists() and resumed.path.samefile(last):
+    if resumed and ends_with(folder, resumed):
         return
     if any(last.parent.glob("*.ckpt")):
         raise UserError(
@@ -43,7 +56,7 @@ def begin(folder: Path, config: Config) -> None:
     """Write `config.yaml`, and remove the results that further training outdates."""
     folder.mkdir(parents=True, exist_ok=True)
     text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-    (folder / "config.yaml").write_text(_MARK + text, "utf-8")
+    _write(folder / "config.yaml", _MARK + text)
     for name in _RESULTS:
         (folder / name).unlink(missing_ok=True)
 
@@ -52,7 +65,8 @@ def _read_history(folder: Path) -> list[Row]:
     """The rows of `metrics.csv`, without their empty cells."""
     path = folder / "metrics.csv"
     try:
-        lines = path.read_text("utf-8-sig").splitlines() if path.exists() else []
+        lines = path.read_text("utf-8-sig").splitlines(keepends=True) if path.exists() else []
+        lines = [line for line in lines if line.endswith("\n")]  # a kill can cut the last one off
         return [
             {key: float(cell) for key, cell in row.items() if cell} | {"step": int(row["step"])}
             for row in csv.DictReader(lines)
@@ -74,7 +88,7 @@ def history_of(checkpoint: Checkpoint) -> list[Row]:
 
 def write_results(folder: Path, metrics: Mapping[str, float], steps: int) -> None:
     """Write `metrics.json`, and draw `curves.png` from the history and the final loss."""
-    (folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
+    _write(folder / "metrics.json", json.dumps(metrics, indent=2) + "\n")
     history = [*_read_history(folder), {"step": steps - 1, **metrics}]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()

@@ -10,7 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from torchnerv.checkpoint import Checkpoint
-from torchnerv.cli import resume
+from torchnerv.cli import repeat, resume, run_folder
 from torchnerv.cli.overrides import DATA_PATHS, Config, typed_keys
 from torchnerv.data.readers.kaldi_index import SPECIFIER
 from torchnerv.errors import UserError
@@ -51,8 +51,9 @@ def _folder(config: Config, typed: list[str]) -> str:
     return str(Path(config["output_dir"] + unique).expanduser())
 
 
-def settle(config: Config) -> tuple[Config, Checkpoint | None]:
-    """The configuration, and the checkpoint that the run starts from."""
+def settle(config: Config) -> tuple[Config, Checkpoint | None, bool]:
+    """The configuration, the checkpoint that the run starts from, and whether the command has been
+    given before, so that this is its own."""
     if config["checkpoint"] and config["init_from"]:
         raise UserError(
             "give checkpoint= to go on with a run, or init_from= for its weights, not both"
@@ -70,12 +71,20 @@ def settle(config: Config) -> tuple[Config, Checkpoint | None]:
         given = f"trainer.{key}" in typed and config["trainer"].get(key) not in (None, -1)
         if given and f"trainer.{other}" not in typed:
             config["trainer"][other] = value
-    if config["seed"] is None:
-        config["seed"] = secrets.randbits(32)
     for key in DATA_PATHS:  # so that the checkpoint finds them from any folder
         if (paths := config["data"].get(key)) and (key != "classes" or isinstance(paths, str)):
             config["data"][key] = absolute(paths)
     config["output_dir"] = _folder(config, typed)
     if config["logger"] and "save_dir" in config["logger"]:
         config["logger"]["save_dir"] = config["logger"]["save_dir"] or config["output_dir"]
-    return config, start
+    folder, own = Path(config["output_dir"]), None
+    if start and config["checkpoint"] and run_folder.ends_with(folder, start):
+        config["origin"] = start.section("origin", trust=False)
+    else:
+        config["origin"] = start and str(start.path.resolve())
+        if own := repeat.own_checkpoint(config, folder):
+            config |= {"checkpoint": str(own.path), "init_from": None}
+            config["seed"] = own.section("seed", trust=False)
+    if config["seed"] is None:
+        config["seed"] = secrets.randbits(32)
+    return config, own or start, own is not None

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli import resume, run_folder, settings
 from torchnerv.cli.allocator import keep_freed_memory
-from torchnerv.cli.interrupt import StopOnInterrupt
+from torchnerv.cli.interrupt import StopOnInterrupt, StopOnTermination
 from torchnerv.cli.overrides import Config, quoted
 from torchnerv.cli.recipes import Recipe, build_loss, recipe_for
 from torchnerv.cli.trainer import make_trainer, note
@@ -53,14 +53,15 @@ def build_trainer(config: Config, *own: Callback) -> Trainer:
     )
 
 
-def _require_steps(trainer: Trainer, resumed: Checkpoint | None) -> None:
+def _nothing_to_train(trainer: Trainer, resumed: Checkpoint | None) -> str | None:
     steps = epochs = 0
     if resumed:
         steps = resumed.contents["global_step"]
         epochs = resumed.contents["loops"]["fit_loop"]["epoch_progress"]["total"]["processed"]
     for key, made in (("max_steps", steps), ("max_epochs", epochs)):
         if (limit := getattr(trainer, key)) is not None and 0 <= limit <= made:
-            raise UserError(f"trainer.{key}={limit} leaves nothing to train: set it above {made}")
+            return f"trainer.{key}={limit} leaves nothing to train: set it above {made}"
+    return None
 
 
 def _final_metrics(trainer: Trainer, task: Task, data: BufferDataModule) -> dict[str, Any]:
@@ -83,12 +84,13 @@ def _report(config: Config, recipe: Recipe, task: Task, metrics: dict[str, float
 
 def run(config: Config) -> None:
     keep_freed_memory()
-    config, start = settings.settle(config)
+    config, start, repeated = settings.settle(config)
     resumed, folder = start if config["checkpoint"] else None, Path(config["output_dir"])
-    trainer = build_trainer(config, interrupt := StopOnInterrupt())
+    trainer = build_trainer(config, interrupt := StopOnInterrupt(), StopOnTermination())
     if settings.sweeping() and trainer.world_size > 1:
         raise UserError("-m cannot sweep runs of several ranks: give each its own command")
-    _require_steps(trainer, resumed)
+    if (finished := _nothing_to_train(trainer, resumed)) and not repeated:
+        raise UserError(finished)
     recipe = recipe_for(config["data"])
     recipe.for_training(config, start, trainer.world_size)
     data, task = recipe.data, build_task(config, recipe)
@@ -100,7 +102,11 @@ def run(config: Config) -> None:
     notes = resume.take_weights(task.model, start, vocab_size) if start else []
     if resumed and notes:
         raise UserError(f"checkpoint= needs the same model, but {notes[0]}. Use init_from=")
-    if resumed and (missing := resume.left_behind(config, resumed)):
+    begun = resumed.contents["global_step"] if resumed else 0
+    if repeated:
+        state = "finished at" if finished else "which goes on from"
+        notes.append(f"{folder} holds this run, {state} step {begun:,}")
+    elif resumed and (missing := resume.left_behind(config, resumed)):
         notes.append(
             f"Not taken over from the checkpoint, unless typed again: {', '.join(missing)}"
         )
@@ -117,13 +123,15 @@ def run(config: Config) -> None:
         if trainer.logger:  # it starts its file anew
             for row in history:
                 trainer.logger.log_metrics(row, int(row["step"]))
+            trainer.logger.save()
 
-    trainer.fit(task, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
-    if trainer.global_step == (resumed.contents["global_step"] if resumed else 0):
+    if not finished:
+        trainer.fit(task, data, ckpt_path=resumed.path if resumed else None, weights_only=True)
+    if trainer.global_step == begun and not repeated:
         raise UserError("no step was trained: raise trainer.max_steps, max_epochs or max_time")
     require_finite(metrics := _final_metrics(trainer, task, data))
     if trainer.is_global_zero:
-        run_folder.write_results(folder, metrics, trainer.global_step)
+        run_folder.write_results(folder, metrics, max(begun, trainer.global_step))
         recipe.write_results(folder, task)
         _report(config, recipe, task, metrics)
         if interrupt.stopped:

@@ -23,6 +23,15 @@ def _are_classes(targets: Tensor) -> bool:
     return not targets.is_floating_point() and targets.dim() == 1
 
 
+def _close_finished_epoch(loop: dict[str, Any]) -> None:
+    """Under `max_steps`, Lightning would add a batch to it, and so shift the accumulation."""
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+    if batches["is_last_batch"] and epochs["total"]["processed"] == epochs["total"]["started"]:
+        batches |= {"current": dict.fromkeys(batches["current"], 0), "is_last_batch": False}
+        for counts in epochs.values():
+            counts["completed"] = counts["processed"]
+
+
 class Task(LightningModule):
     """Fits a model's outputs to targets, by truncated backpropagation through time if it has state.
 
@@ -159,6 +168,8 @@ class Task(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         ranks = checkpoint[KEY]["ranks"]
+        if "loops" in checkpoint:
+            _close_finished_epoch(checkpoint["loops"]["fit_loop"])
         if self._trainer is not None and len(ranks) == self.trainer.world_size:
             self._restored = ranks[self.global_rank]
 

@@ -1,0 +1,57 @@
+"""Tells the same command, given again, from another one for the same folder."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torchnerv.checkpoint import KEY, Checkpoint
+from torchnerv.cli.overrides import Config
+from torchnerv.cli.resume import PLACE, SECTIONS
+from torchnerv.errors import UserError
+
+_ABSENT = "not set"
+
+
+def _left_open(key: str, value: Any) -> bool:
+    """Whether the run has settled it: a seed to be drawn, or a size that follows from the data."""
+    sized = key.startswith("model.") and (
+        (value is None and key.endswith(("_size", ".frames"))) or str(value).startswith("$")
+    )
+    return sized or (key == "seed" and value is None)
+
+
+def _differences(key: str, new: Any, old: Any) -> Iterator[str]:
+    if isinstance(new, list) and isinstance(old, list) and len(new) == len(old):
+        new, old = dict(enumerate(new)), dict(enumerate(old))
+    if isinstance(new, dict) and isinstance(old, dict):
+        for name in new | old:
+            inner = f"{key}.{name}" if key else name
+            yield from _differences(inner, new.get(name, _ABSENT), old.get(name, _ABSENT))
+    elif new != old and not _left_open(key, new):
+        yield f"{key} is {old} there and {new} here"
+
+
+def _deciding(config: Config) -> Config:
+    """All that the weights depend on."""
+    trainer = {k: v for k, v in (config.get("trainer") or {}).items() if k not in PLACE}
+    return {name: config.get(name) for name in (*SECTIONS, "origin")} | {"trainer": trainer}
+
+
+def own_checkpoint(config: Config, folder: Path) -> Checkpoint | None:
+    """The folder's newest, if it has one. It must be of a run with this configuration."""
+    files = (folder / "checkpoints" / name for name in ("last.ckpt", "best.ckpt"))
+    if not (found := [file for file in files if file.exists()]):
+        return None
+    try:
+        checkpoint = Checkpoint.read(found[0])
+    except UserError as error:
+        cure = f"go on from {found[1].name}" if found[1:] else "start anew"
+        raise UserError(f"{error}. Move it away to {cure}") from error
+    stored = checkpoint.contents[KEY].get("config") or {}
+    if difference := next(_differences("", _deciding(config), _deciding(stored)), None):
+        raise UserError(
+            f"{folder} holds a run already, and {difference}: choose another output_dir, or go on "
+            f"from its end, on the same data, with checkpoint={shlex.quote(str(folder))}"
+        )
+    return checkpoint
