@@ -22,7 +22,7 @@ COMMANDS = {
     "evaluate": "Print a checkpoint's metrics",
     "sample": "Write text with a character model",
     "predict": "Write labels for speech or images, or posteriors for a decoder",
-    "export": "Write a model as safetensors, with its binary weights packed",
+    "export": "Write a model as safetensors or ONNX, with its binary weights packed",
     "play": "Play Go in the terminal, or as a GTP engine",
 }
 

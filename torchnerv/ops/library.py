@@ -65,3 +65,13 @@ def transforms_active() -> bool:
 def exporting_onnx() -> bool:
     tracing = torch.compiler.is_exporting() or torch.jit.is_tracing()
     return tracing and torch.onnx.is_in_onnx_export()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone()
+
+
+def refused_by_onnx(reason: str) -> Callable[[Tensor], Tensor]:
+    """An identity. The exporter swallows an error raised while tracing, but it names an operator
+    that it lacks."""
+    return define(reason, _copy, _copy)

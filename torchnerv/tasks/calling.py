@@ -16,14 +16,14 @@ Batch = dict[str, Tensor]
 class Caller:
     def __init__(self, model: nn.Module) -> None:
         arguments = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
-        self._recurrent = "state" in arguments or "hx" in arguments
+        self.recurrent = "state" in arguments or "hx" in arguments
         self._options = [name for name in ("lengths", "resets") if name in arguments]
         self._warn = getattr(model, "looks_ahead", False)
 
     def __call__(self, model: nn.Module, batch: Batch, state: Any) -> tuple[Tensor, Any]:
         """The outputs, or the first of a dict of them, and the next state, detached."""
         options = {name: batch[name] for name in self._options if name in batch}
-        if not self._recurrent:
+        if not self.recurrent:
             outputs = model(batch["inputs"], **options)
         elif "resets" in batch and "resets" not in options:
             raise UserError(

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from torchnerv.errors import UserError
 from torchnerv.nn.arguments import Lengths, as_lengths, as_resets, is_integer, positive
-from torchnerv.nn.network import describe, reference, stepped
+from torchnerv.nn.network import dense, describe, reference, stepped
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.graph import Graph
 from torchnerv.nn.network.layers import Layers, Nested, State, flagged_in_place, state_shapes
 from torchnerv.nn.network.probe import TOKENS, Row, Traits
 from torchnerv.nn.network.schedule import Stage, Step, schedule, watched
 from torchnerv.ops.checks import require_lengths
+from torchnerv.ops.library import exporting_onnx
 
 BACKENDS = ("auto", "reference", "stepped")
 Size = int | Sequence[int]
@@ -220,12 +221,18 @@ class Network(Nested):
         else:
             self._check_state(state, self._shapes(traits, batch))
         if lengths is not None:
-            require_lengths(lengths := as_lengths(lengths, batch, first.device).cpu(), steps)
+            lengths = as_lengths(lengths, batch, first.device).cpu()
         if resets is not None:
             resets = as_resets(resets, first.shape[:2], first.device)
         call = Call(
             self.graph, self.layers, traits, self.fill, like, inputs, dict(state), lengths, resets
         )
+        if exporting_onnx():
+            if torch.jit.is_tracing():
+                raise RuntimeError("a Network exports to ONNX only with dynamo=True")
+            return dense.run(call)
+        if lengths is not None:
+            require_lengths(lengths, steps)
         longest = 0 if batch == 0 else steps if lengths is None else int(lengths.max())
         if longest == 0:
             outputs, after = (

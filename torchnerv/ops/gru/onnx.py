@@ -6,15 +6,9 @@ from torch import Tensor
 from torchnerv.ops.gru.call import Weights
 from torchnerv.ops.gru.masks import without_padding
 from torchnerv.ops.gru.tokens import as_features
-from torchnerv.ops.library import define
+from torchnerv.ops.library import refused_by_onnx
 
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone()
-
-
-# The exporter swallows an error raised while tracing, but it names an operator that it lacks.
-_refuse = define("onnx_gru_has_no_resets", _copy, _copy)
+_refuse = refused_by_onnx("onnx_gru_has_no_resets")
 
 
 def _reordered(stacked: Tensor) -> Tensor:

@@ -38,19 +38,19 @@ def words_for(weights: int) -> int:
 
 
 def _places(device: torch.device) -> Tensor:
-    return torch.arange(8, dtype=torch.uint8, device=device)
+    return torch.tensor([2**bit for bit in range(8)], dtype=torch.uint8, device=device)
 
 
 def pack(weight: Tensor) -> Tensor:
     """The signs of `[filters, channels, rows, columns]`. Zero counts as negative."""
     signs = (weight > 0).movedim(1, -1).flatten(1).to(torch.uint8)
     signs = F.pad(signs, (0, -signs.shape[1] % WORD)).unflatten(1, (-1, 4, 8))
-    return (signs << _places(weight.device)).sum(3, dtype=torch.uint8).transpose(0, 1).contiguous()
+    return (signs * _places(weight.device)).sum(3, dtype=torch.uint8).transpose(0, 1).contiguous()
 
 
 def unpack(bits: Tensor, scale: Tensor, channels: int, kernel: Pair) -> Tensor:
     """Filters of `+scale` and `-scale`."""
-    signs = (bits.transpose(0, 1)[..., None] >> _places(bits.device) & 1).flatten(1)
+    signs = (bits.transpose(0, 1)[..., None] & _places(bits.device)).flatten(1)
     signs = signs[:, : kernel[0] * kernel[1] * channels].bool()
     weight = torch.where(signs, scale[:, None], -scale[:, None])
     return weight.view(len(scale), *kernel, channels).movedim(-1, 1).contiguous()
