@@ -35,9 +35,10 @@ def test_every_config_trains_and_opens_without_trust(cli, train, choice):
             "train", *TINY_IMAGES, f"experiment={experiment}", choice, *small, "trainer.max_steps=2"
         )
     else:
-        train(choice, "trainer.max_steps=2")
+        train(choice, "trainer.max_steps=2", "trainer.strategy=auto")
     cli("train", "checkpoint=run", "trainer.max_steps=3", "output_dir=run")
-    assert yaml.safe_load(cli("evaluate", "checkpoint=run").out) == metrics("run")
+    precision = ["trainer.precision=bf16-mixed"] * ("bf16" in choice)
+    assert yaml.safe_load(cli("evaluate", "checkpoint=run", *precision).out) == metrics("run")
 
 
 def test_every_top_level_config_is_a_command():

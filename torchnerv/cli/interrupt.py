@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM as requests to stop."""
 
+import os
 import signal
 import sys
 from typing import Any
@@ -51,9 +52,28 @@ class StopOnTermination(StopOnInterrupt):
             if isinstance(callback, Checkpoints):
                 callback.save_soon()
 
+    def _leave(self) -> None:
+        sys.exit(128 + self._SIGNAL)
+
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self.stopped and trainer.is_global_zero:
+            note(f"\nTerminated after step {trainer.global_step}.")
+            self._leave()
         if self.stopped:
-            if trainer.is_global_zero:
-                note(f"\nTerminated after step {trainer.global_step}.")
-            # Lightning kills rank 0 if another fails first.
-            sys.exit(128 + signal.SIGTERM if trainer.is_global_zero else 0)
+            sys.exit(0)  # a launcher kills rank 0 if another fails first
+
+
+class SaveBeforeRequeue(StopOnTermination):
+    """Near a job's time limit, submitit's handler would requeue it at once. This saves first."""
+
+    def __init__(self) -> None:
+        self._SIGNAL = signal.SIGUSR2
+
+    def _leave(self) -> None:
+        self._handler(self._SIGNAL, None)  # type: ignore[misc, operator]
+        super()._leave()
+
+
+def on_signals() -> list[Callback]:
+    submitted = "SUBMITIT_EXECUTOR" in os.environ and callable(signal.getsignal(signal.SIGUSR2))
+    return [StopOnTermination(), *([SaveBeforeRequeue()] if submitted else [])]

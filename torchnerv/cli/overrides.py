@@ -27,7 +27,8 @@ def quoted(key: str, text: str) -> str:
 def as_typed(arguments: list[str]) -> tuple[list[str], str | None]:
     """The arguments with paths quoted for Hydra, and the prompt, which Hydra never parses."""
     keys = [argument for argument in arguments if argument not in ("-m", "--multirun")]
-    sweeping = keys != arguments
+    # Without -m, Hydra would pass over a launcher and train right here.
+    sweeping = keys != arguments or any(key.startswith("hydra/launcher=") for key in keys)
     result, prompt = ["-m"] * sweeping, None  # Hydra takes no flag between two keys
     for argument in keys:
         key, equals, value = argument.partition("=")
@@ -71,6 +72,8 @@ def in_one_line(error: Exception) -> str:
         return f"{error.full_key}=... is required"
     if isinstance(error, InterpolationKeyError):
         return f"{error.full_key}: {first}. For a plain ${{ write \\${{"
+    if isinstance(error, MissingConfigException) and "submitit" in first:
+        return "this needs hydra-submitit-launcher: pip install 'torchnerv[slurm]'"
     if isinstance(error, MissingConfigException) and error.options:
         return f"{first}: choose from {', '.join(error.options)}"
     if isinstance(error, OverrideParseException):

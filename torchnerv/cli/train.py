@@ -9,14 +9,15 @@ import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint as SavingCallback
 from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import CSVLogger
 
 from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli import resume, run_folder, settings
 from torchnerv.cli.allocator import keep_freed_memory
-from torchnerv.cli.interrupt import StopOnInterrupt, StopOnTermination
+from torchnerv.cli.interrupt import StopOnInterrupt, on_signals
 from torchnerv.cli.overrides import Config, quoted
 from torchnerv.cli.recipes import Recipe, build_loss, recipe_for
-from torchnerv.cli.trainer import make_trainer, note
+from torchnerv.cli.trainer import launched_apart, make_trainer, note
 from torchnerv.data.buffers.modules import BufferDataModule
 from torchnerv.errors import UserError
 from torchnerv.specs import build
@@ -43,11 +44,14 @@ def build_task(config: Config, recipe: Recipe) -> Task:
 
 def build_trainer(config: Config, *own: Callback) -> Trainer:
     callbacks = [*own, *filter(None, build(config["callbacks"] or {}).values())]
+    loggers = [build(config["logger"])] if config["logger"] else []
+    if loggers and not isinstance(loggers[0], CSVLogger):  # the run folder's history comes first
+        loggers.insert(0, CSVLogger(config["output_dir"], name="", version=""))
     return make_trainer(
         config["trainer"],
         default_root_dir=config["output_dir"],
         callbacks=callbacks,
-        logger=build(config["logger"]) or False,
+        logger=loggers or False,
         enable_checkpointing=any(isinstance(c, SavingCallback) for c in callbacks),
         enable_progress_bar=any(isinstance(c, ProgressBar) for c in callbacks),
     )
@@ -84,11 +88,17 @@ def _report(config: Config, recipe: Recipe, task: Task, metrics: dict[str, float
 
 def run(config: Config) -> None:
     keep_freed_memory()
+    drawn = config["seed"] is None
     config, start, repeated = settings.settle(config)
     resumed, folder = start if config["checkpoint"] else None, Path(config["output_dir"])
-    trainer = build_trainer(config, interrupt := StopOnInterrupt(), StopOnTermination())
-    if settings.sweeping() and trainer.world_size > 1:
-        raise UserError("-m cannot sweep runs of several ranks: give each its own command")
+    trainer = build_trainer(config, interrupt := StopOnInterrupt(), *on_signals())
+    if trainer.world_size > 1 and launched_apart(trainer) and drawn:
+        raise UserError("with seed=null each rank would draw its own: give a seed")
+    if trainer.world_size > 1 and settings.sweeping() and not launched_apart(trainer):
+        raise UserError(
+            "-m sweeps runs of several ranks only with hydra/launcher=slurm: else give each its "
+            "own command"
+        )
     if (finished := _nothing_to_train(trainer, resumed)) and not repeated:
         raise UserError(finished)
     recipe = recipe_for(config["data"])

@@ -1,12 +1,14 @@
 """A Lightning trainer from the `trainer` section, which says only what the user needs to hear."""
 
 import logging
+import os
 import sys
 import warnings
 from typing import Any
 
 import torch
 from lightning import Trainer
+from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from torchnerv.cli.overrides import Config
@@ -27,6 +29,21 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def launched_apart(trainer: Trainer) -> bool:
+    """Whether something else than Lightning, such as torchrun or Slurm, has started the ranks."""
+    cluster = getattr(trainer.strategy, "cluster_environment", None)
+    return cluster is not None and type(cluster) is not LightningEnvironment
+
+
+def _torchruns_layout(section: Config) -> Config:
+    """With the defaults, each of its processes would train alone, into the same folder."""
+    if "devices" not in section or not TorchElasticEnvironment.detect():
+        return {}
+    each = int(os.environ["LOCAL_WORLD_SIZE"])
+    layout = {"devices": each, "num_nodes": int(os.environ["WORLD_SIZE"]) // each}
+    return {key: value for key, value in layout.items() if section[key] in (1, "auto")}
+
+
 def make_trainer(section: Config, **extra: Any) -> Trainer:
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
@@ -34,7 +51,7 @@ def make_trainer(section: Config, **extra: Any) -> Trainer:
         warnings.filterwarnings("ignore", pattern)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
 
-    options: Config = {"enable_model_summary": False} | extra | section
+    options: Config = {"enable_model_summary": False} | extra | section | _torchruns_layout(section)
     # Lightning's own choice includes Apple's GPU, where the CPU kernel is lost.
     if options["accelerator"] == "auto":
         options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
@@ -47,6 +64,9 @@ def make_trainer(section: Config, **extra: Any) -> Trainer:
         if key in section:
             raise UserError(f"trainer.{key}: switch that off with callbacks.{name}=null")
     try:
-        return Trainer(**options)
+        trainer = Trainer(**options)
+        if cluster := getattr(trainer.strategy, "cluster_environment", None):
+            cluster.validate_settings(trainer.num_devices, trainer.num_nodes)
+        return trainer
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise UserError(f"trainer: {error}") from error

@@ -109,6 +109,8 @@ class Checkpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step, self._saved_at = trainer.global_step, time.monotonic()
+        if _on_any_rank(trainer, trainer.strategy.broadcast(self._step) != self._step):
+            raise UserError("the ranks start at different steps: all must see the same run folder")
         if not trainer.strategy.broadcast(self._path(trainer, "best.ckpt").exists()):
             self._best = math.inf  # resumed into another folder, which needs a best of its own
 

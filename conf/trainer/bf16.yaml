@@ -1,0 +1,4 @@
+defaults:
+  - default
+
+precision: bf16-mixed

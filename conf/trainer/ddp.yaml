@@ -1,0 +1,5 @@
+defaults:
+  - default
+
+devices: auto # every GPU of the node
+strategy: ddp

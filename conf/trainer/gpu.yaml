@@ -1,0 +1,4 @@
+defaults:
+  - default
+
+accelerator: cuda # an error where there is none

@@ -1,0 +1,63 @@
+"""Ranks and jobs that something else than Lightning starts."""
+
+import json
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
+
+from tests.cli.recipes import TINY, logged, metrics
+from tests.helpers import python
+from torchnerv.checkpoint import Checkpoint
+
+
+def test_two_nodes_under_torchrun(cli):
+    meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={find_free_network_port()}")
+    keys = [key for key in TINY if "output_dir" not in key]
+
+    def node(rank):
+        launcher = ("-m", "torch.distributed.run", *meeting, f"--node-rank={rank}")
+        return python(*launcher, "-m", "torchnerv", "train", *keys, cwd=".")
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(node, range(2)))
+    (folder,) = Path("runs").iterdir()
+    assert len(Checkpoint.read(folder).contents["torchnerv"]["ranks"]) == 2
+    alone = json.loads(cli("evaluate", f"checkpoint={folder}").out)
+    assert metrics(folder) == pytest.approx(alone, abs=1e-6)
+
+
+def test_what_would_split_the_ranks_is_refused(train, refused, monkeypatch):
+    place = {"RANK": 0, "GROUP_RANK": 0, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 2, "WORLD_SIZE": 2}
+    for name, value in (place | {"TORCHELASTIC_RUN_ID": "x"}).items():
+        monkeypatch.setenv(name, str(value))
+    assert "give a seed" in refused(train, "seed=null")
+    assert "does not match the world size" in refused(train, "trainer.devices=3")
+
+
+def test_the_slurm_preset_asks_for_a_task_for_each_rank(train, tmp_path, monkeypatch):
+    for name in ("sbatch", "srun"):
+        (fake := tmp_path / name).write_text('#!/bin/sh\ncp "$1" submitted.sh\nexit 1\n')
+        fake.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    with pytest.raises(RuntimeError):
+        train("hydra/launcher=slurm", "trainer.devices=8", "trainer.num_nodes=2")
+    wanted = {"nodes=2", "ntasks-per-node=8", "gpus-per-node=8", "requeue", "signal=USR2@120"}
+    assert wanted <= set(re.findall(r"#SBATCH --(.*)", Path("submitted.sh").read_text()))
+
+
+def test_tensorboard_comes_beside_the_csv(train):
+    train("logger=tensorboard", "trainer.log_every_n_steps=2")
+    (events,) = Path("run/tensorboard").glob("events.*")
+    assert b"train/loss" in events.read_bytes()
+    assert list(logged("run", "train/loss")) == [1, 3]
+
+
+def test_a_preset_leaves_a_resumed_runs_limits(cli, train):
+    train("trainer.val_check_interval=3")
+    cli("train", "checkpoint=run", "output_dir=run", "trainer=bf16", "trainer.max_steps=6")
+    trainer = Checkpoint.read("run").section("trainer", trust=False)
+    assert (trainer["precision"], trainer["val_check_interval"]) == ("bf16-mixed", 3)
