@@ -252,6 +252,7 @@ def test_two_ranks_equal_one_with_twice_the_batch(cli, train):
         ("experiment=char", "choose from alexnet, binary_cnn, char_rnn"),
         ("model.hidden_size=big", "hidden_size must be an integer"),
         ("model.vocab_size=3", "the text needs"),
+        ("model.vocab_size=100000", "over the limit of 65,536"),
         ("optimizer.lr=-1", "learning rate"),
         ("trainer.max_steps=0", "nothing to train"),
         ("trainer.precision=17", "trainer: "),

@@ -105,7 +105,8 @@ def run(config: Config) -> None:
     recipe.for_training(config, start, trainer.world_size)
     data, task = recipe.data, build_task(config, recipe)
     # A folder's best checkpoint and history hold for one validation set.
-    same_data = resumed and data.same_split(resumed.contents[type(data).__qualname__])
+    same_split = getattr(data, "same_split", lambda _: True)
+    same_data = resumed and same_split(resumed.contents.get(type(data).__qualname__))
     run_folder.require_free(folder, resumed if same_data else None)
     history = run_folder.history_of(resumed) if resumed else []
     vocab_size = len(getattr(data, "vocabulary", ()))

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from torchnerv.nn.arguments import is_integer, positive
 from torchnerv.ops.checks import checked_ids
 
+MAX_VOCAB_SIZE = 2**24
+
 
 class OneHot(nn.Module):
     """Maps ids `[...]` of any integer type to rows `[..., vocab_size]` of zeros with a single one.
@@ -14,7 +16,7 @@ class OneHot(nn.Module):
     A `GRU` takes the ids themselves, which is faster and gives the same result.
 
     Args:
-        vocab_size: The number of distinct ids.
+        vocab_size: The number of distinct ids, at most 2**24.
         dtype: The rows' float type, by default torch's. It follows `.to()`, `.double()` and so on.
     """
 
@@ -23,6 +25,8 @@ class OneHot(nn.Module):
     def __init__(self, vocab_size: int, dtype: torch.dtype | None = None) -> None:
         super().__init__()
         self.vocab_size = positive("vocab_size", vocab_size)
+        if vocab_size > MAX_VOCAB_SIZE:
+            raise ValueError(f"vocab_size={vocab_size:,} is over the limit of {MAX_VOCAB_SIZE:,}")
         self.register_buffer("_like", torch.empty(0, dtype=dtype), persistent=False)
 
     @property

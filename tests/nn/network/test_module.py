@@ -19,7 +19,7 @@ from tests.nn.network.graphs import (
     with_backend,
 )
 from torchnerv.errors import UserError
-from torchnerv.nn import GRU, Add, Concat, DuplicateLayer, Multiply, Network, Split
+from torchnerv.nn import GRU, Add, Concat, DuplicateLayer, Multiply, Network, OneHot, Split
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -301,3 +301,12 @@ def test_delayed_edges_keep_the_weights_dtype_under_autocast(backend):
         outputs, state = net(torch.ones(3, 1, 2))
     assert outputs.pop("a").dtype == torch.bfloat16
     assert seen | {value.dtype for value in (outputs | state).values()} == {torch.float32}
+
+
+def test_size_limits():
+    with pytest.raises(UserError, match="'x@-65537', over the limit"):
+        Network({"x": 1}, {"y": Add()}, {"y": "x@-65537"}, "y")
+    with pytest.raises(UserError, match="10,001 layers are over the limit"):
+        Network({"x": 1}, {f"n{i}": "n0" for i in range(10_001)}, {}, "x")
+    with pytest.raises(ValueError, match="over the limit"):
+        OneHot(2**24 + 1)

@@ -16,6 +16,8 @@ from torchnerv.errors import UserError
 from torchnerv.sampling import sample
 from torchnerv.specs import build
 
+MAX_CHARACTERS = 2**16
+
 
 class TextRecipe(Recipe):
     data: TextDataModule
@@ -28,9 +30,14 @@ class TextRecipe(Recipe):
             extend_vocabulary=not config["checkpoint"],
         )
         data.require_training_text(world_size)
+        size = config["model"].get("vocab_size")
+        if (most := max(len(data.vocabulary), size if type(size) is int else 0)) > MAX_CHARACTERS:
+            raise UserError(
+                f"a vocabulary of {most:,} characters is over the limit of {MAX_CHARACTERS:,}: "
+                "check data.encoding and model.vocab_size"
+            )
         if "vocab_size" not in config["model"]:
             return
-        size = config["model"]["vocab_size"]
         if size is None:
             config["model"]["vocab_size"] = len(data.vocabulary)
         elif not isinstance(size, int) or size < len(data.vocabulary):

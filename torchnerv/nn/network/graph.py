@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from torchnerv.errors import UserError
 
+MAX_LAYERS, MAX_DELAY = 10_000, 65_536
+
 _NAME = r"[^\s.@/]+"
 _SOURCE = re.compile(rf"({_NAME})(?:\.(\d+))?(?:@([+-]\d+|0))?")
 
@@ -73,6 +75,8 @@ class Graph:
         self.inputs, layers = tuple(inputs), tuple(layers)
         if not self.inputs:
             raise UserError("a Network needs an input")
+        if len(layers) > MAX_LAYERS:
+            raise UserError(f"{len(layers):,} layers are over the limit of {MAX_LAYERS:,}")
         self._names = dict.fromkeys((*self.inputs, *layers))
         for name in self._names:
             if not isinstance(name, str) or not re.fullmatch(_NAME, name):
@@ -117,6 +121,8 @@ class Graph:
                 raise UserError(
                     f"{where} reads {text!r}, but there is no {name!r}{hint(name, self._names)}"
                 )
+            if abs(int(delay or 0)) > MAX_DELAY:
+                raise UserError(f"{where} reads {text!r}, over the limit of {MAX_DELAY:,} steps")
             edges.append(Edge(Port(name, int(result or 0)), int(delay or 0), text))
         return tuple(edges)
 

@@ -1,0 +1,29 @@
+"""The page on using torchnerv in one's own code."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.cli.recipes import metrics
+from tests.test_docs import run
+
+
+def test_the_library_page(cli, refused, monkeypatch):
+    text, names = run("library.md")
+    torch.testing.assert_close(names["line"].weight, torch.ones(1, 3), atol=1e-3, rtol=0)
+    module, experiment, loading = re.findall(r"```(?:py|yaml)\n(.*?)```", text, re.DOTALL)
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/sums.yaml").write_text(experiment)
+    Path("sums.py").write_text(module)
+    monkeypatch.syspath_prepend(Path.cwd())
+    command = re.search(r"PYTHONPATH=\. torchnerv (.*)", text)[1].split()
+    cli(*command)
+    exec(loading, names)
+    assert names["total"].item() == pytest.approx(6, abs=0.2)
+    assert "finished at step 200" in cli(*command).err
+    assert "trust_checkpoint" in refused(cli, "evaluate", "checkpoint=runs/sums")
+    scored = cli("evaluate", "checkpoint=runs/sums", "trust_checkpoint=true")
+    assert json.loads(scored.out) == metrics("runs/sums")
