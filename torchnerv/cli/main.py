@@ -1,5 +1,6 @@
 """Picks the subcommand, hands the other arguments to Hydra, and reports mistakes in one line."""
 
+import argparse
 import importlib
 import os
 import re
@@ -7,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import hydra
 from hydra.errors import HydraException
@@ -98,7 +100,9 @@ def _run(command: str, arguments: list[str], debugging: bool) -> None:
             module.run(overrides.resolve(config, prompt))
 
     sys.argv = [f"torchnerv {command}", *for_hydra]
-    job()
+    # From Python 3.14 on, that check refuses a help text of Hydra 1.3's, which is no string.
+    with patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True):
+        job()
 
 
 def main() -> None:
