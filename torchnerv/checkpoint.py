@@ -58,7 +58,8 @@ class Checkpoint:
         """Read a checkpoint, a run folder's last one, or an export. This runs none of its code."""
         file = Path(path).expanduser()
         if file.is_dir():
-            file = file / "checkpoints" / "last.ckpt"
+            last, best = (file / "checkpoints" / name for name in ("last.ckpt", "best.ckpt"))
+            file = best if best.exists() and not last.exists() else last
         if not file.is_file():
             raise UserError(f"there is no checkpoint at {file}")
         contents = (_exported if file.suffix.lower() == exported.SUFFIX else _unpickled)(file)

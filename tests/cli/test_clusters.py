@@ -59,5 +59,7 @@ def test_tensorboard_comes_beside_the_csv(train):
 def test_a_preset_leaves_a_resumed_runs_limits(cli, train):
     train("trainer.val_check_interval=3")
     cli("train", "checkpoint=run", "output_dir=run", "trainer=bf16", "trainer.max_steps=6")
+    elsewhere = ("trainer=gpu", "trainer.accelerator=cpu", "trainer.max_steps=7")
+    cli("train", "checkpoint=run", "output_dir=run", *elsewhere)
     trainer = Checkpoint.read("run").section("trainer", trust=False)
     assert (trainer["precision"], trainer["val_check_interval"]) == ("bf16-mixed", 3)

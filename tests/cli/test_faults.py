@@ -89,6 +89,7 @@ def test_a_cut_off_checkpoint(train, refused):
         train, *keys
     )
     last.unlink()
+    assert Checkpoint.read("run").path.name == "best.ckpt"
     train(*keys)
     assert_same_weights("run", "unbroken")
 

@@ -27,3 +27,5 @@ def test_the_library_page(cli, refused, monkeypatch):
     assert "trust_checkpoint" in refused(cli, "evaluate", "checkpoint=runs/sums")
     scored = cli("evaluate", "checkpoint=runs/sums", "trust_checkpoint=true")
     assert json.loads(scored.out) == metrics("runs/sums")
+    monkeypatch.setattr(torch, "randn", torch.rand)  # other data under the same configuration
+    assert "on the same data" in refused(cli, *command)

@@ -103,7 +103,8 @@ def test_limits_in_epochs_and_steps_combine_across_a_resume(cli, train, refused,
     assert "nothing to train" in refused(cli, *resume)
     cli(*resume, f"trainer.{then}")
     assert_same_weights("run", "unbroken")
-    assert "nothing to train" in refused(cli, *resume, "trainer.max_epochs=3")
+    assert "finished at step 54" in cli(*resume, f"trainer.{then}").err
+    assert "nothing to train" in refused(cli, *resume, "trainer.max_epochs=2")
 
 
 def test_a_resumed_run_keeps_added_trainer_keys_and_names_what_it_drops(cli, train, refused):
@@ -253,6 +254,7 @@ def test_two_ranks_equal_one_with_twice_the_batch(cli, train):
         ("model.hidden_size=big", "hidden_size must be an integer"),
         ("model.vocab_size=3", "the text needs"),
         ("model.vocab_size=100000", "over the limit of 65,536"),
+        ("+callbacks.checkpoints.folder=elsewhere", "set output_dir instead"),
         ("optimizer.lr=-1", "learning rate"),
         ("trainer.max_steps=0", "nothing to train"),
         ("trainer.precision=17", "trainer: "),
@@ -279,6 +281,8 @@ def test_a_finished_run_is_never_written_over(cli, train, refused):
     train()
     before = Path("run/checkpoints/last.ckpt").read_bytes()
     assert "holds a run already, and seed is 0 there and 1 here" in refused(train, "seed=1")
+    train("model.embedding_size=4", "output_dir=other")
+    assert "model.embedding_size is 4 there" in refused(train, "output_dir=other")
     assert "origin is None there" in refused(train, "init_from=run")
     resume = ("train", "checkpoint=run", "output_dir=run")
     assert "set it above 4" in refused(cli, *resume)

@@ -5,7 +5,7 @@ import json
 from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes import build_loss, recipe_for
-from torchnerv.cli.trainer import make_trainer, note
+from torchnerv.cli.trainer import make_trainer, note, seed_generators
 from torchnerv.errors import UserError
 from torchnerv.specs import build
 from torchnerv.tasks.checkpoints import require_finite
@@ -20,6 +20,7 @@ def run(config: Config) -> None:
         raise UserError(f"data.{min(foreign)} does not apply to this checkpoint's kind of data")
     if checkpoint.is_export and "path" not in given:
         raise UserError("data.path=... is required: an export does not name its data")
+    seed_generators(checkpoint.section("seed", trust) or 0)
     recipe = recipe_for(stored)
     evaluated = recipe.for_evaluation(checkpoint, stored, given)
     task = build(task, model=model, loss=loss, **recipe.task_options())

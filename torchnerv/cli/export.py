@@ -36,7 +36,9 @@ def _row(checkpoint: Checkpoint, model: nn.Module, data: Config) -> tuple[Tensor
     if isinstance(model, GoNet):
         return torch.zeros(SIZE, SIZE, dtype=torch.uint8), {}
     if (speech := checkpoint.speech) is None:
-        raise UserError(f"{checkpoint.path} does not say what its model takes")
+        raise UserError(
+            f"{checkpoint.path} does not say what its model takes: use torch.onnx.export"
+        )
     if speech.speakers:
         note("warning: the model was trained on features normalised by speaker, and needs them so")
     context = [given] * 2 if isinstance(given := data.get("context"), int) else given

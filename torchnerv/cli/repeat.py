@@ -11,14 +11,13 @@ from torchnerv.cli.resume import PLACE, SECTIONS
 from torchnerv.errors import UserError
 
 _ABSENT = "not set"
+_SETTLED = ("seed", "model.vocab_size", "model.input_size", "model.output_size", "model.frames")
+_NAMES = ("$width", "$outputs", "$shape", "$channels")
 
 
 def _left_open(key: str, value: Any) -> bool:
     """Whether the run has settled it: a seed to be drawn, or a size that follows from the data."""
-    sized = key.startswith("model.") and (
-        (value is None and key.endswith(("_size", ".frames"))) or str(value).startswith("$")
-    )
-    return sized or (key == "seed" and value is None)
+    return (value is None and key in _SETTLED) or (key.startswith("model.") and value in _NAMES)
 
 
 def _differences(key: str, new: Any, old: Any) -> Iterator[str]:
@@ -38,6 +37,18 @@ def _deciding(config: Config) -> Config:
     return {name: config.get(name) for name in (*SECTIONS, "origin")} | {"trainer": trainer}
 
 
+def _difference(config: Config, checkpoint: Checkpoint) -> str | None:
+    stored = checkpoint.contents[KEY].get("config") or {}
+    return next(_differences("", _deciding(config), _deciding(stored)), None)
+
+
+def resumed_alike(config: Config, checkpoint: Checkpoint) -> bool:
+    """Whether it was written by a command that went on with its run just as this one does."""
+    return bool(checkpoint.section("checkpoint", trust=False)) and not _difference(
+        config, checkpoint
+    )
+
+
 def own_checkpoint(config: Config, folder: Path) -> Checkpoint | None:
     """The folder's newest, if it has one. It must be of a run with this configuration."""
     files = (folder / "checkpoints" / name for name in ("last.ckpt", "best.ckpt"))
@@ -48,8 +59,7 @@ def own_checkpoint(config: Config, folder: Path) -> Checkpoint | None:
     except UserError as error:
         cure = f"go on from {found[1].name}" if found[1:] else "start anew"
         raise UserError(f"{error}. Move it away to {cure}") from error
-    stored = checkpoint.contents[KEY].get("config") or {}
-    if difference := next(_differences("", _deciding(config), _deciding(stored)), None):
+    if difference := _difference(config, checkpoint):
         raise UserError(
             f"{folder} holds a run already, and {difference}: choose another output_dir, or go on "
             f"from its end, on the same data, with checkpoint={shlex.quote(str(folder))}"

@@ -34,8 +34,9 @@ def resumed_config(config: Config, typed: list[str], checkpoint: Checkpoint) -> 
     stored["trainer"] = config["trainer"] | {k: v for k, v in trainer.items() if k not in PLACE}
     result = config | copy.deepcopy(stored)
     for key in typed:
-        if key == "trainer":  # a preset says only where, and how precisely
-            result["trainer"]["precision"] = config["trainer"]["precision"]
+        if key == "trainer":  # a preset says where, and perhaps how precisely
+            if config["trainer"]["precision"] != "32-true":
+                result["trainer"]["precision"] = config["trainer"]["precision"]
         elif key == "experiment" or key.split(".")[0] in stored:
             _copy_key("name" if key == "experiment" else key, config, result)
     for name in ("name", "optimizer", "scheduler"):

@@ -61,6 +61,8 @@ def settle(config: Config) -> tuple[Config, Checkpoint | None, bool]:
     if type(length := config["sample_length"]) is not int or length < 0:
         raise UserError(f"sample_length must be a whole number of characters, got {length!r}")
     config = config | {name: None for name in _OPTIONAL if name not in config}
+    if ((config["callbacks"] or {}).get("checkpoints") or {}).get("folder"):
+        raise UserError("a run keeps its checkpoints in its own folder: set output_dir instead")
     source, typed = config["checkpoint"] or config["init_from"], typed_keys()
     start = Checkpoint.read(source) if source else None
     if start and config["checkpoint"]:
@@ -80,6 +82,7 @@ def settle(config: Config) -> tuple[Config, Checkpoint | None, bool]:
     folder, own = Path(config["output_dir"]), None
     if start and config["checkpoint"] and run_folder.ends_with(folder, start):
         config["origin"] = start.section("origin", trust=False)
+        own = start if repeat.resumed_alike(config, start) else None
     else:
         config["origin"] = start and str(start.path.resolve())
         if own := repeat.own_checkpoint(config, folder):

@@ -17,10 +17,10 @@ from torchnerv.cli.allocator import keep_freed_memory
 from torchnerv.cli.interrupt import StopOnInterrupt, on_signals
 from torchnerv.cli.overrides import Config, quoted
 from torchnerv.cli.recipes import Recipe, build_loss, recipe_for
-from torchnerv.cli.trainer import launched_apart, make_trainer, note
+from torchnerv.cli.trainer import launched_apart, make_trainer, note, seed_generators
 from torchnerv.data.buffers.modules import BufferDataModule
 from torchnerv.errors import UserError
-from torchnerv.specs import build
+from torchnerv.specs import RECIPES, build, require_known
 from torchnerv.tasks import Task
 from torchnerv.tasks.checkpoints import require_finite
 from torchnerv.tasks.schedule import make_scheduler
@@ -86,6 +86,15 @@ def _report(config: Config, recipe: Recipe, task: Task, metrics: dict[str, float
         print(recipe.next_command(folder))
 
 
+def _going_on(config: Config) -> str:
+    where = shlex.quote(config["output_dir"])
+    try:
+        require_known([config[name] for name in resume.SECTIONS], RECIPES)
+    except UserError:
+        return f"torchnerv train checkpoint={where} output_dir={where} trust_checkpoint=true"
+    return f"torchnerv train checkpoint={where} output_dir={where}"
+
+
 def run(config: Config) -> None:
     keep_freed_memory()
     drawn = config["seed"] is None
@@ -102,6 +111,7 @@ def run(config: Config) -> None:
     if (finished := _nothing_to_train(trainer, resumed)) and not repeated:
         raise UserError(finished)
     recipe = recipe_for(config["data"])
+    seed_generators(config["seed"])
     recipe.for_training(config, start, trainer.world_size)
     data, task = recipe.data, build_task(config, recipe)
     # A folder's best checkpoint and history hold for one validation set.
@@ -146,8 +156,5 @@ def run(config: Config) -> None:
         recipe.write_results(folder, task)
         _report(config, recipe, task, metrics)
         if interrupt.stopped:
-            where = shlex.quote(str(folder))
-            note(
-                f"Stopped early. Go on with: torchnerv train checkpoint={where} output_dir={where}"
-            )
+            note(f"Stopped early. Go on with: {_going_on(config)}")
             sys.exit(130)

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import random
 import sys
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import Trainer
 from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
@@ -21,12 +23,21 @@ _NOISE = (
     r"Experiment logs directory .* exists and is not empty",
     r"It is recommended to use .*sync_dist=True",
     r"GPU available but not used",
+    r"The `srun` command is available on your system",
 )
 
 
 def note(message: str) -> None:
     """Tell the user something, apart from the command's result on standard output."""
     print(message, file=sys.stderr, flush=True)
+
+
+def seed_generators(seed: int) -> None:
+    """Alike on every rank, for data that splits itself at random. Lightning's `seed_everything`
+    would later undo each rank's own seed."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
 
 
 def launched_apart(trainer: Trainer) -> bool:

@@ -1,6 +1,7 @@
 """The buffers as Lightning DataModules."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from lightning import LightningDataModule
@@ -152,6 +153,18 @@ class _OfReaders(BufferDataModule):
             options["drop_last"] = False
         given = {key: self._options[key] for key in ("rank", "world_size") if key in self._options}
         return self._BUFFER(*readers, **self._options | options | given)
+
+    @cached_property
+    def _validation(self) -> list[int] | None:
+        buffer = self._buffer("val")
+        return buffer.state_dict()["data"] if buffer else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"validation": self._validation} | super().state_dict()
+
+    def same_split(self, state: dict[str, Any] | None) -> bool:
+        """Whether a `state_dict` was taken with this validation set."""
+        return (state or {}).get("validation") == self._validation
 
 
 class ShuffleBufferDataModule(_OfReaders):
