@@ -20,7 +20,7 @@ from measure import print_table
 
 ROOT = Path(__file__).parents[1]
 TESTS = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", "--ignore", "tests/cli"]
-TESTS += ["-p", "no:hydra_pytest"]
+TESTS += ["--ignore", "tests/data/test_images.py", "-p", "no:hydra_pytest"]
 BENCHMARKS = {
     "GRU, float32": ["scripts/benchmark_gru_gpu.py"],
     "GRU, bfloat16": ["scripts/benchmark_gru_gpu.py", "--dtype", "bfloat16"],

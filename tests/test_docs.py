@@ -37,3 +37,14 @@ def test_the_convolution_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     _, names = run("conv.md")
     torch.testing.assert_close(names["outputs"], names["model"](names["images"]))
+
+
+def test_the_gru_page_and_the_readme():
+    text, names = run("gru.md")
+    assert f">>> gru.explain(ids)\n{names['gru'].explain(names['ids'])!r}" in text
+    assert run("../README.md")[1]["output"].shape == (100, 3, 256)
+
+
+@pytest.mark.gpu
+def test_the_gpu_page():
+    assert run("gpu.md")[1]["output"].is_cuda

@@ -4,9 +4,9 @@ import torch
 from tests.helpers import python
 
 
-def test_the_rehearsal_needs_no_hydra(tmp_path):
+def test_the_rehearsal_needs_no_hydra_and_no_extras(tmp_path):
     pytest.importorskip("triton")
-    for name in ("hydra", "omegaconf"):
+    for name in ("hydra", "omegaconf", "safetensors", "sgfmill"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     printed = python("scripts/gpu_check.py", "--rehearse", PYTHONPATH=tmp_path).stdout
     assert "tests/ops/gru/test_gpu.py" in printed

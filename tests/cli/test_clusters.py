@@ -9,25 +9,47 @@ from pathlib import Path
 import pytest
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-from tests.cli.recipes import TINY, logged, metrics
-from tests.helpers import python
+from tests.cli.recipes import TINY, TINY_GO, TINY_IMAGES, TINY_LSTM, TINY_SPEECH, logged, metrics
+from tests.cli.test_onnx import ALEXNET
+from tests.helpers import ROOT, python
+from tests.stored.write import write_data
 from torchnerv.checkpoint import Checkpoint
+from torchnerv.cli.main import config_folder
+
+EXPERIMENTS = {
+    "char_rnn": TINY,
+    "char_rnn_tuned": TINY,
+    "speech_dnn": TINY_SPEECH,
+    "speech_lstm": TINY_LSTM,
+    "binary_cnn": TINY_IMAGES,
+    "cifar10": TINY_IMAGES,
+    "alexnet": (*TINY_IMAGES, *ALEXNET),
+    "go": TINY_GO,
+}
 
 
-def test_two_nodes_under_torchrun(cli):
+def test_every_experiment_on_two_nodes_under_torchrun(cli):
+    assert EXPERIMENTS.keys() == {path.stem for path in config_folder().glob("experiment/*")}
+    write_data()
+    commands = [
+        ["train", *(k for k in keys if "output_dir" not in k), f"experiment={name}"]
+        for name, keys in EXPERIMENTS.items()
+    ]
+    commands = json.dumps([[*command, "trainer.max_steps=3"] for command in commands])
     meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={find_free_network_port()}")
-    keys = [key for key in TINY if "output_dir" not in key]
 
     def node(rank):
         launcher = ("-m", "torch.distributed.run", *meeting, f"--node-rank={rank}")
-        return python(*launcher, "-m", "torchnerv", "train", *keys, cwd=".")
+        return python(*launcher, "-m", "tests.cli.commands", commands, cwd=".", PYTHONPATH=ROOT)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(node, range(2)))
-    (folder,) = Path("runs").iterdir()
-    assert len(Checkpoint.read(folder).contents["torchnerv"]["ranks"]) == 2
-    alone = json.loads(cli("evaluate", f"checkpoint={folder}").out)
-    assert metrics(folder) == pytest.approx(alone, abs=1e-6)
+    folders = list(Path("runs").iterdir())
+    assert len(folders) == len(EXPERIMENTS)
+    for folder in folders:
+        assert len(Checkpoint.read(folder).contents["torchnerv"]["ranks"]) == 2
+        alone = json.loads(cli("evaluate", f"checkpoint={folder}").out)
+        assert metrics(folder) == pytest.approx(alone, abs=1e-6)
 
 
 def test_what_would_split_the_ranks_is_refused(train, refused, monkeypatch):

@@ -5,7 +5,6 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from sgfmill import sgf as sgfmill_sgf
 
 from tests.go.records import write_games
 from torchnerv.errors import UserError
@@ -104,12 +103,13 @@ def test_an_archive_the_cache_and_the_split_by_game(tmp_path, monkeypatch):
 
 @pytest.mark.real_data
 def test_professional_games(real_data, tmp_path):
+    from sgfmill.sgf import Sgf_game
     from sgfmill.sgf_moves import get_setup_and_moves
 
     records = [text for _, text in islice(sgf.records(real_data / "go/cwi_pro_games.tar.gz"), 30)]
     (tmp_path / "all.sgf").write_bytes(b"\n".join(records))
     for record, game in zip(records, SgfReader(tmp_path), strict=True):
-        board, moves = get_setup_and_moves(sgfmill_sgf.Sgf_game.from_bytes(record))
+        board, moves = get_setup_and_moves(Sgf_game.from_bytes(record))
         *before, (last, _) = moves = [(colour, place) for colour, place in moves if place]
         assert game["targets"].tolist() == [row * 19 + column for _, (row, column) in moves]
         for colour, place in before:

@@ -7,7 +7,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sgfmill.boards import Board
 
 from tests.go.records import played
 from torchnerv.errors import UserError
@@ -45,6 +44,8 @@ def expected_byte(board, colour, place, ko):
 @settings(max_examples=12)
 @given(st.integers(0, 10**6))
 def test_random_fights_in_a_corner(seed):
+    from sgfmill.boards import Board
+
     draw, game, board, ko = random.Random(seed), Game(), Board(19), None
     corner = [(row, column) for row in range(5) for column in range(4)]
     events, positions = [], []

@@ -2,7 +2,6 @@ import copy
 import io
 
 import pytest
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -32,6 +31,8 @@ def binary_names(model):
 
 
 def test_convert_fine_tune_pack_save_and_reload(tmp_path, capsys):
+    import safetensors.torch
+
     labels = torch.arange(16) % 2
     images = torch.randn(16, 1, 4, 4) + labels.view(-1, 1, 1, 1) * torch.randn(4, 4)
     model = residual_net()
@@ -86,6 +87,8 @@ def test_what_is_not_converted_is_named(capsys):
 
 
 def test_sizes():
+    import safetensors.torch
+
     small = pack_binary(Conv2d(64, 64, 3, binary=True, batch_norm=True))
     sizes = {name: value.nbytes for name, value in small.state_dict().items()}
     assert sizes == {"bits": 4608, "scale": 256, "bias": 256}
