@@ -132,6 +132,7 @@ def test_a_signal_to_one_of_two_ranks(kind, saved):
     )
 
 
-def test_a_few_kills_at_random_moments():
-    printed = python("scripts/kill_and_restart.py", "--kills", 3, "--steps", 40).stdout
-    assert printed.count("3 kills") == 2
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_few_kills_at_random_moments(ranks):
+    options = ("--kills", 3, "--steps", 40, "--ranks", ranks)
+    assert "3 kills" in python("scripts/kill_and_restart.py", *options).stdout

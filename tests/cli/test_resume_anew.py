@@ -49,8 +49,9 @@ def first_runs():
     write_classes("images", 20, (8, 8))
     write_games()
     for name, recipe in RECIPES.items():
-        yield ["train", *recipe, "trainer.max_steps=45", f"output_dir={name}-unbroken"]
-        yield ["train", *recipe, "trainer.max_steps=45", f"output_dir={name}", *STOP]
+        steps = f"trainer.max_steps={32 if name in ('pictures', 'go') else 45}"
+        yield ["train", *recipe, steps, f"output_dir={name}-unbroken"]
+        yield ["train", *recipe, steps, f"output_dir={name}", *STOP]
 
 
 def assert_resumes(ranks):

@@ -163,7 +163,9 @@ def test_a_regression_needs_only_another_loss(cli, train, refused):
     assert metrics("run") == {"val/loss": pytest.approx(0, abs=0.15)}  # the variance is 6
     cli("predict", "checkpoint=run", "output=values.ark")
     torch.testing.assert_close(archive("values.ark")["u0"], outputs(FEATURES["u0"], 0, 0))
-    assert "this loss needs numbers" in refused(train, "loss._target_=torch.nn.L1Loss")
+    assert "this loss needs numbers" in refused(
+        train, "loss._target_=torch.nn.L1Loss", "output_dir=other"
+    )
 
 
 def test_speakers_in_evaluation_and_prediction(cli, train, refused):
@@ -200,7 +202,7 @@ def test_labels_from_another_manifest_and_a_last_batch_of_one(train, refused):
     train("data.labels=other.csv", "trainer.max_steps=1")
     assert torchnerv.load("run").facts.classes == ["high", "low"]
     options = ("model.batch_norm=true", "data.val_path=x.ark", "data.batch_size=23")  # 300 frames
-    assert "data.drop_last=true" in refused(train, *KALDI, *options)
+    assert "data.drop_last=true" in refused(train, *KALDI, *options, "output_dir=other")
 
 
 def test_edited_data_restarts_the_epoch(cli, train):

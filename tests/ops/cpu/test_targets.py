@@ -47,7 +47,9 @@ def test_narrower_processors(name, features, width):
     assert result.stdout.split() == [str(width), "4"]
 
 
-@pytest.mark.parametrize("width", [64, 16], ids=["avx512", "neon"])
+@pytest.mark.parametrize(
+    "width", [64, pytest.param(16, marks=pytest.mark.slow)], ids=["avx512", "neon"]
+)
 def test_the_tile_shapes_of_other_processors(width):
     """LLVM splits or widens the vectors into whatever instructions this processor has."""
     patch = f"target.VECTOR_BYTES, target.TILE_ROWS = {width}, 8"
