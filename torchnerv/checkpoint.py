@@ -30,6 +30,21 @@ KEY = "torchnerv"
 FORMAT_VERSION = 1
 
 
+def saved_in(folder: Path) -> list[Path]:
+    """The checkpoints that a run folder has, the newest first."""
+    files = (folder / "checkpoints" / name for name in ("last.ckpt", "best.ckpt"))
+    return [file for file in files if file.exists()]
+
+
+def require_same_classes(contents: dict[str, Any], kind: str, facts: Any) -> None:
+    """`kind` is `"speech"` or `"images"`."""
+    stored = contents[KEY].get(kind)
+    if stored and facts and stored["classes"] != facts.classes:
+        raise UserError(
+            f"the checkpoint has other classes: give the data `facts=Checkpoint.read(path).{kind}`"
+        )
+
+
 def _unpickled(file: Path) -> Any:
     with file.open("rb") as stream:
         try:
@@ -58,8 +73,7 @@ class Checkpoint:
         """Read a checkpoint, a run folder's last one, or an export. This runs none of its code."""
         file = Path(path).expanduser()
         if file.is_dir():
-            last, best = (file / "checkpoints" / name for name in ("last.ckpt", "best.ckpt"))
-            file = best if best.exists() and not last.exists() else last
+            file = next(iter(saved_in(file)), file / "checkpoints" / "last.ckpt")
         if not file.is_file():
             raise UserError(f"there is no checkpoint at {file}")
         contents = (_exported if file.suffix.lower() == exported.SUFFIX else _unpickled)(file)

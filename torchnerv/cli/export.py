@@ -11,6 +11,7 @@ from torchnerv.checkpoint import FORMAT_VERSION, KEY, Checkpoint
 from torchnerv.cli.outputs import output_file
 from torchnerv.cli.overrides import DATA_PATHS, Config
 from torchnerv.cli.trainer import note
+from torchnerv.data.buffers.base import sides
 from torchnerv.errors import UserError
 from torchnerv.go_points import SIZE
 from torchnerv.nn import GoNet, PackedConv2d, pack_binary
@@ -41,7 +42,7 @@ def _row(checkpoint: Checkpoint, model: nn.Module, data: Config) -> tuple[Tensor
         )
     if speech.speakers:
         note("warning: the model was trained on features normalised by speaker, and needs them so")
-    context = [given] * 2 if isinstance(given := data.get("context"), int) else given
+    context = None if (given := data.get("context")) is None else sides("data.context", given)
     facts = {"classes": speech.classes, "sample_rate": speech.sample_rate, "context": context}
     frames = [sum(context) + 1] if context else []
     return torch.zeros(*frames, speech.width), facts | {"label_delay": data.get("label_delay", 0)}

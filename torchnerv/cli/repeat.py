@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torchnerv.checkpoint import KEY, Checkpoint
+from torchnerv.checkpoint import KEY, Checkpoint, saved_in
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.resume import PLACE, SECTIONS
 from torchnerv.errors import UserError
@@ -51,8 +51,7 @@ def resumed_alike(config: Config, checkpoint: Checkpoint) -> bool:
 
 def own_checkpoint(config: Config, folder: Path) -> Checkpoint | None:
     """The folder's newest, if it has one. It must be of a run with this configuration."""
-    files = (folder / "checkpoints" / name for name in ("last.ckpt", "best.ckpt"))
-    if not (found := [file for file in files if file.exists()]):
+    if not (found := saved_in(folder)):
         return None
     try:
         checkpoint = Checkpoint.read(found[0])

@@ -10,7 +10,7 @@ import yaml
 from matplotlib.figure import Figure
 
 from torchnerv.atomic import replacing
-from torchnerv.checkpoint import Checkpoint
+from torchnerv.checkpoint import Checkpoint, saved_in
 from torchnerv.cli.overrides import Config
 from torchnerv.errors import UserError
 
@@ -27,9 +27,7 @@ def last_checkpoint(folder: Path) -> Path:
 
 def ends_with(folder: Path, checkpoint: Checkpoint) -> bool:
     """Whether that is the folder's last checkpoint, or its best where there is no last."""
-    last = last_checkpoint(folder)
-    newest = last if last.exists() else last.with_name("best.ckpt")
-    return newest.exists() and checkpoint.path.samefile(newest)
+    return any(map(checkpoint.path.samefile, saved_in(folder)[:1]))
 
 
 def _write(path: Path, text: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnerv.checkpoint import KEY
+from torchnerv.checkpoint import KEY, require_same_classes
 from torchnerv.errors import UserError
 from torchnerv.nn import Normalize
 from torchnerv.speech_facts import SpeechFacts
@@ -98,10 +98,5 @@ class FrameClassifier(Task):
         checkpoint[KEY]["speech"] = self.facts and vars(self.facts)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = checkpoint[KEY].get("speech")
-        if stored and self.facts and stored["classes"] != self.facts.classes:
-            raise UserError(
-                "the checkpoint has other classes: give the data "
-                "`facts=Checkpoint.read(path).speech`"
-            )
+        require_same_classes(checkpoint, "speech", self.facts)
         super().on_load_checkpoint(checkpoint)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnerv.checkpoint import KEY
+from torchnerv.checkpoint import KEY, require_same_classes
 from torchnerv.errors import UserError
 from torchnerv.image_facts import ImageFacts
 from torchnerv.nn import ImageInput, PackedConv2d
@@ -74,10 +74,5 @@ class ImageClassifier(Task):
         checkpoint[KEY]["images"] = self.facts and vars(self.facts)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = checkpoint[KEY].get("images")
-        if stored and self.facts and stored["classes"] != self.facts.classes:
-            raise UserError(
-                "the checkpoint has other classes: give the data "
-                "`facts=Checkpoint.read(path).images`"
-            )
+        require_same_classes(checkpoint, "images", self.facts)
         super().on_load_checkpoint(checkpoint)
