@@ -13,15 +13,11 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
+from torchnerv.cache import cache_folder
 from torchnerv.errors import UserError
 
 T = TypeVar("T")
 _VERSION = 1  # of everything in the cache. Another leaves the old entries unused.
-
-
-def cache_folder() -> Path:
-    user = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torchnerv")
-    return Path(os.environ.get("TORCHNERV_CACHE") or user).expanduser().absolute()
 
 
 def _digest(settings: Any, files: Iterable[Path]) -> str:

@@ -2,8 +2,9 @@
 
 - `target`: vector width and tile shape of the host
 - `view`, `memory`: arrays as a kernel sees them, and their allocation
-- `vector`, `activations`: SIMD values and arithmetic on them
+- `vector`, `activations`, `functions`: SIMD values and arithmetic on them
 - `tile`, `matmul`: matrix products
 - `job`, `kernel`: passing tensors to a kernel, compiling it and caching it
+- `routine`: code that is compiled once for many kernels
 - `threads`, `sync`: running a kernel on torch's threads, and meeting at a barrier
 """

@@ -42,14 +42,14 @@ _BY_WIDTH = {
 }
 
 
-def _clamp(builder: ir.IRBuilder, x: ir.Value, limit: float) -> ir.Value:
+def clamp(builder: ir.IRBuilder, x: ir.Value, limit: float) -> ir.Value:
     # An ordered comparison is false for NaN, which therefore passes through.
     high, low = constant(x.type, limit), constant(x.type, -limit)
     x = builder.select(builder.fcmp_ordered(">", x, high), high, x)
     return builder.select(builder.fcmp_ordered("<", x, low), low, x)
 
 
-def _polynomial(builder: ir.IRBuilder, coefficients: Sequence[float], x: ir.Value) -> ir.Value:
+def polynomial(builder: ir.IRBuilder, coefficients: Sequence[float], x: ir.Value) -> ir.Value:
     total = constant(x.type, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = multiply_add(builder, total, x, constant(x.type, coefficient))
@@ -58,10 +58,10 @@ def _polynomial(builder: ir.IRBuilder, coefficients: Sequence[float], x: ir.Valu
 
 def _tanh(builder: ir.IRBuilder, x: ir.Value, bitwidth: int) -> ir.Value:
     numerator, denominator, limit = _BY_WIDTH[bitwidth]
-    x = _clamp(builder, x, limit)
+    x = clamp(builder, x, limit)
     square = builder.fmul(x, x)
-    above = builder.fmul(x, _polynomial(builder, numerator, square))
-    return _clamp(builder, builder.fdiv(above, _polynomial(builder, denominator, square)), 1.0)
+    above = builder.fmul(x, polynomial(builder, numerator, square))
+    return clamp(builder, builder.fdiv(above, polynomial(builder, denominator, square)), 1.0)
 
 
 @intrinsic

@@ -61,21 +61,25 @@ def encode(job: tuple[Any, ...]) -> list[int]:
     return words
 
 
+def numba_type(hint: Any, real: types.Float) -> tuple[Any, int]:
+    """The type of a field with that annotation, and the words that it takes."""
+    if hint is int:
+        return types.int64, 1
+    if hasattr(hint, "__metadata__"):
+        element, axes = hint.__metadata__
+        return View(element or real, axes), 1 + 2 * axes
+    job = Job(hint, real)
+    return job, job.words
+
+
 class Job(types.Type):
     """Numba's type for the address of an encoded job. A field is read where it is used."""
 
     def __init__(self, declaration: type, real: types.Float) -> None:
         self.fields: dict[str, tuple[int, Any]] = {}
-        self.words = 0
+        self.words, self.dtype = 0, real
         for name, hint in get_type_hints(declaration, include_extras=True).items():
-            if hint is int:
-                kind, words = types.int64, 1
-            elif hasattr(hint, "__metadata__"):
-                element, axes = hint.__metadata__
-                kind, words = View(element or real, axes), 1 + 2 * axes
-            else:
-                kind = Job(hint, real)
-                words = kind.words
+            kind, words = numba_type(hint, real)
             self.fields[name] = self.words, kind
             self.words += words
         super().__init__(f"Job({declaration.__module__}.{declaration.__name__}, {real})")

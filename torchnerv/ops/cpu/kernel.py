@@ -15,42 +15,53 @@ import torch
 from numba import cfunc, types
 
 from torchnerv.ops.cpu import target, threads
-from torchnerv.ops.cpu.job import Job, encode
+from torchnerv.ops.cpu.job import encode, numba_type
 from torchnerv.ops.cpu.vector import OPTIONS
 
 Kernel = Callable[[Any], None]
 
-_REALS = {torch.float32: types.float32, torch.float64: types.float64}
+REALS = {torch.float32: types.float32, torch.float64: types.float64}
 
 
-def _fingerprint(kernel: Kernel) -> str:
-    """All that the machine code depends on. Numba's cache watches only the kernel's own file."""
+@cache
+def fingerprint(folder: Path) -> str:
+    """All that the code of a folder's kernels depends on. Numba watches only their own file."""
     machine = (target.CPU_NAME, target.FEATURES, target.VECTOR_BYTES, target.TILE_ROWS)
     digest = hashlib.sha256(repr(machine).encode())
-    own = Path(inspect.getfile(kernel)).parent
-    for folder in (Path(__file__).parent, own, own.parent):
-        for path in sorted(folder.glob("*.py")):
+    for sources in (Path(__file__).parent, folder, folder.parent):
+        for path in sorted(sources.glob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
+def warn_of_no_cache(error: Exception, variable: str) -> None:
+    warnings.warn(
+        f"torchnerv cannot keep its compiled kernels, so each process compiles them ({error}). "
+        f"Set {variable} to a writable folder.",
+        stacklevel=1,
+    )
+
+
 @cache
-def _compiled(kernel: Kernel, dtype: torch.dtype) -> tuple[Callable[[int], None], Any]:
-    """The kernel as a C function, and the object that keeps its code alive."""
-    entry = FunctionType(kernel.__code__, kernel.__globals__)
+def compiled(function: Callable[..., None], dtype: torch.dtype) -> Any:
+    """Numba's C function, for the types that the arguments are annotated with."""
+    entry, real = FunctionType(function.__code__, function.__globals__), REALS[dtype]
     # The name picks the cache file, so that processes compiling different kernels never share one.
-    entry.__qualname__ = f"{kernel.__name__}_{_REALS[dtype]}_{_fingerprint(kernel)}"
-    signature = types.void(Job(get_type_hints(kernel)["job"], _REALS[dtype]))
+    folder = Path(inspect.getfile(function)).parent
+    entry.__qualname__ = f"{function.__name__}_{real}_{fingerprint(folder)}"
+    *hints, _ = get_type_hints(function, include_extras=True).values()
+    signature = types.void(*(numba_type(hint, real)[0] for hint in hints))
     try:
-        code = cfunc(signature, cache=True, **OPTIONS)(entry)
+        return cfunc(signature, cache=True, **OPTIONS)(entry)
     except (RuntimeError, OSError) as error:
         code = cfunc(signature, **OPTIONS)(entry)
-        warnings.warn(
-            f"torchnerv cannot keep its compiled kernels, so each process compiles them ({error}). "
-            "Set NUMBA_CACHE_DIR to a writable folder.",
-            stacklevel=1,
-        )
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address), code
+        warn_of_no_cache(error, "NUMBA_CACHE_DIR")
+        return code
+
+
+@cache
+def _callable(kernel: Kernel, dtype: torch.dtype) -> Callable[[int], None]:
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled(kernel, dtype).address)
 
 
 def launch(kernel: Kernel, job: tuple[Any, ...], dtype: torch.dtype, count: int) -> None:
@@ -62,4 +73,4 @@ def launch_words(kernel: Kernel, words: list[int], dtype: torch.dtype, count: in
     """`launch` for a job that is already encoded."""
     memory = array("q", words)
     memory.append(0)  # the counter of `take_number`
-    threads.run(_compiled(kernel, dtype)[0], memory.buffer_info()[0], count)
+    threads.run(_callable(kernel, dtype), memory.buffer_info()[0], count)

@@ -7,6 +7,7 @@ and are not stored, so a loop needs no remainder and an empty row stands for "ab
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -22,7 +23,7 @@ from numba.extending import (
 )
 
 from torchnerv.ops.cpu import target
-from torchnerv.ops.cpu.view import I32, I64, Array, View, open_view
+from torchnerv.ops.cpu.view import I32, I64, Array, View, make_view, open_view
 
 OPTIONS = {"_nrt": False, "error_model": "numpy"}
 """Kernels own no memory, so they count no references, and they never raise."""
@@ -178,6 +179,17 @@ def padded(typing: Any, view: Any) -> Any:
 
 
 @intrinsic
+def until(typing: Any, row: Any, stop: Any) -> Any:
+    """`until(row, stop)`: the row as one that ends there, also if it was padded."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        data, _, strides = open_view(builder, args[0])
+        return make_view(builder, data, [args[1]], strides)
+
+    return View(row.dtype, 1)(row, types.int64), emit
+
+
+@intrinsic
 def zero(typing: Any, like: Any) -> Any:
     """`zero(like)`: a vector of zeros of an array's element type."""
     vector = Vector(like.dtype)
@@ -190,39 +202,35 @@ def lanes(typing: Any, like: Any) -> Any:
     return types.int64(like), lambda *_: I64(Vector(like.dtype).lanes)
 
 
-@intrinsic
-def total(typing: Any, value: Any) -> Any:
-    """`total(value)`: the sum of a vector's lanes."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        sums = args[0]
-        while (half := sums.type.count // 2) > 0:
-            low, high = (
+def fold(builder: ir.IRBuilder, vector: ir.Value, combine: Callable[..., ir.Value]) -> ir.Value:
+    """Emit one number from a vector's lanes, by combining its halves."""
+    while (half := vector.type.count // 2) > 0:
+        vector = combine(
+            *(
                 builder.shuffle_vector(
-                    sums, sums, ir.VectorType(I32, half)(list(range(i, i + half)))
+                    vector, vector, ir.VectorType(I32, half)(list(range(i, i + half)))
                 )
                 for i in (0, half)
             )
-            sums = builder.fadd(low, high)
-        return builder.extract_element(sums, I32(0))
-
-    return value.dtype(value), emit
+        )
+    return builder.extract_element(vector, I32(0))
 
 
-def _define(function: Any, instruction: str) -> None:
-    @type_callable(function)
-    def infer(context: Any) -> Any:
-        def result(a: Any, b: Any) -> Vector | None:
-            vectors = {side for side in (a, b) if not isinstance(side, types.Number)}
-            only = vectors.pop() if len(vectors) == 1 else None
-            return only if isinstance(only, Vector) else None
+@intrinsic
+def total(typing: Any, value: Any) -> Any:
+    """`total(value)`: the sum of a vector's lanes."""
+    return value.dtype(value), lambda _, builder, __, args: fold(builder, args[0], builder.fadd)
 
-        return result
 
-    @lower_builtin(function, Vector, Vector)
-    @lower_builtin(function, Vector, types.Number)
-    @lower_builtin(function, types.Number, Vector)
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+def define(function: Any, arity: int, emit: Callable[..., ir.Value]) -> None:
+    """Give a function its meaning on vectors, `emit(builder, *vectors)`. Numbers are broadcast."""
+
+    def result(*kinds: Any) -> Vector | None:
+        vectors = {kind for kind in kinds if not isinstance(kind, types.Number)}
+        only = vectors.pop() if len(vectors) == 1 else None
+        return only if isinstance(only, Vector) else None
+
+    def lowered(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         vector = signature.return_type
         sides = [
             value
@@ -230,13 +238,19 @@ def _define(function: Any, instruction: str) -> None:
             else broadcast(builder, context.cast(builder, value, kind, vector.dtype), vector.lanes)
             for kind, value in zip(signature.args, args, strict=True)
         ]
-        return getattr(builder, instruction)(*sides, flags=["contract"])
+        return emit(builder, *sides)
+
+    typers = lambda a: result(a), lambda a, b: result(a, b), lambda a, b, c: result(a, b, c)
+    type_callable(function)(lambda _: typers[arity - 1])  # Numba reads a typer's signature
+    for kinds in product([Vector, types.Number], repeat=arity):
+        if Vector in kinds:
+            lower_builtin(function, *kinds)(lowered)
 
 
-_define(operator.add, "fadd")
-_define(operator.sub, "fsub")
-_define(operator.mul, "fmul")
-_define(operator.truediv, "fdiv")
+define(operator.add, 2, lambda builder, a, b: builder.fadd(a, b, flags=["contract"]))
+define(operator.sub, 2, lambda builder, a, b: builder.fsub(a, b, flags=["contract"]))
+define(operator.mul, 2, lambda builder, a, b: builder.fmul(a, b, flags=["contract"]))
+define(operator.truediv, 2, lambda builder, a, b: builder.fdiv(a, b, flags=["contract"]))
 
 
 @intrinsic
