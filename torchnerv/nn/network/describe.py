@@ -1,8 +1,9 @@
-"""A schedule as text, and a graph as a Mermaid flowchart."""
+"""A schedule and its kernels as text, and a graph as a Mermaid flowchart."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby
+from typing import Any
 
 from torchnerv.nn.network.graph import Edge, Graph, Port
 from torchnerv.nn.network.layers import Layers
@@ -39,21 +40,49 @@ def _line(step: Step, graph: Graph, layers: Layers, traits: Traits, looping: boo
     return [f"  {name} = {type(layers[name]).__name__}({_names(edges)})", "; ".join(notes)]
 
 
-def _title(stride: int) -> str:
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _title(stride: int, kernels: Any) -> list[str]:
     if not stride:
-        return "once, over all steps:"
-    steps = "1 step" if abs(stride) == 1 else f"{abs(stride)} steps"
-    return f"cycle, {'forwards' if stride > 0 else 'backwards'}, {steps} at a time:"
+        return ["once, over all steps:"]
+    start = f"cycle, {'forwards' if stride > 0 else 'backwards'}"
+    if kernels is None or isinstance(kernels, str):
+        reason = [f"  # not fused: {kernels}"] if kernels else []
+        return [f"{start}, {_count(abs(stride), 'step')} at a time:", *reason]
+    before, within, after = (
+        sum(len(p) for _, p in phase) for phase in kernels.schedule.forward.phases
+    )
+    outside = f", {before} before it" * bool(before) + f", {after} after it" * bool(after)
+    return [f"{start}, fused, with {_count(within, 'product')} in the loop{outside}:"]
+
+
+def source(fused: Mapping[int, Any]) -> str:
+    parts = []
+    for number, kernels in enumerate(fused.values(), 1):
+        if isinstance(kernels, str):
+            parts.append(f"# Cycle {number} is not fused: {kernels!r}\n")
+        else:
+            parts += [f"# Cycle {number}, {way}\n{text}" for way, text in kernels.sources().items()]
+    return "\n\n".join(parts)
 
 
 def plan(
-    stages: list[Stage], graph: Graph, layers: Layers, traits: Traits, state: Iterable[str]
+    stages: list[Stage],
+    fused: Mapping[int, Any],
+    graph: Graph,
+    layers: Layers,
+    traits: Traits,
+    state: Iterable[str],
 ) -> str:
     rows = []
     for _, alike in groupby(enumerate(stages), lambda pair: pair[0] if pair[1].stride else None):
-        for i, (_, stage) in enumerate(alike):
-            rows += [[_title(stage.stride), ""]] * (i == 0)
-            rows += [_line(step, graph, layers, traits, bool(stage.stride)) for step in stage.steps]
+        for i, (number, stage) in enumerate(alike):
+            kernels = fused.get(number)
+            rows += [[text, ""] for text in _title(stage.stride, kernels)] * (i == 0)
+            stepping = bool(stage.stride) and isinstance(kernels, str | None)
+            rows += [_line(step, graph, layers, traits, stepping) for step in stage.steps]
     width = max((len(text) for text, note in rows if note), default=0)
     lines = [f"{text:{width}}  # {note}" if note else text for text, note in rows]
     run = {step.layer for stage in stages for step in stage.steps}

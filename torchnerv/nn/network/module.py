@@ -12,6 +12,7 @@ from torchnerv.errors import UserError
 from torchnerv.nn.arguments import Lengths, as_lengths, as_resets, is_integer, positive
 from torchnerv.nn.network import dense, describe, reference, stepped
 from torchnerv.nn.network.call import Call, Result
+from torchnerv.nn.network.fusion import Fusion
 from torchnerv.nn.network.graph import Graph
 from torchnerv.nn.network.layers import Layers, Nested, State, flagged_in_place, state_shapes
 from torchnerv.nn.network.probe import TOKENS, Row, Traits
@@ -19,13 +20,14 @@ from torchnerv.nn.network.schedule import Stage, Step, schedule, watched
 from torchnerv.ops.checks import require_lengths
 from torchnerv.ops.library import exporting_onnx
 
-BACKENDS = ("auto", "reference", "stepped")
+BACKENDS = ("auto", "reference", "stepped", "fused")
 Size = int | Sequence[int]
 
 
 class _Analysis(NamedTuple):
     traits: Traits
     stages: list[Stage]
+    fusion: Fusion
     # What those hold for:
     modules: list[nn.Module]
     in_place: list[bool]
@@ -62,6 +64,7 @@ class Network(Nested):
         outputs: Sources, which are also the keys of the result.
         sizes: Widths on a cycle that cannot be inferred.
         backend: `"reference"` is the definition. `"stepped"` runs the schedule that `plan()` shows.
+            `"fused"` also compiles each cycle into a CPU kernel, and `"auto"` does where it can.
     """
 
     _like: Tensor
@@ -113,7 +116,7 @@ class Network(Nested):
         else:
             traits = Traits(self.graph, self.layers, self._inputs, self._sizes)
         stages = schedule(self.graph, self.layers, traits)
-        self._analysis = _Analysis(traits, stages, modules, in_place, hooked)
+        self._analysis = _Analysis(traits, stages, Fusion(), modules, in_place, hooked)
         return self._analysis
 
     @property
@@ -212,7 +215,7 @@ class Network(Nested):
             lengths, resets: As for `GRU`.
         """
         self._require_backend()
-        traits, stages, *_ = self._analyse()
+        traits, stages, fusion, *_ = self._analyse()
         inputs = self._checked_inputs(inputs)
         first, like = next(iter(inputs.values())), self._prototype(*inputs.values())
         steps, batch = first.shape[:2]
@@ -241,8 +244,10 @@ class Network(Nested):
             )
         elif self.backend == "reference":
             outputs, after = reference.run(call)
-        else:
+        elif self.backend == "stepped":
             outputs, after = stepped.run(call, stages)
+        else:
+            outputs, after = stepped.run(call, stages, fusion.loop(self.backend == "fused"))
         return self._reaching_all(outputs) if longest <= self.graph.reach else outputs, after
 
     def _reaching_all(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -253,16 +258,28 @@ class Network(Nested):
         zero = torch.stack([p.flatten()[:0].sum().float() for p in parameters]).sum()
         return {k: v + zero if v.is_floating_point() else v for k, v in outputs.items()}
 
+    def _fused(self) -> dict[int, Any]:
+        """By the number of its stage, each cycle's kernels or why it has none."""
+        traits, stages, fusion, *_ = self._analyse()
+        call = Call(
+            self.graph, self.layers, traits, self.fill, self._prototype(), {}, {}, None, None
+        )
+        return {k: fusion.kernels(call, s) for k, s in enumerate(stages) if s.stride}
+
     def plan(self) -> str:
-        """The schedule as text."""
+        """The schedule as text. It says which cycles are fused, and why any other is not."""
         traits, stages, *_ = self._analyse()
-        graph = self.graph
+        graph, fused = self.graph, self._fused() if self.backend in ("auto", "fused") else {}
         if self.backend == "reference":
             stages = [
                 Stage(tuple(Step(n, graph.arguments[n]) for n in layers), (delay < 0) - (delay > 0))
                 for layers, delay in graph.groups
             ]
-        return describe.plan(stages, graph, self.layers, traits, self._shapes(traits, 1))
+        return describe.plan(stages, fused, graph, self.layers, traits, self._shapes(traits, 1))
+
+    def source(self) -> str:
+        """The generated source of each cycle's kernels, or why it has none."""
+        return describe.source(self._fused())
 
     def mermaid(self) -> str:
         """The graph as a Mermaid flowchart, with delays on dotted edges."""

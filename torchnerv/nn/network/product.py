@@ -17,7 +17,7 @@ from torchnerv.ops.library import transforms_active
 _PARTED_FROM = 2**16  # values in each part of an input. Fewer are quicker to copy together.
 
 
-def _columns(weight: Tensor, parts: Sequence[Part]) -> Tensor:
+def columns_of(weight: Tensor, parts: Sequence[Part]) -> Tensor:
     return joined([weight[:, part.columns] for part in parts], 1)
 
 
@@ -46,7 +46,7 @@ def outer_sum(layer: nn.Linear, product: Product, values: Values) -> Tensor:
         total = sum_of_products(total.to(dtype).expand(shape), weight, parts)
     elif product.outer:
         x = joined([values.read(part.edge) for part in product.outer], 1)
-        total = F.linear(x, _columns(weight, product.outer), layer.bias)
+        total = F.linear(x, columns_of(weight, product.outer), layer.bias)
     for edge, columns in product.looked_up:
         ids = checked_ids(values.read(edge).long(), columns.stop - columns.start)
         total = F.embedding(ids, weight[:, columns].t()) + total
@@ -95,7 +95,7 @@ class LoopProduct:
         self, layer: nn.Linear, product: Product, values: Values, sizes: list[int]
     ) -> None:
         sums = outer_sum(layer, product, values)
-        self._weight = _columns(layer.weight, product.inner).to(sums.dtype).contiguous()
+        self._weight = columns_of(layer.weight, product.inner).to(sums.dtype).contiguous()
         learning = self._weight.requires_grad and torch.is_grad_enabled()
         self._tape: list[Any] | None = None
         if learning and len(sizes) > 1 and not _traced():

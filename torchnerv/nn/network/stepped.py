@@ -1,6 +1,6 @@
 """Runs a schedule, stage by stage."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +12,9 @@ from torchnerv.nn.network.layers import is_sequence_layer, on_sequences, on_shar
 from torchnerv.nn.network.product import outer_sum
 from torchnerv.nn.network.schedule import Stage, Step
 from torchnerv.nn.network.values import Values
+
+Loop = Callable[[Call, Stage, Values], dict[Port, Tensor]]
+"""Gives the rows of the ports that a cycle keeps, or sets a port's next state itself."""
 
 
 def _once(call: Call, step: Step, values: Values) -> Sequence[Tensor]:
@@ -27,21 +30,21 @@ def _once(call: Call, step: Step, values: Values) -> Sequence[Tensor]:
     return [line.pack(result) for result in results]
 
 
-def _advance(call: Call, stage: Stage, values: Values) -> None:
+def _advance(call: Call, stage: Stage, values: Values, loop: Loop) -> None:
     if stage.stride:
-        made = run_cycle(call, stage, values)
+        made = loop(call, stage, values)
     else:
         (step,) = stage.steps
         made = {Port(step.layer, i): rows for i, rows in enumerate(_once(call, step, values))}
-    for port in stage.keeps:
+    for port in filter(made.__contains__, stage.keeps):
         values.add(port, made[port])
     for port in stage.frees:
         values.free(port)
 
 
-def run(call: Call, stages: list[Stage]) -> Result:
+def run(call: Call, stages: list[Stage], loop: Loop = run_cycle) -> Result:
     values = Values(call)
     for stage in stages:
-        _advance(call, stage, values)
+        _advance(call, stage, values, loop)
     outputs = {e.text: values.line.unpack(values.read(e), padded=True) for e in call.graph.outputs}
     return outputs, values.state

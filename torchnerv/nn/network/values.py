@@ -17,6 +17,7 @@ class Values:
     def __init__(self, call: Call) -> None:
         self._call, self.line = call, Timeline(call.like, call.lengths, call.resets)
         self._by_delay: dict[Port, dict[int, Tensor]] = {}
+        self._settled = set[Port]()
         self.state, self.rows = dict(call.state), sum(self.line.counts)
         for name, dense in call.inputs.items():
             self.add(Port(name), self.line.pack(dense))
@@ -27,11 +28,16 @@ class Values:
 
     def add(self, port: Port, rows: Tensor) -> None:
         self._by_delay[port] = {0: rows}
-        if (history := self._history(port)) is not None:
+        if port not in self._settled and (history := self._history(port)) is not None:
             key = self._call.graph.state_key(port)
             self.state[key] = self.line.history_after(
                 self._call.widened(rows), history, self._call.fill
             )
+
+    def settle(self, port: Port, history: Tensor) -> None:
+        """Take a port's next state as given."""
+        self.state[self._call.graph.state_key(port)] = history
+        self._settled.add(port)
 
     def free(self, port: Port) -> None:
         self._by_delay.pop(port, None)

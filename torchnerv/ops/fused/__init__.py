@@ -1,0 +1,11 @@
+"""A small compiler from one step of a recurrent cell to kernels for its whole loop.
+
+- `cell`: what is compiled, and `reference`: its loop in torch operations
+- `operations`: the table of what a step may do
+- `trace`: PyTorch's operations in a step and in its backward pass, taken by `recorder`
+- `lower`: those as `values` of one row, with `moves` resolved
+- `schedule`: what happens before, in and after the loop, and where values are kept
+- `cpu.emit`: that as source, and `cpu.run`: calling it. Nothing else knows the device.
+- `host`: the work on weights alone, which PyTorch does
+- `compiled`: the kernels for a step as `watch` finds it now
+"""

@@ -1,0 +1,1 @@
+"""Fused cells on a CPU. Importing any module here loads Numba."""
