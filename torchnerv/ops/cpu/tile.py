@@ -14,6 +14,7 @@ from torchnerv.ops.cpu.vector import Memory, broadcast, constant, multiply_add
 from torchnerv.ops.cpu.view import I32, I64
 
 _UNROLL = 4
+_COLUMNS_AHEAD = 8  # of `a`. The hardware does not fetch them itself if `a` is transposed.
 _IN_FLIGHT = 8  # independent sums that keep two multiply-add units with a latency of 4 busy
 
 
@@ -43,6 +44,8 @@ def _emit_tile(
     def step(k: ir.Value, sums: dict[tuple[int, int], ir.Value]) -> None:
         a.data = _opaque(builder, builder.load(column))
         builder.store(builder.gep(a.data, [a.strides[1]]), column)
+        if rows > 2:
+            a.prefetch(builder.mul(a.strides[1], I64(_COLUMNS_AHEAD)))
         b_row = builder.mul(k, I64(target.TILE_VECTORS * width))
         right = [b.load(b_row, j * width) for j in range(vectors)]
         for i in range(rows):
