@@ -5,7 +5,7 @@
 - `trace`: PyTorch's operations in a step and in its backward pass, taken by `recorder`
 - `lower`: those as `values` of one row, with `moves` resolved
 - `schedule`: what happens before, in and after the loop, and where values are kept
-- `cpu.emit`: that as source, and `cpu.run`: calling it. Nothing else knows the device.
+- `cpu.emit`, `cpu.rows`: that as source, and `cpu.run`: calling it. Nothing else knows the device.
 - `host`: the work on weights alone, which PyTorch does
-- `compiled`: the kernels for a step as `watch` finds it now
+- `compiled`: the kernels for a step as `watch` finds it now, with the help of `snapshot`
 """

@@ -61,7 +61,7 @@ class Compiled:
         """Unless `insist`, a refusal is remembered, and a step that keeps changing gets one."""
 
         def conduct() -> Hashable:
-            return watch.conduct(self._cell, survey.weights, dtype) if survey.own_code else None
+            return watch.conduct(self._cell, survey.weights, dtype) if survey.opaque else None
 
         known = self._known.get(state := (survey.attributes, dtype), {})
         if isinstance(known, str) and not insist:

@@ -288,8 +288,12 @@ class Schedule:
             return kept and bool(base.args) and value.op != "join"
 
         wanted = [value for value in _live(self._backward, filter(taped, values)) if taped(value)]
-        whole = [value for value in wanted if value.op != "columns" or _base(value) not in wanted]
-        self._taped = {value: room.take("tape", value.width) for value in whole}
+        # What is wanted in full is taped where it is made, and not copied piece by piece.
+        widths = Counter[Value]()
+        for value in wanted:
+            widths[_base(value)] += value.width
+        whole = (_base(v) if widths[_base(v)] >= _base(v).width else v for v in wanted)
+        self._taped = {value: room.take("tape", value.width) for value in dict.fromkeys(whole)}
         self.tape = room.widths["tape"]
         self.forward = _program(forward, self._given, self._cheap, self._taped)
         self.backward = cache(self._for_inputs)

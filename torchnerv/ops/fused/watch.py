@@ -9,61 +9,48 @@ from torch.func import functional_call
 
 from torchnerv.ops.fused.cell import Cell, Unsupported
 from torchnerv.ops.fused.recorder import Node, Recorder, mapped
+from torchnerv.ops.fused.snapshot import Snapshots
 
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
-_PLAIN = (bool, int, float, str, type(None))
-
-
-def _snapshot(item: Any) -> Any:
-    if isinstance(item, _PLAIN):
-        return repr(item)
-    if isinstance(item, list | tuple):
-        return len(item), *map(_snapshot, item[:100])
-    if isinstance(item, dict):
-        return _snapshot(list(item.items()))
-    return type(item)  # whatever matters in it shows in the operations
 
 
 class Survey(NamedTuple):
     """
     Attributes:
         weights: Parameters, buffers and other tensors, each once, by their names in the step.
-        attributes: Of all its modules, with the shape and dtype in place of a tensor.
-        own_code: Whether a module is the user's, which may read more than its attributes.
+        attributes: The code and settings of all its modules, and their tensors' shapes and dtypes.
+        opaque: Whether the step may read something that `attributes` does not show.
     """
 
     weights: dict[str, Tensor]
     attributes: Hashable
-    own_code: bool
+    opaque: bool
 
 
 def survey(step: nn.Module) -> Survey:
-    weights, numbers, own_code = {}, dict[int, int](), False
+    weights, numbers, snapshots = {}, dict[int, int](), Snapshots()
     attributes: list[Any] = []
     for prefix, module in step.named_modules():
-        attributes.append(type(module))
-        own_code |= not type(module).__module__.startswith(("torch.nn.", "torchnerv."))
-        extra = [
-            (name, item) for name, item in vars(module).items() if name not in _OF_EVERY_MODULE
-        ]
+        attributes.append(snapshots.of(type(module)))
+        extra = [pair for pair in vars(module).items() if pair[0] not in _OF_EVERY_MODULE]
         for name, item in (*module._parameters.items(), *module._buffers.items(), *extra):
             if not isinstance(item, Tensor):
-                attributes.append((name, _snapshot(item)))
+                attributes.append((name, snapshots.of(item)))
                 continue
             if id(item) not in numbers:
                 numbers[id(item)], weights[f"{prefix}.{name}".lstrip(".")] = len(numbers), item
             attributes.append((name, numbers[id(item)], item.shape, item.dtype, item.requires_grad))
-    return Survey(weights, tuple(attributes), own_code)
+    return Survey(weights, tuple(attributes), snapshots.opaque)
 
 
 def _rehearsal(
     step: Callable[..., Any], cell: Cell, weights: Iterable[Tensor], dtype: torch.dtype
-) -> list[Node]:
-    """The operations of a step on two rows."""
+) -> tuple[list[Node], Any]:
+    """The operations of a step on two rows, and those that are its results."""
     rows = [torch.ones(2, *shape, dtype=dtype, device="cpu") for shape in cell.arguments]
     with torch.no_grad(), Recorder([*weights, *rows]) as recorder:
-        step(*rows)
-    return recorder.nodes
+        results = mapped(recorder.node, Tensor, step(*rows))
+    return recorder.nodes, results
 
 
 def _entries(container: Any) -> list[tuple[Any, Any]]:
@@ -103,15 +90,15 @@ def sizes_within(cell: Cell, weights: dict[str, Tensor], dtype: torch.dtype) -> 
         {f"step.{name}": w.detach().clone() for name, w in weights.items()},
         _Guard(cell.step),
     )
-    nodes = _rehearsal(lambda *rows: functional_call(guard, copies, rows), cell, (), dtype)
+    nodes, _ = _rehearsal(lambda *rows: functional_call(guard, copies, rows), cell, (), dtype)
     sizes = set[int]()
     mapped(lambda tensor: sizes.update(tensor.shape), Tensor, [node.example for node in nodes])
     return sizes
 
 
 def conduct(cell: Cell, weights: dict[str, Tensor], dtype: torch.dtype) -> Hashable:
-    """What a step does now. This catches a change of a global, or of an object that it holds."""
-    nodes = _rehearsal(cell.step, cell, weights.values(), dtype)
+    """What a step does now. This catches a change in what a survey cannot see into."""
+    nodes, results = _rehearsal(cell.step, cell, weights.values(), dtype)
     names: dict[Node, Any] = {node: number for number, node in enumerate(nodes)}
     calls = []
     for node in nodes[len(weights) + len(cell.arguments) :]:
@@ -122,4 +109,4 @@ def conduct(cell: Cell, weights: dict[str, Tensor], dtype: torch.dtype) -> Hasha
             calls.append((node.op, repr(node.example.tolist())))
         else:
             calls.append((node.op, repr(mapped(names.get, Node, (node.args, node.kwargs)))))
-    return tuple(calls)
+    return *calls, *map(names.get, results)

@@ -34,13 +34,14 @@ class Work(NamedTuple):
 class Span(NamedTuple):
     """A thread's view of some steps. Its part is the frames `part`, `part + parts` and so on."""
 
+    thread: int
     group: int
     part: int
     parts: int
+    step: int  # the first
     start: int  # the first frame, in the group's numbering
-    size: int
-    in_tape: int  # the first frame's rows in those buffers
-    in_chunk: int
+    size: int  # frames
+    in_chunk: int  # the first frame, counted from the chunk's
 
 
 @inline
@@ -48,10 +49,31 @@ def span(work: Work, thread: int, parts: int, chunk: int, first: int, stop: int)
     """The steps from `first` to `stop`, in the chunk that begins at step `chunk`."""
     group = thread // work.plan.parts
     starts = work.frames.starts[group]
-    start, in_chunk = starts[first], starts[first] - starts[chunk]
-    in_tape = start if work.whole_tape else in_chunk
-    part = thread - group * work.plan.parts
-    return Span(group, part, parts, start, starts[stop] - start, in_tape, in_chunk)
+    start, part = starts[first], thread - group * work.plan.parts
+    return Span(
+        thread, group, part, parts, first, start, starts[stop] - start, start - starts[chunk]
+    )
+
+
+@inline
+def step_rows(work: Work, now: Span) -> Array:
+    return work.step[now.group]
+
+
+@inline
+def chunk_rows(work: Work, now: Span) -> Array:
+    return work.chunk[now.group, now.in_chunk :]
+
+
+@inline
+def tape_rows(work: Work, now: Span) -> Array:
+    return work.tape[now.group, now.start if work.whole_tape else now.in_chunk :]
+
+
+@inline
+def packed_row(work: Work, now: Span, frame: int) -> int:
+    """Where a frame of the span lies in the inputs and outputs."""
+    return work.frames.places[now.group, now.start + frame]
 
 
 @routine
@@ -82,8 +104,7 @@ def _matmul(c: Real2, a: Real2, packed: Real2, accumulate: int) -> None:
 
 
 @routine
-def multiply(c: Real2, a: Real2, packed: Real2, part: int, parts: int) -> None:
-    """One thread's part of `c = a @ b`: some panels, or some rows if those share out better."""
+def _multiply(c: Real2, a: Real2, packed: Real2, part: int, parts: int) -> None:
     if parts == 1:
         _matmul(c, a, packed, False)
     elif len(c) >= 2 * TILE_ROWS * parts and len(packed) < 8 * parts:
@@ -94,17 +115,31 @@ def multiply(c: Real2, a: Real2, packed: Real2, part: int, parts: int) -> None:
         _matmul(c[:, columns], a, packed[_share(len(packed), 1, part, parts)], False)
 
 
+@inline
+def multiply(now: Span, c: Array, a: Array, packed: Array) -> None:
+    """One thread's part of `c = a @ b`: some panels, or some rows if those share out better."""
+    _multiply(c[: now.size], a[: now.size], packed, now.part, now.parts)
+
+
 @routine
 def _pack(packed: Real2, b: Real2) -> None:
     pack(packed, b)
 
 
 @routine
-def add_outer(sums: Real2, left: Real2, right: Real2, panels: Real2, part: int, parts: int) -> None:
-    """One thread's part of `sums += left.T @ right`."""
+def _add_outer(
+    sums: Real2, left: Real2, right: Real2, panels: Real2, part: int, parts: int
+) -> None:
     rows = _share(len(sums), TILE_ROWS, part, parts)
     _pack(panels, right)
     _matmul(sums[rows], left[:, rows].T, panels, True)
+
+
+@inline
+def add_outer(work: Work, now: Span, sums: Array, left: Array, right: Array) -> None:
+    """One thread's part of `sums += left.T @ right`, for its group."""
+    panels, size = work.panels[now.thread], now.size
+    _add_outer(sums[now.group], left[:size], right[:size], panels, now.part, now.parts)
 
 
 @routine
@@ -155,10 +190,10 @@ def _reset(
 
 
 @inline
-def reset(work: Work, thread: int, now: Span, ring: Array, gradient: bool) -> None:
+def reset(work: Work, now: Span, ring: Array, gradient: bool) -> None:
     """For a step's frames that follow a reset, forget all that a ring holds."""
     if len(work.frames.fresh):
-        _reset(work, ring[now.group], now.start, now.size, thread, gradient)
+        _reset(work, ring[now.group], now.start, now.size, now.thread, gradient)
 
 
 @routine
