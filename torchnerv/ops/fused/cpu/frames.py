@@ -20,10 +20,11 @@ from torchnerv.ops.fused.cell import Sequences
 
 _THREAD_WORK = 400_000  # multiply-adds that pay for waking a thread
 _STEP_WORK = 50_000  # multiply-adds per thread that pay for meeting twice in a step
+_FEW_ROWS = 3  # fewer take as long, since they wait for the weights
 _CORE_CACHE = 400_000  # bytes of the loop's weights that stay in a core's own cache
 _SHARED_CACHE = 2_000_000  # bytes that a thread may stream from further away at every step,
 _MANY_ROWS = 16  # if it has this many rows to spend them on
-_CHUNK_FRAMES = 256
+_CHUNK_FRAMES = 128
 
 
 class Plan(NamedTuple):
@@ -52,7 +53,7 @@ def plan(steps: int, batch: int, in_loop: int, in_all: int, itemsize: int, threa
     )
     groups = min(batch, threads // parts)
     rows = -(-batch // groups)
-    loop_parts = max(1, min(parts, rows * in_loop // _STEP_WORK))
+    loop_parts = max(1, min(parts, max(rows, _FEW_ROWS) * in_loop // _STEP_WORK))
     return Plan(groups, parts, loop_parts, rows, max(1, min(steps, _CHUNK_FRAMES // rows)))
 
 
