@@ -127,12 +127,11 @@ class Timeline:
     def history_after(self, rows: Tensor, history: Tensor, fill: float) -> Tensor:
         """The last steps of each batch row's last sequence, in memory of their own."""
         depth = len(history)
-        lengths = torch.full([self.batch], self.steps) if self.lengths is None else self.lengths
-        times = lengths + torch.arange(-depth, 0)[:, None]
         if self.lengths is None:
             latest = rows[-min(depth, self.steps) * self.batch :].unflatten(0, (-1, self.batch))
             result = torch.cat([history[self.steps :], latest])
         else:
+            times = self.lengths + torch.arange(-depth, 0)[:, None]
             index = self._offsets[times.clamp(min=0)] + self._order.argsort()
             earlier = (times + depth).clamp(max=depth - 1), torch.arange(self.batch)
             result = where(

@@ -24,7 +24,7 @@ def _build(cell: Cell, weights: dict[str, Tensor], dtype: torch.dtype) -> Kernel
     """Two traces must agree. Their batch sizes are the size of no other axis."""
     sizes = watch.sizes_within(cell, weights, dtype)
     outlines = []
-    for batch in islice((size for size in count(5) if size not in sizes), 2):
+    for batch in islice((size for size in count(43, 4) if size not in sizes), 2):
         lowered = lower(cell, trace(cell, weights, dtype, batch))
         host = Host(lowered, batch)
         outlines.append((list(lowered.forward.carried[0].pool.values), host.outline()))

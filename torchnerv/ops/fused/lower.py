@@ -85,6 +85,11 @@ def _shape(node: Node) -> Shape:
     return tuple(example.shape)
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its storage holds its elements in order, and nothing else."""
+    return tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
 class _Lowering:
     def __init__(self, batch: int) -> None:
         self.pool, self._batch = Pool(), batch
@@ -131,7 +136,7 @@ class _Lowering:
 
     def _on_rows(self, node: Node) -> Any:
         rule, inputs = rule_of(node.op), list(dict.fromkeys(node.inputs))
-        if rule is MOVE:
+        if rule is MOVE and ("as_strided" not in node.op.name() or _is_plain(inputs[0].example)):
             return self._moved(
                 lambda *xs: node.call(dict(zip(inputs, xs, strict=True)).get), *inputs
             )
@@ -150,8 +155,11 @@ class _Lowering:
 
     def _formula(self, rule: Elementwise, node: Node) -> Any:
         shape, dtype = _shape(node), node.example.dtype
-        counted = all(other.example.dtype == torch.bool for other in node.inputs)
-        if dtype not in _EXACT or (dtype == torch.int64 and not counted):
+        # Floats hold counts and choices of integers well enough, but neither cut off nor have bits.
+        inexact = "bitwise" in node.op.name() or any(
+            other.example.is_floating_point() for other in node.inputs
+        )
+        if dtype not in _EXACT or (dtype == torch.int64 and inexact):
             raise Unsupported(f"computes in {dtype}")
 
         def broadcast(other: Node) -> Value:

@@ -76,6 +76,11 @@ def _new(value: Any, size: Sequence[int], dtype: Any = None, **_: Any) -> Tensor
     return aten.full(size, value, dtype=dtype or torch.get_default_dtype(), device="cpu")
 
 
+def _new_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
+    zeros = _full(x, size, 0, **options)
+    return zeros if zeros.stride() == tuple(stride) else NotImplemented
+
+
 def _pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
     for axis, before, after in zip(reversed(range(x.dim())), pad[::2], pad[1::2], strict=False):
         kept = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
@@ -145,13 +150,17 @@ OPERATIONS: dict[Any, Any] = {
             _where(x > 0, x, apply("expm1", x * input_scale) * alpha) * scale
         )
     ),
+    # PyTorch's slope is a sixth in float32, whatever the dtype.
+    aten.hardsigmoid_backward: Elementwise(
+        lambda g, x: _where(apply("abs", x) < 3, g * 0.1666666716337204, 0)
+    ),
     aten.celu: Rewritten(lambda x, alpha=1: aten.elu(x, alpha, 1, 1 / alpha)),
     **_each(
         Rewritten(),
         """sigmoid_backward tanh_backward threshold_backward hardtanh_backward elu_backward
         leaky_relu leaky_relu_backward _prelu_kernel _prelu_kernel_backward gelu gelu_backward
         silu silu_backward mish mish_backward softplus softplus_backward glu glu_backward
-        hardsigmoid hardsigmoid_backward hardswish hardswish_backward
+        hardsigmoid hardswish hardswish_backward
         log_sigmoid_forward log_sigmoid_backward""",
     ),
     # Comparisons and choices
@@ -179,7 +188,7 @@ OPERATIONS: dict[Any, Any] = {
         MOVE,
         """cat stack slice select split split_with_sizes unsafe_split unsafe_split_with_sizes unbind
         slice_scatter select_scatter view _unsafe_view squeeze unsqueeze expand repeat t transpose
-        permute roll flip clone detach alias""",
+        permute roll flip clone detach alias as_strided as_strided_scatter""",
     ),
     **_each(Rewritten(), "slice_backward select_backward"),
     aten.constant_pad_nd: Rewritten(_pad),
@@ -201,6 +210,7 @@ OPERATIONS: dict[Any, Any] = {
     aten.full: FULL,
     aten.new_full: Rewritten(_full),
     **_each(Rewritten(partial(_full, value=0)), "new_zeros new_empty"),
+    aten.new_empty_strided: Rewritten(_new_strided),
     aten.new_ones: Rewritten(partial(_full, value=1)),
     **_each(Rewritten(_filled), "full_like fill"),
     aten.copy: Rewritten(lambda x, source, *_: _filled(x, source)),
@@ -218,7 +228,8 @@ def rule_of(op: Any) -> Any:
 
 def rewriting(op: Any) -> Callable[..., Any] | None:
     """What computes `op` from other operations, if PyTorch defines it so or the table says so."""
+    if (rule := rule_of(op)) == Rewritten():
+        return decomposition_table.get(op)
     if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
         return op.decompose
-    rule = rule_of(op)
-    return rule.function or decomposition_table.get(op) if isinstance(rule, Rewritten) else None
+    return rule.function if isinstance(rule, Rewritten) else None

@@ -134,7 +134,9 @@ def _base(value: Value) -> Value:
 class _Scheduler:
     """Takes down what is stored and read at which time. Only then are places given out."""
 
-    def __init__(self, flow: Flow, given: Mapping[Value, Place], cheap: set[Value]) -> None:
+    def __init__(
+        self, flow: Flow, given: Mapping[Value, Place], cheap: set[Value], taped: Iterable[Value]
+    ) -> None:
         self._given, self._cheap = given, cheap
         self.stores = defaultdict[Time, list[tuple[str, Place | Value, int, Value]]](list)
         self.products = defaultdict[Time, list[Value]](list)
@@ -142,10 +144,10 @@ class _Scheduler:
         self.phases: dict[Value, set[int]] = {}  # of what is stored: those that touch it
         self.ready: dict[Value, Time] = {}
         self._feeding = set(ancestors(flow.carried, given.__contains__))
-        self._live = _live(flow, given)
-        for value in self._live:
+        live = _live(flow._replace(outputs=[*flow.outputs, *taped]), given)
+        for value in live:
             self._time(value)
-        opening = [v for v in self._live if v.op in IN_MEMORY and self.ready[v] == (LOOP, 1)]
+        opening = [v for v in live if v.op in IN_MEMORY and self.ready[v] == (LOOP, 1)]
         # With nothing to prepare for a step's first products, its first block joins the second.
         self._idle = bool(opening) and all(
             v.op == "product" and _base(v.args[0]).op == "carry" for v in opening
@@ -161,13 +163,14 @@ class _Scheduler:
             phase, level = AFTER, 0
         self.ready[value] = phase, level + (value.op in IN_MEMORY)
 
-    def _when(self, value: Value) -> Time:
-        return (LOOP, 1) if self._idle and self.ready[value] == (LOOP, 0) else self.ready[value]
+    def _when(self, value: Value, earliest: int = BEFORE) -> Time:
+        time = max(self.ready[value], (earliest, 0))
+        return (LOOP, 1) if self._idle and time == (LOOP, 0) else time
 
-    def store(self, how: str, target: Place | Value, value: Value) -> None:
+    def store(self, how: str, target: Place | Value, value: Value, earliest: int = BEFORE) -> None:
         """Into a place, or into the room of a value."""
         for start, piece in value.pieces():
-            self.stores[time := self._when(piece)].append((how, target, start, piece))
+            self.stores[time := self._when(piece, earliest)].append((how, target, start, piece))
             waiting, seen = [piece], set[Value]()
             while waiting:
                 if (part := waiting.pop()) in seen or is_literal(part):
@@ -205,12 +208,12 @@ def _program(
     flow: Flow, given: Mapping[Value, Place], cheap: set[Value], tape: Mapping[Value, Place]
 ) -> Program:
     """`given` is in memory when the kernel starts, and `tape` is to be when it ends."""
-    scheduler, room = _Scheduler(flow, given, cheap), _Room()
+    scheduler, room = _Scheduler(flow, given, cheap, tape), _Room()
     sums: dict[tuple[Value, ...], Place] = {}
-    for buffer, values in (("output", flow.outputs), ("new", flow.carried)):
+    for buffer, values, earliest in (("output", flow.outputs, BEFORE), ("new", flow.carried, LOOP)):
         for k, value in enumerate(values):
             if value:
-                scheduler.store("set", Place(f"{buffer}{k}", 0, value.width), value)
+                scheduler.store("set", Place(f"{buffer}{k}", 0, value.width), value, earliest)
     for terms in dict.fromkeys(flow.sums):
         if len(terms) == 1:
             sums[terms] = room.take("sums", terms[0].width)

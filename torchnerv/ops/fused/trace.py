@@ -57,6 +57,20 @@ def _require_pure(nodes: Sequence[Node]) -> None:
         raise Unsupported(f"a step has {len(nodes):,} operations, over {MAX_OPERATIONS:,}")
 
 
+def _writes(node: Node) -> bool:
+    return hasattr(node.op, "_schema") and node.op._schema.is_mutable
+
+
+def _require_constant(outside: Sequence[Node], nodes: Sequence[Node]) -> None:
+    """Of tensors that are no module's attributes."""
+    if any(node.example.requires_grad for node in outside):
+        raise Unsupported("a layer uses a tensor that needs a gradient, but is not its attribute")
+    for node in filter(_writes, nodes):
+        written = node.inputs[0].example.untyped_storage()
+        if any(written is other.example.untyped_storage() for other in outside):
+            raise Unsupported(f"{node.origin[0]} changes a tensor outside it ({node.origin[1]})")
+
+
 def _again(trace: Trace, sources: int, functional: bool) -> Trace:
     """Record a replay: either with writes turned into new tensors, or with the table's rewrites."""
 
@@ -104,8 +118,9 @@ def trace(cell: Cell, weights: Mapping[str, Tensor], dtype: torch.dtype, batch: 
     _require_pure(recorder.nodes)
 
     sources = len(leaves) + len(cotangents)
-    if any(node.op is None and node.example.requires_grad for node in recorder.nodes[sources:]):
-        raise Unsupported("a layer uses a tensor that needs a gradient, but is not its attribute")
+    _require_constant(
+        [node for node in recorder.nodes[sources:] if node.op is None], recorder.nodes
+    )
     for name, weight in weights.items():
         if own[name]._version or not _same(own[name], weight):
             raise Unsupported(f"a layer changes its own {name.rpartition('.')[2]}")
@@ -116,6 +131,6 @@ def trace(cell: Cell, weights: Mapping[str, Tensor], dtype: torch.dtype, batch: 
 
     made = mapped(recorder.node, Tensor, (results, [found.get(leaf) for leaf in leaves]))
     traced = Trace(recorder.nodes, made[0], made[1], batch)
-    if any(hasattr(n.op, "_schema") and n.op._schema.is_mutable for n in traced.nodes):
+    if any(map(_writes, traced.nodes)):
         traced = _again(traced, sources, functional=True)
     return _again(traced, sources, functional=False)
