@@ -8,16 +8,18 @@ aten = torch.ops.aten
 
 
 class Operations(TorchDispatchMode):
-    """Records the shapes of all products, and the bytes of all new storage."""
+    """Records the shapes of all products, the bytes of all new storage, and the devices used."""
 
     def __init__(self):
         super().__init__()
-        self.products, self.bytes = Counter(), 0
+        self.products, self.bytes, self.devices = Counter(), 0, set()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
         if operator in (aten.mm.default, aten.addmm.default, aten.addmm_.default):
             self.products[(*args[-2].shape, args[-1].shape[1])] += 1
+        tensors = filter(torch.is_tensor, tree_leaves((args, result)))
+        self.devices.update(t.device.type for t in tensors if t.dim())
         given, made = (
             {
                 t.untyped_storage().data_ptr(): t.untyped_storage().nbytes()

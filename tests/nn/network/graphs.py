@@ -10,15 +10,15 @@ from torchnerv.nn import GRU, Add, Concat, DuplicateLayer, GRUCell, Multiply, Ne
 WIDTH, VOCABULARY = 2, 5
 
 
-def running_sum(delay, **options):
+def running_sum(delay, backend="stepped"):
     """y = x + y@delay"""
-    return Network({"x": 1}, {"y": Add()}, {"y": ["x", f"y@{delay:+}"]}, ["y"], **options)
+    return Network({"x": 1}, {"y": Add()}, {"y": ["x", f"y@{delay:+}"]}, ["y"], backend=backend)
 
 
-def elman(inputs=3, hidden=4, delay=-1, middle=None, **options):
+def elman(inputs=3, hidden=4, delay=-1, middle=None, backend="stepped", **options):
     layers = {"join": Concat(), "mix": nn.Linear(inputs + hidden, hidden), "h": middle or nn.Tanh()}
     connections = {"join": ["x", f"h@{delay:+}"], "mix": "join", "h": "mix"}
-    return Network({"x": inputs}, layers, connections, ["h"], **options)
+    return Network({"x": inputs}, layers, connections, ["h"], backend=backend, **options)
 
 
 class Centre(nn.Module):
@@ -129,7 +129,7 @@ def random_network(seed, future, mixing):
     shuffled = dict(rng.sample(list(layers.items()), len(layers)))
     inputs = {"x": WIDTH, "ids": None}
     return Network(
-        inputs, shuffled, connections, outputs, sizes, fill=rng.choice([0, 0.5])
+        inputs, shuffled, connections, outputs, sizes, fill=rng.choice([0, 0.5]), backend="stepped"
     ).double()
 
 
@@ -157,11 +157,12 @@ def with_backend(net, backend):
 
 def results(net, call, run=None):
     """The outputs, the state, and the gradients of everything for fixed random cotangents."""
-    outputs, state = (run or net)(**call)
+    outputs, state = (net if run is None else run)(**call)
     found = outputs | {f"state {key}": state[key] for key in sorted(state)}
     generator = torch.Generator().manual_seed(0)
     loss = sum((v * torch.randn(v.shape, generator=generator).to(v)).sum() for v in found.values())
     leaves = {"x": call["inputs"]["x"]} | (call.get("state") or {}) | dict(net.named_parameters())
+    leaves = {key: leaf for key, leaf in leaves.items() if leaf.requires_grad}
     gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
     return found | {f"gradient {key}": g for key, g in zip(leaves, gradients, strict=True)}
 

@@ -1,4 +1,4 @@
-"""Known values and the borders, in both backends."""
+"""Known values and the borders, in the backends that run any layer."""
 
 import copy
 

@@ -6,7 +6,14 @@ import pytest
 import torch
 from torch import nn
 
-from tests.nn.network.graphs import assert_same, elman, results, with_backend
+from tests.nn.network.graphs import (
+    assert_same,
+    elman,
+    random_call,
+    random_network,
+    results,
+    with_backend,
+)
 from tests.nn.network.test_meaning import Spy
 from tests.operations import Operations
 from torchnerv.nn import GRU, Add, Concat, DuplicateLayer, Network, OneHot, Split
@@ -152,7 +159,7 @@ def test_plan_and_mermaid():
     layers |= {"back": Add(), 'a"<b>': Split(2)}
     connections = {"front": "x@-2", "join": ["front", "h@-1"], "mix": "join", "h": "mix"}
     connections |= {"back": ["h", "back@+3"], 'a"<b>': "back"}
-    net = Network({"x": 3}, layers, connections, 'a"<b>.1')
+    net = Network({"x": 3}, layers, connections, 'a"<b>.1', backend="stepped")
     assert net.plan().splitlines() == [
         "once, over all steps:",
         "  front = Linear(x@-2)",
@@ -173,3 +180,15 @@ def test_plan_and_mermaid():
     assert lines[-1] == 'n6 -->|"result 1"| out8((("a#34;#60;b#62;.1")))'
     net.backend = "reference"
     assert "backwards, 1 step at a time" in net.plan()
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_call_without_lengths_leaves_the_host_alone(seed, resets):
+    """As a CUDA graph needs. Reading a value of the meta device is an error."""
+    net = with_backend(random_network(seed, future=True, mixing=True), "auto").to("meta")
+    call = random_call(net, 7, 3, False, resets, "meta")
+    with Operations() as seen:
+        outputs, state = net(**call)
+        sum(value.sum() for value in (outputs | state).values()).backward()
+    assert seen.devices == {"meta"}

@@ -8,6 +8,8 @@ import pytest
 from tests.helpers import ROOT, python
 from torchnerv.ops.cpu import target
 
+NARROWER = [pytest.param("x86-64", "+sse2", marks=pytest.mark.slow), ("haswell", "+avx,+avx2,+fma")]
+
 COMPARE = """
 import torch
 from torchnerv.ops.cpu import target
@@ -35,11 +37,9 @@ def test_register_file(features, registers):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
-@pytest.mark.parametrize(
-    ("name", "features", "width"), [("x86-64", "+sse2", 16), ("haswell", "+avx,+avx2,+fma", 32)]
-)
-def test_narrower_processors(name, features, width):
-    if width >= target.VECTOR_BYTES:
+@pytest.mark.parametrize(("name", "features"), NARROWER)
+def test_narrower_processors(name, features):
+    if (width := target.register_file(features)[0]) >= target.VECTOR_BYTES:
         pytest.skip("not narrower than this processor")
     result = python(
         "-c", COMPARE.format(patch=""), NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features
@@ -52,8 +52,22 @@ def test_narrower_processors(name, features, width):
 )
 def test_the_tile_shapes_of_other_processors(width):
     """LLVM splits or widens the vectors into whatever instructions this processor has."""
+    if (width, 8) == (target.VECTOR_BYTES, target.TILE_ROWS):
+        pytest.skip("this processor's own")
     patch = f"target.VECTOR_BYTES, target.TILE_ROWS = {width}, 8"
     assert python("-c", COMPARE.format(patch=patch)).stdout.split() == [str(width), "8"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.parametrize(("name", "features"), NARROWER)
+def test_fused_cells_on_narrower_processors(name, features):
+    if target.register_file(features)[0] >= target.VECTOR_BYTES:
+        pytest.skip("not narrower than this processor")
+    tests = ["tests/ops/cpu/test_functions.py", "tests/ops/fused/test_loops.py"]
+    options = ["-m", "pytest", "-q", "-m", "not slow", *tests]
+    result = python(*options, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+    assert " passed" in result.stdout
 
 
 STEP = """

@@ -1,0 +1,121 @@
+"""A kernel is never stale, and is not made anew without cause."""
+
+import copy
+import pickle
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.nn.network.graphs import assert_same, results
+from tests.ops.fused.cases import call_of, check, looped, plain
+from torchnerv.ops.fused import compiled
+
+RATE, SETTINGS, TABLE = 0.5, SimpleNamespace(rate=0.5), {"rate": 0.5}
+SCALES = [torch.tensor(0.5)]
+
+
+def leaky(rate_of):
+    """Whatever the rate, it has the same kernels."""
+    return lambda cell, x, h: plain(cell, x, h) * rate_of(cell)
+
+
+@pytest.fixture
+def traces():
+    with patch.object(compiled, "_build", wraps=compiled._build) as build:
+        yield build
+
+
+@pytest.mark.parametrize(
+    ("rate_of", "change"),
+    [
+        (lambda cell: cell.rate, lambda cell, set: set.setattr(cell, "rate", 0.25)),
+        (lambda cell: 0.5 if cell.training else 0.25, lambda cell, set: cell.eval()),
+        (lambda cell: RATE, lambda cell, set: set.setitem(globals(), "RATE", 0.25)),
+        (lambda cell: TABLE["rate"], lambda cell, set: set.setitem(TABLE, "rate", 0.25)),
+        (lambda cell: SETTINGS.rate, lambda cell, set: set.setattr(SETTINGS, "rate", 0.25)),
+        (lambda cell: SCALES[0], lambda cell, set: SCALES.insert(0, SCALES[0] / 2)),
+        (lambda cell: SCALES[0], lambda cell, set: SCALES[0].mul_(0.5)),
+        (
+            lambda cell: getattr(type(cell), "shared_rate", 0.5),
+            lambda cell, set: set.setattr(type(cell), "shared_rate", 0.25, raising=False),
+        ),
+        (
+            lambda cell: 0.5,
+            lambda cell, set: set.setattr(cell, "function", leaky(lambda cell: 0.25)),
+        ),
+    ],
+)
+def test_a_changed_setting(rate_of, change, monkeypatch):
+    net = looped(leaky(rate_of), rate=0.5)
+    call = call_of(net)
+    before = net(**call)[0]["h"]
+    change(net.layers["h"], monkeypatch)
+    torch.testing.assert_close(net(**call)[0]["h"][0], before[0] / 2)
+    check(net, call)
+
+
+def test_dropout_fuses_only_while_it_is_off():
+    net = looped(lambda c, x, h: F.dropout(plain(c, x, h), training=c.training), backend="auto")
+    x = torch.randn(20, 4, 3).double()
+    for training in (False, True, False):
+        assert ("not fused" in net.train(training).plan()) == training
+        assert (net(x)[0]["h"] == 0).any() == training
+
+
+def test_replaced_modules_and_weights():
+    net = looped(plain)
+    check(net)
+    cell = net.layers["h"]
+    cell.mix = nn.Linear(3, 3).double()
+    check(net)
+    cell.gain.data = torch.randn(3).double()
+    net.load_state_dict({k: 2 * v for k, v in net.state_dict().items()}, assign=True)
+    check(net)
+    cell.mix = nn.Sequential(cell.mix, nn.Dropout())
+    assert "draws random numbers" in net.plan()
+
+
+def test_a_frozen_weight_that_thaws():
+    net = looped(plain)
+    net.layers["h"].gain.requires_grad_(False)
+    with torch.no_grad():
+        net(**call_of(net))
+    net.requires_grad_()
+    check(net)
+
+
+def test_another_dtype():
+    net, x = looped(plain), torch.randn(9, 2, 3)
+    exact = net(x.double())[0]["h"]
+    torch.testing.assert_close(net.float()(x)[0]["h"], exact.float())
+
+
+def test_training_and_new_shapes_need_no_new_trace(traces):
+    net = looped(plain)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for k in range(1, 7):
+        net.train(k % 2 == 0)(torch.randn(3 * k, k, 3).double())[0]["h"].sum().backward()
+        optimizer.step()
+    assert traces.call_count == 2  # one for each mode
+    check(net)
+
+
+def test_auto_steps_a_cell_that_changes_at_every_call(traces):
+    net = looped(leaky(lambda cell: cell.rate), backend="auto", rate=0.5)
+    for k in range(1, 14):
+        net.layers["h"].rate = 0.9**k
+        check(net)
+    assert traces.call_count == 8
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
+def test_a_copy_has_its_own_weights(clone):
+    net = looped(plain)
+    call = call_of(net)
+    expected, other = results(net, call), clone(net)
+    nn.init.zeros_(net.layers["h"].gain)
+    assert_same(results(other, call), expected)

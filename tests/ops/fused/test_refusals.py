@@ -1,0 +1,114 @@
+"""What cannot be fused is named by `plan()`, is stepped by "auto", and raises under "fused"."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.ops.fused.cases import Cell, call_of, check, looped, plain
+from torchnerv.errors import BackendError
+from torchnerv.nn import Network
+
+OUTSIDE, LEARNED = torch.zeros(()), torch.ones(3, dtype=torch.float64, requires_grad=True)
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-1, 1)
+
+
+def counting(cell, x, h):
+    cell.calls = getattr(cell, "calls", 0) + 1
+    return x + h
+
+
+def assert_refused(net, reason):
+    net.backend = "auto"
+    assert "1 step at a time" in net.plan()
+    assert reason in net.plan()
+    assert reason in net.source()
+    call = call_of(net)
+    assert net(**call)[0]["h"].shape == (6, 3, 3)
+    net.backend = "fused"
+    with pytest.raises(BackendError, match="cannot run the cycle through 'h'") as raised:
+        net(**call)
+    assert reason in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda c, x, h: F.dropout(x + h), "layer 'h' draws random numbers"),
+        (lambda c, x, h: c.norm(x + h), "layer 'h' uses batch statistics"),
+        (lambda c, x, h: x + h if h.sum() > 0 else x - h, "data-dependent control flow"),
+        (lambda c, x, h: x + h * len(h.tolist()), "values from Python (tolist)"),
+        (lambda c, x, h: x + h - h.mean(0), "mixes rows"),
+        (lambda c, x, h: x + h.roll(1, 0), "(roll)"),
+        (lambda c, x, h: x + h / len(h), "computes with the number of rows"),
+        (lambda c, x, h: (x + h).cumsum(1), "no fused form (cumsum)"),
+        (lambda c, x, h: x + h.long(), "computes in torch.int64"),
+        (lambda c, x, h: x + h * LEARNED, "needs a gradient, but is not its attribute"),
+        (lambda c, x, h: x + h + 0 * OUTSIDE.add_(1), "changes a tensor outside it (add_)"),
+        (lambda c, x, h: x + h + c.norm.running_mean.add_(1), "changes its own running_mean"),
+        (lambda c, x, h: x + h * Clipped.apply(c.gain), "changes a weight's gradient"),
+        (counting, "changes its own attribute (calls)"),
+    ],
+)
+def test_steps(function, reason):
+    assert_refused(looped(function, norm=nn.BatchNorm1d(3)), reason)
+
+
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook"])
+def test_a_hook_that_comes_later(kind):
+    net = looped(plain)
+    assert "fused, with" in net.plan()
+    handle = getattr(net.layers["h"].mix, f"register_{kind}")(lambda *_: None)
+    assert_refused(net, "has a hook")
+    handle.remove()
+    assert "fused, with" in net.plan()
+
+
+def test_a_refused_step_is_left_as_it_was():
+    net = looped(lambda c, x, h: F.dropout(c.norm(x + h)), backend="auto", norm=nn.BatchNorm1d(3))
+    before = {key: value.clone() for key, value in net.state_dict().items()}, torch.get_rng_state()
+    assert "not fused" in net.plan()
+    torch.testing.assert_close((net.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+
+
+def test_dtypes_devices_and_modes():
+    assert_refused(looped(plain).bfloat16(), "not in torch.bfloat16")
+    with torch.autocast("cpu"):
+        assert_refused(looped(plain).float(), "autocast")
+    assert "a tensor is on meta" in looped(plain).to("meta").plan()
+    net, x = looped(plain), torch.randn(5, 2, 3).double()
+    with pytest.raises(BackendError, match=r"torch\.func"):
+        torch.func.grad(lambda x: net(x)[0]["h"].sum())(x)
+
+
+def test_a_step_of_too_many_operations():
+    def long(cell, x, h):
+        for _ in range(4001):
+            h = h + x
+        return h
+
+    assert "over 4,000" in looped(long).plan()
+
+
+def test_one_cycle_is_fused_beside_one_that_is_not():
+    layers = {
+        "a": Cell(plain),
+        "h": Cell(lambda c, x, h: (x + h).cumsum(1)),
+    }
+    net = Network(
+        {"x": 3}, layers, {"a": ["x", "a@-1"], "h": ["a", "h@-1"]}, "h", {"a": 3, "h": 3}
+    ).double()
+    assert [line for line in net.plan().splitlines() if line.startswith("cycle")] == [
+        "cycle, forwards, fused, with 1 product in the loop:",
+        "cycle, forwards, 1 step at a time:",
+    ]
+    check(net)
