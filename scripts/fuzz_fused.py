@@ -3,7 +3,8 @@
 python scripts/fuzz_fused.py --seeds 0 200
 
 Each is called in float64 with and without lengths and resets, and with its work dealt out to
-threads in several ways. Compiling takes a few seconds for each seed.
+threads in several ways. A cell also gets a loss of its first output alone.
+Compiling takes a few seconds for each seed.
 """
 
 import argparse
@@ -33,6 +34,9 @@ def try_seed(seed: int, size: int) -> None:
         shape = rng.randint(1, 12), rng.randint(1, 20), masked, masked and rng.random() < 0.7
         with dealt_as(*(rng.randint(1, 3) for _ in range(3)), chunk=rng.randint(1, 9)):
             check(net, (random_call if graph else call_of)(net, *shape))
+    if not graph:
+        ignored = [*(edge.text for edge in net.graph.outputs[1:]), *net.state_shapes(1)]
+        check(net, call_of(net, 7, 3, True, True), ignored)
 
 
 def main() -> None:

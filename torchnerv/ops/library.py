@@ -1,11 +1,13 @@
 """Registration of `torch.ops.torchnerv.*`, and the modes in which such operators cannot run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.utils import parametrize
 
 LIBRARY = torch.library.Library("torchnerv", "DEF")
 
@@ -60,6 +62,16 @@ def recomputed_gradients(
 def transforms_active() -> bool:
     """Whether `torch.func` or forward-mode AD is on. A custom gradient would be lost under them."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+@contextmanager
+def uncached_weights() -> Iterator[None]:
+    """Suspends `parametrize.cached()`, which would keep a weight that a mere try has computed."""
+    depth, parametrize._cache_enabled = parametrize._cache_enabled, 0
+    try:
+        yield
+    finally:
+        parametrize._cache_enabled += depth
 
 
 def exporting_onnx() -> bool:

@@ -23,8 +23,8 @@ class Cell(nn.Module):
         for name, member in members.items():
             setattr(self, name, member)
 
-    def forward(self, x, h):
-        return self.function(self, x, h)
+    def forward(self, *rows):
+        return self.function(self, *rows)
 
 
 def looped(function, width=3, delay=-1, backend="fused", fill=0.0, **members):
@@ -48,11 +48,15 @@ def call_of(net, steps=6, batch=3, lengths=False, resets=False):
     return call | {"inputs": {"x": x.requires_grad_()}, "state": state}
 
 
-def check(net, call=None):
-    """The outputs, the state and every gradient."""
+def check(net, call=None, ignoring=()):
+    """The outputs, the state and every gradient. The loss leaves out the results to ignore."""
     call, backend = call or call_of(net), net.backend
-    found = results(net, call)
-    expected = results(with_backend(net, "reference"), call)
+
+    def partly(**call):
+        return [{k: v.detach() if k in ignoring else v for k, v in d.items()} for d in net(**call)]
+
+    found = results(net, call, partly)
+    expected = results(with_backend(net, "reference"), call, partly)
     with_backend(net, backend)
     assert_same(found, expected)
 

@@ -7,7 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.nn.network.graphs import assert_same, results, with_backend
 from tests.operations import Operations
-from tests.ops.fused.cases import call_of, check, looped, plain
+from tests.ops.fused.cases import Cell, call_of, check, looped, plain
+from torchnerv.nn import Network
 from torchnerv.nn.network.fusion import FEWEST_TURNS
 
 
@@ -93,11 +94,46 @@ def test_other_weights_through_functional_call():
     assert_same(found, gradients())
 
 
-@pytest.mark.slow
-def test_a_parametrized_weight():
+def test_a_parametrized_weight_also_while_it_is_cached():
     net = looped(plain)
     nn.utils.parametrizations.weight_norm(net.layers["h"].mix)
+    with nn.utils.parametrize.cached():
+        check(net)
     check(net)
+
+
+def test_a_state_that_the_loss_ignores_passes_no_gradient():
+    def step(cell, x, h, r):
+        return (x + cell.mix(h)).tanh(), r + (cell.gain * h * (h > 0)).sqrt()
+
+    layers, sizes = {"c": Cell(step)}, {"c.0": 3, "c.1": 3}
+    connections = {"c": ["x", "c.0@-1", "c.1@-1"]}
+    net = Network({"x": 3}, layers, connections, list(sizes), sizes, backend="fused").double()
+    x = torch.randn(6, 2, 3).double().requires_grad_()
+
+    def gradients():
+        return torch.autograd.grad(
+            net(x)[0]["c.0"].sum(), [x, *net.parameters()], allow_unused=True
+        )
+
+    found = gradients()
+    assert found[1] is None
+    with_backend(net, "reference")
+    assert_same(found, gradients())
+
+
+def test_changes_between_the_passes():
+    net = looped(plain, unused=torch.zeros(1))
+    call = call_of(net, resets=True)
+    x = call["inputs"]["x"]
+    loss = net(**call)[0]["h"].sum()
+    net.layers["h"].unused += 1
+    call["resets"].logical_not_()
+    (first,) = torch.autograd.grad(loss, x, retain_graph=True)
+    assert_same(torch.autograd.grad(loss, x, create_graph=True)[0], first)
+    net.eval()
+    with pytest.raises(RuntimeError, match="have changed since the forward pass"):
+        torch.autograd.grad(loss, x, create_graph=True)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.nn.network.graphs import assert_same, results
+from tests.nn.network.graphs import assert_same, results, with_backend
 from tests.ops.fused.cases import call_of, check, looped, plain
 from torchnerv.ops.fused import compiled
 
@@ -56,6 +57,47 @@ def test_a_changed_setting(rate_of, change, monkeypatch):
     change(net.layers["h"], monkeypatch)
     torch.testing.assert_close(net(**call)[0]["h"][0], before[0] / 2)
     check(net, call)
+
+
+class Sloped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, slope):
+        ctx.slope = slope
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.slope(), None
+
+
+SLOPED = Sloped.apply
+
+
+@pytest.mark.parametrize("slope", [lambda: RATE, lambda: SETTINGS.rate])
+def test_a_setting_that_only_the_backward_pass_reads(slope, monkeypatch):
+    net = looped(lambda cell, x, h: SLOPED(plain(cell, x, h), slope))
+    check(net)
+    monkeypatch.setitem(globals(), "RATE", 0.25)
+    monkeypatch.setattr(SETTINGS, "rate", 0.25)
+    check(net)
+
+
+def test_a_module_with_two_names_keeps_its_parameters():
+    net = looped(lambda cell, x, h: (x * cell.gain + cell.again(h)).tanh(), again=nn.Identity())
+    net.layers["h"].again = net.layers["h"].mix
+    before, call = [*map(id, net.parameters())], call_of(net)
+    check(net, call)
+    torch.autograd.grad(net(**call)[0]["h"].sum(), list(net.parameters()), create_graph=True)
+    assert [*map(id, net.parameters())] == before
+
+
+def test_first_calls_from_several_threads():
+    net, x = looped(plain), torch.randn(6, 2, 3).double()
+    before = [*map(id, net.parameters())]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: net(x)[0]["h"], range(4)))
+    assert [*map(id, net.parameters())] == before
+    assert_same(found, [with_backend(net, "reference")(x)[0]["h"]] * 4)
 
 
 def test_dropout_fuses_only_while_it_is_off():

@@ -44,6 +44,9 @@ GROUPS = {
         lambda a, b, w: a.lerp(b, 0.3) + a.lerp(b, w[2]),
         lambda a, b, w: (a**2 + 1).sqrt().log() + b.exp().log1p() + a.expm1() + b.erf(),
         lambda a, b, w: a.sin() * b.cos() + a.floor() + b.ceil() * a.round() + a.sign(),
+        lambda a, b, w: a.atan() + b.exp2() + (a**2 + 1).log2() + (a / 9).tan() + (2 * b).trunc(),
+        lambda a, b, w: a.sinh() * b.cosh() + a.logaddexp(b),
+        lambda a, b, w: F.linear(a.view(-1, 2, 3), w[:, :3], w[0]).flatten(1),
         lambda a, b, w: F.linear(a, w, w[0]) + b @ w + (a @ w[1])[:, None],
         lambda a, b, w: torch.addmm(b, a, w.softmax(0), beta=0.5, alpha=2),
         lambda a, b, w: StraightThrough.apply(a) * b.detach(),
@@ -56,6 +59,7 @@ GROUPS = {
         lambda a, b, w: F.softplus(a, 2, 1) + F.logsigmoid(b),
         lambda a, b, w: F.hardsigmoid(a * 3) + F.hardswish(b * 3),
         lambda a, b, w: F.glu(a),
+        lambda a, b, w: F.hardshrink(a, 0.3) + F.softshrink(b, 0.2),
     ],
     "choices and moves": [
         lambda a, b, w: torch.where((a < b) & (a >= 0) | ~(b <= w[0]), a, 0.5) * (a != b),

@@ -1,5 +1,8 @@
 """What cannot be fused is named by `plan()`, is stepped by "auto", and raises under "fused"."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +13,8 @@ from torchnerv.errors import BackendError
 from torchnerv.nn import Network
 
 OUTSIDE, LEARNED = torch.zeros(()), torch.ones(3, dtype=torch.float64, requires_grad=True)
+
+LOG, NUMPY = {"h": []}, np.random.default_rng(0)
 
 
 class Clipped(torch.autograd.Function):
@@ -54,9 +59,17 @@ def assert_refused(net, reason):
         (lambda c, x, h: x + h.long(), "computes in torch.int64"),
         (lambda c, x, h: x + h * LEARNED, "needs a gradient, but is not its attribute"),
         (lambda c, x, h: x + h + 0 * OUTSIDE.add_(1), "changes a tensor outside it (add_)"),
-        (lambda c, x, h: x + h + c.norm.running_mean.add_(1), "changes its own running_mean"),
+        (lambda c, x, h: x + h + c.norm.running_mean.add_(1), "changes its running_mean"),
         (lambda c, x, h: x + h * Clipped.apply(c.gain), "changes a weight's gradient"),
-        (counting, "changes its own attribute (calls)"),
+        (lambda c, x, h: x + h * c.gain.data.clamp_(0, 9), "changes its gain (clamp_)"),
+        (lambda c, x, h: x + (h.float() @ c.mix.weight.float()), "computes in torch.float32"),
+        (lambda c, x, h: x + h if random.random() < 0.999 else h, "random numbers in Python"),
+        (lambda c, x, h: x + h if NUMPY.random() < 0.999 else h, "random numbers in Python"),
+        (lambda c, x, h: LOG["h"].append(h) or x + h, "that it holds (a list)"),
+        (lambda c, x, h: x + h if len(h) > 1 else x - h, "computes with the number of rows"),
+        (lambda c, x, h: x + h if torch.is_grad_enabled() else h.clamp(-9, 9), "gradients are off"),
+        (lambda c, x, h: (h.requires_grad and h.retain_grad()) or x + h, "puts a hook on a tensor"),
+        (counting, "an attribute or an object that it holds (calls)"),
     ],
 )
 def test_steps(function, reason):
@@ -78,6 +91,36 @@ def test_a_refused_step_is_left_as_it_was():
     before = {key: value.clone() for key, value in net.state_dict().items()}, torch.get_rng_state()
     assert "not fused" in net.plan()
     torch.testing.assert_close((net.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+
+
+def test_trying_leaves_no_mark_outside():
+    generator = torch.Generator()
+    for function in (
+        lambda c, x, h: x + h + OUTSIDE.add_(1),
+        lambda c, x, h: x + h * torch.rand(3, generator=generator),
+        lambda c, x, h: LOG["h"].append(h) or x + h * random.random() * NUMPY.random(),
+    ):
+        net = looped(function)
+
+        def marks():
+            states = generator.get_state().tolist(), random.getstate(), NUMPY.bit_generator.state
+            return OUTSIDE.item(), len(LOG["h"]), states
+
+        before = marks()
+        assert "not fused" in net.plan()
+        assert marks() == before
+
+
+def test_a_wider_dtype_within_a_step():
+    net = looped(lambda c, x, h: x + h.double().exp().to(h.dtype)).float()
+    assert "computes in torch.float64" in net.plan()
+
+
+def test_a_hook_on_a_weight_sees_only_the_real_gradient():
+    net, seen = looped(plain, backend="auto"), []
+    net.layers["h"].gain.register_hook(seen.append)
+    net(**call_of(net))[0]["h"].sum().backward()
+    assert len(seen) == 1
 
 
 def test_dtypes_devices_and_modes():

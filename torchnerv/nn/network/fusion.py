@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from threading import Lock
 from typing import Any
 
 import torch
@@ -62,29 +63,31 @@ class Fusion:
     def __init__(self) -> None:
         self._wirings: dict[str, Wiring] = {}  # by each cycle's first layer
         self._compiled: dict[str, Any] = {}
+        self._lock = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusion, ()
 
     def _prepared(self, call: Call, stage: Stage, insist: bool) -> Any:
-        """The kernels, the weights and the wiring, or else why there are no kernels."""
+        """The kernels, the survey and the wiring, or else why there are no kernels."""
         dtype, key = call.prototype.dtype, stage.steps[0].layer
         if objection := _objection_to_tensors([call.prototype]) or _objection_to_mode(dtype):
             return objection
         from torchnerv.ops.fused.compiled import Compiled
         from torchnerv.ops.fused.watch import survey
 
-        if key not in self._compiled:
-            self._wirings[key] = Wiring(call, stage)
-            self._compiled[key] = Compiled(self._wirings[key].cell)
-        wiring = self._wirings[key]
-        found = survey(wiring.cell.step)
-        kernels = (
-            _objection_to_layers(call, stage, wiring)
-            or _objection_to_tensors(found.weights.values())
-            or self._compiled[key].now(found, dtype, insist)
-        )
-        return kernels if isinstance(kernels, str) else (kernels, found.weights, wiring)
+        with self._lock:
+            if key not in self._compiled:
+                self._wirings[key] = Wiring(call, stage)
+                self._compiled[key] = Compiled(self._wirings[key].cell)
+            wiring = self._wirings[key]
+            found = survey(wiring.cell.step)
+            kernels = (
+                _objection_to_layers(call, stage, wiring)
+                or _objection_to_tensors(found.weights.values())
+                or self._compiled[key].now(found, dtype, insist)
+            )
+        return kernels if isinstance(kernels, str) else (kernels, found, wiring)
 
     def kernels(self, call: Call, stage: Stage) -> Any:
         prepared = self._prepared(call, stage, insist=True)
@@ -95,7 +98,7 @@ class Fusion:
     ) -> dict[Port, Tensor] | str:
         if isinstance(prepared := self._prepared(call, stage, insist), str):
             return prepared
-        (kernels, weights, wiring), line = prepared, values.line
+        (kernels, found, wiring), line = prepared, values.line
         inputs = wiring.inputs(call, values)
         states = [
             call.state[call.graph.state_key(port)][delay:]
@@ -108,7 +111,7 @@ class Fusion:
         sequences = Sequences(
             line.steps, line.batch, line.lengths, line.resets, stage.stride < 0, call.fill
         )
-        results = kernels(sequences, weights, inputs, states)
+        results = kernels(sequences, found, inputs, states)
         for port, carry in wiring.states.items():
             values.settle(port, results[len(wiring.outputs) + carry])
         return dict(zip(wiring.outputs, results, strict=False))

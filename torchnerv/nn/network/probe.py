@@ -18,6 +18,7 @@ from torchnerv.nn.network.layers import (
     on_sequences,
 )
 from torchnerv.nn.wiring import Add, Multiply, Scale
+from torchnerv.ops.library import uncached_weights
 
 _ROWS = 3
 
@@ -42,7 +43,7 @@ def _harmless(layer: nn.Module) -> Iterator[None]:
     try:
         for module, _ in modes:
             module.training = False
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), uncached_weights():
             yield
     finally:
         for module, training in modes:

@@ -162,13 +162,22 @@ def log1p(builder: Builder, x: Lanes) -> Lanes:
     return builder.fadd(log(builder, rounded), lost)
 
 
+def _by_lanes(builder: Builder, name: str, x: Lanes) -> Lanes:
+    for lane in map(I32, range(x.type.count)):
+        number = call(builder, name, x.type.element, builder.extract_element(x, lane))
+        x = builder.insert_element(x, number, lane)
+    return x
+
+
+@_on_vectors(1)
+def atan(builder: Builder, x: Lanes) -> Lanes:
+    return _by_lanes(builder, "atanf" if _is_single(x) else "atan", x)
+
+
 @_on_vectors(1)
 def erf(builder: Builder, x: Lanes) -> Lanes:
     if not _is_single(x):
-        for lane in map(I32, range(x.type.count)):
-            number = call(builder, "erf", x.type.element, builder.extract_element(x, lane))
-            x = builder.insert_element(x, number, lane)
-        return x
+        return _by_lanes(builder, "erf", x)
     one = constant(x.type, 1)
     t = builder.fdiv(one, multiply_add(builder, abs(builder, x), constant(x.type, _ERF_SCALE), one))
     bell = exp(builder, builder.fneg(builder.fmul(x, x)))

@@ -49,8 +49,9 @@ def compiled(function: Callable[..., None], dtype: torch.dtype) -> Any:
     # The name picks the cache file, so that processes compiling different kernels never share one.
     folder = Path(inspect.getfile(function)).parent
     entry.__qualname__ = f"{function.__name__}_{real}_{fingerprint(folder)}"
-    *hints, _ = get_type_hints(function, include_extras=True).values()
-    signature = types.void(*(numba_type(hint, real)[0] for hint in hints))
+    hints = get_type_hints(function, include_extras=True)
+    names = inspect.signature(function).parameters
+    signature = types.void(*(numba_type(hints[name], real)[0] for name in names))
     try:
         return cfunc(signature, cache=True, **OPTIONS)(entry)
     except (RuntimeError, OSError) as error:

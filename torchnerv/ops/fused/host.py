@@ -18,6 +18,8 @@ class Host:
         self._operands, self._gradients = (lowered.vectors, lowered.matrices), lowered.gradients
         self._before = needed(lowered.nodes, self._operands, self._weights)
         self._after = needed(lowered.nodes, self._gradients, self._weights + lowered.summed)
+        sources = needed(lowered.nodes, (self._operands, self._gradients), lowered.summed)
+        self.reads = [node in sources for node in self._weights]
         # A sum over the batch and more is finished by doing it again, on a batch of one.
         self._sums = {
             node: None
@@ -25,6 +27,7 @@ class Host:
             else [1 if size == batch else size for size in node.args[0].example.shape]
             for node in lowered.summed
         }
+        self._kinds = {node: (node.example.shape, node.example.dtype) for node in lowered.summed}
 
     def outline(self) -> str:
         """Equal for two traces if they do the same here."""
@@ -39,19 +42,34 @@ class Host:
         play(self._before, known)
         return mapped(known.get, Node, self._operands)
 
-    def gradients(self, weights: Sequence[Tensor], sums: Sequence[Tensor]) -> list[Tensor | None]:
-        known = dict(zip(self._weights, weights, strict=True))
+    def gradients(
+        self, weights: Sequence[Tensor], sums: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        """A weight whose sums are all None gets none."""
+        known, reached = dict(zip(self._weights, weights, strict=True)), set[Node]()
         for (node, shape), total in zip(self._sums.items(), sums, strict=True):
+            if total is None:
+                known[node] = torch.zeros(
+                    self._kinds[node][0], dtype=self._kinds[node][1], device="cpu"
+                )
+                continue
             if shape is not None:
                 total = node.op(total.view(shape), *node.args[1:], **node.kwargs)
             known[node] = total
+            reached.add(node)
         play(self._after, known)
-        return mapped(known.get, Node, self._gradients)
+        if len(reached) == len(sums):
+            return mapped(known.get, Node, self._gradients)
+        for node in self._after:
+            if not reached.isdisjoint(node.inputs):
+                reached.add(node)
+        return [known[node] if node in reached else None for node in self._gradients]
 
     def require_linear(self, dtype: torch.dtype) -> None:
         """Else it would matter that the sums are over all steps, as when a gradient is clipped."""
         weights = [node.example for node in self._weights]
-        sums = [10 * torch.randn(s or n.example.shape, dtype=dtype) for n, s in self._sums.items()]
+        generator, shapes = torch.Generator(), (s or n.example.shape for n, s in self._sums.items())
+        sums = [10 * torch.randn(shape, dtype=dtype, generator=generator) for shape in shapes]
         once, twice = (self.gradients(weights, [k * total for total in sums]) for k in (1, -2))
         for a, b in zip(once, twice, strict=True):
             if a is not None and b is not None and not torch.allclose(-2 * a, b, equal_nan=True):

@@ -43,7 +43,7 @@ from torchnerv.ops.fused.values import (
     spread,
 )
 
-_EXACT = (torch.float32, torch.float64, torch.bool, torch.int64)
+_EXACT = (torch.float32, torch.bool, torch.int32, torch.int64)
 _UNCHANGED = (aten.t.default, aten.detach.default)
 
 
@@ -91,8 +91,8 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 class _Lowering:
-    def __init__(self, batch: int) -> None:
-        self.pool, self._batch = Pool(), batch
+    def __init__(self, batch: int, dtype: torch.dtype) -> None:
+        self.pool, self._batch, self._dtype = Pool(), batch, dtype
         self.rows: dict[Node, Any] = {}
         self.vectors: dict[Node, int] = {}
         self.matrices: dict[Node, int] = {}
@@ -145,6 +145,7 @@ class _Lowering:
         if rule is PRODUCT:
             return self._product(*node.args)
         if isinstance(rule, Reduction):
+            self._require_dtype(node, exact=True)
             return self._reduced(rule.op, *node.args[:2])
         if (
             not isinstance(rule, Elementwise)
@@ -153,14 +154,19 @@ class _Lowering:
             raise Unsupported("uses an operation that has no fused form")
         return result
 
+    def _require_dtype(self, node: Node, exact: bool = False) -> None:
+        if (dtype := node.example.dtype) != self._dtype and not (exact and dtype in _EXACT):
+            raise Unsupported(f"computes in {dtype} as well as {self._dtype}")
+
     def _formula(self, rule: Elementwise, node: Node) -> Any:
         shape, dtype = _shape(node), node.example.dtype
-        # Floats hold counts and choices of integers well enough, but neither cut off nor have bits.
-        inexact = "bitwise" in node.op.name() or any(
-            other.example.is_floating_point() for other in node.inputs
+        # The kernel's floats hold counts and masks of any dtype, but neither round nor have bits.
+        rounds = any(other.example.dtype == self._dtype for other in node.inputs) or (
+            not dtype.is_floating_point and any(n.example.is_floating_point() for n in node.inputs)
         )
-        if dtype not in _EXACT or (dtype == torch.int64 and inexact):
-            raise Unsupported(f"computes in {dtype}")
+        self._require_dtype(
+            node, dtype == torch.bool or not (rounds or "bitwise" in node.op.name())
+        )
 
         def broadcast(other: Node) -> Value:
             if _shape(other) == shape or math.prod(_shape(other)) == 1:
@@ -193,6 +199,7 @@ class _Lowering:
         gradient's product is cut at the same places, so that the same part can follow the loop."""
         if a in self.rows and b in self.rows:
             raise Unsupported(MIXES)
+        self._require_dtype(a)
         x, weight, transposed = (
             (self.rows[a], b, False) if a in self.rows else (self.rows[b], a, True)
         )
@@ -219,11 +226,16 @@ class _Lowering:
         rule = rule_of(node.op)
         if not (rule is PRODUCT or rule == Reduction("total")):
             raise Unsupported(MIXES)
+        self._require_dtype(node)
         return tuple(self.rows[other] for other in node.inputs)
 
 
 def lower(cell: Cell, trace: Trace) -> Lowered:
-    lowering, inputs, carries = _Lowering(trace.batch), len(cell.inputs), len(cell.carries)
+    lowering, inputs, carries = (
+        _Lowering(trace.batch, trace.results[0].example.dtype),
+        len(cell.inputs),
+        len(cell.carries),
+    )
     pool, weights = lowering.pool, len(trace.gradients) - len(cell.arguments)
     widths, result_widths = ([*map(math.prod, shapes)] for shapes in (cell.arguments, cell.results))
     given = [

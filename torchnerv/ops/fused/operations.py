@@ -62,6 +62,11 @@ def _clamp(x: Value, min: Any = None, max: Any = None) -> Value:
     return x if max is None else _minimum(x, max)
 
 
+def _logaddexp(x: Value, y: Value) -> Value:
+    gap = _where(_equal(x, y), 0, apply("abs", x - y))  # also for equal infinities
+    return _maximum(x, y) + apply("log1p", apply("exp", 0 - gap))
+
+
 def _full(like: Tensor, size: Sequence[int], value: Any, dtype: Any = None, **_: Any) -> Tensor:
     return aten.full(size, value, dtype=dtype or like.dtype, device="cpu")
 
@@ -118,6 +123,10 @@ def _each(rule: Any, names: str) -> dict[Any, Any]:
     return {getattr(aten, name): rule for name in names.split()}
 
 
+def _namesakes(names: str) -> dict[Any, Any]:
+    return {getattr(aten, name): Elementwise(partial(apply, name)) for name in names.split()}
+
+
 OPERATIONS: dict[Any, Any] = {
     # Products with parameters
     aten.mm: PRODUCT,
@@ -137,11 +146,22 @@ OPERATIONS: dict[Any, Any] = {
     aten.addcdiv: Elementwise(lambda x, a, b, value=1: x + _times(a / b, value)),
     aten.lerp: Elementwise(lambda a, b, weight: a + weight * (b - a)),
     aten._to_copy: Elementwise(lambda x, **_: x),
-    **{
-        getattr(aten, name): Elementwise(partial(apply, name))
-        for name in "abs sqrt exp expm1 log log1p erf sin cos floor ceil round tanh sigmoid".split()  # noqa: SIM905
-    },
+    **_namesakes("abs sqrt exp expm1 log log1p erf atan sin cos floor ceil round"),
+    aten.exp2: Elementwise(lambda x: apply("exp", x * math.log(2))),
+    aten.log2: Elementwise(lambda x: apply("log", x) / math.log(2)),
+    aten.tan: Elementwise(lambda x: apply("sin", x) / apply("cos", x)),
+    aten.sinh: Elementwise(lambda x: (apply("expm1", x) - apply("expm1", 0 - x)) / 2),
+    aten.cosh: Elementwise(lambda x: (apply("exp", x) + apply("exp", 0 - x)) / 2),
+    aten.trunc: Elementwise(lambda x: _where(x < 0, apply("ceil", x), apply("floor", x))),
+    aten.logaddexp: Elementwise(_logaddexp),
     # Activations
+    **_namesakes("tanh sigmoid"),
+    aten.hardshrink: Elementwise(lambda x, limit=0.5: _where(apply("abs", x) <= limit, 0, x)),
+    aten.softshrink: Elementwise(lambda x, limit=0.5: x - _clamp(x, -limit, limit)),
+    **_each(
+        Elementwise(lambda g, x, limit: _where(apply("abs", x) <= limit, 0, g)),
+        "hardshrink_backward softshrink_backward",
+    ),
     aten.relu: Elementwise(lambda x: _maximum(x, 0)),
     aten.hardtanh: Elementwise(lambda x, low=-1, high=1: _clamp(x, low, high)),
     aten.threshold: Elementwise(lambda x, limit, value: _where(x <= limit, value, x)),

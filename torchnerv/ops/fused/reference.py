@@ -19,7 +19,10 @@ def loop(
     inputs: Sequence[Tensor],
     states: Sequence[Tensor],
 ) -> list[Tensor]:
-    """The packed rows of each output, and then the last `[delay, B, ...]` of each carry."""
+    """The packed rows of each output, and then the last `[delay, B, ...]` of each carry.
+
+    `weights` has an entry for every attribute that is to hold one.
+    """
     steps, batch, lengths, resets, reverse, fill = sequences
     lengths = torch.full([batch], steps) if lengths is None else lengths
     order = lengths.argsort(descending=True, stable=True)
@@ -32,7 +35,7 @@ def loop(
             fresh = resets[border] & (lengths > border)
             pasts = [[_where(~fresh, value, fill) for value in past] for past in pasts]
         arguments = *(x[t] for x in frames), *(past[0][rows] for past in pasts)
-        made[t] = torch.func.functional_call(cell.step, dict(weights), arguments)
+        made[t] = torch.func.functional_call(cell.step, dict(weights), arguments, tie_weights=False)
         for past, carry in zip(pasts, cell.carries, strict=True):
             moved = [*past[1:], past[0].index_put((rows,), made[t][carry.result])]
             past[:] = [_where(real, new, old) for new, old in zip(moved, past, strict=True)]

@@ -16,7 +16,6 @@ work is one `Block`. A value that a later block needs is stored, unless it is ch
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 from typing import NamedTuple
 
 from torchnerv.ops.fused.lower import Flow, Lowered
@@ -266,9 +265,9 @@ class Schedule:
     """
 
     def __init__(self, lowered: Lowered) -> None:
-        forward, self._backward, room = lowered.forward, lowered.backward, _Room()
+        forward, backward, room = lowered.forward, lowered.backward, _Room()
         early, carries = set(_live(forward)), len(forward.carried)
-        values = sorted(early.union(_live(self._backward)), key=lambda value: value.number)
+        values = sorted(early.union(_live(backward)), key=lambda value: value.number)
         vectors = [room.take("shared", node.example.numel(), 1) for node in lowered.vectors]
         self._given, self.constants = dict[Value, Place](), list[float]()
         for value in values:
@@ -282,15 +281,15 @@ class Schedule:
             elif value.op == "carry":
                 self._given[value] = Place(f"old{value.detail % carries}", 0, value.width)
 
-        self._cheap = _cheap(values)
+        self._values, cheap = values, _cheap(values)
 
         def taped(value: Value) -> bool:
             if (base := _base(value)).op in ("carry", "product", *REDUCTIONS):
                 return base in early or (base.op == "carry" and base.detail < carries)
-            kept = value in early and value not in self._cheap
+            kept = value in early and value not in cheap
             return kept and bool(base.args) and value.op != "join"
 
-        wanted = [value for value in _live(self._backward, filter(taped, values)) if taped(value)]
+        wanted = [value for value in _live(backward, filter(taped, values)) if taped(value)]
         # What is wanted in full is taped where it is made, and not copied piece by piece.
         widths = Counter[Value]()
         for value in wanted:
@@ -298,11 +297,12 @@ class Schedule:
         whole = (_base(v) if widths[_base(v)] >= _base(v).width else v for v in wanted)
         self._taped = {value: room.take("tape", value.width) for value in dict.fromkeys(whole)}
         self.tape = room.widths["tape"]
-        self.forward = _program(forward, self._given, self._cheap, self._taped)
-        self.backward = cache(self._for_inputs)
+        self.forward = _program(forward, self._given, cheap, self._taped)
 
-    def _for_inputs(self, wanted: tuple[bool, ...]) -> Program:
-        """The backward program that gives the gradients of those inputs."""
-        outputs = [v if w else None for v, w in zip(self._backward.outputs, wanted, strict=True)]
-        given = self._given | self._taped
-        return _program(self._backward._replace(outputs=outputs), given, self._cheap, {})
+    def backward(self, flow: Flow, wanted: Sequence[bool]) -> Program:
+        """The program for the backward flow or a pruned one, with those inputs' gradients."""
+        flow = flow._replace(
+            outputs=[v if w else None for v, w in zip(flow.outputs, wanted, strict=True)]
+        )
+        values = sorted({*self._values, *_live(flow)}, key=lambda value: value.number)
+        return _program(flow, self._given | self._taped, _cheap(values), {})

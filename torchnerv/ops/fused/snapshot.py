@@ -3,9 +3,10 @@
 import dis
 from collections.abc import Hashable
 from functools import lru_cache
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 _PLAIN = {bool, int, float, str, type(None), slice, range, torch.dtype, torch.device}
@@ -36,26 +37,33 @@ class Snapshots:
 
     Attributes:
         opaque: Whether it has met anything else, such as an object with settings of its own.
+        held: The containers and other objects that it has met.
     """
 
     def __init__(self) -> None:
-        self.opaque, self._seen = False, set[Any]()
+        self.opaque, self.held, self._seen = False, list[Any](), set[Any]()
 
     def of(self, item: Any) -> Any:
         kind = type(item)
-        if kind in _PLAIN:
+        if kind in _PLAIN or isinstance(item, np.number):
             return repr(item)
         if kind in (list, tuple, torch.Size, dict) and len(item) <= _MOST_ITEMS:
+            self.held.append(item)
             return kind, *map(self.of, item.items() if kind is dict else item)
         if isinstance(item, type | FunctionType):
             return self._code(item)
         if isinstance(item, BuiltinFunctionType):  # it is a library's, unless bound to an object
             owner = item.__self__
             return item, None if owner is None else self.of(owner)
-        if isinstance(item, ModuleType) and _of_a_library(item.__name__):
+        if isinstance(item, MethodType):
+            return self.of(item.__func__), self.of(item.__self__)
+        if isinstance(item, ModuleType):
+            self.opaque |= not _of_a_library(item.__name__)
             return item
         ours = kind.__module__.startswith("torchnerv.") and not isinstance(item, torch.nn.Module)
-        self.opaque |= not ours
+        if not ours:
+            self.opaque = True
+            self.held.append(item)
         return kind
 
     def _code(self, item: Any) -> Hashable:

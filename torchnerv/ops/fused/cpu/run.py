@@ -1,7 +1,7 @@
-"""Prepares tensors and scratch memory for a cell's kernels, and joins those to autograd."""
+"""Prepares tensors and scratch memory for a cell's kernels, and launches them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -11,17 +11,18 @@ from torch import Tensor
 from torchnerv.ops.cpu import kernel, memory, routine
 from torchnerv.ops.cpu.job import NO_MATRIX
 from torchnerv.ops.cpu.matmul import packed_shape
-from torchnerv.ops.fused import reference
 from torchnerv.ops.fused.cell import Cell, Sequences
 from torchnerv.ops.fused.cpu import store
 from torchnerv.ops.fused.cpu.emit import emit
 from torchnerv.ops.fused.cpu.frames import Frames, Plan, frames_of, plan
 from torchnerv.ops.fused.cpu.runtime import Work
+from torchnerv.ops.fused.function import UNREAD, Loop
 from torchnerv.ops.fused.host import Host
 from torchnerv.ops.fused.lower import Lowered
+from torchnerv.ops.fused.prune import pruned
 from torchnerv.ops.fused.schedule import ALIGNMENT, LOOP, Outer, Program, Schedule
 from torchnerv.ops.fused.values import Matrix
-from torchnerv.ops.library import recomputed_gradients
+from torchnerv.ops.fused.watch import Survey
 
 _FEATURE_WORK = 16  # multiply-adds that take as long as the element-wise work for a stored feature
 
@@ -108,9 +109,7 @@ class Kernels:
 
     def __init__(self, cell: Cell, lowered: Lowered, host: Host) -> None:
         self.cell, self.schedule, self._host = cell, Schedule(lowered), host
-        self.backward_kernel = cache(
-            lambda wanted: _Kernel(self.schedule.backward(wanted), cell, backward=True)
-        )
+        self._backward_flow, self.backward_kernel = lowered.backward, cache(self._backward_kernel)
         program = self.schedule.forward
         in_loop = [product for _, products in program.phases[LOOP] for product in products]
         self._in_loop, products = (
@@ -123,21 +122,31 @@ class Kernels:
     def forward_kernel(self) -> _Kernel:
         return _Kernel(self.schedule.forward, self.cell, backward=False)
 
+    def _backward_kernel(
+        self, wanted: tuple[bool, ...], given: tuple[bool, ...]
+    ) -> tuple[_Kernel, list[bool]]:
+        """For those inputs' gradients from those results' cotangents, and the sums that it has."""
+        outputs = len(self.cell.outputs)
+        flow, left = pruned(self._backward_flow, given[:outputs], given[outputs:])
+        return _Kernel(self.schedule.backward(flow, wanted), self.cell, backward=True), left
+
     def sources(self) -> dict[str, str]:
-        backward = self.backward_kernel((True,) * len(self.cell.inputs))
+        inputs, results = len(self.cell.inputs), len(self.cell.outputs) + len(self.cell.carries)
+        backward, _ = self.backward_kernel((True,) * inputs, (True,) * results)
         return {"forward": self.forward_kernel.source, "backward": backward.source}
 
     def __call__(
         self,
         sequences: Sequences,
-        weights: Mapping[str, Tensor],
+        found: Survey,
         inputs: Sequence[Tensor],
         states: Sequence[Tensor],
     ) -> Sequence[Tensor]:
         """As `reference.loop`."""
-        tensors = *weights.values(), *inputs, *states
+        weights = zip(found.weights.values(), self._host.reads, strict=True)
+        tensors = *(weight if read else UNREAD for weight, read in weights), *inputs, *states
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return _Loop.apply(self, sequences, list(weights), *tensors)
+            return Loop.apply(self, sequences, found, *tensors)
         return self.forward(sequences, tensors, whole_tape=False)[0]
 
     def parted(self, tensors: Sequence[Any]) -> tuple[Sequence[Any], ...]:
@@ -181,6 +190,7 @@ class Kernels:
         tensors: Sequence[Tensor],
         needs: Sequence[bool],
         cotangents: Sequence[Tensor],
+        given: tuple[bool, ...],
     ) -> list[Tensor | None]:
         (weights, inputs, states), dtype = self.parted(tensors), tape.dtype
         wanted, outputs = tuple(self.parted(needs)[1]), len(self.cell.outputs)
@@ -190,46 +200,13 @@ class Kernels:
         for_states = [memory.empty(state.shape, dtype) for state in states]
         rows = *inputs, *cotangents[:outputs], *for_inputs
         pairs = zip(cotangents[outputs:], for_states, strict=True)
-        sums = self.backward_kernel(wanted)(
+        launch, left = self.backward_kernel(wanted, given)
+        made = launch(
             dealt,
             self._operands(weights, 0, dtype),
             tape,
             [NO_MATRIX if tensor is None else _flat(tensor, 1) for tensor in rows],
             [(_flat(a, 2), _flat(b, 2)) for a, b in pairs],
         )
+        sums = [made.pop(0) if kept else None for kept in left]
         return [*self._host.gradients(weights, sums), *for_inputs, *for_states]
-
-
-class _Loop(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, kernels: Kernels, sequences: Sequences, names: list[str], *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        results, tape, ctx.dealt = kernels.forward(sequences, tensors, whole_tape=True)
-        ctx.call, ctx.shapes = (kernels, sequences, names), [result.shape for result in results]
-        ctx.save_for_backward(tape, *tensors)
-        ctx.set_materialize_grads(False)
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        (kernels, sequences, names), (tape, *tensors) = ctx.call, ctx.saved_tensors
-        needs = ctx.needs_input_grad[3:]
-        cotangents = [
-            tape.new_zeros(shape[1:]).expand(shape) if gradient is None else gradient
-            for gradient, shape in zip(given, ctx.shapes, strict=True)
-        ]
-
-        def plainly(*tensors: Tensor) -> list[Tensor]:
-            weights, inputs, states = kernels.parted(tensors)
-            named = dict(zip(names, weights, strict=True))
-            return reference.loop(kernels.cell, sequences, named, inputs, states)
-
-        if torch.is_grad_enabled() or not all(map(torch._C._has_storage, cotangents)):
-            gradients = recomputed_gradients(plainly, tensors, needs, cotangents)
-        else:
-            with torch.autocast("cpu", enabled=False):
-                gradients = kernels.backward(
-                    ctx.dealt, tape.contiguous(), tensors, needs, cotangents
-                )
-        return None, None, None, *gradients
