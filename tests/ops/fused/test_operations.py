@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.ops.fused.cases import call_of, check
-from torchnerv.nn import Network
+from torchnerv.nn import GRUCell, Network
 from torchnerv.ops.fused import operations
 
 WIDTH = 6
@@ -123,6 +123,14 @@ def network(group):
 def test_outputs_state_and_gradients(group):
     net = network(group)
     check(net, call_of(net, 5, 9, lengths=True, resets=True))
+
+
+@pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell, GRUCell])
+def test_ready_made_cells_can_be_fused(kind):
+    ports = ["c.0", "c.1"] if kind is nn.LSTMCell else ["c"]
+    sources = {"c": ["x", *(f"{port}@-1" for port in ports)]}
+    net = Network({"x": 3}, {"c": kind(3, 4)}, sources, ports)
+    assert "fused, with 1 product in the loop, 1 before it" in net.plan()
 
 
 def test_the_examples_use_the_whole_table():

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -24,9 +25,9 @@ _CONTAINERS = list, dict, set, deque
 class Calls(TorchFunctionMode):
     """Lists the torch functions that Python calls, and refuses those that the dispatcher misses."""
 
-    def __init__(self) -> None:
+    def __init__(self, batch: int) -> None:
         super().__init__()
-        self.functions: list[Any] = []
+        self.functions, self._batch = list[Any](), batch
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READERS or func == Tensor.data.__set__:  # type: ignore[attr-defined]
@@ -35,14 +36,15 @@ class Calls(TorchFunctionMode):
         if func in _HOOKS:
             raise Unsupported(f"{subject()} puts a hook on a tensor ({func.__name__})")
         self.functions.append(func)
-        if func is torch.nn.functional.linear and args and args[0].dim() > 2:
-            # PyTorch would merge the further axes with the batch.
-            parts = (
-                self.__torch_function__(func, types, (x, *args[1:]), kwargs)
-                for x in args[0].unbind(1)
-            )
-            return torch.stack(list(parts), 1)
-        return func(*args, **(kwargs or {}))
+        own = self._linear if func is F.linear and args else func
+        return own(*args, **(kwargs or {}))
+
+    def _linear(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """PyTorch's would merge the batch with any further axes."""
+        if x.dim() <= 2:
+            return F.linear(x, *args, **kwargs)
+        axis = int(len(x) == self._batch)
+        return torch.stack([self._linear(part, *args, **kwargs) for part in x.unbind(axis)], axis)
 
 
 class PureRecorder(Recorder):

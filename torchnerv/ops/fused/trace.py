@@ -64,7 +64,7 @@ def record(cell: Cell, weights: dict[str, Tensor], dtype: torch.dtype, batch: in
     )
     leaves = [*weights.values(), *(row.requires_grad_() for row in rows)]
     with PureRecorder(weights, [*rows, *cotangents]) as recorder:
-        with Calls() as calls:
+        with Calls(batch) as calls:
             results = cell.step(*rows)
         if odd := [result.dtype for result in results if result.dtype != dtype]:
             raise Unsupported(f"the cycle gives {odd[0]} as well as {dtype}")
