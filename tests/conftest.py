@@ -1,4 +1,6 @@
+import gc
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,30 @@ pytest.register_assert_rewrite("tests.gru_case")
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
+
+
+# Costly cases of tests whose other cases run in CI.
+SLOW_CASES = [
+    r"test_awkward_sizes\[triton on cpu-257",
+    r"test_half_precision\[triton on cpu-136",
+    r"test_any_options\[triton on cpu-torch.float32",
+    r"by_finite_differences\[triton on cpu",
+    r"does_not_depend_on_the_length\[triton on cpu",
+    r"test_compiles_and_fits\[80",
+    r"test_every_config_trains_and_opens_without_trust\[(model|data)=",
+    r"combine_across_a_resume\[max_steps",
+    r"test_a_signal_to_one_of_two_ranks\[SIGKILL",
+]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if re.search("|".join(SLOW_CASES), item.name):
+            item.add_marker("slow")
+    # Else each full collection walks through all of torch and Lightning.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -28,12 +28,18 @@ EXPERIMENTS = {
 }
 
 
-def test_every_experiment_on_two_nodes_under_torchrun(cli):
+@pytest.mark.parametrize(
+    "names",
+    [["speech_lstm"], pytest.param(EXPERIMENTS, marks=pytest.mark.slow)],
+    ids=["one", "all"],
+)
+def test_experiments_on_two_nodes_under_torchrun(cli, names):
     assert EXPERIMENTS.keys() == {path.stem for path in config_folder().glob("experiment/*")}
     write_data()
     commands = [
         ["train", *(k for k in keys if "output_dir" not in k), f"experiment={name}"]
         for name, keys in EXPERIMENTS.items()
+        if name in names
     ]
     commands = json.dumps([[*command, "trainer.max_steps=3"] for command in commands])
     meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={find_free_network_port()}")
@@ -45,7 +51,7 @@ def test_every_experiment_on_two_nodes_under_torchrun(cli):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(node, range(2)))
     folders = list(Path("runs").iterdir())
-    assert len(folders) == len(EXPERIMENTS)
+    assert len(folders) == len(names)
     for folder in folders:
         assert len(Checkpoint.read(folder).contents["torchnerv"]["ranks"]) == 2
         alone = json.loads(cli("evaluate", f"checkpoint={folder}").out)

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,14 @@ from tests.helpers import python
 
 
 @pytest.fixture(autouse=True)
-def _trained(_in_a_folder_with_text, train):
-    train()
+def _trained(_in_a_folder_with_text, train, tmp_path_factory, monkeypatch):
+    """One run, which is put back for each test into the folder that its checkpoint names."""
+    folder, kept = (tmp_path_factory.getbasetemp() / name for name in ("trained", "kept"))
+    shutil.rmtree(folder, ignore_errors=True)
+    monkeypatch.chdir(shutil.copytree(kept if kept.exists() else ".", folder))
+    if not kept.exists():
+        train()
+        shutil.copytree(folder, kept)
 
 
 def test_evaluate_repeats_the_runs_figures_from_any_folder(cli, monkeypatch):

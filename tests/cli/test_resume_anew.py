@@ -75,6 +75,7 @@ def test_one_rank(cli):
     assert_resumes(1)
 
 
+@pytest.mark.slow
 def test_two_ranks(cli):
     rng = np.random.default_rng(0)
     np.savez(

@@ -8,7 +8,7 @@ import pytest
 from tests.helpers import ROOT, python
 from torchnerv.ops.cpu import target
 
-NARROWER = [pytest.param("x86-64", "+sse2", marks=pytest.mark.slow), ("haswell", "+avx,+avx2,+fma")]
+NARROWER = [("x86-64", "+sse2"), ("haswell", "+avx,+avx2,+fma")]
 
 COMPARE = """
 import torch
@@ -38,6 +38,7 @@ def test_register_file(features, registers):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 @pytest.mark.parametrize(("name", "features"), NARROWER)
+@pytest.mark.slow
 def test_narrower_processors(name, features):
     if (width := target.register_file(features)[0]) >= target.VECTOR_BYTES:
         pytest.skip("not narrower than this processor")
@@ -47,9 +48,8 @@ def test_narrower_processors(name, features):
     assert result.stdout.split() == [str(width), "4"]
 
 
-@pytest.mark.parametrize(
-    "width", [64, pytest.param(16, marks=pytest.mark.slow)], ids=["avx512", "neon"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [64, 16], ids=["avx512", "neon"])
 def test_the_tile_shapes_of_other_processors(width):
     """LLVM splits or widens the vectors into whatever instructions this processor has."""
     if (width, 8) == (target.VECTOR_BYTES, target.TILE_ROWS):
@@ -78,6 +78,7 @@ with torch.no_grad():
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="relies on XDG_CACHE_HOME")
+@pytest.mark.slow
 def test_the_cache_of_a_read_only_install(tmp_path):
     package = tmp_path / "torchnerv"
     shutil.copytree(ROOT / "torchnerv", package, ignore=shutil.ignore_patterns("__pycache__"))
