@@ -9,14 +9,18 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import cells
 import torch
+from hydra.utils import instantiate
 from measure import Work, interleave, peak_bytes, print_table, processor, verdict
+from omegaconf import OmegaConf
 from torch import Tensor, nn
 
+from torchnerv.cli.main import config_folder
 from torchnerv.nn import GRU
 
 SHAPES = {(256, 16, 64): 8, (1000, 1, 128): 10, (100, 32, 256): 3}  # each with its target
@@ -104,6 +108,22 @@ def short_calls(rounds: int) -> None:
     print_table("An LSTM's speed over stepped", ["B, width", "T=1", "T=2", "T=4", "T=8"], rows)
 
 
+def speech_lstm(rounds: int) -> None:
+    """The recipe's whole model on one of its batches."""
+    text = (config_folder() / "model" / "speech_lstm.yaml").read_text()
+    config = OmegaConf.create(text.replace("$width", "40").replace("$outputs", "10"))
+    net, x = instantiate({"model": config}, _convert_="all")["model"], torch.randn(20, 32, 40)
+    resets = torch.rand(20, 32) < 0.02
+
+    def step(backend: str) -> None:
+        net.backend = backend
+        torch.autograd.grad(net(x, resets=resets)[0]["logits"].sum(), list(net.parameters()))
+
+    own, stepped = interleave({k: partial(step, k) for k in ("fused", "stepped")}, rounds).values()
+    row = [f"{own * 1e3:.1f}", f"{stepped * 1e3:.1f}", f"{stepped / own:.1f}x"]
+    print_table("speech_lstm's model", ["ms", "stepped ms", "speed"], [row])
+
+
 def start_up() -> None:
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | dict.fromkeys(("NUMBA_CACHE_DIR", "TORCHNERV_CACHE"), folder)
@@ -127,7 +147,7 @@ def start_up() -> None:
 
 def main() -> None:
     parts = {"loops": beside_loops, "kernels": beside_kernels, "short": short_calls}
-    parts["start"] = lambda _: start_up()
+    parts |= {"speech": speech_lstm, "start": lambda _: start_up()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

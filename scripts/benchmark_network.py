@@ -41,7 +41,7 @@ def time_delay() -> tuple[Network, Loop]:
     return Network({"x": WIDTH}, layers, connections, "y"), loop
 
 
-def peephole_lstm() -> tuple[Network, Loop]:
+def peephole_lstm(backend: str = "auto") -> tuple[Network, Loop]:
     graph = {
         "join": (Concat(), ["x", "y@-1"]),
         "gates": (linear := nn.Linear(2 * WIDTH, 4 * WIDTH), "join"),
@@ -68,7 +68,7 @@ def peephole_lstm() -> tuple[Network, Loop]:
         return torch.stack(outputs)
 
     layers, connections = ({name: entry[i] for name, entry in graph.items()} for i in (0, 1))
-    return Network({"x": WIDTH}, layers, connections, "y"), loop
+    return Network({"x": WIDTH}, layers, connections, "y", backend=backend), loop
 
 
 def one_gru() -> tuple[Network, Loop]:
@@ -79,6 +79,7 @@ def one_gru() -> tuple[Network, Loop]:
 CASES = {
     "time-delay network": (time_delay, 200, 3),
     "LSTM with peepholes": (peephole_lstm, 100, 1.4),
+    "the same, stepped": (lambda: peephole_lstm("stepped"), 100, 1.4),
     "one GRU, beside the bare module": (one_gru, 100, 1 / 1.05),
 }
 

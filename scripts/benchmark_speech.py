@@ -1,4 +1,4 @@
-"""The whole `torchnerv train` command for the speech recipes, from an empty feature cache.
+"""The whole `torchnerv train` command for the speech recipes, from an empty cache.
 
 python scripts/benchmark_speech.py fsdd/manifest.csv
 """
@@ -9,12 +9,18 @@ from pathlib import Path
 import torch
 from measure import print_table, processor, trained, verdict
 
-TARGETS = {"speech_dnn": (0.98, 60), "speech_lstm": (0.97, 180)}  # accuracy, and seconds
+# The keys, and the targets for accuracy and seconds.
+RUNS = {
+    "speech_dnn": (["experiment=speech_dnn"], (0.98, 60)),
+    "speech_lstm": (["experiment=speech_lstm"], (0.97, 180)),
+    "speech_lstm, stepped": (["experiment=speech_lstm", "model.backend=stepped"], (0.97, 180)),
+}
 
 
 def row(manifest: Path, experiment: str, seed: int) -> list[object]:
-    seconds, metrics = trained(f"experiment={experiment}", f"data.path={manifest}", f"seed={seed}")
-    (least, most), accuracy = TARGETS[experiment], metrics["val/utterance_accuracy"]
+    keys, targets = RUNS[experiment]
+    seconds, metrics = trained(*keys, f"data.path={manifest}", f"seed={seed}")
+    (least, most), accuracy = targets, metrics["val/utterance_accuracy"]
     goal = f"{least} {verdict(accuracy >= least)}; {most} s {verdict(seconds <= most)}"
     return [
         experiment,
@@ -29,7 +35,7 @@ def row(manifest: Path, experiment: str, seed: int) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", type=Path)
-    parser.add_argument("--experiments", nargs="+", choices=TARGETS, default=TARGETS)
+    parser.add_argument("--experiments", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--seeds", type=int, default=3)
     given = parser.parse_args()
     print_table(
@@ -37,8 +43,8 @@ def main() -> None:
         ["", "seed", "s", "frame accuracy", "utterance accuracy", "targets"],
         [
             row(given.manifest, name, seed)
-            for name in given.experiments
             for seed in range(given.seeds)
+            for name in given.experiments
         ],
     )
 
