@@ -91,6 +91,9 @@ GROUPS = {
         lambda a, b, w: torch.stack([a.var(1), b.std(1, correction=0), a.logsumexp(1)], 1),
         lambda a, b, w: torch.stack([*torch.var_mean(a, 1), b.norm(1, 1)], 1),
         lambda a, b, w: F.layer_norm(a, [6], w[0], w[1]) + F.rms_norm(b, [6], w[2]),
+        lambda a, b, w: (
+            F.layer_norm(a.view(-1, 2, 3), [3], w[0, :3]).flatten(1) * F.layer_norm(w[0], [6], w[1])
+        ),
         lambda a, b, w: F.batch_norm(a, w[0].detach(), w[1].detach().exp(), w[2], w[3]),
         lambda a, b, w: a.softmax(1) * b.log_softmax(-1) + F.normalize(a),
         lambda a, b, w: torch.cat([a.view(-1, 2, 3).amax(2), b.view(-1, 2, 3).sum(1)], 1),

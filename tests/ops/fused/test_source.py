@@ -62,7 +62,8 @@ from numba.core import event
 from tests.ops.fused.cases import looped, plain
 with event.install_recorder("numba:run_pass") as passes:
     looped(plain)(torch.ones(50, 7, 3).double().requires_grad_())[0]["h"].sum().backward()
-print(len(passes.buffer), "torch._dynamo" in sys.modules)
+looped(lambda cell, x, h: cell.norm(x + h).sigmoid(), norm=torch.nn.LayerNorm(3)).plan()
+print(len(passes.buffer), "torch._dynamo" in sys.modules or "sympy" in sys.modules)
 """
 
 

@@ -1,7 +1,7 @@
 """A small compiler from one step of a recurrent cell to kernels for its whole loop.
 
 - `cell`: what is compiled, and `reference`: its loop in torch operations
-- `operations`: the table of what a step may do
+- `operations`: the table of what a step may do, with its `rewrites`
 - `trace`: PyTorch's operations in a step and its backward pass, taken by `recorder` under `guard`
 - `lower`: those as `values` of one row, with `moves` resolved
 - `prune`: the backward pass less what a loss leaves unused

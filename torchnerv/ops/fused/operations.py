@@ -3,15 +3,17 @@
 Work on parameters alone needs no entry, since PyTorch does it outside the kernel.
 """
 
+import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch._decomp import decomposition_table
 
+from torchnerv.ops.fused import rewrites
+from torchnerv.ops.fused.rewrites import times
 from torchnerv.ops.fused.values import Value, apply
 
 aten = torch.ops.aten
@@ -41,10 +43,6 @@ _where, _maximum = partial(apply, "where"), partial(apply, "maximum")
 _sqrt, _minimum = partial(apply, "sqrt"), partial(apply, "minimum")
 
 
-def _times(x: Any, factor: float) -> Any:
-    return x if factor == 1 else x * factor
-
-
 def _divide(x: Value, y: Any, rounding_mode: str | None = None) -> Value:
     return x / y if rounding_mode is None else NotImplemented
 
@@ -67,58 +65,6 @@ def _logaddexp(x: Value, y: Value) -> Value:
     return _maximum(x, y) + apply("log1p", apply("exp", 0 - gap))
 
 
-def _full(like: Tensor, size: Sequence[int], value: Any, dtype: Any = None, **_: Any) -> Tensor:
-    return aten.full(size, value, dtype=dtype or like.dtype, device="cpu")
-
-
-def _filled(x: Tensor, value: Any, **options: Any) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.to(x.dtype).expand(x.shape)
-    return _full(x, x.shape, value, **options)
-
-
-def _new(value: Any, size: Sequence[int], dtype: Any = None, **_: Any) -> Tensor:
-    return aten.full(size, value, dtype=dtype or torch.get_default_dtype(), device="cpu")
-
-
-def _new_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
-    zeros = _full(x, size, 0, **options)
-    return zeros if zeros.stride() == tuple(stride) else NotImplemented
-
-
-def _pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
-    for axis, before, after in zip(reversed(range(x.dim())), pad[::2], pad[1::2], strict=False):
-        kept = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-        shapes = ((*x.shape[:axis], max(n, 0), *x.shape[axis + 1 :]) for n in (before, after))
-        left, right = (_full(x, shape, value) for shape in shapes)
-        x = torch.cat([left, kept, right], axis)
-    return x
-
-
-def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Tensor:
-    total = x.sum(dim, keepdim, **options)
-    return total / (x.numel() // total.numel())
-
-
-def _var_mean(
-    x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
-) -> tuple[Tensor, Tensor]:
-    mean = x.mean(dim, True)
-    squares = (x - mean).square().sum(dim, keepdim)
-    count = x.numel() // mean.numel() - (1 if correction is None else correction)
-    return squares / max(count, 0), mean.view(squares.shape)
-
-
-def _norm(x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, **_: Any) -> Tensor:
-    if not 0 < order < math.inf:
-        return NotImplemented
-    return (x if order == 2 else x.abs()).pow(order).sum(dim, keepdim).pow(1 / order)
-
-
-def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    return _times(a @ b, alpha) + _times(bias, beta)
-
-
 def _each(rule: Any, names: str) -> dict[Any, Any]:
     return {getattr(aten, name): rule for name in names.split()}
 
@@ -130,20 +76,20 @@ def _namesakes(names: str) -> dict[Any, Any]:
 OPERATIONS: dict[Any, Any] = {
     # Products with parameters
     aten.mm: PRODUCT,
-    aten.addmm: Rewritten(_addmm),
-    aten.mv: Rewritten(lambda a, b: (a @ b[:, None])[:, 0]),
+    aten.addmm: Rewritten(rewrites.addmm),
+    aten.mv: Rewritten(lambda a, b: a.mm(b[:, None])[:, 0]),
     # Arithmetic
-    aten.add: Elementwise(lambda x, y, alpha=1: x + _times(y, alpha)),
-    aten.sub: Elementwise(lambda x, y, alpha=1: x - _times(y, alpha)),
-    aten.rsub: Elementwise(lambda x, y, alpha=1: y - _times(x, alpha)),
+    aten.add: Elementwise(lambda x, y, alpha=1: x + times(y, alpha)),
+    aten.sub: Elementwise(lambda x, y, alpha=1: x - times(y, alpha)),
+    aten.rsub: Elementwise(lambda x, y, alpha=1: y - times(x, alpha)),
     aten.mul: Elementwise(lambda x, y: x * y),
     aten.div: Elementwise(_divide),
     aten.neg: Elementwise(lambda x: x * -1),
     aten.reciprocal: Elementwise(lambda x: 1 / x),
     aten.rsqrt: Elementwise(lambda x: 1 / _sqrt(x)),
     aten.pow: Elementwise(_power),
-    aten.addcmul: Elementwise(lambda x, a, b, value=1: x + _times(a * b, value)),
-    aten.addcdiv: Elementwise(lambda x, a, b, value=1: x + _times(a / b, value)),
+    aten.addcmul: Elementwise(lambda x, a, b, value=1: x + times(a * b, value)),
+    aten.addcdiv: Elementwise(lambda x, a, b, value=1: x + times(a / b, value)),
     aten.lerp: Elementwise(lambda a, b, weight: a + weight * (b - a)),
     aten._to_copy: Elementwise(lambda x, **_: x),
     **_namesakes("abs sqrt exp expm1 log log1p erf atan sin cos floor ceil round"),
@@ -211,34 +157,36 @@ OPERATIONS: dict[Any, Any] = {
         permute roll flip clone detach alias as_strided as_strided_scatter""",
     ),
     **_each(Rewritten(), "slice_backward select_backward"),
-    aten.constant_pad_nd: Rewritten(_pad),
+    aten.constant_pad_nd: Rewritten(rewrites.padded),
     # Reductions over features
     aten.sum: Reduction("total"),
     aten.amax: Reduction("largest"),
     aten.amin: Rewritten(lambda x, *args: -aten.amax(-x, *args)),
-    aten.mean: Rewritten(_mean),
-    aten.var_mean: Rewritten(_var_mean),
-    aten.var: Rewritten(lambda *args, **options: _var_mean(*args, **options)[0]),
-    aten.std: Rewritten(lambda *args, **options: _var_mean(*args, **options)[0].sqrt()),
-    aten.linalg_vector_norm: Rewritten(_norm),
+    aten.mean: Rewritten(rewrites.average),
+    aten.var_mean: Rewritten(rewrites.var_mean),
+    aten.var: Rewritten(lambda *args, **options: rewrites.var_mean(*args, **options)[0]),
+    aten.std: Rewritten(lambda *args, **options: rewrites.var_mean(*args, **options)[0].sqrt()),
+    aten.native_layer_norm: Rewritten(rewrites.layer_norm),
+    aten.native_layer_norm_backward: Rewritten(rewrites.layer_norm_backward),
+    aten.linalg_vector_norm: Rewritten(rewrites.norm),
     **_each(
         Rewritten(),
-        """native_layer_norm native_layer_norm_backward native_batch_norm native_batch_norm_backward
+        """native_batch_norm native_batch_norm_backward
         _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data logsumexp""",
     ),
     # Constants
     aten.full: FULL,
-    aten.new_full: Rewritten(_full),
-    **_each(Rewritten(partial(_full, value=0)), "new_zeros new_empty"),
-    aten.new_empty_strided: Rewritten(_new_strided),
-    aten.new_ones: Rewritten(partial(_full, value=1)),
-    **_each(Rewritten(_filled), "full_like fill"),
-    aten.copy: Rewritten(lambda x, source, *_: _filled(x, source)),
-    **_each(Rewritten(partial(_filled, value=0)), "zeros_like empty_like zero"),
-    aten.ones_like: Rewritten(partial(_filled, value=1)),
-    **_each(Rewritten(partial(_new, 0)), "zeros empty"),
-    aten.ones: Rewritten(partial(_new, 1)),
-    aten.scalar_tensor: Rewritten(partial(_new, size=())),
+    aten.new_full: Rewritten(rewrites.full),
+    **_each(Rewritten(partial(rewrites.full, value=0)), "new_zeros new_empty"),
+    aten.new_empty_strided: Rewritten(rewrites.new_strided),
+    aten.new_ones: Rewritten(partial(rewrites.full, value=1)),
+    **_each(Rewritten(rewrites.filled), "full_like fill"),
+    aten.copy: Rewritten(lambda x, source, *_: rewrites.filled(x, source)),
+    **_each(Rewritten(partial(rewrites.filled, value=0)), "zeros_like empty_like zero"),
+    aten.ones_like: Rewritten(partial(rewrites.filled, value=1)),
+    **_each(Rewritten(partial(rewrites.new, 0)), "zeros empty"),
+    aten.ones: Rewritten(partial(rewrites.new, 1)),
+    aten.scalar_tensor: Rewritten(partial(rewrites.new, size=())),
 }
 
 
@@ -249,7 +197,8 @@ def rule_of(op: Any) -> Any:
 def rewriting(op: Any) -> Callable[..., Any] | None:
     """What computes `op` from other operations, if PyTorch defines it so or the table says so."""
     if (rule := rule_of(op)) == Rewritten():
-        return decomposition_table.get(op)
+        # Its wrappers only widen half precision, and take a second to import SymPy.
+        return inspect.unwrap(decomposition_table[op]) if op in decomposition_table else None
     if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
         return op.decompose
     return rule.function if isinstance(rule, Rewritten) else None

@@ -55,6 +55,19 @@ class Trace(NamedTuple):
         return *calls, repr(mapped(names.get, Node, (self.results, self.gradients)))
 
 
+class _Seed(torch.autograd.Function):
+    """A loss with the given gradients. Handing those to `grad` takes a second to import SymPy."""
+
+    @staticmethod
+    def forward(ctx: Any, cotangents: list[Tensor], *results: Tensor) -> Tensor:
+        ctx.cotangents = cotangents
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.cotangents
+
+
 def record(cell: Cell, weights: dict[str, Tensor], dtype: torch.dtype, batch: int) -> Trace:
     """The operations as PyTorch runs them. Without grad mode there is no backward pass."""
     generator = torch.Generator().manual_seed(batch)
@@ -68,12 +81,11 @@ def record(cell: Cell, weights: dict[str, Tensor], dtype: torch.dtype, batch: in
             results = cell.step(*rows)
         if odd := [result.dtype for result in results if result.dtype != dtype]:
             raise Unsupported(f"the cycle gives {odd[0]} as well as {dtype}")
-        live = [i for i, result in enumerate(results) if result.requires_grad]
-        wanted = [leaf for leaf in leaves if leaf.requires_grad and torch.is_grad_enabled()]
+        loss = _Seed.apply(cotangents, *results)
+        wanted = [leaf for leaf in leaves if leaf.requires_grad and loss.requires_grad]
         with within("the backward pass"):
-            ys, ds = [results[i] for i in live], [cotangents[i] for i in live]
             gradients = (
-                torch.autograd.grad(ys, wanted, ds, True, allow_unused=True) if wanted else ()
+                torch.autograd.grad(loss, wanted, None, True, allow_unused=True) if wanted else ()
             )
     if len(recorder.nodes) > MAX_OPERATIONS:
         raise Unsupported(f"a step has {len(recorder.nodes):,} operations, over {MAX_OPERATIONS:,}")
