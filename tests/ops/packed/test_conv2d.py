@@ -57,6 +57,10 @@ def test_every_way_equals_the_reference(window, batch, channels, filters, extra,
         patch.setattr(launch, "_LEAST_WORK", 1)
         for way in (launch, unpacked, dispatch):
             torch.testing.assert_close(way.conv2d(x, *rest), expected, rtol=1e-11, atol=1e-11)
+        # float32 has a kernel of its own on AVX-512. With small integers it is exact.
+        x, scale, bias = ((4 * tensor).round() for tensor in (x, *rest[1:3]))
+        found = launch.conv2d(x.float(), rest[0], scale.float(), bias.float(), window)
+        assert torch.equal(found.double(), reference.conv2d(x, rest[0], scale, bias, window))
 
 
 def check_float32():

@@ -7,6 +7,9 @@ from torchnerv.ops.library import define, exporting_onnx, transforms_active
 from torchnerv.ops.packed import reference, unpacked
 from torchnerv.ops.packed.reference import Window
 
+# With AVX-512, torch's own convolution is harder to beat.
+_LEAST_FILTERS = 128 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
+
 
 def _window(sizes: list[int], groups: int) -> Window:
     kernel, stride, padding, dilation = zip(sizes[::2], sizes[1::2], strict=True)
@@ -34,7 +37,7 @@ _operator = define("packed_conv2d", _kernel, _fake)
 def _repays_tables(input: Tensor, bits: Tensor, window: Window) -> bool:
     """A group's filters share their cost. For few pixels, unpacking the weights costs more."""
     filters, pixels = bits.shape[1] // window.groups, input.numel() // input.shape[1]
-    return bits.shape[0] > 1 and (filters >= 64 or (filters >= 32 and pixels <= 128))
+    return bits.shape[0] > 1 and (filters >= _LEAST_FILTERS or (filters >= 32 and pixels <= 128))
 
 
 def _kernel_can(input: Tensor, scale: Tensor) -> bool:

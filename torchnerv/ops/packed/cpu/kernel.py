@@ -48,7 +48,7 @@ def _pixels(like: Array) -> int:
 
 
 @jit
-def _gather(job: Convolution, patches: Array, first: int, group: int) -> None:
+def gather(job: Convolution, patches: Array, first: int, group: int) -> None:
     """The patch that each pixel of a tile sees. Past the output's end, the last pixel's."""
     down, across = job.down, job.across
     _, height, width, channels = job.input.shape
@@ -116,19 +116,35 @@ def _write(output: Array, sums: Array, square: Array, scale: Array, bias: Array)
                 store(output[p + i], f, load(square[side + i], 0) * load(scale, f) + load(bias, f))
 
 
+@inline
+def _shares(job: Convolution) -> int:
+    return (len(job.scale) // job.groups - 1) // job.share + 1
+
+
+@inline
+def pieces_of(job: Convolution, thread: int, pixels: int) -> range:
+    """A thread's pieces of work, with so many pixels to a tile."""
+    pieces = ((len(job.output) - 1) // pixels + 1) * job.groups * _shares(job)
+    return range(thread * pieces // job.threads, (thread + 1) * pieces // job.threads)
+
+
+@inline
+def piece_of(job: Convolution, piece: int) -> tuple[int, int, slice]:
+    """Its tile, its group and its filters."""
+    rest, share = divmod(piece, _shares(job))
+    tile, group = divmod(rest, job.groups)
+    filters = len(job.scale) // job.groups
+    first = group * filters + share * job.share
+    return tile, group, slice(first, min(first + job.share, (group + 1) * filters))
+
+
 def convolve(job: Convolution) -> None:
     thread, pixels = take_number(job), _pixels(job.output)
     patches, square = job.patches[thread], padded(job.square[thread])
     tables, sums = padded(job.tables[thread]), padded(job.sums[thread])
-    filters = len(job.scale) // job.groups
-    shares = (filters - 1) // job.share + 1
-    pieces = ((len(job.output) - 1) // pixels + 1) * job.groups * shares
-    for piece in range(thread * pieces // job.threads, (thread + 1) * pieces // job.threads):
-        rest, share = divmod(piece, shares)
-        tile, group = divmod(rest, job.groups)
-        first = group * filters + share * job.share
-        own = slice(first, min(first + job.share, (group + 1) * filters))
-        _gather(job, patches, tile * pixels, group)
+    for piece in pieces_of(job, thread, pixels):
+        tile, group, own = piece_of(job, piece)
+        gather(job, patches, tile * pixels, group)
         clear(sums)
         for word in range(len(job.words)):
             _tabulate(tables, square, patches[:, word * WORD :])

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from torchnerv.ops.cpu import memory
 from torchnerv.ops.cpu.job import encode, require
-from torchnerv.ops.cpu.kernel import launch_words
+from torchnerv.ops.cpu.kernel import Kernel, launch_words
+from torchnerv.ops.packed.cpu import permuting
 from torchnerv.ops.packed.cpu.kernel import TILE_BYTES, Axis, convolve
 from torchnerv.ops.packed.reference import WORD, Window, words_for
 
@@ -19,6 +20,7 @@ _LEAST_WORK = 2**20  # multiply-adds for each thread
 
 
 class _Plan(NamedTuple):
+    kernel: Kernel
     threads: int
     output: tuple[int, int, int, int]  # channels last
     words: int
@@ -29,11 +31,9 @@ class _Plan(NamedTuple):
 @lru_cache(maxsize=256)
 def _plan(shape: torch.Size, filters: int, window: Window, itemsize: int, cores: int) -> _Plan:
     (batch, channels, height, width), groups = shape, window.groups
-    size, each, pixels = (
-        window.output_size((height, width)),
-        filters // groups,
-        TILE_BYTES // itemsize,
-    )
+    size, each = window.output_size((height, width)), filters // groups
+    permutes = permuting.AVAILABLE and itemsize == 4
+    pixels = permuting.PIXELS if permutes else TILE_BYTES // itemsize
     if channels % groups or filters % groups or min(filters, *size) < 1:
         raise ValueError(f"{filters} filters of {window} do not fit an input of {list(shape)}")
     words = words_for(channels // groups * math.prod(window.kernel))
@@ -41,9 +41,11 @@ def _plan(shape: torch.Size, filters: int, window: Window, itemsize: int, cores:
     threads = max(1, min(cores, tiles * pixels * each * words * WORD // _LEAST_WORK))
     share = -(-each // max(1, min(threads // tiles, each // _LEAST_SHARE)))
     numbers = encode((threads, groups, share, *map(Axis, size, *window[:4])))
-    own = (pixels, words * WORD), (WORD, WORD), (4 * WORD * pixels,), ((share + WORD) * pixels,)
+    tables = permuting.BLOCK * permuting.TABLES if permutes else 4 * WORD * pixels
+    own = (pixels, words * WORD), (WORD, WORD), (tables,), ((share + WORD) * pixels,)
     scratch = tuple((threads, *shape) for shape in own)
-    return _Plan(threads, (batch, *size, filters), words, tuple(numbers), scratch)
+    kernel = permuting.convolve if permutes else convolve
+    return _Plan(kernel, threads, (batch, *size, filters), words, tuple(numbers), scratch)
 
 
 def conv2d(input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor, window: Window) -> Tensor:
@@ -70,5 +72,5 @@ def conv2d(input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor, window: Win
             (bias.data_ptr(), filters, 1),
             (output.data_ptr(), output.numel() // filters, filters, filters, 1),
         )
-        launch_words(convolve, [*chain(plan.numbers, *arrays, *scratch)], dtype, plan.threads)
+        launch_words(plan.kernel, [*chain(plan.numbers, *arrays, *scratch)], dtype, plan.threads)
     return output.permute(0, 3, 1, 2)
