@@ -24,10 +24,12 @@ SLOW_CASES = [
     r"test_half_precision\[triton on cpu-136",
     r"test_any_options\[triton on cpu-torch.float32",
     r"by_finite_differences\[triton on cpu",
-    r"does_not_depend_on_the_length\[triton on cpu",
+    r"does_not_depend_on_the_length\[(triton|stepped|cudnn) on cpu",
     r"test_compiles_and_fits\[80",
-    r"test_every_config_trains_and_opens_without_trust\[(model|data)=",
-    r"combine_across_a_resume\[max_steps",
+    r"test_every_config_trains_and_opens_without_trust\[(model|data|scheduler)=",
+    r"(without_state|without_trust)\[(experiment=)?(alexnet|cifar10)",
+    r"test_each_way_to_share_the_work\[case2-2-units-(False|True-torch.float32)",
+    r"combine_across_a_resume\[(max_steps|.*max_steps=18)",
     r"test_a_signal_to_one_of_two_ranks\[SIGKILL",
 ]
 

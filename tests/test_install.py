@@ -20,7 +20,8 @@ def from_git(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("origin", [from_a_wheel, pytest.param(from_git, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", [from_a_wheel, from_git])
 def test_trains_once_installed(tmp_path, origin):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__*cache__", "runs", "dist"))

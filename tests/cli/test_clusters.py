@@ -28,18 +28,13 @@ EXPERIMENTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "names",
-    [["speech_lstm"], pytest.param(EXPERIMENTS, marks=pytest.mark.slow)],
-    ids=["one", "all"],
-)
-def test_experiments_on_two_nodes_under_torchrun(cli, names):
+@pytest.mark.slow
+def test_every_experiment_on_two_nodes_under_torchrun(cli):
     assert EXPERIMENTS.keys() == {path.stem for path in config_folder().glob("experiment/*")}
     write_data()
     commands = [
         ["train", *(k for k in keys if "output_dir" not in k), f"experiment={name}"]
         for name, keys in EXPERIMENTS.items()
-        if name in names
     ]
     commands = json.dumps([[*command, "trainer.max_steps=3"] for command in commands])
     meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={find_free_network_port()}")
@@ -51,7 +46,7 @@ def test_experiments_on_two_nodes_under_torchrun(cli, names):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(node, range(2)))
     folders = list(Path("runs").iterdir())
-    assert len(folders) == len(names)
+    assert len(folders) == len(EXPERIMENTS)
     for folder in folders:
         assert len(Checkpoint.read(folder).contents["torchnerv"]["ranks"]) == 2
         alone = json.loads(cli("evaluate", f"checkpoint={folder}").out)
@@ -77,6 +72,7 @@ def test_the_slurm_preset_asks_for_a_task_for_each_rank(train, tmp_path, monkeyp
     assert wanted <= set(re.findall(r"#SBATCH --(.*)", Path("submitted.sh").read_text()))
 
 
+@pytest.mark.slow
 def test_tensorboard_comes_beside_the_csv(train):
     train("logger=tensorboard", "trainer.log_every_n_steps=2")
     (events,) = Path("run/tensorboard").glob("events.*")

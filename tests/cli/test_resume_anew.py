@@ -68,6 +68,7 @@ def assert_resumes(ranks):
         assert metrics(name) == metrics(f"{name}-unbroken")
 
 
+@pytest.mark.slow
 def test_one_rank(cli):
     with threads(1):
         for command in first_runs():

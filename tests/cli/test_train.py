@@ -36,6 +36,7 @@ def test_learns_and_fills_the_run_folder(train, precision):
     assert stored["config"] == yaml.safe_load(Path("run/config.yaml").read_text("utf-8"))
 
 
+@pytest.mark.slow
 def test_a_quiet_run_in_the_c_locale():
     alphabet = "añо中🙂" + "".join(map(chr, range(0x4E00, 0x4E00 + 300)))
     Path("text.txt").write_text(alphabet * 3, "utf-8")
@@ -296,6 +297,7 @@ def test_a_finished_run_is_never_written_over(cli, train, refused):
 
 
 @pytest.mark.real_data
+@pytest.mark.slow
 def test_singas_recipe_learns_shakespeare(cli, real_data):
     path = real_data / "text" / "tinyshakespeare.txt"
     cli(

@@ -84,6 +84,7 @@ def test_the_terminal(player, monkeypatch, capsys):
 
 
 @pytest.mark.skipif(GNUGO is None, reason="needs Debian's gnugo")
+@pytest.mark.slow
 def test_a_whole_game_against_gnugo(player):
     engine, passes = Engine(player), 0
     command = [GNUGO, "--mode", "gtp", "--level", "0", "--seed", "1", "--never-resign"]
