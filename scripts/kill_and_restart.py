@@ -18,8 +18,8 @@ from pathlib import Path
 import torch
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.main import main as command_line
+from torchnerv.serialization.checkpoint import Checkpoint
 
 KEYS = [
     *("model.hidden_size=16", "model.dropout=0.3", "data.batch_size=4", "data.chunk_size=20"),

@@ -1,6 +1,5 @@
 import gc
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -18,27 +17,7 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
 
 
-# Costly cases of tests whose other cases run in CI.
-SLOW_CASES = [
-    r"test_awkward_sizes\[triton on cpu-257",
-    r"test_half_precision\[triton on cpu-136",
-    r"test_any_options\[triton on cpu-torch.float32",
-    r"by_finite_differences\[triton on cpu",
-    r"does_not_depend_on_the_length\[(triton|stepped|cudnn) on cpu",
-    r"test_compiles_and_fits\[80",
-    r"test_every_config_trains_and_opens_without_trust\[(model|data|scheduler)=",
-    r"(without_state|without_trust)\[(experiment=)?(alexnet|cifar10)",
-    r"test_each_way_to_share_the_work\[case2-2-units-(False|True-torch.float32)",
-    r"combine_across_a_resume\[(max_steps|.*max_steps=18)",
-    r"test_a_signal_to_one_of_two_ranks\[SIGKILL",
-]
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if re.search("|".join(SLOW_CASES), item.name):
-            item.add_marker("slow")
+def pytest_collection_modifyitems():
     # Else each full collection walks through all of torch and Lightning.
     gc.freeze()
     gc.set_threshold(50_000)
@@ -47,6 +26,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("real_data") and "TORCHNERV_DATA" not in os.environ:
+        pytest.skip("TORCHNERV_DATA does not name the folder of public data")
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +42,6 @@ def _own_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def real_data():
-    if "TORCHNERV_DATA" not in os.environ:
-        pytest.skip("TORCHNERV_DATA does not name the folder of public data")
+def real_data(request):
+    assert request.node.get_closest_marker("real_data"), "mark the test with real_data"
     return Path(os.environ["TORCHNERV_DATA"])

@@ -4,7 +4,6 @@ import torch
 from tests.helpers import python
 
 
-@pytest.mark.slow
 def test_the_rehearsal_needs_no_hydra_and_no_extras(tmp_path):
     pytest.importorskip("triton")
     for name in ("hydra", "omegaconf", "safetensors", "sgfmill"):

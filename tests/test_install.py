@@ -20,7 +20,6 @@ def from_git(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("origin", [from_a_wheel, from_git])
 def test_trains_once_installed(tmp_path, origin):
     source, site = tmp_path / "source", tmp_path / "site"

@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+from torchnerv._aliases import moved_from
+
 if TYPE_CHECKING:
-    from torchnerv.checkpoint import load
+    from torchnerv.serialization.checkpoint import load
 
 __all__ = ["load"]
 __version__ = "0.1.0"
@@ -12,7 +14,7 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and `torchnerv --help` does not need it.
     if name == "load":
-        from torchnerv.checkpoint import load
+        from torchnerv.serialization.checkpoint import load
 
         return load
-    raise AttributeError(f"module 'torchnerv' has no attribute {name!r}")
+    return moved_from(__name__)(name)

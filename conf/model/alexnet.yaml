@@ -1,5 +1,5 @@
 # $shape, $channels and $outputs are taken from the data.
-_target_: torchnerv.nn.ConvNet
+_target_: torchnerv.models.ConvNet
 shape: $shape
 binary: false # every convolution but the first
 dot: 0.0

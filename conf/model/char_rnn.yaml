@@ -1,4 +1,4 @@
-_target_: torchnerv.nn.CharRNN
+_target_: torchnerv.models.CharRNN
 vocab_size: null # null takes it from the data
 hidden_size: 512
 num_layers: 1

@@ -1,4 +1,4 @@
-_target_: torchnerv.nn.GoNet
+_target_: torchnerv.models.GoNet
 filters: 32 # darknet's has 256
 depth: 5 # 3x3 layers
 binary: false # all of them but the first

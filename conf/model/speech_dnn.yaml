@@ -1,4 +1,4 @@
-_target_: torchnerv.nn.SpeechDNN
+_target_: torchnerv.models.SpeechDNN
 input_size: null # null takes it from the data, as for the next two
 output_size: null
 frames: null

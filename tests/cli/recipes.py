@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from torchnerv.checkpoint import Checkpoint
+from torchnerv.serialization.checkpoint import Checkpoint
 
 WORDS = ["the ", "cat ", "sat ", "on ", "a ", "mat.\n", "añо中🙂 ", "你好, ", "b #1e3 "]
 CORPUS = "".join(random.Random(0).choices(WORDS, k=500))

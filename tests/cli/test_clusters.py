@@ -13,8 +13,8 @@ from tests.cli.recipes import TINY, TINY_GO, TINY_IMAGES, TINY_LSTM, TINY_SPEECH
 from tests.cli.test_onnx import ALEXNET
 from tests.helpers import ROOT, python
 from tests.stored.write import write_data
-from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.main import config_folder
+from torchnerv.serialization.checkpoint import Checkpoint
 
 EXPERIMENTS = {
     "char_rnn": TINY,
@@ -28,7 +28,6 @@ EXPERIMENTS = {
 }
 
 
-@pytest.mark.slow
 def test_every_experiment_on_two_nodes_under_torchrun(cli):
     assert EXPERIMENTS.keys() == {path.stem for path in config_folder().glob("experiment/*")}
     write_data()
@@ -72,7 +71,6 @@ def test_the_slurm_preset_asks_for_a_task_for_each_rank(train, tmp_path, monkeyp
     assert wanted <= set(re.findall(r"#SBATCH --(.*)", Path("submitted.sh").read_text()))
 
 
-@pytest.mark.slow
 def test_tensorboard_comes_beside_the_csv(train):
     train("logger=tensorboard", "trainer.log_every_n_steps=2")
     (events,) = Path("run/tensorboard").glob("events.*")

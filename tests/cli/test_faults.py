@@ -12,7 +12,7 @@ import torch
 from tests.cli.recipes import TINY, TINY_IMAGES, assert_same_weights, logged, metrics
 from tests.helpers import ROOT, python
 from tests.images import write_classes
-from torchnerv.checkpoint import Checkpoint
+from torchnerv.serialization.checkpoint import Checkpoint
 
 OPTIONS = ("model.dropout=0.3", "data.shuffle=true", "trainer.log_every_n_steps=2")
 
@@ -132,7 +132,7 @@ def test_a_signal_to_one_of_two_ranks(kind, saved):
     )
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_few_kills_at_random_moments(ranks):
     options = ("--kills", 3, "--steps", 40, "--ranks", ranks)
     assert "3 kills" in python("scripts/kill_and_restart.py", *options).stdout

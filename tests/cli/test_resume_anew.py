@@ -20,7 +20,7 @@ from tests.go.records import write_games
 from tests.helpers import ROOT, python, threads
 from tests.images import write_classes
 from tests.speech import write_recordings
-from torchnerv.checkpoint import Checkpoint
+from torchnerv.serialization.checkpoint import Checkpoint
 
 RECIPES = {
     "text": (*TINY, "model.dropout=0.3", "data.shuffle=true", "data.batch_size=3"),
@@ -68,7 +68,6 @@ def assert_resumes(ranks):
         assert metrics(name) == metrics(f"{name}-unbroken")
 
 
-@pytest.mark.slow
 def test_one_rank(cli):
     with threads(1):
         for command in first_runs():
@@ -76,7 +75,6 @@ def test_one_rank(cli):
     assert_resumes(1)
 
 
-@pytest.mark.slow
 def test_two_ranks(cli):
     rng = np.random.default_rng(0)
     np.savez(

@@ -233,7 +233,6 @@ def test_a_mistake_is_one_line_and_leaves_no_folder(train, refused, argument, me
 
 
 @pytest.mark.real_data
-@pytest.mark.slow
 def test_the_recipe_learns_spoken_digits(cli, real_data):
     with tarfile.open(real_data / "speech" / "fsdd.tar.gz") as packed:
         packed.extractall(filter="data")

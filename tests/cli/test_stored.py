@@ -6,7 +6,7 @@ import torch
 import torchnerv
 from tests.helpers import ROOT
 from tests.stored.write import write_data
-from torchnerv.checkpoint import FORMAT_VERSION, Checkpoint
+from torchnerv.serialization.checkpoint import FORMAT_VERSION, Checkpoint
 
 STORED = ROOT / "tests" / "stored"
 

@@ -10,7 +10,7 @@ import yaml
 import torchnerv
 from tests.cli.recipes import CORPUS, TINY, assert_same_weights, logged, metrics
 from tests.helpers import python
-from torchnerv.checkpoint import Checkpoint
+from torchnerv.serialization.checkpoint import Checkpoint
 
 UNLIMITED = [argument for argument in TINY if "max_steps" not in argument]
 
@@ -36,7 +36,6 @@ def test_learns_and_fills_the_run_folder(train, precision):
     assert stored["config"] == yaml.safe_load(Path("run/config.yaml").read_text("utf-8"))
 
 
-@pytest.mark.slow
 def test_a_quiet_run_in_the_c_locale():
     alphabet = "añо中🙂" + "".join(map(chr, range(0x4E00, 0x4E00 + 300)))
     Path("text.txt").write_text(alphabet * 3, "utf-8")
@@ -266,7 +265,7 @@ def test_two_ranks_equal_one_with_twice_the_batch(cli, train):
         ("trainer.accumulate_grad_batches=0", "must be above 0"),
         ("+trainer.enable_progress_bar=false", "callbacks.progress=null"),
         ("scheduler.step_size=0", "optimizer or scheduler: "),
-        ("model.embedding_size=-1", "cannot build torchnerv.nn.CharRNN"),
+        ("model.embedding_size=-1", "cannot build torchnerv.models.CharRNN"),
         ("sample_length=-1", "sample_length must be"),
         ("output_dir=null", "output_dir must be a path"),
         ("book.txt", "write KEY=VALUE"),
@@ -297,7 +296,6 @@ def test_a_finished_run_is_never_written_over(cli, train, refused):
 
 
 @pytest.mark.real_data
-@pytest.mark.slow
 def test_singas_recipe_learns_shakespeare(cli, real_data):
     path = real_data / "text" / "tinyshakespeare.txt"
     cli(

@@ -12,7 +12,7 @@ from tests.go.records import played
 from torchnerv.go import Game, Player, terminal
 from torchnerv.go.game import name_of, point_at
 from torchnerv.go.gtp import Engine
-from torchnerv.nn import GoNet
+from torchnerv.models import GoNet
 
 GNUGO = shutil.which("gnugo", path=os.pathsep.join([os.environ["PATH"], "/usr/games"]))
 
@@ -84,7 +84,6 @@ def test_the_terminal(player, monkeypatch, capsys):
 
 
 @pytest.mark.skipif(GNUGO is None, reason="needs Debian's gnugo")
-@pytest.mark.slow
 def test_a_whole_game_against_gnugo(player):
     engine, passes = Engine(player), 0
     command = [GNUGO, "--mode", "gtp", "--level", "0", "--seed", "1", "--never-resign"]

@@ -12,7 +12,7 @@ from tests.go.records import played
 from torchnerv.errors import UserError
 from torchnerv.go import Game, rules
 from torchnerv.go.game import point_at
-from torchnerv.nn import GoNet
+from torchnerv.models import GoNet
 
 NAMES = {1: "b", -1: "w"}
 

@@ -15,8 +15,8 @@ from tests.cli.recipes import CORPUS, TINY, TINY_GO, TINY_IMAGES, TINY_LSTM, TIN
 from tests.go.records import write_games
 from tests.images import write_classes
 from tests.speech import write_recordings
-from torchnerv.checkpoint import FORMAT_VERSION, KEY
 from torchnerv.cli.main import main
+from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY
 
 NARROW = ("0.out_channels=4", "3.in_channels=4", "3.out_channels=4")
 NARROW += ("5.in_channels=4", "5.out_channels=4")

@@ -9,8 +9,9 @@ from torch import nn
 
 from tests.helpers import QUIET
 from torchnerv.data import TextDataModule
-from torchnerv.nn import CharRNN, Conv2d, collect_penalties
-from torchnerv.sampling import sample
+from torchnerv.models import CharRNN
+from torchnerv.models.sampling import sample
+from torchnerv.nn import Conv2d, collect_penalties
 from torchnerv.tasks import Checkpoints, LanguageModel, Task, WarmupCosine
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec", "ignore:.*many workers")

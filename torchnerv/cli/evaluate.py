@@ -2,12 +2,12 @@
 
 import json
 
-from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes import build_loss, recipe_for
 from torchnerv.cli.trainer import make_trainer, note, seed_generators
 from torchnerv.errors import UserError
-from torchnerv.specs import build
+from torchnerv.serialization.checkpoint import Checkpoint
+from torchnerv.serialization.specs import build
 from torchnerv.tasks.checkpoints import require_finite
 
 

@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnerv import exported, onnx_export
-from torchnerv.checkpoint import FORMAT_VERSION, KEY, Checkpoint
 from torchnerv.cli.outputs import output_file
 from torchnerv.cli.overrides import DATA_PATHS, Config
 from torchnerv.cli.trainer import note
 from torchnerv.data.buffers.base import sides
 from torchnerv.errors import UserError
-from torchnerv.go_points import SIZE
-from torchnerv.nn import GoNet, PackedConv2d, pack_binary
+from torchnerv.models import GoNet
+from torchnerv.models.go_points import SIZE
+from torchnerv.nn import PackedConv2d, pack_binary
 from torchnerv.nn.binary import stored_bytes
+from torchnerv.serialization import onnx, safetensors
+from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY, Checkpoint
 from torchnerv.tasks.calling import Caller
 
 MAX_CHUNK_SIZE = 500  # steps that a cycle is unrolled for
@@ -25,7 +26,7 @@ def _safetensors(output: Path, checkpoint: Checkpoint, model: nn.Module) -> None
     entry = {key: value for key, value in checkpoint.contents[KEY].items() if key != "ranks"}
     kept = {name: entry["config"].get(name) for name in ("name", "model", "task", "loss", "data")}
     kept["data"] = {k: None if k in DATA_PATHS else v for k, v in (kept["data"] or {}).items()}
-    exported.write(output, entry | {"config": kept}, model.state_dict())
+    safetensors.write(output, entry | {"config": kept}, model.state_dict())
 
 
 def _row(checkpoint: Checkpoint, model: nn.Module, data: Config) -> tuple[Tensor, dict[str, Any]]:
@@ -52,7 +53,7 @@ def _onnx(output: Path, checkpoint: Checkpoint, model: nn.Module, steps: Any) ->
     data = checkpoint.section("data", trust=True) or {}  # nothing of it is built
     (row, metadata), recurrent = _row(checkpoint, model, data), Caller(model).recurrent
     sizes, axes = ([5, 3], {0: "time", 1: "batch"}) if recurrent else ([3], {0: "batch"})
-    if onnx_export.has_cycles(model):
+    if onnx.has_cycles(model):
         steps = data.get("chunk_size") if steps is None else steps
         if type(steps) is not int or not 1 <= steps <= MAX_CHUNK_SIZE:
             raise UserError(f"chunk_size must be from 1 to {MAX_CHUNK_SIZE}, got {steps!r}")
@@ -61,16 +62,16 @@ def _onnx(output: Path, checkpoint: Checkpoint, model: nn.Module, steps: Any) ->
         raise UserError("chunk_size is only for a Network with cycles: this model takes any length")
     inputs = row.expand(*sizes, *row.shape).contiguous()
     metadata["format_version"] = FORMAT_VERSION
-    onnx_export.write(output, model.float(), inputs, axes, recurrent, metadata)
+    onnx.write(output, model.float(), inputs, axes, recurrent, metadata)
 
 
 def run(config: Config) -> None:
     checkpoint = Checkpoint.read(config["checkpoint"])
-    kinds = {exported.SUFFIX: "torchnerv.load", onnx_export.SUFFIX: "other runtimes"}
+    kinds = {safetensors.SUFFIX: "torchnerv.load", onnx.SUFFIX: "other runtimes"}
     output = output_file(config, kinds)
     packed = pack_binary(model := checkpoint.model(config["trust_checkpoint"]))
     output.parent.mkdir(parents=True, exist_ok=True)
-    if output.suffix.lower() == onnx_export.SUFFIX:
+    if output.suffix.lower() == onnx.SUFFIX:
         _onnx(output, checkpoint, packed, config["chunk_size"])
     elif config["chunk_size"] is not None:
         raise UserError("chunk_size is only for ONNX")

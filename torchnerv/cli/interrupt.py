@@ -9,6 +9,7 @@ from lightning import Callback, Trainer
 
 from torchnerv.cli.trainer import note
 from torchnerv.tasks import Checkpoints
+from torchnerv.tasks.updates import Updates
 
 
 class StopOnInterrupt(Callback):
@@ -22,7 +23,7 @@ class StopOnInterrupt(Callback):
         signal.signal(self._SIGNAL, self._handler)
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
-        self._step, self._handler = trainer.global_step, signal.signal(self._SIGNAL, self._ask)
+        self._updates, self._handler = Updates(trainer), signal.signal(self._SIGNAL, self._ask)
 
     def _stop(self, trainer: Trainer) -> None:
         trainer.should_stop = True
@@ -30,7 +31,7 @@ class StopOnInterrupt(Callback):
             note("\nValidating and saving. Another Ctrl-C stops at once, without saving.")
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        updated, self._step = trainer.global_step > self._step, trainer.global_step
+        updated = self._updates.made(trainer)
         if updated and trainer.strategy.reduce_boolean_decision(self._asked, all=False):
             self.stopped = True
             self._stop(trainer)

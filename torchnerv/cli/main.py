@@ -77,7 +77,7 @@ def _resumed_experiment(arguments: list[str]) -> list[str]:
     typed = dict(argument.partition("=")[::2] for argument in arguments)
     if "experiment" in typed or not typed.get("checkpoint"):
         return []
-    from torchnerv.checkpoint import Checkpoint
+    from torchnerv.serialization.checkpoint import Checkpoint
 
     try:
         name = Checkpoint.read(typed["checkpoint"].strip("'\"")).section("name", trust=False)

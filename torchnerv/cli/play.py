@@ -2,12 +2,12 @@
 
 import sys
 
-from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.outputs import flag
 from torchnerv.cli.overrides import Config
 from torchnerv.errors import UserError
 from torchnerv.go import Game, Player, gtp, terminal
-from torchnerv.nn import GoNet
+from torchnerv.models import GoNet
+from torchnerv.serialization.checkpoint import Checkpoint
 
 
 def run(config: Config) -> None:

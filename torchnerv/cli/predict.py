@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.outputs import flag, output_file
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.trainer import make_trainer, note
@@ -18,8 +17,8 @@ from torchnerv.data.speech.batching import Batching
 from torchnerv.data.speech.corpus import Corpus
 from torchnerv.data.speech.frames import Frames
 from torchnerv.errors import UserError
-from torchnerv.image_facts import ImageFacts
-from torchnerv.speech_facts import SpeechFacts
+from torchnerv.serialization.checkpoint import Checkpoint
+from torchnerv.serialization.metadata import ImageFacts, SpeechFacts
 from torchnerv.tasks.image_labels import write_image_labels
 from torchnerv.tasks.prediction import Predictor, write_labels, write_matrices
 

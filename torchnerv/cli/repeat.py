@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torchnerv.checkpoint import KEY, Checkpoint, saved_in
+from torchnerv._aliases import current_path
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.resume import PLACE, SECTIONS
 from torchnerv.errors import UserError
+from torchnerv.serialization.checkpoint import KEY, Checkpoint, saved_in
 
 _ABSENT = "not set"
 _SETTLED = ("seed", "model.vocab_size", "model.input_size", "model.output_size", "model.frames")
@@ -27,6 +28,8 @@ def _differences(key: str, new: Any, old: Any) -> Iterator[str]:
         for name in new | old:
             inner = f"{key}.{name}" if key else name
             yield from _differences(inner, new.get(name, _ABSENT), old.get(name, _ABSENT))
+    elif key.endswith("_target_") and current_path(str(new)) == current_path(str(old)):
+        return
     elif new != old and not _left_open(key, new):
         yield f"{key} is {old} there and {new} here"
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.overrides import Config
 from torchnerv.errors import UserError
+from torchnerv.serialization.checkpoint import Checkpoint
 
 SECTIONS = ("name", "seed", "task", "model", "loss", "data", "optimizer", "scheduler")
 

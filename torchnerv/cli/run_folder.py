@@ -9,10 +9,10 @@ from pathlib import Path
 import yaml
 from matplotlib.figure import Figure
 
-from torchnerv.atomic import replacing
-from torchnerv.checkpoint import Checkpoint, saved_in
 from torchnerv.cli.overrides import Config
 from torchnerv.errors import UserError
+from torchnerv.serialization.checkpoint import Checkpoint, saved_in
+from torchnerv.utils.atomic import replacing
 
 Row = dict[str, float]
 

@@ -1,9 +1,9 @@
 """`torchnerv sample`: the prompt and its continuation, on standard output."""
 
-from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.overrides import Config
 from torchnerv.errors import UserError
-from torchnerv.sampling import sample
+from torchnerv.models.sampling import sample
+from torchnerv.serialization.checkpoint import Checkpoint
 
 
 def run(config: Config) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli import repeat, resume, run_folder
 from torchnerv.cli.overrides import DATA_PATHS, Config, typed_keys
 from torchnerv.data.readers.kaldi_index import SPECIFIER
 from torchnerv.errors import UserError
+from torchnerv.serialization.checkpoint import Checkpoint
 
 _OPTIONAL = ("scheduler", "callbacks", "logger")
 

@@ -11,7 +11,6 @@ from lightning.pytorch.callbacks import Checkpoint as SavingCallback
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import CSVLogger
 
-from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli import resume, run_folder, settings
 from torchnerv.cli.allocator import keep_freed_memory
 from torchnerv.cli.interrupt import StopOnInterrupt, on_signals
@@ -20,7 +19,8 @@ from torchnerv.cli.recipes import Recipe, build_loss, recipe_for
 from torchnerv.cli.trainer import launched_apart, make_trainer, note, seed_generators
 from torchnerv.data.buffers.modules import BufferDataModule
 from torchnerv.errors import UserError
-from torchnerv.specs import RECIPES, build, require_known
+from torchnerv.serialization.checkpoint import Checkpoint
+from torchnerv.serialization.specs import RECIPES, build, require_known
 from torchnerv.tasks import Task
 from torchnerv.tasks.checkpoints import require_finite
 from torchnerv.tasks.schedule import make_scheduler

@@ -14,8 +14,8 @@ from torchnerv.data.buffers.modules import BufferDataModule
 from torchnerv.data.buffers.sequence import SequenceBuffer
 from torchnerv.data.text import read_text
 from torchnerv.errors import UserError
+from torchnerv.models.vocabulary import Vocabulary
 from torchnerv.nn.arguments import positive, switch
-from torchnerv.vocabulary import Vocabulary
 
 _SHUFFLED_CHUNKS = 16  # in a piece: few enough to mix well, and enough that resets are rare
 
@@ -131,9 +131,5 @@ class TextDataModule(BufferDataModule):
             _NextTokens(ids), chunk_size=self.chunk_size, max_block_rows=rows, **options
         )
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"checksum": self._checksum, "split": self.split} | super().state_dict()
-
-    def same_split(self, state: dict[str, Any]) -> bool:
-        """Whether a `state_dict` was taken on this text, cut in the same place."""
-        return (state["checksum"], state["split"]) == (self._checksum, self.split)
+    def _split_identity(self) -> dict[str, Any]:
+        return {"checksum": self._checksum, "split": self.split}

@@ -8,7 +8,7 @@ import numpy as np
 from torchnerv.errors import UserError
 from torchnerv.go import rules
 from torchnerv.go.rules import BLACK, NEIGHBOURS, NOWHERE, WHITE
-from torchnerv.go_points import ILLEGAL, KIND_BITS, POINTS, REMEMBERED, SIZE
+from torchnerv.models.go_points import ILLEGAL, KIND_BITS, POINTS, REMEMBERED, SIZE
 
 COLUMNS = "ABCDEFGHJKLMNOPQRST"
 

@@ -10,7 +10,7 @@ from torchnerv.errors import UserError
 from torchnerv.go.game import Game, name_of, point_at
 from torchnerv.go.player import Player
 from torchnerv.go.rules import BLACK, NOWHERE, WHITE
-from torchnerv.go_points import POINTS, SIZE
+from torchnerv.models.go_points import POINTS, SIZE
 
 _COLOURS = {"b": BLACK, "black": BLACK, "w": WHITE, "white": WHITE}
 _STARS = ("D4", "Q16", "D16", "Q4", "D10", "Q10", "K4", "K16")

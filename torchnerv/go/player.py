@@ -6,7 +6,7 @@ import torch
 
 from torchnerv.go.game import Game
 from torchnerv.go.rules import NOWHERE
-from torchnerv.nn.go_net import GoNet
+from torchnerv.models.go_net import GoNet
 
 
 class Player:

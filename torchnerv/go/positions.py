@@ -14,7 +14,7 @@ from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
 from torchnerv.go import sgf
 from torchnerv.go.rules import MOVE, NOWHERE, replay
-from torchnerv.go_points import POINTS, SIZE
+from torchnerv.models.go_points import POINTS, SIZE
 
 
 def _files(paths: Paths) -> list[Path]:

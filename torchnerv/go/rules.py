@@ -6,7 +6,7 @@ A board is an int8 for each point: `BLACK`, `WHITE` or 0.
 import numpy as np
 from numba import njit
 
-from torchnerv.go_points import (
+from torchnerv.models.go_points import (
     AGE,
     CAPTURES,
     EMPTY,

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from torchnerv import extras
 from torchnerv.data.readers.files import gzipped, kind
 from torchnerv.errors import UserError
 from torchnerv.go.rules import BLACK, MOVE, NOWHERE, SET_UP, WHITE
-from torchnerv.go_points import SIZE
+from torchnerv.models.go_points import SIZE
+from torchnerv.utils import extras
 
 MAX_BYTES = 2**28  # of one record file, which may hold many games
 

@@ -1,11 +1,9 @@
 """The modules. Importing them loads torch and nothing else heavy."""
 
+from torchnerv._aliases import moved_from
 from torchnerv.nn import functional
 from torchnerv.nn.binary import binarize_model, pack_binary
-from torchnerv.nn.char_rnn import CharRNN
 from torchnerv.nn.conv import Conv2d, collect_penalties
-from torchnerv.nn.conv_net import ConvNet
-from torchnerv.nn.go_net import GoNet
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.gru_cell import GRUCell
 from torchnerv.nn.image_input import ImageInput
@@ -13,19 +11,15 @@ from torchnerv.nn.network import Network
 from torchnerv.nn.normalize import Normalize
 from torchnerv.nn.one_hot import OneHot
 from torchnerv.nn.packed_conv import PackedConv2d
-from torchnerv.nn.speech_dnn import SpeechDNN
 from torchnerv.nn.wiring import Add, Concat, DuplicateLayer, Multiply, Scale, Split
 
 __all__ = [
     "GRU",
     "Add",
-    "CharRNN",
     "Concat",
     "Conv2d",
-    "ConvNet",
     "DuplicateLayer",
     "GRUCell",
-    "GoNet",
     "ImageInput",
     "Multiply",
     "Network",
@@ -33,10 +27,11 @@ __all__ = [
     "OneHot",
     "PackedConv2d",
     "Scale",
-    "SpeechDNN",
     "Split",
     "binarize_model",
     "collect_penalties",
     "functional",
     "pack_binary",
 ]
+__all__ += ["CharRNN", "ConvNet", "GoNet", "SpeechDNN"]  # these live in `torchnerv.models`
+__getattr__ = moved_from(__name__)

@@ -4,10 +4,10 @@ import copy
 import sys
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import Any
 
 from torch import nn
 
+from torchnerv._compat import convolves_as_torch
 from torchnerv.nn.conv import Conv2d
 from torchnerv.nn.packed_conv import PackedConv2d
 from torchnerv.ops.packed.reference import words_for
@@ -17,9 +17,8 @@ Skip = str | nn.Module | Iterable[str | nn.Module] | Callable[[str, nn.Module], 
 
 def _plain(layer: nn.Module) -> bool:
     """Whether it is a convolution whose class computes nothing of its own."""
-    kind: Any = type(layer)
-    known = getattr(kind, "_conv_forward", None) is nn.Conv2d._conv_forward
-    return known and kind.forward is (Conv2d if isinstance(layer, Conv2d) else nn.Conv2d).forward
+    own = Conv2d if isinstance(layer, Conv2d) else nn.Conv2d
+    return convolves_as_torch(layer) and type(layer).forward is own.forward
 
 
 def _packable(model: nn.Module) -> list[Conv2d]:

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchnerv._compat import convolve, in_backward
 from torchnerv.nn.arguments import non_negative, switch
 from torchnerv.nn.functional import binarize, dot_penalty
 
 Pair = int | tuple[int, int]
 
 
-def _in_backward() -> bool:
+def _recomputing() -> bool:
     """Whether activation checkpointing is running a forward pass for the second time."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+    return not torch.compiler.is_compiling() and in_backward()
 
 
 class Conv2d(nn.Conv2d):
@@ -82,12 +83,12 @@ class Conv2d(nn.Conv2d):
         if (self.norm is not None or self.dot) and input.dim() == 3:
             return Conv2d.forward(self, input[None])[0]
         weight = binarize(self.weight) if self.binary else self.weight
-        output = self._conv_forward(input, weight, self.bias)
+        output = convolve(self, input, weight)
         if self.norm is not None:
             output = self.norm(output)
         if self.activation is not None:
             output = self.activation(output)
-        if self.dot and self.training and not _in_backward():
+        if self.dot and self.training and not _recomputing():
             self._penalize(output)
         return output
 

@@ -1,11 +1,12 @@
 """What `GRU` and `GRUCell` share: their options, their parameters and the checks on a call."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from torchnerv._compat import FlatParameters, own_parameters
 from torchnerv.nn.arguments import is_integer, positive
 from torchnerv.ops.gru.call import Flat, Weights
 from torchnerv.ops.gru.cudnn.flat import flatten
@@ -16,7 +17,7 @@ Bias = bool | Literal["input"]
 GATES = "rzn"
 
 
-class GRUBase(nn.Module):
+class GRUBase(FlatParameters):
     bidirectional = False
 
     def __init__(
@@ -73,29 +74,14 @@ class GRUBase(nn.Module):
         """
         # A bias for only some gates is not the shape of its slot, and stays where it is.
         count = 4 if self.bias_gates == GATES else 2
-        layers: Any = [[self._parameters.get(n) for n in names[:count]] for names in self._names]
+        own = own_parameters(self)
+        layers: Any = [[own.get(n) for n in names[:count]] for names in self._names]
         plain = all(parameter is not None for layer in layers for parameter in layer)
         if plain and self.reset_after and self.backend in ("auto", "cudnn"):
             weights = [Weights(*layer) for layer in layers]
             self._flat = flatten(weights, 1 + self.bidirectional, self._flat)
         else:
             self._flat = None
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        super()._apply(*args, **kwargs)
-        self.flatten_parameters()
-        return self
-
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
-        if local_metadata.get("assign_to_params_buffers"):  # `assign=True`
-            self.flatten_parameters()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.flatten_parameters()
 
     def _for_all_gates(self, bias: Tensor) -> Tensor:
         present = dict(zip(self.bias_gates, bias.split(self.hidden_size), strict=True))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchnerv._compat import padding_sides
 from torchnerv.nn.conv import Conv2d
 from torchnerv.ops.packed import dispatch, reference
 
@@ -31,7 +32,7 @@ class PackedConv2d(nn.Module):
             )
         self.in_channels, self.out_channels = layer.in_channels, layer.out_channels
         self.activation = copy.deepcopy(layer.activation)
-        left, right, top, bottom = sides = layer._reversed_padding_repeated_twice
+        left, right, top, bottom = sides = padding_sides(layer)
         plain = layer.padding_mode == "zeros" and (left, top) == (right, bottom)
         self._padding = None if plain else (sides, layer.padding_mode.replace("zeros", "constant"))
         pairs: Any = layer.kernel_size, layer.stride, (top * plain, left * plain), layer.dilation

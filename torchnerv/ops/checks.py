@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnerv._compat import assert_on_device
 from torchnerv.ops.library import LIBRARY, define, exporting_onnx
 
 
@@ -19,7 +20,7 @@ def _require(values: Tensor, high: int, error: type[Exception], message: str) ->
         return
     lowest, highest = torch.aminmax(values)
     if not values.is_cpu:
-        torch._assert_async((lowest >= 0) & (highest <= high), message.format("value"))
+        assert_on_device((lowest >= 0) & (highest <= high), message.format("value"))
     elif (low := int(lowest)) < 0 or int(highest) > high:
         raise error(message.format(low if low < 0 else int(highest)))
 

@@ -1,17 +1,15 @@
 """Registration of `torch.ops.torchnerv.*`, and the modes in which such operators cannot run."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.nn.utils import parametrize
+
+from torchnerv._aliases import moved_from
 
 LIBRARY = torch.library.Library("torchnerv", "DEF")
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+__getattr__ = moved_from(__name__)
 
 
 def define(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -26,12 +24,6 @@ def define(name: str, function: Callable[..., Any], fake: Callable[..., Any]) ->
     operator = getattr(torch.ops.torchnerv, name).default
     torch.library.register_fake(operator, fake, lib=LIBRARY)
     return operator
-
-
-def constant_when_compiled(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, which would import the compiler."""
-    function.__dict__["_dynamo_marked_constant"] = True
-    return function
 
 
 def recomputed_gradients(
@@ -57,21 +49,6 @@ def recomputed_gradients(
         )
     )
     return [next(found) if i in wanted else None for i in range(len(needs))]
-
-
-def transforms_active() -> bool:
-    """Whether `torch.func` or forward-mode AD is on. A custom gradient would be lost under them."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-@contextmanager
-def uncached_weights() -> Iterator[None]:
-    """Suspends `parametrize.cached()`, which would keep a weight that a mere try has computed."""
-    depth, parametrize._cache_enabled = parametrize._cache_enabled, 0
-    try:
-        yield
-    finally:
-        parametrize._cache_enabled += depth
 
 
 def exporting_onnx() -> bool:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchnerv.ops.library import transforms_active
+from torchnerv._compat import transforms_active
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -5,17 +5,18 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
+from torchnerv._compat import uncompiled
 from torchnerv.errors import UserError
+from torchnerv.utils.trees import mapped
 
 Batch = dict[str, Tensor]
 
 
 class Caller:
     def __init__(self, model: nn.Module) -> None:
-        arguments = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
+        arguments = inspect.signature(uncompiled(model).forward).parameters
         self.recurrent = "state" in arguments or "hx" in arguments
         self._options = [name for name in ("lengths", "resets") if name in arguments]
         self._warn = getattr(model, "looks_ahead", False)
@@ -40,4 +41,4 @@ class Caller:
                 )
             outputs, state = model(batch["inputs"], state, **options)
         first = next(iter(outputs.values())) if isinstance(outputs, Mapping) else outputs
-        return first, apply_to_collection(state, Tensor, Tensor.detach)
+        return first, mapped(Tensor.detach, Tensor, state)

@@ -4,15 +4,18 @@ import math
 import os
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, SupportsFloat
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from torchnerv.atomic import move_into_place
+from torchnerv._compat import validates_next
 from torchnerv.errors import UserError
 from torchnerv.nn.arguments import non_negative, positive
+from torchnerv.tasks.updates import Updates
+from torchnerv.utils.atomic import partial_of, replacing
 
 _LOOK_EVERY = 10  # updates. A look at the loss waits for a GPU, and ranks must agree on the time.
 
@@ -32,11 +35,6 @@ def require_finite(metrics: Mapping[str, SupportsFloat]) -> None:
 
 def _on_any_rank(trainer: Trainer, fact: bool) -> bool:
     return trainer.strategy.reduce_boolean_decision(fact, all=False)
-
-
-def _validates_next(trainer: Trainer) -> bool:
-    loop: Any = trainer.fit_loop
-    return loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
 
 
 class Checkpoints(Checkpoint):
@@ -81,15 +79,13 @@ class Checkpoints(Checkpoint):
 
     def _save(self, trainer: Trainer, path: Path) -> None:
         # Lightning moves its file in from the system's temporary folder, which is not atomic.
-        partial = path.with_name(f"{path.name}.partial")
+        writing = replacing(path, sole_writer=True) if trainer.is_global_zero else nullcontext()
         try:
             for logger in trainer.loggers:  # a resumed run takes its history from there
                 logger.save()
-            trainer.save_checkpoint(partial, weights_only=False)
-            if trainer.is_global_zero:
-                move_into_place(partial, path)
+            with writing:
+                trainer.save_checkpoint(partial_of(path), weights_only=False)
         except OSError as error:
-            partial.unlink(missing_ok=True)
             raise UserError(
                 f"cannot write {path} ({error.strerror or error}). Earlier checkpoints are intact"
             ) from error
@@ -108,8 +104,9 @@ class Checkpoints(Checkpoint):
         self._due = self._due - names
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._step, self._saved_at = trainer.global_step, time.monotonic()
-        if _on_any_rank(trainer, trainer.strategy.broadcast(self._step) != self._step):
+        self._updates, self._saved_at = Updates(trainer), time.monotonic()
+        first = trainer.strategy.broadcast(trainer.global_step)
+        if _on_any_rank(trainer, first != trainer.global_step):
             raise UserError("the ranks start at different steps: all must see the same run folder")
         if not trainer.strategy.broadcast(self._path(trainer, "best.ckpt").exists()):
             self._best = math.inf  # resumed into another folder, which needs a best of its own
@@ -126,16 +123,16 @@ class Checkpoints(Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
     ) -> None:
         self._unsaved = self._unscored = True
-        self._updated, self._step = trainer.global_step > self._step, trainer.global_step
+        self._updated = self._updates.made(trainer)
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         if trainer.global_step == trainer.max_steps or (last_epoch and trainer.is_last_batch):
             trainer.should_stop = True  # Lightning validates before it stops on request
-        if self._updated and self._step % _LOOK_EVERY == 0:
+        if self._updated and trainer.global_step % _LOOK_EVERY == 0:
             self._look(trainer, outputs)
-        if self._updated and self.every_steps and self._step % self.every_steps == 0:
+        if self._updated and self.every_steps and trainer.global_step % self.every_steps == 0:
             self.save_soon()
         # Resumed from here, Lightning would skip that validation, or add a batch to that epoch.
-        if self._due and not (trainer.is_last_batch or _validates_next(trainer)):
+        if self._due and not (trainer.is_last_batch or validates_next(trainer)):
             self._save_due(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

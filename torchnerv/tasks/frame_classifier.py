@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnerv.checkpoint import KEY, require_same_classes
 from torchnerv.errors import UserError
 from torchnerv.nn import Normalize
-from torchnerv.speech_facts import SpeechFacts
+from torchnerv.serialization.checkpoint import KEY, require_same_classes
+from torchnerv.serialization.metadata import SpeechFacts
 from torchnerv.tasks.calling import Batch
 from torchnerv.tasks.task import Task
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnerv.checkpoint import KEY, require_same_classes
 from torchnerv.errors import UserError
-from torchnerv.image_facts import ImageFacts
 from torchnerv.nn import ImageInput, PackedConv2d
 from torchnerv.ops.penalty import gram
+from torchnerv.serialization.checkpoint import KEY, require_same_classes
+from torchnerv.serialization.metadata import ImageFacts
 from torchnerv.tasks.calling import Batch
 from torchnerv.tasks.task import Task
 

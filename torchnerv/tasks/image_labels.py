@@ -8,8 +8,8 @@ from torch import nn
 from torchnerv.data.readers.cache import progress
 from torchnerv.data.readers.image_folder import decode
 from torchnerv.data.readers.images import shape_of
-from torchnerv.image_facts import ImageFacts
-from torchnerv.spreadsheet import as_text, csv_rows
+from torchnerv.serialization.metadata import ImageFacts
+from torchnerv.utils.spreadsheet import as_text, csv_rows
 
 
 @torch.no_grad()

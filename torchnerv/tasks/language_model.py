@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from torchnerv.checkpoint import KEY
 from torchnerv.errors import UserError
+from torchnerv.models.vocabulary import Vocabulary
+from torchnerv.serialization.checkpoint import KEY
 from torchnerv.tasks.task import Task
-from torchnerv.vocabulary import Vocabulary
 
 
 class LanguageModel(Task):

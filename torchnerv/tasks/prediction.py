@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torchnerv.data.readers.kaldi import write_archive
 from torchnerv.data.readers.table import Table
 from torchnerv.data.speech.batching import Batching
-from torchnerv.spreadsheet import as_text, csv_rows
 from torchnerv.tasks.calling import Caller
+from torchnerv.utils.spreadsheet import as_text, csv_rows
 
 _WAITING_FRAMES = 2**14
 

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning import LightningModule
-from lightning.pytorch.utilities import move_data_to_device
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from torchnerv.checkpoint import FORMAT_VERSION, KEY
+from torchnerv._compat import attached_trainer, set_logger_step
 from torchnerv.nn import collect_penalties
 from torchnerv.ops.gru.masks import real_steps
+from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY
 from torchnerv.tasks.calling import Batch, Caller
 from torchnerv.tasks.schedule import make_scheduler
+from torchnerv.utils.trees import mapped
 
 
 def _are_classes(targets: Tensor) -> bool:
@@ -159,7 +159,7 @@ class Task(LightningModule):
         rng = {"cpu": torch.get_rng_state()}
         if self.device.type == "cuda":
             rng["cuda"] = torch.cuda.get_rng_state(self.device)
-        own = {"state": move_data_to_device(self._states["train"], "cpu"), "rng": rng}
+        own = {"state": mapped(Tensor.cpu, Tensor, self._states["train"]), "rng": rng}
         checkpoint[KEY] = {
             "format_version": FORMAT_VERSION,
             "config": self.config,
@@ -170,7 +170,7 @@ class Task(LightningModule):
         ranks = checkpoint[KEY]["ranks"]
         if "loops" in checkpoint:
             _close_finished_epoch(checkpoint["loops"]["fit_loop"])
-        if self._trainer is not None and len(ranks) == self.trainer.world_size:
+        if attached_trainer(self) is not None and len(ranks) == self.trainer.world_size:
             self._restored = ranks[self.global_rank]
 
     def on_fit_start(self) -> None:
@@ -178,7 +178,7 @@ class Task(LightningModule):
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         # The loggers' step falls one behind if a run is resumed from an unscheduled validation.
-        self.trainer.fit_loop.epoch_loop._batches_that_stepped = self.global_step
+        set_logger_step(self.trainer, self.global_step)
         if self._restored is None:
             return
         restored, self._restored = self._restored, None
@@ -188,7 +188,7 @@ class Task(LightningModule):
         # Where every row starts anew the state is not needed, and the batch size may have changed.
         empty = batch["lengths"] == 0 if "lengths" in batch else False
         if not ("resets" in batch and (batch["resets"][0].bool() | empty).all()):
-            self._states["train"] = apply_to_collection(restored["state"], Tensor, self._like_own)
+            self._states["train"] = mapped(self._like_own, Tensor, restored["state"])
 
     def _like_own(self, tensor: Tensor) -> Tensor:
         return (tensor.to(self.dtype) if tensor.is_floating_point() else tensor).to(self.device)

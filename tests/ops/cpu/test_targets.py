@@ -36,36 +36,40 @@ def test_register_file(features, registers):
     assert target.register_file(features) == registers
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
-@pytest.mark.parametrize(("name", "features"), NARROWER)
-@pytest.mark.slow
+def narrower(name, features):
+    wide = target.register_file(features)[0] >= target.VECTOR_BYTES
+    marks = [
+        pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors"),
+        pytest.mark.skipif(wide, reason="not narrower than this processor"),
+    ]
+    return pytest.param(name, features, marks=marks, id=name)
+
+
+def other_tiles(width, name):
+    own = (width, 8) == (target.VECTOR_BYTES, target.TILE_ROWS)
+    return pytest.param(width, marks=pytest.mark.skipif(own, reason="this processor's"), id=name)
+
+
+@pytest.mark.parametrize(("name", "features"), [narrower(*entry) for entry in NARROWER])
 def test_narrower_processors(name, features):
-    if (width := target.register_file(features)[0]) >= target.VECTOR_BYTES:
-        pytest.skip("not narrower than this processor")
+    width = target.register_file(features)[0]
     result = python(
         "-c", COMPARE.format(patch=""), NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features
     )
     assert result.stdout.split() == [str(width), "4"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("width", [64, 16], ids=["avx512", "neon"])
+@pytest.mark.parametrize("width", [other_tiles(64, "avx512"), other_tiles(16, "neon")])
 def test_the_tile_shapes_of_other_processors(width):
     """LLVM splits or widens the vectors into whatever instructions this processor has."""
-    if (width, 8) == (target.VECTOR_BYTES, target.TILE_ROWS):
-        pytest.skip("this processor's own")
     patch = f"target.VECTOR_BYTES, target.TILE_ROWS = {width}, 8"
     assert python("-c", COMPARE.format(patch=patch)).stdout.split() == [str(width), "8"]
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
-@pytest.mark.parametrize(("name", "features"), NARROWER)
+@pytest.mark.parametrize(("name", "features"), [narrower(*entry) for entry in NARROWER])
 def test_fused_cells_on_narrower_processors(name, features):
-    if target.register_file(features)[0] >= target.VECTOR_BYTES:
-        pytest.skip("not narrower than this processor")
     tests = ["tests/ops/cpu/test_functions.py", "tests/ops/fused/test_loops.py"]
-    options = ["-m", "pytest", "-q", "-m", "not slow", *tests]
+    options = ["-m", "pytest", "-q", "-k", "not (random_cells or random_graphs) or 0 or 6", *tests]
     result = python(*options, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
     assert " passed" in result.stdout
 
@@ -78,7 +82,6 @@ with torch.no_grad():
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="relies on XDG_CACHE_HOME")
-@pytest.mark.slow
 def test_the_cache_of_a_read_only_install(tmp_path):
     package = tmp_path / "torchnerv"
     shutil.copytree(ROOT / "torchnerv", package, ignore=shutil.ignore_patterns("__pycache__"))

@@ -136,7 +136,6 @@ def test_changes_between_the_passes():
         torch.autograd.grad(loss, x, create_graph=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["auto", "fused"])
 def test_torch_compile(backend):
     net = looped(plain, backend=backend)

@@ -24,14 +24,12 @@ def on_random_calls(net, make_call=call_of, examples=15):
     one()
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(k, marks=pytest.mark.slow) for k in (2, 4, 5))]
-)
+@pytest.mark.parametrize("seed", [0, 1, 2, 4, 5])
 def test_random_cells(seed):
     on_random_calls(random_cell(seed))
 
 
-@pytest.mark.parametrize("seed", [6, pytest.param(7, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seed", [6, 7])
 def test_random_graphs(seed):
     net = with_backend(random_network(seed, future=True, mixing=False), "fused")
     assert "fused, with" in net.plan()
@@ -53,7 +51,6 @@ def test_known_values_in_any_chunks(chunk):
     assert found == [1, 2, 4, 4, 5, 10]
 
 
-@pytest.mark.slow
 def test_wide_products_shared_between_threads():
     net = looped(plain, width=420)
     for deal in [(1, 2, 2, 4), (1, 3, 2, 9), (2, 1, 1, 2)]:
@@ -62,7 +59,6 @@ def test_wide_products_shared_between_threads():
                 check(net, call_of(net, 5, batch, lengths=True))
 
 
-@pytest.mark.slow
 def test_tokens_are_looked_up_outside_the_kernel():
     layers = {"hot": OneHot(5), "join": Concat(), "mix": nn.Linear(9, 2), "h": nn.Tanh()}
     connections = {"hot": "ids", "join": ["x", "hot", "h@-1"], "mix": "join", "h": "mix"}

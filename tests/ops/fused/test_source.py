@@ -74,7 +74,6 @@ def test_a_later_process_compiles_nothing_for_other_sizes(request):
     assert printed.split() == [b"0", b"False"]
 
 
-@pytest.mark.slow
 def test_an_unwritable_cache_only_warns(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setitem(os.environ, "TORCHNERV_CACHE", str(tmp_path / "file"))

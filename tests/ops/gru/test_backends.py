@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 
 from tests.gru_case import Case, assert_same, cases, check_against_reference, results
+from tests.ops.gru.conftest import on
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 MASKED = Case(bidirectional=True, lengths=True, resets=True)
@@ -104,9 +105,12 @@ def test_a_nan_stays_in_its_row_and_ends_at_a_reset(target, hidden):
     assert found["gradient of input"][:, [0, 2, 3, 4]].isfinite().all()
 
 
+@pytest.mark.parametrize(
+    "target",  # cuDNN does not promise it
+    on("cpu", "cpu", "stepped", "triton") + on("cuda", "stepped", "triton"),
+    indirect=True,
+)
 def test_results_repeat_bit_for_bit(target):
     steps = 3 if target.simulated else 40
     gru, call = target.build(replace(MASKED, steps=steps, batch=37, hidden=64), torch.float32)
-    if target.backend == "cudnn":
-        pytest.skip("cuDNN does not promise it")
     torch.testing.assert_close(results(gru, call), results(gru, call), rtol=0, atol=0)

@@ -162,9 +162,11 @@ def test_length_batch_and_direction_cause_no_compile():
     assert len({kernel["hash"] for kernel in compiled(90, variants)}) == 2
 
 
+@pytest.mark.skipif(
+    "TORCHNERV_OLD_TRITON" not in os.environ,
+    reason="TORCHNERV_OLD_TRITON does not name a folder with Triton 3.6",
+)
 def test_compiles_on_the_oldest_triton():
-    if "TORCHNERV_OLD_TRITON" not in os.environ:
-        pytest.skip("TORCHNERV_OLD_TRITON does not name a folder with Triton 3.6")
     path = {"PYTHONPATH": ROOT / os.environ["TORCHNERV_OLD_TRITON"]}
     assert python("-c", "import triton; print(triton.__version__)", **path).stdout.startswith("3.6")
     compiled(90, VARIANTS[:3] + VARIANTS[4:8], **path)

@@ -78,7 +78,6 @@ def test_float32():
 
 
 @pytest.mark.parametrize("width", [64, 16], ids=["avx512", "neon"])
-@pytest.mark.slow
 def test_the_vector_widths_of_other_processors(width):
     code = (
         f"from torchnerv.ops.cpu import target; target.VECTOR_BYTES = {width}\n"

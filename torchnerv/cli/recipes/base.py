@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.overrides import Config
 from torchnerv.errors import UserError
-from torchnerv.specs import build
+from torchnerv.serialization.checkpoint import Checkpoint
+from torchnerv.serialization.specs import build
 
 
 def build_loss(spec: Any) -> Any:

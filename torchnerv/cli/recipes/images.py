@@ -6,13 +6,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe, build_loss, filled, try_loss
 from torchnerv.cli.settings import absolute
 from torchnerv.cli.trainer import note
-from torchnerv.go_points import POINTS
-from torchnerv.specs import build
+from torchnerv.models.go_points import POINTS
+from torchnerv.serialization.checkpoint import Checkpoint
+from torchnerv.serialization.specs import build
 
 
 class _Convolutional(Recipe):

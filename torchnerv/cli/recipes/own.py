@@ -6,11 +6,11 @@ from typing import Any
 
 from lightning import LightningDataModule
 
-from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe
 from torchnerv.errors import UserError
-from torchnerv.specs import build
+from torchnerv.serialization.checkpoint import Checkpoint
+from torchnerv.serialization.specs import build
 
 
 class OwnRecipe(Recipe):

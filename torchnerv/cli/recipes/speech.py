@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe, build_loss, filled, try_loss
 from torchnerv.cli.settings import absolute
 from torchnerv.cli.trainer import note
 from torchnerv.data import SpeechDataModule
 from torchnerv.errors import UserError
-from torchnerv.specs import build
+from torchnerv.serialization.checkpoint import Checkpoint
+from torchnerv.serialization.specs import build
 
 _REGRESSIONS = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
 

@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import nn
 
-from torchnerv.checkpoint import Checkpoint
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe
 from torchnerv.cli.settings import absolute
 from torchnerv.cli.trainer import note
 from torchnerv.data import TextDataModule
 from torchnerv.errors import UserError
-from torchnerv.sampling import sample
-from torchnerv.specs import build
+from torchnerv.models.sampling import sample
+from torchnerv.serialization.checkpoint import Checkpoint
+from torchnerv.serialization.specs import build
 
 MAX_CHARACTERS = 2**16
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning import Trainer
 
+from torchnerv._compat import training_fetcher
 from torchnerv.data.buffers.base import Buffer
 from torchnerv.data.buffers.store import Batch
 
@@ -28,7 +29,7 @@ class TrainingLoader:
         buffer, saved = self.buffer, self._state
         buffer.load_state_dict(saved)
         self._state = buffer.state_dict()
-        fetcher = self._trainer and self._trainer.fit_loop._data_fetcher
+        fetcher = self._trainer and training_fetcher(self._trainer)
         if not (self._trainer and fetcher and buffer.sized):
             yield from self._rest_of_epoch(early=bool(fetcher and fetcher.length is None))
             return

@@ -83,9 +83,18 @@ class BufferDataModule(LightningDataModule):
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
 
+    def _split_identity(self) -> dict[str, Any]:
+        """Return plain values that tell this validation set from any other."""
+        return {}
+
+    def same_split(self, state: dict[str, Any] | None) -> bool:
+        """Whether a `state_dict` was taken with this validation set."""
+        return all((state or {}).get(key) == value for key, value in self._split_identity().items())
+
     def state_dict(self) -> dict[str, Any]:
         loader = self._loaders.get("train")
-        return {"train": self._restored if loader is None else loader.state_dict()}
+        position = self._restored if loader is None else loader.state_dict()
+        return self._split_identity() | {"train": position}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._restored, self._drawn = state_dict["train"], False
@@ -116,12 +125,8 @@ class SplitDataModule(BufferDataModule):
         reader = {"train": self.train, "val": self.val}.get(stage)
         return None if reader is None else self._shuffling(reader, **options)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"validation": self.val.fingerprint} | super().state_dict()
-
-    def same_split(self, state: dict[str, Any]) -> bool:
-        """Whether a `state_dict` was taken with this validation set."""
-        return state["validation"] == self.val.fingerprint
+    def _split_identity(self) -> dict[str, Any]:
+        return {"validation": self.val.fingerprint}
 
 
 class _OfReaders(BufferDataModule):
@@ -159,12 +164,8 @@ class _OfReaders(BufferDataModule):
         buffer = self._buffer("val")
         return buffer.state_dict()["data"] if buffer else None
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"validation": self._validation} | super().state_dict()
-
-    def same_split(self, state: dict[str, Any] | None) -> bool:
-        """Whether a `state_dict` was taken with this validation set."""
-        return (state or {}).get("validation") == self._validation
+    def _split_identity(self) -> dict[str, Any]:
+        return {"validation": self._validation}
 
 
 class ShuffleBufferDataModule(_OfReaders):

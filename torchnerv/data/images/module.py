@@ -13,7 +13,7 @@ from torchnerv.data.moments import Moments
 from torchnerv.data.readers.images import Images, Size
 from torchnerv.data.readers.table import held_out
 from torchnerv.errors import UserError
-from torchnerv.image_facts import ImageFacts
+from torchnerv.serialization.metadata import ImageFacts
 
 _BUFFER_BYTES = 2**30
 _SURVEYED = 2048  # images, for the mean and the deviation

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from torchnerv import extras
 from torchnerv.data.readers.cache import prepared, progress
 from torchnerv.data.readers.files import Paths, expand
 from torchnerv.data.readers.labels import LabelReader
@@ -16,6 +15,7 @@ from torchnerv.data.readers.manifest import Recording, read_manifest
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
 from torchnerv.nn.arguments import positive
+from torchnerv.utils import extras
 
 _FULL_SCALE = 32768  # Kaldi works on 16-bit values
 _SAMPLES_AT_ONCE = 2**20

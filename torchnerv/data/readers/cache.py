@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,8 +12,9 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from torchnerv.cache import cache_folder
 from torchnerv.errors import UserError
+from torchnerv.utils.atomic import replacing
+from torchnerv.utils.cache import cache_folder
 
 T = TypeVar("T")
 _VERSION = 1  # of everything in the cache. Another leaves the old entries unused.
@@ -45,23 +45,11 @@ def prepared(
             raise UserError(f"cannot write to the cache ({error}): set TORCHNERV_CACHE") from error
         with lock:
             if not entry.exists():
-                _prepare(entry, prepare)
+                with replacing(entry, sole_writer=True) as partial:
+                    partial.mkdir()
+                    np.savez(partial / "index.npz", **prepare(partial))
     with np.load(entry / "index.npz") as arrays:
         return dict(arrays), entry
-
-
-def _prepare(entry: Path, prepare: Callable[[Path], dict[str, Any]]) -> None:
-    partial = entry.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)  # of a process that was killed
-    partial.mkdir()
-    try:
-        np.savez(partial / "index.npz", **prepare(partial))
-        for file in partial.iterdir():
-            with file.open("r+b") as stream:
-                os.fsync(stream.fileno())
-        partial.rename(entry)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def packed(values: list[Any]) -> np.ndarray:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchnerv import extras
 from torchnerv.data.readers.files import files_below, hidden
 from torchnerv.data.readers.images import Images, Shape, Size, fitted, shape_of
 from torchnerv.data.readers.table import in_natural_order
 from torchnerv.errors import UserError
+from torchnerv.utils import extras
 
 _SUFFIX = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[bgnp]m)$", re.IGNORECASE)
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")

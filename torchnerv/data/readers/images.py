@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from torchnerv import extras
 from torchnerv.data.readers.table import Arrays
 from torchnerv.errors import UserError
 from torchnerv.nn.arguments import positive
+from torchnerv.utils import extras
 
 Size = int | Sequence[int] | None
 Shape = tuple[int, int, int]

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from torchnerv import extras
-from torchnerv.atomic import replacing
 from torchnerv.data.readers.files import Paths
 from torchnerv.data.readers.kaldi_archive import Header, excerpt, read_header
 from torchnerv.data.readers.kaldi_index import Place, index_of
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
+from torchnerv.utils import extras
+from torchnerv.utils.atomic import replacing
 
 _VECTORS = ("FV", "DV", "text vector")
 _WASTED_ROWS = 1024  # that may be decoded beside those wanted

@@ -12,7 +12,7 @@ from torchnerv.data.readers.labels import LabelReader
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.data.speech.survey import survey
 from torchnerv.errors import UserError
-from torchnerv.speech_facts import SpeechFacts
+from torchnerv.serialization.metadata import SpeechFacts
 
 
 class Frames(Table):

@@ -20,7 +20,7 @@ from torchnerv.data.speech.frames import Frames
 from torchnerv.data.speech.targets import MAX_CLASSES, Targets, read_classes
 from torchnerv.errors import UserError
 from torchnerv.nn.arguments import positive
-from torchnerv.speech_facts import SpeechFacts
+from torchnerv.serialization.metadata import SpeechFacts
 
 
 class SpeechDataModule(BufferDataModule):
@@ -156,12 +156,8 @@ class SpeechDataModule(BufferDataModule):
         """Of the first rank's training epoch, if it has lanes."""
         return getattr(self._buffer("train", rank=0, world_size=world_size), "padding_share", None)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"validation": self.val.fingerprint} | super().state_dict()
-
-    def same_split(self, state: dict[str, Any]) -> bool:
-        """Whether a `state_dict` was taken with this validation set."""
-        return state["validation"] == self.val.fingerprint
+    def _split_identity(self) -> dict[str, Any]:
+        return {"validation": self.val.fingerprint}
 
 
 def _class_names(

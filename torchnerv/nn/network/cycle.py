@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnerv._compat import transforms_active
 from torchnerv.nn.network.call import Call
 from torchnerv.nn.network.graph import Edge, Port
 from torchnerv.nn.network.layers import on_shared_rows
@@ -12,7 +13,6 @@ from torchnerv.nn.network.product import LoopProduct
 from torchnerv.nn.network.schedule import Stage
 from torchnerv.nn.network.timeline import Timeline, joined, where
 from torchnerv.nn.network.values import Values
-from torchnerv.ops.library import transforms_active
 
 
 class _Feedback:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchnerv._compat import tracing_with_proxies, transforms_active
 from torchnerv.errors import BackendError
 from torchnerv.nn.network.call import Call
 from torchnerv.nn.network.cell import Wiring
@@ -17,7 +18,6 @@ from torchnerv.nn.network.schedule import Stage, watched
 from torchnerv.nn.network.stepped import Loop
 from torchnerv.nn.network.values import Values
 from torchnerv.ops.fused.cell import Sequences
-from torchnerv.ops.library import transforms_active
 
 FEWEST_TURNS = 4  # of the stepped loop. Fewer take less time than preparing a kernel's launch.
 
@@ -25,8 +25,7 @@ FEWEST_TURNS = 4  # of the stepped loop. Fewer take less time than preparing a k
 def _objection_to_mode(dtype: torch.dtype) -> str | None:
     if transforms_active():
         return "torch.func and forward-mode gradients need plain torch operations"
-    proxies = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or proxies:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or tracing_with_proxies():
         return "tracing and exporting need plain torch operations"
     if dtype not in (torch.float32, torch.float64):
         return f"the kernels compute in float32 or float64, not in {dtype}"

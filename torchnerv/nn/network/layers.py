@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchnerv._compat import own_children, version
 from torchnerv.errors import UserError
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.network.graph import Graph, hint
@@ -51,7 +52,7 @@ class Layers(nn.Module):
     def __getitem__(self, name: str) -> nn.Module:
         while name in self._shares:
             name = self._shares[name]
-        return self._modules[name]  # type: ignore[return-value]
+        return own_children(self)[name]
 
     def __setitem__(self, name: str, layer: nn.Module) -> None:
         if name not in self._names:
@@ -69,7 +70,7 @@ class Layers(nn.Module):
                     "time. Make a torchnerv.nn.GRU or a Network a layer of its own, put a cell on "
                     "a cycle, or apply the module outside the Network"
                 )
-        if hasattr(self, name) and name not in self._modules:
+        if hasattr(self, name) and name not in own_children(self):
             raise UserError(f"{name!r} cannot be a layer's name, since every module has a .{name}")
         self._shares.pop(name, None)
         self.add_module(name, layer)
@@ -88,7 +89,7 @@ def flagged_in_place(module: nn.Module) -> bool:
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """They rise with each write. A compiler and inference mode keep none."""
     untracked = torch.compiler.is_compiling() or torch.is_inference_mode_enabled()
-    return [] if untracked else [t._version for t in tensors if not t.is_inference()]
+    return [] if untracked else [version(t) for t in tensors if not t.is_inference()]
 
 
 def on_rows(layer: nn.Module, arguments: Sequence[Tensor], copy: bool) -> Sequence[Tensor]:

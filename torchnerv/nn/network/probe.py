@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchnerv._compat import uncached_weights, version
 from torchnerv.errors import UserError
 from torchnerv.nn.network.graph import Edge, Graph, Group, Port
 from torchnerv.nn.network.layers import (
@@ -18,7 +19,6 @@ from torchnerv.nn.network.layers import (
     on_sequences,
 )
 from torchnerv.nn.wiring import Add, Multiply, Scale
-from torchnerv.ops.library import uncached_weights
 
 _ROWS = 3
 
@@ -74,7 +74,7 @@ def _writes(layer: nn.Module, rows: list[Row]) -> bool:
         module.training = False
     for buffer, before in buffers:
         buffer.copy_(before)
-    return any(argument._version for argument in arguments)
+    return any(map(version, arguments))
 
 
 class Traits:
@@ -192,7 +192,7 @@ class Traits:
                     f"layer {name!r} must give a tensor or a tuple of them, with a row for each "
                     f"row of {given}"
                 )
-            written = any(argument._version for argument in arguments)
+            written = any(map(version, arguments))
             if written or any(map(flagged_in_place, layer.modules())) or _writes(layer, rows):
                 self.in_place.add(name)
             if several_steps and self._mixes(name, rows, results):

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchnerv._compat import transforms_active
 from torchnerv.nn.network.schedule import Part, Product
 from torchnerv.nn.network.stretches import sum_of_products
 from torchnerv.nn.network.timeline import joined
 from torchnerv.nn.network.values import Values
 from torchnerv.ops.checks import checked_ids
-from torchnerv.ops.library import transforms_active
 
 _PARTED_FROM = 2**16  # values in each part of an input. Fewer are quicker to copy together.
 

@@ -9,16 +9,14 @@ from collections import Counter
 from typing import NamedTuple
 
 from torch import nn
-from torch.nn.modules import module as _module
 
+from torchnerv._compat import has_hooks
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.network.graph import Edge, Graph, Group, Port
 from torchnerv.nn.network.layers import Layers
 from torchnerv.nn.network.probe import TOKENS, Traits
 from torchnerv.nn.one_hot import OneHot
 from torchnerv.nn.wiring import Concat
-
-_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
 class Part(NamedTuple):
@@ -56,8 +54,7 @@ class Stage(NamedTuple):
 
 def watched(layer: nn.Module) -> bool:
     """Whether someone would notice if the layer were not called."""
-    own = any(getattr(layer, f"_{hooks}") for hooks in _HOOKS) or "forward" in vars(layer)
-    return own or any(getattr(_module, f"_global_{hooks}") for hooks in _HOOKS)
+    return has_hooks(layer) or "forward" in vars(layer)
 
 
 class _Rewriter:

@@ -8,14 +8,14 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
+from torchnerv._compat import EXTENSION_FILE
 
 _PAUSE_SOFT = 1
 
 
 def _find_openmp() -> ctypes.CDLL | None:
     # A look-up through torch's extension module searches the libraries that it was linked with.
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(EXTENSION_FILE)
     if not all(hasattr(library, name) for name in ("GOMP_parallel", "omp_pause_resource_all")):
         return None
     library.GOMP_parallel.argtypes = (

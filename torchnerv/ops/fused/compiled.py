@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+from torchnerv._compat import has_gradient_hooks, uncached_weights
 from torchnerv.ops.fused.cell import Cell, Unsupported, subject
 from torchnerv.ops.fused.cpu.run import Kernels
 from torchnerv.ops.fused.guard import unchanged
@@ -14,7 +15,6 @@ from torchnerv.ops.fused.host import Host
 from torchnerv.ops.fused.lower import lower
 from torchnerv.ops.fused.trace import Trace, record, simplified
 from torchnerv.ops.fused.watch import Survey, survey
-from torchnerv.ops.library import uncached_weights
 
 T = TypeVar("T")
 _REMEMBERED = 8
@@ -22,7 +22,7 @@ _RESTLESS = "a layer's settings change with every call, so it would be traced at
 
 
 def _recorded(cell: Cell, found: Survey, dtype: torch.dtype, batch: int) -> Trace:
-    if any(weight._backward_hooks or weight.retains_grad for weight in found.weights.values()):
+    if any(has_gradient_hooks(weight) or weight.retains_grad for weight in found.weights.values()):
         raise Unsupported("a weight has a hook, which would see the tracing")
     with unchanged(found.held, generators=found.opaque), uncached_weights():
         return record(cell, found.weights, dtype, batch)

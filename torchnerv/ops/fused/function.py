@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnerv._compat import has_storage
 from torchnerv.ops.fused import reference
 from torchnerv.ops.fused.cell import Sequences
 from torchnerv.ops.fused.watch import Survey, survey
@@ -60,7 +61,7 @@ class Loop(torch.autograd.Function):
             tape.new_zeros(shape[1:]).expand(shape) if gradient is None else gradient
             for gradient, shape in zip(given, ctx.shapes, strict=True)
         ]
-        if torch.is_grad_enabled() or not all(map(torch._C._has_storage, cotangents)):
+        if torch.is_grad_enabled() or not all(map(has_storage, cotangents)):
             return None, None, None, *_recomputed(ctx, tensors, cotangents, there)
         needs = ctx.needs_input_grad[3:]
         with torch.autocast("cpu", enabled=False):

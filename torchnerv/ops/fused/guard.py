@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchnerv._compat import READ_SCALAR, written_arguments
 from torchnerv.ops.fused.cell import Unsupported, subject
-from torchnerv.ops.fused.recorder import Recorder, mapped
+from torchnerv.ops.fused.recorder import Recorder
+from torchnerv.utils.trees import mapped
 
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
 _HOOKS = {Tensor.register_hook, Tensor.retain_grad}
@@ -70,16 +72,15 @@ class PureRecorder(Recorder):
         if torch.Tag.nondeterministic_seeded in tags:
             raise Unsupported(f"{subject()} draws random numbers, as dropout does ({name})")
         if torch.Tag.data_dependent_output in tags:
-            name = name.replace("_local_scalar_dense", "item or bool")
+            name = "item or bool" if op.overloadpacket is READ_SCALAR else name
             raise Unsupported(f"{subject()} has data-dependent control flow ({name})")
         if torch.Tag.dynamic_output_shape in tags:
             raise Unsupported(f"{subject()} selects by a tensor or a list ({name})")
         if name == "native_batch_norm" and args[5]:
             raise Unsupported(f"{subject()} uses batch statistics ({name})")
-        for k, argument in enumerate(op._schema.arguments if op._schema.is_mutable else ()):
-            if argument.is_write:
-                given = args[k] if k < len(args) else (kwargs or {}).get(argument.name)
-                mapped(lambda tensor: self._require_own(tensor, name), Tensor, given)
+        for position, keyword in written_arguments(op):
+            given = args[position] if position < len(args) else (kwargs or {}).get(keyword)
+            mapped(lambda tensor: self._require_own(tensor, name), Tensor, given)
         return super().__torch_dispatch__(op, types, args, kwargs)
 
 

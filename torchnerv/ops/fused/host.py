@@ -9,7 +9,8 @@ from torch import Tensor
 from torchnerv.ops.fused.cell import Unsupported
 from torchnerv.ops.fused.lower import Lowered
 from torchnerv.ops.fused.operations import PRODUCT, rule_of
-from torchnerv.ops.fused.recorder import Node, mapped, needed, play
+from torchnerv.ops.fused.recorder import Node, needed, play
+from torchnerv.utils.trees import mapped
 
 
 class Host:

@@ -3,15 +3,14 @@
 Work on parameters alone needs no entry, since PyTorch does it outside the kernel.
 """
 
-import inspect
 import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch._decomp import decomposition_table
 
+from torchnerv._compat import TO_COPY, decomposition, is_composite
 from torchnerv.ops.fused import rewrites
 from torchnerv.ops.fused.rewrites import times
 from torchnerv.ops.fused.values import Value, apply
@@ -91,7 +90,7 @@ OPERATIONS: dict[Any, Any] = {
     aten.addcmul: Elementwise(lambda x, a, b, value=1: x + times(a * b, value)),
     aten.addcdiv: Elementwise(lambda x, a, b, value=1: x + times(a / b, value)),
     aten.lerp: Elementwise(lambda a, b, weight: a + weight * (b - a)),
-    aten._to_copy: Elementwise(lambda x, **_: x),
+    TO_COPY: Elementwise(lambda x, **_: x),
     **_namesakes("abs sqrt exp expm1 log log1p erf atan sin cos floor ceil round"),
     aten.exp2: Elementwise(lambda x: apply("exp", x * math.log(2))),
     aten.log2: Elementwise(lambda x: apply("log", x) / math.log(2)),
@@ -197,8 +196,7 @@ def rule_of(op: Any) -> Any:
 def rewriting(op: Any) -> Callable[..., Any] | None:
     """What computes `op` from other operations, if PyTorch defines it so or the table says so."""
     if (rule := rule_of(op)) == Rewritten():
-        # Its wrappers only widen half precision, and take a second to import SymPy.
-        return inspect.unwrap(decomposition_table[op]) if op in decomposition_table else None
-    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
+        return decomposition(op)
+    if is_composite(op):
         return op.decompose
     return rule.function if isinstance(rule, Rewritten) else None

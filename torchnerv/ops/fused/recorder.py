@@ -7,24 +7,15 @@ that a process may spend on a cached kernel, and it is too slow to check a step 
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchnerv._compat import DispatchMode
 from torchnerv.ops.fused.cell import subject
 from torchnerv.ops.fused.operations import rewriting
-
-
-def mapped(function: Callable[[Any], Any], kind: type, item: Any) -> Any:
-    """`item`, with `function` applied to everything of that kind in it."""
-    if isinstance(item, kind):
-        return function(item)
-    if isinstance(item, list | tuple):
-        return [mapped(function, kind, entry) for entry in item]
-    if isinstance(item, dict):
-        return {key: mapped(function, kind, entry) for key, entry in item.items()}
-    return item
+from torchnerv.utils.trees import mapped
 
 
 @dataclass(eq=False, repr=False)
@@ -48,12 +39,20 @@ class Node:
         mapped(found.append, Node, (self.args, self.kwargs))
         return found
 
+    @cached_property
+    def _nested(self) -> bool:
+        """Whether a node lies within a list or a keyword argument, as for `cat`."""
+        return len(self.inputs) > sum(isinstance(argument, Node) for argument in self.args)
+
     def call(self, value_of: Callable[["Node"], Any], function: Any = None) -> Any:
-        args, kwargs = mapped(value_of, Node, (self.args, self.kwargs))
+        if self._nested:
+            args, kwargs = mapped(value_of, Node, (self.args, self.kwargs))
+        else:  # a walk through the tree takes longer than most operations
+            args, kwargs = [value_of(a) if type(a) is Node else a for a in self.args], self.kwargs
         return (function or self.op)(*args, **kwargs)
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(DispatchMode):
     """
     Attributes:
         nodes: The `sources`, and then all others in order.
@@ -64,10 +63,6 @@ class Recorder(TorchDispatchMode):
         self.nodes, self._rewrite = [Node(source) for source in sources], rewrite
         self._known = {id(node.example): node for node in self.nodes}
         self.origin: tuple[str, str] | None = None
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # else the first operation would import the compiler, to switch it off
 
     def _add(self, node: Node) -> Node:
         self.nodes.append(node)
@@ -85,8 +80,8 @@ class Recorder(TorchDispatchMode):
             if result is not NotImplemented:
                 return result
         origin = self.origin or (subject(), op.overloadpacket.__name__)
-        given = mapped(self.node, Tensor, args), mapped(self.node, Tensor, kwargs)
-        node = self._add(Node(op(*args, **kwargs), op, *given, origin))
+        positional, named = mapped(self.node, Tensor, (list(args), kwargs))
+        node = self._add(Node(op(*args, **kwargs), op, positional, named, origin))
         for i, part in enumerate(node.example if isinstance(node.example, list | tuple) else ()):
             if part is not None:
                 self._add(Node(part, operator.getitem, [node, i], {}, origin))

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchnerv._compat import written_arguments
 from torchnerv.ops.fused.cell import Cell, Unsupported, within
 from torchnerv.ops.fused.guard import Calls, PureRecorder
-from torchnerv.ops.fused.recorder import Node, Recorder, mapped, play
+from torchnerv.ops.fused.recorder import Node, Recorder, play
+from torchnerv.utils.trees import mapped
 
 MAX_OPERATIONS = 4_000
 
@@ -118,6 +120,6 @@ def _again(trace: Trace, functional: bool) -> Trace:
 
 def simplified(trace: Trace) -> Trace:
     """In the operations of the table."""
-    if any(hasattr(n.op, "_schema") and n.op._schema.is_mutable for n in trace.nodes):
+    if any(written_arguments(n.op) for n in trace.nodes):
         trace = _again(trace, functional=True)
     return _again(trace, functional=False)

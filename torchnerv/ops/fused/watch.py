@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from torchnerv._compat import own_buffers, own_parameters
 from torchnerv.ops.fused.snapshot import Snapshots
 
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
@@ -36,7 +37,7 @@ def survey(step: nn.Module) -> Survey:
         settings.append(snapshots.of(type(module)))
         snapshots.held.append(module)
         extra = [pair for pair in vars(module).items() if pair[0] not in _OF_EVERY_MODULE]
-        for name, item in (*module._parameters.items(), *module._buffers.items(), *extra):
+        for name, item in (*own_parameters(module).items(), *own_buffers(module).items(), *extra):
             if isinstance(item, Tensor):
                 slot = f"{prefix}.{name}".lstrip(".")
                 slots[slot] = names.setdefault(id(item), slot)

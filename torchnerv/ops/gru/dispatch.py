@@ -7,12 +7,13 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from torchnerv._compat import constant_when_compiled, transforms_active
 from torchnerv.errors import BackendError
 from torchnerv.ops.gru import onnx, operator, reference, single_step
 from torchnerv.ops.gru.call import Call
 from torchnerv.ops.gru.cudnn import gradients, run, support
 from torchnerv.ops.gru.stack import run_stack
-from torchnerv.ops.library import constant_when_compiled, exporting_onnx, transforms_active
+from torchnerv.ops.library import exporting_onnx
 
 BACKENDS = ("auto", "reference", "cpu", "cudnn", "triton", "stepped")
 

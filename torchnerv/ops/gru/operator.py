@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnerv._compat import transforms_active
 from torchnerv.ops.gru import reference, slots, stepped
 from torchnerv.ops.gru.call import Weights
 from torchnerv.ops.gru.cudnn import run as cudnn
 from torchnerv.ops.gru.cudnn.gradients import gru_cudnn_backward
 from torchnerv.ops.gru.hoisted import Hoisted
-from torchnerv.ops.library import LIBRARY, define, recomputed_gradients, transforms_active
+from torchnerv.ops.library import LIBRARY, define, recomputed_gradients
 
 
 @cache

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchnerv.ops.library import define, exporting_onnx, transforms_active
+from torchnerv._compat import transforms_active
+from torchnerv.ops.library import define, exporting_onnx
 from torchnerv.ops.packed import reference, unpacked
 from torchnerv.ops.packed.reference import Window
 

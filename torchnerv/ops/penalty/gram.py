@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torchnerv.ops.library import transforms_active
+from torchnerv._compat import transforms_active
 
 
 def _matrices(output: Tensor) -> Tensor:

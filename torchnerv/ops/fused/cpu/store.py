@@ -8,17 +8,17 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from torchnerv.cache import cache_folder
 from torchnerv.ops.cpu import kernel
+from torchnerv.utils.atomic import replacing
+from torchnerv.utils.cache import cache_folder
 
 
 def _written(path: Path, source: str) -> Path:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as partial:
-            partial.write(source)
-        os.utime(partial.name, (0, 0))  # Numba's cache then outlives another rank's writing it too
-        Path(partial.name).replace(path)
+        with replacing(path) as partial:
+            partial.write_text(source, "utf-8")
+            os.utime(partial, (0, 0))  # Numba's cache then outlives another rank's writing it too
     return path
 
 

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchnerv._compat import flatten_gru_weights
 from torchnerv.ops.gru.call import Flat, Weights
 from torchnerv.ops.gru.cudnn import support
-
-_GRU_MODE = 3
 
 
 class _Layout(NamedTuple):
@@ -27,11 +26,8 @@ def _ask(
 ) -> _Layout:
     """Where cuDNN wants the weights, which it does not promise to keep between versions."""
     tensors = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
-    inputs, hidden, layers = shapes[0][1], shapes[1][1], len(shapes) // 4 // directions
     with torch.cuda.device_of(tensors[0]):
-        buffer = torch._cudnn_rnn_flatten_weight(
-            tensors, 4, inputs, _GRU_MODE, hidden, 0, layers, False, directions == 2
-        )
+        buffer = flatten_gru_weights(tensors, len(shapes) // 4 // directions, directions == 2)
     return _Layout(buffer.numel(), [(int(t.storage_offset()), t.shape) for t in tensors])
 
 

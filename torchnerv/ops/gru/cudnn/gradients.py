@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 
+from torchnerv._compat import autograd_within_operator, transforms_active
 from torchnerv.ops.gru import reference
 from torchnerv.ops.gru.call import Call, Weights
 from torchnerv.ops.gru.cudnn import run
 from torchnerv.ops.gru.stack import run_stack
-from torchnerv.ops.library import define, recomputed_gradients, transforms_active
+from torchnerv.ops.library import define, recomputed_gradients
 
 
 class _Differentiable(torch.autograd.Function):
@@ -72,11 +72,7 @@ def _backward(
     def layer(input: Tensor, hx: Tensor, *weights: Any) -> Any:
         return run.layer(input, hx, Weights(*weights), lengths, None, reverse, True)
 
-    with (  # autograd is switched off inside an operator
-        _SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
-        _SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
-        torch.no_grad(),
-    ):
+    with autograd_within_operator(), torch.no_grad():
         tensors = zip((input, hx, w_ih, w_hh, b_ih, b_hh), needs, strict=True)
         leaves = [None if t is None else t.detach().requires_grad_(need) for t, need in tensors]
         found = recomputed_gradients(layer, leaves, needs, (d_output, d_h_n))

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnerv._compat import rnns_may_use_tf32
 from torchnerv.ops.gru import slots
 from torchnerv.ops.gru.masks import Masks
 from torchnerv.ops.gru.triton import small, tiled
@@ -41,7 +42,7 @@ def _launch(name: str, output: Tensor, masks: Masks, arguments: dict[str, Any]) 
     if steps == 0 or batch == 0:
         return
     # `torch.backends.cudnn.rnn.fp32_precision`, which a submodule of that name can hide.
-    tf32 = dtype == torch.float32 and torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
+    tf32 = dtype == torch.float32 and rnns_may_use_tf32()
     chosen = plan(batch, hidden, dtype.itemsize, dtype.itemsize > 2 and not tf32, _chip(device))
     if chosen.depth is not None:
         arguments |= {

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torchnerv.atomic import replacing
+from torchnerv.utils.atomic import replacing
 
 
 def as_text(cell: str) -> str:

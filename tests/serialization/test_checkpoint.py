@@ -1,12 +1,16 @@
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 
 import torchnerv
 import torchnerv.nn
-from torchnerv import specs
+from tests.helpers import ROOT
 from torchnerv.errors import UserError
+from torchnerv.serialization import specs
+from torchnerv.serialization.checkpoint import KEY, Checkpoint, require_same_classes
+from torchnerv.tasks import FrameClassifier, ImageClassifier
 
 
 def write(path, model, weights=None, version=1):
@@ -74,3 +78,16 @@ def test_files_that_cannot_be_opened(tmp_path):
     torch.save({"state_dict": {}}, path)
     with pytest.raises(UserError, match="not written by torchnerv"):
         torchnerv.load(path)
+
+
+@pytest.mark.parametrize("kind", ["speech", "images"])
+def test_a_run_goes_on_only_with_its_own_classes(kind):
+    checkpoint = Checkpoint.read(ROOT / "tests" / "stored" / "version_1" / f"{kind}.ckpt")
+    facts, model = getattr(checkpoint, kind), checkpoint.model(trust=False)
+    task = {"speech": FrameClassifier, "images": ImageClassifier}[kind]
+    task(model, facts).on_load_checkpoint(checkpoint.contents)
+    task(model).on_load_checkpoint(checkpoint.contents)  # which knows of no classes
+    swapped = replace(facts, classes=facts.classes[::-1])
+    with pytest.raises(UserError, match=rf"other classes.*read\(path\).{kind}"):
+        task(model, swapped).on_load_checkpoint(checkpoint.contents)
+    require_same_classes({KEY: {kind: None}}, kind, swapped)  # nor does this checkpoint

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from torchnerv.errors import UserError
-from torchnerv.vocabulary import Vocabulary
+from torchnerv.models.vocabulary import Vocabulary
 
 
 def sample(

@@ -19,12 +19,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnerv import exported, specs
 from torchnerv.errors import UserError
-from torchnerv.image_facts import ImageFacts
+from torchnerv.models.vocabulary import Vocabulary
 from torchnerv.nn import pack_binary
-from torchnerv.speech_facts import SpeechFacts
-from torchnerv.vocabulary import Vocabulary
+from torchnerv.serialization import safetensors, specs
+from torchnerv.serialization.metadata import ImageFacts, SpeechFacts
 
 KEY = "torchnerv"
 FORMAT_VERSION = 1
@@ -59,7 +58,7 @@ def _unpickled(file: Path) -> Any:
 
 
 def _exported(file: Path) -> dict[str, Any]:
-    entry, weights = exported.read(file)
+    entry, weights = safetensors.read(file)
     return {KEY: entry, "state_dict": {f"model.{name}": value for name, value in weights.items()}}
 
 
@@ -76,7 +75,7 @@ class Checkpoint:
             file = next(iter(saved_in(file)), file / "checkpoints" / "last.ckpt")
         if not file.is_file():
             raise UserError(f"there is no checkpoint at {file}")
-        contents = (_exported if file.suffix.lower() == exported.SUFFIX else _unpickled)(file)
+        contents = (_exported if file.suffix.lower() == safetensors.SUFFIX else _unpickled)(file)
         if not isinstance(contents, dict) or not isinstance(contents.get(KEY), dict):
             raise UserError(f"{file} was not written by torchnerv")
         if (version := contents[KEY].get("format_version")) != FORMAT_VERSION:
@@ -100,7 +99,7 @@ class Checkpoint:
 
     @property
     def is_export(self) -> bool:
-        return self.path.suffix.lower() == exported.SUFFIX
+        return self.path.suffix.lower() == safetensors.SUFFIX
 
     @property
     def weights(self) -> dict[str, Tensor]:

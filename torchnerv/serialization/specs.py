@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+import torchnerv.models
 import torchnerv.nn
+from torchnerv._aliases import current_path
 from torchnerv.errors import UserError
 
 
@@ -20,7 +22,9 @@ def _classes(module: ModuleType, base: type) -> set[str]:
 
 
 # Whole names, never prefixes: a dotted path that starts in torch.nn can end anywhere.
-MODULES = frozenset(_classes(torch.nn, torch.nn.Module) | _classes(torchnerv.nn, torch.nn.Module))
+MODULES = frozenset().union(
+    *(_classes(module, torch.nn.Module) for module in (torch.nn, torchnerv.nn, torchnerv.models))
+)
 """What a checkpoint's model may be made of without `trust_checkpoint`."""
 
 RECIPES = MODULES | frozenset(
@@ -52,7 +56,7 @@ def _targets(spec: Any) -> Iterator[Any]:
 def require_known(spec: Any, known: frozenset[str]) -> None:
     """Refuse a spec from a checkpoint that names anything outside `known`, at any depth."""
     for target in _targets(spec):
-        if not isinstance(target, str) or target not in known:
+        if not isinstance(target, str) or not {target, current_path(target)} & known:
             raise UserError(
                 f"the checkpoint asks to run {target!r}, which is not one of torchnerv's or "
                 "torch.nn's classes. If you trust its author, set trust_checkpoint=true"

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from torchnerv.nn import CharRNN
-from torchnerv.sampling import sample
-from torchnerv.vocabulary import Vocabulary
+from torchnerv.models import CharRNN
+from torchnerv.models.sampling import sample
+from torchnerv.models.vocabulary import Vocabulary
 
 ABC = Vocabulary("abc")
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from torchnerv import extras
-from torchnerv.atomic import replacing
+from torchnerv._compat import pytree
 from torchnerv.errors import UserError
 from torchnerv.nn import Network
+from torchnerv.utils import extras
+from torchnerv.utils.atomic import replacing
 
 SUFFIX = ".onnx"
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchnerv.errors import UserError
-from torchnerv.vocabulary import Vocabulary
+from torchnerv.models.vocabulary import Vocabulary
 
 
 @given(st.text(), st.text())

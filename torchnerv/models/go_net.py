@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchnerv.go_points import (
+from torchnerv.models.go_points import (
     AGE,
     CAPTURES,
     KIND_BITS,

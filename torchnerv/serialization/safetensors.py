@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv import extras
-from torchnerv.atomic import replacing
 from torchnerv.errors import UserError
+from torchnerv.utils import extras
+from torchnerv.utils.atomic import replacing
 
 SUFFIX = ".safetensors"
 _METADATA, _TENSOR = "torchnerv", "$tensor"

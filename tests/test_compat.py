@@ -1,0 +1,222 @@
+"""Each private name of torch and Lightning still does its job, and only `_compat` uses any."""
+
+import ast
+import copy
+import ctypes
+import re
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+import pytest
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.demos.boring_classes import BoringModel
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import parametrize
+
+from tests.helpers import QUIET, ROOT, python
+from torchnerv import _compat
+
+aten = torch.ops.aten
+
+
+def nodes(kind):
+    for file in (ROOT / "torchnerv").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, kind):
+                yield file, node
+
+
+def imports():
+    for file, node in nodes(ast.Import | ast.ImportFrom):
+        for alias in node.names:
+            yield file, ".".join(filter(None, [getattr(node, "module", ""), alias.name]))
+
+
+def test_no_other_module_uses_a_private_name():
+    found = {
+        f"{file.name}: {path}"
+        for file, path in imports()
+        if file.name != "_compat.py" and re.match(r"(torch|lightning)\b.*\._", path)
+    }
+    attributes = [(f, node) for f, node in nodes(ast.Attribute) if f.name != "_compat.py"]
+    own = {"_replace", "_make", "_asdict", "_fields", "_field_defaults"}  # of named tuples
+    own |= {node.attr for _, node in attributes if isinstance(node.ctx, ast.Store)}
+    own |= {node.name for f, node in nodes(ast.FunctionDef) if f.name != "_compat.py"}
+    own |= {node.id for _, node in nodes(ast.Name) if isinstance(node.ctx, ast.Store)}
+    for file, node in attributes:
+        if re.match("_[a-zA-Z]", node.attr) and node.attr not in own:
+            found.add(f"{file.name}: {node.attr}")
+    assert not found
+
+
+def test_every_import_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    listed = project["dependencies"] + [x for k in extras.keys() - {"dev"} for x in extras[k]]
+    declared = {re.match(r"[\w-]+", entry)[0].lower() for entry in listed}
+    declared |= {"torchnerv", "triton"}  # which comes with torch's CUDA builds
+    owners = packages_distributions()
+    for file, path in imports():
+        assert not path.startswith("unittest"), file
+        if (top := path.split(".")[0]) not in sys.stdlib_module_names:
+            names = {name.lower().replace("_", "-") for name in owners.get(top, [top])}
+            assert names & declared, f"{file} imports {top}"
+
+
+def test_modes():
+    seen, x = [], torch.ones(1, requires_grad=True)
+
+    def look(x):
+        modes = _compat.transforms_active, _compat.tracing_with_proxies, _compat.in_backward
+        seen.append([mode() for mode in modes])
+        return x
+
+    look(x)
+    torch.vmap(look)(x)
+    with forward_ad.dual_level():
+        look(x)
+    make_fx(look)(x)
+    x.register_hook(look)
+    x.backward()
+    assert seen == [[0, 0, 0], [1, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]]
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_tf32(allowed):
+    torch.backends.cudnn.allow_tf32 = allowed
+    assert _compat.rnns_may_use_tf32() == allowed
+
+
+def test_a_constant_is_not_traced():
+    @_compat.constant_when_compiled
+    def number():
+        return len(Path.cwd().name) * 0 + 2  # a compiler cannot follow the call of the system
+
+    assert (
+        torch.compile(lambda x: x * number(), backend="eager", fullgraph=True)(torch.ones(())) == 2
+    )
+
+
+def test_uncached_weights():
+    layer = parametrize.register_parametrization(nn.Linear(2, 2), "weight", nn.Tanh())
+    with parametrize.cached():
+        with _compat.uncached_weights():
+            assert layer.weight is not layer.weight
+        assert layer.weight is layer.weight
+
+
+def test_autograd_within_an_operator():
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        x = torch.ones(1, requires_grad=True)
+        assert not (2 * x).requires_grad
+        with _compat.autograd_within_operator():
+            assert (2 * x).requires_grad
+
+
+def test_a_dispatch_mode_does_not_import_the_compiler():
+    python(
+        "-c",
+        "import sys, torch; from torchnerv._compat import DispatchMode\n"
+        "class Seven(DispatchMode):\n"
+        "    def __torch_dispatch__(self, *_): return 7.0\n"
+        "x = torch.ones(1)\n"
+        "with Seven(): assert x.item() == 7\n"
+        "assert 'torch._dynamo' not in sys.modules",
+    )
+
+
+def test_tensors():
+    x = torch.zeros(2, requires_grad=True)
+    assert not _compat.has_gradient_hooks(x)
+    x.register_hook(print)
+    assert _compat.has_gradient_hooks(x)
+    y = torch.zeros(2)
+    assert _compat.version(y) < _compat.version(y.add_(1))
+    assert _compat.base_of(y[:1]) is y
+    assert _compat.base_of(y) is None
+    assert _compat.has_storage(y)
+    assert not torch.vmap(lambda row: row + _compat.has_storage(row))(torch.zeros(2)).any()
+    with pytest.raises(RuntimeError, match="untrue"):
+        _compat.assert_on_device(torch.tensor(False), "untrue")
+    assert ctypes.CDLL(_compat.EXTENSION_FILE).PyInit__C
+    assert _compat.pytree.tree_leaves({"a": [1, (2,)]}) == [1, 2]
+
+
+def test_operators():
+    assert _compat.TO_COPY(torch.ones(1), dtype=torch.int8).dtype == torch.int8
+    assert _compat.READ_SCALAR(torch.ones(1)) == 1
+    assert _compat.written_arguments(aten.add_.Tensor) == [(0, "self")]
+    assert _compat.written_arguments(aten.add.Tensor) == _compat.written_arguments(len) == []
+    assert _compat.is_composite(aten.linear.default)
+    assert not _compat.is_composite(aten.mm.default)
+    assert _compat.decomposition(aten.silu.default)(torch.zeros(())) == 0
+
+
+def test_cudnns_layout_takes_our_arguments():
+    with pytest.raises(NotImplementedError, match=r"_cudnn_rnn_flatten_weight.*CPU"):
+        _compat.flatten_gru_weights([torch.zeros(3, 1)] * 2 + [torch.zeros(3)] * 2, 1, False)
+
+
+@pytest.mark.parametrize("hook", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_hooks(hook, monkeypatch):
+    monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)
+    layer = nn.Tanh()
+    for owner, prefix in ((layer, "register"), (nn.modules.module, "register_module")):
+        assert not _compat.has_hooks(layer)
+        with getattr(owner, f"{prefix}_{hook}_hook")(print):
+            assert _compat.has_hooks(layer)
+
+
+def test_modules():
+    norm = nn.BatchNorm1d(2)
+    assert list(_compat.own_parameters(norm)) == ["weight", "bias"]
+    assert "running_mean" in _compat.own_buffers(norm)
+    assert _compat.own_children(nn.Sequential(norm, norm)) == {"0": norm, "1": norm}
+    assert _compat.uncompiled(torch.compile(norm)) is _compat.uncompiled(norm) is norm
+
+
+def test_convolutions():
+    layer, x = nn.Conv2d(1, 1, (3, 2), padding="same"), torch.randn(1, 1, 4, 4)
+    assert torch.equal(_compat.convolve(layer, x, layer.weight), layer(x))
+    assert list(_compat.padding_sides(layer)) == [0, 1, 1, 1]
+    assert _compat.convolves_as_torch(layer)
+    assert not _compat.convolves_as_torch(type("Own", (nn.Conv2d,), {"_conv_forward": 1})(1, 1, 1))
+
+
+def test_parameters_are_flattened_when_they_move():
+    class Counted(_compat.FlatParameters):
+        calls = 0
+
+        def flatten_parameters(self):
+            self.calls += 1
+
+    module = Counted().double()
+    module.load_state_dict({})
+    module.load_state_dict({}, assign=True)
+    assert copy.deepcopy(module).calls == 3
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightnings_loops(tmp_path):
+    seen = []
+
+    class Look(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            assert _compat.attached_trainer(module) is trainer
+            fetcher = _compat.training_fetcher(trainer)
+            seen.append((fetcher.fetched, fetcher.length, _compat.validates_next(trainer)))
+            _compat.set_logger_step(trainer, 70)
+            module.log("seen", 1.0)
+
+    model = BoringModel()
+    assert _compat.attached_trainer(model) is None
+    options = QUIET | {"logger": CSVLogger(tmp_path), "log_every_n_steps": 1}
+    Trainer(max_steps=2, val_check_interval=2, callbacks=[Look()], **options).fit(model)
+    assert seen == [(1, 64, False), (2, 64, True)]
+    assert "70" in next(tmp_path.rglob("metrics.csv")).read_text()

@@ -1,0 +1,233 @@
+"""Every private name of torch or Lightning that torchnerv uses.
+
+They can move in any release. So no other module touches one, and `tests/test_compat.py` checks
+that each still does its job. Importing this loads torch alone.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._decomp import decomposition_table
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+from torch.nn.utils import parametrize
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+pytree = _pytree
+
+# Modes of torch
+
+
+def transforms_active() -> bool:
+    """Whether `torch.func` or forward-mode AD is on. A custom gradient would be lost under them."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def tracing_with_proxies() -> bool:
+    """Whether `make_fx` is recording."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def in_backward() -> bool:
+    """Whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def rnns_may_use_tf32() -> bool:
+    """Whether torch's settings let a recurrent layer on a GPU round its products to TF32."""
+    return torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """Do what `torch.compiler.assume_constant_result` does, without importing the compiler."""
+    function.__dict__["_dynamo_marked_constant"] = True
+    return function
+
+
+@contextmanager
+def uncached_weights() -> Iterator[None]:
+    """Suspend `parametrize.cached()`, which would keep a weight that a mere try has computed."""
+    depth, parametrize._cache_enabled = parametrize._cache_enabled, 0
+    try:
+        yield
+    finally:
+        parametrize._cache_enabled += depth
+
+
+@contextmanager
+def autograd_within_operator() -> Iterator[None]:
+    """Switch autograd back on inside a custom operator, where the dispatcher has it off."""
+    exclude, keys = torch._C._SetExcludeDispatchKeyGuard, torch.DispatchKey
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
+        yield
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every operation that reaches the dispatcher, without importing the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else the first operation would import the compiler, to switch it off
+
+
+# Tensors and operators
+
+EXTENSION_FILE: str = torch._C.__file__
+"""The shared library through which Python reaches torch."""
+
+TO_COPY = torch.ops.aten._to_copy
+"""The operator behind `Tensor.to`."""
+
+READ_SCALAR = torch.ops.aten._local_scalar_dense
+"""The operator behind `Tensor.item` and `bool`."""
+
+
+def version(tensor: Tensor) -> int:
+    """Return a number that rises with each write to the tensor. An inference tensor has none."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor that this one is a view of, if it is a view."""
+    return tensor._base
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Whether it has memory of its own, which a batched gradient has not."""
+    return torch._C._has_storage(tensor)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Have the device check a condition in its own time, while the host goes on."""
+    torch._assert_async(condition, message)
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """Return the position and name of each argument that an operator writes to."""
+    schema = getattr(operator, "_schema", None)
+    arguments = schema.arguments if schema and schema.is_mutable else ()
+    return [(k, argument.name) for k, argument in enumerate(arguments) if argument.is_write]
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether torch defines the operator by others, so that its `decompose` works."""
+    key = "CompositeImplicitAutograd"
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+
+def decomposition(operator: Any) -> Callable[..., Any] | None:
+    """Return the function with which torch's compiler rewrites the operator, if it has one."""
+    # Its wrappers only widen half precision, and take a second to import SymPy.
+    found = decomposition_table.get(operator)
+    return found and inspect.unwrap(found)
+
+
+def flatten_gru_weights(tensors: list[Tensor], layers: int, bidirectional: bool) -> Tensor:
+    """Have cuDNN lay out a GRU's tensors, four for each layer and direction, in one buffer."""
+    inputs, hidden, gru_mode = tensors[0].shape[1], tensors[1].shape[1], 3
+    return torch._cudnn_rnn_flatten_weight(
+        tensors, 4, inputs, gru_mode, hidden, 0, layers, False, bidirectional
+    )
+
+
+# Modules
+
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling it runs a hook, of its own or one that is set for all modules."""
+    own = any(getattr(module, f"_{hooks}") for hooks in _HOOKS)
+    return own or any(getattr(_module, f"_global_{hooks}") for hooks in _HOOKS)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own table of parameters, with tied ones and None kept."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own table of buffers, with tied ones and None kept."""
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own table of submodules, with tied ones and None kept."""
+    return module._modules
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """Return the module that `torch.compile` has wrapped, or else the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def convolve(layer: nn.Conv2d, input: Tensor, weight: Tensor) -> Tensor:
+    """Apply the layer with another weight in the place of its own."""
+    return layer._conv_forward(input, weight, layer.bias)
+
+
+def convolves_as_torch(layer: nn.Module) -> bool:
+    """Whether it is a `Conv2d` whose class has left torch's convolution as it is."""
+    return getattr(type(layer), "_conv_forward", None) is nn.Conv2d._conv_forward
+
+
+def padding_sides(layer: nn.Conv2d) -> Sequence[int]:
+    """Return the padding on the left, right, top and bottom, also where it was given by name."""
+    return layer._reversed_padding_repeated_twice
+
+
+class FlatParameters(nn.Module):
+    """Calls its `flatten_parameters` whenever torch has given the parameters other memory."""
+
+    def flatten_parameters(self) -> None:
+        raise NotImplementedError
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self.flatten_parameters()
+        return self
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
+        if local_metadata.get("assign_to_params_buffers"):  # `assign=True`
+            self.flatten_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.flatten_parameters()
+
+
+# Lightning
+
+
+def attached_trainer(module: Any) -> Any:
+    """Return a LightningModule's trainer or None, where its `trainer` would raise."""
+    return module._trainer
+
+
+def training_fetcher(trainer: Any) -> Any:
+    """Return what draws the training batches, with its `length` and its count of `fetched`."""
+    return trainer.fit_loop._data_fetcher
+
+
+def validates_next(trainer: Any) -> bool:
+    """Whether a validation follows the training batch that is ending."""
+    return trainer.fit_loop.epoch_loop._should_check_val_fx(training_fetcher(trainer))
+
+
+def set_logger_step(trainer: Any, step: int) -> None:
+    """Set the step under which loggers file the next metrics."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
