@@ -23,7 +23,7 @@ from torchnerv.serialization.checkpoint import Checkpoint
 from torchnerv.serialization.specs import RECIPES, build, require_known
 from torchnerv.tasks import Task
 from torchnerv.tasks.checkpoints import require_finite
-from torchnerv.tasks.schedule import make_scheduler
+from torchnerv.tasks.schedule import try_optimizer
 
 
 def build_task(config: Config, recipe: Recipe) -> Task:
@@ -31,14 +31,7 @@ def build_task(config: Config, recipe: Recipe) -> Task:
     parts = {name: build(config[name]) for name in ("model", "optimizer", "scheduler")}
     parts["loss"] = build_loss(config["loss"])
     task = build(config["task"], config=config, **recipe.task_options(), **parts)
-    try:  # Lightning does this once training has begun. A mistake should show before that.
-        optimizer = parts["optimizer"]([torch.nn.Parameter(torch.zeros(1, 1))])
-        if parts["scheduler"]:
-            scheduler = make_scheduler(parts["scheduler"], optimizer, lambda: 100)
-            optimizer.step(lambda: 0.0)
-            scheduler.step()
-    except (ArithmeticError, TypeError, ValueError) as error:
-        raise UserError(f"optimizer or scheduler: {error}") from error
+    try_optimizer(parts["optimizer"], parts["scheduler"])
     return task
 
 

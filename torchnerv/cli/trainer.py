@@ -14,6 +14,7 @@ from lightning.fabric.plugins.environments import LightningEnvironment, TorchEla
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from torchnerv.cli.overrides import Config
+from torchnerv.data.buffers.seeds import RUN_SEED
 from torchnerv.errors import UserError
 
 # Lightning's remarks on choices that these commands make on purpose.
@@ -35,6 +36,7 @@ def note(message: str) -> None:
 def seed_generators(seed: int) -> None:
     """Alike on every rank, for data that splits itself at random. Lightning's `seed_everything`
     would later undo each rank's own seed."""
+    RUN_SEED.set(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
@@ -20,6 +21,20 @@ def make_scheduler(
     if not 0 < (steps := total_steps()) < math.inf:
         raise UserError("this scheduler needs trainer.max_steps or trainer.max_epochs")
     return factory(optimizer, total_steps=int(steps))
+
+
+def try_optimizer(
+    factory: Callable[..., Optimizer], scheduler_factory: Callable[..., LRScheduler] | None
+) -> None:
+    """Show a mistake in their options now. Lightning would build them once training has begun."""
+    try:
+        optimizer = factory([torch.nn.Parameter(torch.zeros(1, 1))])
+        if scheduler_factory:
+            scheduler = make_scheduler(scheduler_factory, optimizer, lambda: 100)
+            optimizer.step(lambda: 0.0)
+            scheduler.step()
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise UserError(f"optimizer or scheduler: {error}") from error
 
 
 class WarmupCosine(LambdaLR):
