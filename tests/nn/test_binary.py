@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torchnerv.nn import Conv2d, PackedConv2d, binarize_model, pack_binary
+from torchnerv.nn import Conv2d, PackedConv2d, binarize_model, collect_penalties, pack_binary
 from torchnerv.nn.binary import stored_bytes
+from torchnerv.nn.functional import dot_penalty
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -84,6 +85,32 @@ def test_what_is_not_converted_is_named(capsys):
     assert capsys.readouterr().err.endswith("Left in float: 0, 1 (a Own)\n")
     with pytest.raises(ValueError, match="skip has 'conv1'"):
         binarize_model(model, ["conv1"])
+
+
+def test_dot_sets_the_penalty_of_what_becomes_binary():
+    model = binarize_model(nn.Sequential(*residual_net(2)[:2], Conv2d(2, 2, 1, dot=1.0)), dot=1e-3)
+    assert (type(model[0]), model[1][0].dot, model[1][3].dot, model[2].dot) == (
+        nn.Conv2d,
+        *[1e-3] * 3,
+    )
+    with collect_penalties(model) as penalties:
+        output = model(torch.randn(2, 1, 5, 5))
+    torch.testing.assert_close(penalties.found[2], 1e-3 * dot_penalty(output))
+    assert binarize_model(model)[2].dot == 1e-3
+    assert binarize_model(model, dot=0)[2].dot == 0
+    with pytest.raises(ValueError, match="dot must be"):
+        binarize_model(model := residual_net(2), dot=-1)
+    assert not binary_names(model)
+
+
+def test_the_report_counts_the_other_layers(capsys):
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    own_norm = Conv2d(2, 2, 1, batch_norm=True)
+    binarize_model(nn.Sequential(residual_net(2), own_norm, normed, nn.Conv1d(1, 1, 1)))
+    assert capsys.readouterr().err.splitlines()[1] == (
+        "Other layers left in float: 4 BatchNorm2d (160 bytes), 2 Linear (56 bytes), "
+        "1 Conv1d (8 bytes)"
+    )
 
 
 def test_sizes():

@@ -17,6 +17,7 @@ from torchnerv.models.go_points import (
 )
 from torchnerv.nn.arguments import positive
 from torchnerv.nn.conv import Conv2d
+from torchnerv.nn.tracing import leaf_function
 
 _OCCUPIED = -1e4  # a logit that half precision can hold
 
@@ -40,6 +41,31 @@ def _symmetries() -> Tensor:
     """`[8, POINTS]`: the point that each of the board's symmetries shows at each point."""
     board = torch.arange(POINTS).view(SIZE, SIZE)
     return torch.stack([side.rot90(k).flatten() for side in (board, board.t()) for k in range(4)])
+
+
+@leaf_function
+def _points(positions: Tensor) -> Tensor:
+    """Check the positions, and return them as `[B, POINTS]`."""
+    square = torch.jit.is_tracing() or positions.shape[1:] == (SIZE, SIZE)
+    if not square or positions.dtype != torch.uint8:
+        raise ValueError(
+            f"the positions must be uint8 [B, {SIZE}, {SIZE}], "
+            f"got {positions.dtype} {list(positions.shape)}"
+        )
+    return positions.flatten(1)
+
+
+@leaf_function
+def _features(points: Tensor, planes: Tensor, lines: Tensor) -> Tensor:
+    """Return the first layer's input, with its channels last."""
+    x = F.embedding(points.view(-1, SIZE, SIZE).int(), planes)
+    return torch.cat([x, lines.expand(x.shape[0], -1, -1, -1)], -1).permute(0, 3, 1, 2)
+
+
+@leaf_function
+def _drawn(symmetries: Tensor, points: Tensor) -> Tensor:
+    """Draw one of the symmetries for each position."""
+    return symmetries[torch.randint(8, points.shape[:1], device=points.device)]
 
 
 class GoNet(nn.Module):
@@ -82,25 +108,20 @@ class GoNet(nn.Module):
         )
 
     def _logits(self, points: Tensor) -> Tensor:
-        x = F.embedding(points.view(-1, SIZE, SIZE).int(), self.planes)
-        x = torch.cat([x, self.lines.expand(len(x), -1, -1, -1)], -1).movedim(-1, 1)
+        x = _features(points, self.planes, self.lines)
         x = x.to(next(self.parameters()).dtype)  # a loaded model's buffers have stayed float32
-        return self.layers(x).flatten(1).masked_fill(points & KIND_BITS > OWN, _OCCUPIED)
+        kinds = points.int() % (KIND_BITS + 1)  # the TorchScript exporter to ONNX has no `&`
+        return self.layers(x).flatten(1).masked_fill(kinds > OWN, _OCCUPIED)
 
     def _under(self, points: Tensor, symmetries: Tensor) -> Tensor:
         logits = self._logits(points.gather(1, symmetries))
         return torch.empty_like(logits).scatter(1, symmetries, logits)
 
     def forward(self, positions: Tensor) -> Tensor:
-        if positions.shape[1:] != (SIZE, SIZE) or positions.dtype != torch.uint8:
-            raise ValueError(
-                f"the positions must be uint8 [B, {SIZE}, {SIZE}], "
-                f"got {positions.dtype} {list(positions.shape)}"
-            )
+        points = _points(positions)
         if not self.training:
-            return self._logits(positions.flatten(1))
-        drawn = torch.randint(8, positions.shape[:1], device=positions.device)
-        return self._under(positions.flatten(1), self.symmetries[drawn])
+            return self._logits(points)
+        return self._under(points, _drawn(self.symmetries, points))
 
     def averaged(self, position: Tensor) -> Tensor:
         """One position's probabilities `[361]`, as the mean over the eight symmetries."""

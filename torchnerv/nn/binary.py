@@ -2,12 +2,16 @@
 
 import copy
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from torchnerv._compat import convolves_as_torch
+from torchnerv.nn.arguments import non_negative
 from torchnerv.nn.conv import Conv2d
 from torchnerv.nn.packed_conv import PackedConv2d
 from torchnerv.ops.packed.reference import words_for
@@ -59,40 +63,89 @@ def _skipped(model: nn.Module, layers: dict[str, nn.Conv2d], skip: Skip) -> set[
     return found
 
 
-def binarize_model(model: nn.Module, skip: Skip = None, *, verbose: bool = True) -> nn.Module:
-    """Make a model's convolutions binary `Conv2d` layers, in place, and return it.
+def _other_layers(model: nn.Module) -> str:
+    """Count the layers with parameters that are no convolutions, by their class, largest first."""
+    within = {
+        part
+        for module in model.modules()
+        if isinstance(module, nn.Conv2d | PackedConv2d)
+        for part in module.modules()
+    }
+    counts, sizes = Counter[str](), Counter[str]()
+    for module in model.modules():
+        tensors = [*module.parameters(recurse=False)]
+        if is_parametrized(module):
+            originals: Any = module.parametrizations
+            tensors += originals.parameters()
+            within.update(originals.modules())
+        if tensors and module not in within:
+            counts[kind := type_before_parametrizations(module).__name__] += 1
+            sizes[kind] += sum(tensor.nbytes for tensor in (*tensors, *module.buffers(False)))
+    return ", ".join(f"{counts[kind]} {kind} ({n:,} bytes)" for kind, n in sizes.most_common())
+
+
+def _report(model: nn.Module, convolutions: int, left: list[str]) -> str:
+    before, after, others = stored_bytes(model), _packed_bytes(model), _other_layers(model)
+    return (
+        f"{convolutions - len(left)} of {convolutions} convolutions are binary: {before:,} bytes "
+        f"in float, {after:,} once packed ({before / max(1, after):.1f} times smaller)."
+        + (f" Left in float: {', '.join(left)}" if left else "")
+        + (f"\nOther layers left in float: {others}" if others else "")
+    )
+
+
+def binarize_model(
+    model: nn.Module, skip: Skip = None, *, dot: float | None = None, verbose: bool = True
+) -> nn.Module:
+    """Make a model's convolutions binary `Conv2d` layers, in place.
 
     Their parameters and hooks stay, so the model's state dict and optimizer still fit.
 
     Args:
-        skip: What stays in float: modules or their names, which may have wildcards, or a function
-            of a convolution's name and the convolution. By default the first; `[]` for none.
-        verbose: Print the size now, and what it will be after `pack_binary`, on standard error.
+        model: Any module. Its `Linear` and other layers stay in float.
+        skip: The convolutions that stay in float: modules or their names, which may have wildcards,
+            or a function of a convolution's name and the convolution. It replaces the default,
+            which is the first convolution. `[]` skips none.
+        dot: The dot penalty's factor for every convolution that is not skipped. By default each
+            keeps its own. Train within `collect_penalties` for it to have an effect.
+        verbose: Print on standard error the size now and after `pack_binary`, and what is left in
+            float.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3))
+        >>> binarize_model(model, dot=1e-3, verbose=False)[1]
+        Conv2d(8, 8, kernel_size=(3, 3), stride=(1, 1), binary=True, dot=0.001)
     """
+    dot = None if dot is None else non_negative("dot", dot)
     layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Conv2d)}
-    skipped, before, left = _skipped(model, layers, skip), stored_bytes(model), []
+    skipped, left = _skipped(model, layers, skip), []
     for name, layer in layers.items():
-        if layer not in skipped and type(layer) is nn.Conv2d:
-            Conv2d.adopt(layer).binary = True
-        elif layer not in skipped and isinstance(layer, Conv2d):
-            layer.binary = True
+        if layer not in skipped and (type(layer) is nn.Conv2d or isinstance(layer, Conv2d)):
+            binary = layer if isinstance(layer, Conv2d) else Conv2d.adopt(layer)
+            binary.binary, binary.dot = True, binary.dot if dot is None else dot
         elif not getattr(layer, "binary", False):
             left.append(name if layer in skipped else f"{name} (a {type(layer).__name__})")
     if verbose:
-        after = _packed_bytes(model)
-        print(
-            f"{len(layers) - len(left)} of {len(layers)} convolutions are binary: {before:,} bytes "
-            f"in float, {after:,} once packed ({before / max(1, after):.1f} times smaller)."
-            + (f" Left in float: {', '.join(left)}" if left else ""),
-            file=sys.stderr,
-        )
+        print(_report(model, len(layers), left), file=sys.stderr)
     return model
 
 
 def pack_binary(model: nn.Module) -> nn.Module:
-    """A copy for inference, whose binary `Conv2d` layers are `PackedConv2d`.
+    """Copy a model for inference, with one bit for each weight of its binary `Conv2d` layers.
 
-    It is in evaluation mode, and its parameters need no gradients.
+    Args:
+        model: Any module. It is left as it is.
+
+    Returns:
+        The copy, in which those layers are `PackedConv2d`. It is in evaluation mode, and its
+        parameters need no gradients.
+
+    Example:
+        >>> pack_binary(Conv2d(64, 64, 3, binary=True)).bits.nbytes
+        4608
     """
     packed = {id(layer): PackedConv2d(layer) for layer in _packable(model)}
     return copy.deepcopy(model, packed).eval().requires_grad_(False)

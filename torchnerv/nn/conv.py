@@ -4,11 +4,14 @@ import warnings
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
-from torchnerv._compat import convolve, in_backward
+from torchnerv._compat import convolve, convolves_as_torch, in_backward, padding_sides
 from torchnerv.nn.arguments import non_negative, switch
 from torchnerv.nn.functional import binarize, dot_penalty
+from torchnerv.nn.tracing import as_batch, batched_like, leaf_call
 
 Pair = int | tuple[int, int]
 
@@ -80,15 +83,32 @@ class Conv2d(nn.Conv2d):
         return adopted
 
     def forward(self, input: Tensor) -> Tensor:
-        if (self.norm is not None or self.dot) and input.dim() == 3:
-            return Conv2d.forward(self, input[None])[0]
+        if (node := leaf_call(self, Conv2d, input)) is not None:
+            return node
+        if self.norm is None and not self.dot:
+            return self._output(input)
+        return batched_like(self._output(as_batch(input)), input)
+
+    def _output(self, input: Tensor) -> Tensor:
         weight = binarize(self.weight) if self.binary else self.weight
-        output = convolve(self, input, weight)
+        same = (self.padding, self.padding_mode) == ("same", "zeros")
+        if same and torch.jit.is_tracing() and convolves_as_torch(self):
+            # It would become ONNX's `auto_pad`, which ONNX Runtime refuses beside a dilation.
+            padded = F.pad(input, padding_sides(self))
+            output = F.conv2d(padded, weight, self.bias, self.stride, 0, self.dilation, self.groups)
+        else:
+            output = convolve(self, input, weight)
         if self.norm is not None:
             output = self.norm(output)
         if self.activation is not None:
             output = self.activation(output)
-        if self.dot and self.training and not _recomputing():
+        if self.dot and isinstance(output, Proxy):
+            warnings.warn(
+                f"the traced graph leaves out the penalty of dot={self.dot}. To keep it, trace a "
+                "model that contains the layer, which must have no hooks or `forward` of its own",
+                stacklevel=2,
+            )
+        elif self.dot and self.training and not _recomputing():
             self._penalize(output)
         return output
 

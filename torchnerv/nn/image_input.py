@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from torchnerv.nn.arguments import at_least, positive, switch
 from torchnerv.nn.normalize import Normalize
+from torchnerv.nn.tracing import leaf_call, leaf_function
 
 
 class ImageInput(nn.Module):
@@ -28,33 +29,43 @@ class ImageInput(nn.Module):
         self.pad, self.flip = at_least(0, "pad", pad), switch("flip", flip)
         self.normalize = Normalize(channels)
 
-    def _places(self, batch: int, size: int, kept: int, device: torch.device) -> Tensor:
-        start = torch.randint(size - kept + 1, (batch, 1), device=device)
-        return start + torch.arange(kept, device=device)
-
     def forward(self, images: Tensor) -> Tensor:
-        if images.dim() != 4 or images.shape[1] != len(self.normalize.mean):
-            raise ValueError(
-                f"the images must be [B, {len(self.normalize.mean)}, H, W], "
-                f"got {list(images.shape)}"
-            )
-        rows, columns = (self.crop, self.crop) if self.crop else images.shape[2:]
-        x = (F.pad(images, [self.pad] * 4) if self.pad else images).movedim(1, -1)
-        batch, height, width, _ = x.shape
-        if rows > height or columns > width:
-            raise ValueError(f"crop={self.crop} is larger than images of {list(images.shape[2:])}")
-        if self.training and (self.flip or (rows, columns) != (height, width)):
-            down = self._places(batch, height, rows, x.device)
-            across = self._places(batch, width, columns, x.device)
-            if self.flip:
-                mirrored = torch.rand(batch, 1, device=x.device) < 0.5
-                across = torch.where(mirrored, across.flip(1), across)
-            each = torch.arange(batch, device=x.device)
-            x = x[each[:, None, None], down[:, :, None], across[:, None]]
-        else:
-            x = x.narrow(1, (height - rows) // 2, rows).narrow(2, (width - columns) // 2, columns)
-        x = x.to(self.normalize.mean.dtype, memory_format=torch.contiguous_format, copy=True)
-        return self.normalize(x).movedim(-1, 1)
+        if (node := leaf_call(self, ImageInput, images)) is not None:
+            return node
+        mean = self.normalize.mean
+        x = _window(_checked(images, mean), self.crop, self.pad, self.flip, self.training)
+        x = x.to(mean.dtype, memory_format=torch.contiguous_format, copy=True)
+        return self.normalize(x).permute(0, 3, 1, 2)
 
     def extra_repr(self) -> str:
         return f"crop={self.crop}, pad={self.pad}, flip={self.flip}"
+
+
+@leaf_function
+def _checked(images: Tensor, mean: Tensor) -> Tensor:
+    if not torch.jit.is_tracing() and (images.dim() != 4 or images.shape[1] != len(mean)):
+        raise ValueError(f"the images must be [B, {len(mean)}, H, W], got {list(images.shape)}")
+    return images
+
+
+def _places(batch: int, size: int, kept: int, device: torch.device) -> Tensor:
+    start = torch.randint(size - kept + 1, (batch, 1), device=device)
+    return start + torch.arange(kept, device=device)
+
+
+@leaf_function
+def _window(images: Tensor, crop: int | None, pad: int, flip: bool, training: bool) -> Tensor:
+    """Pad, crop and flip the images, and return them as `[B, H, W, C]`."""
+    rows, columns = (crop, crop) if crop else images.shape[2:]
+    x = (F.pad(images, [pad] * 4) if pad else images).permute(0, 2, 3, 1)
+    batch, height, width, _ = x.shape
+    if not torch.jit.is_tracing() and (rows > height or columns > width):
+        raise ValueError(f"crop={crop} is larger than images of {list(images.shape[2:])}")
+    if not (training and (flip or (rows, columns) != (height, width))):
+        return x.narrow(1, (height - rows) // 2, rows).narrow(2, (width - columns) // 2, columns)
+    down, across = _places(batch, height, rows, x.device), _places(batch, width, columns, x.device)
+    if flip:
+        mirrored = torch.rand(batch, 1, device=x.device) < 0.5
+        across = torch.where(mirrored, across.flip(1), across)
+    each = torch.arange(batch, device=x.device)
+    return x[each[:, None, None], down[:, :, None], across[:, None]]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchnerv._compat import padding_sides
 from torchnerv.nn.conv import Conv2d
+from torchnerv.nn.tracing import as_batch, batched_like, leaf_call, leaf_function
 from torchnerv.ops.packed import dispatch, reference
 
 
@@ -45,21 +46,42 @@ class PackedConv2d(nn.Module):
         self.register_buffer("bias", bias.to(weight.dtype, copy=True))
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.dim() not in (3, 4) or input.shape[-3] != self.in_channels:
-            raise ValueError(
-                f"the input must be [B, {self.in_channels}, H, W], got {list(input.shape)}"
-            )
-        x = input if input.dim() == 4 else input[None]
+        if (node := leaf_call(self, PackedConv2d, input)) is not None:
+            return node
+        x = as_batch(_checked(input, self.in_channels))
         if self._padding is not None:
             x = F.pad(x, *self._padding)
-        output = dispatch.conv2d(x, self.bits, self.scale, self.bias, self.window)
+        output = _conv2d(x, self.bits, self.scale, self.bias, self.window, self.in_channels)
         if self.activation is not None:
             output = self.activation(output)
-        return output if input.dim() == 4 else output[0]
+        return batched_like(output, input)
 
     def extra_repr(self) -> str:
         window = ", ".join(f"{name}={value}" for name, value in self.window._asdict().items())
         return f"{self.in_channels}, {self.out_channels}, {window}"
+
+
+@leaf_function
+def _checked(input: Tensor, channels: int) -> Tensor:
+    if input.dim() not in (3, 4) or not (torch.jit.is_tracing() or input.shape[-3] == channels):
+        raise ValueError(f"the input must be [B, {channels}, H, W], got {list(input.shape)}")
+    return input
+
+
+@leaf_function
+def _conv2d(
+    input: Tensor,
+    bits: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    window: reference.Window,
+    channels: int,
+) -> Tensor:
+    if not torch.jit.is_tracing():
+        return dispatch.conv2d(input, bits, scale, bias, window)
+    # In such a trace the input's sizes are tensors, but ONNX needs the filters' shape as numbers.
+    weight = reference.unpack(bits, scale, channels // window.groups, window.kernel)
+    return F.conv2d(input, weight, bias, *window[1:])
 
 
 @torch.no_grad()

@@ -48,12 +48,21 @@ def pack(weight: Tensor) -> Tensor:
     return (signs * _places(weight.device)).sum(3, dtype=torch.uint8).transpose(0, 1).contiguous()
 
 
+def _bits_of(codes: Tensor) -> Tensor:
+    """Add an axis for the eight bits of each byte, on which a set bit is not zero."""
+    if not torch.jit.is_tracing():
+        return codes[..., None] & _places(codes.device)
+    # The TorchScript exporter to ONNX has `&` only for booleans.
+    places = 2 ** torch.arange(8, dtype=torch.int32, device=codes.device)
+    return torch.div(codes.int()[..., None], places, rounding_mode="trunc") % 2
+
+
 def unpack(bits: Tensor, scale: Tensor, channels: int, kernel: Pair) -> Tensor:
     """Filters of `+scale` and `-scale`."""
-    signs = (bits.transpose(0, 1)[..., None] & _places(bits.device)).flatten(1)
+    signs = _bits_of(bits.transpose(0, 1)).flatten(1)
     signs = signs[:, : kernel[0] * kernel[1] * channels].bool()
     weight = torch.where(signs, scale[:, None], -scale[:, None])
-    return weight.view(len(scale), *kernel, channels).movedim(-1, 1).contiguous()
+    return weight.view(-1, *kernel, channels).permute(0, 3, 1, 2).contiguous()
 
 
 def conv2d(input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor, window: Window) -> Tensor:

@@ -1,0 +1,60 @@
+"""Lets `torch.fx.symbolic_trace` record layers whose code branches on their input's shape."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from torch import Tensor, nn
+from torch.fx import Proxy, Tracer
+
+from torchnerv._compat import has_hooks
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def leaf_function(function: Callable[P, T]) -> Callable[P, T]:
+    """Have `torch.fx` record a call of the function as one node, whichever module calls it."""
+
+    @wraps(function)
+    def leaf(*args: Any, **kwargs: Any) -> Any:
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, Proxy):
+                return value.tracer.create_proxy("call_function", leaf, args, kwargs)
+        return function(*args, **kwargs)
+
+    return leaf
+
+
+def leaf_call(layer: nn.Module, kind: type[nn.Module], input: Any) -> Any:
+    """Record a call of the layer as one node, as `torch.fx` does for the layers of `torch.nn`.
+
+    The traced model then holds the layer itself, which goes on following `train()` and `eval()`.
+
+    Args:
+        layer: The layer whose `forward` is running.
+        kind: The class that defines that `forward`.
+        input: Its argument.
+
+    Returns:
+        The node's proxy, or None if the layer's code must run. That is so outside of a trace, for
+        the traced model itself, and where hooks or another `forward` would be applied twice.
+    """
+    if not isinstance(input, Proxy) or not isinstance(tracer := input.tracer, Tracer):
+        return None
+    wrapped = type(layer).forward is not kind.forward or "forward" in vars(layer)
+    if wrapped or has_hooks(layer) or layer is tracer.root:
+        return None
+    return tracer.create_proxy("call_module", tracer.path_of_module(layer), (input,), {})
+
+
+@leaf_function
+def as_batch(images: Tensor) -> Tensor:
+    """Give a single image `[C, H, W]` a batch axis, and return a batch as it is."""
+    return images[None] if images.dim() == 3 else images
+
+
+@leaf_function
+def batched_like(output: Tensor, images: Tensor) -> Tensor:
+    """Remove the batch axis from the output if `as_batch` has added one to the images."""
+    return output[0] if images.dim() == 3 else output
