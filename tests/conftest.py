@@ -36,9 +36,16 @@ def _seeded_and_exact():
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
 
-@pytest.fixture(autouse=True)
-def _own_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("TORCHNERV_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory, pytestconfig):
+    """Give each worker its own prepared data, but share kernels among all workers and runs."""
+    folder = tmp_path_factory.mktemp("cache", numbered=False)
+    kernels = pytestconfig.rootpath / ".pytest_cache" / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
+    (folder / "kernels").symlink_to(kernels)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHNERV_CACHE", str(folder))
+        yield
 
 
 @pytest.fixture

@@ -1,11 +1,10 @@
-"""The kernels compiled for other processors than this one, and their cache on disk."""
+"""The kernels compiled for other processors than this one."""
 
 import platform
-import shutil
 
 import pytest
 
-from tests.helpers import ROOT, python
+from tests.helpers import python
 from torchnerv.ops.cpu import target
 
 NARROWER = [("x86-64", "+sse2"), ("haswell", "+avx,+avx2,+fma")]
@@ -72,30 +71,3 @@ def test_fused_cells_on_narrower_processors(name, features):
     options = ["-m", "pytest", "-q", "-k", "not (random_cells or random_graphs) or 0 or 6", *tests]
     result = python(*options, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
     assert " passed" in result.stdout
-
-
-STEP = """
-import torch, torchnerv.nn
-with torch.no_grad():
-    print(torchnerv.nn.GRU(2, 3)(torch.ones(1, 1, 2))[0].isfinite().all().item())
-"""
-
-
-@pytest.mark.skipif(platform.system() != "Linux", reason="relies on XDG_CACHE_HOME")
-def test_the_cache_of_a_read_only_install(tmp_path):
-    package = tmp_path / "torchnerv"
-    shutil.copytree(ROOT / "torchnerv", package, ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "ops/gru/cpu/__pycache__").touch()  # unlike permissions, this also stops root
-
-    def run(home):
-        environment = {"XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": "", "NUMBA_DEBUG_CACHE": 1}
-        result = python("-c", STEP, cwd=tmp_path, **environment)
-        assert result.stdout.endswith("True\n")
-        return result
-
-    assert f"data saved to '{tmp_path / 'home'}" in run(tmp_path / "home").stdout
-    assert "data loaded" in run(tmp_path / "home").stdout
-    with (package / "ops/cpu/activations.py").open("a") as source:
-        source.write("# An edit to a primitive must not leave a kernel stale.\n")
-    assert "data loaded" not in run(tmp_path / "home").stdout
-    assert "Set NUMBA_CACHE_DIR" in run(package / "py.typed").stderr

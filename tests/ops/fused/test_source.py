@@ -1,12 +1,10 @@
 """The generated source, and its cache on disk."""
 
 import ast
-import os
+import inspect
 import subprocess
 import sys
 
-import pytest
-import torch
 from torch import nn
 
 from tests.ops.fused.cases import Cell, check, looped, plain
@@ -74,9 +72,6 @@ def test_a_later_process_compiles_nothing_for_other_sizes(request):
     assert printed.split() == [b"0", b"False"]
 
 
-def test_an_unwritable_cache_only_warns(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setitem(os.environ, "TORCHNERV_CACHE", str(tmp_path / "file"))
-    net = looped(lambda cell, x, h: x - h, width=11)
-    with pytest.warns(UserWarning, match="Set TORCHNERV_CACHE"), torch.no_grad():
-        assert net(torch.ones(2, 1, 11).double())[0]["h"][:, 0, 0].tolist() == [1, 0]
+def test_tracebacks_can_show_it():
+    source = "def kernel(job):\n    return 1 / job\n"
+    assert inspect.getsource(store.load(source)) == source

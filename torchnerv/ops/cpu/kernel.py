@@ -3,7 +3,6 @@
 import ctypes
 import hashlib
 import inspect
-import warnings
 from array import array
 from collections.abc import Callable
 from functools import cache
@@ -12,10 +11,12 @@ from types import FunctionType
 from typing import Any, get_type_hints
 
 import torch
-from numba import cfunc, types
+from numba import types
 
 from torchnerv.ops.cpu import target, threads
+from torchnerv.ops.cpu.cache_files import warn_of_no_cache as warn_of_no_cache
 from torchnerv.ops.cpu.job import encode, numba_type
+from torchnerv.ops.cpu.numba_cache import cached_cfunc
 from torchnerv.ops.cpu.vector import OPTIONS
 
 Kernel = Callable[[Any], None]
@@ -25,7 +26,7 @@ REALS = {torch.float32: types.float32, torch.float64: types.float64}
 
 @cache
 def fingerprint(folder: Path) -> str:
-    """All that the code of a folder's kernels depends on. Numba watches only their own file."""
+    """Hash what the code of a folder's kernels depends on: the processor and their sources."""
     machine = (target.CPU_NAME, target.FEATURES, target.VECTOR_BYTES, target.TILE_ROWS)
     digest = hashlib.sha256(repr(machine).encode())
     for sources in (Path(__file__).parent, folder, folder.parent):
@@ -34,30 +35,17 @@ def fingerprint(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def warn_of_no_cache(error: Exception, variable: str) -> None:
-    warnings.warn(
-        f"torchnerv cannot keep its compiled kernels, so each process compiles them ({error}). "
-        f"Set {variable} to a writable folder.",
-        stacklevel=1,
-    )
-
-
 @cache
 def compiled(function: Callable[..., None], dtype: torch.dtype) -> Any:
-    """Numba's C function, for the types that the arguments are annotated with."""
+    """Return Numba's C function, for the types that the arguments are annotated with."""
     entry, real = FunctionType(function.__code__, function.__globals__), REALS[dtype]
-    # The name picks the cache file, so that processes compiling different kernels never share one.
-    folder = Path(inspect.getfile(function)).parent
-    entry.__qualname__ = f"{function.__name__}_{real}_{fingerprint(folder)}"
+    sources = fingerprint(Path(inspect.getfile(function)).parent)
+    # The name goes into the symbols, which must differ between all kernels that a process loads.
+    entry.__qualname__ = f"{function.__name__}_{real}_{sources}"
     hints = get_type_hints(function, include_extras=True)
     names = inspect.signature(function).parameters
     signature = types.void(*(numba_type(hints[name], real)[0] for name in names))
-    try:
-        return cfunc(signature, cache=True, **OPTIONS)(entry)
-    except (RuntimeError, OSError) as error:
-        code = cfunc(signature, **OPTIONS)(entry)
-        warn_of_no_cache(error, "NUMBA_CACHE_DIR")
-        return code
+    return cached_cfunc(entry, signature, sources, **OPTIONS)
 
 
 @cache
