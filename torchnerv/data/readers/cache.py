@@ -1,9 +1,13 @@
 """Indexes, features and statistics, prepared once for all runs and ranks."""
 
+import errno
 import hashlib
+import io
 import json
 import os
+import shutil
 import sys
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +22,9 @@ from torchnerv.utils.cache import cache_folder
 
 T = TypeVar("T")
 _VERSION = 1  # of everything in the cache. Another leaves the old entries unused.
+_INDEX, _CHECKSUMS = "index.npz", "checksums.json"
+_BLOCK_BYTES, _CHECKED_BLOCKS = 2**20, 256  # every process checks an entry when it starts
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def _digest(settings: Any, files: Iterable[Path]) -> str:
@@ -28,28 +35,83 @@ def _digest(settings: Any, files: Iterable[Path]) -> str:
     return digest.hexdigest()[:32]
 
 
+def _checksum(file: Path) -> list[int]:
+    """Return a file's size and CRC. Of a large file, evenly spread blocks stand for the rest."""
+    size, crc = file.stat().st_size, 0
+    starts = range(0, size, _BLOCK_BYTES)
+    with file.open("rb") as stream:
+        for start in [*starts[: -1 : len(starts) // _CHECKED_BLOCKS + 1], *starts[-1:]]:
+            stream.seek(start)
+            crc = zlib.crc32(stream.read(_BLOCK_BYTES), crc)
+    return [size, crc]
+
+
+def _arrays(entry: Path) -> dict[str, np.ndarray] | None:
+    """Return the arrays of an entry, or None if it is absent or damaged."""
+    try:
+        stored = io.BytesIO((entry / _INDEX).read_bytes())
+        if (entry / _CHECKSUMS).exists():  # the first release wrote none
+            checksums = json.loads((entry / _CHECKSUMS).read_bytes())
+            if any(_checksum(entry / name) != value for name, value in checksums.items()):
+                return None
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    try:
+        with np.load(stored) as arrays:
+            return dict(arrays) if arrays.zip.testzip() is None else None
+    except MemoryError:
+        raise
+    except Exception:  # a damaged archive fails in many ways, and no disk is involved here
+        return None
+
+
+def _unwritable(error: OSError) -> UserError:
+    return UserError(
+        f"cannot use the cache ({error}): set TORCHNERV_CACHE to a writable folder with room"
+    )
+
+
+def _write(entry: Path, prepare: Callable[[Path], dict[str, Any]]) -> None:
+    try:
+        if entry.exists():
+            shutil.rmtree(entry)
+    except OSError as error:
+        raise _unwritable(error) from error
+    try:
+        with replacing(entry, sole_writer=True) as partial:
+            partial.mkdir()
+            np.savez(partial / _INDEX, **prepare(partial))
+            checksums = {file.name: _checksum(file) for file in partial.iterdir()}
+            (partial / _CHECKSUMS).write_text(json.dumps(checksums))
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            raise _unwritable(error) from error
+        raise
+
+
 def prepared(
     name: str, settings: Any, files: Iterable[Path], prepare: Callable[[Path], dict[str, Any]]
 ) -> tuple[dict[str, np.ndarray], Path]:
-    """The arrays that `prepare` returned, and the folder that it may have written more to.
+    """Return the arrays that `prepare` returned, and the folder that it may have written more to.
 
-    It runs again only if `settings` or one of `files` has changed. Of several processes one runs
-    it, while the others wait. An entry appears whole or not at all.
+    It runs again only if `settings` or one of `files` has changed, or if the entry is damaged. Of
+    several processes one runs it, while the others wait. An entry appears whole or not at all.
     """
-    entry = cache_folder() / f"{name}-{_digest(settings, files)}"
-    if not entry.exists():
-        try:
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(entry.with_suffix(".lock")).acquire()
-        except OSError as error:
-            raise UserError(f"cannot write to the cache ({error}): set TORCHNERV_CACHE") from error
-        with lock:
-            if not entry.exists():
-                with replacing(entry, sole_writer=True) as partial:
-                    partial.mkdir()
-                    np.savez(partial / "index.npz", **prepare(partial))
-    with np.load(entry / "index.npz") as arrays:
-        return dict(arrays), entry
+    key = f"{name}-{_digest(settings, files)}"
+    try:
+        entry = cache_folder() / key
+        if (arrays := _arrays(entry)) is not None:
+            return arrays, entry
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(entry.with_suffix(".lock")).acquire()
+    except OSError as error:
+        raise _unwritable(error) from error
+    with lock:
+        if (arrays := _arrays(entry)) is None:
+            _write(entry, prepare)
+            with np.load(entry / _INDEX) as written:
+                arrays = dict(written)
+    return arrays, entry
 
 
 def packed(values: list[Any]) -> np.ndarray:

@@ -1,7 +1,9 @@
 """Kaldi archives and scripts, decoded by `kaldi-native-io`."""
 
 import tempfile
+import warnings
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -79,9 +81,23 @@ def _decode(file: Path, offset: int, header: Header, start: int, stop: int) -> n
     ):
         return _whole(file, offset, header.kind)[start:stop]
     # For a range, the library would read an hour's recording whole. It reads only from files.
-    with tempfile.TemporaryDirectory() as folder:
-        (part := Path(folder, "part")).write_bytes(excerpt(file, offset, header, start, stop))
-        return _whole(part, 0, header.kind)
+    contents = excerpt(file, offset, header, start, stop)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            (part := Path(folder, "part")).write_bytes(contents)
+            return _whole(part, 0, header.kind)
+    except OSError:
+        _warn_of_no_room()
+        return _whole(file, offset, header.kind)[start:stop]
+
+
+@cache
+def _warn_of_no_room() -> None:
+    warnings.warn(
+        "torchnerv cannot write a temporary file, so it reads long Kaldi matrices whole, which is "
+        "slow. Set TMPDIR to a writable folder with free space.",
+        stacklevel=1,
+    )
 
 
 def write_archive(path: Path, matrices: Iterable[tuple[str, np.ndarray]]) -> None:
