@@ -1,6 +1,6 @@
 _target_: torchnerv.data.SpeechDataModule
-path: null # a CSV manifest of audio, or Kaldi, HTK or NumPy features; a glob or a list will do
-labels: null # for each frame or each utterance; null takes the manifest's
+path: null # a manifest of audio (CSV, JSON Lines, wav.scp), or Kaldi, HTK or NumPy features; a glob or a list will do
+labels: null # for each frame or each utterance; null takes the manifest's, which a wav.scp lacks
 val_path: null # null takes the manifest's val rows, or else val_fraction of the utterances
 val_labels: null # null is labels
 val_fraction: 0.1
@@ -21,8 +21,8 @@ drop_last: false
 max_block_rows: null # shuffle longer utterances in pieces of this many frames
 
 num_bins: 40 # filterbanks from audio
-encoding: utf-8 # of a manifest
+encoding: utf-8 # of a manifest in CSV or JSON Lines
 frame_period: null # for an MLF's times, in 100 ns; null is the HTK features', or else 10 ms
 array: null # the one array to take from each .npz of features
 label_array: null # and of labels
-allow_pipes: false # run the shell commands in Kaldi scripts
+allow_pipes: false # run the shell commands in Kaldi scripts of features; those of a wav.scp never run

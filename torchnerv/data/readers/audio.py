@@ -1,6 +1,7 @@
 """The recordings of a manifest, as Kaldi's log mel filterbanks."""
 
 import os
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from torchnerv.data.readers.cache import prepared, progress
-from torchnerv.data.readers.files import Paths, expand
+from torchnerv.data.readers.files import Paths
 from torchnerv.data.readers.labels import LabelReader
-from torchnerv.data.readers.manifest import Recording, read_manifest
+from torchnerv.data.readers.manifest import Recording, manifest_files, read_manifest
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
 from torchnerv.nn.arguments import positive
@@ -19,10 +20,30 @@ from torchnerv.utils import extras
 
 _FULL_SCALE = 32768  # Kaldi works on 16-bit values
 _SAMPLES_AT_ONCE = 2**20
+_OVERSHOOT = 0.5  # seconds by which a segment may pass the end of its file, as in Kaldi
 
 
-def filterbanks(file: Path, num_bins: int) -> tuple[np.ndarray, int]:
-    """A frame of 25 ms every 10 ms, without dither, and the sample rate. Channels are averaged."""
+def _seek(sound: Any, offset: float, duration: float | None) -> int:
+    """Go to the start of a segment of an open file, and return its number of samples."""
+    rate, length = sound.samplerate, sound.frames / sound.samplerate
+    if offset:  # without one, too long a duration can only mean the whole file
+        if offset >= length or offset + (duration or 0) > length + _OVERSHOOT:
+            end = "" if duration is None else f" to {offset + duration:g} s"
+            raise UserError(
+                f"the segment from {offset:g} s{end} passes the end of {sound.name}, which is "
+                f"{length:g} s long"
+            )
+        sound.seek(round(offset * rate))
+    return sound.frames if duration is None else round(min(duration, length) * rate)
+
+
+def filterbanks(
+    file: Path, num_bins: int, offset: float = 0.0, duration: float | None = None
+) -> tuple[np.ndarray, int]:
+    """Return a frame of 25 ms every 10 ms, without dither, and the sample rate.
+
+    Channels are averaged. `offset` and `duration` pick a segment, in seconds.
+    """
     soundfile, kaldi = (
         extras.require(name, "audio") for name in ("soundfile", "kaldi_native_fbank")
     )
@@ -33,9 +54,12 @@ def filterbanks(file: Path, num_bins: int) -> tuple[np.ndarray, int]:
             options.mel_opts.num_bins = num_bins
             if rate < 4000:
                 raise UserError(f"{file} is sampled at {rate} Hz, and speech needs 4,000 or more")
-            bank = kaldi.OnlineFbank(options)
-            while len(samples := sound.read(_SAMPLES_AT_ONCE, "float32", always_2d=True)):
+            bank, left = kaldi.OnlineFbank(options), _seek(sound, offset, duration)
+            while len(
+                samples := sound.read(min(left, _SAMPLES_AT_ONCE), "float32", always_2d=True)
+            ):
                 bank.accept_waveform(rate, samples.mean(1) * _FULL_SCALE)
+                left -= len(samples)
     except soundfile.SoundFileError as error:
         raise UserError(f"{file} cannot be read as audio: {error}") from error
     bank.input_finished()
@@ -44,15 +68,32 @@ def filterbanks(file: Path, num_bins: int) -> tuple[np.ndarray, int]:
 
 
 def manifest_labels(recordings: list[Recording], path: Paths, field: str) -> LabelReader:
-    if not (labels := {r.key: r.label for r in recordings if r.label}):
-        raise UserError(f"{path} has no labels: it needs a column `label`")
+    """Return the labels of the recordings that have one."""
+    labels: dict[str, str] = {}
+    for r in recordings:
+        if r.label and labels.setdefault(r.key, r.label) != r.label:
+            raise UserError(f"{r.where}: {r.key!r} has the label {labels[r.key]!r} already")
+    if not labels:
+        raise UserError(
+            f"{path} has no labels: give it a column or field `label`, or set data.labels to a "
+            "file of keys and labels, such as the text or utt2label of a wav.scp"
+        )
     reader = LabelReader(labels, field, source=str(path))
-    reader.files = expand(path)
+    reader.files = manifest_files(path)
     return reader
 
 
+def _require_distinct_keys(recordings: list[Recording]) -> None:
+    for key, times in Counter(r.key for r in recordings).most_common(1):
+        if times > 1:
+            second = [r for r in recordings if r.key == key][1]
+            raise UserError(f"{second.where}: the manifest has the key {key!r} {times} times")
+
+
 class AudioReader(Table):
-    """Filterbanks, computed once and cached. A key is a recording's path as the manifest has it.
+    """The filterbanks of the recordings in a manifest, computed once and cached.
+
+    A key is a recording's path as the manifest has it, or its id in a `wav.scp`.
 
     Args:
         path, encoding: As for `read_manifest`.
@@ -72,8 +113,11 @@ class AudioReader(Table):
         self._recordings = recordings = read_manifest(path, encoding)
         self._path = path
         audio, keys = [r.file for r in recordings], [r.key for r in recordings]
-        super().__init__(path, keys, [], [*expand(path), *audio])
-        index, folder = prepared("fbank", num_bins, audio, self._prepare)
+        _require_distinct_keys(recordings)
+        super().__init__(path, keys, [], [*manifest_files(path), *audio])
+        segments = [(r.offset, r.duration) for r in recordings]
+        settings = [num_bins, segments] if any(map(any, segments)) else num_bins
+        index, folder = prepared("fbank", settings, audio, self._prepare)
         self.block_sizes, self.sample_rate = index["rows"], int(index["rate"])
         self._starts, self._features = np.cumsum(index["rows"]) - index["rows"], folder / "features"
         self.splits: dict[str, list[int]] = {}
@@ -85,18 +129,23 @@ class AudioReader(Table):
         """The manifest's labels. A row whose label is empty has none."""
         return manifest_labels(self._recordings, self._path, field)
 
+    def _filterbanks(self, recording: Recording) -> tuple[np.ndarray, int]:
+        try:
+            return filterbanks(recording.file, self.num_bins, recording.offset, recording.duration)
+        except UserError as error:
+            raise UserError(f"{recording.where}: {error}") from error
+
     def _prepare(self, folder: Path) -> dict[str, Any]:
-        files, rows, first_rate = [r.file for r in self._recordings], list[int](), None
+        listed, rows, first_rate = self._recordings, list[int](), None
         workers = min(16, os.cpu_count() or 1)
         with ThreadPoolExecutor(workers) as pool, (folder / "features").open("wb") as output:
-            groups = (files[i : i + 2 * workers] for i in range(0, len(files), 2 * workers))
-            results = chain.from_iterable(
-                pool.map(filterbanks, group, [self.num_bins] * len(group)) for group in groups
-            )
-            for features, rate in progress(results, "Filterbanks", len(files)):
+            groups = (listed[i : i + 2 * workers] for i in range(0, len(listed), 2 * workers))
+            results = chain.from_iterable(pool.map(self._filterbanks, group) for group in groups)
+            for features, rate in progress(results, "Filterbanks", len(listed)):
                 if rate != (first_rate := first_rate or rate):
+                    odd = listed[len(rows)]
                     raise UserError(
-                        f"{files[len(rows)]} is sampled at {rate} Hz, but {files[0]} at "
+                        f"{odd.where}: {odd.file} is sampled at {rate} Hz, but {listed[0].file} at "
                         f"{first_rate}: resample them to one rate"
                     )
                 output.write(features.tobytes())

@@ -12,6 +12,9 @@ from torchnerv.errors import UserError
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
+SPECIFIER = re.compile(r"(ark|scp)(?:,[a-z]+)*:(.*)", re.DOTALL)
+"""Kaldi's way to say, in front of a path, whether it is an archive or a script."""
+
 
 def expand(paths: Paths) -> list[Path]:
     """The files of a path, a glob or a list of those. A glob's come in order: `2` before `10`."""

@@ -1,21 +1,23 @@
 """The reader for a path, by what its first file is."""
 
+import os
+import re
 from itertools import islice
 from pathlib import Path
 
 from torchnerv.data.readers import htk, manifest
 from torchnerv.data.readers.arrays import NumpyReader
 from torchnerv.data.readers.audio import AudioReader, manifest_labels
-from torchnerv.data.readers.files import Paths, Referents, expand, kind, lines
+from torchnerv.data.readers.files import SPECIFIER, Paths, Referents, expand, kind, lines
 from torchnerv.data.readers.kaldi import KaldiReader
-from torchnerv.data.readers.kaldi_index import SPECIFIER
 from torchnerv.data.readers.labels import LabelReader
 from torchnerv.data.readers.mlf import MlfReader
 from torchnerv.data.readers.table import Table
+from torchnerv.data.readers.wav_scp import AUDIO_SUFFIXES
 from torchnerv.errors import UserError
 
 _HTK = (".htk", ".mfc", ".mfcc", ".plp", ".fbk", ".fbank", ".fea")
-_AUDIO = (".wav", ".flac", ".ogg", ".mp3", ".sph")
+_ARCHIVED = re.compile(r"\S+\s+\[(\s|$|\]|[-+.\d])|.*\0")  # a matrix or a vector, as text or binary
 
 
 def _lists_htk_files(file: Path) -> bool:
@@ -31,12 +33,16 @@ def _lists_htk_files(file: Path) -> bool:
 
 
 def _has_one_label_a_line(file: Path) -> bool:
-    """Unlike an archive, where a line has several values or is not text."""
+    """Tell lines of a key and a name from an archive, whose lines have several numbers."""
     try:
-        found = (line for _, line in islice(lines(file), 100))
-        return all(len(line.split()) == 2 and not {"\0", "["} & set(line) for line in found)
+        found = [line for _, line in islice(lines(file), 100)]
     except UserError:
         return False
+    if any(map(_ARCHIVED.match, found)):
+        return False
+    values = [line.split()[1:] for line in found]
+    named = any(not words[0].lstrip("+-").isdecimal() for words in values if words)
+    return named or all(len(words) == 1 for words in values)
 
 
 def open_table(
@@ -51,23 +57,23 @@ def open_table(
 ) -> Table:
     """Features or labels in any format. Each option goes to the reader that has it.
 
-    For the field `"targets"`, a manifest gives its labels, and lines of two words are labels too.
+    For the field `"targets"`, a manifest gives its labels, and so do lines of a key and a name.
     """
     first = path[0] if isinstance(path, list | tuple) and path else path
+    if isinstance(first, str | os.PathLike) and manifest.is_manifest(first):
+        if field == "targets":
+            return manifest_labels(manifest.read_manifest(path, encoding), path, field)
+        return AudioReader(path, field, num_bins=num_bins, encoding=encoding)
     if isinstance(first, str) and SPECIFIER.fullmatch(first):
         return KaldiReader(path, field, allow_pipes=allow_pipes)
     suffix = kind(file := expand(first)[0])
-    if suffix in manifest.SUFFIXES and field == "targets":
-        return manifest_labels(manifest.read_manifest(path, encoding), path, field)
-    if suffix in manifest.SUFFIXES:
-        return AudioReader(path, field, num_bins=num_bins, encoding=encoding)
     if suffix in (".npy", ".npz"):
         return NumpyReader(path, field, array=array)
     if suffix == ".mlf":
         return MlfReader(path, field, frame_period=frame_period)
     if suffix in _HTK or htk.is_htk(file) or (suffix in htk.SCRIPTS and _lists_htk_files(file)):
         return htk.HtkReader(path, field)
-    if suffix in _AUDIO:
+    if suffix in AUDIO_SUFFIXES:
         raise UserError(f"{file} is audio: list the recordings in a CSV file, under `path,label`")
     if suffix != ".scp" and field == "targets" and _has_one_label_a_line(file):
         return LabelReader(path, field)

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchnerv.data.readers.cache import packed, prepared, progress, unpacked
+from torchnerv.data.readers.files import SPECIFIER as SPECIFIER
 from torchnerv.data.readers.files import Paths, Referents, expand, gzipped, kind, lines
 from torchnerv.data.readers.kaldi_archive import entries, read_header
+from torchnerv.data.readers.wav_scp import lists_audio, read_wav_scp
 from torchnerv.errors import UserError
 
-SPECIFIER = re.compile(r"(ark|scp)(?:,[a-z]+)*:(.*)", re.DOTALL)
 _PLACE = re.compile(r"(.*?)(?::(\d+))?(?:\[(?:(\d+):(\d+)|:)?(?:,(?:(\d+):(\d+)|:))?\])?")
 _ROWS_PAST_THE_END = 3  # that Kaldi forgives in a range, for rounded segment times
 _COPY = "unpacked.ark"  # in the cache: what was gzipped, or came from a pipe
@@ -63,6 +64,9 @@ class _Indexer:
                 is_script = form == "scp" if form else kind(file) == ".scp"
                 (self.scripts if is_script else self.archives).append(file)
         for script in self.scripts:
+            if lists_audio(script):
+                read_wav_scp(script)  # which refuses a command by its line
+                raise UserError(f"{script} lists audio, not features: it is for an AudioReader")
             for _ in self._listed(script):
                 pass
         self.files = self._referents.files + [a for a in self.archives if isinstance(a, Path)]

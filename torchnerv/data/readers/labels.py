@@ -1,5 +1,6 @@
 """One name for each utterance: its label, or its speaker."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,12 +11,26 @@ from torchnerv.data.readers.table import Arrays, Table, in_natural_order
 from torchnerv.errors import UserError
 
 
+def has_phrases(file: Path) -> bool:
+    """Say whether a file is named like Kaldi's transcripts, whose labels may be several words."""
+    return re.split(r"[._-]", file.name.lower())[0] in ("text", "utt2label")
+
+
 def _read(files: list[Path]) -> dict[str, str]:
     names: dict[str, str] = {}
     for file in files:
+        phrases = has_phrases(file)
         for number, line in lines(file):
-            if len(words := line.split()) != 2:
-                raise UserError(f"{file}, line {number}: expected KEY NAME, got {line[:100]!r}")
+            words = line.split()
+            if phrases and len(words) == 1:
+                continue  # an empty transcript is no label
+            if phrases:
+                words = [words[0], " ".join(words[1:])]
+            if len(words) != 2:
+                raise UserError(
+                    f"{file}, line {number}: expected KEY NAME, got {line[:100]!r}. Only in a file "
+                    "called text or utt2label may a name be several words"
+                )
             if names.setdefault(*words) != words[1]:
                 raise UserError(
                     f"{file}, line {number}: {words[0]!r} is {names[words[0]]!r} already"
@@ -28,6 +43,7 @@ class LabelReader(Table):
 
     Args:
         path: Files with lines of a key and a name, like Kaldi's `utt2spk`. Or a dict of them.
+            In a file called `text` or `utt2label`, the name is all the words after the key.
         field: The name of the blocks' one field.
     """
 

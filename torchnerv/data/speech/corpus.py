@@ -1,5 +1,6 @@
 """Opening features and labels, and choosing the utterances of training and validation."""
 
+import warnings
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -83,6 +84,12 @@ class Corpus:
         self, path: Paths, val_path: Paths | None, fraction: float
     ) -> tuple[Part, Part]:
         given = self.features(path)
+        if given.splits and (left := len(given.whole) - sum(map(len, given.splits.values()))):
+            warnings.warn(
+                f"{given.name}: {left:,} utterances are left out, since they have no split and "
+                "the others have one",
+                stacklevel=3,
+            )
         train = given.split("train") if given.splits else given
         if val_path is not None:
             return train, self.features(val_path).split_or_all("val", "test")

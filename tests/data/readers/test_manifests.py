@@ -1,0 +1,238 @@
+"""JSON Lines and wav.scp, against the same recordings in a CSV manifest."""
+
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.speech import write_recordings, write_wave
+from torchnerv.data import AudioReader, KaldiReader, SpeechDataModule, open_table
+from torchnerv.data.readers.kaldi import write_archive
+from torchnerv.data.readers.manifest import read_manifest
+from torchnerv.errors import UserError
+
+soundfile = pytest.importorskip("soundfile")
+pytest.importorskip("kaldi_native_io")
+
+PATHS = ["data/a b.wav", "data/c.wav"]
+
+
+@pytest.fixture(autouse=True)
+def _recordings(_in_an_empty_folder):
+    Path("data").mkdir()
+    write_wave("data/a b.wav", 500, 8000)
+    write_wave("data/c.wav", 900, 4000)
+
+
+def write_json(path, *rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def features(table):
+    return [block["inputs"] for block in table]
+
+
+def cut(*bounds):
+    """Return the features of parts of `a b.wav`, each saved as a file of its own."""
+    samples, rate = soundfile.read("data/a b.wav", dtype="int16")
+    for i, (start, stop) in enumerate(bounds):
+        soundfile.write(f"{i}.wav", samples[start:stop], rate)
+    Path("cut.csv").write_text("path\n" + "".join(f"{i}.wav\n" for i in range(len(bounds))))
+    return features(AudioReader("cut.csv"))
+
+
+def test_all_three_formats_give_the_same_data():
+    rows = read_manifest(write_recordings())
+    fields = [{"audio_filepath": r.key, "label": r.label, "split": r.split} for r in rows]
+    for split in ("train", "val"):
+        Path(split).mkdir()
+        lines = [f"{r.file.stem} {r.key}\n" for r in rows if r.split == split]
+        Path(split, "wav.scp").write_text("".join(lines))
+    Path("text").write_text("".join(f"{r.file.stem} {r.label}\n" for r in rows))
+    expected = SpeechDataModule("manifest.csv")
+    for data in (
+        SpeechDataModule(write_json("m.jsonl", *fields)),
+        SpeechDataModule("train/wav.scp", "text", "scp:val/wav.scp"),
+    ):
+        assert data.facts.classes == ["high", "low", "mid"]
+        np.testing.assert_equal(list(data.train), list(expected.train))
+        np.testing.assert_equal(list(data.val), list(expected.val))
+    with pytest.raises(UserError, match=r"wav\.scp has no labels: .* set data\.labels"):
+        SpeechDataModule("train/wav.scp")
+    with pytest.warns(UserWarning, match="2 utterances are left out"):
+        SpeechDataModule(["m.jsonl", write_json("more.json", *({"path": p} for p in PATHS))])
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("m.json", "utf-8-sig"), ("M.JSONL", "utf-16"), ("m.ndjson.gz", "utf-8")]
+)
+def test_json_lines_as_people_save_them(name, encoding):
+    text = (
+        '{"audio_filepath": "a b.wav", "duration": 1.0, "text": "é", "label": 1, "split": "Train"}'
+        "\r\n\r\n\t"
+        '{"Path":"..\\\\data\\\\c.wav","offset":null,"label":1.0,"split":"dev","x":[{}]} \r\n'
+    ).encode(encoding)
+    Path("data", name).write_bytes(gzip.compress(text) if name.endswith("gz") else text)
+    table = open_table(f"data/{name}", encoding=encoding)
+    assert (table.keys, table.block_sizes.tolist()) == (["a b.wav", "../data/c.wav"], [98, 48])
+    assert table.splits == {"train": [0], "val": [1]}
+    assert open_table(f"data/{name}", "targets", encoding=encoding).classes == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("value", "label"),
+    [(0, "0"), (False, "false"), (2.5, "2.5"), (" no ", "no"), (None, None), (np.nan, None)],
+)
+def test_json_labels(value, label):
+    assert read_manifest(write_json("m.json", {"path": PATHS[0], "label": value}))[0].label == label
+
+
+def test_all_relative_paths_of_json_lines_start_from_one_folder():
+    assert len(open_table(write_json("data/m.json", *({"path": p} for p in PATHS)))) == 2
+    with pytest.raises(UserError, match="line 2: there is no file"):
+        open_table(write_json("data/m.json", {"path": "c.wav"}, {"path": PATHS[0]}))
+
+
+def test_offsets_and_durations_pick_the_samples():
+    times = [{"duration": 0.3}, {"offset": 0.25, "duration": "0.5"}, {"offset": 0.6}]
+    times += [{"offset": 0.7, "duration": 0.4}]
+    table = open_table(write_json("m.json", *({"path": PATHS[0]} | time for time in times)))
+    assert table.keys == [PATHS[0] + end for end in ("", "@0.25", "@0.6", "@0.7")]
+    np.testing.assert_equal(
+        features(table), cut((0, 2400), (2000, 6000), (4800, None), (5600, None))
+    )
+    for time, bounds in [
+        ({"duration": 0}, (0, None)),
+        ({"duration": 9}, (0, None)),
+        ({"offset": 0.1, "duration": 0.5}, (800, 4800)),
+        ({"offset": 0.2, "duration": 0.5}, (1600, 5600)),  # the cache must not serve the last one
+    ]:
+        table = open_table(write_json("m.json", {"path": PATHS[0]} | time))
+        np.testing.assert_equal(features(table), cut(bounds))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("{'path': 'c.wav'}", "column 2 is not JSON"),
+        ('{"path": "c.wav"},', "column 18 is not JSON"),
+        ('[{"path": "c.wav"}]', "is not an object"),
+        ('{"file": "c.wav"}', "has no field audio_filepath or path"),
+        ('{"path": "c.wav", "audio_filepath": "d.wav"}', "audio_filepath and path differ"),
+        ('{"path": ["c.wav"]}', "path must be one value"),
+        ('{"path": "new\\name.wav"}', "there is no file"),
+        ('{"path": "m.json"}', "cannot be read as audio"),
+        ('{"path": "a b.wav"}', "the key 'a b.wav' 2 times"),
+        ('{"path": "c.wav", "label": [1, 2]}', "label must be one value"),
+        ('{"path": "c.wav", "label": 1, "label": 2}', "two fields named label"),
+        ('{"path": "c.wav", "split": "tarin"}', "split is 'tarin'"),
+        ('{"path": "c.wav", "split": "val"}', "either every line has a split"),
+        ('{"path": "c.wav", "offset": -1}', "offset is -1, not a number of seconds"),
+        ('{"path": "c.wav", "duration": "0:01"}', "duration is '0:01'"),
+        ('{"path": "c.wav", "offset": 0.1, "duration": 0}', "duration is 0"),
+        ('{"path": "c.wav", "offset": 0.5}', "from 0.5 s passes the end"),
+        ('{"path": "c.wav", "offset": 0.1, "duration": 300}', "to 300.1 s passes the end"),
+        ('{"path": "c.wav", "start": 0.1}', "the field start is not supported"),
+        ('{"path": "c.wav", "channel": 0}', "the field channel is not supported"),
+    ],
+)
+def test_bad_json_lines(line, message):
+    Path("data/m.json").write_text('{"path": "a b.wav"}\n\n' + line)
+    with pytest.raises(UserError, match=rf"^.*m\.json, line 3\b.*{message}.*$"):
+        open_table("data/m.json")
+
+
+def test_two_labels_for_one_recording_are_refused():
+    write_json("m.json", *({"path": PATHS[0], "label": label} for label in "ab"))
+    with pytest.raises(UserError, match=r"line 2: .* has the label 'a' already"):
+        open_table("m.json", "targets")
+
+
+def test_an_offset_in_csv_is_pointed_out():
+    Path("m.csv").write_text("path,offset\ndata/c.wav,0.1")
+    with pytest.warns(UserWarning, match="`offset` is passed over"):
+        read_manifest("m.csv")
+
+
+@pytest.mark.parametrize("name", ["wav.scp", "train.scp", "feats.scp"])
+def test_a_wav_scp_as_people_save_it(name):
+    Path("data/c.wav").rename("data/no suffix")
+    text = f"\r\nu2\tno suffix \r\n\r\n u1   data/a b.wav\r\nu3 {Path(PATHS[0]).absolute()}"
+    Path("data", name).write_bytes(text.encode("utf-8-sig"))
+    table = open_table(f"data/{name}")
+    assert (table.keys, table.block_sizes.tolist()) == (["u2", "u1", "u3"], [48, 98, 98])
+
+
+@pytest.mark.parametrize("name", ["feats.scp", "wav.scp"])
+def test_a_script_of_features_is_not_audio(name):
+    write_archive(Path("a.wav.ark"), [("u", np.ones((2, 3)))])
+    Path(name).write_text("u a.wav.ark:2\n")
+    assert open_table(name)["u"]["inputs"].tolist() == [[1] * 3] * 2
+    Path(name).write_text("u a.wav.ark:2[1:1]\n")
+    assert open_table(name)["u"]["inputs"].tolist() == [[1] * 3]
+
+
+@pytest.mark.parametrize("read", [open_table, KaldiReader])
+@pytest.mark.parametrize("allowed", [False, True])
+@pytest.mark.parametrize(
+    ("name", "text", "line"),
+    [
+        ("wav.scp", "u touch ran |", 1),
+        ("wav.1.scp", "u touch ran|\r\n", 1),
+        ("wav.scp", "a data/c.wav\nu | touch ran", 2),
+        ("list.scp", "u touch ran |\na data/c.wav", 1),
+    ],
+)
+def test_a_command_in_a_wav_scp_is_never_run(read, allowed, name, text, line):
+    Path(name).write_text(text)
+    for path in (name, f"scp:{name}"):
+        with pytest.raises(UserError, match=f"{name}, line {line} is a shell command.*never run"):
+            read(path, allow_pipes=allowed)
+    assert not Path("ran").exists()
+
+
+def test_segments_cut_the_recordings_of_a_wav_scp():
+    Path("wav.scp").write_text("a data/a b.wav\nunused data/c.wav")
+    Path("segments").write_text("u1 a 0.25 0.75\nu0 a 0 0.3\nu2\ta\t0.6\t-1\n")
+    table = open_table("wav.scp")
+    assert (table.keys, Path("segments").absolute() in table.files) == (["u1", "u0", "u2"], True)
+    np.testing.assert_equal(features(table), cut((2000, 6000), (0, 2400), (4800, None)))
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "message"),
+    [
+        ("wav.scp", "b", "expected KEY FILE"),
+        ("wav.scp", "b gone.wav", "there is no file gone.wav"),
+        ("wav.scp", "b wav.ark:12", "lies in an archive"),
+        ("wav.scp", "a data/a b.wav", "the key 'a' comes twice"),
+        ("segments", "v b 0 1", "has no recording 'b'"),
+        ("segments", "v a 0 1 0", "and no channel"),
+        ("segments", "v a 0,1 1", "the start is '0,1'"),
+        ("segments", "v a 0.2 0.2", "is not after the start"),
+        ("segments", "v a 100 200", "passes the end"),
+        ("segments", "u a 0.1 0.2", "the key 'u' 2 times"),
+    ],
+)
+def test_bad_kaldi_folders(name, line, message):
+    for file, first in {"wav.scp": "a data/c.wav\n", "segments": "u a 0 0.1\n"}.items():
+        Path(file).write_text(first + line * (file == name))
+    with pytest.raises(UserError, match=f"{name}, line 2: .*{message}"):
+        open_table("wav.scp")
+
+
+def test_kaldis_text_gives_labels_of_several_words():
+    for name in ("text", "utt2label", "other"):
+        Path(name).write_text("a turn  left\nb\t[noise]\nempty\nc 2 up\nd turn left\n")
+    for name in ("text", "utt2label"):
+        labels = open_table(name, "targets")
+        assert labels.keys == ["a", "b", "c", "d"]
+        names = [labels.classes[i] for i in labels.ids]
+        assert names == ["turn left", "[noise]", "2 up", "turn left"]
+    with pytest.raises(UserError, match="other, line 1: expected KEY NAME"):
+        open_table("other", "targets")
+    Path("text").write_text("a 3 3 4\n")
+    assert open_table("text", "targets")["a"]["targets"].tolist() == [3, 3, 4]
