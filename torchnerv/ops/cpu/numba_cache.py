@@ -61,7 +61,7 @@ def cached_cfunc(
     Args:
         fingerprint: Text that changes whenever the source or the constants behind `function` do.
     """
-    code = CFunc(function, (signature.args, signature.return_type), locals={}, options=options)
+    code: Any = CFunc(function, (signature.args, signature.return_type), {}, options)
     code._cache = _Cache(function, fingerprint)
     code.compile()
     return code
