@@ -2,16 +2,19 @@
 
 import json
 
+from lightning import Trainer
+
+from torchnerv.cli import ranks
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes import build_loss, recipe_for
-from torchnerv.cli.trainer import make_trainer, note, seed_generators
+from torchnerv.cli.trainer import lightnings_refusals, make_trainer, note, seed_generators
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
 from torchnerv.serialization.specs import build
 from torchnerv.tasks.checkpoints import require_finite
 
 
-def run(config: Config) -> None:
+def _evaluate(config: Config, trainer: Trainer) -> dict[str, float]:
     checkpoint, trust = Checkpoint.read(config["checkpoint"]), config["trust_checkpoint"]
     model, loss = checkpoint.model(trust), build_loss(checkpoint.section("loss", trust))
     stored, task = (checkpoint.section(name, trust) for name in ("data", "task"))
@@ -25,12 +28,22 @@ def run(config: Config) -> None:
     evaluated = recipe.for_evaluation(checkpoint, stored, given)
     task = build(task, model=model, loss=loss, **recipe.task_options())
 
+    if trainer.is_global_zero:
+        note(f"Evaluating on {evaluated}")
+    with lightnings_refusals():
+        results = trainer.validate(task, recipe.data, verbose=False)
+    if not results:
+        raise UserError("nothing was evaluated: trainer.limit_val_batches must be above 0")
+    require_finite(results[0])
+    return dict(results[0])
+
+
+def run(config: Config) -> dict[str, float]:
     trainer = make_trainer(
         config["trainer"], logger=False, enable_checkpointing=False, enable_progress_bar=False
     )
-    if trainer.is_global_zero:
-        note(f"Evaluating on {evaluated}")
-    (metrics,) = trainer.validate(task, recipe.data, verbose=False)
-    require_finite(metrics)
+    with ranks.together(trainer):
+        metrics = _evaluate(config, trainer)
     if trainer.is_global_zero:
         print(json.dumps(metrics, indent=2))
+    return metrics

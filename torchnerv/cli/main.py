@@ -1,22 +1,13 @@
 """Picks the subcommand, hands the other arguments to Hydra, and reports mistakes in one line."""
 
-import argparse
-import importlib
 import os
-import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from unittest.mock import patch
-
-import hydra
-from hydra.errors import HydraException
-from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
 
 import torchnerv
-from torchnerv.cli import overrides
+from torchnerv.cli import hydra_app, launchers, overrides, submitted, sweep
+from torchnerv.cli.job import Job
+from torchnerv.cli.messages import short_errors
 from torchnerv.errors import UserError
 
 COMMANDS = {
@@ -43,33 +34,11 @@ Examples:
 
 `torchnerv COMMAND --help` lists a command's keys."""
 
-# torch.distributed raises these as plain RuntimeErrors.
-_LOST_RANK = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
-
 
 def config_folder() -> Path:
     """`conf` lies inside the package in a wheel, and beside it in a checkout."""
     package = Path(torchnerv.__file__).parent
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
-
-
-@contextmanager
-def _short_errors(debugging: bool) -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (UserError, OSError, HydraException, OmegaConfBaseException) as error:
-        if debugging:
-            raise
-        sys.exit(f"error: {overrides.in_one_line(error)}")
-    except RuntimeError as error:
-        if debugging or not (lost := _LOST_RANK.search(str(error))):
-            raise
-        sys.exit(
-            f"error: another rank has stopped ({lost[0]}). The last checkpoint is intact: repeat "
-            "the command with its output_dir to go on"
-        )
 
 
 def _resumed_experiment(arguments: list[str]) -> list[str]:
@@ -88,21 +57,17 @@ def _resumed_experiment(arguments: list[str]) -> list[str]:
 
 
 def _run(command: str, arguments: list[str], debugging: bool) -> None:
-    program = sys.argv[0]
     implied = _resumed_experiment(arguments) if command == "train" else []
     for_hydra, prompt = overrides.as_typed(implied + arguments)
-
-    @hydra.main(config_path=str(config_folder()), config_name=command, version_base="1.3")
-    def job(config: DictConfig) -> None:
-        sys.argv = [program, command, *arguments]  # Lightning starts further ranks with these
-        module = importlib.import_module(f"torchnerv.cli.{command}")
-        with _short_errors(debugging):  # before Hydra adds a line of its own
-            module.run(overrides.resolve(config, prompt))
-
-    sys.argv = [f"torchnerv {command}", *for_hydra]
-    # From Python 3.14 on, that check refuses a help text of Hydra 1.3's, which is no string.
-    with patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True):
-        job()
+    folder = config_folder()
+    job = Job(command, folder / f"{command}.yaml", list(sys.argv), prompt, debugging)
+    sys.argv = [f"torchnerv {command}", *for_hydra]  # the name in Hydra's completion scripts
+    trials = submitted.trials_of(lambda: hydra_app.launch(command, for_hydra, folder, job))
+    for trial in trials:
+        job.warn_once(trial.warnings)  # a submitted job has only told its log
+    if trials and launchers.is_first_rank():
+        # The other commands keep standard output for their own results.
+        sweep.report(trials, sys.stdout if command == "train" else sys.stderr)
 
 
 def main() -> None:
@@ -110,10 +75,8 @@ def main() -> None:
     if command in ("-h", "--help", "--version"):
         print(torchnerv.__version__ if command == "--version" else _USAGE)
         return
-    # Hydra reports errors itself, over many lines, unless this is "1". Further ranks inherit it.
     debugging = os.environ.get("HYDRA_FULL_ERROR") == "1"
-    os.environ["HYDRA_FULL_ERROR"] = "1"
-    with _short_errors(debugging):
+    with short_errors(debugging):
         if command not in COMMANDS:
             raise UserError(f"{command!r} is not a command: choose from {', '.join(COMMANDS)}")
         _run(command, arguments, debugging)

@@ -7,6 +7,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import MissingConfigException, OverrideParseException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationKeyError, MissingMandatoryValue
 
@@ -28,15 +29,15 @@ def as_typed(arguments: list[str]) -> tuple[list[str], str | None]:
     """The arguments with paths quoted for Hydra, and the prompt, which Hydra never parses."""
     keys = [argument for argument in arguments if argument not in ("-m", "--multirun")]
     # Without -m, Hydra would pass over a launcher and train right here.
-    sweeping = keys != arguments or any(key.startswith("hydra/launcher=") for key in keys)
-    result, prompt = ["-m"] * sweeping, None  # Hydra takes no flag between two keys
+    swept = keys != arguments or any(key.startswith("hydra/launcher=") for key in keys)
+    result, prompt = ["-m"] * swept, None
     for argument in keys:
         key, equals, value = argument.partition("=")
         listed = (
             key in _LISTS_OF_PATHS and re.fullmatch(r"\[.*\]", value) and not os.path.lexists(value)
         )
         meant_for_hydra = (
-            listed or value == "null" or value.startswith(("'", '"')) or (sweeping and "," in value)
+            listed or value == "null" or value.startswith(("'", '"')) or (swept and "," in value)
         )
         if key in _GROUPS_THAT_CAN_GO and value in ("null", "false"):
             argument = f"~{key}"
@@ -59,11 +60,32 @@ def resolve(config: DictConfig, prompt: str | None) -> Config:
     return plain if prompt is None else plain | {"prompt": prompt}
 
 
+def sweeping() -> bool:
+    """Whether the running job is a trial of a sweep, as every job under a launcher is."""
+    return HydraConfig.get().mode == RunMode.MULTIRUN
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def typed_overrides() -> list[str]:
+    """Return the running job's overrides as they were typed. Outside a job there are none."""
+    if not HydraConfig.initialized():
+        return []
+    overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
+    return overrides
+
+
 def typed_keys() -> list[str]:
-    """The keys that the command line set, added or removed."""
-    return [
-        override.partition("=")[0].lstrip("+~") for override in HydraConfig.get().overrides.task
-    ]
+    """Return the keys that the command line set, added or removed."""
+    return [key_of(override) for override in typed_overrides()]
+
+
+def unknown_key(error: Exception) -> str | None:
+    """Return the key, if the error is Hydra's for an override of one that the config lacks."""
+    match = re.match(r"Could not override '(.*?)'", str(error))
+    return match[1] if match else None
 
 
 def in_one_line(error: Exception) -> str:
@@ -81,10 +103,8 @@ def in_one_line(error: Exception) -> str:
         if not equals:
             return f"cannot read {key!r}: write KEY=VALUE, and quote a value that has spaces"
         return f'cannot read {error.override!r}. For plain text, write "{quoted(key, value)}"'
-    if unknown := re.match(r"Could not override '(.*?)'", first):
-        return (
-            f"there is no key {unknown[1]}: --help lists the keys, and +{unknown[1]}=... adds one"
-        )
+    if unknown := unknown_key(error):
+        return f"there is no key {unknown}: --help lists the keys"
     if first.startswith("Ambiguous value"):
         return f"{first}. To sweep add -m, and for plain text quote it twice: \"key='a,b'\""
     return " ".join([first, *map(str.strip, rest)]) if isinstance(error, UserError) else first

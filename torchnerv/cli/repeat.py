@@ -45,6 +45,11 @@ def _difference(config: Config, checkpoint: Checkpoint) -> str | None:
     return next(_differences("", _deciding(config), _deciding(stored)), None)
 
 
+def is_same_run(config: Config, checkpoint: Checkpoint) -> bool:
+    """Whether the configuration would train the checkpoint's run, with nothing changed."""
+    return not _difference(config | {"origin": checkpoint.section("origin", True)}, checkpoint)
+
+
 def resumed_alike(config: Config, checkpoint: Checkpoint) -> bool:
     """Whether it was written by a command that went on with its run just as this one does."""
     return bool(checkpoint.section("checkpoint", trust=False)) and not _difference(

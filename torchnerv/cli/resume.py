@@ -12,8 +12,8 @@ from torchnerv.serialization.checkpoint import Checkpoint
 
 SECTIONS = ("name", "seed", "task", "model", "loss", "data", "optimizer", "scheduler")
 
-# Where a run takes place is for each command to say.
-PLACE = ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir")
+# Where a run takes place, and what watches it, is for each command to say.
+PLACE = ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir", "profiler")
 
 
 def _copy_key(key: str, source: Config, destination: Config) -> None:

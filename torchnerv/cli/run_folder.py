@@ -85,8 +85,7 @@ def history_of(checkpoint: Checkpoint) -> list[Row]:
 
 
 def write_results(folder: Path, metrics: Mapping[str, float], steps: int) -> None:
-    """Write `metrics.json`, and draw `curves.png` from the history and the final loss."""
-    _write(folder / "metrics.json", json.dumps(metrics, indent=2) + "\n")
+    """Draw `curves.png`, and then write `metrics.json`, which marks the results as complete."""
     history = [*_read_history(folder), {"step": steps - 1, **metrics}]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
@@ -97,3 +96,13 @@ def write_results(folder: Path, metrics: Mapping[str, float], steps: int) -> Non
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(folder / "curves.png", dpi=110)
+    _write(folder / "metrics.json", json.dumps(metrics, indent=2) + "\n")
+
+
+def read_results(folder: Path) -> dict[str, float] | None:
+    """Return what `metrics.json` holds, or None if it is missing or damaged."""
+    try:
+        metrics = json.loads((folder / "metrics.json").read_text("utf-8-sig"))
+        return {name: float(value) for name, value in metrics.items()}
+    except (FileNotFoundError, AttributeError, TypeError, ValueError):
+        return None

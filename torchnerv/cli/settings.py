@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 
 from torchnerv.cli import repeat, resume, run_folder
-from torchnerv.cli.overrides import DATA_PATHS, Config, typed_keys
+from torchnerv.cli.overrides import DATA_PATHS, Config, sweeping, typed_keys
 from torchnerv.data.readers.kaldi_index import SPECIFIER
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
@@ -23,10 +22,6 @@ _IMPLIED = (
     ("max_steps", "max_epochs", -1),
     ("check_val_every_n_epoch", "val_check_interval", 1.0),
 )
-
-
-def sweeping() -> bool:
-    return HydraConfig.get().mode == RunMode.MULTIRUN
 
 
 def absolute(paths: Any) -> Any:
@@ -42,18 +37,27 @@ def absolute(paths: Any) -> Any:
     return text.removesuffix(name) + os.path.normpath(Path(folder, path))
 
 
-def _folder(config: Config, typed: list[str]) -> str:
+def choose_folder(config: Config) -> str:
+    """Return the run folder. Unless one was typed, each call gives a new name."""
     if sweeping():
         return HydraConfig.get().runtime.output_dir
     if not isinstance(config["output_dir"], str):
         raise UserError(f"output_dir must be a path, got {config['output_dir']!r}")
-    unique = "" if "output_dir" in typed else f"_{secrets.token_hex(2)}"  # for runs begun together
+    # Runs that begin in the same second must differ.
+    unique = "" if "output_dir" in typed_keys() else f"_{secrets.token_hex(2)}"
     return str(Path(config["output_dir"] + unique).expanduser())
 
 
-def settle(config: Config) -> tuple[Config, Checkpoint | None, bool]:
-    """The configuration, the checkpoint that the run starts from, and whether the command has been
-    given before, so that this is its own."""
+def settle(config: Config, output_dir: str | None = None) -> tuple[Config, Checkpoint | None, bool]:
+    """Merge what was typed with what the run folder, `checkpoint` or `init_from` holds.
+
+    Args:
+        output_dir: The run folder, if it has been chosen already.
+
+    Returns:
+        The configuration, the checkpoint that the run starts from, and whether the command has
+        been given before, so that this checkpoint is its own.
+    """
     if config["checkpoint"] and config["init_from"]:
         raise UserError(
             "give checkpoint= to go on with a run, or init_from= for its weights, not both"
@@ -76,7 +80,7 @@ def settle(config: Config) -> tuple[Config, Checkpoint | None, bool]:
     for key in DATA_PATHS:  # so that the checkpoint finds them from any folder
         if (paths := config["data"].get(key)) and (key != "classes" or isinstance(paths, str)):
             config["data"][key] = absolute(paths)
-    config["output_dir"] = _folder(config, typed)
+    config["output_dir"] = output_dir or choose_folder(config)
     if config["logger"] and "save_dir" in config["logger"]:
         config["logger"]["save_dir"] = config["logger"]["save_dir"] or config["output_dir"]
     folder, own = Path(config["output_dir"]), None

@@ -1,0 +1,73 @@
+"""The end of a training run: its final metrics, their files, and what is printed."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
+from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from torchnerv.cli import resume, run_folder
+from torchnerv.cli.overrides import Config
+from torchnerv.cli.recipes import Recipe
+from torchnerv.errors import UserError
+from torchnerv.serialization.specs import RECIPES, require_known
+from torchnerv.tasks import Task
+from torchnerv.tasks.checkpoints import require_finite
+
+_CHANGE_WEIGHTS_AT_THE_END = (ModelPruning, StochasticWeightAveraging)
+
+
+class LastValidation(Callback):
+    """Keeps the metrics of a validation until training goes on."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, float] = {}
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self.metrics = {}
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        logged = trainer.callback_metrics.items()
+        self.metrics = {name: float(value) for name, value in logged if name.startswith("val/")}
+
+
+def _still_hold(trainer: Any) -> bool:
+    """Whether the last validation has scored the final weights on all that it should."""
+    if any(isinstance(callback, _CHANGE_WEIGHTS_AT_THE_END) for callback in trainer.callbacks):
+        return False
+    limit = trainer.limit_val_batches
+    return bool(trainer.fast_dev_run) or (isinstance(limit, float) and limit == 1)
+
+
+def final_metrics(
+    trainer: Any, task: Task, data: LightningDataModule, last: LastValidation
+) -> dict[str, float]:
+    """Return the metrics on the whole validation set. Training has usually just computed them."""
+    metrics = last.metrics
+    if not (metrics and _still_hold(trainer)) and is_overridden("val_dataloader", data):
+        trainer.limit_val_batches, trainer.overfit_batches = 1.0, 0
+        trainer.loggers, trainer.profiler = [], PassThroughProfiler()
+        metrics = dict(next(iter(trainer.validate(task, data, verbose=False)), {}))
+    require_finite(metrics)
+    return metrics
+
+
+def report(config: Config, recipe: Recipe, task: Task, metrics: dict[str, float]) -> None:
+    folder = Path(config["output_dir"])
+    print(recipe.showcase(config, task.model))
+    print(", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+    print(f"Run folder: {folder}")
+    if run_folder.last_checkpoint(folder).exists():
+        print(recipe.next_command(folder))
+
+
+def command_to_go_on(config: Config) -> str:
+    where = shlex.quote(config["output_dir"])
+    try:
+        require_known([config[name] for name in (*resume.SECTIONS, "trainer")], RECIPES)
+    except UserError:
+        return f"torchnerv train checkpoint={where} output_dir={where} trust_checkpoint=true"
+    return f"torchnerv train checkpoint={where} output_dir={where}"
