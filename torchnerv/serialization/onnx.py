@@ -1,50 +1,249 @@
 """A model as an ONNX file, with its state as further inputs and outputs."""
 
+import io
 import json
 import logging
+import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import pytree
 from torchnerv.errors import UserError
-from torchnerv.nn import Network
+from torchnerv.nn import Network, pack_binary
+from torchnerv.nn.binary import stored_bytes
+from torchnerv.serialization.flat_model import (
+    BATCH,
+    REFUSALS,
+    TIME,
+    Axes,
+    FlatModel,
+    resized,
+    takes_state,
+    tensors_of,
+)
+from torchnerv.serialization.onnx_check import check_graph
 from torchnerv.utils import extras
 from torchnerv.utils.atomic import replacing
+from torchnerv.utils.trees import mapped
 
 SUFFIX = ".onnx"
+_MAX_BYTES = 2**31  # of a protocol buffer
+_TRACED_BATCH = 3
 
-
-class _Flat(nn.Module):
-    """Takes and returns tensors only. Of a dict of outputs, it gives the first."""
-
-    def __init__(self, model: nn.Module, structure: Any) -> None:
-        super().__init__()
-        self.model, self._structure = model, structure
-
-    def forward(self, inputs: Tensor, state: list[Tensor]) -> tuple[Tensor, ...]:
-        if self._structure is None:
-            outputs, after = self.model(inputs), []
-        else:
-            outputs, after = self.model(inputs, pytree.tree_unflatten(state, self._structure))
-        first = next(iter(outputs.values())) if isinstance(outputs, Mapping) else outputs
-        return first, *pytree.tree_leaves(after)
+Shapes = dict[str, list[int | str]]
 
 
 def has_cycles(model: nn.Module) -> bool:
+    """Whether it contains a `Network` with a cycle, which a graph unrolls for a fixed length."""
     networks = (module for module in model.modules() if isinstance(module, Network))
     return any(group.delay for network in networks for group in network.graph.groups)
 
 
-@torch.no_grad()
-def _first_state(model: nn.Module, inputs: Tensor) -> Any:
-    if isinstance(model, Network):
-        return model.initial_state(inputs.shape[1])
-    return pytree.tree_map(torch.zeros_like, model(inputs, None)[1])
+def _first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def _numbered(name: str, count: int) -> list[str]:
+    return [name] if count == 1 else [f"{name}_{i}" for i in range(count)]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hold back the exporter's remarks, such as the whole graph that it prints on a failure."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def _fill(state: Tensor, axes: Axes) -> Any:
+    """Return the one number of a first state, or else its values for a batch of one."""
+    if (values := state.unique()).numel() == 1:
+        return float(values)
+    return resized([state], dict.fromkeys(axes, 1))[0].tolist()
+
+
+def _program(model: FlatModel, inputs: list[Tensor], axes: Axes) -> tuple[Any, dict[str, Any]]:
+    """Return torch's `ONNXProgram`, and the metadata on the first state."""
+    extras.require("onnxscript", "onnx")
+    if (size := stored_bytes(model)) >= _MAX_BYTES:
+        raise UserError(f"the model has {size:,} bytes, and one ONNX file holds 2 GiB")
+    first, state_axes = model.first_state(inputs, axes), model.state_axes(inputs, axes)
+    outputs, after = model.start(inputs)
+    state = first or [tensor.detach().clone() for tensor in tensors_of(after)]
+    names = _numbered("state", len(state))
+    # A further input has those of the first one's free axes at which it has the same size.
+    input_axes = [
+        {a: name for a, name in axes.items() if x.shape[a : a + 1] == inputs[0].shape[a : a + 1]}
+        for x in inputs
+    ]
+    fills = dict(zip(names, map(_fill, state, state_axes), strict=True))
+    try:
+        with _quietly():
+            program: Any = torch.onnx.export(
+                model,
+                ([x.clone() for x in inputs], state),
+                input_names=[*_numbered("inputs", len(inputs)), *names],
+                output_names=[
+                    *_numbered("outputs", len(outputs)),
+                    *(f"next_{name}" for name in names),
+                ],
+                dynamic_shapes=(input_axes, state_axes),
+                optimize=False,  # it would unpack binary weights into the file
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = _first_line(error.__cause__ or error)
+        if "inferred a static shape" in str(error):
+            cause = f"its code holds for only one size of its {' or '.join(axes.values())} axis"
+        raise UserError(f"the model cannot be exported to ONNX: {cause}") from error
+    _name_axes(program.model.graph, axes)
+    # Each node's notes have the stack that made it, with the paths of the source files.
+    extras.require("onnx_ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(program.model)
+    return program, {"initial_state": fills} if first else {}
+
+
+def _name_axes(graph: Any, axes: Axes) -> None:
+    """Name the free axes of the inputs and outputs, which torch does only for some models."""
+    shape = graph.inputs[0].shape
+    if fixed := [name for axis, name in axes.items() if type(shape[axis]) is int]:
+        raise UserError(f"the model's code holds for only one size of its {fixed[0]} axis")
+    names = {str(shape[axis]): name for axis, name in axes.items()}
+    for value in (*graph.inputs, *graph.outputs):
+        if value.shape is not None:
+            value.shape = type(value.shape)([names.get(str(size), size) for size in value.shape])
+
+
+def _shapes(graph: Any) -> Shapes:
+    return {
+        value.name: [size if type(size) is int else str(size) for size in value.shape]
+        for value in graph.inputs
+    }
+
+
+def _serialized(program: Any, metadata: Mapping[str, Any]) -> bytes:
+    program.model.metadata_props.update({key: json.dumps(v) for key, v in metadata.items()})
+    return program.model_proto.SerializeToString()
+
+
+def _in_float32(model: nn.Module, example: Any) -> tuple[nn.Module, tuple[Any, ...]]:
+    """Return a packed copy of the model on the CPU, and the arguments to call it with."""
+    packed = pack_binary(model)
+    tensors = [*packed.parameters(), *packed.buffers()]
+    weights = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+
+    def converted(x: Tensor) -> Tensor:
+        return (x.float() if x.dtype in weights else x).detach().cpu()
+
+    arguments = example if type(example) is tuple else (example,)
+    return packed.float().cpu(), mapped(converted, Tensor, arguments)
+
+
+def _checked_axes(axes: Mapping[int, str], rank: int) -> Axes:
+    if not isinstance(axes, Mapping) or not all(
+        type(axis) is int and -rank <= axis < rank and isinstance(name, str)
+        for axis, name in axes.items()
+    ):
+        raise UserError(f'axes names some of {rank} axes, like {{0: "batch"}}, got {axes!r}')
+    return {axis % rank: name for axis, name in axes.items()}
+
+
+def export_onnx(
+    model: nn.Module,
+    example: Any,
+    path: str | os.PathLike[str],
+    *,
+    axes: Mapping[int, str] | None = None,
+    chunk_size: int | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    check: bool = True,
+) -> Shapes:
+    """Write a model as one ONNX file in float32, with one bit for each binary weight.
+
+    The graph takes `inputs` and returns `outputs`. If the model's `forward` has an argument `state`
+    or `hx`, the graph also takes `state` and returns `next_state`. Several tensors are numbered,
+    as in `state_0`. The file holds no paths, and appears whole or not at all.
+
+    Args:
+        model: Any module. A copy of it is exported, in evaluation mode.
+        example: A batch of inputs, or a tuple of the model's arguments, without the state.
+        path: The file to write. One that exists is replaced.
+        axes: The names of the input's axes that may have any size, such as `{0: "batch"}`. By
+            default they are the batch axis, and the time axis if the model takes other lengths.
+            Where the model's code loops over `"time"`, that axis is fixed, with a warning.
+        chunk_size: Fix the time axis to so many steps.
+        metadata: Further entries for the file, whose values are stored as JSON.
+        check: First compare the graph in ONNX Runtime with the model, also at other sizes.
+
+    Returns:
+        The shape of each of the graph's inputs, with a name in place of each free size.
+
+    Raises:
+        UserError: The model does not take the example, cannot be exported, or fails the check.
+
+    Example:
+        >>> export_onnx(nn.Linear(3, 1), torch.randn(8, 3), "line.onnx")
+        {'inputs': ['batch', 3]}
+    """
+    inputs = tensors_of(example)
+    if not inputs or not all(x.numel() for x in inputs):
+        raise UserError("example must be a tensor that is not empty, or a tuple of the arguments")
+    axes = None if axes is None else _checked_axes(axes, inputs[0].dim())
+    if chunk_size is not None and (type(chunk_size) is not int or chunk_size < 1):
+        raise UserError(f"chunk_size must be a whole number from 1 up, got {chunk_size!r}")
+    packed, arguments = _in_float32(model, example)
+    flat, inputs = FlatModel(packed, arguments, takes_state(packed)), tensors_of(arguments)
+    try:
+        flat.start(inputs)
+    except REFUSALS as error:
+        given = f"{inputs[0].dtype} {list(inputs[0].shape)}"
+        raise UserError(f"the model cannot take inputs of {given}: {_first_line(error)}") from error
+
+    axes = flat.free_axes(inputs) if axes is None else axes
+    if flat.first_state(inputs, axes) is None:
+        raise UserError(
+            "with state=None the model does not start from zeros, and a graph needs its first "
+            f"state as tensors: give {type(model).__name__} a method initial_state(batch_size)"
+        )
+    time = next((axis for axis, name in axes.items() if name == TIME), None)
+    if time is None and chunk_size is not None:
+        raise UserError("chunk_size fixes the time axis, but the model's input has none")
+    untimed, shape = {axis: name for axis, name in axes.items() if name != TIME}, inputs[0].shape
+    # The tracer would take a size of 1 for a constant.
+    sizes = {a: _TRACED_BATCH if name == BATCH else max(2, shape[a]) for a, name in axes.items()}
+    if time is not None and (chunk_size or has_cycles(packed)):
+        axes, sizes[time] = untimed, chunk_size or shape[time]
+    try:
+        program, own = _program(flat, inputs := resized(inputs, sizes), axes)
+    except UserError:
+        if time not in axes:
+            raise
+        inputs, axes = resized(inputs, {time: shape[time]}), untimed
+        program, own = _program(flat, inputs, axes)
+    if time is not None and time not in axes:
+        own["chunk_size"] = steps = inputs[0].shape[time]
+        if chunk_size is None:
+            warnings.warn(
+                f"the model's code fixes the time axis, so the graph takes exactly {steps} steps. "
+                "chunk_size sets another number",
+                stacklevel=2,
+            )
+
+    graph, file = _serialized(program, dict(metadata or {}) | own), Path(path).expanduser()
+    if check:
+        check_graph(graph, flat, inputs, axes)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(file) as partial:
+        partial.write_bytes(graph)
+    return _shapes(program.model.graph)
 
 
 def write(
@@ -55,38 +254,16 @@ def write(
     recurrent: bool,
     metadata: dict[str, Any],
 ) -> None:
-    """
+    """Write the model just as it is, where `export_onnx` packs, converts and checks a copy.
+
     Args:
+        path: The file to write.
+        model: It is put in evaluation mode.
         inputs: An example, whose free axes are longer than 1.
         axes: The names of those axes, by their numbers.
+        recurrent: Whether the model takes a state, and returns the next.
         metadata: Its values are stored as JSON.
     """
-    extras.require("onnxscript", "onnx")
-    state, structure = pytree.tree_flatten(_first_state(model, inputs)) if recurrent else ([], None)
-    names = ["state"] if len(state) == 1 else [f"state_{i}" for i in range(len(state))]
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists operators that it skips
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            program: Any = torch.onnx.export(
-                _Flat(model, structure).eval(),
-                (inputs, state),
-                input_names=["inputs", *names],
-                output_names=["outputs", *(f"next_{name}" for name in names)],
-                dynamic_shapes=(axes, [{1: "batch"}] * len(state)),
-                optimize=False,  # it would unpack binary weights into the file
-                verbose=False,
-            )
-        except torch.onnx.OnnxExporterError as error:
-            cause = str(error.__cause__ or error).strip().splitlines()[0]
-            raise UserError(f"the model cannot be exported to ONNX: {cause}") from error
-    graph = program.model.graph
-    if fixed := [name for axis, name in axes.items() if type(graph.inputs[0].shape[axis]) is int]:
-        raise UserError(f"the model's code holds for only one size of its {fixed[0]} axis")
-    # Each node's notes have the stack that made it, with this machine's paths.
-    extras.require("onnx_ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(program.model)
-    if state:
-        firsts = (float(tensor.flatten()[0]) for tensor in state)
-        metadata = metadata | {"initial_state": dict(zip(names, firsts, strict=True))}
-    program.model.metadata_props.update({key: json.dumps(v) for key, v in metadata.items()})
+    program, own = _program(FlatModel(model.eval(), (inputs,), recurrent), [inputs], axes)
     with replacing(path) as partial:
-        partial.write_bytes(program.model_proto.SerializeToString())
+        partial.write_bytes(_serialized(program, metadata | own))
