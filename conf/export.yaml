@@ -7,6 +7,11 @@ trust_checkpoint: false
 output: ???
 overwrite: false
 chunk_size: null
+check: true
+
+# For your own data, which gives ONNX its example. null keeps the checkpoint's value.
+data:
+  path: null
 
 hydra:
   help:
@@ -18,6 +23,10 @@ hydra:
         checkpoint=PATH         a .ckpt file, or a run folder for its last checkpoint
         output=FILE.safetensors for torchnerv.load
         output=FILE.onnx        for other runtimes
-        chunk_size=N            in ONNX, the steps of a Network with cycles; by default training's
+        chunk_size=N            in ONNX, fix the time axis. A Network with cycles and a loop over
+                                time need that, and by default take training's
+        check=false             do not compare the ONNX graph with the model
+        data.path=PATH          for your own data, where ONNX's example comes from; by default
+                                training's. Any other key of it is +data.KEY=VALUE
         overwrite=true          replace an output that exists
         trust_checkpoint=true   let the checkpoint name classes outside torchnerv and torch.nn

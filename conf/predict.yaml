@@ -8,6 +8,7 @@ output: ???
 overwrite: false
 level: null
 subtract_priors: false
+columns: null
 
 # null keeps the checkpoint's value.
 data:
@@ -27,15 +28,19 @@ hydra:
     template: |
       usage: torchnerv predict checkpoint=PATH data.path=PATH output=FILE [KEY=VALUE ...]
 
-      Write labels for speech or images, or a speech model's log posteriors.
+      Write labels for speech or images, a speech model's log posteriors, or a row of outputs for
+      each row of your own data.
 
         checkpoint=PATH         a .ckpt file, or a run folder for its last checkpoint
         data.path=PATH          a manifest or features, which need no labels; by default training's.
                                 For an image model, image files or a folder of them
+        +data.KEY=VALUE         any other key of your own data
         data.split=NAME         only a manifest's train, val or test rows
-        output=FILE.csv         labels
+        output=FILE.csv         labels, or the values of a regression on your own data
+        output=FILE.npy         the raw outputs for your own data
         output=FILE.ark         log posteriors for each frame, as a Kaldi archive
         level=frame|utterance   what a CSV row is; by default what the training labels were for
+        columns=labels|values   what a CSV of your own data has; by default what its loss implies
         subtract_priors=true    less the log priors counted in training, as a decoder needs them
         overwrite=true          replace an output that exists
         trust_checkpoint=true   let the checkpoint name classes outside torchnerv and torch.nn

@@ -4,6 +4,8 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
+import onnxruntime
 import pytest
 import torch
 
@@ -27,5 +29,13 @@ def test_the_library_page(cli, refused, monkeypatch):
     assert "trust_checkpoint" in refused(cli, "evaluate", "checkpoint=runs/sums")
     scored = cli("evaluate", "checkpoint=runs/sums", "trust_checkpoint=true")
     assert json.loads(scored.out) == metrics("runs/sums")
+    for line in re.findall(r"^torchnerv (.*)", text, re.MULTILINE):
+        cli(*line.split())
+    torch.manual_seed(0)
+    x = torch.randn(40, 3)[20:]
+    expected = names["model"](x).detach()
+    written = np.loadtxt("sums.csv", np.float32, skiprows=1, ndmin=2)
+    (exported,) = onnxruntime.InferenceSession("sums.onnx").run(None, {"inputs": x.numpy()})
+    torch.testing.assert_close([torch.tensor(written), torch.tensor(exported)], [expected] * 2)
     monkeypatch.setattr(torch, "randn", torch.rand)  # other data under the same configuration
     assert "on the same data" in refused(cli, *command)

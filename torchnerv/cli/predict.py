@@ -1,13 +1,20 @@
-"""`torchnerv predict`: labels as CSV, or a speech model's log posteriors as a Kaldi archive."""
+"""`torchnerv predict`: a model's labels or outputs for speech, images or the user's own data."""
 
 from dataclasses import fields
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from lightning import Trainer
 from torch import Tensor
 
-from torchnerv.cli.outputs import flag, output_file
+from torchnerv.cli.hints import command_for, is_go_net
+from torchnerv.cli.outputs import flag, output_file, require_apart
 from torchnerv.cli.overrides import Config
+from torchnerv.cli.recipes import build_loss, recipe_for
+from torchnerv.cli.recipes.images import GoRecipe
+from torchnerv.cli.recipes.text import TextRecipe
+from torchnerv.cli.stored_data import StoredData, like_weights, with_overrides
 from torchnerv.cli.trainer import make_trainer, note
 from torchnerv.data import LabelReader
 from torchnerv.data.readers.cache import progress
@@ -19,10 +26,13 @@ from torchnerv.data.speech.frames import Frames
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
 from torchnerv.serialization.metadata import ImageFacts, SpeechFacts
+from torchnerv.tasks import row_files
 from torchnerv.tasks.image_labels import write_image_labels
 from torchnerv.tasks.prediction import Predictor, write_labels, write_matrices
+from torchnerv.tasks.row_outputs import RowOutputs
 
 _READING = ("allow_pipes", "num_bins", "encoding", "array")
+_OPTIONS = ("level", "subtract_priors", "columns")  # each applies to one kind of data
 
 
 def _frames(section: Config, facts: SpeechFacts) -> Frames:
@@ -37,6 +47,8 @@ def _frames(section: Config, facts: SpeechFacts) -> Frames:
 
 
 def _check_options(config: Config, facts: SpeechFacts, output: Path) -> None:
+    if config["columns"]:
+        raise UserError("columns does not apply to speech")
     if config["level"] not in (None, "frame", "utterance"):
         raise UserError(f"level must be frame or utterance, got {config['level']!r}")
     if config["level"] == "utterance" and output.suffix.lower() == ".ark":
@@ -48,7 +60,7 @@ def _check_options(config: Config, facts: SpeechFacts, output: Path) -> None:
 def _images(config: Config, checkpoint: Checkpoint, facts: ImageFacts, device: Any) -> None:
     output, data = output_file(config, {".csv": "labels"}), config["data"]
     foreign = [f"data.{k}" for k in data if k not in ("path", "batch_size") and data[k] is not None]
-    if foreign := foreign + [key for key in ("level", "subtract_priors") if config[key]]:
+    if foreign := foreign + [key for key in _OPTIONS if config[key]]:
         raise UserError(f"{foreign[0]} does not apply to images")
     if data["path"] is None:
         raise UserError("data.path=... is required: image files, or a folder of them")
@@ -90,18 +102,81 @@ def _speech(config: Config, checkpoint: Checkpoint, facts: SpeechFacts, device: 
     note(f"Wrote {len(frames):,} utterances of {frames.block_sizes.sum():,} frames to {output}")
 
 
+def _own(config: Config, checkpoint: Checkpoint, trainer: Trainer) -> None:
+    output, columns = (
+        output_file(config, {".csv": "a table", ".npy": "raw outputs"}),
+        config["columns"],
+    )
+    if foreign := [key for key in _OPTIONS if config[key] and key != "columns"]:
+        raise UserError(f"{foreign[0]} applies only to speech")
+    if columns not in (None, "labels", "values"):
+        raise UserError(f"columns must be labels or values, got {columns!r}")
+    if (raw := output.suffix.lower() == ".npy") and columns:
+        raise UserError("a .npy file has the raw outputs: columns is for a .csv")
+    trust = config["trust_checkpoint"]
+    model = checkpoint.model(trust).eval().to(trainer.strategy.root_device)
+    section = with_overrides(checkpoint, config["data"], trust)
+    require_apart(output, section)
+    task = (checkpoint.section("task", trust=True) or {}).get("_target_")  # it is only shown
+    if task and not str(task).startswith("torchnerv."):
+        note(f"The model gets each batch's inputs as they are: {task} is not run")
+    with StoredData(checkpoint, section, trainer) as data:
+        note(f"Predicting on {data.name}")
+        rows = RowOutputs(model, like_weights(data, model), by_rows=data.by_rows)
+        parts = iter(progress(rows, "Predicting", unit="parts"))
+        if (first := next(parts, None)) is None:
+            raise UserError(f"{data.name} has no rows")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        if raw:
+            count = row_files.write_npy(output, chain([first], parts))
+        else:
+            kind = _scores(checkpoint.section("loss", trust), columns, rows.scores_classes)
+            count = row_files.write_csv(output, chain([first], parts), kind)
+    note(f"Wrote {count:,} rows to {output}")
+
+
+def _scores(loss: Any, columns: str | None, scores_classes: bool | None) -> row_files.Scores:
+    """Tell what the outputs stand for, from the user's word, the loss or else the targets."""
+    if columns == "values":
+        return "values"
+    known = row_files.scores_for(build_loss(loss))
+    if columns == "labels":
+        return "classes" if known in (None, "values") else known
+    if known is None and scores_classes is None:
+        note(
+            "warning: neither the loss nor any targets say what the outputs are, so they are "
+            "written as values. For classes, set columns=labels"
+        )
+    return known or ("classes" if scores_classes else "values")
+
+
+def _other_command(config: Config, checkpoint: Checkpoint) -> str | None:
+    """Return the command for a text or Go model, which this one does not serve."""
+    trust = config["trust_checkpoint"]
+    model, data = (checkpoint.section(name, trust) for name in ("model", "data"))
+    recipe, source = recipe_for(data), Path(str(config["checkpoint"])).expanduser()
+    if isinstance(recipe, TextRecipe) or (checkpoint.vocabulary and not data):
+        return command_for("sample", source, trust=trust)
+    if isinstance(recipe, GoRecipe) and is_go_net(model):
+        return command_for("play", source, trust=trust)
+    return None
+
+
 def run(config: Config) -> None:
+    config = {"columns": None} | config
     checkpoint = Checkpoint.read(config["checkpoint"])
     flag(config, "subtract_priors")
     if (size := config["data"]["batch_size"]) is not None and (type(size) is not int or size < 1):
         raise UserError(f"data.batch_size must be a whole number from 1 up, got {size!r}")
-    device = make_trainer(config["trainer"], devices=1, logger=False).strategy.root_device
+    trainer = make_trainer(config["trainer"], devices=1, logger=False)
+    device = trainer.strategy.root_device
     if checkpoint.speech:
         _speech(config, checkpoint, checkpoint.speech, device)
     elif checkpoint.images:
         _images(config, checkpoint, checkpoint.images, device)
-    else:
+    elif command := _other_command(config, checkpoint):
         raise UserError(
-            f"{checkpoint.path} holds no speech model and no image model. For text, use torchnerv "
-            "sample, and for Go, torchnerv play"
+            f"{checkpoint.path} holds no speech model and no image model. Use: {command}"
         )
+    else:
+        _own(config, checkpoint, trainer)

@@ -9,6 +9,7 @@ from torchnerv.data.readers.cache import progress
 from torchnerv.data.readers.image_folder import decode
 from torchnerv.data.readers.images import shape_of
 from torchnerv.serialization.metadata import ImageFacts
+from torchnerv.tasks.calling import Caller
 from torchnerv.utils.spreadsheet import as_text, csv_rows
 
 
@@ -21,12 +22,12 @@ def write_image_labels(
     batch_size: int,
     device: torch.device,
 ) -> None:
-    """Rows of `path,label,probability`."""
-    shape = shape_of(facts.shape[0], facts.shape[1:])
+    """Write a CSV file with a row of `path,label,probability` for each image file."""
+    shape, call = shape_of(facts.shape[0], facts.shape[1:]), Caller(model)
     with csv_rows(path) as writer:
         writer.writerow(["path", "label", "probability"])
         for start in progress(range(0, len(files), batch_size), "Predicting", unit="batches"):
             images = torch.from_numpy(decode(batch := files[start : start + batch_size], shape))
-            chances, labels = model(images.to(device)).softmax(1).max(1)
+            chances, labels = call(model, {"inputs": images.to(device)}, None)[0].softmax(1).max(1)
             for file, label, chance in zip(batch, labels.tolist(), chances.tolist(), strict=True):
                 writer.writerow([as_text(file), as_text(facts.classes[label]), f"{chance:.4f}"])

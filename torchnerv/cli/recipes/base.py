@@ -42,7 +42,8 @@ class Recipe(ABC):
         """Of the training data."""
 
     @abstractmethod
-    def next_command(self, folder: Path) -> str: ...
+    def next_command(self, folder: Path) -> str:
+        """Return a line with a command that uses the folder's checkpoint, and runs as printed."""
 
     def showcase(self, config: Config, model: nn.Module) -> str:
         """What to print of the trained model before its metrics."""

@@ -1,11 +1,12 @@
 """The convolutional recipes: images, and Go."""
 
-import shlex
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from torchnerv.cli.hints import command_for, is_go_net, unused_output
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe, build_loss, filled, try_loss
 from torchnerv.cli.settings import absolute
@@ -68,8 +69,10 @@ class ImageRecipe(_Convolutional):
         )
 
     def next_command(self, folder: Path) -> str:
-        where = shlex.quote(str(folder))
-        return f"Export it:  torchnerv export checkpoint={where} output=model.safetensors"
+        if find_spec("safetensors") is None:
+            return f"Score it:   {command_for('evaluate', folder)}"
+        output = unused_output("model.safetensors", folder)
+        return f"Export it:  {command_for('export', folder, output)}"
 
 
 def _games(reader: Any) -> str:
@@ -91,4 +94,6 @@ class GoRecipe(_Convolutional):
         return f"{_games(self.data.train)}\nValidation: {_games(self.data.val)}"
 
     def next_command(self, folder: Path) -> str:
-        return f"Play it:    torchnerv play checkpoint={shlex.quote(str(folder))}"
+        if is_go_net(Checkpoint.read(folder).section("model", trust=True)):
+            return f"Play it:    {command_for('play', folder)}"
+        return f"Score it:   {command_for('evaluate', folder)}"

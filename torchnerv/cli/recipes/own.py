@@ -1,11 +1,11 @@
 """A DataModule of the user's."""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
 from lightning import LightningDataModule
 
+from torchnerv.cli.hints import command_for
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe
 from torchnerv.errors import UserError
@@ -33,5 +33,4 @@ class OwnRecipe(Recipe):
         return f"data from a {type(self.data).__name__}"
 
     def next_command(self, folder: Path) -> str:
-        where = shlex.quote(str(folder))
-        return f"Score it:   torchnerv evaluate checkpoint={where} trust_checkpoint=true"
+        return f"Score it:   {command_for('evaluate', folder)}"

@@ -1,11 +1,11 @@
 """The speech recipes."""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from torchnerv.cli.hints import command_for, unused_output
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe, build_loss, filled, try_loss
 from torchnerv.cli.settings import absolute
@@ -45,13 +45,6 @@ class SpeechRecipe(Recipe):
             if key in model:
                 model[key] = size
         try_loss(loss, facts.outputs, facts.regression)
-        train: Any = self.data.train
-        data, frames = config["data"], train.block_sizes.sum() // world_size
-        if model.get("batch_norm") and frames % data["batch_size"] == 1 and not data["drop_last"]:
-            raise UserError(
-                "an epoch's last batch would be one frame, which batch norm cannot take: set "
-                "data.drop_last=true"
-            )
 
     def for_evaluation(self, checkpoint: Checkpoint, stored: Config, given: Config) -> str:
         path, labels = given.pop("path", stored["path"]), given.pop("labels", None)
@@ -79,9 +72,7 @@ class SpeechRecipe(Recipe):
 
     def next_command(self, folder: Path) -> str:
         output = "outputs.ark" if self.data.facts.regression else "labels.csv"
-        return (
-            f"Use it:     torchnerv predict checkpoint={shlex.quote(str(folder))} output={output}"
-        )
+        return f"Use it:     {command_for('predict', folder, unused_output(output, folder))}"
 
 
 def _amount(frames: Any) -> str:

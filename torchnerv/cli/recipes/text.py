@@ -1,11 +1,11 @@
 """The character recipes."""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from torchnerv.cli.hints import command_for
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe
 from torchnerv.cli.settings import absolute
@@ -72,4 +72,4 @@ class TextRecipe(Recipe):
         return f"\n{''.join(sample(model.eval(), self.data.vocabulary, **options))}\n"
 
     def next_command(self, folder: Path) -> str:
-        return f"More text:  torchnerv sample checkpoint={shlex.quote(str(folder))}"
+        return f"More text:  {command_for('sample', folder)}"
