@@ -41,7 +41,7 @@ hydra:
         checkpoint=PATH       go on with that run, given as a .ckpt file or a run folder
         init_from=PATH        start a new run from that one's weights
         seed=N                the same seed gives the same run; null draws one
-        -m KEY=A,B            one run for each value
+        -m KEY=A,B            one run for each value, and a table of their metrics
 
       Choose one of a group with GROUP=NAME:
 

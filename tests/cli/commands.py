@@ -3,8 +3,10 @@
 import json
 import os
 import sys
+from pathlib import Path
 
 import lightning
+import torch
 
 from torchnerv.cli.main import main
 
@@ -19,7 +21,28 @@ class StopAt(lightning.Callback):
         trainer.should_stop |= trainer.global_step == self.step
 
 
+class Witness(lightning.Callback):
+    """Writes down a rank's folder, and its threads both before training and during it."""
+
+    def __init__(self):
+        self.threads = torch.get_num_threads()
+
+    def on_train_start(self, trainer, _):
+        seen = [trainer.default_root_dir, self.threads, torch.get_num_threads()]
+        Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(seen))
+
+
+WITNESS = "+callbacks.witness._target_=tests.cli.commands.Witness"
+
+
+def assert_ranks_share(folder):
+    for rank in (0, 1):
+        seen, before, during = json.loads(Path(f"rank{rank}.json").read_text())
+        assert seen == str(folder)
+        assert before == during <= max(1, os.cpu_count() // 2)
+
+
 if __name__ == "__main__":
     for command in json.loads(sys.argv[1]):
-        sys.argv, os.environ["HYDRA_FULL_ERROR"] = ["torchnerv", *command], "0"
+        sys.argv = ["torchnerv", *command]
         main()

@@ -60,13 +60,15 @@ def test_what_would_split_the_ranks_is_refused(train, refused, monkeypatch):
     assert "does not match the world size" in refused(train, "trainer.devices=3")
 
 
-def test_the_slurm_preset_asks_for_a_task_for_each_rank(train, tmp_path, monkeypatch):
+def test_the_slurm_preset_asks_for_a_task_for_each_rank(train, refused, tmp_path, monkeypatch):
     for name in ("sbatch", "srun"):
-        (fake := tmp_path / name).write_text('#!/bin/sh\ncp "$1" submitted.sh\nexit 1\n')
+        (fake := tmp_path / name).write_text(
+            '#!/bin/sh\ncp "$1" submitted.sh\necho full >&2\nexit 1'
+        )
         fake.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    with pytest.raises(RuntimeError):
-        train("hydra/launcher=slurm", "trainer.devices=8", "trainer.num_nodes=2")
+    line = refused(train, "hydra/launcher=slurm", "trainer.devices=8", "trainer.num_nodes=2")
+    assert line.endswith("cannot submit the job: full")
     wanted = {"nodes=2", "ntasks-per-node=8", "gpus-per-node=8", "requeue", "signal=USR2@120"}
     assert wanted <= set(re.findall(r"#SBATCH --(.*)", Path("submitted.sh").read_text()))
 

@@ -8,8 +8,9 @@ import torch
 import yaml
 
 import torchnerv
+from tests.cli.commands import WITNESS, assert_ranks_share
 from tests.cli.recipes import CORPUS, TINY, assert_same_weights, logged, metrics
-from tests.helpers import python
+from tests.helpers import ROOT, python
 from torchnerv.serialization.checkpoint import Checkpoint
 
 UNLIMITED = [argument for argument in TINY if "max_steps" not in argument]
@@ -229,10 +230,13 @@ def test_a_sweep_makes_a_folder_for_each_value(train, refused):
     assert not list(Path().glob("ranks/*/*"))
 
 
-def test_two_ranks_equal_one_with_twice_the_batch(cli, train):
-    command = ("-m", "torchnerv", "train", "trainer.devices=2", "trainer.accelerator=cpu")
-    python(*command, *(a for a in TINY if "output_dir" not in a), "data.batch_size=3", cwd=".")
+def test_two_ranks_equal_one_with_twice_the_batch(cli, train, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    command = ("-m", "torchnerv", "train", "trainer.devices=2", WITNESS)
+    keys = (*(a for a in TINY if "output_dir" not in a), "data.batch_size=3")
+    python(*command, *keys, cwd=".", PYTHONPATH=ROOT)
     (folder,) = Path("runs").iterdir()
+    assert_ranks_share(folder)
     first, second = Checkpoint.read(folder).contents["torchnerv"]["ranks"]
     assert not torch.allclose(first["state"], second["state"])
     evaluated = yaml.safe_load(cli("evaluate", f"checkpoint={folder}").out)

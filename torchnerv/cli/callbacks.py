@@ -2,9 +2,16 @@
 
 from typing import Any
 
-from lightning import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer
+from lightning import Callback, LightningModule
+from lightning.pytorch.callbacks import (
+    BackboneFinetuning,
+    ModelCheckpoint,
+    ModelPruning,
+    ProgressBar,
+    Timer,
+)
 from lightning.pytorch.loggers import CSVLogger, Logger
+from lightning.pytorch.plugins import AsyncCheckpointIO
 
 from torchnerv.cli.finished import EarlyStoppingRecord
 from torchnerv.cli.overrides import Config
@@ -20,6 +27,11 @@ def _require_compatible(config: Config, callbacks: dict[str, Any]) -> None:
             raise UserError(f"callbacks.{name}._target_ must name a callback of lightning.pytorch")
         if isinstance(callback, Timer) and config["trainer"].get("max_time"):
             raise UserError(f"callbacks.{name} would replace trainer.max_time: give only one")
+        if saving and isinstance(callback, ModelPruning):
+            raise UserError(
+                f"callbacks.{name}: ModelPruning renames the weights, so that the run's "
+                "checkpoints would not load. Prune the trained model in Python instead"
+            )
         beside_ours = saving and isinstance(callback, ModelCheckpoint) and not callback.dirpath
         if beside_ours and callbacks[name].save_last:
             raise UserError(
@@ -37,6 +49,19 @@ def build_callbacks(config: Config) -> list[Callback]:
         callbacks = [callback for callback in callbacks if not isinstance(callback, Progress)]
     record = EarlyStoppingRecord(named)
     return [*callbacks, record] if record.stoppers else callbacks
+
+
+def require_able(trainer: Any, task: LightningModule) -> None:
+    """Refuse what would fail only once training has begun."""
+    saving = any(isinstance(callback, Checkpoints) for callback in trainer.callbacks)
+    if saving and isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO):
+        raise UserError(
+            "trainer.plugins: AsyncCheckpointIO cannot write the run's checkpoints, each of which "
+            "must be whole before it replaces the last"
+        )
+    tuning = any(isinstance(callback, BackboneFinetuning) for callback in trainer.callbacks)
+    if tuning and not hasattr(task, "backbone"):
+        raise UserError("BackboneFinetuning needs a task of your own that has a `backbone`")
 
 
 def build_loggers(config: Config) -> list[Logger]:

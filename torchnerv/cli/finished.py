@@ -72,7 +72,7 @@ def _may_stop_early(trainer: Trainer, checkpoint: Checkpoint) -> bool:
     return all(made >= (getattr(trainer, f"min_{unit}") or 0) for unit, made in progress)
 
 
-def limit_reached(trainer: Trainer, checkpoint: Checkpoint | None) -> Ending | None:
+def limit_reached(trainer: Trainer, config: Config, checkpoint: Checkpoint | None) -> Ending | None:
     """Return the limit of steps, epochs or time that leaves nothing to train."""
     for unit, made in _progress(checkpoint).items():
         if (limit := getattr(trainer, f"max_{unit}")) is not None and 0 <= limit <= made:
@@ -83,7 +83,8 @@ def limit_reached(trainer: Trainer, checkpoint: Checkpoint | None) -> Ending | N
         if isinstance(timer, Timer) and (allowed := timer.time_remaining()) is not None:
             spent = _state(checkpoint, timer).get("time_elapsed", {}).get("train", 0)
             if spent >= allowed:
-                return Ending("trainer.max_time", f"set it above the {spent:,.0f} s that are spent")
+                cause = "trainer.max_time" if config["trainer"].get("max_time") else "the Timer"
+                return Ending(cause, f"set it above the {spent:,.0f} s that are spent")
     return None
 
 

@@ -1,6 +1,5 @@
 """The end of a training run: its final metrics, their files, and what is printed."""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +8,15 @@ from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from torchnerv.cli import resume, run_folder
+from torchnerv.cli import hints, resume, run_folder
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes import Recipe
 from torchnerv.errors import UserError
-from torchnerv.serialization.specs import RECIPES, require_known
+from torchnerv.serialization.specs import RECIPES, require_known, without_pipes
 from torchnerv.tasks import Task
 from torchnerv.tasks.checkpoints import require_finite
 
-_CHANGE_WEIGHTS_AT_THE_END = (ModelPruning, StochasticWeightAveraging)
+_CHANGE_WEIGHTS_AFTER_VALIDATION = (ModelPruning, StochasticWeightAveraging)
 
 
 class LastValidation(Callback):
@@ -36,7 +35,7 @@ class LastValidation(Callback):
 
 def _still_hold(trainer: Any) -> bool:
     """Whether the last validation has scored the final weights on all that it should."""
-    if any(isinstance(callback, _CHANGE_WEIGHTS_AT_THE_END) for callback in trainer.callbacks):
+    if any(isinstance(c, _CHANGE_WEIGHTS_AFTER_VALIDATION) for c in trainer.callbacks):
         return False
     limit = trainer.limit_val_batches
     return bool(trainer.fast_dev_run) or (isinstance(limit, float) and limit == 1)
@@ -65,9 +64,13 @@ def report(config: Config, recipe: Recipe, task: Task, metrics: dict[str, float]
 
 
 def command_to_go_on(config: Config) -> str:
-    where = shlex.quote(config["output_dir"])
+    """Return the command that resumes the run from the last checkpoint in its folder."""
+    folder, trust = Path(config["output_dir"]), " trust_checkpoint=true"
+    command = hints.command_for("train", folder).removesuffix(trust)
+    command += f" {hints.path_argument('output_dir', folder)}"
+    sections = [config[name] for name in (*resume.SECTIONS, "trainer")]
     try:
-        require_known([config[name] for name in (*resume.SECTIONS, "trainer")], RECIPES)
+        require_known(sections, RECIPES)
     except UserError:
-        return f"torchnerv train checkpoint={where} output_dir={where} trust_checkpoint=true"
-    return f"torchnerv train checkpoint={where} output_dir={where}"
+        return command + trust
+    return command if sections == without_pipes(sections) else command + trust

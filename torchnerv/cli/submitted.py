@@ -30,7 +30,9 @@ def own_log() -> Path | None:
 def _last_error(log: Path) -> str:
     lines = log.read_text("utf-8", "replace").strip().splitlines()
     errors = [line for line in lines if "error" in line.lower()]
-    return (errors or lines or [""])[-1].strip().removeprefix("error: ")
+    line = (errors or lines or [""])[-1]
+    line = re.sub(r".*(?=slurmstepd:|srun:)", "", line)  # Slurm writes behind a progress bar
+    return line.strip().removeprefix("error: ")
 
 
 def _cause(first_log: Path) -> tuple[str, Path]:

@@ -2,11 +2,13 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint as SavingCallback
 from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.strategies import StrategyRegistry
 
 from torchnerv.cli import (
     finished,
@@ -19,7 +21,7 @@ from torchnerv.cli import (
     settings,
 )
 from torchnerv.cli.allocator import keep_freed_memory
-from torchnerv.cli.callbacks import build_callbacks, build_loggers
+from torchnerv.cli.callbacks import build_callbacks, build_loggers, require_able
 from torchnerv.cli.interrupt import StopOnInterrupt, on_signals
 from torchnerv.cli.messages import note
 from torchnerv.cli.overrides import Config, quoted, sweeping
@@ -59,7 +61,7 @@ def _ended_by(
     config: Config, trainer: Trainer, resumed: Checkpoint | None, repeated: bool
 ) -> str | None:
     """Return what has ended the run, if it has ended. Only its own command may then be given."""
-    ending = finished.limit_reached(trainer, resumed)
+    ending = finished.limit_reached(trainer, config, resumed)
     if not ending and resumed and repeat.is_same_run(config, resumed):
         ending = finished.stopped_early(trainer, config, resumed)
     if ending and not repeated:
@@ -103,6 +105,7 @@ def _train(config: Config, start: Checkpoint | None, repeated: bool) -> dict[str
     trainer = build_trainer(config, interrupt, *on_signals(), last)
     ended_by = _ended_by(config, trainer, resumed, repeated)
     recipe, task, notes = _prepare(config, start, trainer.world_size)
+    require_able(trainer, task)
     begun = resumed.contents["global_step"] if resumed else 0
     if ended_by:
         notes.append(f"{folder} holds this run, finished at step {begun:,} by {ended_by}")
@@ -137,16 +140,28 @@ def _train(config: Config, start: Checkpoint | None, repeated: bool) -> dict[str
             run_folder.write_results(folder, metrics, max(begun, trainer.global_step))
     if trainer.is_global_zero:
         results.report(config, recipe, task, metrics)
-        if interrupt.stopped:
+        if interrupt.stopped and run_folder.last_checkpoint(folder).exists():
             note(f"Stopped early. Go on with: {results.command_to_go_on(config)}")
     if interrupt.stopped and (trainer.is_global_zero or sweeping()):
         sys.exit(130)
     return metrics
 
 
+def _require_training_here(strategy: Any) -> None:
+    """Refuse a strategy that trains in child processes alone, and hands back only the weights."""
+    if isinstance(strategy, str):
+        strategy = dict(StrategyRegistry).get(strategy.lower(), {}).get("init_params")
+    if isinstance(strategy, dict) and strategy.get("start_method", "popen") != "popen":
+        raise UserError(
+            "trainer.strategy: ranks that are spawned or forked do not hand the run's results "
+            "back. Use trainer.strategy=ddp"
+        )
+
+
 def run(config: Config) -> dict[str, float]:
     """Train, or go on training, and return the final metrics."""
     keep_freed_memory()
+    _require_training_here(config["trainer"].get("strategy"))
     # The ranks must agree on a folder before it is read, and what it holds decides the trainer.
     layout = {key: value for key, value in config["trainer"].items() if key in _LAYOUT}
     place = make_trainer(layout, logger=False, enable_checkpointing=False)
