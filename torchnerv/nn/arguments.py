@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv.ops.transfer import to_device
+from torchnerv.ops.transfer import host_copy, mirrored
 
 Lengths = Tensor | Sequence[int] | int
 
@@ -53,11 +53,13 @@ def as_lengths(lengths: Lengths, batch: int, device: torch.device) -> Tensor:
         raise ValueError(
             f"lengths needs one value for each of {batch} rows, got shape {list(tensor.shape)}"
         )
+    if (known := host_copy(tensor)) is not None and tensor.dtype != torch.int64:
+        tensor = known  # a conversion on the device would lose the copy
     return tensor.reshape(batch).to(tensor.device if tensor.is_cpu else device, torch.int64)
 
 
 def as_resets(resets: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
-    """A boolean mask of exactly `shape`, on `device`."""
+    """A boolean mask of exactly `shape`, on `device`. What the host knew of it, it still knows."""
     resets = torch.as_tensor(resets)
     if resets.shape != shape:
         swapped = resets.dim() == 2 and resets.t().shape == shape
@@ -65,4 +67,7 @@ def as_resets(resets: Tensor, shape: Sequence[int], device: torch.device) -> Ten
             f"resets must have the shape of the input without its features, {list(shape)}, "
             f"got {list(resets.shape)}" + (": time and batch are swapped" if swapped else "")
         )
-    return to_device(resets.bool(), device)
+    if resets.dtype != torch.bool:
+        known = host_copy(resets)
+        resets = (resets if known is None else known).bool()
+    return mirrored(resets, device)

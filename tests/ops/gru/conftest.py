@@ -22,7 +22,7 @@ class Target:
         return self.device == "cpu" and self.backend in ("triton", "cudnn")
 
     def served(self, case):
-        return replace(case, resets=False, reset_after=True) if self.backend == "cudnn" else case
+        return replace(case, reset_after=True) if self.backend == "cudnn" else case
 
     def build(self, case, dtype=torch.float64):
         if self.backend == "cudnn" and (why := support.objection(torch.device(self.device), dtype)):

@@ -6,7 +6,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from tests.gru_case import Case, assert_same, cases, check_against_reference, results
+from tests.gru_case import (
+    Case,
+    assert_same,
+    cases,
+    check_against_reference,
+    reference_results,
+    results,
+)
 from tests.ops.gru.conftest import on
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -114,3 +121,20 @@ def test_results_repeat_bit_for_bit(target):
     steps = 3 if target.simulated else 40
     gru, call = target.build(replace(MASKED, steps=steps, batch=37, hidden=64), torch.float32)
     torch.testing.assert_close(results(gru, call), results(gru, call), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("target", on("cpu", "stepped", "cudnn"), indirect=True)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("reset_after", [True, False])
+@pytest.mark.parametrize("tokens", [True, False])
+@pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "weights"])
+def test_products_have_the_narrow_dtype(target, dtype, reset_after, tokens, autocast):
+    case = replace(MASKED, layers=2, reset_after=reset_after, tokens=tokens)
+    gru, call = target.build(case, torch.float32 if autocast else dtype)
+    with torch.profiler.profile(record_shapes=True) as profile:  # which sees into operators
+        found = results(gru, call, torch.autocast("cpu", dtype, enabled=autocast)(gru.forward))
+    products = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm")
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() in products]
+    name = {torch.bfloat16: "c10::BFloat16", torch.float16: "c10::Half"}[dtype]
+    assert {event.dtypes()[1] for event in events} == {name}
+    assert_same(found, reference_results(gru, call), dtype)

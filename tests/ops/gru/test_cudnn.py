@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from tests.gru_case import (
@@ -20,7 +21,7 @@ from tests.gru_case import (
 from tests.ops.gru.conftest import on
 from torchnerv.nn import GRU, GRUCell
 from torchnerv.ops.gru import dispatch
-from torchnerv.ops.gru.cudnn import run
+from torchnerv.ops.gru.cudnn import run, support
 
 pytestmark = [
     pytest.mark.parametrize("target", on("cpu", "cudnn") + on("cuda", "cudnn"), indirect=True),
@@ -59,6 +60,7 @@ def assert_not_copied(gru, call, storages):
         replace(STACK, bias_gates="rn"),
         replace(STACK, lengths=True),
         Case(lengths=True),
+        replace(STACK, lengths=True, resets=True, tokens=True),
     ],
 )
 def test_no_call_copies_the_weights(target, storages, case):
@@ -108,13 +110,13 @@ def test_a_replaced_parameter_is_used_and_leaves_the_old_one_alone(target, stora
 
 @pytest.mark.parametrize("route", ["packed", "layer by layer"])
 @settings(max_examples=30)
-@given(case=cases(max_size=12, lengths=True))
+@given(case=cases(max_size=12, lengths=True, resets=False))
 def test_both_ways_with_lengths(target, monkeypatch, route, case):
     gru, call = target.build(case)
     if route == "packed":
         call["lengths"] = call["lengths"].cpu()
     elif target.simulated:  # as if the lengths were on a GPU
-        monkeypatch.setattr(run, "_packed", lambda call, _: run.run_stack(run.layer, call))
+        monkeypatch.setattr(run, "masks_known", lambda call: False)
     check_against_reference(gru, call)
 
 
@@ -184,13 +186,64 @@ def test_what_auto_picks_on_a_gpu(target, monkeypatch):
         assert (
             gru.explain(**call) == "stepped: not cudnn, because torch.backends.cudnn.enabled is off"
         )
-    for option, lack in (
-        ({"resets": True}, "resets"),
-        ({"reset_after": False}, "reset_after=False"),
-    ):
-        gru, call = Case(**option).build(device=target.device)
-        assert gru.explain(**call) == f"stepped: not cudnn, because cuDNN has no {lack}"
-        check_against_reference(gru, call)
-        gru.backend = "cudnn"
-        with pytest.raises(RuntimeError, match=f"cuDNN has no {lack}"):
-            gru(**call)
+    gru, call = Case(reset_after=False).build(device=target.device)
+    assert gru.explain(**call) == "stepped: not cudnn, because cuDNN has no reset_after=False"
+    check_against_reference(gru, call)
+    gru.backend = "cudnn"
+    with pytest.raises(RuntimeError, match="cuDNN has no reset_after=False"):
+        gru(**call)
+
+    gru, call = Case(resets=True).build(dtype=torch.float32, device=target.device)
+    call["resets"] = call["resets"].cpu()
+    assert gru.explain(**call).startswith("cudnn: ")
+    monkeypatch.setattr(support, "_dtypes", lambda device: (torch.float32,))
+    with torch.autocast(target.device, torch.bfloat16):
+        assert gru.explain(**call).startswith("stepped: not cudnn, because this cuDNN does not")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@settings(max_examples=60)
+@given(
+    case=cases(max_batch=5, max_size=6, resets=True),
+    where=st.sampled_from(["nowhere", "at the first step", "at every step", "anywhere"]),
+)
+def test_resets_take_one_call(target, storages, dtype, case, where):
+    gru, call = target.build(replace(case, batch_first=False), dtype)
+    if where == "at every step":
+        call["resets"][:] = True
+    elif where != "anywhere":
+        call["resets"][int(where != "nowhere") :] = False
+    check_against_reference(gru, call)
+    storages.clear()
+    gru(**call)
+    assert len(storages) <= (1 if call.get("lengths", torch.ones(1)).any() else len(call["hx"]))
+
+
+def test_a_reset_discards_a_state_that_is_nan(target):
+    gru, call = target.build(Case(resets=True))
+    call["hx"][:], call["resets"][0] = torch.nan, True
+    for later in (True, False):
+        call["resets"][2] = later
+        call["resets"][[1, 3, 4]] = False
+        assert all(value.isfinite().all() for value in results(gru, call).values())
+
+
+def test_with_resets_dropout_is_torchs_own(target):
+    """So a seed repeats it, a checkpoint restores it, and it has second derivatives."""
+    gru, call = target.build(replace(STACK, layers=3, lengths=True, resets=True))
+    gru.dropout, found = 0.4, []
+    assert gru.explain(**call).endswith("with torch's dropout between them")
+    for gru.backend in ("cudnn", "reference"):
+        torch.manual_seed(1)
+        first = results(gru, call)
+        (gradient,) = torch.autograd.grad(gru(**call)[0].sum(), gru.weight_hh_l0, create_graph=True)
+        (second,) = torch.autograd.grad(gradient.square().sum(), gru.weight_hh_l1)
+        found.append(first | {"second": second})
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_the_operator_takes_resets(target, bidirectional):
+    gru, call = target.build(Case(9, 5, lengths=True, resets=True, bidirectional=bidirectional))
+    compiled = torch.compile(gru, fullgraph=True, backend="aot_eager")
+    assert_same(results(gru, call, compiled), reference_results(gru, call))

@@ -8,13 +8,15 @@ import torch
 from tests.gru_case import Case, assert_same, reference_results, results
 from tests.helpers import python
 from tests.ops.gru.conftest import on
+from torchnerv.ops.transfer import mirrored
 
-pytestmark = pytest.mark.parametrize(
+BACKENDS = pytest.mark.parametrize(
     "target", on("cuda", "cudnn", "stepped", "triton"), indirect=True
 )
 MASKED = Case(
     steps=12, batch=20, inputs=24, layers=2, bidirectional=True, lengths=True, resets=True
 )
+MASKS = ("lengths", "resets")
 SMALL_AND_TILED = pytest.mark.parametrize("hidden", [32, 256])
 
 
@@ -37,6 +39,7 @@ def step(gru, call):
         (8, 3000, 256),
     ],
 )
+@BACKENDS
 def test_large_sizes_in_tf32(target, reset_after, sizes):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
     steps, batch, hidden = sizes
@@ -49,12 +52,16 @@ def test_large_sizes_in_tf32(target, reset_after, sizes):
 
 @SMALL_AND_TILED
 @pytest.mark.parametrize("tokens", [False, True])
+@BACKENDS
 def test_never_waits_for_the_host(target, hidden, tokens):
     gru, call = target.build(replace(MASKED, hidden=hidden, tokens=tokens), torch.float32)
     expected, lengths = step(gru, call), call["lengths"].tolist()
+    on_host = call | {"lengths": lengths, "resets": call["resets"].cpu()}
+    if target.backend == "cudnn":  # which would wait once for masks that only the GPU has
+        call |= {name: mirrored(call[name].cpu(), call["hx"].device) for name in MASKS}
     torch.cuda.set_sync_debug_mode("error")
     try:
-        found = step(gru, call), step(gru, call | {"lengths": lengths})
+        found = step(gru, call), step(gru, on_host)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     for each in found:
@@ -62,8 +69,9 @@ def test_never_waits_for_the_host(target, hidden, tokens):
 
 
 @SMALL_AND_TILED
+@BACKENDS
 def test_a_cuda_graph_replays_with_new_values(target, hidden):
-    case = replace(MASKED, hidden=hidden)
+    case = replace(MASKED, hidden=hidden, resets=target.backend != "cudnn")
     gru, call = target.build(case, torch.float32)
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
@@ -80,6 +88,7 @@ def test_a_cuda_graph_replays_with_new_values(target, hidden):
 
 
 @SMALL_AND_TILED
+@BACKENDS
 def test_runs_on_the_current_stream(target, hidden):
     gru, call = target.build(replace(MASKED, hidden=hidden), torch.float32)
     expected, late = step(gru, call), torch.zeros_like(call["hx"])
@@ -93,14 +102,17 @@ def test_runs_on_the_current_stream(target, hidden):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @SMALL_AND_TILED
+@BACKENDS
 def test_runs_on_the_tensors_device(target, hidden):
     replace(target, device="cuda:1").check(replace(MASKED, hidden=hidden), torch.float32)
 
 
+@pytest.mark.skipif(
+    "torch.cuda.is_available() and torch.cuda.mem_get_info()[0] < 30e9", reason="needs 30 GB free"
+)
+@pytest.mark.parametrize("target", on("cuda", "triton"), indirect=True)
 @SMALL_AND_TILED
 def test_offsets_past_32_bits(target, hidden):
-    if target.backend != "triton" or torch.cuda.mem_get_info()[0] < 30e9:
-        pytest.skip("for our own kernels, with 30 GB free")
     steps = 2**31 // (4 * hidden * 4096) + 2
     gru, _ = target.build(Case(1, 1, 8, hidden), torch.bfloat16)
     x = torch.randn(steps, 4096, 8, device="cuda", dtype=torch.bfloat16)
@@ -112,6 +124,7 @@ def test_offsets_past_32_bits(target, hidden):
     assert_same(*found, torch.bfloat16)
 
 
+@BACKENDS
 def test_an_id_out_of_range_is_a_device_assertion(target):
     code = f"""
 import torch, torchnerv.nn

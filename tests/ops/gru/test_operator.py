@@ -47,7 +47,9 @@ def test_opcheck_backward(target, wanted):
     forward = ops.gru_layer(*arguments, not cudnn, target.backend)
     if cudnn:
         needs = [wanted[0], True, *[wanted[1]] * 4]
-        torch.library.opcheck(ops.gru_cudnn_backward, (*forward[:2], *arguments[:7], True, needs))
+        torch.library.opcheck(
+            ops.gru_cudnn_backward, (*forward[:2], *arguments[:7], True, needs, arguments[7])
+        )
     else:
         rest = (*options, *wanted, target.backend)
         torch.library.opcheck(ops.gru_layer_backward, (*forward, x, w_ih, w_hh, *rest))
@@ -79,12 +81,12 @@ class Sandwich(nn.Module):
         return self.after(output), h_n
 
 
-def sandwich_call(steps, batch=3, device="cpu", resets=True):
-    call = {
+def sandwich_call(steps, batch=3, device="cpu"):
+    return {
         "input": torch.randn(steps, batch, 4, device=device),
         "lengths": torch.randint(steps + 1, [batch], device=device),
+        "resets": torch.rand(steps, batch, device=device) < 0.2,
     }
-    return call | {"resets": torch.rand(steps, batch, device=device) < 0.2} if resets else call
 
 
 def test_compiles_to_one_graph_whose_size_does_not_depend_on_the_length(target):
@@ -92,7 +94,7 @@ def test_compiles_to_one_graph_whose_size_does_not_depend_on_the_length(target):
     counter = CompileCounterWithBackend("aot_eager" if target.simulated else "inductor")
     compiled = torch.compile(model, fullgraph=True, backend=counter)
     for steps in (5, 7, 12 if target.simulated else 200, 7):
-        call = sandwich_call(steps, 3, target.device, target.backend != "cudnn")
+        call = sandwich_call(steps, 3, target.device)
         assert_same(results(model, call, compiled), results(model, call), torch.float32)
     assert counter.frame_count == 2  # one for T=5, and one for any T
     assert all(len(graph.graph.nodes) < 100 for graph in counter.graphs)
@@ -139,10 +141,7 @@ def test_an_exported_program_takes_other_sizes_and_trains(
     target, tmp_path, strict, traced_with_gradients
 ):
     model, (t, b) = Sandwich(backend=target.backend).to(target.device), torch.export.dims("t", "b")
-    traced, call = (
-        sandwich_call(*sizes, target.device, target.backend != "cudnn")
-        for sizes in [(5, 3), (11, 6)]
-    )
+    traced, call = (sandwich_call(*sizes, target.device) for sizes in [(5, 3), (11, 6)])
     axes = {name: {0: b} if name == "lengths" else {0: t, 1: b} for name in call}
     with torch.set_grad_enabled(traced_with_gradients):
         program = torch.export.export(model, (), traced, dynamic_shapes=axes, strict=strict)

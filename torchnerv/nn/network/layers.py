@@ -75,6 +75,10 @@ class Layers(nn.Module):
         self._shares.pop(name, None)
         self.add_module(name, layer)
 
+    def as_declared(self) -> dict[str, nn.Module | str]:
+        """Return each layer's module, or the name of the layer whose weights it shares."""
+        return {name: self._shares.get(name) or self[name] for name in self._names}
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 

@@ -19,6 +19,7 @@ from torchnerv.nn.network.probe import TOKENS, Row, Traits
 from torchnerv.nn.network.schedule import Stage, Step, schedule, watched
 from torchnerv.ops.checks import require_lengths
 from torchnerv.ops.library import exporting_onnx
+from torchnerv.ops.transfer import on_host
 
 BACKENDS = ("auto", "reference", "stepped", "fused")
 Size = int | Sequence[int]
@@ -99,6 +100,19 @@ class Network(Nested):
         self.register_buffer("_like", torch.empty(0), persistent=False)  # follows `.to()`
         self._analysis: _Analysis | None = None
         self._analyse()
+
+    def arguments(self) -> dict[str, Any]:
+        """Return arguments from which `Network(**arguments)` builds this graph on these layers."""
+        graph = self.graph
+        return {
+            "inputs": {n: None if r == TOKENS else r.shape for n, r in self._inputs.items()},
+            "layers": self.layers.as_declared(),
+            "connections": {n: [e.text for e in edges] for n, edges in graph.arguments.items()},
+            "outputs": [edge.text for edge in graph.outputs],
+            "sizes": {str(port): row.shape for port, row in self._sizes.items()},
+            "fill": self.fill,
+            "backend": self.backend,
+        }
 
     def _require_backend(self) -> None:
         if self.backend not in BACKENDS:
@@ -224,7 +238,7 @@ class Network(Nested):
         else:
             self._check_state(state, self._shapes(traits, batch))
         if lengths is not None:
-            lengths = as_lengths(lengths, batch, first.device).cpu()
+            (lengths,) = on_host(as_lengths(lengths, batch, first.device))
         if resets is not None:
             resets = as_resets(resets, first.shape[:2], first.device)
         call = Call(

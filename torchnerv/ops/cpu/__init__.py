@@ -5,6 +5,7 @@
 - `vector`, `activations`, `functions`: SIMD values and arithmetic on them
 - `tile`, `matmul`: matrix products
 - `job`, `kernel`: passing tensors to a kernel, compiling it and caching it
+- `cache_files`, `numba_cache`: the cache's checked files, and Numba's use of them
 - `routine`: code that is compiled once for many kernels
 - `threads`, `sync`: running a kernel on torch's threads, and meeting at a barrier
 """

@@ -14,6 +14,7 @@ from torchnerv.ops.gru.call import Call
 from torchnerv.ops.gru.cudnn import gradients, run, support
 from torchnerv.ops.gru.stack import run_stack
 from torchnerv.ops.library import exporting_onnx
+from torchnerv.ops.transfer import capturing, traced
 
 BACKENDS = ("auto", "reference", "cpu", "cudnn", "triton", "stepped")
 
@@ -21,6 +22,8 @@ BACKENDS = ("auto", "reference", "cpu", "cudnn", "triton", "stepped")
 _FASTEST_FIRST = {"cpu": ("cpu",)}
 _ON_ACCELERATORS = ("cudnn", "stepped")
 
+STEPS_WORTH_A_WAIT = 16
+"""Counted over layers and directions. The stepped loop takes about 14 launches for each."""
 _KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _SHORTCUTS = {
     "stream": "one step of a few rows without gradients is quickest in the streaming CPU kernel",
@@ -47,21 +50,24 @@ def _autocast_dtype(call: Call) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if lowered else dtype
 
 
+def _stepped(call: Call) -> tuple[Tensor, Tensor]:
+    return _in_full_precision(operator.STEPPED_IN.get(_autocast_dtype(call), "stepped"), call)
+
+
 def _cudnn_dtype(call: Call) -> torch.dtype:
     dtype = _autocast_dtype(call)
     return call.hx.dtype if support.objection(call.hx.device, dtype) else dtype
 
 
 def _cudnn(call: Call) -> tuple[Tensor, Tensor]:
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     call = call.to(_cudnn_dtype(call))
-    return _by_operator("cudnn", call) if traced else gradients.gru(call)
+    return _by_operator("cudnn", call) if traced() else gradients.gru(call)
 
 
 _RUN: dict[str, Callable[[Call], tuple[Tensor, Tensor]]] = {
     "reference": partial(run_stack, reference.layer),
     "cpu": partial(_in_full_precision, "cpu"),
-    "stepped": partial(_in_full_precision, "stepped"),
+    "stepped": _stepped,
     "cudnn": _cudnn,
     "triton": lambda call: _by_operator("triton", call.to(_autocast_dtype(call))),
     "stream": single_step.stream,
@@ -97,12 +103,24 @@ def _objection(backend: str, call: Call) -> str | None:
     if backend == "triton":
         return _triton_objection(call.hx.device)
     if backend == "cudnn":
-        if call.resets is not None:
-            return "cuDNN has no resets"
+        if call.resets is not None and not traced() and capturing(call.hx.device):
+            return "the host plans for resets, and a CUDA graph cannot capture that"
         if not call.reset_after:
             return "cuDNN has no reset_after=False"
         return support.objection(call.hx.device, call.hx.dtype)
     return None
+
+
+def _drawback(backend: str, call: Call) -> str | None:
+    """Why "auto" passes over a backend that could serve the call, or None if it does not."""
+    if backend != "cudnn":
+        return None
+    if call.resets is not None:
+        if traced():
+            return "a traced call cannot plan for its resets on the host"
+        if len(call.input) * len(call.weights) < STEPS_WORTH_A_WAIT and not run.masks_known(call):
+            return "the masks are only on the device, and so few steps cost less than a wait"
+    return support.objection(call.hx.device, _autocast_dtype(call))
 
 
 def choose(backend: str, call: Call) -> tuple[str, str]:
@@ -112,7 +130,7 @@ def choose(backend: str, call: Call) -> tuple[str, str]:
             return shortcut, _SHORTCUTS[shortcut]
         reason = "the fastest on this device that is known to be right"
         for candidate in _FASTEST_FIRST.get(call.hx.device.type, _ON_ACCELERATORS):
-            if (objection := _objection(candidate, call)) is None:
+            if (objection := _objection(candidate, call) or _drawback(candidate, call)) is None:
                 return candidate, reason
             reason = f"not {candidate}, because {objection}"
         return "reference", reason
@@ -127,6 +145,10 @@ def choose(backend: str, call: Call) -> tuple[str, str]:
 
 def explain(backend: str, call: Call) -> str:
     chosen, reason = choose(backend, call)
+    if chosen == "cudnn" and call.resets is not None:
+        reason += ". It runs the pieces between resets as sequences of their own"
+        if not run.masks_known(call):
+            reason += ", after one wait to read the masks from the device"
     if chosen == "cudnn" and (cause := run.why_copied(call, _cudnn_dtype(call))):
         reason += f". It copies the weights, {cause}"
     return f"{chosen}: {reason}"

@@ -24,10 +24,23 @@ def _require(dtype: torch.dtype, *expected: tuple[Tensor | None, tuple[int, ...]
 
 
 class Hoisted:
-    """The same two functions as the CPU kernel's `launch`, for a loop."""
+    """The same two functions as the CPU kernel's `launch`, for a loop.
 
-    def __init__(self, loop: ModuleType) -> None:
-        self.loop = loop
+    Args:
+        products: A narrower dtype for the factors of every product. The loop gets `w_hh` in it.
+    """
+
+    def __init__(self, loop: ModuleType, products: torch.dtype | None = None) -> None:
+        self.loop, self._products = loop, products
+
+    def _factor(self, tensor: Tensor) -> Tensor:
+        return tensor if self._products is None else tensor.to(self._products)
+
+    def _project(self, input: Tensor, w_ih: Tensor, b_ih: Tensor | None) -> Tensor:
+        if self._products is None or not input.is_floating_point():
+            return project(input, w_ih, b_ih)
+        product = project(self._factor(input), self._factor(w_ih), None).to(w_ih.dtype)
+        return product if b_ih is None else product.add_(b_ih)
 
     def forward(
         self,
@@ -45,7 +58,7 @@ class Hoisted:
         _require_masks(lengths, resets, steps, batch)
         masks = step_masks(lengths, resets, steps, reverse)
         with torch.autocast(hx.device.type, enabled=False):
-            projected = project(without_padding(input, lengths), w_ih, b_ih)
+            projected = self._project(without_padding(input, lengths), w_ih, b_ih)
             _require(
                 hx.dtype,
                 (projected, (steps, batch, 3 * hidden)),
@@ -53,7 +66,9 @@ class Hoisted:
                 (w_hh, (3 * hidden, hidden)),
                 (b_hh, (3 * hidden,)),
             )
-            return self.loop.forward(projected, hx, w_hh, b_hh, masks, reset_after, save)
+            return self.loop.forward(
+                projected, hx, self._factor(w_hh), b_hh, masks, reset_after, save
+            )
 
     def backward(
         self,
@@ -81,27 +96,31 @@ class Hoisted:
         )
         masks = step_masks(lengths, resets, steps, reverse)
         with torch.autocast(saved.device.type, enabled=False):
-            d_gates, d_hx = self.loop.backward(d_output, d_h_n, saved, w_hh, masks, reset_after)
+            factor, dtype = self._factor, w_hh.dtype
+            d_gates, d_hx = self.loop.backward(
+                d_output, d_h_n, saved, factor(w_hh), masks, reset_after
+            )
             d_gates, saved = d_gates.flatten(0, 1), saved.flatten(0, 1)
-            d_projected = d_gates[:, :3].flatten(1)
-            d_input = d_projected @ w_ih if want_input else saved.new_empty(steps * batch, 0)
-            d_input = d_input.view(steps, batch, d_input.shape[1])
+            narrow = factor(d_gates)
+            d_projected = narrow[:, :3].flatten(1)
+            d_input = d_projected @ factor(w_ih) if want_input else saved.new_empty(len(saved), 0)
+            d_input = d_input.view(steps, batch, d_input.shape[1]).to(dtype)
             if not want_weights:
                 return d_input, d_hx, []
 
             x = without_padding(input, lengths).flatten(0, 1)
             if x.is_floating_point():
-                d_w_ih = d_projected.t() @ x
+                d_w_ih = (d_projected.t() @ factor(x)).to(dtype)
             else:
-                look_up = torch.ops.aten.embedding_dense_backward
-                d_w_ih = look_up(d_projected, x, w_ih.shape[1], -1, False).t().contiguous()
-            d_w_hh, h = w_hh.new_empty(w_hh.shape), saved[:, slots.H]
-            under_n = h if reset_after else saved[:, slots.HN]
-            torch.mm(d_gates[:, :2].flatten(1).t(), h, out=d_w_hh[: 2 * hidden])
-            torch.mm(d_gates[:, slots.HN].t(), under_n, out=d_w_hh[2 * hidden :])
+                look_up, rows = torch.ops.aten.embedding_dense_backward, d_gates[:, :3].flatten(1)
+                d_w_ih = look_up(rows, x, w_ih.shape[1], -1, False).t().contiguous()
+            d_w_hh, h = narrow.new_empty(w_hh.shape), factor(saved[:, slots.H])
+            under_n = h if reset_after else factor(saved[:, slots.HN])
+            torch.mm(narrow[:, :2].flatten(1).t(), h, out=d_w_hh[: 2 * hidden])
+            torch.mm(narrow[:, slots.HN].t(), under_n, out=d_w_hh[2 * hidden :])
             d_r, d_z, d_n, d_hn = d_gates.sum(0)
         d_biases = [torch.cat([d_r, d_z, last]) for last in (d_n, d_hn)]
-        return d_input, d_hx, [d_w_ih, d_w_hh, *d_biases]
+        return d_input, d_hx, [d_w_ih, d_w_hh.to(dtype), *d_biases]
 
 
 def _require_masks(lengths: Tensor | None, resets: Tensor | None, steps: int, batch: int) -> None:

@@ -15,6 +15,10 @@ from torchnerv.ops.gru.cudnn.gradients import gru_cudnn_backward
 from torchnerv.ops.gru.hoisted import Hoisted
 from torchnerv.ops.library import LIBRARY, define, recomputed_gradients
 
+STEPPED_IN = {torch.bfloat16: "stepped_bfloat16", torch.float16: "stepped_float16"}
+"""The operator's names for the stepped loop on float32 tensors with products in half precision."""
+_NARROW_PRODUCTS = {name: dtype for dtype, name in STEPPED_IN.items()}
+
 
 @cache
 def _kernels(backend: str) -> Any:
@@ -23,7 +27,7 @@ def _kernels(backend: str) -> Any:
         return import_module("torchnerv.ops.gru.cpu.launch")
     if backend == "triton":
         return Hoisted(import_module("torchnerv.ops.gru.triton.launch"))
-    return Hoisted(stepped)
+    return Hoisted(stepped, _NARROW_PRODUCTS.get(backend))
 
 
 def _forward(
@@ -121,7 +125,8 @@ def _gradients(ctx: Any, d_output: Tensor | None, d_h_n: Tensor | None, _: Any) 
 
         return tuple(recomputed_gradients(layer, tensors[:6], needs, (d_output, d_h_n)))
     if ctx.backend == "cudnn":
-        found = iter(gru_cudnn_backward(d_output, d_h_n, *tensors[:7], ctx.reverse, needs[:6]))
+        arguments = *tensors[:7], ctx.reverse, needs[:6], resets
+        found = iter(gru_cudnn_backward(d_output, d_h_n, *arguments))
         return tuple(next(found) if need else None for need in needs)
 
     if not ctx.save:  # a graph that was traced without gradients

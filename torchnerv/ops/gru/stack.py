@@ -20,6 +20,7 @@ def run_stack(layer: Layer, call: Call) -> tuple[Tensor, Tensor]:
     x, lengths, states = call.input, call.lengths, []
     if lengths is not None and lengths.device != x.device:
         lengths = to_device(checked_lengths(lengths, x.shape[0]), x.device)
+    resets = None if call.resets is None else to_device(call.resets, x.device)
     for first in range(0, len(call.weights), call.directions):
         if first and call.dropout:
             x = F.dropout(x, call.dropout)
@@ -30,7 +31,7 @@ def run_stack(layer: Layer, call: Call) -> tuple[Tensor, Tensor]:
                 call.hx[index],
                 call.weights[index],
                 lengths,
-                call.resets,
+                resets,
                 index > first,
                 call.reset_after,
             )

@@ -18,6 +18,13 @@ def _steps(masks: Masks, backwards: bool, *tensors: Tensor) -> list[tuple[Tensor
     return steps[::-1] if masks.reverse != backwards else steps
 
 
+def _add_product(total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    """Add in place. The product has the weight's dtype, which may be narrower than the sum's."""
+    if weight.dtype == total.dtype:
+        return total.addmm_(rows, weight)
+    return total.add_(rows.to(weight.dtype) @ weight)
+
+
 def forward(
     projected: Tensor,
     hx: Tensor,
@@ -49,11 +56,12 @@ def forward(
             h.copy_(state)
         else:
             torch.where(fresh, zero, state, out=h)
-        rz.addmm_(h, w_rz).sigmoid_()
+        factor = h.to(w_hh.dtype)
+        _add_product(rz, factor, w_rz).sigmoid_()
         if reset_after:
-            n.addcmul_(r, h_n.addmm_(h, w_n))
+            n.addcmul_(r, _add_product(h_n, factor, w_n))
         else:
-            n.addmm_(torch.mul(r, h, out=h_n), w_n)
+            _add_product(n, torch.mul(r, h, out=h_n), w_n)
         state = torch.lerp(n.tanh_(), h, z, out=out)
 
     state = state.clone(memory_format=torch.contiguous_format)
@@ -86,12 +94,12 @@ def backward(
         d_scaled.mul_(d_h.add_(d_out))
         d_h.mul_(update)
         if reset_after:
-            d_h.addmm_(d_term, w_n)
+            _add_product(d_h, d_term, w_n)
         else:
-            d_gated = d_term @ w_n
+            d_gated = d_term.to(w_n.dtype) @ w_n
             d_reset.mul_(d_gated)
             d_h.addcmul_(d_gated, reset)
-        d_h.addmm_(d_rz, w_rz)
+        _add_product(d_h, d_rz, w_rz)
         if fresh is not None:
             d_h.masked_fill_(fresh, 0)
     if masks.real is not None:  # zero already, unless the row has met a NaN

@@ -2,6 +2,7 @@
 
 - `support`: which calls it can serve
 - `flat`: the weights in the one buffer that it reads
-- `run`: calls, with token ids and lengths put in its terms
+- `run`: calls, with token ids, lengths and resets put in its terms
+- `pieces`: rows cut at their resets, and packed
 - `gradients`: what its own backward pass lacks
 """

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchnerv._compat import autograd_within_operator, transforms_active
@@ -34,21 +35,37 @@ class _Differentiable(torch.autograd.Function):
                 'cuDNN has no double backward with dropout between layers: use backend="stepped"'
             )
 
-        def stack(input: Tensor, hx: Tensor, lengths: Tensor | None, *tensors: Any) -> Any:
+        def stack(input: Tensor, hx: Tensor, lengths: Any, resets: Any, *tensors: Any) -> Any:
             weights = [Weights(*tensors[i : i + 4]) for i in range(0, len(tensors), 4)]
-            return run_stack(reference.layer, Call(input, hx, weights, lengths, **ctx.options))
+            call = Call(input, hx, weights, lengths, resets, **ctx.options)
+            return run_stack(reference.layer, call)
 
         return None, None, None, *recomputed_gradients(stack, ctx.saved_tensors, needs, cotangents)
 
 
-def gru(call: Call) -> tuple[Tensor, Tensor]:
-    """`run.gru`, with second derivatives."""
+def _differentiable(call: Call) -> tuple[Tensor, Tensor]:
     output, h_n = run.gru(call)
     if not output.requires_grad and not h_n.requires_grad:
         return output, h_n
     options = {"directions": call.directions, "dropout": call.dropout if call.layers > 1 else 0.0}
     weights = [tensor for layer in call.weights for tensor in layer]
-    return _Differentiable.apply(options, output, h_n, call.input, call.hx, call.lengths, *weights)
+    tensors = call.input, call.hx, call.lengths, call.resets, *weights
+    return _Differentiable.apply(options, output, h_n, *tensors)
+
+
+def gru(call: Call) -> tuple[Tensor, Tensor]:
+    """`run.gru`, with second derivatives."""
+    if not run.needs_torchs_dropout(call):
+        return _differentiable(call)
+    call, x, states = run.with_host_masks(call), call.input, list[Tensor]()
+    for first in range(0, len(call.weights), call.directions):
+        own = slice(first, first + call.directions)
+        x = F.dropout(x, call.dropout) if first else x
+        x, h_n = _differentiable(
+            call._replace(input=x, hx=call.hx[own], weights=call.weights[own], dropout=0.0)
+        )
+        states.append(h_n)
+    return x, torch.cat(states)
 
 
 def _backward(
@@ -63,6 +80,7 @@ def _backward(
     lengths: Tensor | None,
     reverse: bool,
     needs: list[bool],
+    resets: Tensor | None = None,
 ) -> list[Tensor]:
     """One layer's wanted gradients, from a second forward pass.
 
@@ -70,7 +88,7 @@ def _backward(
     """
 
     def layer(input: Tensor, hx: Tensor, *weights: Any) -> Any:
-        return run.layer(input, hx, Weights(*weights), lengths, None, reverse, True)
+        return run.layer(input, hx, Weights(*weights), lengths, resets, reverse, True)
 
     with autograd_within_operator(), torch.no_grad():
         tensors = zip((input, hx, w_ih, w_hh, b_ih, b_hh), needs, strict=True)
@@ -81,7 +99,7 @@ def _backward(
 
 
 def _fake_backward(d_output: Tensor, d_h_n: Tensor, *rest: Any) -> list[Tensor]:
-    return [t.new_empty(t.shape) for t, need in zip(rest[:6], rest[-1], strict=True) if need]
+    return [t.new_empty(t.shape) for t, need in zip(rest[:6], rest[8], strict=True) if need]
 
 
 gru_cudnn_backward = define("gru_cudnn_backward", _backward, _fake_backward)

@@ -1,18 +1,19 @@
-"""Calls of cuDNN's GRU, which knows neither token ids nor rows of no length."""
+"""Calls of cuDNN's GRU, which knows neither token ids, resets nor rows of no length."""
 
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from torchnerv.ops.checks import checked_lengths
+from torchnerv.ops.checks import checked_lengths, require_lengths
 from torchnerv.ops.gru import packing, reference
 from torchnerv.ops.gru.call import Call, Flat, Weights
 from torchnerv.ops.gru.cudnn.flat import arranged, holds
+from torchnerv.ops.gru.cudnn.pieces import Pieces, cut
 from torchnerv.ops.gru.masks import real_steps, without_padding
 from torchnerv.ops.gru.stack import run_stack
 from torchnerv.ops.gru.tokens import as_features, looks_up
-from torchnerv.ops.transfer import to_device
+from torchnerv.ops.transfer import capturing, host_copy, on_host, to_device
 
 
 def _whole(call: Call, batch_sizes: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -33,18 +34,14 @@ def _whole(call: Call, batch_sizes: Tensor | None = None) -> tuple[Tensor, Tenso
         return torch.gru(x, batch_sizes, hx, *options)
 
 
-def _packed(call: Call, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """`_whole` for lengths on the host. Rows of no length are left out."""
-    steps, device = len(call.input), call.hx.device
-    lengths, order = checked_lengths(lengths, steps).sort(descending=True, stable=True)
-    batch, rows = len(lengths), to_device(order[lengths > 0], device)
-    places = packing.positions(lengths, device)
-    places = places // batch * batch + rows[places % batch]  # in the rows' own order
+def _packed(call: Call, pieces: Pieces) -> tuple[Tensor, Tensor]:
+    """Run `_whole` on the pieces of the rows, and put its results back in the rows' places."""
+    frames = packing.packed(call.input, pieces.places)
     frames, h_n = _whole(
-        call._replace(input=packing.packed(call.input, places), hx=call.hx.index_select(1, rows)),
-        packing.other_sizes(lengths),
+        call._replace(input=frames, hx=pieces.first_states(call.hx)), pieces.batch_sizes
     )
-    return packing.padded(frames, places, steps, batch), call.hx.index_copy(1, rows, h_n)
+    output = packing.padded(frames, pieces.places, *call.input.shape[:2])
+    return output, pieces.last_states(h_n, call.hx)
 
 
 def _at_times(values: Tensor, times: Tensor) -> Tensor:
@@ -72,10 +69,15 @@ def layer(
     flat: Flat | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`reference.layer`. With lengths, it runs on through the padding and then picks the states."""
-    if resets is not None or not reset_after:
-        raise ValueError("cuDNN has neither resets nor reset_after=False")
+    if not reset_after:
+        raise ValueError("cuDNN has no reset_after=False")
     if input.numel() == 0:
         return reference.layer(input, hx, weights, lengths, resets, reverse, reset_after)
+    if resets is not None:
+        call = with_host_masks(Call(input, hx[None], [weights], lengths, resets, flat=flat))
+        if (ends := _ends(call)).any():
+            output, h_n = _packed(call, cut(ends, call.resets, [reverse], hx.device))
+            return output, h_n[0]
     if lengths is not None:
         lengths = checked_lengths(lengths, len(input))
     input = without_padding(input, lengths)
@@ -87,13 +89,65 @@ def layer(
     return _backwards(output, lengths) if reverse else output, h_n[0]
 
 
+def masks_known(call: Call) -> bool:
+    """Whether the host has the values of the call's lengths and resets, without a wait."""
+    masks = [mask for mask in (call.lengths, call.resets) if mask is not None]
+    return all(not capturing(call.hx.device) and host_copy(mask) is not None for mask in masks)
+
+
+def with_host_masks(call: Call) -> Call:
+    """Return the call with its lengths and resets on the host, which may take one wait."""
+    lengths, resets = on_host(call.lengths, call.resets)
+    return call._replace(lengths=lengths, resets=resets)
+
+
+def _ends(call: Call) -> Tensor:
+    """Return the checked length of each row, of a call whose masks are on the host."""
+    steps, batch = call.input.shape[:2]
+    if call.lengths is None:
+        return torch.full([batch], steps, device="cpu")
+    require_lengths(call.lengths, steps)
+    return call.lengths
+
+
+def _planned(call: Call) -> tuple[Tensor, Tensor]:
+    """Run a call whose masks are on the host, in the cheapest way that their values allow."""
+    ends, device = _ends(call), call.hx.device
+    backwards = [False, True][: call.directions] * call.layers
+    if call.resets is not None:
+        fresh = call.resets & real_steps(ends, len(call.input))
+        if fresh[1:].any():
+            return _packed(call, cut(ends, fresh, backwards, device))
+        if fresh[0].any():  # which only zeroes the state that enters forwards
+            zeroed = fresh[0, :, None] & ~torch.tensor(backwards, device="cpu")[:, None, None]
+            call = call._replace(hx=call.hx.masked_fill(to_device(zeroed, device), 0))
+    if (ends == len(call.input)).all():
+        output, h_n = _whole(call)
+        # cuDNN's backward pass reads its own output, and the caller may write to this one.
+        return output.clone() if output.requires_grad else output, h_n
+    if len(call.weights) > 1 and ends.any():
+        return _packed(call, cut(ends, None, backwards, device))
+    return run_stack(partial(layer, flat=call.flat), call._replace(resets=None))
+
+
 def gru(call: Call) -> tuple[Tensor, Tensor]:
-    if call.input.numel() > 0:
-        if call.lengths is None:
-            return _whole(call)
-        if len(call.weights) > 1 and call.lengths.is_cpu and call.lengths.any():
-            return _packed(call, call.lengths)
+    """Run a whole call. It waits for the device only for resets that the host does not know."""
+    if call.input.numel() == 0:
+        return run_stack(reference.layer, call)
+    if call.lengths is None and call.resets is None:
+        return _whole(call)
+    if call.resets is not None or masks_known(call):
+        return _planned(with_host_masks(call))
     return run_stack(partial(layer, flat=call.flat), call)
+
+
+def needs_torchs_dropout(call: Call) -> bool:
+    """Whether the layers run one by one, with torch's dropout between them.
+
+    cuDNN's own has a random state that no checkpoint restores, and truncated backpropagation, which
+    is what resets are for, must resume exactly.
+    """
+    return call.resets is not None and call.dropout > 0 and call.layers > 1
 
 
 def why_copied(call: Call, dtype: torch.dtype) -> str | None:
@@ -102,6 +156,8 @@ def why_copied(call: Call, dtype: torch.dtype) -> str | None:
         return f"to compute in {dtype}"
     if not call.input.is_floating_point() and looks_up(call.weights[: call.directions]):
         return "to look the ids up"
-    if len(call.weights) > 1 and call.lengths is not None and not call.lengths.is_cpu:
+    if needs_torchs_dropout(call):
+        return "to run each layer alone, with torch's dropout between them"
+    if len(call.weights) > 1 and call.resets is None and not masks_known(call):
         return "because the lengths are not on the host"
     return None if holds(call.flat, call.weights) else "until you call flatten_parameters()"
