@@ -8,6 +8,7 @@ from torchnerv.data.moments import Moments
 from torchnerv.data.readers.arrays import NumpyReader
 from torchnerv.data.readers.audio import AudioReader
 from torchnerv.data.readers.cifar import Cifar10Reader
+from torchnerv.data.readers.dataset import DatasetReader
 from torchnerv.data.readers.formats import open_table
 from torchnerv.data.readers.htk import HtkReader
 from torchnerv.data.readers.idx import IdxReader
@@ -23,6 +24,7 @@ from torchnerv.data.text_module import TextDataModule
 __all__ = [
     "AudioReader",
     "Cifar10Reader",
+    "DatasetReader",
     "HtkReader",
     "IdxReader",
     "ImageDataModule",

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchnerv.data.buffers.base import Device
+from torchnerv.data.buffers.base import Buffer, Device
 from torchnerv.data.buffers.modules import BufferDataModule
 from torchnerv.data.buffers.sequence import SequenceBuffer
 from torchnerv.data.text import read_text
@@ -65,7 +65,7 @@ class TextDataModule(BufferDataModule):
         encoding: str = "utf-8",
         pattern: str = "*",
         shuffle: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
         vocabulary: Vocabulary | None = None,
         extend_vocabulary: bool = True,
         buffer_device: Device = "auto",
@@ -130,6 +130,9 @@ class TextDataModule(BufferDataModule):
         return SequenceBuffer(
             _NextTokens(ids), chunk_size=self.chunk_size, max_block_rows=rows, **options
         )
+
+    def _largest_batch(self, buffer: Buffer) -> int:
+        return (self.split - 1) // self.chunk_size // buffer.world_size
 
     def _split_identity(self) -> dict[str, Any]:
         return {"checksum": self._checksum, "split": self.split}

@@ -38,7 +38,7 @@ class GoDataModule(SplitDataModule):
         batch_size: int = 128,
         buffer_size: int = 2**20,
         buffer_device: Device = "auto",
-        seed: int = 0,
+        seed: int | None = None,
     ) -> None:
         super().__init__(batch_size, buffer_size, buffer_device, seed)
         if val_path is not None:

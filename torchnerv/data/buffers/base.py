@@ -13,11 +13,12 @@ import torch.distributed as dist
 
 from torchnerv.data.buffers.blocks import Reader
 from torchnerv.data.buffers.read_ahead import Fill, Fills
+from torchnerv.data.buffers.seeds import RUN_SEED, run_seed
 from torchnerv.data.buffers.source import Piece, Source
 from torchnerv.data.buffers.store import Batch, Layouts, Store, layouts_of, require_room
 from torchnerv.errors import UserError
 from torchnerv.nn.arguments import at_least, positive, switch
-from torchnerv.ops.transfer import to_device
+from torchnerv.ops.transfer import mirrored, to_device
 
 Device = torch.device | str | int
 ContextOption = Mapping[str, int | Sequence[int]] | None
@@ -43,12 +44,19 @@ def _indexed(device: Device) -> torch.device:
 class Buffer(ABC):
     """Each `iter()` is one whole epoch, whose order follows from `seed` and the epoch alone.
 
-    Handing out its last batch moves on to the next epoch. Only `load_state_dict` makes an iteration
-    begin in the middle.
+    Handing out its last batch moves on to the next epoch, and so does a new `iter()` after one that
+    was abandoned. Only `load_state_dict` makes an iteration begin in the middle.
     """
 
     _RESERVED: tuple[str, ...] = ()
     _CURE: str
+
+    _chosen = False  # whether `set_epoch` was called after the latest batch
+    _peeked_from: tuple[int, int] | None = None  # a chosen position, from which one batch is out
+    _peeked = False  # whether that position has been returned to once already
+    _seedless = False
+    _unshared_seed: int | None = None  # the seed, if each rank may have been given another
+    _advised = False
 
     def __init__(
         self,
@@ -59,12 +67,15 @@ class Buffer(ABC):
         max_block_rows: int | None,
         device: Device,
         batch_device: Device | None,
-        seed: int,
+        seed: int | None,
         rank: int | None,
         world_size: int | None,
         even_ranks: bool,
     ) -> None:
-        self.batch_size, self.seed = positive("batch_size", batch_size), at_least(0, "seed", seed)
+        self.batch_size, self._seedless = positive("batch_size", batch_size), seed is None
+        self.seed = run_seed() if seed is None else at_least(0, "seed", seed)
+        if seed is None and RUN_SEED.get() is None:
+            self._unshared_seed = self.seed
         if not isinstance(context or {}, Mapping):
             raise UserError(f'context names its fields, like {{"inputs": (5, 5)}}, got {context!r}')
         self.context = {key: sides("context", value) for key, value in (context or {}).items()}
@@ -104,6 +115,17 @@ class Buffer(ABC):
         return self._world_size or (dist.get_world_size() if self._distributed() else 1)
 
     @property
+    def _reading_device(self) -> torch.device:
+        """The reading thread's current device. A reader may use it even if the rows stay here."""
+        return self.batch_device if self.device.type == "cpu" else self.device
+
+    @property
+    def _common_seed(self) -> int:
+        """Ranks that drew different orders would share some rows and miss others."""
+        several = self._distributed() and self.world_size > 1
+        return 0 if several and self.seed == self._unshared_seed else self.seed
+
+    @property
     def sized(self) -> bool:
         """Whether the first reader's block sizes are known, and so `len()`."""
         return self._source.rows is not None
@@ -116,6 +138,9 @@ class Buffer(ABC):
         """Choose the next iteration's order. A restored position in that same epoch is kept."""
         if at_least(0, "epoch", epoch) != self.epoch:
             self._position = (int(epoch), 0)
+        if self._peeked_from and self._peeked_from[0] != epoch:
+            self._peeked_from = None
+        self._chosen, self._peeked = True, False
 
     def __len__(self) -> int:
         if self._source.rows is None:
@@ -129,11 +154,34 @@ class Buffer(ABC):
         self._iterations.add(iteration := self._iterate())
         return iteration
 
+    def _first_position(self) -> tuple[int, int]:
+        """Return where an iteration begins, which depends on how the one before has ended."""
+        if self._restored:
+            return self._position
+        if (before := self._peeked_from) is not None:
+            # After an epoch's last batch, a peek cannot be told from a loop that stops at `len()`.
+            if self._position[1] > 0 and not self._peeked:
+                self._peeked = self._chosen = True
+                return before
+            if before[1] > 0:
+                warnings.warn(
+                    "an epoch begins anew, although only one batch was drawn since "
+                    "load_state_dict. If that was a peek, load the state again",
+                    stacklevel=3,
+                )
+        abandoned = self._position[1] > 0 and not self._chosen
+        return self.epoch + abandoned, 0
+
     def _iterate(self) -> Generator[Batch, None, None]:
         while True:
-            epoch, done = self._position if self._restored else (self.epoch, 0)
-            self._position, self._restored = (epoch, done), False
-            yield from self._epoch(epoch, done)
+            epoch, done = self._position = self._first_position()
+            self._peeked_from = (epoch, done) if self._restored or self._chosen else None
+            self._restored = self._chosen = False
+            with closing(self._epoch(epoch, done)) as batches:
+                for batch in batches:
+                    yield batch
+                    self._peeked_from = None
+            self._peeked_from = None
             if self._restored:  # in mid-iteration
                 continue
             if done == 0 or self._position != (epoch, done):
@@ -141,7 +189,7 @@ class Buffer(ABC):
                 return
             self._restart("data")  # it ends before the saved position
 
-    def _epoch(self, epoch: int, done: int) -> Iterator[Batch]:
+    def _epoch(self, epoch: int, done: int) -> Generator[Batch, None, None]:
         moved, taken = self.batch_device != self.device, list[Store]()
         try:
             with closing(self._fills(epoch, done, taken)) as fills:
@@ -149,7 +197,7 @@ class Buffer(ABC):
                     end = fill.first + fill.batches if fill.last else None
                     with fill.store.reading():
                         for batch in self._batches(fill, epoch, done - fill.first):
-                            done += 1
+                            done, self._chosen = done + 1, False
                             self._position = (epoch + 1, 0) if done == end else (epoch, done)
                             yield self._moved(batch) if moved else batch
                             if self._restored:
@@ -158,10 +206,13 @@ class Buffer(ABC):
             self._spare = (self._spare + taken)[:2]
 
     def _moved(self, batch: Batch) -> Batch:
-        return {name: to_device(value, self.batch_device) for name, value in batch.items()}
+        return {
+            name: (mirrored if name in self._RESERVED else to_device)(value, self.batch_device)
+            for name, value in batch.items()
+        }
 
     def _rng(self, epoch: int, *more: int) -> np.random.Generator | None:
-        return np.random.default_rng([self.seed, epoch, *more]) if self.shuffle else None
+        return np.random.default_rng([self._common_seed, epoch, *more]) if self.shuffle else None
 
     def _learn_layouts(self, piece: Piece | None = None) -> Layouts:
         if self._layouts is None:
@@ -211,7 +262,7 @@ class Buffer(ABC):
             "data": [reader.checksum for reader in self._source.readers],
             "world_size": self.world_size,
             "batch_size": self.batch_size,
-            "seed": self.seed if self.shuffle else None,
+            "seed": self._common_seed if self.shuffle else None,
             "max_block_rows": self._source.max_block_rows,
             "even_ranks": self.even_ranks,
         } | self._own_settings()
@@ -219,14 +270,28 @@ class Buffer(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Draw the saved run's next batch next. If the order differs, restart its epoch."""
         self._position, self._restored = (state.get("epoch", 0), state.get("batch", 0)), True
+        self._peeked = False
+        if self._seedless and state.get("seed") not in (None, self._common_seed):
+            self.seed, self._unshared_seed = state["seed"], None
         changed = [key for key, value in self.state_dict().items() if state.get(key) != value]
         if changed:
             self._restart(", ".join(changed))
+
+    def _advise(self, message: str) -> None:
+        """Warn of a layout of the data that trains badly, once for each buffer."""
+        if not self._advised:
+            self._advised = True
+            warnings.warn(message, stacklevel=2)
 
     def _restart(self, cause: str) -> None:
         self._position = (self.epoch, 0)
         message = f"the epoch restarts, because this differs from the saved state: {cause}"
         warnings.warn(message, stacklevel=3)
+
+    @property
+    def largest_batch(self) -> int | None:
+        """The highest `batch_size` that the data can fill on each rank, if it is known."""
+        return None
 
     @abstractmethod
     def _length(self, rows: int) -> int: ...

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
 
 from torchnerv.errors import UserError
 
@@ -15,19 +16,24 @@ Reader = Iterable[Mapping[str, Any]]
 Fields = dict[str, np.ndarray | Tensor]
 
 _READ_WHOLE = 4096  # rows. A longer block is read in parts, if its reader can do that.
+_AS_ROWS = ". To take the items of a dataset as rows, wrap it in torchnerv.data.DatasetReader"
 _CHECKSUMMED = 2**28  # bytes of a list. Of a larger one, evenly spaced rows are.
 
 
 def _as_fields(block: Any, name: str) -> tuple[Fields, int]:
     if not isinstance(block, Mapping):
-        raise UserError(f"{name} is a {type(block).__name__}, but a block is a dict of arrays")
+        raise UserError(
+            f"{name} is a {type(block).__name__}, but a block is a dict of arrays{_AS_ROWS}"
+        )
     fields: Fields = {
         key: value.detach() if isinstance(value, Tensor) else np.asarray(value)
         for key, value in block.items()
     }
     for key, value in fields.items():
         if value.ndim == 0:
-            raise UserError(f"{name}: {key!r} is one value, but a field has one for each row")
+            raise UserError(
+                f"{name}: {key!r} is one value, but a field has one for each row{_AS_ROWS}"
+            )
     sizes = {key: len(value) for key, value in fields.items()}
     if len(set(sizes.values())) > 1:
         raise UserError(f"{name} has fields that differ in length: {sizes}")
@@ -83,6 +89,12 @@ class Blocks:
             raise UserError(
                 f"reader {number} has {len(reader)} blocks but {len(sizes)} block_sizes"
             )
+
+    @property
+    def is_dataset(self) -> bool:
+        """Whether it looks like a map-style dataset, whose items may be meant as rows."""
+        mapped = isinstance(self.reader, Dataset) and not isinstance(self.reader, IterableDataset)
+        return self.borders is None and (mapped or not isinstance(self.reader, Iterable))
 
     def name(self, index: int) -> str:
         return f"block {index} of reader {self.number}"

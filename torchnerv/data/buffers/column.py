@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchnerv.data.buffers.blocks import Block
 from torchnerv.errors import UserError
-from torchnerv.ops.transfer import to_device
+from torchnerv.ops.transfer import copies_in_background, to_device
 
 STAGING_BYTES = 2**24  # sent to an accelerator at once
 _LOCATED = 2**14  # places in `data` that are worked out at once
@@ -103,7 +103,8 @@ class Column:
     def _send(self) -> None:
         if self._staging is not None:
             waiting = self._staging[: self._used - self._sent]
-            self.data[self._sent : self._used].copy_(waiting, non_blocking=self.data.is_cuda)
+            later = copies_in_background(self.data.device)
+            self.data[self._sent : self._used].copy_(waiting, non_blocking=later)
             self._sent, self._staging = self._used, None
 
     def finish(self) -> list[Tensor]:

@@ -11,11 +11,18 @@ from torchnerv.data.buffers.base import Buffer
 from torchnerv.data.buffers.store import Batch
 
 
+def _batches_into_epoch(trainer: Any) -> int:
+    """Return how many of the `overfit_batches` a resumed run has had already."""
+    limit = trainer.overfit_batches
+    limit = limit if isinstance(limit, int) else trainer.num_training_batches
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.ready % limit)
+
+
 class TrainingLoader:
     """Goes on from the last batch that was trained on, however Lightning calls `iter()`.
 
     Lightning calls it before a checkpoint is restored, stops at `len()` or at its limit of batches,
-    and fetches one batch early where it has neither.
+    and fetches one batch early where it has neither. With `overfit_batches`, all epochs are alike.
     """
 
     def __init__(self, buffer: Buffer, trainer: Trainer | None) -> None:
@@ -27,6 +34,8 @@ class TrainingLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         buffer, saved = self.buffer, self._state
+        if getattr(self._trainer, "overfit_batches", 0):
+            saved = saved | {"epoch": 0, "batch": _batches_into_epoch(self._trainer)}
         buffer.load_state_dict(saved)
         self._state = buffer.state_dict()
         fetcher = self._trainer and training_fetcher(self._trainer)

@@ -1,14 +1,17 @@
 """The buffers as Lightning DataModules."""
 
+import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from lightning import LightningDataModule
+from lightning.pytorch.callbacks import BatchSizeFinder
 
 from torchnerv.data.buffers.base import Buffer, Device
 from torchnerv.data.buffers.blocks import Reader
 from torchnerv.data.buffers.loaders import EvaluationLoader, TrainingLoader
+from torchnerv.data.buffers.seeds import following, run_seed
 from torchnerv.data.buffers.sequence import SequenceBuffer
 from torchnerv.data.buffers.shuffle import ShuffleBuffer
 from torchnerv.errors import UserError
@@ -21,6 +24,10 @@ class BufferDataModule(LightningDataModule):
 
     A subclass says in `_buffer` what each stage reads.
     """
+
+    _shared_seed: int | None = None
+    _tuned = False  # whether the trainer has a batch-size finder
+    _built_for: int | None = None  # the batch size that the loaders have
 
     def __init__(self, buffer_device: Device = "auto") -> None:
         super().__init__()
@@ -40,40 +47,72 @@ class BufferDataModule(LightningDataModule):
             device = trainer.strategy.root_device
             place = {"rank": trainer.global_rank, "world_size": trainer.world_size}
             options = {"device": device, "batch_device": device} | place | options
-        return self._buffer(stage, **options)
+        with following(self._shared_seed):
+            return self._buffer(stage, **options)
+
+    def _has_loader(self, stage: str) -> bool:
+        """Loaders are kept until `batch_size` changes, as Lightning's finder makes it do."""
+        if (size := getattr(self, "batch_size", None)) != self._built_for:
+            self.teardown(stage)
+            self._loaders, self._built_for = {}, size
+        return stage in self._loaders
+
+    def _largest_batch(self, buffer: Buffer) -> int | None:
+        return buffer.largest_batch
+
+    def _keep(self, stage: str, loader: Any) -> None:
+        self._loaders[stage] = loader
+        if self._tuned and (largest := self._largest_batch(loader.buffer)) is not None:
+            # The finder doubles the size for as long as it is under this length.
+            loader.dataset = range(largest // 2 + 1)
 
     def train_dataloader(self) -> TrainingLoader:
-        if "train" not in self._loaders:
+        if not self._has_loader("train"):
             if (buffer := self._placed("train")) is None:
                 raise UserError("there is no training data")
             if buffer.sized and len(buffer) == 0:
                 raise UserError("the training data does not fill one batch on each rank")
-            self._loaders["train"], self._drawn = TrainingLoader(buffer, self.trainer), True
+            self._keep("train", TrainingLoader(buffer, self.trainer))
+            self._drawn = self.trainer is not None  # without one, it may be a mere peek
             if self._restored is not None:
                 self._loaders["train"].load_state_dict(self._restored)
         return self._loaders["train"]
 
     def _evaluation(self, stage: str) -> EvaluationLoader | list[Any]:
         """Every row once, in the readers' order. Lightning takes an empty list for no data."""
-        if stage not in self._loaders:
-            buffer = self._placed(stage, shuffle=False, even_ranks=False)
-            self._loaders[stage] = [] if buffer is None else EvaluationLoader(buffer)
+        if not self._has_loader(stage):
+            if (buffer := self._placed(stage, shuffle=False, even_ranks=False)) is None:
+                return []
+            self._keep(stage, EvaluationLoader(buffer))
         return self._loaders[stage]
 
     def val_dataloader(self) -> EvaluationLoader | list[Any]:
         return self._evaluation("val")
 
     def test_dataloader(self) -> EvaluationLoader | list[Any]:
-        return self._evaluation("test")
+        """The test set, or with a warning the validation set if there is no other."""
+        loader = self._evaluation("test")
+        if isinstance(loader, list) and not isinstance(loader := self._evaluation("val"), list):
+            warnings.warn("the data has no test set, so this is its validation set", stacklevel=2)
+        return loader
+
+    def predict_dataloader(self) -> EvaluationLoader | list[Any]:
+        """The test set, or else the validation set."""
+        loader = self._evaluation("test")
+        return self._evaluation("val") if isinstance(loader, list) else loader
 
     def setup(self, stage: str) -> None:
         """A trainer that has made no step starts at the beginning, or at a position just loaded."""
-        if self.trainer is not None and (stage != "fit" or self.trainer.global_step > 0):
+        trainer: Any = self.trainer
+        if trainer is not None and (stage != "fit" or trainer.global_step > 0):
             self._restored = self.state_dict()["train"]
         elif self._drawn:
             self._restored = None
         self.teardown(stage)
         self._loaders = {}  # they were placed for another trainer, or for none
+        if trainer is not None:
+            self._shared_seed = trainer.strategy.broadcast(run_seed())
+            self._tuned = any(isinstance(each, BatchSizeFinder) for each in trainer.callbacks)
 
     def teardown(self, stage: str) -> None:
         for loader in self._loaders.values():
@@ -98,8 +137,9 @@ class BufferDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._restored, self._drawn = state_dict["train"], False
-        if self._restored is not None and "train" in self._loaders:
-            self._loaders["train"].load_state_dict(self._restored)
+        if "train" in self._loaders:  # with no position, the state is from before any training
+            loader = self._loaders["train"]
+            loader.load_state_dict(self._restored or loader.state_dict() | {"epoch": 0, "batch": 0})
 
 
 class SplitDataModule(BufferDataModule):
@@ -110,7 +150,7 @@ class SplitDataModule(BufferDataModule):
     val: Any
 
     def __init__(
-        self, batch_size: int, buffer_size: int | None, buffer_device: Device, seed: int
+        self, batch_size: int, buffer_size: int | None, buffer_device: Device, seed: int | None
     ) -> None:
         super().__init__(buffer_device)
         self.batch_size, self.seed = batch_size, seed
@@ -148,6 +188,14 @@ class _OfReaders(BufferDataModule):
         for stage in self._splits:
             if self._buffer(stage) is None:  # a mistake shows now, and nothing is read
                 setattr(self, f"{stage}_dataloader", None)  # so Lightning knows there is none
+
+    @property
+    def batch_size(self) -> int:
+        return self._options["batch_size"]
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        self._options["batch_size"] = size
 
     def _buffer(self, stage: str, **options: Any) -> Buffer | None:
         if (split := self._splits[stage]) is None:

@@ -1,6 +1,8 @@
 """Sequences side by side, in chunks for truncated backpropagation through time."""
 
+import math
 from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 from itertools import count
 from threading import Event
@@ -48,7 +50,7 @@ class SequenceBuffer(Buffer):
         max_block_rows: int | None = None,
         device: Device = "cpu",
         batch_device: Device | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         even_ranks: bool = True,
@@ -106,7 +108,28 @@ class SequenceBuffer(Buffer):
                 yield *dealer.deal(piece.rows), piece.rows, piece
 
     def _fills(self, epoch: int, first: int, taken: list[Store]) -> Fills:
-        return read_ahead(partial(self._read, epoch, first, taken))
+        if self.sized:
+            self._check_padding(self._plan()[1])
+        read = partial(self._read, epoch, first, taken)
+        with closing(read_ahead(read, self._reading_device)) as fills:
+            for fill in fills:
+                if fill.last and self._last_ends is not None:
+                    self._check_padding(self._last_ends)
+                yield fill
+
+    def _check_padding(self, ends: np.ndarray) -> None:
+        """Evaluation, whose ranks are not evened, only takes longer for its padding."""
+        share = 1 - ends.mean() / ends.max()
+        if self.even_ranks and share > 0.5 and ends.max() > self.chunk_size:
+            self._advise(
+                f"{share:.0%} of an epoch is padding, because long blocks outlast the others in "
+                f"{len(ends):,} lanes: lower batch_size, or set max_block_rows="
+                f"{max(self.chunk_size, math.ceil(ends.mean()))} or less"
+            )
+
+    @property
+    def largest_batch(self) -> int | None:
+        return (len(self._source.borders) - 1) // self.world_size if self.sized else None
 
     def _read(self, epoch: int, first: int, taken: list[Store], stop: Event) -> Fills:
         rank, world_size, size = self.rank, self.world_size, self.batch_size

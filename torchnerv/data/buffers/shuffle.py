@@ -1,5 +1,6 @@
 """Rows in random order."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
@@ -32,6 +33,7 @@ class ShuffleBuffer(Buffer):
             before and after it, the edge row repeated at the ends of its block.
         shuffle: The rows of a fill, and the blocks of readers that are a `Sequence`.
         max_block_rows: Cut longer blocks into pieces, which are shuffled like blocks.
+        seed: By default the run's: that of `torchnerv train` or `lightning.seed_everything`, or 0.
         batch_device: Where batches go, by default `device`.
         rank, world_size: By default those of `torch.distributed`. Ranks get disjoint rows.
         even_ranks: Give all ranks as many batches, which loses at most one batch a rank.
@@ -50,7 +52,7 @@ class ShuffleBuffer(Buffer):
         max_block_rows: int | None = None,
         device: Device = "cpu",
         batch_device: Device | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         even_ranks: bool = True,
@@ -63,6 +65,19 @@ class ShuffleBuffer(Buffer):
         )
         if self.buffer_size < self.batch_size:
             raise UserError(f"buffer_size={buffer_size} cannot hold one batch of {batch_size} rows")
+        for blocks in self._source.readers:
+            if blocks.is_dataset:
+                warnings.warn(
+                    f"each item of reader {blocks.number} is taken for a block, with rows on its "
+                    "first axis. To take items as rows, wrap it in torchnerv.data.DatasetReader. "
+                    "If they are blocks, give it `block_sizes`",
+                    stacklevel=2,
+                )
+
+    @property
+    def largest_batch(self) -> int:
+        rows = self._source.rows
+        return min(self.buffer_size, rows // self.world_size) if rows else self.buffer_size
 
     def _forget_memory(self) -> None:
         super()._forget_memory()
@@ -101,8 +116,15 @@ class ShuffleBuffer(Buffer):
         order = 0 if self._fits else epoch
         source = self._source
         reordered = self.shuffle and (source.reorders or source.max_block_rows) and not self._fits
-        with closing(read_ahead(partial(self._read, order, first, taken))) as fills:
+        read = partial(self._read, order, first, taken)
+        with closing(read_ahead(read, self._reading_device)) as fills:
             for fill in fills:
+                if fill.one_block and fill.first == 0 and self.shuffle and not fill.whole:
+                    self._advise(
+                        f"one block fills the whole buffer of {self.buffer_size:,} rows, so only "
+                        "neighbouring rows are shuffled together: raise buffer_size, or set "
+                        f"max_block_rows={max(1, self.buffer_size // 64)}"
+                    )
                 if fill.whole and not (reordered and self.world_size > 1):
                     if reordered and order != 0:
                         self._spare = [taken.pop()]
@@ -137,14 +159,20 @@ class ShuffleBuffer(Buffer):
         for number in count(skipped // capacity):
             pieces = cursor.take(capacity, at_once=max(4096, capacity // 32))
             store = self._store(taken, capacity, 1 if self._fits else 2, head := next(pieces))
+            uncut = (self._source.max_block_rows or capacity) >= capacity
             with store.filling():
                 for piece in until(stop, chain([head], pieces)):
                     store.add(piece)
+                    uncut = uncut and piece.blocks[0].first == head.blocks[0].first
             del head, piece
             batches = len(self) if self._fits else self._batches_in(store.rows)
             last = not cursor.has(least)
             whole = number == 0 and not cursor.has(1)
-            yield Fill(store, number * capacity // self.batch_size, batches, last, whole)
+            start, one_block = (
+                number * capacity // self.batch_size,
+                uncut and store.rows == capacity,
+            )
+            yield Fill(store, start, batches, last, whole, one_block=one_block)
             if last:
                 return
 

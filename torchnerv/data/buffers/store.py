@@ -10,7 +10,7 @@ from torch import Tensor
 from torchnerv.data.buffers.column import Column, Layout, SplicedColumn
 from torchnerv.data.buffers.source import Piece
 from torchnerv.errors import UserError
-from torchnerv.ops.transfer import to_device
+from torchnerv.ops.transfer import mirrored
 
 Batch = dict[str, Tensor]
 Context = Mapping[str, tuple[int, int]]
@@ -88,7 +88,8 @@ class Store:
         if self._stream is None:
             yield
         else:
-            with torch.cuda.stream(self._stream):
+            # Leaving a stream returns to the device before it, and opens a context there.
+            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
                 yield
 
     @contextmanager
@@ -124,8 +125,8 @@ class Store:
             column.add_zeros()
 
     def attach(self, tensor: Tensor) -> Tensor:
-        """Send a tensor from the host along with the rows."""
-        self._tensors.append(to_device(tensor, self.device))
+        """Send a tensor from the host along with the rows. The host keeps a copy."""
+        self._tensors.append(mirrored(tensor, self.device))
         return self._tensors[-1]
 
     @contextmanager

@@ -60,7 +60,7 @@ class ImageDataModule(SplitDataModule):
         batch_size: int = 128,
         buffer_size: int | None = None,
         buffer_device: Device = "auto",
-        seed: int = 0,
+        seed: int | None = None,
         facts: ImageFacts | None = None,
     ) -> None:
         super().__init__(batch_size, buffer_size, buffer_device, seed)

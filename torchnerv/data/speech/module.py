@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -49,6 +50,8 @@ class SpeechDataModule(BufferDataModule):
     The other arguments are `ShuffleBufferDataModule`'s.
     """
 
+    _tested: tuple[Part, Paths | None] | None = None  # the test rows, and where their labels are
+
     def __init__(
         self,
         path: Paths | None,
@@ -72,7 +75,7 @@ class SpeechDataModule(BufferDataModule):
         drop_last: bool = False,
         max_block_rows: int | None = None,
         buffer_device: Device = "auto",
-        seed: int = 0,
+        seed: int | None = None,
         facts: SpeechFacts | None = None,
         **reader_options: Any,
     ) -> None:
@@ -101,6 +104,8 @@ class SpeechDataModule(BufferDataModule):
             self.train = self._frames(train, targets, facts)
             first = facts or _facts_of(self.train, names, normalize, train.sample_rate)
             self.train.require_like(first, train.sample_rate)
+            if "test" in train.splits:
+                self._tested = train.split("test"), labels
         elif facts is not None and val_path is not None:
             val, first = self._corpus.features(val_path).split_or_all("val", "test"), facts
         else:
@@ -111,6 +116,26 @@ class SpeechDataModule(BufferDataModule):
         self.val_name, self.val_labels_name = val.name, found.source
         self.facts = self._with_outputs(first, facts.outputs if facts else num_classes)
         self.val.numbered = self.facts.per_utterance and self.val.survey.per_utterance
+
+    @property
+    def batch_size(self) -> int:
+        return self.batching.batch_size
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        self.batching = replace(self.batching, batch_size=size)
+
+    @cached_property
+    def test(self) -> Frames | None:
+        """The manifest's `test` rows, if it has any. They are prepared when first asked for."""
+        if self._tested is None:
+            return None
+        (part, labels), facts = self._tested, self.facts
+        found = self._corpus.labels(labels, part)
+        frames = self._frames(part, Targets(found, facts.classes, facts.regression), facts)
+        frames.require_like(facts, part.sample_rate)
+        frames.numbered = facts.per_utterance and frames.survey.per_utterance
+        return frames
 
     def _frames(self, part: Part, targets: Targets, facts: SpeechFacts | None) -> Frames:
         joined = JoinedReader(part.features, targets, **self._joining)
@@ -146,7 +171,7 @@ class SpeechDataModule(BufferDataModule):
         return replace(facts, outputs=len(counts), class_counts=counts)
 
     def _buffer(self, stage: str, **options: Any) -> Buffer | None:
-        if (frames := {"train": self.train, "val": self.val}.get(stage)) is None:
+        if (frames := getattr(self, stage)) is None:
             return None
         return self.batching.buffer(
             frames, **options | (self._training if stage == "train" else {})
