@@ -203,6 +203,38 @@ def test_parameters_are_flattened_when_they_move():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("skipped", [False, True])
+def test_the_broadcast_of_sigterm(monkeypatch, skipped):
+    sent = []
+
+    class TwoRanks(Callback):
+        def on_train_start(self, *_):
+            monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+            monkeypatch.setattr(torch.distributed, "broadcast", lambda *_, **__: sent.append(1))
+            monkeypatch.setattr(Trainer, "world_size", 2)
+
+        def on_train_batch_start(self, *_):
+            monkeypatch.undo()
+
+    trainer = Trainer(max_steps=1, callbacks=[TwoRanks()], **QUIET)
+    if skipped:
+        _compat.skip_sigterm_broadcast(trainer)
+    trainer.fit(BoringModel())
+    assert len(sent) == (not skipped)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_look_before_the_transfer():
+    class Zeroed(_compat.BeforeTransfer, BoringModel):
+        def before_transfer(self, batch, device):
+            return torch.zeros_like(batch, device=device)
+
+    model = Zeroed()
+    (outputs,) = Trainer(limit_predict_batches=1, **QUIET).predict(model)
+    assert torch.equal(outputs[0], model.layer.bias)
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_lightnings_loops(tmp_path):
     seen = []
 

@@ -38,6 +38,14 @@ def test_the_cells_page(tmp_path, monkeypatch):
     assert run("cells.md")[1]["trainer"].callback_metrics["val/utterance_accuracy"] == 1
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_lightning_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, names = run("lightning.md")
+    right = names["logits"].argmax(1) == names["test"][0]["targets"]
+    assert names["scores"]["test/accuracy"] == pytest.approx(right.float().mean().item())
+
+
 def test_the_convolution_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     _, names = run("conv.md")

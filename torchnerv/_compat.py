@@ -231,3 +231,23 @@ def validates_next(trainer: Any) -> bool:
 def set_logger_step(trainer: Any, step: int) -> None:
     """Set the step under which loggers file the next metrics."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def skip_sigterm_broadcast(trainer: Any) -> None:
+    """Stop Lightning from asking rank 0 before every batch, with a wait, whether SIGTERM came."""
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+
+
+class BeforeTransfer:
+    """Gives a LightningModule a look at each batch just before it is moved to the device.
+
+    Lightning warns of a module that overrides the public hooks whenever it has a DataModule too.
+    """
+
+    def before_transfer(self, batch: Any, device: torch.device) -> Any:
+        return batch
+
+    def _call_batch_hook(self, hook_name: str, batch: Any, *args: Any) -> Any:
+        if hook_name == "transfer_batch_to_device":
+            batch = self.before_transfer(batch, args[0])
+        return super()._call_batch_hook(hook_name, batch, *args)  # type: ignore[misc]

@@ -197,12 +197,12 @@ def test_a_checkpoint_cannot_switch_pipes_on(cli, train, refused, command):
     assert Path("ran").exists()
 
 
-def test_labels_from_another_manifest_and_a_last_batch_of_one(train, refused):
+def test_labels_from_another_manifest_and_a_last_batch_of_one(train):
     Path("other.csv").write_text(Path("manifest.csv").read_text().replace(",mid,", ",low,"))
     train("data.labels=other.csv", "trainer.max_steps=1")
     assert torchnerv.load("run").facts.classes == ["high", "low"]
     options = ("model.batch_norm=true", "data.val_path=x.ark", "data.batch_size=23")  # 300 frames
-    assert "data.drop_last=true" in refused(train, *KALDI, *options, "output_dir=other")
+    assert "val/loss" in train(*KALDI, *options, "trainer.max_epochs=1", "output_dir=other").out
 
 
 def test_edited_data_restarts_the_epoch(cli, train):

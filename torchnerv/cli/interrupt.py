@@ -7,13 +7,17 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
+from torchnerv._compat import skip_sigterm_broadcast
 from torchnerv.cli.trainer import note
 from torchnerv.tasks import Checkpoints
-from torchnerv.tasks.updates import Updates
+from torchnerv.tasks.updates import Poll, Updates
 
 
 class StopOnInterrupt(Callback):
-    """Ends training at the next update, with a validation and a checkpoint like any other end."""
+    """Ends training at the next update, with a validation and a checkpoint like any other end.
+
+    Several ranks take up to two seconds more, to agree on that update.
+    """
 
     stopped = _asked = False
     _SIGNAL = signal.SIGINT
@@ -23,7 +27,8 @@ class StopOnInterrupt(Callback):
         signal.signal(self._SIGNAL, self._handler)
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
-        self._updates, self._handler = Updates(trainer), signal.signal(self._SIGNAL, self._ask)
+        self._updates, self._poll = Updates(trainer), Poll()
+        self._handler = signal.signal(self._SIGNAL, self._ask)
 
     def _stop(self, trainer: Trainer) -> None:
         trainer.should_stop = True
@@ -31,8 +36,7 @@ class StopOnInterrupt(Callback):
             note("\nValidating and saving. Another Ctrl-C stops at once, without saving.")
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        updated = self._updates.made(trainer)
-        if updated and trainer.strategy.reduce_boolean_decision(self._asked, all=False):
+        if self._updates.made(trainer) and self._poll.on_any_rank(trainer, self._asked):
             self.stopped = True
             self._stop(trainer)
 
@@ -44,6 +48,10 @@ class StopOnTermination(StopOnInterrupt):
     """Saves at the next update and exits. A scheduler may not leave time for a validation."""
 
     _SIGNAL = signal.SIGTERM
+
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        super().on_train_start(trainer)
+        skip_sigterm_broadcast(trainer)  # Lightning's own handler is replaced by this one
 
     def _ask(self, *_: Any) -> None:
         self._asked = True  # a job's launcher and its scheduler may each send one

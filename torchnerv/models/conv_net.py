@@ -37,6 +37,7 @@ class ConvNet(nn.Module):
         init: Sequence[Sequence[float]] | None = None,
     ) -> None:
         super().__init__()
+        self.shape = tuple(shape)
         self.input, self.layers = ImageInput(shape[0], crop, pad, flip), nn.Sequential(*layers)
         if switch("binary", binary):
             binarize_model(self, verbose=False)

@@ -37,9 +37,9 @@ def _lines() -> Tensor:
     return (steps.minimum(steps[:, None])[..., None] == torch.arange(4)).float()
 
 
-def _symmetries() -> Tensor:
+def _symmetries(device: torch.device) -> Tensor:
     """`[8, POINTS]`: the point that each of the board's symmetries shows at each point."""
-    board = torch.arange(POINTS).view(SIZE, SIZE)
+    board = torch.arange(POINTS, device=device).view(SIZE, SIZE)
     return torch.stack([side.rot90(k).flatten() for side in (board, board.t()) for k in range(4)])
 
 
@@ -63,9 +63,10 @@ def _features(points: Tensor, planes: Tensor, lines: Tensor) -> Tensor:
 
 
 @leaf_function
-def _drawn(symmetries: Tensor, points: Tensor) -> Tensor:
+def _drawn(points: Tensor) -> Tensor:
     """Draw one of the symmetries for each position."""
-    return symmetries[torch.randint(8, points.shape[:1], device=points.device)]
+    drawn = torch.randint(8, points.shape[:1], device=points.device)
+    return _symmetries(points.device)[drawn]
 
 
 class GoNet(nn.Module):
@@ -81,7 +82,6 @@ class GoNet(nn.Module):
 
     planes: Tensor
     lines: Tensor
-    symmetries: Tensor
 
     def __init__(
         self, filters: int = 256, depth: int = 5, binary: bool = False, dot: float = 0.0
@@ -89,7 +89,6 @@ class GoNet(nn.Module):
         super().__init__()
         self.register_buffer("planes", _planes(), persistent=False)
         self.register_buffer("lines", _lines(), persistent=False)
-        self.register_buffer("symmetries", _symmetries(), persistent=False)
         self.layers = nn.Sequential(
             *(
                 Conv2d(
@@ -107,6 +106,11 @@ class GoNet(nn.Module):
             Conv2d(filters, 1, 1, bias=False),
         )
 
+    @property
+    def symmetries(self) -> Tensor:
+        """They are no buffer, because weight averaging would round some of these indices down."""
+        return _symmetries(self.planes.device)
+
     def _logits(self, points: Tensor) -> Tensor:
         x = _features(points, self.planes, self.lines)
         x = x.to(next(self.parameters()).dtype)  # a loaded model's buffers have stayed float32
@@ -121,7 +125,7 @@ class GoNet(nn.Module):
         points = _points(positions)
         if not self.training:
             return self._logits(points)
-        return self._under(points, _drawn(self.symmetries, points))
+        return self._under(points, _drawn(points))
 
     def averaged(self, position: Tensor) -> Tensor:
         """One position's probabilities `[361]`, as the mean over the eight symmetries."""

@@ -95,3 +95,13 @@ def build(spec: Any, **extra: Any) -> Any:
         raise
     except (ImportError, AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"cannot build {name}: {error}") from error
+
+
+def build_loss(spec: Any) -> Any:
+    """Build a loss. Class weights are a list in a configuration, and a tensor to torch."""
+    lists = [k for k in ("weight", "pos_weight") if isinstance((spec or {}).get(k), list)]
+    try:
+        weights = {key: torch.tensor(spec[key], dtype=torch.float32) for key in lists}
+    except (TypeError, ValueError) as error:
+        raise UserError(f"loss.{lists[0]} must be a list of numbers") from error
+    return build(spec, **weights)

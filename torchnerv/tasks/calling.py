@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchnerv._compat import uncompiled
 from torchnerv.errors import UserError
+from torchnerv.serialization.flat_model import takes_state
 from torchnerv.utils.trees import mapped
 
 Batch = dict[str, Tensor]
@@ -17,7 +18,7 @@ Batch = dict[str, Tensor]
 class Caller:
     def __init__(self, model: nn.Module) -> None:
         arguments = inspect.signature(uncompiled(model).forward).parameters
-        self.recurrent = "state" in arguments or "hx" in arguments
+        self.recurrent = takes_state(model)
         self._options = [name for name in ("lengths", "resets") if name in arguments]
         self._warn = getattr(model, "looks_ahead", False)
 

@@ -8,16 +8,18 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, SupportsFloat
 
+import torch
 from lightning import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, StochasticWeightAveraging
+from torch import Tensor
 
 from torchnerv._compat import validates_next
 from torchnerv.errors import UserError
 from torchnerv.nn.arguments import non_negative, positive
-from torchnerv.tasks.updates import Updates
+from torchnerv.tasks.updates import Poll, Updates, is_logging_step
 from torchnerv.utils.atomic import partial_of, replacing
 
-_LOOK_EVERY = 10  # updates. A look at the loss waits for a GPU, and ranks must agree on the time.
+_FEWEST_SCALED = 10  # losses in a row that must overflow to stop a run in float16
 
 
 def _diverged(sign: str) -> UserError:
@@ -43,6 +45,7 @@ class Checkpoints(Checkpoint):
 
     It also has training end with a validation, so that the final model is a candidate for the best.
     A model whose loss, weights or metrics are not finite is never saved: training stops instead.
+    The losses are read at the trainer's logging steps, so that no other update waits for a GPU.
 
     Args:
         folder: By default `checkpoints` in the trainer's root folder.
@@ -90,13 +93,17 @@ class Checkpoints(Checkpoint):
                 f"cannot write {path} ({error.strerror or error}). Earlier checkpoints are intact"
             ) from error
 
-    def _save_due(self, trainer: Trainer) -> None:
-        if not (names := self._due if self._updated else self._due - {"last.ckpt"}):
+    def _save_due(self, trainer: Any) -> None:
+        if trainer.fast_dev_run or not (
+            names := self._due if self._updated else self._due - {"last.ckpt"}
+        ):
             return
         model = trainer.lightning_module
-        sound = all(p.isfinite().all() for p in model.parameters())
-        if _on_any_rank(trainer, not sound or any(b.isnan().any() for b in model.buffers())):
+        sound = [p.isfinite().all() for p in model.parameters()]
+        sound += [~b.isnan().any() for b in model.buffers()]
+        if _on_any_rank(trainer, not torch.stack([each.to(model.device) for each in sound]).all()):
             raise _diverged(f"its weights are not finite at step {trainer.global_step}")
+        self._check_losses(trainer)
         for name in sorted(names):
             self._save(trainer, self._path(trainer, name))
         if "last.ckpt" in names:
@@ -104,20 +111,24 @@ class Checkpoints(Checkpoint):
         self._due = self._due - names
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._updates, self._saved_at = Updates(trainer), time.monotonic()
+        self._updates, self._poll, self._saved_at = Updates(trainer), Poll(), time.monotonic()
+        self._losses: list[Tensor] = []
+        self._batches = 0  # since the losses were checked, which all ranks count alike
         first = trainer.strategy.broadcast(trainer.global_step)
         if _on_any_rank(trainer, first != trainer.global_step):
             raise UserError("the ranks start at different steps: all must see the same run folder")
         if not trainer.strategy.broadcast(self._path(trainer, "best.ckpt").exists()):
             self._best = math.inf  # resumed into another folder, which needs a best of its own
 
-    def _look(self, trainer: Trainer, outputs: Any) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        skipped = getattr(trainer.precision_plugin, "scaler", None)  # it passes over such a step
-        if _on_any_rank(trainer, not (loss is None or skipped or loss.isfinite())):
+    def _check_losses(self, trainer: Trainer) -> None:
+        """Read all the losses since the last check, by one wait for the device."""
+        scaled = getattr(trainer.precision_plugin, "scaler", None)  # it passes over a few bad steps
+        if scaled and self._batches < _FEWEST_SCALED:
+            return
+        finite = torch.stack(self._losses).isfinite() if self._losses else torch.ones(1)
+        self._losses, self._batches = [], 0
+        if _on_any_rank(trainer, not (finite.any() if scaled else finite.all())):
             raise _diverged(f"train/loss is not finite at step {trainer.global_step}")
-        if _on_any_rank(trainer, time.monotonic() - self._saved_at >= 60 * self.every_minutes):
-            self.save_soon()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
@@ -127,8 +138,14 @@ class Checkpoints(Checkpoint):
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         if trainer.global_step == trainer.max_steps or (last_epoch and trainer.is_last_batch):
             trainer.should_stop = True  # Lightning validates before it stops on request
-        if self._updated and trainer.global_step % _LOOK_EVERY == 0:
-            self._look(trainer, outputs)
+        self._batches += 1
+        if (loss := outputs.get("loss") if isinstance(outputs, Mapping) else outputs) is not None:
+            self._losses.append(loss.detach().reshape(()))
+        if self._updated and is_logging_step(trainer, trainer.global_step):
+            self._check_losses(trainer)
+        late = time.monotonic() - self._saved_at >= 60 * self.every_minutes
+        if self._updated and self._poll.on_any_rank(trainer, late):
+            self.save_soon()
         if self._updated and self.every_steps and trainer.global_step % self.every_steps == 0:
             self.save_soon()
         # Resumed from here, Lightning would skip that validation, or add a batch to that epoch.
@@ -157,8 +174,9 @@ class Checkpoints(Checkpoint):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._unscored, self._updated = False, True  # there will be no further update to wait for
-        if self._unsaved:
-            self.save_soon()
+        callbacks = getattr(trainer, "callbacks", ())
+        if self._unsaved or any(isinstance(c, StochasticWeightAveraging) for c in callbacks):
+            self.save_soon()  # that one has only now given the model its average
         self._save_due(trainer)
 
     def state_dict(self) -> dict[str, Any]:

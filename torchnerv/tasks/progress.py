@@ -9,6 +9,8 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from torchnerv.tasks.updates import is_logging_step
+
 
 class Progress(ProgressBar):
     """Shows the updates made, the losses, and the targets per second, on standard error.
@@ -40,7 +42,7 @@ class Progress(ProgressBar):
             dynamic_ncols=True,
             bar_format="{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}",
         )
-        self._targets = self._seconds = 0.0
+        self._targets, self._seconds, self._batches = 0.0, 0.0, 0
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._started = time.perf_counter()
@@ -49,10 +51,13 @@ class Progress(ProgressBar):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         assert self._bar is not None
-        # Moving sums, which soon forget the first step and its compiling.
-        self._targets = 0.8 * self._targets + batch["targets"].numel() * trainer.world_size
-        self._seconds = 0.8 * self._seconds + time.perf_counter() - self._started
-        self._show(trainer)
+        # Moving sums, without the first step and its compiling. They span many steps, because on a
+        # GPU the host runs ahead until a logging step.
+        kept, self._batches = 0.98 * (self._batches > 1), self._batches + 1
+        self._targets = kept * self._targets + batch["targets"].numel() * trainer.world_size
+        self._seconds = kept * self._seconds + time.perf_counter() - self._started
+        if pl_module.device.type == "cpu" or is_logging_step(trainer, trainer.global_step):
+            self._show(trainer)  # reading the metrics can wait for the device
         self._bar.update(trainer.global_step - self._bar.n)
 
     def _show(self, trainer: Trainer) -> None:

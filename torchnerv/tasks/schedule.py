@@ -5,9 +5,11 @@ import math
 from collections.abc import Callable
 
 import torch
+from lightning import Trainer
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
+from torchnerv._compat import validates_next
 from torchnerv.errors import UserError
 
 
@@ -17,7 +19,10 @@ def make_scheduler(
     """Call `factory`, with `total_steps` only if it needs them: counting them starts the data."""
     parameter = inspect.signature(factory).parameters.get("total_steps")
     if parameter is None or parameter.default not in (parameter.empty, None):
-        return factory(optimizer)
+        scheduler = factory(optimizer)
+        if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != "min":
+            raise UserError('ReduceLROnPlateau follows val/loss, so its mode must be "min"')
+        return scheduler
     if not 0 < (steps := total_steps()) < math.inf:
         raise UserError("this scheduler needs trainer.max_steps or trainer.max_epochs")
     return factory(optimizer, total_steps=int(steps))
@@ -32,9 +37,40 @@ def try_optimizer(
         if scheduler_factory:
             scheduler = make_scheduler(scheduler_factory, optimizer, lambda: 100)
             optimizer.step(lambda: 0.0)
-            scheduler.step()
+            scheduler.step(*[0.0] * isinstance(scheduler, ReduceLROnPlateau))  # type: ignore[arg-type]
     except (ArithmeticError, TypeError, ValueError) as error:
         raise UserError(f"optimizer or scheduler: {error}") from error
+
+
+def plateau_schedulers(trainer: Trainer) -> list[ReduceLROnPlateau]:
+    """Return those that a task steps itself. Lightning would step them by epochs or batches."""
+    return [
+        config.scheduler
+        for config in trainer.lr_scheduler_configs
+        if isinstance(config.scheduler, ReduceLROnPlateau) and not config.reduce_on_plateau
+    ]
+
+
+def _is_scheduled(trainer: Trainer) -> bool:
+    """Whether this validation would also take place in a run that does not stop here."""
+    if not trainer.should_stop:
+        return True
+    trainer.should_stop = False
+    try:
+        return validates_next(trainer)
+    finally:
+        trainer.should_stop = True
+
+
+def follow_validation(trainer: Trainer, loss: float) -> None:
+    """Step the plateau schedulers, alike whether or not the run is stopped and resumed."""
+    if trainer.state.fn != "fit" or trainer.sanity_checking:
+        return
+    for scheduler in plateau_schedulers(trainer):
+        state = vars(scheduler)  # which is its state dict
+        if state.get("validated_step") != trainer.global_step and _is_scheduled(trainer):
+            state["validated_step"] = trainer.global_step
+            scheduler.step(loss)
 
 
 class WarmupCosine(LambdaLR):

@@ -1,38 +1,50 @@
 """Supervised training of any module, with recurrent state carried from batch to batch."""
 
-from collections.abc import Callable
-from typing import Any
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 import torch.distributed as dist
 from lightning import LightningModule
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from torchnerv._compat import attached_trainer, set_logger_step
+from torchnerv._compat import BeforeTransfer, attached_trainer, set_logger_step
+from torchnerv.data.buffers.base import Buffer
+from torchnerv.errors import UserError
 from torchnerv.nn import collect_penalties
-from torchnerv.ops.gru.masks import real_steps
-from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY
+from torchnerv.ops.transfer import mirrored
+from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY, Checkpoint
+from torchnerv.tasks.batch_norm import running_statistics_for_single_values
 from torchnerv.tasks.calling import Batch, Caller
-from torchnerv.tasks.schedule import make_scheduler
-from torchnerv.utils.trees import mapped
+from torchnerv.tasks.counted import (
+    are_classes,
+    counted_loss,
+    counted_rows,
+    counting_mask,
+    mean_loss,
+)
+from torchnerv.tasks.loading import described_parts, stored_arguments
+from torchnerv.tasks.resuming import close_finished_epoch, rank_state, restore_rank
+from torchnerv.tasks.schedule import follow_validation, make_scheduler, plateau_schedulers
+from torchnerv.tasks.updates import is_logging_step
+
+if TYPE_CHECKING:
+    from builtins import classmethod as _on_class_only
+else:  # Lightning's own kind of class method, which refuses a call on an instance
+    _on_class_only = type(vars(LightningModule)["load_from_checkpoint"])
 
 
-def _are_classes(targets: Tensor) -> bool:
-    return not targets.is_floating_point() and targets.dim() == 1
+def _targets(batch: Batch) -> Tensor:
+    return batch["targets"] if batch["targets"].is_floating_point() else batch["targets"].long()
 
 
-def _close_finished_epoch(loop: dict[str, Any]) -> None:
-    """Under `max_steps`, Lightning would add a batch to it, and so shift the accumulation."""
-    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
-    if batches["is_last_batch"] and epochs["total"]["processed"] == epochs["total"]["started"]:
-        batches |= {"current": dict.fromkeys(batches["current"], 0), "is_last_batch": False}
-        for counts in epochs.values():
-            counts["completed"] = counts["processed"]
-
-
-class Task(LightningModule):
+class Task(BeforeTransfer, LightningModule):
     """Fits a model's outputs to targets, by truncated backpropagation through time if it has state.
 
     A batch has `"inputs"` and `"targets"`. Where they apply, it also has `"lengths"`, `"resets"`
@@ -45,15 +57,19 @@ class Task(LightningModule):
 
     Logs `train/loss`, `val/loss` (the mean over all targets that count) and, for integer targets,
     `val/accuracy`. The dot penalties of `Conv2d` layers are added in training, and logged apart as
-    `train/penalty`.
+    `train/penalty`. `Trainer.test` logs the same as `test/*`, and `Trainer.predict` gives outputs.
 
     Args:
         optimizer: Called with the parameters.
         scheduler: Called with the optimizer, and stepped after every update. If it needs
-            `total_steps`, it gets the trainer's.
+            `total_steps`, it gets the trainer's. A `ReduceLROnPlateau` follows `val/loss`.
         loss: The mean loss of rows of outputs and their targets. Cross-entropy by default.
         config: Plain values, stored in checkpoints. `torchnerv.load` builds `config["model"]`.
     """
+
+    _lr: float | None = None
+    _single = False  # whether batch norm got one value in the training batch before
+    _testing = False
 
     def __init__(
         self,
@@ -73,38 +89,74 @@ class Task(LightningModule):
         self._states: dict[str, Any] = {"train": None, "val": None}
         self._restored: dict[str, Any] | None = None
 
+    @property
+    def lr(self) -> float | None:
+        """A learning rate in the place of the optimizer's own, as `Tuner.lr_find` sets it."""
+        if self._lr is None and (hasattr(self, "learning_rate") or "learning_rate" in self.hparams):
+            raise AttributeError("lr")  # so that the finder goes on to a subclass's attribute
+        return self._lr
+
+    @lr.setter
+    def lr(self, rate: float | None) -> None:
+        self._lr = rate
+
+    @_on_class_only
+    def load_from_checkpoint(
+        cls, checkpoint_path: Any, *args: Any, trust_checkpoint: bool = False, **kwargs: Any
+    ) -> Self:
+        """Rebuild a task with its model, loss, optimizer and scheduler, and load its weights.
+
+        Args:
+            checkpoint_path: A checkpoint, or a run folder for its last one.
+            trust_checkpoint: Let its `config` name classes other than torchnerv's and torch's.
+            kwargs: Lightning's options, and any of the task's arguments in the stored one's place.
+
+        Raises:
+            UserError: The model is of the user's own class, and neither `model` nor a `config` is
+                there to build it from.
+        """
+        if isinstance(checkpoint_path, str | os.PathLike) and Path(checkpoint_path).is_dir():
+            checkpoint_path = Checkpoint.read(checkpoint_path).path
+        kwargs |= stored_arguments(cls, checkpoint_path, kwargs, trust_checkpoint)
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
-    def _counted(self, batch: Batch, stage: str) -> tuple[Tensor, Batch]:
-        """The outputs that count, one row each, and the same rows of the targets."""
-        outputs, self._states[stage] = self._call(self.model, batch, self._states[stage])
-        targets = batch["targets"]
-        rows = {"targets": targets if targets.is_floating_point() else targets.long()}
-        if "utterances" in batch:
-            rows["utterances"] = batch["utterances"]
-        mask = batch["mask"].bool() if "mask" in batch else None
-        if "lengths" in batch:
-            real = real_steps(batch["lengths"], len(targets))
-            mask = real if mask is None else mask & real
-        if mask is not None and not mask.all():
-            return outputs[mask], {name: value[mask] for name, value in rows.items()}
-        last = max(0, outputs.dim() - 2) if mask is None else mask.dim() - 1
-        return outputs.flatten(0, last), {k: value.flatten(0, last) for k, value in rows.items()}
+    def before_transfer(self, batch: Any, device: torch.device) -> Any:
+        """Send the masks of a batch on the host so that they stay known there."""
+        if device.type == "cpu" or type(batch) is not dict:
+            return batch
+        owners = self, getattr(attached_trainer(self), "datamodule", None)
+        if any(is_overridden("transfer_batch_to_device", owner) for owner in owners):
+            return batch
+        masks = [n for n in ("lengths", "resets", "mask") if isinstance(batch.get(n), Tensor)]
+        return batch | {name: mirrored(batch[name], device) for name in masks}
 
-    def _mean_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        # The sum of no rows is a zero that still reaches every parameter, as DDP requires.
-        empty = not len(targets)
-        if not empty and _are_classes(targets) and hasattr(self.loss, "ignore_index"):
-            ignored = (targets == self.loss.ignore_index).all()  # their mean would be 0 / 0
-            return self.loss(outputs, targets.masked_fill(ignored, 0)) * ~ignored
-        return outputs.sum() if empty else self.loss(outputs, targets)
+    def _outputs(self, batch: Batch, stage: str) -> Tensor:
+        outputs, self._states[stage] = self._call(self.model, batch, self._states.get(stage))
+        return outputs
+
+    def _training_outputs(self, batch: Batch) -> Tensor:
+        inputs, was_single, self._single = batch["inputs"], self._single, False
+        if not isinstance(inputs, Tensor) or len(inputs) != 1:
+            return self._outputs(batch, "train")
+        with running_statistics_for_single_values(self.model) as norms:
+            outputs = self._outputs(batch, "train")
+        if norms and was_single:
+            raise UserError("batch norm cannot learn from batches of one row: raise batch_size")
+        self._single = bool(norms)
+        return outputs
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         with collect_penalties(self.model) as penalties:
-            outputs, rows = self._counted(batch, "train")
-        loss = self._mean_loss(outputs, rows["targets"])
-        self.log("train/loss", loss, prog_bar=True, batch_size=1)
+            outputs = self._training_outputs(batch)
+        loss = counted_loss(self.loss, outputs, _targets(batch), counting_mask(batch))
+        self.log("train/loss", loss, batch_size=1)
+        # With `prog_bar=True`, Lightning would wait for the device at every batch.
+        trainer = attached_trainer(self)
+        if trainer and (loss.is_cpu or is_logging_step(trainer, self.global_step + 1)):
+            trainer.progress_bar_metrics["train/loss"] = loss.item()
         if not penalties.found:
             return loss
         self.log("train/penalty", penalty := penalties.total(), batch_size=1)
@@ -115,39 +167,71 @@ class Task(LightningModule):
         self._sums = torch.zeros(4, dtype=torch.float64)  # loss, its weight, right classes, classes
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        outputs, rows = self._counted(batch, "val")
-        if _are_classes(rows["targets"]) and hasattr(self.loss, "ignore_index"):
-            kept = rows["targets"] != self.loss.ignore_index
-            outputs, rows = outputs[kept], {name: value[kept] for name, value in rows.items()}
+        fields = {"targets": _targets(batch)} | {n: batch[n] for n in ["utterances"] if n in batch}
+        outputs, rows = counted_rows(self._outputs(batch, "val"), fields, counting_mask(batch))
+        if are_classes(rows["targets"]) and hasattr(self.loss, "ignore_index"):
+            outputs, rows = counted_rows(outputs, rows, rows["targets"] != self.loss.ignore_index)
         self._score(outputs, rows)
 
     def _score(self, outputs: Tensor, rows: Batch) -> None:
         targets = rows["targets"]
         weight, right, classes = float(len(targets)), 0, 0
-        if _are_classes(targets):
+        if are_classes(targets):
             right, classes = int((outputs.argmax(-1) == targets).sum()), len(targets)
             if isinstance(weights := getattr(self.loss, "weight", None), Tensor):
                 weight = float(weights[targets].sum())  # what the loss divides by
-        loss = float(self._mean_loss(outputs, targets)) * weight if weight else 0
+        loss = float(mean_loss(self.loss, outputs, targets)) * weight if weight else 0
         self._sums += torch.tensor([loss, weight, right, classes], dtype=torch.float64)
+
+    def _log_score(self, name: str, value: float, **options: Any) -> None:
+        self.log(f"{'test' if self.trainer.testing else 'val'}/{name}", value, **options)
 
     def on_validation_epoch_end(self) -> None:
         loss, targets, right, classes = sum(self._from_all_ranks(self._sums), torch.zeros(4))
-        self.log("val/loss", float(loss / targets), prog_bar=True)
+        self._log_score("loss", float(loss / targets), prog_bar=True)
         if classes:
-            self.log("val/accuracy", float(right / classes))
+            self._log_score("accuracy", float(right / classes))
+        follow_validation(self.trainer, float(loss / targets))
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        """Score as validation does, under the names `test/*`."""
+        if not self._testing:  # not in a hook, which would also run for a subclass's own step
+            self._testing = True
+            self.on_validation_epoch_start()
+        self.validation_step(batch, batch_idx)
+
+    def on_test_epoch_start(self) -> None:
+        self._testing = False
+
+    def on_test_epoch_end(self) -> None:
+        if self._testing:
+            self._testing = False
+            self.on_validation_epoch_end()
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        """Return the model's outputs, with its state carried. Padding stays in its place."""
+        if not isinstance(batch, Mapping) or "inputs" not in batch:
+            return self(batch)
+        if batch_idx == 0:
+            self._states["predict"] = None
+        return self._outputs(dict(batch), "predict")
 
     def configure_optimizers(self) -> Any:
         optimizer = self._optimizer(self.parameters())
+        if self._lr is not None and all(self._lr != g["lr"] for g in optimizer.param_groups):
+            for group in optimizer.param_groups:
+                group["lr"] = self._lr
         if self._scheduler is None:
             return optimizer
         scheduler = make_scheduler(
             self._scheduler, optimizer, lambda: self.trainer.estimated_stepping_batches
         )
-        return {
-            "optimizer": optimizer,
-            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
-        }
+        config = {"scheduler": scheduler, "interval": "step", "reduce_on_plateau": False}
+        return {"optimizer": optimizer, "lr_scheduler": config}
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        if metric is not None or not isinstance(scheduler, ReduceLROnPlateau):
+            super().lr_scheduler_step(scheduler, metric)
 
     def _from_all_ranks(self, value: Any) -> list[Any]:
         values = [value] * self.trainer.world_size
@@ -156,39 +240,51 @@ class Task(LightningModule):
         return values
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        rng = {"cpu": torch.get_rng_state()}
-        if self.device.type == "cuda":
-            rng["cuda"] = torch.cuda.get_rng_state(self.device)
-        own = {"state": mapped(Tensor.cpu, Tensor, self._states["train"]), "rng": rng}
+        own = rank_state(self._states["train"], self.device)
         checkpoint[KEY] = {
             "format_version": FORMAT_VERSION,
             "config": self.config,
             "ranks": self._from_all_ranks(own),
         }
+        values = self.model, self.loss, self._optimizer, self._scheduler
+        if parts := described_parts(values, self.config):
+            checkpoint[KEY]["parts"] = parts
+        if self._lr is not None:
+            checkpoint[KEY]["lr"] = float(self._lr)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         ranks = checkpoint[KEY]["ranks"]
+        if self._lr is None:
+            self._lr = checkpoint[KEY].get("lr")
         if "loops" in checkpoint:
-            _close_finished_epoch(checkpoint["loops"]["fit_loop"])
+            close_finished_epoch(checkpoint["loops"]["fit_loop"])
         if attached_trainer(self) is not None and len(ranks) == self.trainer.world_size:
             self._restored = ranks[self.global_rank]
 
     def on_fit_start(self) -> None:
-        self._states["train"] = None
+        self._states["train"], self._single = None, False
+
+    def on_train_start(self) -> None:
+        """Lightning's finders run the loop several times in one fit, each time from here."""
+        Task.on_fit_start(self)
+        trainer: Any = self.trainer
+        finders = BatchSizeFinder | LearningRateFinder
+        if self.global_step == 0 and any(isinstance(c, finders) for c in trainer.callbacks):
+            trainer.strategy.setup_optimizers(trainer)  # for the new rate, or number of steps
+        if plateau_schedulers(trainer) and not trainer.enable_validation:
+            raise UserError("ReduceLROnPlateau follows val/loss, but this run has no validation")
+
+    def on_train_epoch_start(self) -> None:
+        trainer: Any = self.trainer
+        if trainer.overfit_batches and isinstance(trainer.train_dataloader, Buffer):
+            trainer.train_dataloader.set_epoch(0)
+
+    def teardown(self, stage: str) -> None:
+        self._restored = None  # it was loaded for this run alone
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         # The loggers' step falls one behind if a run is resumed from an unscheduled validation.
         set_logger_step(self.trainer, self.global_step)
-        if self._restored is None:
-            return
-        restored, self._restored = self._restored, None
-        torch.set_rng_state(restored["rng"]["cpu"])
-        if self.device.type == "cuda" and "cuda" in restored["rng"]:
-            torch.cuda.set_rng_state(restored["rng"]["cuda"], self.device)
-        # Where every row starts anew the state is not needed, and the batch size may have changed.
-        empty = batch["lengths"] == 0 if "lengths" in batch else False
-        if not ("resets" in batch and (batch["resets"][0].bool() | empty).all()):
-            self._states["train"] = mapped(self._like_own, Tensor, restored["state"])
-
-    def _like_own(self, tensor: Tensor) -> Tensor:
-        return (tensor.to(self.dtype) if tensor.is_floating_point() else tensor).to(self.device)
+        if self._restored is not None:
+            saved, self._restored = self._restored, None
+            self._states["train"] = restore_rank(saved, batch, self.device, self.dtype)

@@ -10,17 +10,7 @@ from torch import nn
 from torchnerv.cli.overrides import Config
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
-from torchnerv.serialization.specs import build
-
-
-def build_loss(spec: Any) -> Any:
-    """Class weights are a list in a configuration, and a tensor to torch."""
-    lists = [k for k in ("weight", "pos_weight") if isinstance((spec or {}).get(k), list)]
-    try:
-        weights = {key: torch.tensor(spec[key], dtype=torch.float32) for key in lists}
-    except (TypeError, ValueError) as error:
-        raise UserError(f"loss.{lists[0]} must be a list of numbers") from error
-    return build(spec, **weights)
+from torchnerv.serialization.specs import build_loss as build_loss
 
 
 class Recipe(ABC):

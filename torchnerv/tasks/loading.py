@@ -1,0 +1,88 @@
+"""A task's arguments on their way into a checkpoint, and out of it."""
+
+import inspect
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from torchnerv.errors import UserError
+from torchnerv.serialization import specs
+from torchnerv.serialization.checkpoint import KEY, Checkpoint
+from torchnerv.serialization.describe import describe
+
+PARTS = ("model", "loss", "optimizer", "scheduler")
+
+
+def described_parts(values: Sequence[Any], config: dict[str, Any] | None) -> dict[str, Any]:
+    """Return specs for the values of `PARTS` that `config` does not name, where they have any."""
+    parts = {k: v for k, v in zip(PARTS, values, strict=True) if k not in (config or {})}
+    found = {name: describe(value) for name, value in parts.items()}
+    return {name: spec for name, spec in found.items() if spec or parts[name] is None}
+
+
+def _read(file: Any, weights_only: bool | None) -> Checkpoint:
+    """Read from wherever Lightning can, which includes URLs and open files."""
+    if isinstance(file, str | Path):
+        contents = TorchCheckpointIO().load_checkpoint(file, weights_only=weights_only)
+    else:
+        start = file.tell()
+        contents = torch.load(file, "cpu", weights_only=weights_only)
+        file.seek(start)
+    if not isinstance(contents, dict) or KEY not in contents:
+        raise UserError(f"{file} was not written by a task of torchnerv's")
+    return Checkpoint(Path(str(file)), contents)
+
+
+def _built(checkpoint: Checkpoint, name: str, trust: bool) -> Any:
+    entry = checkpoint.contents[KEY]
+    described = (entry.get("parts") or {}) | (entry.get("config") or {})
+    if name not in described:
+        raise UserError(f"{checkpoint.path} does not describe its {name}: pass {name}=...")
+    if trust is not True:
+        specs.require_known(described[name], specs.MODULES if name == "model" else specs.RECIPES)
+    return (specs.build_loss if name == "loss" else specs.build)(described[name])
+
+
+def _left_to_us(task: type) -> set[str]:
+    """Return the arguments that a class takes. Of a user's `**options` nothing is known: its
+    constructor may pass a loss of its own beside them."""
+    parameters = inspect.signature(task).parameters.values()
+    names = {p.name for p in parameters}
+    owner = next(kind for kind in task.__mro__ if "__init__" in vars(kind))
+    if owner.__module__.startswith("torchnerv."):
+        return names | {*PARTS, "config"}
+    return {p.name for p in parameters if p.default is p.empty}
+
+
+def stored_arguments(
+    task: type, file: Any, given: Mapping[str, Any], trust: bool
+) -> dict[str, Any]:
+    """Return the arguments of a task's class that the checkpoint has and the caller left out."""
+    checkpoint = _read(file, given.get("weights_only"))
+    wanted = _left_to_us(task) - {*given, *checkpoint.contents.get("hyper_parameters", ())}
+    found = {
+        "config": checkpoint.contents[KEY].get("config"),
+        "vocabulary": checkpoint.vocabulary,
+        "facts": checkpoint.speech or checkpoint.images,
+    }
+    if "model" not in wanted:  # so the stored configuration may not be that of the model
+        del found["config"]
+    defaults = []
+    for name in (name for name in PARTS if name in wanted):
+        try:
+            found[name] = _built(checkpoint, name, trust)
+        except UserError:
+            if name == "model":
+                raise
+            defaults.append(name)
+    if defaults:
+        warnings.warn(
+            f"the task gets the default {', '.join(defaults)}, which may not be training's: "
+            f"pass {defaults[0]}=..., or trust_checkpoint=True if its config names your own class",
+            stacklevel=3,
+        )
+    return {name: value for name, value in found.items() if name in wanted}
