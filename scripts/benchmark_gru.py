@@ -245,7 +245,7 @@ def startup(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as cache:
         command, environment = (
             [sys.executable, "-c", _FIRST_CALL],
-            os.environ | {"NUMBA_CACHE_DIR": cache},
+            os.environ | {"TORCHNERV_CACHE": cache},
         )
         first, *later = (float(subprocess.check_output(command, env=environment)) for _ in range(6))
     cases = [("empty cache", first, 20), ("later processes", sorted(later)[2], 1.5)]

@@ -25,8 +25,10 @@ BENCHMARKS = {
     "GRU, float32": ["scripts/benchmark_gru_gpu.py"],
     "GRU, bfloat16": ["scripts/benchmark_gru_gpu.py", "--dtype", "bfloat16"],
     "Buffers": ["scripts/benchmark_buffers.py", "--device", "cuda"],
+    "Recipes, float32": ["scripts/benchmark_recipes.py"],
+    "Recipes, bfloat16": ["scripts/benchmark_recipes.py", "--precision", "bf16-mixed"],
 }
-TEST_SECONDS, ALL_SECONDS = 220, 455  # the benchmarks share what the tests leave
+TEST_SECONDS, ALL_SECONDS = 220, 540  # the benchmarks share what the tests leave
 
 
 def outcome(arguments: list[str], seconds: float, environment: dict[str, str]) -> str:

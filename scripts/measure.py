@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 
+from torchnerv.utils.cache import cache_folder
+
 Work = Callable[[], object]
 
 
@@ -81,9 +83,14 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[objec
 
 
 def trained(*keys: str) -> tuple[float, dict[str, float]]:
-    """The seconds of a whole `torchnerv train` on the CPU, from an empty cache, and its metrics."""
+    """The seconds of a whole `torchnerv train` on the CPU, and its metrics.
+
+    Its data is prepared anew, but it finds the kernels that earlier runs have compiled.
+    """
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "torchnerv", "train", "trainer.accelerator=cpu", *keys]
+        (kernels := cache_folder() / "kernels").mkdir(parents=True, exist_ok=True)
+        Path(folder, "kernels").symlink_to(kernels)
         start = time.perf_counter()
         subprocess.check_output(
             [*command, f"output_dir={folder}"], env=os.environ | {"TORCHNERV_CACHE": folder}

@@ -11,7 +11,8 @@ def test_the_rehearsal_needs_no_hydra_and_no_extras(tmp_path):
     printed = python("scripts/gpu_check.py", "--rehearse", PYTHONPATH=tmp_path).stdout
     assert "tests/ops/gru/test_gpu.py" in printed
     assert printed.count("| reset before ") == 2
-    assert printed.count("| ok ") == 4
+    assert printed.count("| ok ") == 6
+    assert printed.count("| speech_lstm ") == 2
 
 
 def test_a_stage_that_hangs_gets_to_report():

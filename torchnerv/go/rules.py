@@ -3,9 +3,12 @@
 A board is an int8 for each point: `BLACK`, `WHITE` or 0.
 """
 
-import numpy as np
-from numba import njit
+import hashlib
+from pathlib import Path
 
+import numpy as np
+
+from torchnerv.models import go_points
 from torchnerv.models.go_points import (
     AGE,
     CAPTURES,
@@ -18,6 +21,7 @@ from torchnerv.models.go_points import (
     REMEMBERED,
     SIZE,
 )
+from torchnerv.ops.cpu.numba_cache import cached_njit
 
 BLACK, WHITE = 1, -1
 NOWHERE = -1  # a pass, no ko, or beyond the edge
@@ -34,8 +38,11 @@ def around(steps: list[tuple[int, int]]) -> np.ndarray:
 
 NEIGHBOURS = around([(0, 1), (0, -1), (1, 0), (-1, 0)])
 
+_SOURCES = b"".join(Path(file).read_bytes() for file in (__file__, go_points.__file__))
+_compiled = cached_njit(hashlib.sha256(_SOURCES).hexdigest()[:16])
 
-@njit(cache=True)
+
+@_compiled
 def _chains(board: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each stone's chain, named by its first stone. By that name: some liberties, and how many."""
     chain, counts = np.full(POINTS, NOWHERE), np.zeros(POINTS, np.int64)
@@ -60,7 +67,7 @@ def _chains(board: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return chain, liberties, counts
 
 
-@njit(cache=True)
+@_compiled
 def play(board: np.ndarray, colour: int, point: int) -> int:
     """Put a stone on an empty point and capture. A suicide's chain goes. Returns the ko point."""
     board[point] = colour
@@ -82,7 +89,7 @@ def play(board: np.ndarray, colour: int, point: int) -> int:
     return last if captured == 1 and surrounded and not friends else NOWHERE
 
 
-@njit(cache=True)
+@_compiled
 def describe(board: np.ndarray, colour: int, ko: int, latest: np.ndarray, out: np.ndarray) -> None:
     """Write the bytes of `go_points`. `latest` has the last moves, the newest first."""
     chain, liberties, counts = _chains(board)
@@ -111,7 +118,7 @@ def describe(board: np.ndarray, colour: int, ko: int, latest: np.ndarray, out: n
             out[latest[age]] += AGE * (age + 1)
 
 
-@njit(cache=True)
+@_compiled
 def replay(events: np.ndarray, positions: np.ndarray) -> int:
     """Describe the position before each move that is no pass.
 

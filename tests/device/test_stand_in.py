@@ -1,0 +1,36 @@
+"""A stand-in device changes torch for a whole process, so each of these tests starts one."""
+
+import json
+
+import pytest
+
+from tests.helpers import python
+
+RECIPES = ["char_rnn", "speech_dnn", "speech_lstm", "binary_cnn", "go"]
+
+
+@pytest.mark.parametrize("chosen", ["test_a_recipe", "not test_a_recipe"])
+def test_the_cases(chosen):
+    options = ("-q", "--tb=short", "-k", chosen, "tests/device/cases.py")
+    printed = python("-m", "pytest", *options, PYTHONPATH="scripts").stdout
+    assert " passed" in printed
+    assert "skipped" not in printed
+
+
+def counted(*arguments):
+    return json.loads(python("scripts/count_launches.py", "--json", *arguments).stdout)
+
+
+def test_no_recipe_waits_and_the_gru_takes_few_launches():
+    found = counted("data.batch_size=4")
+    assert {name: counts["waits"] for name, counts in found.items()} == dict.fromkeys(RECIPES, 0)
+    longer = counted("char_rnn", "data.batch_size=4", "data.chunk_size=100")
+    assert list(longer) == ["char_rnn"]
+    assert 10 < longer["char_rnn"]["launches"] <= found["char_rnn"]["launches"] < 150
+
+
+def test_the_count_sees_waits_and_launches():
+    small = ("char_rnn", "model.hidden_size=8", "model.backend=stepped")
+    (found,) = counted(*small, "trainer.log_every_n_steps=1").values()
+    assert found["launches"] > 500
+    assert found["waits"] > 0
