@@ -117,19 +117,24 @@ def test_nan_stops_training_and_is_never_saved(train, refused, every, sign):
     assert all(weight.isfinite().all() for weight in Checkpoint.read("run").weights.values())
 
 
-@pytest.mark.parametrize(("kind", "saved"), [("SIGKILL", 4), ("SIGTERM", 6)])
+@pytest.mark.parametrize(("kind", "saved"), [("SIGKILL", [4]), ("SIGTERM", range(6, 11))])
 def test_a_signal_to_one_of_two_ranks(kind, saved):
+    """They hear of it by the next logging step."""
     keys = ("trainer.devices=2", "trainer.max_steps=50", "callbacks.checkpoints.every_steps=4")
     command = ("-m", "torchnerv", "train", *TINY, *keys, *fault(kind, 5))
     ended = python(*command, cwd=".", check=False, PYTHONPATH=ROOT)
     assert (
         "error: another rank has stopped" if kind == "SIGKILL" else "Terminated"
     ) in ended.stderr
-    assert (ended.returncode != 0, "Traceback" in ended.stderr, saved_step()) == (
-        True,
-        False,
-        saved,
-    )
+    assert ended.returncode != 0
+    assert "Traceback" not in ended.stderr
+    assert saved_step() in saved
+
+
+def test_ctrl_c_does_not_wait_for_the_least_number_of_steps(train):
+    with pytest.raises(SystemExit, match="130"):
+        train("trainer.max_steps=20", "+trainer.min_steps=15", *fault("SIGINT", 2))
+    assert saved_step() == 3
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

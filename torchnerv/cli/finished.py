@@ -6,9 +6,9 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
-from torchnerv._compat import validates_next
 from torchnerv.cli.overrides import Config
 from torchnerv.serialization.checkpoint import Checkpoint
+from torchnerv.tasks.updates import validation_is_scheduled
 
 
 class Ending(NamedTuple):
@@ -39,10 +39,7 @@ class EarlyStoppingRecord(Callback):
             stopper.stopping_reason = EarlyStoppingReason.NOT_STOPPED
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        stopping, trainer.should_stop = trainer.should_stop, False
-        scheduled = validates_next(trainer)
-        trainer.should_stop = stopping
-        stoppers = () if scheduled else self.stoppers.values()
+        stoppers = () if validation_is_scheduled(trainer) else self.stoppers.values()
         self._before_extra_validation = {s.state_key: s.state_dict() for s in stoppers}
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -12,11 +12,12 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from torchnerv.cli.overrides import sweeping
+from torchnerv.cli import resume
+from torchnerv.cli.overrides import Config, sweeping
 from torchnerv.errors import UserError
 from torchnerv.models import GoNet
 from torchnerv.serialization.checkpoint import Checkpoint
-from torchnerv.serialization.specs import without_pipes
+from torchnerv.serialization.specs import RECIPES, require_known, without_pipes
 from torchnerv.utils.trees import mapped
 
 _SECTIONS = ("model", "data", "task", "loss")  # what the commands that use a model may build
@@ -97,3 +98,18 @@ def command_for(command: str, source: Path, output: Path | None = None, trust: b
     elif trust is True and command in _READING_DATA:
         words += ["data.allow_pipes=true"] * (sections["data"] != without_pipes(sections["data"]))
     return " ".join(words)
+
+
+def command_to_go_on(config: Config) -> str:
+    """Return the command line that resumes a run of the user's own in its folder."""
+    folder = Path(config["output_dir"])
+    words = [
+        "torchnerv train",
+        *(path_argument(key, folder) for key in ("checkpoint", "output_dir")),
+    ]
+    sections = [config[name] for name in (*resume.SECTIONS, "trainer")]
+    try:
+        require_known(sections, RECIPES)
+    except UserError:
+        return " ".join([*_python_path(sections), *words, "trust_checkpoint=true"])
+    return " ".join(words + ["data.allow_pipes=true"] * (sections != without_pipes(sections)))

@@ -32,6 +32,7 @@ class StopOnInterrupt(Callback):
 
     def _stop(self, trainer: Trainer) -> None:
         trainer.should_stop = True
+        trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None  # or it goes on
         if trainer.is_global_zero:
             note("\nValidating and saving. Another Ctrl-C stops at once, without saving.")
 

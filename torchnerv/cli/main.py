@@ -14,7 +14,7 @@ COMMANDS = {
     "train": "Train a model and write a run folder",
     "evaluate": "Print a checkpoint's metrics",
     "sample": "Write text with a character model",
-    "predict": "Write labels for speech or images, or posteriors for a decoder",
+    "predict": "Write labels for speech, images or your own data, or posteriors for a decoder",
     "export": "Write a model as safetensors or ONNX, with its binary weights packed",
     "play": "Play Go in the terminal, or as a GTP engine",
 }

@@ -1,11 +1,11 @@
 """Tells the same command, given again, from another one for the same folder."""
 
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torchnerv._aliases import current_path
+from torchnerv.cli.hints import path_argument
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.resume import PLACE, SECTIONS
 from torchnerv.errors import UserError
@@ -69,6 +69,6 @@ def own_checkpoint(config: Config, folder: Path) -> Checkpoint | None:
     if difference := _difference(config, checkpoint):
         raise UserError(
             f"{folder} holds a run already, and {difference}: choose another output_dir, or go on "
-            f"from its end, on the same data, with checkpoint={shlex.quote(str(folder))}"
+            f"from its end, on the same data, with {path_argument('checkpoint', folder)}"
         )
     return checkpoint

@@ -8,11 +8,9 @@ from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from torchnerv.cli import hints, resume, run_folder
+from torchnerv.cli import run_folder
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes import Recipe
-from torchnerv.errors import UserError
-from torchnerv.serialization.specs import RECIPES, require_known, without_pipes
 from torchnerv.tasks import Task
 from torchnerv.tasks.checkpoints import require_finite
 
@@ -61,16 +59,3 @@ def report(config: Config, recipe: Recipe, task: Task, metrics: dict[str, float]
     print(f"Run folder: {folder}")
     if run_folder.last_checkpoint(folder).exists():
         print(recipe.next_command(folder))
-
-
-def command_to_go_on(config: Config) -> str:
-    """Return the command that resumes the run from the last checkpoint in its folder."""
-    folder, trust = Path(config["output_dir"]), " trust_checkpoint=true"
-    command = hints.command_for("train", folder).removesuffix(trust)
-    command += f" {hints.path_argument('output_dir', folder)}"
-    sections = [config[name] for name in (*resume.SECTIONS, "trainer")]
-    try:
-        require_known(sections, RECIPES)
-    except UserError:
-        return command + trust
-    return command if sections == without_pipes(sections) else command + trust

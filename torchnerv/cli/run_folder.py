@@ -2,13 +2,13 @@
 
 import csv
 import json
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
 import yaml
 from matplotlib.figure import Figure
 
+from torchnerv.cli.hints import path_argument
 from torchnerv.cli.overrides import Config
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint, saved_in
@@ -43,7 +43,7 @@ def require_free(folder: Path, resumed: Checkpoint | None) -> None:
     if any(last.parent.glob("*.ckpt")):
         raise UserError(
             f"{folder} holds a run already: choose another output_dir, or go on from its end, on "
-            f"the same data, with checkpoint={shlex.quote(str(folder))}"
+            f"the same data, with {path_argument('checkpoint', folder)}"
         )
     taken = [name for name in (config.name, "metrics.csv", *_RESULTS) if (folder / name).exists()]
     if taken and not (config.exists() and config.read_bytes().startswith(_MARK.strip().encode())):

@@ -22,6 +22,7 @@ from torchnerv.cli import (
 )
 from torchnerv.cli.allocator import keep_freed_memory
 from torchnerv.cli.callbacks import build_callbacks, build_loggers, require_able
+from torchnerv.cli.hints import command_to_go_on
 from torchnerv.cli.interrupt import StopOnInterrupt, on_signals
 from torchnerv.cli.messages import note
 from torchnerv.cli.overrides import Config, quoted, sweeping
@@ -141,7 +142,7 @@ def _train(config: Config, start: Checkpoint | None, repeated: bool) -> dict[str
     if trainer.is_global_zero:
         results.report(config, recipe, task, metrics)
         if interrupt.stopped and run_folder.last_checkpoint(folder).exists():
-            note(f"Stopped early. Go on with: {results.command_to_go_on(config)}")
+            note(f"Stopped early. Go on with: {command_to_go_on(config)}")
     if interrupt.stopped and (trainer.is_global_zero or sweeping()):
         sys.exit(130)
     return metrics

@@ -16,7 +16,7 @@ from torch import Tensor
 from torchnerv._compat import validates_next
 from torchnerv.errors import UserError
 from torchnerv.nn.arguments import non_negative, positive
-from torchnerv.tasks.updates import Poll, Updates, is_logging_step
+from torchnerv.tasks.updates import Updates, is_logging_step
 from torchnerv.utils.atomic import partial_of, replacing
 
 _FEWEST_SCALED = 10  # losses in a row that must overflow to stop a run in float16
@@ -45,7 +45,7 @@ class Checkpoints(Checkpoint):
 
     It also has training end with a validation, so that the final model is a candidate for the best.
     A model whose loss, weights or metrics are not finite is never saved: training stops instead.
-    The losses are read at the trainer's logging steps, so that no other update waits for a GPU.
+    The losses and the clock are read at the trainer's logging steps, so that no other update waits.
 
     Args:
         folder: By default `checkpoints` in the trainer's root folder.
@@ -111,7 +111,7 @@ class Checkpoints(Checkpoint):
         self._due = self._due - names
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._updates, self._poll, self._saved_at = Updates(trainer), Poll(), time.monotonic()
+        self._updates, self._saved_at = Updates(trainer), time.monotonic()
         self._losses: list[Tensor] = []
         self._batches = 0  # since the losses were checked, which all ranks count alike
         first = trainer.strategy.broadcast(trainer.global_step)
@@ -143,9 +143,8 @@ class Checkpoints(Checkpoint):
             self._losses.append(loss.detach().reshape(()))
         if self._updated and is_logging_step(trainer, trainer.global_step):
             self._check_losses(trainer)
-        late = time.monotonic() - self._saved_at >= 60 * self.every_minutes
-        if self._updated and self._poll.on_any_rank(trainer, late):
-            self.save_soon()
+            if _on_any_rank(trainer, time.monotonic() - self._saved_at >= 60 * self.every_minutes):
+                self.save_soon()
         if self._updated and self.every_steps and trainer.global_step % self.every_steps == 0:
             self.save_soon()
         # Resumed from here, Lightning would skip that validation, or add a batch to that epoch.

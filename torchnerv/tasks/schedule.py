@@ -9,8 +9,8 @@ from lightning import Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from torchnerv._compat import validates_next
 from torchnerv.errors import UserError
+from torchnerv.tasks.updates import validation_is_scheduled
 
 
 def make_scheduler(
@@ -51,24 +51,14 @@ def plateau_schedulers(trainer: Trainer) -> list[ReduceLROnPlateau]:
     ]
 
 
-def _is_scheduled(trainer: Trainer) -> bool:
-    """Whether this validation would also take place in a run that does not stop here."""
-    if not trainer.should_stop:
-        return True
-    trainer.should_stop = False
-    try:
-        return validates_next(trainer)
-    finally:
-        trainer.should_stop = True
-
-
 def follow_validation(trainer: Trainer, loss: float) -> None:
     """Step the plateau schedulers, alike whether or not the run is stopped and resumed."""
     if trainer.state.fn != "fit" or trainer.sanity_checking:
         return
+    scheduled = not trainer.should_stop or validation_is_scheduled(trainer)
     for scheduler in plateau_schedulers(trainer):
         state = vars(scheduler)  # which is its state dict
-        if state.get("validated_step") != trainer.global_step and _is_scheduled(trainer):
+        if state.get("validated_step") != trainer.global_step and scheduled:
             state["validated_step"] = trainer.global_step
             scheduler.step(loss)
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from lightning import Trainer
 
+from torchnerv._compat import validates_next
+
 _POLL_SECONDS = 2
 _MOST_BETWEEN_LOOKS = 100  # updates
 
@@ -31,6 +33,15 @@ def is_logging_step(trainer: Any, step: int) -> bool:
     """Whether values are read from the device after so many updates, as loggers do anyway."""
     every = min(trainer.log_every_n_steps or _MOST_BETWEEN_LOOKS, _MOST_BETWEEN_LOOKS)
     return step % every == 0
+
+
+def validation_is_scheduled(trainer: Trainer) -> bool:
+    """Whether a validation would follow this batch even in a run that does not stop here."""
+    stopping, trainer.should_stop = trainer.should_stop, False
+    try:
+        return validates_next(trainer)
+    finally:
+        trainer.should_stop = stopping
 
 
 class Poll:
