@@ -22,7 +22,7 @@ from torchnerv.data import SequenceBuffer, ShuffleBuffer
 from torchnerv.errors import UserError
 from torchnerv.models import CharRNN
 from torchnerv.nn import GRU
-from torchnerv.ops.transfer import host_copy, mirrored
+from torchnerv.ops.transfer import host_copy, mirrored, unbound
 from torchnerv.serialization.checkpoint import Checkpoint
 from torchnerv.tasks import Checkpoints, Task
 from torchnerv.tasks.counted import counted_loss
@@ -141,10 +141,12 @@ def test_a_host_copy_follows_views_and_ends_with_a_write(inference):
         mask.fill_(True)
         for view in (lambda t: t, lambda t: t.t()[1:], lambda t: t[2, None].expand(3, 4)):
             assert torch.equal(host_copy(view(sent)), view(original))
+        for entry, row in zip(unbound(sent), original, strict=True):
+            assert torch.equal(host_copy(entry[1:]), row[1:])
         assert host_copy(~sent) is None
         assert host_copy(sent.view(torch.uint8)) is None
         sent[1].fill_(False)
-        assert host_copy(sent) is host_copy(sent[3]) is None
+        assert host_copy(sent) is host_copy(sent[3]) is host_copy(entry) is None
 
 
 @pytest.mark.parametrize("device", ["cpu", DEVICE])

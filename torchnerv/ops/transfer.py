@@ -4,6 +4,8 @@ Reading a tensor back from a GPU waits for all the work queued there. So where t
 mask's values to plan a call, it looks for the copy from which the mask was sent.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -58,6 +60,17 @@ def mirrored(tensor: Tensor, device: torch.device) -> Tensor:
     return sent
 
 
+def unbound(tensor: Tensor) -> Iterator[Tensor]:
+    """Yield the entries of the first axis, each with its part of any host copy."""
+    known = None if tensor.is_cpu else host_copy(tensor)
+    written = known is not None and version(tensor)
+    for index in range(len(tensor)):
+        entry = tensor[index].detach()
+        if known is not None and version(tensor) == written:
+            _HOST_COPIES[entry] = _state(entry), known[index]
+        yield entry
+
+
 def host_copy(tensor: Tensor) -> Tensor | None:
     """Return the tensor's values on the host, or None if only a wait for its device would tell.
 
@@ -73,7 +86,13 @@ def host_copy(tensor: Tensor) -> Tensor | None:
     state, copy = _HOST_COPIES.get(whole, (None, None))
     if copy is None or state != _state(whole) or tensor.dtype != copy.dtype:
         return None
-    return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    if whole is tensor:
+        return copy
+    start = tensor.storage_offset() - whole.storage_offset()
+    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if start < 0 or start + reach >= copy.numel():  # as `as_strided` can make it
+        return None
+    return copy.as_strided(tensor.shape, tensor.stride(), copy.storage_offset() + start)
 
 
 def on_host(*tensors: Tensor | None) -> list[Tensor | None]:

@@ -18,6 +18,7 @@ from torchnerv.data.buffers.read_ahead import Fill, Fills, read_ahead
 from torchnerv.data.buffers.source import Piece, until
 from torchnerv.data.buffers.store import Batch, Store
 from torchnerv.nn.arguments import positive
+from torchnerv.ops.transfer import unbound
 
 
 class SequenceBuffer(Buffer):
@@ -182,9 +183,10 @@ class SequenceBuffer(Buffer):
         return tuple(store.attach(torch.from_numpy(array)) for array in plan)
 
     def _batches(self, fill: Fill, epoch: int, skipped: int) -> Iterator[Batch]:
-        rows, resets, lengths = fill.plan
-        for i, batch in enumerate(fill.store.gather(rows)):
-            yield batch | {"resets": resets[i], "lengths": lengths[i]}
+        rows, *masks = fill.plan
+        batches = zip(fill.store.gather(rows), *map(unbound, masks), strict=True)
+        for batch, resets, lengths in batches:
+            yield batch | {"resets": resets, "lengths": lengths}
 
     def _nothing(self, zeros: Store) -> Batch:
         rows = torch.zeros(self.chunk_size, self.batch_size, dtype=torch.int32, device=self.device)
