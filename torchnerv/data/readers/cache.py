@@ -17,7 +17,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from torchnerv.errors import UserError
-from torchnerv.utils.atomic import replacing
+from torchnerv.utils.atomic import partial_of, replacing
 from torchnerv.utils.cache import cache_folder
 
 T = TypeVar("T")
@@ -49,11 +49,12 @@ def _checksum(file: Path) -> list[int]:
 def _arrays(entry: Path) -> dict[str, np.ndarray] | None:
     """Return the arrays of an entry, or None if it is absent or damaged."""
     try:
-        stored = io.BytesIO((entry / _INDEX).read_bytes())
         if (entry / _CHECKSUMS).exists():  # the first release wrote none
             checksums = json.loads((entry / _CHECKSUMS).read_bytes())
             if any(_checksum(entry / name) != value for name, value in checksums.items()):
                 return None
+        # Read last, or an entry that is removed meanwhile would pass for one without checksums.
+        stored = io.BytesIO((entry / _INDEX).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
     try:
@@ -73,8 +74,9 @@ def _unwritable(error: OSError) -> UserError:
 
 def _write(entry: Path, prepare: Callable[[Path], dict[str, Any]]) -> None:
     try:
-        if entry.exists():
-            shutil.rmtree(entry)
+        if entry.exists():  # it must vanish at once, since readers take no lock
+            shutil.rmtree(partial_of(entry), ignore_errors=True)
+            shutil.rmtree(entry.rename(partial_of(entry)))
     except OSError as error:
         raise _unwritable(error) from error
     try:
