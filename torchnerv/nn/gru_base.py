@@ -11,6 +11,7 @@ from torchnerv.nn.arguments import is_integer, positive
 from torchnerv.ops.gru.call import Flat, Weights
 from torchnerv.ops.gru.cudnn.flat import flatten
 from torchnerv.ops.gru.dispatch import BACKENDS
+from torchnerv.ops.library import autocasting
 
 Bias = bool | Literal["input"]
 
@@ -140,7 +141,7 @@ def _like_weight(name: str, tensor: Tensor, weight: Tensor, tokens: bool) -> Ten
         raise ValueError(f"{name} is on {tensor.device} but the weights are on {weight.device}")
     if tokens or tensor.dtype == weight.dtype:
         return tensor
-    if tensor.is_floating_point() and torch.is_autocast_enabled(weight.device.type):
+    if tensor.is_floating_point() and autocasting(weight.device):
         return tensor.to(weight.dtype)
     raise ValueError(
         f"{name} is {tensor.dtype} but the weights are {weight.dtype}: convert one with .to()"

@@ -51,6 +51,17 @@ def recomputed_gradients(
     return [next(found) if i in wanted else None for i in range(len(needs))]
 
 
+def autocasting(device: torch.device) -> bool:
+    """Whether autocast is on for a device. torch raises if asked about the meta device."""
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the dtype in which a product with this tensor runs, under autocast or without."""
+    lowered = tensor.dtype != torch.float64 and autocasting(tensor.device)
+    return torch.get_autocast_dtype(tensor.device.type) if lowered else tensor.dtype
+
+
 def exporting_onnx() -> bool:
     tracing = torch.compiler.is_exporting() or torch.jit.is_tracing()
     return tracing and torch.onnx.is_in_onnx_export()

@@ -13,17 +13,13 @@ from torchnerv.nn.network.stretches import sum_of_products
 from torchnerv.nn.network.timeline import joined
 from torchnerv.nn.network.values import Values
 from torchnerv.ops.checks import checked_ids
+from torchnerv.ops.library import product_dtype
 
 _PARTED_FROM = 2**16  # values in each part of an input. Fewer are quicker to copy together.
 
 
 def columns_of(weight: Tensor, parts: Sequence[Part]) -> Tensor:
     return joined([weight[:, part.columns] for part in parts], 1)
-
-
-def _working_dtype(weight: Tensor) -> torch.dtype:
-    cast = weight.dtype != torch.float64 and torch.is_autocast_enabled(weight.device.type)
-    return torch.get_autocast_dtype(weight.device.type) if cast else weight.dtype
 
 
 def _traced() -> bool:
@@ -39,7 +35,7 @@ def _worth_parting(parts: Sequence[Part], rows: int, outputs: int) -> bool:
 
 def outer_sum(layer: nn.Linear, product: Product, values: Values) -> Tensor:
     """The bias and all parts but the inner ones, for every row."""
-    weight, dtype, shape = layer.weight, _working_dtype(layer.weight), (values.rows, -1)
+    weight, dtype, shape = layer.weight, product_dtype(layer.weight), (values.rows, -1)
     total: Tensor = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias
     if product.outer and not _traced() and _worth_parting(product.outer, values.rows, len(weight)):
         parts = [(columns, values.stretches(edge)) for edge, columns in product.outer]

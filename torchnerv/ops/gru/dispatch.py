@@ -13,7 +13,7 @@ from torchnerv.ops.gru import onnx, operator, reference, single_step
 from torchnerv.ops.gru.call import Call
 from torchnerv.ops.gru.cudnn import gradients, run, support
 from torchnerv.ops.gru.stack import run_stack
-from torchnerv.ops.library import exporting_onnx
+from torchnerv.ops.library import exporting_onnx, product_dtype
 from torchnerv.ops.transfer import capturing, traced
 
 BACKENDS = ("auto", "reference", "cpu", "cudnn", "triton", "stepped")
@@ -45,9 +45,7 @@ def _in_full_precision(backend: str, call: Call) -> tuple[Tensor, Tensor]:
 
 
 def _autocast_dtype(call: Call) -> torch.dtype:
-    kind, dtype = call.hx.device.type, call.hx.dtype
-    lowered = torch.is_autocast_enabled(kind) and dtype != torch.float64
-    return torch.get_autocast_dtype(kind) if lowered else dtype
+    return product_dtype(call.hx)
 
 
 def _stepped(call: Call) -> tuple[Tensor, Tensor]:
