@@ -165,3 +165,25 @@ def test_the_reading_thread_takes_its_ranks_gpu_first(monkeypatch):
     assert not list(read_ahead(read, gpu := torch.device("cuda", 3)))
     assert [event for event, _ in events] == [gpu, "read"]
     assert events[0][1] == events[1][1] != threading.get_ident()
+
+
+@EACH
+def test_a_peek_on_one_rank_keeps_the_ranks_in_one_epoch(make):
+    peeking, other = (make(rank=0, world_size=2) for _ in range(2))
+    for _ in range(3):
+        assert rows(peeking, 1)
+        assert rows(peeking) == rows(other)
+
+
+@EACH
+@pytest.mark.parametrize("batches", [1, 3])
+def test_ranks_are_warned_of_other_abandoned_passes(make, batches):
+    capped, whole = (make(rank=0, world_size=2) for _ in range(2))
+    for _ in range(2 if batches == 1 else 1):
+        first = rows(capped, batches)
+    assert first == rows(whole)[: 64 * batches]
+    for _ in range(3):
+        with pytest.warns(UserWarning, match="call set_epoch"):
+            assert rows(capped, batches) == rows(whole)[: 64 * batches]
+    capped.set_epoch(whole.epoch)
+    assert rows(capped) == rows(whole)

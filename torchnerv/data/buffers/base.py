@@ -45,7 +45,8 @@ class Buffer(ABC):
     """Each `iter()` is one whole epoch, whose order follows from `seed` and the epoch alone.
 
     Handing out its last batch moves on to the next epoch, and so does a new `iter()` after one that
-    was abandoned. Only `load_state_dict` makes an iteration begin in the middle.
+    was abandoned. Only `load_state_dict` makes an iteration begin in the middle. With several
+    ranks, a peek at one batch keeps the epoch, since the other ranks may not have peeked.
     """
 
     _RESERVED: tuple[str, ...] = ()
@@ -53,7 +54,7 @@ class Buffer(ABC):
 
     _chosen = False  # whether `set_epoch` was called after the latest batch
     _peeked_from: tuple[int, int] | None = None  # a chosen position, from which one batch is out
-    _peeked = False  # whether that position has been returned to once already
+    _peeked = False  # whether a peek has been undone, and no pass has gone further since
     _seedless = False
     _unshared_seed: int | None = None  # the seed, if each rank may have been given another
     _advised = False
@@ -170,6 +171,15 @@ class Buffer(ABC):
                     stacklevel=3,
                 )
         abandoned = self._position[1] > 0 and not self._chosen
+        if abandoned and self.world_size > 1 and self.shuffle:
+            if self._position[1] == 1 and not self._peeked:
+                self._peeked = True
+                return self.epoch, 0
+            warnings.warn(
+                "a pass was abandoned, so this rank moves on to the next epoch. Unless all ranks "
+                "do, they share some rows and miss others: call set_epoch before each pass",
+                stacklevel=3,
+            )
         return self.epoch + abandoned, 0
 
     def _iterate(self) -> Generator[Batch, None, None]:
@@ -180,7 +190,7 @@ class Buffer(ABC):
             with closing(self._epoch(epoch, done)) as batches:
                 for batch in batches:
                     yield batch
-                    self._peeked_from = None
+                    self._peeked_from, self._peeked = None, False
             self._peeked_from = None
             if self._restored:  # in mid-iteration
                 continue
