@@ -25,6 +25,7 @@ from torchnerv.cli.callbacks import build_callbacks, build_loggers, require_able
 from torchnerv.cli.hints import command_to_go_on
 from torchnerv.cli.interrupt import StopOnInterrupt, on_signals
 from torchnerv.cli.messages import note
+from torchnerv.cli.one_setup import OneSetup
 from torchnerv.cli.overrides import Config, quoted, sweeping
 from torchnerv.cli.recipes import Recipe, build_loss, recipe_for
 from torchnerv.cli.trainer import launched_apart, lightnings_refusals, make_trainer, seed_generators
@@ -102,8 +103,8 @@ def _begin(config: Config, trainer: Trainer, resumed: Checkpoint | None) -> None
 
 def _train(config: Config, start: Checkpoint | None, repeated: bool) -> dict[str, float]:
     resumed, folder = start if config["checkpoint"] else None, Path(config["output_dir"])
-    interrupt, last = StopOnInterrupt(), results.LastValidation()
-    trainer = build_trainer(config, interrupt, *on_signals(), last)
+    interrupt, last, one_setup = StopOnInterrupt(), results.LastValidation(), OneSetup()
+    trainer = build_trainer(config, interrupt, *on_signals(), last, one_setup)
     ended_by = _ended_by(config, trainer, resumed, repeated)
     recipe, task, notes = _prepare(config, start, trainer.world_size)
     require_able(trainer, task)
@@ -123,22 +124,23 @@ def _train(config: Config, start: Checkpoint | None, repeated: bool) -> dict[str
         size, device = sum(p.numel() for p in task.parameters()), trainer.strategy.root_device
         notes.append(f"{config['name']}: {size:,} parameters on {device}, {recipe.summary()}")
         note("\n".join(notes))
-    if not ended_by:
-        trainer.fit(
-            task, recipe.data, ckpt_path=resumed.path if resumed else None, weights_only=True
-        )
-        if trainer.global_step == begun and not repeated:
-            raise UserError(
-                "no step was trained: raise trainer.max_steps, max_epochs, max_time or "
-                "limit_train_batches"
+    with one_setup.holding(recipe.data):
+        if not ended_by:
+            trainer.fit(
+                task, recipe.data, ckpt_path=resumed.path if resumed else None, weights_only=True
             )
+            if trainer.global_step == begun and not repeated:
+                raise UserError(
+                    "no step was trained: raise trainer.max_steps, max_epochs, max_time or "
+                    "limit_train_batches"
+                )
 
-    metrics = ranks.from_all(trainer, run_folder.read_results(folder))[0] if ended_by else None
-    if metrics is None:
-        metrics = results.final_metrics(trainer, task, recipe.data, last)
-        if trainer.is_global_zero:
-            recipe.write_results(folder, task)
-            run_folder.write_results(folder, metrics, max(begun, trainer.global_step))
+        metrics = ranks.from_all(trainer, run_folder.read_results(folder))[0] if ended_by else None
+        if metrics is None:
+            metrics = results.final_metrics(trainer, task, recipe.data, last)
+            if trainer.is_global_zero:
+                recipe.write_results(folder, task)
+                run_folder.write_results(folder, metrics, max(begun, trainer.global_step))
     if trainer.is_global_zero:
         results.report(config, recipe, task, metrics)
         if interrupt.stopped and run_folder.last_checkpoint(folder).exists():
