@@ -272,7 +272,7 @@ def test_prediction_carries_the_state():
 @pytest.mark.parametrize("as_callback", [False, True])
 def test_the_learning_rate_finder(make, as_callback):
     task, data = make(scheduler=partial(WarmupCosine, warmup=0.5))
-    untouched, finder = copy.deepcopy(task), [callbacks.LearningRateFinder()] * as_callback
+    model, finder = copy.deepcopy(task.model), [callbacks.LearningRateFinder()] * as_callback
     fitting = trainer(seen := Seen(), Checkpoints(), *finder, max_steps=4)
     if not as_callback:
         assert Tuner(fitting).lr_find(task, datamodule=data).suggestion() == task.lr
@@ -281,7 +281,9 @@ def test_the_learning_rate_finder(make, as_callback):
     assert seen.rates == pytest.approx([share * task.lr for share in (0.5, 1, 1, 0.5)])
     assert type(task).load_from_checkpoint(".").lr == task.lr != 0.01
 
-    untouched.lr, data = task.lr, make()[1]
+    optimizer = partial(OPTIONS["optimizer"], lr=task.lr)
+    untouched, data = make(optimizer=optimizer, scheduler=partial(WarmupCosine, warmup=0.5))
+    untouched.model.load_state_dict(model.state_dict())
     torch.manual_seed(1)
     trainer(max_steps=4).fit(untouched, data)
     torch.testing.assert_close(task.state_dict(), untouched.state_dict())

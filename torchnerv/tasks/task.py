@@ -30,6 +30,7 @@ from torchnerv.tasks.counted import (
     mean_loss,
 )
 from torchnerv.tasks.loading import described_parts, stored_arguments
+from torchnerv.tasks.rate import TunableRate
 from torchnerv.tasks.resuming import close_finished_epoch, rank_state, restore_rank
 from torchnerv.tasks.schedule import follow_validation, make_scheduler, plateau_schedulers
 from torchnerv.tasks.updates import is_logging_step
@@ -44,7 +45,7 @@ def _targets(batch: Batch) -> Tensor:
     return batch["targets"] if batch["targets"].is_floating_point() else batch["targets"].long()
 
 
-class Task(BeforeTransfer, LightningModule):
+class Task(BeforeTransfer, TunableRate):
     """Fits a model's outputs to targets, by truncated backpropagation through time if it has state.
 
     A batch has `"inputs"` and `"targets"`. Where they apply, it also has `"lengths"`, `"resets"`
@@ -67,7 +68,6 @@ class Task(BeforeTransfer, LightningModule):
         config: Plain values, stored in checkpoints. `torchnerv.load` builds `config["model"]`.
     """
 
-    _lr: float | None = None
     _single = False  # whether batch norm got one value in the training batch before
     _testing = False
 
@@ -88,17 +88,6 @@ class Task(BeforeTransfer, LightningModule):
         # Not buffers: DDP would overwrite those with rank 0's.
         self._states: dict[str, Any] = {"train": None, "val": None}
         self._restored: dict[str, Any] | None = None
-
-    @property
-    def lr(self) -> float | None:
-        """A learning rate in the place of the optimizer's own, as `Tuner.lr_find` sets it."""
-        if self._lr is None and (hasattr(self, "learning_rate") or "learning_rate" in self.hparams):
-            raise AttributeError("lr")  # so that the finder goes on to a subclass's attribute
-        return self._lr
-
-    @lr.setter
-    def lr(self, rate: float | None) -> None:
-        self._lr = rate
 
     @_on_class_only
     def load_from_checkpoint(
@@ -218,9 +207,7 @@ class Task(BeforeTransfer, LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = self._optimizer(self.parameters())
-        if self._lr is not None and all(self._lr != g["lr"] for g in optimizer.param_groups):
-            for group in optimizer.param_groups:
-                group["lr"] = self._lr
+        self._apply_rate(optimizer)
         if self._scheduler is None:
             return optimizer
         scheduler = make_scheduler(
@@ -249,13 +236,13 @@ class Task(BeforeTransfer, LightningModule):
         values = self.model, self.loss, self._optimizer, self._scheduler
         if parts := described_parts(values, self.config):
             checkpoint[KEY]["parts"] = parts
-        if self._lr is not None:
-            checkpoint[KEY]["lr"] = float(self._lr)
+        if (rate := self._found_rate()) is not None:
+            checkpoint[KEY]["lr"] = rate
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         ranks = checkpoint[KEY]["ranks"]
-        if self._lr is None:
-            self._lr = checkpoint[KEY].get("lr")
+        if self._found_rate() is None and "lr" in checkpoint[KEY]:
+            self._take_rate(checkpoint[KEY]["lr"])
         if "loops" in checkpoint:
             close_finished_epoch(checkpoint["loops"]["fit_loop"])
         if attached_trainer(self) is not None and len(ranks) == self.trainer.world_size:
