@@ -66,3 +66,27 @@ def test_parameter_groups_keep_their_proportions():
 
     found = find(task := Task(model, optimizer))
     assert rates(task) == pytest.approx([0, found / 10, found], rel=1e-12, abs=0)
+
+
+def saved(optimizer=SGD):
+    found = find(task := Task(nn.Linear(3, 3), optimizer))
+    (fitting := trainer(max_steps=1)).fit(task, own()[1])
+    fitting.save_checkpoint("found.ckpt")
+    return found
+
+
+def test_a_stored_rate_goes_with_the_stored_optimizer():
+    found, load = saved(), partial(Task.load_from_checkpoint, "found.ckpt")
+    assert rates(load()) == [found]
+    assert rates(load(optimizer=partial(SGD, lr=0.25))) == [0.25]
+    assert rates(load(lr=0.125)) == rates(load(optimizer=SGD, lr=0.125)) == [0.125]
+    saved(lambda parameters: SGD(parameters))
+    with pytest.warns(UserWarning, match="default optimizer"):
+        assert rates(load()) == [1e-3]
+
+
+def test_a_trainer_takes_a_stored_rate_only_to_resume():
+    found, task = saved(), Task(nn.Linear(3, 3), SGD)
+    trainer().validate(task, own()[1], ckpt_path="found.ckpt", verbose=False)
+    assert rates(task) == [1e-3]
+    assert rates(task, ckpt_path="found.ckpt") == [task.lr] == [found]

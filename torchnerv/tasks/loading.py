@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,22 +47,26 @@ def _built(checkpoint: Checkpoint, name: str, trust: bool) -> Any:
     return (specs.build_loss if name == "loss" else specs.build)(described[name])
 
 
+def _is_ours(task: type) -> bool:
+    """Whether a class has one of torchnerv's constructors."""
+    owner = next(kind for kind in task.__mro__ if "__init__" in vars(kind))
+    return owner.__module__.startswith("torchnerv.")
+
+
 def _left_to_us(task: type) -> set[str]:
     """Return the arguments that a class takes. Of a user's `**options` nothing is known: its
     constructor may pass a loss of its own beside them."""
     parameters = inspect.signature(task).parameters.values()
     names = {p.name for p in parameters}
-    owner = next(kind for kind in task.__mro__ if "__init__" in vars(kind))
-    if owner.__module__.startswith("torchnerv."):
+    if _is_ours(task):
         return names | {*PARTS, "config"}
     return {p.name for p in parameters if p.default is p.empty}
 
 
-def stored_arguments(
-    task: type, file: Any, given: Mapping[str, Any], trust: bool
-) -> dict[str, Any]:
-    """Return the arguments of a task's class that the checkpoint has and the caller left out."""
-    checkpoint = _read(file, given.get("weights_only"))
+def _stored_arguments(
+    task: type, checkpoint: Checkpoint, given: Mapping[str, Any], trust: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the arguments that the caller left to the checkpoint, and the parts it lacks."""
     wanted = _left_to_us(task) - {*given, *checkpoint.contents.get("hyper_parameters", ())}
     found = {
         "config": checkpoint.contents[KEY].get("config"),
@@ -79,10 +83,32 @@ def stored_arguments(
             if name == "model":
                 raise
             defaults.append(name)
-    if defaults:
+    return {name: value for name, value in found.items() if name in wanted}, defaults
+
+
+def _takes_lr(task: type) -> bool:
+    """Whether `lr` is, or may be, an argument of a user's constructor."""
+    parameters = inspect.signature(task).parameters.values()
+    return not _is_ours(task) and any(p.name == "lr" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def rebuilt(
+    kind: type, file: Any, given: dict[str, Any], trust: bool, load: Callable[..., Any]
+) -> Any:
+    """Return the task that `load` makes from the given arguments and the checkpoint's."""
+    checkpoint = _read(file, given.get("weights_only"))
+    arguments, lost = _stored_arguments(kind, checkpoint, given, trust)
+    arguments |= given
+    rate = None if _takes_lr(kind) else arguments.pop("lr", None)
+    task = load(**arguments)
+    if lost:
         warnings.warn(
-            f"the task gets the default {', '.join(defaults)}, which may not be training's: "
-            f"pass {defaults[0]}=..., or trust_checkpoint=True if its config names your own class",
+            f"the task gets the default {', '.join(lost)}, which may not be training's: "
+            f"pass {lost[0]}=..., or trust_checkpoint=True if its config names your own class",
             stacklevel=3,
         )
-    return {name: value for name, value in found.items() if name in wanted}
+    if {"optimizer", "lr", "learning_rate"}.isdisjoint([*given, *lost]):
+        rate = checkpoint.contents[KEY].get("lr")  # it was found for the stored optimizer alone
+    if rate is not None:
+        task._take_rate(rate)
+    return task

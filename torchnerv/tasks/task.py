@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -29,7 +30,7 @@ from torchnerv.tasks.counted import (
     counting_mask,
     mean_loss,
 )
-from torchnerv.tasks.loading import described_parts, stored_arguments
+from torchnerv.tasks.loading import described_parts, rebuilt
 from torchnerv.tasks.rate import TunableRate
 from torchnerv.tasks.resuming import close_finished_epoch, rank_state, restore_rank
 from torchnerv.tasks.schedule import follow_validation, make_scheduler, plateau_schedulers
@@ -99,6 +100,7 @@ class Task(BeforeTransfer, TunableRate):
             checkpoint_path: A checkpoint, or a run folder for its last one.
             trust_checkpoint: Let its `config` name classes other than torchnerv's and torch's.
             kwargs: Lightning's options, and any of the task's arguments in the stored one's place.
+                `lr` replaces the rate, as `Tuner.lr_find` does.
 
         Raises:
             UserError: The model is of the user's own class, and neither `model` nor a `config` is
@@ -106,8 +108,8 @@ class Task(BeforeTransfer, TunableRate):
         """
         if isinstance(checkpoint_path, str | os.PathLike) and Path(checkpoint_path).is_dir():
             checkpoint_path = Checkpoint.read(checkpoint_path).path
-        kwargs |= stored_arguments(cls, checkpoint_path, kwargs, trust_checkpoint)
-        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        load = partial(super().load_from_checkpoint, checkpoint_path, *args)
+        return rebuilt(cls, checkpoint_path, kwargs, trust_checkpoint, load)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
@@ -241,11 +243,13 @@ class Task(BeforeTransfer, TunableRate):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         ranks = checkpoint[KEY]["ranks"]
-        if self._found_rate() is None and "lr" in checkpoint[KEY]:
+        trainer = attached_trainer(self)
+        resuming = trainer is not None and trainer.state.fn == "fit"
+        if resuming and "lr" in checkpoint[KEY]:  # the optimizer's state has that rate too
             self._take_rate(checkpoint[KEY]["lr"])
         if "loops" in checkpoint:
             close_finished_epoch(checkpoint["loops"]["fit_loop"])
-        if attached_trainer(self) is not None and len(ranks) == self.trainer.world_size:
+        if trainer is not None and len(ranks) == trainer.world_size:
             self._restored = ranks[self.global_rank]
 
     def on_fit_start(self) -> None:
