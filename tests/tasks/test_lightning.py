@@ -1,6 +1,7 @@
 """Lightning's Trainer arguments, callbacks and methods, with our tasks and DataModules."""
 
 import copy
+import warnings
 from functools import partial
 
 import pytest
@@ -395,6 +396,48 @@ def test_what_a_checkpoint_cannot_describe_is_asked_for():
     assert type(Task.load_from_checkpoint(".", trust_checkpoint=True).model) is Doubled
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.register_forward_hook(lambda _, __, output: 8 * output),
+        lambda layer: layer.register_forward_pre_hook(lambda _, inputs: 8 * inputs[0]),
+        lambda layer: layer.weight.register_hook(torch.zeros_like),
+        lambda layer: layer.requires_grad_(False),
+    ],
+    ids=["hook", "pre-hook", "gradient hook", "frozen"],
+)
+def test_a_model_that_would_come_back_otherwise_is_asked_for(change):
+    task, data = own()
+    change(task.model[0])
+    trainer(Checkpoints(), max_steps=1).fit(task, data)
+    with pytest.raises(UserError, match="pass model="):
+        Task.load_from_checkpoint(".")
+
+
+class WithOptions(Task):
+    def __init__(self, model, **options):
+        super().__init__(model, **options)
+
+
+class WithDefaults(Task):
+    def __init__(self, model, loss=None, optimizer=torch.optim.AdamW):
+        super().__init__(model, optimizer, loss=loss)
+
+
+@pytest.mark.parametrize("kind", [WithOptions, WithDefaults])
+@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(label_smoothing=0.5), F.nll_loss], ids=type)
+def test_a_subclass_is_warned_of_the_parts_that_it_loses(kind, loss):
+    (task, data), parts = own(), OPTIONS | {"loss": loss}
+    trainer(Checkpoints(), max_steps=1).fit(kind(task.model, **parts), data)
+    with pytest.warns(UserWarning, match="gets the default loss, optimizer, which"):
+        kind.load_from_checkpoint(".")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert kind.load_from_checkpoint(".", **parts).loss is loss
+    trainer(Checkpoints(), max_steps=1).fit(kind(task.model), data)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert kind.load_from_checkpoint(".").loss.label_smoothing == 0
+
+
 def test_a_subclass_loads_by_its_own_hyperparameters():
     class Own(Task):
         def __init__(self, width, **options):
@@ -402,7 +445,8 @@ def test_a_subclass_loads_by_its_own_hyperparameters():
             self.save_hyperparameters()
 
     trainer(Checkpoints(), max_steps=1).fit(Own(7), own()[1])
-    assert Own.load_from_checkpoint("checkpoints/last.ckpt").model.out_features == 7
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert Own.load_from_checkpoint("checkpoints/last.ckpt").model.out_features == 7
 
 
 def test_a_last_batch_of_one_image_trains():

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import uncompiled
+from torchnerv._compat import has_gradient_hooks, has_hooks, uncompiled
 from torchnerv.models import CharRNN, ConvNet, GoNet, SpeechDNN
 from torchnerv.nn import Conv2d, ImageInput, Network, Normalize
 from torchnerv.serialization.specs import RECIPES, build
@@ -103,8 +103,9 @@ def _spec(value: Any) -> Any:
 def _outline(module: nn.Module) -> Any:
     """Return what two modules must share to be alike. Tied tensors are counted once."""
     shapes = {name: getattr(value, "shape", None) for name, value in module.state_dict().items()}
-    patched = [name for name, part in module.named_modules() if "forward" in vars(part)]
-    return repr(module), shapes, len(list(module.parameters())), patched
+    patched = [("forward" in vars(part), has_hooks(part)) for part in module.modules()]
+    trained = [(each.requires_grad, has_gradient_hooks(each)) for each in module.parameters()]
+    return repr(module), shapes, trained, patched
 
 
 def describe(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """A task's arguments on their way into a checkpoint, and out of it."""
 
 import inspect
+import pprint
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -86,6 +87,25 @@ def _stored_arguments(
     return {name: value for name, value in found.items() if name in wanted}, defaults
 
 
+def _changed_parts(task: Any, checkpoint: Checkpoint, names: set[str], trust: bool) -> list[str]:
+    """Return those parts that a user's constructor has made otherwise than they were stored."""
+    entry, changed = checkpoint.contents[KEY], []
+    now = described_parts(task._parts(), None)
+    for name in (name for name in PARTS[1:] if name in names):
+        if "parts" not in entry and name not in (entry.get("config") or {}):
+            continue  # version 0.1 stored no parts
+        try:
+            then = [describe(_built(checkpoint, name, trust))]
+        except UserError:
+            then = []
+        pair = [then, [now[name]] if name in now else []]
+        if name == "optimizer" and "lr" in entry:  # a constructor may pass the found rate on
+            pair = [[spec | {"lr": None} for spec in each if spec] for each in pair]
+        if pprint.pformat(pair[0]) != pprint.pformat(pair[1]):  # `==` cannot compare tensors
+            changed.append(name)
+    return changed
+
+
 def _takes_lr(task: type) -> bool:
     """Whether `lr` is, or may be, an argument of a user's constructor."""
     parameters = inspect.signature(task).parameters.values()
@@ -101,6 +121,9 @@ def rebuilt(
     arguments |= given
     rate = None if _takes_lr(kind) else arguments.pop("lr", None)
     task = load(**arguments)
+    # Other hyperparameters than the stored ones are meant to change the task.
+    if given.keys().isdisjoint({"lr", *checkpoint.contents.get("hyper_parameters", ())} - {*PARTS}):
+        lost += _changed_parts(task, checkpoint, {*PARTS} - {*arguments, *lost}, trust)
     if lost:
         warnings.warn(
             f"the task gets the default {', '.join(lost)}, which may not be training's: "

@@ -228,6 +228,9 @@ class Task(BeforeTransfer, TunableRate):
             dist.all_gather_object(values, value)
         return values
 
+    def _parts(self) -> tuple[Any, ...]:
+        return self.model, self.loss, self._optimizer, self._scheduler
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         own = rank_state(self._states["train"], self.device)
         checkpoint[KEY] = {
@@ -235,8 +238,7 @@ class Task(BeforeTransfer, TunableRate):
             "config": self.config,
             "ranks": self._from_all_ranks(own),
         }
-        values = self.model, self.loss, self._optimizer, self._scheduler
-        if parts := described_parts(values, self.config):
+        if parts := described_parts(self._parts(), self.config):
             checkpoint[KEY]["parts"] = parts
         if (rate := self._found_rate()) is not None:
             checkpoint[KEY]["lr"] = rate
