@@ -337,6 +337,36 @@ def test_a_plateau_follows_the_validations_and_resumes_exactly(stop):
     torch.testing.assert_close(resumed, weights, rtol=0, atol=0)
 
 
+class OwnValidation(Task):
+    metric = "val/loss"
+
+    def validation_step(self, batch, batch_idx):
+        self.log(self.metric, 7.0, batch_size=1)
+
+    def on_validation_epoch_end(self):
+        self.log_dict({"val_mine": 2.0, "value": 3.0})
+
+    def on_validation_end(self):
+        self.validated = True
+
+
+def test_a_plateau_follows_a_subclasss_own_validation():
+    scheduler = partial(ReduceLROnPlateau, factor=0.5, patience=0)
+    task = OwnValidation(nn.Linear(3, 3), scheduler=scheduler, **OPTIONS)
+    trainer(seen := Seen(), max_epochs=4).fit(task, own()[1])
+    assert seen.rates[::5] == [0.01, 0.01, 0.005, 0.0025]
+    task.metric = "val_loss"
+    with pytest.raises(UserError, match="does not log"):
+        trainer(max_epochs=1).fit(task, own()[1])
+
+
+def test_a_subclasss_own_metrics_are_named_after_the_test():
+    task, data = OwnValidation(nn.Linear(3, 3)), own()[1]
+    (tested,) = trainer().test(task, data, verbose=False)
+    assert tested == {"test/loss": 7, "test_mine": 2, "value": 3}
+    assert "val/loss" in trainer().validate(task, data, verbose=False)[0]
+
+
 def test_a_plateau_that_cannot_work_says_so():
     with pytest.raises(UserError, match="no validation"):
         plateau(2, limit_val_batches=0)

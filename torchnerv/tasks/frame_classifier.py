@@ -91,7 +91,7 @@ class FrameClassifier(Task):
         for scores, *_, label in total.open.values():  # cut short by a limit on the batches
             total.decide(scores, label)
         if total.decided:
-            self._log_score("utterance_accuracy", total.right / total.decided)
+            self.log("val/utterance_accuracy", total.right / total.decided)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -67,7 +67,7 @@ class ImageClassifier(Task):
         if products.dim():
             self.cosines = gram.cosines(products)[0]
             pairs = ~torch.eye(len(products), dtype=torch.bool)
-            self._log_score("cosine", float(self.cosines[pairs].abs().mean()))
+            self.log("val/cosine", float(self.cosines[pairs].abs().mean()))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

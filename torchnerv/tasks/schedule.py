@@ -3,9 +3,10 @@
 import inspect
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from lightning import Trainer
+from lightning import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
@@ -51,16 +52,30 @@ def plateau_schedulers(trainer: Trainer) -> list[ReduceLROnPlateau]:
     ]
 
 
-def follow_validation(trainer: Trainer, loss: float) -> None:
-    """Step the plateau schedulers, alike whether or not the run is stopped and resumed."""
-    if trainer.state.fn != "fit" or trainer.sanity_checking:
-        return
-    scheduled = not trainer.should_stop or validation_is_scheduled(trainer)
-    for scheduler in plateau_schedulers(trainer):
-        state = vars(scheduler)  # which is its state dict
-        if state.get("validated_step") != trainer.global_step and scheduled:
-            state["validated_step"] = trainer.global_step
-            scheduler.step(loss)
+class FollowValidation(Callback):
+    """Steps the plateau schedulers, alike whether or not the run is stopped and resumed.
+
+    As a callback it runs whichever hooks a subclass of the task overrides, and before a checkpoint
+    of that validation is written.
+    """
+
+    @classmethod
+    def attach(cls, trainer: Any) -> None:
+        if not any(isinstance(callback, cls) for callback in trainer.callbacks):
+            trainer.callbacks = [cls(), *trainer.callbacks]
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
+            return
+        if trainer.should_stop and not validation_is_scheduled(trainer):
+            return
+        for scheduler in plateau_schedulers(trainer):
+            if (loss := trainer.callback_metrics.get("val/loss")) is None:
+                raise UserError("ReduceLROnPlateau follows val/loss, which this task does not log")
+            state = vars(scheduler)  # which is its state dict
+            if state.get("validated_step") != trainer.global_step:
+                state["validated_step"] = trainer.global_step
+                scheduler.step(trainer.strategy.broadcast(float(loss)))  # all ranks keep one rate
 
 
 class WarmupCosine(LambdaLR):

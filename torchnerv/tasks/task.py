@@ -1,6 +1,7 @@
 """Supervised training of any module, with recurrent state carried from batch to batch."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -33,7 +34,7 @@ from torchnerv.tasks.counted import (
 from torchnerv.tasks.loading import described_parts, rebuilt
 from torchnerv.tasks.rate import TunableRate
 from torchnerv.tasks.resuming import close_finished_epoch, rank_state, restore_rank
-from torchnerv.tasks.schedule import follow_validation, make_scheduler, plateau_schedulers
+from torchnerv.tasks.schedule import FollowValidation, make_scheduler, plateau_schedulers
 from torchnerv.tasks.updates import is_logging_step
 
 if TYPE_CHECKING:
@@ -174,15 +175,17 @@ class Task(BeforeTransfer, TunableRate):
         loss = float(mean_loss(self.loss, outputs, targets)) * weight if weight else 0
         self._sums += torch.tensor([loss, weight, right, classes], dtype=torch.float64)
 
-    def _log_score(self, name: str, value: float, **options: Any) -> None:
-        self.log(f"{'test' if self.trainer.testing else 'val'}/{name}", value, **options)
+    def log(self, name: str, *args: Any, **kwargs: Any) -> None:
+        """Log as Lightning does. Where validation's code scores a test, `val/*` is `test/*`."""
+        if self._testing and self.trainer.testing:
+            name = re.sub(r"^val(id|idation)?(?=[/_])", "test", name)
+        super().log(name, *args, **kwargs)
 
     def on_validation_epoch_end(self) -> None:
         loss, targets, right, classes = sum(self._from_all_ranks(self._sums), torch.zeros(4))
-        self._log_score("loss", float(loss / targets), prog_bar=True)
+        self.log("val/loss", float(loss / targets), prog_bar=True)
         if classes:
-            self._log_score("accuracy", float(right / classes))
-        follow_validation(self.trainer, float(loss / targets))
+            self.log("val/accuracy", float(right / classes))
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         """Score as validation does, under the names `test/*`."""
@@ -196,8 +199,8 @@ class Task(BeforeTransfer, TunableRate):
 
     def on_test_epoch_end(self) -> None:
         if self._testing:
-            self._testing = False
             self.on_validation_epoch_end()
+            self._testing = False
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         """Return the model's outputs, with its state carried. Padding stays in its place."""
@@ -215,6 +218,8 @@ class Task(BeforeTransfer, TunableRate):
         scheduler = make_scheduler(
             self._scheduler, optimizer, lambda: self.trainer.estimated_stepping_batches
         )
+        if isinstance(scheduler, ReduceLROnPlateau) and (trainer := attached_trainer(self)):
+            FollowValidation.attach(trainer)
         config = {"scheduler": scheduler, "interval": "step", "reduce_on_plateau": False}
         return {"optimizer": optimizer, "lr_scheduler": config}
 
