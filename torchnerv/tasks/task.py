@@ -22,6 +22,7 @@ from torchnerv.errors import UserError
 from torchnerv.nn import collect_penalties
 from torchnerv.ops.transfer import mirrored
 from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY, Checkpoint
+from torchnerv.tasks.bare_buffers import finish_passes, restore_positions
 from torchnerv.tasks.batch_norm import running_statistics_for_single_values
 from torchnerv.tasks.calling import Batch, Caller
 from torchnerv.tasks.counted import (
@@ -72,6 +73,7 @@ class Task(BeforeTransfer, TunableRate):
 
     _single = False  # whether batch norm got one value in the training batch before
     _testing = False
+    _positions: list[dict[str, Any]] | None = None  # of the loaders, until training resumes
 
     def __init__(
         self,
@@ -255,7 +257,8 @@ class Task(BeforeTransfer, TunableRate):
         if resuming and "lr" in checkpoint[KEY]:  # the optimizer's state has that rate too
             self._take_rate(checkpoint[KEY]["lr"])
         if "loops" in checkpoint:
-            close_finished_epoch(checkpoint["loops"]["fit_loop"])
+            close_finished_epoch(loop := checkpoint["loops"]["fit_loop"])
+            self._positions = loop["state_dict"].get("combined_loader") if resuming else None
         if trainer is not None and len(ranks) == trainer.world_size:
             self._restored = ranks[self.global_rank]
 
@@ -269,6 +272,9 @@ class Task(BeforeTransfer, TunableRate):
         finders = BatchSizeFinder | LearningRateFinder
         if self.global_step == 0 and any(isinstance(c, finders) for c in trainer.callbacks):
             trainer.strategy.setup_optimizers(trainer)  # for the new rate, or number of steps
+        if self._positions:
+            restore_positions(trainer, self._positions)
+            self._positions = None
         if plateau_schedulers(trainer) and not trainer.enable_validation:
             raise UserError("ReduceLROnPlateau follows val/loss, but this run has no validation")
 
@@ -277,8 +283,11 @@ class Task(BeforeTransfer, TunableRate):
         if trainer.overfit_batches and isinstance(trainer.train_dataloader, Buffer):
             trainer.train_dataloader.set_epoch(0)
 
+    def on_train_epoch_end(self) -> None:
+        finish_passes(self.trainer)
+
     def teardown(self, stage: str) -> None:
-        self._restored = None  # it was loaded for this run alone
+        self._restored = self._positions = None  # they were loaded for this run alone
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         # The loggers' step falls one behind if a run is resumed from an unscheduled validation.
