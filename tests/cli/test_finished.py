@@ -82,3 +82,9 @@ def test_more_time_goes_on(cli, train):
     more = f"trainer.max_steps={(limit := saved_step() + 2)}"
     cli("train", "checkpoint=run", "output_dir=run", "trainer.max_time=00:01:00:00", more)
     assert saved_step() == limit
+
+
+def test_a_dry_run_from_a_checkpoint_names_its_own_limit(cli, train, refused):
+    train()
+    keys = ("checkpoint=run", "output_dir=run", "trainer.max_steps=9", "+trainer.fast_dev_run=true")
+    assert "trainer.fast_dev_run leaves nothing to train" in refused(cli, "train", *keys)

@@ -73,6 +73,9 @@ def limit_reached(trainer: Trainer, config: Config, checkpoint: Checkpoint | Non
     """Return the limit of steps, epochs or time that leaves nothing to train."""
     for unit, made in _progress(checkpoint).items():
         if (limit := getattr(trainer, f"max_{unit}")) is not None and 0 <= limit <= made:
+            if trainer.fast_dev_run:  # type: ignore[attr-defined]
+                cure = "leave it out, or try the weights in a new run with init_from="
+                return Ending("trainer.fast_dev_run", cure)  # which has set that limit
             return Ending(f"trainer.max_{unit}={limit}", f"set it above {made}")
     if checkpoint is None or not _may_stop_early(trainer, checkpoint):
         return None
