@@ -149,3 +149,17 @@ def test_faults_show_before_training(features, labels, options, message):
     np.savez("y", **LABELS | labels)
     with pytest.raises(UserError, match=message):
         SpeechDataModule("x.npz", **{"labels": "y.npz", "val_path": "x.npz"} | options)
+
+
+@pytest.mark.parametrize("last", ["7", "oh 7", ""])
+def test_transcripts_of_digits_are_no_alignments(last):
+    keys = [f"u{number}" for number in range(120)]
+    np.savez("x", **dict.fromkeys(keys, np.random.default_rng(0).random((9, 2), "f")))
+    spoken = dict(zip(keys, ["0 0", "1", "0 1 2"] * 40, strict=True))
+    Path("text").write_text("".join(f"{k} {v}\n" for k, v in (spoken | {"z": last}).items()))
+    facts = SpeechDataModule("x.npz", "text").facts
+    assert facts.per_utterance
+    assert set(facts.classes) - {last} == set(spoken.values())
+
+    Path("text").write_text("".join(f"{key}{' 1 0 2' * 3}\n" for key in keys))
+    assert not SpeechDataModule("x.npz", "text").facts.per_utterance

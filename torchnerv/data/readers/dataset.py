@@ -13,6 +13,8 @@ from torchnerv.nn.arguments import positive
 class DatasetReader(Sequence[dict[str, Any]]):
     """Takes each item of a map-style dataset as one row, as a `DataLoader` does.
 
+    Data that fits a `ShuffleBuffer` is read only once, so a random transform is then drawn once.
+
     Args:
         dataset: Has `len()` and `dataset[i]`. An item is a dict of tensors, arrays or numbers, or a
             tuple of them, or one alone. Each has the same shape in all items.

@@ -10,7 +10,7 @@ from torchnerv.data.readers.arrays import NumpyReader
 from torchnerv.data.readers.audio import AudioReader, manifest_labels
 from torchnerv.data.readers.files import SPECIFIER, Paths, Referents, expand, kind, lines
 from torchnerv.data.readers.kaldi import KaldiReader
-from torchnerv.data.readers.labels import LabelReader
+from torchnerv.data.readers.labels import LabelReader, has_phrases
 from torchnerv.data.readers.mlf import MlfReader
 from torchnerv.data.readers.table import Table
 from torchnerv.data.readers.wav_scp import AUDIO_SUFFIXES
@@ -35,7 +35,7 @@ def _lists_htk_files(file: Path) -> bool:
 def _has_one_label_a_line(file: Path) -> bool:
     """Tell lines of a key and a name from an archive, whose lines have several numbers."""
     try:
-        found = [line for _, line in islice(lines(file), 100)]
+        found = [line for _, line in islice(lines(file), None if has_phrases(file) else 100)]
     except UserError:
         return False
     if any(map(_ARCHIVED.match, found)):

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 
 from torchnerv.data.readers.audio import AudioReader
-from torchnerv.data.readers.files import Paths
+from torchnerv.data.readers.files import Paths, kind
 from torchnerv.data.readers.formats import open_table
+from torchnerv.data.readers.join import per_utterance
+from torchnerv.data.readers.kaldi import KaldiReader
+from torchnerv.data.readers.labels import LabelReader, has_phrases
 from torchnerv.data.readers.manifest import SPLITS
 from torchnerv.data.readers.table import Subset, Table, held_out
 from torchnerv.errors import UserError
@@ -56,6 +59,17 @@ class Part:
         return Part(self.whole, rest, self.name), Part(self.whole, share, f"a share of {self.name}")
 
 
+def _are_spoken_numbers(labels: Table, features: Table) -> bool:
+    """Tell transcripts such as `0 0 7` from alignments, which have a number for each frame."""
+    if not isinstance(labels, KaldiReader) or per_utterance(labels):
+        return False
+    if not all(has_phrases(file) and kind(file) in ("", ".txt") for file in labels.files):
+        return False
+    places = [(labels.positions.get(key), i) for i, key in enumerate(features.keys)]
+    sizes = [(labels.block_sizes[j], features.block_sizes[i]) for j, i in places if j is not None]
+    return bool(sizes) and all(2 * words <= frames for words, frames in sizes)
+
+
 class Corpus:
     """Opens paths with one set of options, which are `open_table`'s, and no label file twice."""
 
@@ -77,7 +91,9 @@ class Corpus:
         if str(path) not in self._labels:
             period = self._frame_period or getattr(part.whole, "frame_period", 100_000)
             own: dict[str, Any] = {"frame_period": period, "array": self._label_array}
-            self._labels[str(path)] = open_table(path, "targets", **self._options | own)
+            table = open_table(path, "targets", **self._options | own)
+            spoken = _are_spoken_numbers(table, part.whole)
+            self._labels[str(path)] = LabelReader(table.files) if spoken else table
         return self._labels[str(path)]
 
     def train_and_val(
