@@ -23,8 +23,8 @@ hydra:
         checkpoint=PATH         a .ckpt file, or a run folder for its last checkpoint
         output=FILE.safetensors for torchnerv.load
         output=FILE.onnx        for other runtimes
-        chunk_size=N            in ONNX, fix the time axis. A Network with cycles and a loop over
-                                time need that, and by default take training's
+        chunk_size=N            in ONNX, fix the time axis. A Python loop over time needs
+                                that, and by default takes training's
         check=false             do not compare the ONNX graph with the model
         data.path=PATH          for your own data, where ONNX's example comes from; by default
                                 training's. Any other key of it is +data.KEY=VALUE

@@ -1,10 +1,10 @@
-"""Compares fused kernels with the reference backend, for random cells and random graphs.
+"""Compares fused kernels with plain loops, for random steps, random cells and random graphs.
 
 python scripts/fuzz_fused.py --seeds 0 200
 
-Each is called in float64 with and without lengths and resets, and with its work dealt out to
-threads in several ways. A cell also gets a loss of its first output alone.
-Compiling takes a few seconds for each seed.
+Each is called with and without lengths and resets, and with its work divided among threads in
+several ways. A step of `scan` is changed between its calls. A cell of a `Network` also gets a loss
+of its first output alone. Each seed takes a second or two.
 """
 
 import argparse
@@ -19,11 +19,15 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.nn.network.graphs import random_call, random_network, with_backend
-from tests.ops.fused.cases import call_of, check, dealt_as, random_cell
+from tests.ops.scan.cases import call_of, check, divided_as
+from tests.ops.scan.random_steps import fuzz_scan, random_cell
 
 
 def try_seed(seed: int, size: int) -> None:
-    """Every fourth seed is a graph of small layers."""
+    """Every other seed is a step of `scan`, and every fourth a graph of small layers."""
+    if seed % 2 == 0:
+        fuzz_scan(seed, size)
+        return
     rng, graph = random.Random(seed), seed % 4 == 3
     if graph:
         drawn = (random_network(k, future=True, mixing=False) for k in count(100 * seed))
@@ -32,7 +36,7 @@ def try_seed(seed: int, size: int) -> None:
         net = random_cell(seed, size)
     for masked in (False, True, True, True):
         shape = rng.randint(1, 12), rng.randint(1, 20), masked, masked and rng.random() < 0.7
-        with dealt_as(*(rng.randint(1, 3) for _ in range(3)), chunk=rng.randint(1, 9)):
+        with divided_as(*(rng.randint(1, 3) for _ in range(3)), chunk=rng.randint(1, 9)):
             check(net, (random_call if graph else call_of)(net, *shape))
     if not graph:
         ignored = [*(edge.text for edge in net.graph.outputs[1:]), *net.state_shapes(1)]

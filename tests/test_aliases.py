@@ -22,6 +22,8 @@ def pickles():
 
 def test_every_public_name_is_still_there():
     for module, names in NAMES.items():
+        if module.startswith("torchnerv.ops.fused"):
+            continue  # the inside of the compiler that `ops.scan` is the redesign of
         found = importlib.import_module(module)
         assert not [f"{module}.{name}" for name in names if not hasattr(found, name)]
 

@@ -149,13 +149,61 @@ def test_tensors():
 
 
 def test_operators():
-    assert _compat.TO_COPY(torch.ones(1), dtype=torch.int8).dtype == torch.int8
-    assert _compat.READ_SCALAR(torch.ones(1)) == 1
     assert _compat.written_arguments(aten.add_.Tensor) == [(0, "self")]
     assert _compat.written_arguments(aten.add.Tensor) == _compat.written_arguments(len) == []
     assert _compat.is_composite(aten.linear.default)
     assert not _compat.is_composite(aten.mm.default)
-    assert _compat.decomposition(aten.silu.default)(torch.zeros(())) == 0
+    assert not _compat.is_composite(aten.size.default)
+
+
+def test_autograds_nodes_and_hooks():
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + 1, None, x + 2
+
+    x = torch.ones(1, requires_grad=True)
+    assert _compat.is_python_node(node := Twice.apply(x)[0].grad_fn)
+    assert not _compat.is_python_node((x + 1).grad_fn)
+    assert _compat.node_outputs(node) == 3
+    with torch.autograd.graph.save_on_cpu():
+        assert _compat.saving_with_hooks()
+    assert not _compat.saving_with_hooks()
+
+
+def test_a_modules_tables():
+    assert {*_compat.HOOK_TABLES, *_compat.MEMBER_TABLES} <= vars(torch.nn.Module()).keys()
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert _compat.global_hooks() == [print]
+
+
+def test_the_compilers_modes():
+    seen = []
+
+    def note(x):
+        seen.append(_compat.tracing_with_fakes())
+        with _compat.without_modes([]):
+            seen.append(_compat.tracing_with_fakes())
+        with _compat.unknown_numbers_allowed([x]):
+            x.sum().item()
+        seen.append(x.fake_mode.shape_env.pending_fresh_unbacked_symbols[:])
+        return x
+
+    torch.fx.experimental.proxy_tensor.make_fx(note, tracing_mode="symbolic")(torch.ones(3))
+    assert seen == [True, False, []]
+
+
+def test_higher_order_operators():
+    def negated(graph):
+        assert isinstance(graph, torch.fx.GraphModule)
+        return lambda x: [-y for y in graph(x)]
+
+    apart = torch.compile(
+        lambda x: _compat.traced_apart(negated, lambda x: x + 1, x), backend="eager"
+    )
+    assert apart(torch.ones(1)) == -2
+    total, sums = _compat.loop_operator(lambda c, x: (c + x, c + x), torch.zeros(()), torch.ones(3))
+    assert (total, sums.tolist()) == (3, [1, 2, 3])
 
 
 def test_cudnns_layout_takes_our_arguments():

@@ -1,20 +1,29 @@
 """PyTorch modules for what stock PyTorch makes slow or awkward. They live in `torchnerv.nn`."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from torchnerv._aliases import moved_from
 
 if TYPE_CHECKING:
+    from torchnerv.ops.scan.operator import explain, scan
     from torchnerv.serialization.checkpoint import load
 
-__all__ = ["load"]
+__all__ = ["explain", "load", "scan"]
 __version__ = "0.1.0"
+
+
+_HOMES = {
+    "load": "serialization.checkpoint",
+    "scan": "ops.scan.operator",
+    "explain": "ops.scan.operator",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and `torchnerv --help` does not need it.
-    if name == "load":
-        from torchnerv.serialization.checkpoint import load
-
-        return load
+    if name in _HOMES:
+        return globals().setdefault(
+            name, getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        )
     return moved_from(__name__)(name)

@@ -4,19 +4,17 @@ They can move in any release. So no other module touches one, and `tests/test_co
 that each still does its job. Importing this loads torch alone.
 """
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._decomp import decomposition_table
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 from torch.nn.utils import parametrize
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,6 +31,17 @@ def transforms_active() -> bool:
 def tracing_with_proxies() -> bool:
     """Whether `make_fx` is recording."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def tracing_with_fakes() -> bool:
+    """Whether tensors are being faked or functionalised, as they are within the compiler."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.FUNCTIONAL))
+
+
+def saving_with_hooks() -> bool:
+    """Whether autograd hands what it saves to hooks, as it does under checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def in_backward() -> bool:
@@ -69,6 +78,38 @@ def autograd_within_operator() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_modes(examples: Sequence[Tensor]) -> Iterator[None]:
+    """Step out of the compiler's tracing, and into the mode of its fake `examples`."""
+    mode = getattr(next(iter(examples), None), "fake_mode", nullcontext())
+    with _disable_current_modes(), mode, unknown_numbers_allowed(examples):
+        yield
+
+
+def unknown_numbers_allowed(examples: Sequence[Any]) -> AbstractContextManager[Any]:
+    """Return a context in which `item()` on fake tensors need not show in an operator's results."""
+    mode = torch._guards.detect_fake_mode(examples)
+    shapes = mode and mode.shape_env
+    return shapes.ignore_fresh_unbacked_symbols() if shapes else nullcontext()
+
+
+def traced_apart(replacement: Callable[..., Any], function: Callable[..., Any], *args: Any) -> Any:
+    """Have Dynamo trace a function into a graph of its own, and run `replacement(graph)` for it.
+
+    If the function cannot be traced, `replacement` gets the function itself.
+    """
+    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+
+    return dynamo_bypassing_wrapper(replacement, function, *args)
+
+
+def loop_operator(step: Callable[..., Any], init: Any, xs: Any) -> Any:
+    """Apply torch's prototype of `scan`, which its exporters keep as a loop."""
+    from torch._higher_order_ops.scan import scan
+
+    return scan(step, init, xs)
+
+
 class DispatchMode(TorchDispatchMode):
     """Sees every operation that reaches the dispatcher, without importing the compiler."""
 
@@ -81,12 +122,6 @@ class DispatchMode(TorchDispatchMode):
 
 EXTENSION_FILE: str = torch._C.__file__
 """The shared library through which Python reaches torch."""
-
-TO_COPY = torch.ops.aten._to_copy
-"""The operator behind `Tensor.to`."""
-
-READ_SCALAR = torch.ops.aten._local_scalar_dense
-"""The operator behind `Tensor.item` and `bool`."""
 
 
 def version(tensor: Tensor) -> int:
@@ -108,6 +143,16 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def is_python_node(node: Any) -> bool:
+    """Whether a node of autograd's graph is that of a `torch.autograd.Function`."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def node_outputs(node: Any) -> int:
+    """Return how many results the forward pass of a node has given."""
+    return len(node._input_metadata)
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Have the device check a condition in its own time, while the host goes on."""
     torch._assert_async(condition, message)
@@ -122,15 +167,9 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
 
 def is_composite(operator: Any) -> bool:
     """Whether torch defines the operator by others, so that its `decompose` works."""
-    key = "CompositeImplicitAutograd"
-    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
-
-
-def decomposition(operator: Any) -> Callable[..., Any] | None:
-    """Return the function with which torch's compiler rewrites the operator, if it has one."""
-    # Its wrappers only widen half precision, and take a second to import SymPy.
-    found = decomposition_table.get(operator)
-    return found and inspect.unwrap(found)
+    name, key = operator.name(), "CompositeImplicitAutograd"
+    known = torch._C._dispatch_has_kernel(name)
+    return known and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
 def flatten_gru_weights(tensors: list[Tensor], layers: int, bidirectional: bool) -> Tensor:
@@ -145,11 +184,21 @@ def flatten_gru_weights(tensors: list[Tensor], layers: int, bidirectional: bool)
 
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
+HOOK_TABLES = tuple(f"_{hooks}" for hooks in _HOOKS)
+"""The attributes in which a module keeps the hooks that a call runs."""
+
+MEMBER_TABLES = "_parameters", "_buffers", "_modules"
+"""The attributes in which a module keeps its members."""
+
+
+def global_hooks() -> list[Any]:
+    """Return the hooks that are set for all modules."""
+    return [hook for table in _HOOKS for hook in getattr(_module, f"_global_{table}").values()]
+
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling it runs a hook, of its own or one that is set for all modules."""
-    own = any(getattr(module, f"_{hooks}") for hooks in _HOOKS)
-    return own or any(getattr(_module, f"_global_{hooks}") for hooks in _HOOKS)
+    return any(getattr(module, table) for table in HOOK_TABLES) or bool(global_hooks())
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

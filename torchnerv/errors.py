@@ -7,3 +7,7 @@ class UserError(ValueError):
 
 class BackendError(UserError, RuntimeError):
     """A backend that was asked for by name cannot serve a call."""
+
+
+class FusionWarning(UserWarning):
+    """`scan` runs the plain loop, since its step has no kernel. It says why, and what to change."""

@@ -62,13 +62,21 @@ def test_text(cli, keys):
     assert_agrees(torch.cat([*streamed(session, metadata, ids.split([1, 30, 9]))]), model(ids)[0])
 
 
-def test_a_network_with_cycles(cli, refused):
+def test_a_network_with_cycles_takes_any_length(cli):
+    model, session, metadata = exported(cli, TINY_LSTM)
+    assert session.get_inputs()[0].shape == ["time", "batch", 8]
+    x = torch.randn(700, 2, 8)
+    found = torch.cat([*streamed(session, metadata, x.split([1, 3, 696]))])
+    assert_agrees(found, model(x)[0]["logits"])
+
+
+def test_a_network_with_a_fixed_length(cli, refused):
     model, session, metadata = exported(cli, (*TINY_LSTM, "+model.fill=0.5"), "chunk_size=2")
     assert (metadata["chunk_size"], metadata["label_delay"]) == (2, 2)
     assert session.get_inputs()[0].shape == [2, "batch", 8]
     x = torch.randn(10, 4, 8)
     assert_agrees(torch.cat([*streamed(session, metadata, x.split(2))]), model(x)[0]["logits"])
-    assert "from 1 to 500" in refused(
+    assert "from 1 to 100,000" in refused(
         cli, "export", "checkpoint=run", "output=n.onnx", "chunk_size=0"
     )
 

@@ -123,9 +123,14 @@ class Wrapped(nn.Module):
         return outputs["h"], state
 
 
-@pytest.mark.parametrize("kind", [Looping, Wrapped])
-def test_a_loop_over_time_fixes_that_axis(kind):
-    model, x = kind(), torch.randn(6, 4, 3)
+def test_a_cycle_leaves_time_free():
+    model, x = Wrapped(), torch.randn(6, 4, 3)
+    assert export_onnx(model, x[:2], "m.onnx")["inputs"] == ["time", "batch", 3]
+    torch.testing.assert_close(torch.cat([*streamed(x.split([1, 5]), 4)]), model(x)[0])
+
+
+def test_a_loop_over_time_fixes_that_axis():
+    model, x = Looping(), torch.randn(6, 4, 3)
     with pytest.warns(UserWarning, match="exactly 2 steps"):
         assert export_onnx(model, x[:2], "m.onnx")["inputs"] == [2, "batch", 3]
     assert metadata()["chunk_size"] == 2

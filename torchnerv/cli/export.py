@@ -18,12 +18,12 @@ from torchnerv.nn import PackedConv2d, pack_binary
 from torchnerv.nn.binary import stored_bytes
 from torchnerv.serialization import onnx, safetensors
 from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY, Checkpoint
-from torchnerv.serialization.flat_model import BATCH, TIME, Axes, tensors_of
+from torchnerv.serialization.flat_model import BATCH, TIME, Axes
 from torchnerv.tasks.calling import Caller
 from torchnerv.tasks.row_outputs import has_lanes
 from torchnerv.utils.trees import mapped
 
-MAX_CHUNK_SIZE = 500  # steps that a cycle is unrolled for
+MAX_CHUNK_SIZE = 100_000  # steps, all of which the check of the graph runs
 _SEQUENCES = {0: TIME, 1: BATCH}
 
 
@@ -73,7 +73,7 @@ def _onnx(config: Config, output: Path, checkpoint: Checkpoint, model: nn.Module
     ):
         row = torch.zeros(SIZE, SIZE, dtype=torch.uint8)
     if steps is not None and (type(steps) is not int or not 1 <= steps <= MAX_CHUNK_SIZE):
-        raise UserError(f"chunk_size must be from 1 to {MAX_CHUNK_SIZE}, got {steps!r}")
+        raise UserError(f"chunk_size must be from 1 to {MAX_CHUNK_SIZE:,}, got {steps!r}")
     if row is None:
         inputs, axes = _from_data(config, checkpoint, model)
     elif given := [key for key, value in config["data"].items() if value is not None]:
@@ -84,11 +84,6 @@ def _onnx(config: Config, output: Path, checkpoint: Checkpoint, model: nn.Module
         inputs, axes = row.expand(length, 1, *row.shape), _SEQUENCES
     else:
         inputs, axes = row[None], {0: BATCH}
-    if steps is None and axes == _SEQUENCES:
-        length = len(tensors_of(inputs)[0])
-        if onnx.has_cycles(model) and length > MAX_CHUNK_SIZE:
-            raise UserError(f"chunk_size must be from 1 to {MAX_CHUNK_SIZE}, got {length}")
-        steps = length if onnx.has_cycles(model) else None
     shapes = onnx.export_onnx(
         model,
         (inputs,),

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchnerv.nn.arguments import Lengths
 from torchnerv.nn.gru import GRU
+from torchnerv.ops.arguments import Lengths
 
 
 class CharRNN(nn.Module):

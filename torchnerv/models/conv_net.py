@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv.errors import UserError
-from torchnerv.nn.arguments import non_negative, switch
 from torchnerv.nn.binary import binarize_model
 from torchnerv.nn.conv import Conv2d
 from torchnerv.nn.image_input import ImageInput
+from torchnerv.ops.arguments import non_negative, switch
 
 
 class ConvNet(nn.Module):

@@ -15,9 +15,9 @@ from torchnerv.models.go_points import (
     REMEMBERED,
     SIZE,
 )
-from torchnerv.nn.arguments import positive
 from torchnerv.nn.conv import Conv2d
 from torchnerv.nn.tracing import leaf_function
+from torchnerv.ops.arguments import positive
 
 _OCCUPIED = -1e4  # a logit that half precision can hold
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from torchnerv.nn.arguments import positive
 from torchnerv.nn.normalize import Normalize
+from torchnerv.ops.arguments import positive
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
 

@@ -11,9 +11,9 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from torchnerv._compat import convolves_as_torch
-from torchnerv.nn.arguments import non_negative
 from torchnerv.nn.conv import Conv2d
 from torchnerv.nn.packed_conv import PackedConv2d
+from torchnerv.ops.arguments import non_negative
 from torchnerv.ops.packed.reference import words_for
 
 Skip = str | nn.Module | Iterable[str | nn.Module] | Callable[[str, nn.Module], bool] | None

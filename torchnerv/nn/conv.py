@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from torchnerv._compat import convolve, convolves_as_torch, in_backward, padding_sides
-from torchnerv.nn.arguments import non_negative, switch
 from torchnerv.nn.functional import binarize, dot_penalty
 from torchnerv.nn.tracing import as_batch, batched_like, leaf_call
+from torchnerv.ops.arguments import non_negative, switch
 
 Pair = int | tuple[int, int]
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torchnerv.nn.arguments import Lengths, as_lengths, as_resets, positive
 from torchnerv.nn.gru_base import Bias, GRUBase
+from torchnerv.ops.arguments import Lengths, as_lengths, as_resets, positive
 from torchnerv.ops.gru import dispatch, packing
 from torchnerv.ops.gru.call import Call
 

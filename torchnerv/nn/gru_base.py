@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv._compat import FlatParameters, own_parameters
-from torchnerv.nn.arguments import is_integer, positive
+from torchnerv.ops.arguments import is_integer, positive
 from torchnerv.ops.gru.call import Flat, Weights
 from torchnerv.ops.gru.cudnn.flat import flatten
 from torchnerv.ops.gru.dispatch import BACKENDS

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchnerv.nn.arguments import as_resets
 from torchnerv.nn.gru_base import Bias, GRUBase
+from torchnerv.ops.arguments import as_resets
 from torchnerv.ops.gru import dispatch
 from torchnerv.ops.gru.call import Call
 

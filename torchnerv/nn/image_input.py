@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchnerv.nn.arguments import at_least, positive, switch
 from torchnerv.nn.normalize import Normalize
 from torchnerv.nn.tracing import leaf_call, leaf_function
+from torchnerv.ops.arguments import at_least, positive, switch
 
 
 class ImageInput(nn.Module):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torchnerv.nn.arguments import positive
+from torchnerv.ops.arguments import positive
 
 
 class Normalize(nn.Module):

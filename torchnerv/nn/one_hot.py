@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torchnerv.nn.arguments import is_integer, positive
+from torchnerv.ops.arguments import is_integer, positive
 from torchnerv.ops.checks import checked_ids
 
 MAX_VOCAB_SIZE = 2**24

@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor, nn
 
-from torchnerv.nn.arguments import positive
+from torchnerv.ops.arguments import positive
 
 
 class Add(nn.Module):

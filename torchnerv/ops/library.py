@@ -1,25 +1,32 @@
 """Registration of `torch.ops.torchnerv.*`, and the modes in which such operators cannot run."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchnerv import _compat
 from torchnerv._aliases import moved_from
 
 LIBRARY = torch.library.Library("torchnerv", "DEF")
 __getattr__ = moved_from(__name__)
 
 
-def define(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(
+    name: str,
+    function: Callable[..., Any],
+    fake: Callable[..., Any],
+    tags: Sequence[torch.Tag] = (),
+) -> Any:
     """Register an operator with the signature of `function`, and return it.
 
     `torch.library.custom_op` would import the compiler at the first call, which takes seconds,
     and adds to every call about as much time as a streaming step needs.
     """
     schema = torch.library.infer_schema(function, mutates_args=())
-    LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     LIBRARY.impl(name, function, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.torchnerv, name).default
     torch.library.register_fake(operator, fake, lib=LIBRARY)
@@ -62,6 +69,20 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(tensor.device.type) if lowered else tensor.dtype
 
 
+class _Recording(threading.local):
+    recorder: Any = None
+
+
+RECORDING = _Recording()
+"""Holds the recorder of the step that `scan` is recording on this thread."""
+
+
+def recording() -> bool:
+    """Whether `scan` is recording a step, which should then keep to plain torch operations."""
+    return not torch.compiler.is_dynamo_compiling() and RECORDING.recorder is not None
+
+
+@_compat.constant_when_compiled  # Dynamo would say no, also within the body of an exported loop
 def exporting_onnx() -> bool:
     tracing = torch.compiler.is_exporting() or torch.jit.is_tracing()
     return tracing and torch.onnx.is_in_onnx_export()

@@ -39,7 +39,7 @@ Shapes = dict[str, list[int | str]]
 
 
 def has_cycles(model: nn.Module) -> bool:
-    """Whether it contains a `Network` with a cycle, which a graph unrolls for a fixed length."""
+    """Whether it contains a `Network` with a cycle, which a graph runs in a `Scan`."""
     networks = (module for module in model.modules() if isinstance(module, Network))
     return any(group.delay for network in networks for group in network.graph.groups)
 
@@ -219,8 +219,8 @@ def export_onnx(
     untimed, shape = {axis: name for axis, name in axes.items() if name != TIME}, inputs[0].shape
     # The tracer would take a size of 1 for a constant.
     sizes = {a: _TRACED_BATCH if name == BATCH else max(2, shape[a]) for a, name in axes.items()}
-    if time is not None and (chunk_size or has_cycles(packed)):
-        axes, sizes[time] = untimed, chunk_size or shape[time]
+    if time is not None and chunk_size:
+        axes, sizes[time] = untimed, chunk_size
     try:
         program, own = _program(flat, inputs := resized(inputs, sizes), axes)
     except UserError:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchnerv._compat import validates_next
 from torchnerv.errors import UserError
-from torchnerv.nn.arguments import non_negative, positive
+from torchnerv.ops.arguments import non_negative, positive
 from torchnerv.tasks.updates import Updates, is_logging_step
 from torchnerv.utils.atomic import partial_of, replacing
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnerv.ops.gru.masks import real_steps
+from torchnerv.ops.masks import real_steps
 from torchnerv.ops.transfer import host_copy, on_host, to_device
 from torchnerv.tasks.calling import Batch
 

@@ -138,7 +138,7 @@ EVERY_KIND = """
 import resource, warnings
 resource.setrlimit(resource.RLIMIT_FSIZE, (512, 512))
 import torch
-from tests.ops.fused.cases import looped
+from tests.ops.scan.cases import looped
 from torchnerv.nn import GRU, Conv2d, pack_binary
 warnings.simplefilter("always")
 with torch.no_grad():

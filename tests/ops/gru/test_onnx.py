@@ -53,9 +53,14 @@ def test_one_hot_and_the_cell():
     torch.testing.assert_close(exported(model, call)(call)[0], model(**call))
 
 
-def test_refuses_resets():
-    with pytest.raises(torch.onnx.OnnxExporterError, match="onnx_gru_has_no_resets"):
-        exported(*Case(resets=True).build(dtype=torch.float32))
+def test_resets_at_other_sizes():
+    options = {"resets": True, "lengths": True, "bidirectional": True}
+    gru, traced = Case(**options).build(dtype=torch.float32)
+    _, call = Case(steps=3, batch=12, **options).build(dtype=torch.float32)
+    free = torch.export.Dim.DYNAMIC
+    axes = {"input": {0: free, 1: free}, "hx": {1: free}, "lengths": {0: free}}
+    run = exported(gru, traced, axes | {"resets": axes["input"]})
+    torch.testing.assert_close(run(call), gru(**call))
 
 
 @pytest.mark.filterwarnings("ignore")

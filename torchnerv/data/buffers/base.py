@@ -17,7 +17,7 @@ from torchnerv.data.buffers.seeds import RUN_SEED, run_seed
 from torchnerv.data.buffers.source import Piece, Source
 from torchnerv.data.buffers.store import Batch, Layouts, Store, layouts_of, require_room
 from torchnerv.errors import UserError
-from torchnerv.nn.arguments import at_least, positive, switch
+from torchnerv.ops.arguments import at_least, positive, switch
 from torchnerv.ops.transfer import mirrored, to_device
 
 Device = torch.device | str | int

@@ -17,7 +17,7 @@ from torchnerv.data.buffers.lanes import Dealer, lanes_in_turn, shuffled
 from torchnerv.data.buffers.read_ahead import Fill, Fills, read_ahead
 from torchnerv.data.buffers.source import Piece, until
 from torchnerv.data.buffers.store import Batch, Store
-from torchnerv.nn.arguments import positive
+from torchnerv.ops.arguments import positive
 from torchnerv.ops.transfer import unbound
 
 

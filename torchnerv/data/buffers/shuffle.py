@@ -16,7 +16,7 @@ from torchnerv.data.buffers.read_ahead import Fill, Fills, read_ahead
 from torchnerv.data.buffers.source import Cursor, Piece, until
 from torchnerv.data.buffers.store import Batch, Store
 from torchnerv.errors import UserError
-from torchnerv.nn.arguments import positive, switch
+from torchnerv.ops.arguments import positive, switch
 
 
 class ShuffleBuffer(Buffer):

@@ -15,7 +15,7 @@ from torchnerv.data.readers.labels import LabelReader
 from torchnerv.data.readers.manifest import Recording, manifest_files, read_manifest
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
-from torchnerv.nn.arguments import positive
+from torchnerv.ops.arguments import positive
 from torchnerv.utils import extras
 
 _FULL_SCALE = 32768  # Kaldi works on 16-bit values

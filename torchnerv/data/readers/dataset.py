@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
 from torchnerv.errors import UserError
-from torchnerv.nn.arguments import positive
+from torchnerv.ops.arguments import positive
 
 
 class DatasetReader(Sequence[dict[str, Any]]):

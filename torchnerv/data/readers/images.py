@@ -11,7 +11,7 @@ import numpy as np
 
 from torchnerv.data.readers.table import Arrays
 from torchnerv.errors import UserError
-from torchnerv.nn.arguments import positive
+from torchnerv.ops.arguments import positive
 from torchnerv.utils import extras
 
 Size = int | Sequence[int] | None

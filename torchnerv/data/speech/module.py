@@ -20,7 +20,7 @@ from torchnerv.data.speech.corpus import Corpus, Part
 from torchnerv.data.speech.frames import Frames
 from torchnerv.data.speech.targets import MAX_CLASSES, Targets, read_classes
 from torchnerv.errors import UserError
-from torchnerv.nn.arguments import positive
+from torchnerv.ops.arguments import positive
 from torchnerv.serialization.metadata import SpeechFacts
 
 

@@ -1,117 +1,122 @@
-"""A cycle as the compiler takes it: one module from all that a step reads to all that it gives."""
+"""A cycle as a step for `scan`, from all that it reads to all that it gives."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchnerv.nn.gru_cell import GRUCell
 from torchnerv.nn.network.call import Call
 from torchnerv.nn.network.graph import Edge, Port
-from torchnerv.nn.network.layers import on_rows
+from torchnerv.nn.network.layers import on_shared_rows
 from torchnerv.nn.network.product import columns_of, outer_sum
-from torchnerv.nn.network.schedule import Product, Stage, Step
+from torchnerv.nn.network.schedule import Part, Product, Stage, Step
 from torchnerv.nn.network.timeline import joined
 from torchnerv.nn.network.values import Values
-from torchnerv.ops.fused.cell import Carry, Cell, within
+from torchnerv.ops.scan.frontend.recorder import name_subject
 
 Slot = tuple[Port, int] | str  # a port at a delay, or the name of a layer for what it looks up
+Tensors = tuple[Tensor, ...]
 
 
-def _slot(edge: Edge) -> Slot:
-    return edge.port, edge.delay
+def _parts(product: Product) -> list[Part]:
+    return sorted(product.outer + product.inner, key=lambda part: part.columns.start)
 
 
 def _edges(step: Step) -> list[Edge]:
-    """The floats that a step reads, in the order of its layer's arguments or columns."""
-    if not step.product:
-        return list(step.arguments)
-    parts = sorted(step.product.outer + step.product.inner, key=lambda part: part.columns.start)
-    return [part.edge for part in parts]
-
-
-@contextmanager
-def _without_kernels(layer: nn.Module) -> Iterator[None]:
-    cells = [m for m in layer.modules() if isinstance(m, GRUCell) and m.backend == "auto"]
-    try:
-        for cell in cells:
-            cell.backend = "reference"
-        yield
-    finally:
-        for cell in cells:
-            cell.backend = "auto"
+    """Return what a step reads, in the order of its layer's arguments or columns."""
+    return [part.edge for part in _parts(step.product)] if step.product else list(step.arguments)
 
 
 class Wiring:
-    """
+    """How a cycle's ports become the carry, the `x` and the `y` of a scan.
+
     Attributes:
-        outer: What a step reads from outside its cycle.
-        carried: What it reads from other steps of its cycle.
-        states: For each port whose next state is a carry's, the index of that carry.
-        outputs: The ports whose every row is needed.
+        outer: What a step reads from outside its cycle. With `looking`, that is its `x`.
+        looking: The products that look up a part of their input.
+        depths: For each port of the carry, its longest delay. If that is over 1, the carry holds
+            the port's latest values as `[B, depth, ...]`, oldest first.
+        states: The ports whose next state is their carry.
+        outputs: The ports whose every row is needed, which are `y`.
     """
 
     def __init__(self, call: Call, stage: Stage) -> None:
-        members, rows = {step.layer for step in stage.steps}, call.traits.rows
-        self.steps = [
-            (step, _edges(step), step.layer in call.traits.in_place) for step in stage.steps
-        ]
-        edges = {_slot(edge): edge for _, some, _ in self.steps for edge in some}
+        members, self.reverse = {step.layer for step in stage.steps}, stage.stride < 0
+        self.steps = [(step, _edges(step)) for step in stage.steps]
+        edges = {(edge.port, edge.delay): edge for _, some in self.steps for edge in some}
         self.outer = [edge for edge in edges.values() if edge.port.name not in members]
         self.looking = [s for s in stage.steps if s.product and s.product.looked_up]
         self.carried = [e for e in edges.values() if e.port.name in members and e.delay]
-        self.states = {
-            edge.port: k
-            for k, edge in enumerate(self.carried)
-            if -edge.delay == call.graph.history.get(edge.port)
-        }
-        done = self.states.keys() & set(stage.frees)
-        self.outputs = [port for port in stage.keeps if port not in done]
-        self.ports = list(dict.fromkeys([*self.outputs, *(edge.port for edge in self.carried)]))
-        self.slots = [
-            *map(_slot, self.outer),
-            *(s.layer for s in self.looking),
-            *map(_slot, self.carried),
-        ]
-        read = [*(edge.port for edge in self.outer), *(Port(s.layer) for s in self.looking)]
-        self.integers = [port for port in (*read, *self.ports) if rows[port].integer]
-        self.cell = Cell(
-            _Cycle(self, [call.layers[step.layer] for step in stage.steps]),
-            tuple(rows[port].shape for port in read),
-            tuple(rows[port].shape for port in self.ports),
-            tuple(Carry(self.ports.index(edge.port), abs(edge.delay)) for edge in self.carried),
-            tuple(map(self.ports.index, self.outputs)),
-        )
+        self.depths: dict[Port, int] = {}
+        for port, delay, _ in self.carried:
+            self.depths[port] = max(self.depths.get(port, 0), abs(delay))
+        history = {} if self.reverse else call.graph.history
+        self.states = [port for port, depth in self.depths.items() if depth == history.get(port)]
+        self.outputs = [p for p in stage.keeps if not (p in self.states and p in stage.frees)]
+        self.slots: list[Slot] = [(e.port, e.delay) for e in self.outer]
+        self.slots += [step.layer for step in self.looking]
 
     def inputs(self, call: Call, values: Values) -> list[Tensor]:
+        """Return the packed rows of `x`."""
         found = [values.read(edge) for edge in self.outer]
         for name, _, product in self.looking:
             layer: Any = call.layers[name]
             found.append(outer_sum(layer, Product(product.looked_up, (), ()), values))  # type: ignore[union-attr]
         return found
 
+    def init(self, call: Call, batch: int) -> Tensors:
+        carry = []
+        for port, depth in self.depths.items():
+            if self.reverse:
+                past = call.filled(port, batch).expand(depth, -1, *call.traits.rows[port].shape)
+            else:
+                past = call.state[call.graph.state_key(port)]
+                past = past if past.shape[0] == depth else past[-depth:]
+            carry.append(past.squeeze(0) if depth == 1 else past.transpose(0, 1))
+        return tuple(carry)
 
-class _Cycle(nn.Module):
-    def __init__(self, wiring: Wiring, layers: list[nn.Module]) -> None:
-        super().__init__()
-        self.wiring, self.layers = wiring, nn.ModuleList(dict.fromkeys(layers))
-        self._order = [list(self.layers).index(layer) for layer in layers]
+    def next_states(self, carry: Sequence[Tensor]) -> dict[Port, Tensor]:
+        """Return the state of each port in `states`, in memory of its own."""
+        return {
+            port: (own[None] if depth == 1 else own.transpose(0, 1)).clone(
+                memory_format=torch.contiguous_format
+            )
+            for (port, depth), own in zip(self.depths.items(), carry, strict=True)
+            if port in self.states
+        }
 
-    def forward(self, *rows: Tensor) -> list[Tensor]:
-        now: dict[Slot, Tensor] = dict(zip(self.wiring.slots, rows, strict=True))
-        for ((name, _, product), edges, copy), k in zip(
-            self.wiring.steps, self._order, strict=True
-        ):
-            layer: Any = self.layers[k]
-            arguments = [now[_slot(edge)] for edge in edges]
-            with within(f"layer {name!r}"), _without_kernels(layer):
-                if product and product.looked_up:
-                    parts = sorted(product.outer + product.inner, key=lambda p: p.columns.start)
-                    weight = columns_of(layer.weight, parts)
-                    results: Any = [F.linear(joined(arguments, 1), weight) + now[name]]
-                else:
-                    results = on_rows(layer, [joined(arguments, 1)] if product else arguments, copy)
-            now.update(((Port(name, i), 0), result) for i, result in enumerate(results))
-        return [now[port, 0] for port in self.wiring.ports]
+    def turn(self, call: Call, carry: Tensors, x: Tensors) -> dict[Port, Tensor]:
+        """Run the layers for one step, and return all that they give."""
+        now: dict[Slot, Tensor] = dict(zip(self.slots, x, strict=True))
+        pasts, made = dict(zip(self.depths, carry, strict=True)), {}
+        for port, delay, _ in self.carried:
+            now[port, delay] = (
+                pasts[port] if self.depths[port] == 1 else pasts[port][:, -abs(delay)]
+            )
+        for (name, _, product), edges in self.steps:
+            name_subject(f"layer {name!r}")
+            layer: Any = call.layers[name]
+            arguments = [now[edge.port, edge.delay] for edge in edges]
+            if product and product.looked_up:
+                weight = columns_of(layer.weight, _parts(product))
+                results: Any = [F.linear(joined(arguments, 1), weight) + now[name]]
+            else:
+                arguments = [joined(arguments, 1)] if product else arguments
+                results = on_shared_rows(layer, arguments, name in call.traits.in_place)
+            for i, result in enumerate(results):
+                now[Port(name, i), 0] = made[Port(name, i)] = result
+        return made
+
+    def results(
+        self, call: Call, carry: Tensors, made: dict[Port, Tensor]
+    ) -> tuple[Tensors, Tensors]:
+        """Return the next carry and `y`, given what the layers have made."""
+        after = []
+        for (port, depth), past in zip(self.depths.items(), carry, strict=True):
+            new = made[port].to(past.dtype)
+            after.append(new if depth == 1 else torch.cat([past[:, 1:], new[:, None]], 1))
+        return tuple(after), tuple(made[port] for port in self.outputs)
+
+    def step(self, call: Call, carry: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
+        return self.results(call, carry, self.turn(call, carry, x))

@@ -1,5 +1,7 @@
 """The loop over the steps of one cycle, in torch operations."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -62,10 +64,18 @@ def _masks(valid: Tensor | None, sizes: list[int]) -> list[Tensor | None]:
     return [None if look and mask.all() else mask for mask in valid.split(sizes)]
 
 
-def run_cycle(call: Call, stage: Stage, values: Values) -> dict[Port, Tensor]:
-    """The rows of the ports that the stage keeps."""
+def run_cycle(
+    call: Call, stage: Stage, values: Values, done: Sequence[dict[Port, Tensor]] = ()
+) -> dict[Port, Tensor]:
+    """Return the rows of the ports that the stage keeps.
+
+    Args:
+        done: What the layers have given at each of the first steps, if those have run already.
+    """
     line, stride, members = values.line, abs(stage.stride), {step.layer for step in stage.steps}
-    turns = [range(t, min(t + stride, line.steps)) for t in range(0, line.steps, stride)]
+    first, stop = (len(done), line.steps) if stage.stride > 0 else (0, line.steps - len(done))
+    cuts = [*range(first), *range(first, stop, stride), *range(stop, line.steps + 1)]
+    turns = [range(*ends) for ends in pairwise(cuts)]
     sizes = [sum(line.counts[t] for t in turn) for turn in turns]
     program: list[tuple[Any, list[Any], list[Port], bool | None]] = []
     outer: dict[Any, tuple[Tensor, ...]] = {}
@@ -89,7 +99,8 @@ def run_cycle(call: Call, stage: Stage, values: Values) -> dict[Port, Tensor]:
 
     feedback = _Feedback(call, line, list(delayed.values()), turns)
     kept: dict[Port, list[Any]] = {port: [None] * len(turns) for port in stage.keeps}
-    for turn in range(len(turns)) if stage.stride > 0 else reversed(range(len(turns))):
+
+    def advance(turn: int) -> dict[Any, Tensor]:
         now = {slot: parts[turn] for slot, parts in outer.items()}
         for slot, edge in delayed.items():
             now[slot] = feedback.read(edge, turn)
@@ -99,6 +110,10 @@ def run_cycle(call: Call, stage: Stage, values: Values) -> dict[Port, Tensor]:
                 now[results[0]] = layer(turn, arguments)
             else:
                 now.update(zip(results, on_shared_rows(layer, arguments, copy), strict=True))
+        return now
+
+    for k, turn in enumerate(range(len(turns))[:: 1 if stage.stride > 0 else -1]):
+        now = done[k] if k < len(done) else advance(turn)
         for port in feedback.steps:
             feedback.write(port, turn, now[port])
         for port, parts in kept.items():

@@ -1,72 +1,120 @@
-"""A network for ONNX. Values stay `[T, B, ...]`, so B is free, and without a cycle so is T."""
+"""A network for `torch.export` and ONNX. Values stay `[T, B, ...]`, so both T and B are free."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from torchnerv.nn.network.call import Call, Result
+from torchnerv.nn.network.cell import Wiring
 from torchnerv.nn.network.graph import Edge, Group, Port
 from torchnerv.nn.network.layers import is_sequence_layer, on_rows, on_sequences
-from torchnerv.ops.library import refused_by_onnx
+from torchnerv.nn.network.schedule import Stage, Step
+from torchnerv.ops.masks import step_masks, where
+from torchnerv.ops.scan.operator import scan
 
-_refuse = refused_by_onnx("onnx_network_has_no_lengths_or_resets")
+
+def _shifted(x: Tensor, delay: int, beyond: Tensor) -> Tensor:
+    """Return `x` at `delay` steps on, with the steps that lie `beyond` it on that side."""
+    if delay > 0:
+        return torch.cat([x, beyond])[delay:]
+    return torch.cat([beyond[delay:], x])[:delay]
 
 
-def _cycle(call: Call, group: Group, read: Callable[[Edge], Tensor]) -> dict[Port, Tensor]:
-    """Unrolled, which fixes T."""
-    (steps, batch), graph = call.like.shape[:2], call.graph
-    edges = {edge for name in group.layers for edge in graph.arguments[name]}
-    outer = {edge: read(edge) for edge in edges if edge.port.name not in group.layers}
-    made: dict[Port, dict[int, Tensor]] = {}
+class _Values:
+    """What each port has given so far.
 
-    def at(edge: Edge, t: int) -> Tensor:
-        if edge in outer:
-            return outer[edge][t]
-        if (then := t + edge.delay) < 0:
-            return call.state[graph.state_key(edge.port)][then]
-        return made[edge.port][then] if then < steps else call.filled(edge.port, batch)
+    Attributes:
+        sequence: Which of its row's sequences a step is in, if there are resets. 0 is the state's.
+    """
 
-    for t in range(steps) if group.delay < 0 else reversed(range(steps)):
-        for name in group.layers:
-            arguments = [at(edge, t) for edge in graph.arguments[name]]
-            results = on_rows(call.layers[name], arguments, name in call.traits.in_place)
-            for i, rows in enumerate(results):
-                made.setdefault(Port(name, i), {})[t] = rows
-    return {port: torch.stack([rows[t] for t in range(steps)]) for port, rows in made.items()}
+    def __init__(self, call: Call) -> None:
+        self._call, (steps, _), device = call, call.like.shape[:2], call.like.device
+        self.lengths = None if call.lengths is None else call.lengths.to(device)
+        self.real, starts, _ = step_masks(self.lengths, call.resets, steps, reverse=False)
+        self.sequence = None if starts is None else starts.long().cumsum(0)
+        self.ports = {Port(name): self.unpadded(x) for name, x in call.inputs.items()}
+
+    def unpadded(self, x: Tensor) -> Tensor:
+        return x if self.real is None else where(self.real, x, x.new_zeros(()))
+
+    def read(self, edge: Edge) -> Tensor:
+        call, x, delay = self._call, self.ports[edge.port], edge.delay
+        if not delay:
+            return x
+
+        def shifted(x: Tensor, fill: float) -> Tensor:
+            return _shifted(x, delay, x.new_full((abs(delay), *x.shape[1:]), fill))
+
+        x = (
+            shifted(x, call.fill)
+            if delay > 0
+            else _shifted(x, delay, call.state[call.graph.state_key(edge.port)])
+        )
+        if self.real is not None and delay > 0:
+            x = where(shifted(self.real, False), x, call.fill)
+        if self.sequence is not None:
+            x = where(shifted(self.sequence, 0) == self.sequence, x, call.fill)
+        return x
+
+    def _latest(self, past: Tensor, x: Tensor) -> Tensor:
+        """Return as many of each row's last real steps as `past` has."""
+        depth, both = past.shape[0], torch.cat([past, x])
+        if self.lengths is None:
+            return both[-depth:]
+        times = self.lengths + torch.arange(depth, device=x.device)[:, None]
+        return both.gather(0, times[(..., *[None] * (x.dim() - 2))].expand(past.shape))
+
+    def next_state(self, port: Port) -> Tensor:
+        past = self._call.state[self._call.graph.state_key(port)]
+        latest = self._latest(past, self.ports[port])
+        if self.sequence is None:
+            return latest
+        own = self._latest(self.sequence.new_zeros(past.shape[:2]), self.sequence)
+        return where(own == self.sequence[-1], latest, self._call.fill)
+
+
+def _cycle(call: Call, group: Group, values: _Values) -> dict[Port, Tensor]:
+    steps = tuple(Step(name, call.graph.arguments[name]) for name in group.layers)
+    ports = tuple(Port(name, i) for name in group.layers for i in range(call.traits.results[name]))
+    read = {edge.port for reader, edge in call.graph.edges() if reader not in group.layers}
+    kept = tuple(port for port in ports if port in read or port in call.graph.history)
+    wiring = Wiring(call, Stage(steps, -group.delay, kept))
+    _, ys = scan(
+        partial(wiring.step, call),
+        wiring.init(call, call.like.shape[1]),
+        tuple(map(values.read, wiring.outer)),
+        length=call.like.shape[0],
+        reverse=wiring.reverse,
+        lengths=values.lengths,
+        resets=call.resets,
+        reset_to=call.fill,
+        backend="stepped",
+    )
+    return dict(zip(wiring.outputs, ys, strict=True))
 
 
 def run(call: Call) -> Result:
-    graph, sizes, after = call.graph, call.like.shape[:2], dict(call.state)
-    values = {Port(name): x for name, x in call.inputs.items()}
-    if call.lengths is not None or call.resets is not None:
-        values = {port: _refuse(x) for port, x in values.items()}
-
-    def with_past(port: Port) -> Tensor:
-        return torch.cat([call.state[graph.state_key(port)], values[port]])
-
-    def read(edge: Edge) -> Tensor:
-        x = values[edge.port]
-        if edge.delay < 0:
-            return with_past(edge.port)[graph.history[edge.port] + edge.delay : edge.delay]
-        if edge.delay > 0:
-            return torch.cat([x, x.new_full((edge.delay, *x.shape[1:]), call.fill)])[edge.delay :]
-        return x
+    graph, values, after = call.graph, _Values(call), dict(call.state)
 
     def once(name: str) -> Sequence[Tensor]:
-        layer, arguments = call.layers[name], [read(edge) for edge in graph.arguments[name]]
+        layer, arguments = call.layers[name], [values.read(e) for e in graph.arguments[name]]
         if is_sequence_layer(layer):
-            results, own = on_sequences(name, layer, arguments, call.state, None, None)
+            results, own = on_sequences(
+                name, layer, arguments, call.state, call.lengths, call.resets
+            )
             after.update(own)
             return results
         rows = on_rows(layer, [a.flatten(0, 1) for a in arguments], name in call.traits.in_place)
-        return [result.unflatten(0, sizes) for result in rows]
+        return [result.unflatten(0, call.like.shape[:2]) for result in rows]
 
     for group in graph.groups:
         if group.delay:
-            values |= _cycle(call, group, read)
+            values.ports |= _cycle(call, group, values)
         else:
-            values |= {Port(group.layers[0], i): x for i, x in enumerate(once(group.layers[0]))}
-    for port, depth in graph.history.items():
-        after[graph.state_key(port)] = with_past(port)[-depth:]
-    return {edge.text: read(edge) for edge in graph.outputs}, after
+            values.ports |= {
+                Port(group.layers[0], i): x for i, x in enumerate(once(group.layers[0]))
+            }
+    after |= {graph.state_key(port): values.next_state(port) for port in graph.history}
+    return {edge.text: values.unpadded(values.read(edge)) for edge in graph.outputs}, after

@@ -9,6 +9,7 @@ from torchnerv.nn.network.graph import Edge, Graph, Port
 from torchnerv.nn.network.layers import Layers
 from torchnerv.nn.network.probe import Traits
 from torchnerv.nn.network.schedule import Stage, Step
+from torchnerv.ops.scan.describe import counted, products_of, sources_of
 
 
 def _names(edges: Iterable[Edge]) -> str:
@@ -40,22 +41,14 @@ def _line(step: Step, graph: Graph, layers: Layers, traits: Traits, looping: boo
     return [f"  {name} = {type(layers[name]).__name__}({_names(edges)})", "; ".join(notes)]
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
 def _title(stride: int, kernels: Any) -> list[str]:
     if not stride:
         return ["once, over all steps:"]
     start = f"cycle, {'forwards' if stride > 0 else 'backwards'}"
     if kernels is None or isinstance(kernels, str):
         reason = [f"  # not fused: {kernels}"] if kernels else []
-        return [f"{start}, {_count(abs(stride), 'step')} at a time:", *reason]
-    before, within, after = (
-        sum(len(p) for _, p in phase) for phase in kernels.schedule.forward.phases
-    )
-    outside = f", {before} before it" * bool(before) + f", {after} after it" * bool(after)
-    return [f"{start}, fused, with {_count(within, 'product')} in the loop{outside}:"]
+        return [f"{start}, {counted(abs(stride), 'step')} at a time:", *reason]
+    return [f"{start}, fused, with {products_of(kernels)}:"]
 
 
 def source(fused: Mapping[int, Any]) -> str:
@@ -64,7 +57,9 @@ def source(fused: Mapping[int, Any]) -> str:
         if isinstance(kernels, str):
             parts.append(f"# Cycle {number} is not fused: {kernels!r}\n")
         else:
-            parts += [f"# Cycle {number}, {way}\n{text}" for way, text in kernels.sources().items()]
+            parts += [
+                f"# Cycle {number}, {way}\n{text}" for way, text in sources_of(kernels).items()
+            ]
     return "\n\n".join(parts)
 
 

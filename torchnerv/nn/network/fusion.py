@@ -1,134 +1,224 @@
-"""Runs a cycle as a fused kernel, or says why not. The compiler is imported when it is needed."""
+"""Runs a cycle through the compiler of `scan`, or says why it has no kernel.
 
-from collections.abc import Iterable
+A layer never sees padding. So where a recorded step turns out to have no kernel, it is not `scan`'s
+plain loop that goes on from it but `run_cycle`, which works on the real rows alone.
+"""
+
+import math
 from functools import partial
-from threading import Lock
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import tracing_with_proxies, transforms_active
+from torchnerv._compat import has_hooks
 from torchnerv.errors import BackendError
 from torchnerv.nn.network.call import Call
-from torchnerv.nn.network.cell import Wiring
+from torchnerv.nn.network.cell import Tensors, Wiring
 from torchnerv.nn.network.cycle import run_cycle
 from torchnerv.nn.network.graph import Port
-from torchnerv.nn.network.schedule import Stage, watched
+from torchnerv.nn.network.schedule import Stage
 from torchnerv.nn.network.stepped import Loop
+from torchnerv.nn.network.timeline import Timeline
 from torchnerv.nn.network.values import Values
-from torchnerv.ops.fused.cell import Sequences
+from torchnerv.ops.library import recording
+from torchnerv.ops.scan import call as scans
+from torchnerv.ops.scan import costs, dispatch
+from torchnerv.ops.scan.compiled import compiled_scan
+from torchnerv.ops.scan.dispatch import Handover
+from torchnerv.ops.scan.frontend.recorder import Unsupported
+from torchnerv.ops.scan.frontend.state import Snapshot
+from torchnerv.ops.scan.record import Fusable, side_effect
+from torchnerv.ops.scan.reference import PlainLoop, Result
 
-FEWEST_TURNS = 4  # of the stepped loop. Fewer take less time than preparing a kernel's launch.
+FEWEST_TURNS = costs.FEWEST_STEPS
+"""A stepped loop of fewer turns takes less time than recording one of them."""
 
-
-def _objection_to_mode(dtype: torch.dtype) -> str | None:
-    if transforms_active():
-        return "torch.func and forward-mode gradients need plain torch operations"
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or tracing_with_proxies():
-        return "tracing and exporting need plain torch operations"
-    if dtype not in (torch.float32, torch.float64):
-        return f"the kernels compute in float32 or float64, not in {dtype}"
-    if dtype == torch.float32 and torch.is_autocast_enabled("cpu"):
-        return "the kernels do not follow autocast"
-    return None
-
-
-def _objection_to_tensors(
-    tensors: Iterable[Tensor], dtype: torch.dtype | None = None
-) -> str | None:
-    for tensor in tensors:
-        if not tensor.is_cpu:
-            return f"the kernels run on the CPU, and a tensor is on {tensor.device}"
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
-            return f"the kernels read dense tensors, not a {tensor.layout} {type(tensor).__name__}"
-        if dtype and tensor.dtype != dtype:
-            return f"the cycle reads {tensor.dtype} as well as {dtype}"
-    return None
+_MOST_CARRIED = 16_384  # numbers of one row, all of which a kernel moves at each step
+_RECORD_IN_TURNS = 6
 
 
-def _objection_to_layers(call: Call, stage: Stage, wiring: Wiring) -> str | None:
+def _layers(call: Call, stage: Stage) -> list[nn.Module]:
+    return [call.layers[step.layer] for step in stage.steps]
+
+
+def _check(call: Call, stage: Stage) -> None:
     for step in stage.steps:
-        if any(map(watched, call.layers[step.layer].modules())):
-            return f"layer {step.layer!r} has a hook, which must see every step"
-    if wiring.integers:
-        return f"integers or booleans enter or leave the cycle ({wiring.integers[0]})"
-    return None
+        if any(map(has_hooks, call.layers[step.layer].modules())):
+            raise Unsupported(
+                "has a hook, which must see every step", place=(f"layer {step.layer!r}", "", 0)
+            )
+
+
+def _scan_call(
+    call: Call, wiring: Wiring, step: Any, xs: list[Tensor], line: Timeline
+) -> scans.Call:
+    init = wiring.init(call, line.batch)
+    scanned = scans.checked(
+        step, init, tuple(xs), line.steps, 0, wiring.reverse, line.lengths, line.resets, call.fill
+    )
+    return scanned._replace(rows=line.batch)
+
+
+def _on_rows(scanned: scans.Call, rows: Tensor, time: int) -> scans.Call:
+    """Return the call of one step on some rows."""
+    init, xs = [x[rows] for x in scanned.init], [x[time, rows][None] for x in scanned.xs]
+    return scanned._replace(init=init, xs=xs, steps=1, lengths=None, rows=len(rows))
+
+
+def _ragged(
+    real: scans.Call, trial: scans.Call, line: Timeline, roots: list[nn.Module], auto: bool
+) -> Handover | None:
+    """Return a kernel for rows of unequal lengths, which must serve every number of them.
+
+    The first step runs on its real rows. Only if it changes nothing is it tried on all.
+    """
+    time, snapshot = (line.steps - 1) * real.reverse, Snapshot(roots)
+    first = _on_rows(real, line.running(time), time)
+    first.apply(first.init, [x[0] for x in first.xs])
+    if changes := snapshot.changes():
+        raise side_effect(changes)
+    handover = dispatch.tried(trial, roots)
+    if handover.done:
+        raise Unsupported("is not the same at its first step as at the others")
+    times = {
+        count: t
+        for t, count in enumerate(line.counts)
+        if count < line.batch and handover.fusable.trace.reads_sizes
+    }
+    if auto and len(times) * _RECORD_IN_TURNS > line.steps:
+        return None
+    for time in times.values():
+        fewer = dispatch.tried(_on_rows(trial, line.running(time), time), roots)
+        if fewer.done or not fewer.fusable.computes_as(handover.fusable, gradients=True):
+            raise Unsupported("computes with the number of rows, which falls where a row ends")
+    return handover
+
+
+def _kept(wiring: Wiring, values: Values, carry: Any, ys: Any) -> dict[Port, Tensor]:
+    for port, state in wiring.next_states(carry).items():
+        values.settle(port, state)
+    return {port: values.line.pack(y) for port, y in zip(wiring.outputs, ys, strict=True)}
 
 
 class Fusion:
-    """What is known of a network's cycles. A copy starts afresh."""
+    """Runs a network's cycles, and knows how each is wired. A copy starts afresh."""
 
     def __init__(self) -> None:
         self._wirings: dict[str, Wiring] = {}  # by each cycle's first layer
-        self._compiled: dict[str, Any] = {}
-        self._lock = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusion, ()
 
-    def _prepared(self, call: Call, stage: Stage, insist: bool) -> Any:
-        """The kernels, the survey and the wiring, or else why there are no kernels."""
-        dtype, key = call.prototype.dtype, stage.steps[0].layer
-        if objection := _objection_to_tensors([call.prototype]) or _objection_to_mode(dtype):
-            return objection
-        from torchnerv.ops.fused.compiled import Compiled
-        from torchnerv.ops.fused.watch import survey
+    def _wiring(self, call: Call, stage: Stage) -> Wiring:
+        if (name := stage.steps[0].layer) not in self._wirings:
+            self._wirings[name] = Wiring(call, stage)
+        return self._wirings[name]
 
-        with self._lock:
-            if key not in self._compiled:
-                self._wirings[key] = Wiring(call, stage)
-                self._compiled[key] = Compiled(self._wirings[key].cell)
-            wiring = self._wirings[key]
-            found = survey(wiring.cell.step)
-            kernels = (
-                _objection_to_layers(call, stage, wiring)
-                or _objection_to_tensors(found.weights.values())
-                or self._compiled[key].now(found, dtype, insist)
-            )
-        return kernels if isinstance(kernels, str) else (kernels, found, wiring)
-
-    def kernels(self, call: Call, stage: Stage) -> Any:
-        prepared = self._prepared(call, stage, insist=True)
-        return prepared if isinstance(prepared, str) else prepared[0]
+    def kernels(self, call: Call, stage: Stage) -> Fusable | str:
+        """Return a cycle's program for made-up rows, or why it has none. It leaves no mark."""
+        wiring, batch = self._wiring(call, stage), 2
+        ports = [*(edge.port for edge in wiring.outer), *(Port(s.layer) for s in wiring.looking)]
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                xs = [call.zeros(port, 1, batch) for port in ports]
+                init = [
+                    call.zeros(port, batch, *[depth] * (depth > 1))
+                    for port, depth in wiring.depths.items()
+                ]
+                for x in (*init, *xs):
+                    x.requires_grad_(x.is_floating_point())
+                scanned = scans.checked(partial(wiring.step, call), tuple(init), tuple(xs), 1)
+                dispatch.check_mode([*init, *xs])
+                _check(call, stage)
+                return dispatch.tried(scanned._replace(rows=batch), _layers(call, stage)).fusable
+        except Unsupported as refusal:
+            return str(refusal)
+        except Exception as error:  # a layer can refuse made-up rows in any way
+            return f"a layer cannot be tried ({type(error).__name__}: {error})"
 
     def _attempt(
-        self, call: Call, stage: Stage, values: Values, insist: bool
-    ) -> dict[Port, Tensor] | str:
-        if isinstance(prepared := self._prepared(call, stage, insist), str):
-            return prepared
-        (kernels, found, wiring), line = prepared, values.line
-        inputs = wiring.inputs(call, values)
-        states = [
-            call.state[call.graph.state_key(port)][delay:]
-            if delay < 0
-            else call.filled(port, line.batch).expand(delay, -1, *call.traits.rows[port].shape)
-            for port, delay, _ in wiring.carried
-        ]
-        if objection := _objection_to_tensors([*inputs, *states], call.prototype.dtype):
-            return objection
-        sequences = Sequences(
-            line.steps, line.batch, line.lengths, line.resets, stage.stride < 0, call.fill
-        )
-        results = kernels(sequences, found, inputs, states)
-        for port, carry in wiring.states.items():
-            values.settle(port, results[len(wiring.outputs) + carry])
-        return dict(zip(wiring.outputs, results, strict=False))
+        self, call: Call, stage: Stage, values: Values, done: list[dict[Port, Tensor]], auto: bool
+    ) -> Result | None:
+        """Return the scan's results, or None if a kernel does not pay. Real steps go to `done`."""
+        wiring, line, roots = self._wiring(call, stage), values.line, _layers(call, stage)
+        dispatch.check_mode([call.prototype.new_empty(1)])
+        _check(call, stage)
 
-    def _run(self, call: Call, stage: Stage, values: Values, insist: bool) -> dict[Port, Tensor]:
-        if not insist and values.line.steps < FEWEST_TURNS * abs(stage.stride):
-            return run_cycle(call, stage, values)
-        if not isinstance(made := self._attempt(call, stage, values, insist), str):
-            return made
-        if insist:
-            raise BackendError(
-                f'backend="fused" cannot run the cycle through {stage.steps[0].layer!r}: {made}. '
-                'Use backend="auto", which runs such a cycle stepped.'
+        def real_step(carry: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
+            done.append(made := wiring.turn(call, carry, x))
+            return wiring.results(call, carry, made)
+
+        xs = [line.unpack(rows, padded=False) for rows in wiring.inputs(call, values)]
+        real = _scan_call(call, wiring, real_step, xs, line)
+        dispatch.check_mode([*real.init, *real.xs])
+        if line.lengths is None:
+            if (handover := dispatch.settle(loop := PlainLoop(real), roots)) is None:
+                return loop.finish()
+        else:
+            handover = _ragged(
+                real, real._replace(step=partial(wiring.step, call)), line, roots, auto
             )
-        return run_cycle(call, stage, values)
+        turns = line.steps // abs(stage.stride)
+        if handover and (
+            not auto or costs.is_worth_fusing(id(wiring), handover.fusable, len(done), turns)
+        ):
+            return dispatch.run_fused(real, handover)
+        return None
 
-    def loop(self, insist: bool) -> Loop:
-        """Within `torch.compile`, fusing must be insisted on, since it breaks the graph."""
+    def _may_pay(self, call: Call, stage: Stage, line: Timeline) -> bool:
+        if line.steps < FEWEST_TURNS * abs(stage.stride) or not call.prototype.is_cpu:
+            return False
+        wiring = self._wiring(call, stage)
+        sizes = (
+            depth * math.prod(call.traits.rows[port].shape)
+            for port, depth in wiring.depths.items()
+            if depth > 1
+        )
+        return sum(sizes) <= _MOST_CARRIED and costs.is_worth_recording(
+            id(wiring), line.steps // abs(stage.stride)
+        )
+
+    def _run(self, call: Call, stage: Stage, values: Values, auto: bool) -> dict[Port, Tensor]:
+        done: list[dict[Port, Tensor]] = []
+        if recording() or (auto and not self._may_pay(call, stage, values.line)):
+            return run_cycle(call, stage, values)
+        try:
+            if results := self._attempt(call, stage, values, done, auto):
+                return _kept(self._wiring(call, stage), values, results[0], results[2])
+        except Unsupported as refusal:
+            if not auto:
+                raise BackendError(
+                    f'backend="fused" cannot run the cycle through {stage.steps[0].layer!r}: '
+                    f'{refusal}. Use backend="auto", which runs such a cycle stepped.'
+                ) from None
+            costs.note_refusal(id(self._wiring(call, stage)), len(done))
+        return run_cycle(call, stage, values, done)
+
+    def loop(self, insist: bool, fusable: tuple[str, ...] = ()) -> Loop:
+        """Return what runs each cycle.
+
+        Args:
+            insist: Whether a cycle that has no kernel is an error.
+            fusable: Under `torch.compile`, the first layers of the cycles that have one.
+        """
         if not torch.compiler.is_dynamo_compiling():
-            return partial(self._run, insist=insist)
-        return torch.compiler.disable(partial(self._run, insist=True)) if insist else run_cycle
+            return partial(self._run, auto=not insist)
+
+        def compiled(call: Call, stage: Stage, values: Values) -> dict[Port, Tensor]:
+            line = values.line
+            long = insist or line.steps >= FEWEST_TURNS * abs(stage.stride)
+            if stage.steps[0].layer in fusable and line.lengths is None and long:
+                wiring = Wiring(call, stage)
+                xs = [line.unpack(rows, padded=False) for rows in wiring.inputs(call, values)]
+                scanned = _scan_call(call, wiring, partial(wiring.step, call), xs, line)
+                return _kept(
+                    wiring,
+                    values,
+                    *compiled_scan(scanned, "fused" if insist else "auto", warn=False),
+                )
+            if insist:
+                return torch.compiler.disable(self._run)(call, stage, values, auto=False)
+            return run_cycle(call, stage, values)
+
+        return compiled

@@ -11,6 +11,7 @@ from torchnerv._compat import own_children, version
 from torchnerv.errors import UserError
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.network.graph import Graph, hint
+from torchnerv.ops.library import recording
 
 State = dict[str, Tensor]
 
@@ -91,8 +92,8 @@ def flagged_in_place(module: nn.Module) -> bool:
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
-    """They rise with each write. A compiler and inference mode keep none."""
-    untracked = torch.compiler.is_compiling() or torch.is_inference_mode_enabled()
+    """They rise with each write. A compiler, inference mode and a recorded step give none."""
+    untracked = torch.compiler.is_compiling() or torch.is_inference_mode_enabled() or recording()
     return [] if untracked else [version(t) for t in tensors if not t.is_inference()]
 
 

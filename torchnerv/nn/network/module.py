@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchnerv._compat import constant_when_compiled
 from torchnerv.errors import UserError
-from torchnerv.nn.arguments import Lengths, as_lengths, as_resets, is_integer, positive
 from torchnerv.nn.network import dense, describe, reference, stepped
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.fusion import Fusion
@@ -17,6 +17,7 @@ from torchnerv.nn.network.graph import Graph
 from torchnerv.nn.network.layers import Layers, Nested, State, flagged_in_place, state_shapes
 from torchnerv.nn.network.probe import TOKENS, Row, Traits
 from torchnerv.nn.network.schedule import Stage, Step, schedule, watched
+from torchnerv.ops.arguments import Lengths, as_lengths, as_resets, is_integer, positive
 from torchnerv.ops.checks import require_lengths
 from torchnerv.ops.library import exporting_onnx
 from torchnerv.ops.transfer import on_host
@@ -37,6 +38,13 @@ class _Analysis(NamedTuple):
 
 def _row(where: str, size: Size) -> Row:
     return Row(tuple(positive(where, n) for n in (size if isinstance(size, Sequence) else [size])))
+
+
+@constant_when_compiled
+def _fusable_cycles(network: "Network") -> tuple[str, ...]:
+    """Return the first layer of each cycle that has a kernel. The compiler unrolls the others."""
+    stages, fused = network._analyse().stages, network._fused()
+    return tuple(stages[k].steps[0].layer for k, own in fused.items() if not isinstance(own, str))
 
 
 class Network(Nested):
@@ -244,7 +252,7 @@ class Network(Nested):
         call = Call(
             self.graph, self.layers, traits, self.fill, like, inputs, dict(state), lengths, resets
         )
-        if exporting_onnx():
+        if exporting_onnx() or torch.compiler.is_exporting():
             if torch.jit.is_tracing():
                 raise RuntimeError("a Network exports to ONNX only with dynamo=True")
             return dense.run(call)
@@ -261,7 +269,10 @@ class Network(Nested):
         elif self.backend == "stepped":
             outputs, after = stepped.run(call, stages)
         else:
-            outputs, after = stepped.run(call, stages, fusion.loop(self.backend == "fused"))
+            fusable = _fusable_cycles(self) if torch.compiler.is_dynamo_compiling() else ()
+            outputs, after = stepped.run(
+                call, stages, fusion.loop(self.backend == "fused", fusable)
+            )
         return self._reaching_all(outputs) if longest <= self.graph.reach else outputs, after
 
     def _reaching_all(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from torchnerv.nn.network.stretches import sum_of_products
 from torchnerv.nn.network.timeline import joined
 from torchnerv.nn.network.values import Values
 from torchnerv.ops.checks import checked_ids
-from torchnerv.ops.library import product_dtype
+from torchnerv.ops.library import product_dtype, recording
 
 _PARTED_FROM = 2**16  # values in each part of an input. Fewer are quicker to copy together.
 
@@ -23,7 +23,12 @@ def columns_of(weight: Tensor, parts: Sequence[Part]) -> Tensor:
 
 
 def _traced() -> bool:
-    return transforms_active() or torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return (
+        transforms_active()
+        or torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or recording()
+    )
 
 
 def _worth_parting(parts: Sequence[Part], rows: int, outputs: int) -> bool:
@@ -95,7 +100,9 @@ class LoopProduct:
         learning = self._weight.requires_grad and torch.is_grad_enabled()
         self._tape: list[Any] | None = None
         if learning and len(sizes) > 1 and not _traced():
-            self._tape = [None] * len(sizes)
+            unused = self._weight.new_zeros(()).expand(max(sizes), self._weight.shape[1])
+            by_size = {size: unused[:size] for size in set(sizes)}  # for turns that ran elsewhere
+            self._tape = [by_size[size] for size in sizes]
             sums = _Sums.apply(sums, self._weight, self._tape)
         self._sums = sums.split(sizes)
 

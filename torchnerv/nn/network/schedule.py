@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from torchnerv._compat import has_hooks
+from torchnerv._compat import constant_when_compiled, has_hooks
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.network.graph import Edge, Graph, Group, Port
 from torchnerv.nn.network.layers import Layers
@@ -52,9 +52,16 @@ class Stage(NamedTuple):
     frees: tuple[Port, ...] = ()
 
 
+@constant_when_compiled
+def _is_patched(kind: type[nn.Module]) -> bool:
+    """Whether it is a class that the schedule may pass over, with another `forward`."""
+    home = getattr(kind.forward, "__globals__", {}).get("__name__")
+    return kind in (nn.Linear, Concat, OneHot, GRU) and home != kind.__module__
+
+
 def watched(layer: nn.Module) -> bool:
     """Whether someone would notice if the layer were not called."""
-    return has_hooks(layer) or "forward" in vars(layer)
+    return has_hooks(layer) or "forward" in vars(layer) or _is_patched(type(layer))
 
 
 class _Rewriter:

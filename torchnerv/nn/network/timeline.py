@@ -8,14 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchnerv.nn.network.stretches import Stretch
+from torchnerv.ops.masks import where
 from torchnerv.ops.transfer import to_device
 
 _LONG_AGO = -(2**62)
-
-
-def where(mask: Tensor, rows: Tensor, other: Tensor | float) -> Tensor:
-    """`mask` covers the leading axes."""
-    return torch.where(mask.view(*mask.shape, *[1] * (rows.dim() - mask.dim())), rows, other)
 
 
 def joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -52,6 +48,10 @@ class Timeline:
 
     def _sent(self, index: Tensor) -> Tensor:
         return to_device(index, self._device)
+
+    def running(self, time: int) -> Tensor:
+        """Return the batch rows that are real at a step, in their order, if the lengths differ."""
+        return self._order[: self.counts[time]]
 
     def pack(self, dense: Tensor) -> Tensor:
         rows = (dense if len(dense) == self.steps else dense[: self.steps]).flatten(0, 1)

@@ -17,7 +17,7 @@ class Values:
     def __init__(self, call: Call) -> None:
         self._call, self.line = call, Timeline(call.like, call.lengths, call.resets)
         self._by_delay: dict[Port, dict[int, Tensor]] = {}
-        self._settled = set[Port]()
+        self._settled: set[Port] = set()
         self.state, self.rows = dict(call.state), sum(self.line.counts)
         for name, dense in call.inputs.items():
             self.add(Port(name), self.line.pack(dense))

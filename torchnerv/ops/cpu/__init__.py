@@ -7,5 +7,6 @@
 - `job`, `kernel`: passing tensors to a kernel, compiling it and caching it
 - `cache_files`, `numba_cache`: the cache's checked files, and Numba's use of them
 - `routine`: code that is compiled once for many kernels
-- `threads`, `sync`: running a kernel on torch's threads, and meeting at a barrier
+- `machine_code`: compiling and caching a kernel that is generated as LLVM IR, without Numba
+- `teams`, `threads`, `sync`: sharing rows out, running on torch's threads, and barriers
 """

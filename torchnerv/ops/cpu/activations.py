@@ -56,8 +56,8 @@ def polynomial(builder: ir.IRBuilder, coefficients: Sequence[float], x: ir.Value
     return total
 
 
-def _tanh(builder: ir.IRBuilder, x: ir.Value, bitwidth: int) -> ir.Value:
-    numerator, denominator, limit = _BY_WIDTH[bitwidth]
+def emit_tanh(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    numerator, denominator, limit = _BY_WIDTH[32 if x.type.element == ir.FloatType() else 64]
     x = clamp(builder, x, limit)
     square = builder.fmul(x, x)
     above = builder.fmul(x, polynomial(builder, numerator, square))
@@ -67,7 +67,7 @@ def _tanh(builder: ir.IRBuilder, x: ir.Value, bitwidth: int) -> ir.Value:
 @intrinsic
 def tanh(typing: Any, x: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        return _tanh(builder, args[0], x.dtype.bitwidth)
+        return emit_tanh(builder, args[0])
 
     return x(x), emit
 
@@ -78,7 +78,7 @@ def sigmoid(typing: Any, x: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         half = constant(x.llvm, 0.5)
-        odd = _tanh(builder, builder.fmul(args[0], half), x.dtype.bitwidth)
+        odd = emit_tanh(builder, builder.fmul(args[0], half))
         return multiply_add(builder, odd, half, half)
 
     return x(x), emit

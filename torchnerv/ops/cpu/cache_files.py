@@ -1,6 +1,8 @@
 """Files of machine code, which are either exactly as they were written or count as absent."""
 
 import hashlib
+import os
+import time
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +12,10 @@ from numba import config
 from torchnerv.utils.atomic import replacing
 from torchnerv.utils.cache import cache_folder, cache_is_named
 
+MAX_BYTES = 256 * 2**20
+"""The size of a folder's kernels, past which those that have gone unused longest are removed."""
+
+_ABANDONED_AFTER = 3600  # seconds, for the partial file of a process that was killed
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _warned = False
 
@@ -49,8 +55,27 @@ def read(name: str) -> bytes | None:
                 stored = (folder / name).read_bytes()
                 checksum, contents = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
                 if checksum == _checksum(name, contents):
+                    with suppress(OSError):  # the folder may be read-only
+                        os.utime(folder / name)
                     return contents
     return None
+
+
+def _prune(folder: Path) -> None:
+    """Remove abandoned partial files, and the least recently used kernels past `MAX_BYTES`."""
+    kernels = []
+    for file in folder.iterdir():
+        with suppress(OSError):  # another process may be pruning too
+            status = file.stat()
+            if file.suffix in (".nbc", ".o"):
+                kernels.append((status.st_mtime_ns, status.st_size, file))
+            elif file.suffix == ".partial" and time.time() - status.st_mtime > _ABANDONED_AFTER:
+                file.unlink()
+    total = 0
+    for _, size, file in sorted(kernels, reverse=True):
+        if (total := total + size) > MAX_BYTES:
+            with suppress(OSError):
+                file.unlink()
 
 
 def write(name: str, contents: bytes) -> None:
@@ -62,6 +87,7 @@ def write(name: str, contents: bytes) -> None:
                 folder.mkdir(parents=True, exist_ok=True)
                 with replacing(folder / name) as partial:
                     partial.write_bytes(_checksum(name, contents) + contents)
+                _prune(folder)
                 return
             except OSError as error:
                 failures.append(OSError(f"{folder}: {error.strerror}"))

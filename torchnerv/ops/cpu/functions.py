@@ -66,7 +66,7 @@ def _comparison(predicate: str) -> Any:
 
 less, at_most, equal, unequal = map(_comparison, ("<", "<=", "==", "!="))
 abs, sqrt, floor, ceil, sin, cos = map(_as_llvm, ("fabs", "sqrt", "floor", "ceil", "sin", "cos"))
-round, power = _as_llvm("rint"), _as_llvm("pow", 2)
+round, trunc, power = _as_llvm("rint"), _as_llvm("trunc"), _as_llvm("pow", 2)
 
 
 def _if(builder: Builder, x: Lanes, predicate: str, limit: float, then: Any, other: Lanes) -> Lanes:

@@ -22,7 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., None])
 _ROUTINES: list[Callable[..., None]] = []
 
 
-def _symbol(function: Callable[..., None], real: types.Float) -> str:
+def symbol(function: Callable[..., None], real: types.Float) -> str:
     return f"{function.__module__}.{function.__name__}.{real}"
 
 
@@ -41,7 +41,7 @@ def routine(function: Function) -> Function:
 
     @lower_builtin(function, types.VarArg(types.Any))
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        call(builder, _symbol(function, signature.args[0].dtype), ir.VoidType(), *args)
+        call(builder, symbol(function, signature.args[0].dtype), ir.VoidType(), *args)
 
     return function
 
@@ -49,7 +49,7 @@ def routine(function: Function) -> Function:
 @cache
 def _link(function: Callable[..., None], dtype: torch.dtype) -> None:
     address = kernel.compiled(function, dtype).address
-    llvmlite.binding.add_symbol(_symbol(function, kernel.REALS[dtype]), address)
+    llvmlite.binding.add_symbol(symbol(function, kernel.REALS[dtype]), address)
 
 
 def link(dtype: torch.dtype) -> None:

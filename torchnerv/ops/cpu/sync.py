@@ -8,8 +8,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from torchnerv.ops.cpu import target
-from torchnerv.ops.cpu.vector import call, jit
-from torchnerv.ops.cpu.view import I32, I64, Array, open_view
+from torchnerv.ops.cpu.vector import call
+from torchnerv.ops.cpu.view import I32, I64, open_view
 
 _SPINS = 200  # a few microseconds; after that the thread we wait for may need our core
 
@@ -19,43 +19,33 @@ def increment(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
     return builder.atomic_rmw("add", counter, I64(1), "acq_rel")
 
 
-def _address(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
-    return builder.bitcast(open_view(builder, counter)[0], I64.as_pointer())
+def emit_barrier(builder: ir.IRBuilder, counter: ir.Value, threads: ir.Value) -> None:
+    """Emit a wait until `threads` threads have arrived at `counter`, an int64 that was 0."""
+    rounds = builder.add(builder.udiv(increment(builder, counter), threads), I64(1))
+    everyone, before = builder.mul(rounds, threads), builder.block
+    check, wait, done = map(builder.append_basic_block, ("check", "wait", "done"))
+    builder.branch(check)
+    builder.position_at_end(check)
+    spins = builder.phi(I64)
+    spins.add_incoming(I64(0), before)
+    arrived = builder.load_atomic(counter, "acquire", 8)
+    builder.cbranch(builder.icmp_signed("<", arrived, everyone), wait, done)
+    builder.position_at_end(wait)
+    with builder.if_then(builder.icmp_signed(">=", spins, I64(_SPINS))):
+        call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", I32)
+    if target.TRIPLE.startswith("x86_64"):
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    spins.add_incoming(builder.add(spins, I64(1)), builder.block)
+    builder.branch(check)
+    builder.position_at_end(done)
 
 
 @intrinsic
-def _arrive(typing: Any, counter: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        return increment(builder, _address(builder, args[0]))
+def barrier(typing: Any, counter: Any, threads: Any) -> Any:
+    """`barrier(counter, threads)`: wait until so many threads have called this with that row."""
 
-    return types.int64(counter), emit
-
-
-@intrinsic
-def _arrived(typing: Any, counter: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        address = _address(builder, args[0])
-        return builder.load_atomic(address, "acquire", 8)
-
-    return types.int64(counter), emit
-
-
-@intrinsic
-def _wait(typing: Any, long: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        with builder.if_then(args[0]):
-            call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", I32)
-        if target.TRIPLE.startswith("x86_64"):
-            call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        address = builder.bitcast(open_view(builder, args[0])[0], I64.as_pointer())
+        emit_barrier(builder, address, args[1])
 
-    return types.void(types.boolean), emit
-
-
-@jit
-def barrier(counter: Array, threads: int) -> None:
-    """Wait until `threads` threads have called this with `counter`, an int64 row that was 0."""
-    everyone = (_arrive(counter) // threads + 1) * threads
-    spins = 0
-    while _arrived(counter) < everyone:
-        spins += 1
-        _wait(spins > _SPINS)
+    return types.void(counter, types.int64), emit

@@ -13,7 +13,7 @@ from torchnerv.ops.gru import onnx, operator, reference, single_step
 from torchnerv.ops.gru.call import Call
 from torchnerv.ops.gru.cudnn import gradients, run, support
 from torchnerv.ops.gru.stack import run_stack
-from torchnerv.ops.library import exporting_onnx, product_dtype
+from torchnerv.ops.library import exporting_onnx, product_dtype, recording
 from torchnerv.ops.transfer import capturing, traced
 
 BACKENDS = ("auto", "reference", "cpu", "cudnn", "triton", "stepped")
@@ -157,4 +157,4 @@ def gru(backend: str, call: Call) -> tuple[Tensor, Tensor]:
     if exporting_onnx():
         return run_stack(onnx.layer, call)
     chosen, _ = choose(backend, call)
-    return _RUN[chosen](call)
+    return _RUN["reference" if recording() else chosen](call)

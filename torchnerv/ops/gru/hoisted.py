@@ -10,8 +10,8 @@ from torch import Tensor
 
 from torchnerv.ops.gru import slots
 from torchnerv.ops.gru.call import Weights
-from torchnerv.ops.gru.masks import step_masks, without_padding
 from torchnerv.ops.gru.reference import project
+from torchnerv.ops.masks import step_masks, without_padding
 
 
 def _require(dtype: torch.dtype, *expected: tuple[Tensor | None, tuple[int, ...]]) -> None:

@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
+from torchnerv.ops.gru import reference
 from torchnerv.ops.gru.call import Weights
-from torchnerv.ops.gru.masks import without_padding
 from torchnerv.ops.gru.tokens import as_features
-from torchnerv.ops.library import refused_by_onnx
-
-_refuse = refused_by_onnx("onnx_gru_has_no_resets")
+from torchnerv.ops.masks import without_padding
+from torchnerv.ops.scan.operator import scan
 
 
 def _reordered(stacked: Tensor) -> Tensor:
@@ -28,11 +27,19 @@ def layer(
 ) -> tuple[Tensor, Tensor]:
     if torch.jit.is_tracing():
         raise RuntimeError("a torchnerv GRU exports to ONNX only with dynamo=True")
-    if resets is not None:
-        hx = _refuse(hx)
     if not input.is_floating_point():
         input, (weights,) = as_features(without_padding(input, lengths), [weights])
     w_ih, w_hh, b_ih, b_hh = weights
+    if resets is not None:  # which that operator lacks
+
+        def step(h: Tensor, projected: Tensor) -> tuple[Tensor, Tensor]:
+            h = reference.step(projected, h, w_hh, b_hh, reset_after)
+            return h, h
+
+        projected = reference.project(input, w_ih, b_ih)
+        return scan(
+            step, hx, projected, reverse=reverse, lengths=lengths, resets=resets, backend="stepped"
+        )[::-1]
     (steps, batch), (gates, hidden) = input.shape[:2], w_hh.shape
     biases = [_reordered(w_hh.new_zeros(gates) if b is None else b) for b in (b_ih, b_hh)]
     output, h_n = torch.onnx.ops.symbolic_multi_out(

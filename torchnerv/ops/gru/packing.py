@@ -6,7 +6,7 @@ Lengths and batch sizes are on the host, so nothing here waits for a device.
 import torch
 from torch import Tensor
 
-from torchnerv.ops.gru.masks import real_steps
+from torchnerv.ops.masks import real_steps
 from torchnerv.ops.transfer import to_device
 
 

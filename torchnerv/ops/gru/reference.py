@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchnerv.ops.checks import checked_ids
 from torchnerv.ops.gru.call import Weights
-from torchnerv.ops.gru.masks import step_masks, without_padding
+from torchnerv.ops.masks import step_masks, without_padding
 
 
 def project(input: Tensor, w_ih: Tensor, b_ih: Tensor | None) -> Tensor:

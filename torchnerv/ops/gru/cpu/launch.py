@@ -10,12 +10,13 @@ from torchnerv.ops.checks import require_ids, require_lengths
 from torchnerv.ops.cpu import kernel, memory
 from torchnerv.ops.cpu.job import NO_FRAMES, NO_MATRIX, NO_ROW, require
 from torchnerv.ops.cpu.matmul import packed_shape
+from torchnerv.ops.cpu.teams import row_order
 from torchnerv.ops.gru.call import Weights
 from torchnerv.ops.gru.cpu import backward as backward_kernel
 from torchnerv.ops.gru.cpu import forward as forward_kernel
-from torchnerv.ops.gru.cpu.schedule import Schedule, plan, row_order
-from torchnerv.ops.gru.masks import without_padding
+from torchnerv.ops.gru.cpu.schedule import Schedule, plan
 from torchnerv.ops.gru.slots import HN, SAVED, N, R, Z
+from torchnerv.ops.masks import without_padding
 
 _PACKING_FRAMES = 4  # from this many frames on, packing the weights costs less than it saves
 

@@ -1,29 +1,24 @@
 """How a GRU call is dealt out to threads, and the order in which a thread meets its frames.
 
-Rows are shared out among groups, and each group's are sorted by length, longest first. Those still
-running at a step are then the first of their group, and padding is never touched. Step s of a row
-is time s, or time `length - 1 - s` in reverse. Groups share nothing and never wait for each other.
-
-The threads of one group each take a part of the hidden units and meet at a barrier every step.
-That serves small batches, and weights too large for one core's cache.
+Each group's rows are sorted by length, longest first. Those still running at a step are then the
+first of their group, and padding is never touched. Step s of a row is time s, or time
+`length - 1 - s` in reverse. The threads of a team each take a part of the hidden units.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
+from torchnerv._aliases import moved_from
 from torchnerv.ops.cpu.job import Index1, Index2, Mask2
 from torchnerv.ops.cpu.sync import barrier
-from torchnerv.ops.cpu.target import TILE_ROWS
+from torchnerv.ops.cpu.teams import plan_teams
 from torchnerv.ops.cpu.vector import inline, jit
 from torchnerv.ops.cpu.view import Array
 
+__getattr__ = moved_from(__name__)
+
 THREAD_WORK = 100_000  # multiply-adds that pay for waking a thread
 _STEP_WORK = 16_000  # multiply-adds per thread that pay for a barrier
-_CORE_CACHE = 400_000  # bytes of recurrent weights that stay in a core's own cache
-_SHARED_CACHE = 2_000_000  # bytes that a thread may stream from further away at every step,
-_MANY_ROWS = 16  # if it has this many rows to spend them on
-_CHUNK_FRAMES = 128  # frames that are projected, or summed into a weight gradient, at once
 _PART_MULTIPLE = 16  # floats in a cache line
 
 
@@ -51,36 +46,11 @@ def plan(steps: int, batch: int, inputs: int, hidden: int, itemsize: int, thread
     recurrent = 3 * hidden * hidden
     work = steps * batch * (recurrent + 3 * hidden * inputs)
     threads = max(1, min(threads, work // THREAD_WORK))
-    room = _SHARED_CACHE if batch >= threads * _MANY_ROWS else _CORE_CACHE
-    wanted = max(-(-recurrent * itemsize // room), -(-threads // -(-batch // TILE_ROWS)))
-    possible = max(1, min(threads, hidden // (2 * _PART_MULTIPLE), batch * recurrent // _STEP_WORK))
-    parts = max(
-        range(1, possible + 1),
-        key=lambda parts: (parts * min(batch, threads // parts), -abs(parts - wanted)),
+    most_parts = min(hidden // (2 * _PART_MULTIPLE), batch * recurrent // _STEP_WORK)
+    groups, parts, rows, chunk = plan_teams(
+        steps, batch, threads, recurrent * itemsize, most_parts, full_tiles=True
     )
-    groups = min(batch, threads // parts)
-    rows = -(-batch // groups)
-    chunk = max(1, min(steps, _CHUNK_FRAMES // rows))
     return Plan(groups, parts, rows, _part_size(hidden, parts), _part_size(inputs, parts), chunk)
-
-
-def row_order(lengths: Sequence[int], groups: int) -> list[int]:
-    """The rows in such an order that group g has every `groups`-th from g on, longest first.
-
-    Dealing them like cards balances the groups. Neighbours are kept together if that does nearly as
-    well, because cores that write side by side take cache lines from each other.
-    """
-    by_length = partial(sorted, key=lengths.__getitem__, reverse=True)
-    dealt = by_length(range(len(lengths)))
-    together, start = dealt.copy(), 0
-    for group in range(groups):
-        stop = start + len(dealt[group::groups])
-        together[group::groups], start = by_length(range(start, stop)), stop
-
-    def longest(order: list[int]) -> int:
-        return max(sum(lengths[b] for b in order[group::groups]) for group in range(groups))
-
-    return together if longest(together) <= 1.05 * longest(dealt) else dealt
 
 
 class Schedule(NamedTuple):

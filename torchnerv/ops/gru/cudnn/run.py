@@ -10,9 +10,9 @@ from torchnerv.ops.gru import packing, reference
 from torchnerv.ops.gru.call import Call, Flat, Weights
 from torchnerv.ops.gru.cudnn.flat import arranged, holds
 from torchnerv.ops.gru.cudnn.pieces import Pieces, cut
-from torchnerv.ops.gru.masks import real_steps, without_padding
 from torchnerv.ops.gru.stack import run_stack
 from torchnerv.ops.gru.tokens import as_features, looks_up
+from torchnerv.ops.masks import real_steps, without_padding
 from torchnerv.ops.transfer import capturing, host_copy, on_host, to_device
 
 

@@ -18,10 +18,10 @@ from torch import Tensor
 
 from torchnerv._compat import rnns_may_use_tf32
 from torchnerv.ops.gru import slots
-from torchnerv.ops.gru.masks import Masks
 from torchnerv.ops.gru.triton import small, tiled
 from torchnerv.ops.gru.triton.blocks import INTERPRETED
 from torchnerv.ops.gru.triton.plan import Chip, plan
+from torchnerv.ops.masks import Masks
 
 
 @cache

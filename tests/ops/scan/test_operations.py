@@ -1,0 +1,202 @@
+"""Every entry of the table of operations against torch, with arguments made from its schema.
+
+The values include those at which a function has no derivative, and ties.
+"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.ops.scan.cases import compare, tensors
+from torchnerv._compat import is_composite
+from torchnerv.ops.scan.frontend.operations import OPERATIONS
+from torchnerv.ops.scan.frontend.views import VIEWS
+
+aten = torch.ops.aten
+ROWS, SHAPE = 3, (3, 4, 6)
+KINKS = [0, 0, 1, -1, 0.5, -0.5, 0.5, 3, -3, 25, -25]
+POSITIVE = {"sqrt", "rsqrt", "log", "log2", "log10", "log1p", "reciprocal", "pow", "div", "addcdiv"}
+BY_NAME = {"min": -0.5, "min_val": -0.5, "correction": 1, "ord": 3, "eps": 0.1, "diagonal": 1}
+BY_NAME |= {"index": -2, "start": 1, "end": 4, "step": 2, "dim0": 1, "dim1": -1, "split_size": 3}
+BY_NAME |= {"split_sizes": [1, 3], "shifts": [2], "pad": [2, -1], "repeats": [1, 2, 1]}
+BY_NAME |= {"size": [ROWS, 2, 12], "keepdim": True, "half_to_float": False, "approximate": "tanh"}
+BY_TYPE = {"number": 0.5, "int": 1, "List[int]": [1], "float": 0.5, "bool": False}
+
+# Where a schema cannot tell what fits. Each takes two tensors that vary and a [6, 6] weight.
+BY_HAND = {
+    "mm": lambda a, b, w: (a[:, 0] @ w, (w @ b[:, 0].T).T, a @ w.T, F.linear(a, w[:1])),
+    "bmm": lambda a, b, w: (
+        a @ b.mT,
+        w @ a.mT,
+        torch.einsum("bhi,hio->bho", a, w.expand(4, 6, 6).sin()),
+    ),
+    "addmm": lambda a, b, w: torch.addmm(b[:, 0], a[:, 0], w, beta=0.5, alpha=2),
+    "baddbmm": lambda a, b, w: torch.baddbmm(a[..., :4], a, b.mT, beta=0),
+    "mv": lambda a, b, w: a[:, 0] @ w[0],
+    "addmv": lambda a, b, w: torch.addmv(b[:, 0, 0], a[:, 0], w[0]),
+    "dot": lambda a, b, w: a * torch.zeros(6, dtype=w.dtype).add_(a.new_ones(6)).dot(w[0]),
+    "pow": lambda a, b, w: [
+        a ** b.tanh(),
+        2**a,
+        *(a**n for n in (0, 1, 2, 3, 4, -1, -2, 0.5, -0.5, 1.7)),
+    ],
+    "max": lambda a, b, w: (*a.max(1), *a.max(-1, True)),
+    "min": lambda a, b, w: (*a.min(1), *a.long().min(2)),
+    "linalg_vector_norm": lambda a, b, w: [
+        a.norm(p, dim=d) for p in (1, 2, 3, torch.inf) for d in (1, (1, 2))
+    ],
+    "index_put": lambda a, b, w: a.index_put([b > 0], a.new_tensor(2)),
+    "_prelu_kernel": lambda a, b, w: F.prelu(a, w[0, :4]),
+    "log_sigmoid_forward": lambda a, b, w: F.logsigmoid(a),
+    "native_layer_norm": lambda a, b, w: (
+        F.layer_norm(a, [6], w[0], w[1]),
+        F.layer_norm(b, [4, 6]),
+    ),
+    "native_group_norm": lambda a, b, w: F.group_norm(a, 2, w[0, :4], w[1, :4]),
+    "native_batch_norm": lambda a, b, w: F.batch_norm(a, *w[:2, :4].detach().exp(), *w[2:4, :4]),
+    "_to_copy": lambda a, b, w: [a.to(kind) for kind in (torch.int16, torch.bool, torch.int64)],
+    "copy": lambda a, b, w: (a.clone().copy_(b[:, :1]), a.clone().copy_(w[0] > 0)),
+    "view": lambda a, b, w: (a.view(-1, 3), a.view(-1), a.view(ROWS, 2, -1)),
+    "fill": lambda a, b, w: (a.clone().fill_(2.5), a.clone().fill_(w[0, 0])),
+    "full": lambda a, b, w: torch.full(SHAPE, 2.5, dtype=a.dtype).mul_(a),
+    "zeros": lambda a, b, w: torch.zeros(SHAPE, dtype=a.dtype).add_(a),
+    "ones": lambda a, b, w: torch.ones(SHAPE, dtype=a.dtype).sub_(a),
+    "empty": lambda a, b, w: torch.empty(SHAPE, dtype=a.dtype).copy_(a),
+    "empty_like": lambda a, b, w: torch.empty_like(a).copy_(b),
+    "new_empty": lambda a, b, w: a.new_empty(SHAPE).copy_(b),
+    "expand": lambda a, b, w: a[:, :1].expand(2, -1, 5, -1),
+    "permute": lambda a, b, w: a.permute(2, 0, -2),
+    "squeeze": lambda a, b, w: (a[:, :1].squeeze(), a[:, :1].squeeze((1, 2)), a.squeeze(1)),
+    "t": lambda a, b, w: a[:, 0].t(),
+}
+
+
+def argument(schema, name, a, b, w, operands):
+    kind = (
+        str(schema.type)
+        .removeprefix("Optional[")
+        .removesuffix("]" * ("Optional" in str(schema.type)))
+    )
+    if kind == "Tensor":
+        x = (
+            b > 0
+            if schema.name in ("mask", "condition")
+            else w[0, 0]
+            if schema.name == "value"
+            else next(operands)
+        )
+        return (x * 2).detach().int() if name.startswith("bitwise") else x
+    if kind == "List[Tensor]":
+        return [a, b, w[:4].expand(SHAPE)]
+    if schema.name in ("dtype", "layout", "device", "pin_memory", "memory_format"):
+        return None
+    return BY_NAME.get(schema.name, BY_TYPE.get(kind))
+
+
+def from_schemas(name):
+    """Return a function that calls each overload that computes something new from tensors."""
+    overloads = [getattr(getattr(aten, name), own) for own in getattr(aten, name).overloads()]
+    overloads = [
+        op
+        for op in overloads
+        if torch._C._dispatch_has_kernel(op.name())
+        and not (
+            op._schema.is_mutable
+            or is_composite(op)
+            or "mode" in op.name()
+            or "decimals" in op.name()
+        )
+        and {"dim", "dims"} & {x.name for x in op._schema.arguments}
+        >= ({"dim"} if name in REDUCING else set())
+    ]
+
+    def function(a, b, w):
+        results = []
+        for op in overloads:
+            operands = iter([a, b, w[0]])
+            given = {x: argument(x, name, a, b, w, operands) for x in op._schema.arguments}
+            if name.startswith("bitwise"):
+                given = {
+                    x: 5 if value == 0.5 else value
+                    for x, value in given.items()
+                    if not torch.is_tensor(value)
+                } | {x: v for x, v in given.items() if torch.is_tensor(v)}
+            ordered = [(x, given[x]) for x in op._schema.arguments]
+            results.append(
+                op(
+                    *(v for x, v in ordered if not x.kwarg_only),
+                    **{x.name: v for x, v in ordered if x.kwarg_only},
+                )
+            )
+        return results
+
+    assert overloads
+    return function
+
+
+REDUCING = {"sum", "mean", "any", "all"}
+
+
+def drawn(*shape, dtype, positive):
+    x = torch.randn(shape, dtype=dtype)
+    x = torch.where(
+        torch.rand(shape) < 0.4, x.new_tensor(KINKS)[torch.randint(len(KINKS), shape)], x
+    )
+    return (x.abs() + 0.5 if positive else x).requires_grad_()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@pytest.mark.parametrize("name", [*OPERATIONS, *VIEWS])
+def test_an_entry(name, dtype, monkeypatch):
+    table, used = OPERATIONS if name in OPERATIONS else VIEWS, []
+    entry, function = table[name], BY_HAND.get(name) or from_schemas(name)
+    monkeypatch.setitem(table, name, lambda *a, **k: used.append(1) or entry(*a, **k))
+    monkeypatch.setattr("torchnerv.ops.scan.record._KNOWN.get", lambda _: None)
+    a, b, w = (
+        drawn(*s, dtype=dtype, positive=name in POSITIVE)
+        for s in ((2, *SHAPE), (2, *SHAPE), (6, 6))
+    )
+
+    def step(_, x):
+        return None, tensors(function(*x, w))
+
+    compare(step, None, (a, b), [w])
+    assert used
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, torch.int8, torch.int32, torch.int64, torch.bool], ids=str
+)
+def test_integers_and_booleans(dtype):
+    def step(total, x):
+        total = (total + x) * x
+        ys = total > x, total.sum(1), total / 2, torch.maximum(total, x), total * 0.5, total.amin(1)
+        return total, (*ys, total.int().argmax(1), total == 1)
+
+    xs = torch.randint(-128, 128, (5, 3, 19)).to(dtype)
+    compare(step, xs[0], xs)
+
+
+def test_mixed_precision():
+    gain = torch.randn((), dtype=torch.float64, requires_grad=True)
+
+    def step(h, x):
+        return (h.tanh() * gain).add_(x), (h.double() * x).exp()
+
+    compare(step, torch.randn(3, 4), torch.randn(5, 3, 4).double().requires_grad_(), [gain])
+
+
+def test_writes_through_views():
+    def step(h, x):
+        own = torch.empty_like(h)
+        part = own[:, 2:].view(-1, 2, 2).transpose(1, 2)
+        own[:, :2], own[:, 2:] = x[:, 4:], h[:, 2:]
+        before = part.clone()
+        own[:, 3] = 0.25
+        part[:, 0].zero_()
+        torch.tanh(own[:, :1].detach(), out=(apart := torch.empty(len(h), 1, dtype=h.dtype)))
+        own[:, :2].sub_(apart)
+        return own.tanh(), (before, part.clone())
+
+    xs = drawn(5, 3, 6, dtype=torch.float64, positive=False)
+    compare(step, xs[0], xs)

@@ -1,1 +1,0 @@
-"""Fused cells on a CPU. Importing any module here loads Numba."""

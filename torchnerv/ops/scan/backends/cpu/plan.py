@@ -1,0 +1,78 @@
+"""How a call's rows are shared out among threads, and the order in which those meet their frames.
+
+Each group's rows are sorted by length, longest first. The rows that run at a step are then the
+first of their group in both directions, and the group numbers its frames step by step.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from torchnerv.ops.cpu.teams import plan_teams, row_order
+from torchnerv.ops.scan.backends import Extent
+
+_THREAD_WORK = 400_000  # multiply-adds that pay for waking a thread
+_STEP_WORK = 50_000  # multiply-adds per thread that pay for two barriers in a step
+_FEW_ROWS = 3  # fewer take as long, since they wait for the weights
+
+
+class Cost(NamedTuple):
+    """The work of one frame, in multiply-adds, and the bytes of the weights in the loop."""
+
+    in_loop: int
+    products: int
+    total: int
+    weight_bytes: int
+
+
+class Division(NamedTuple):
+    groups: int
+    parts: int  # threads in a team
+    loop_parts: int  # those of them that take part in the loop
+    rows: int  # the most in a group
+    chunk: int  # steps
+
+
+class Plan(NamedTuple):
+    """A call's work. Step s is time s, or time `steps - 1 - s` in reverse.
+
+    Attributes:
+        starts: `[groups, steps + 2]`: the number of each step's first frame, then the number of
+            frames, and then that of the rows.
+        members: `[groups, rows, 3]`: each row's place in the batch, its first step and its stop.
+        frames: The most in a group.
+    """
+
+    extent: Extent
+    division: Division
+    starts: np.ndarray
+    members: np.ndarray
+    frames: int
+
+
+def divide(steps: int, batch: int, cost: Cost, threads: int) -> Division:
+    threads = max(1, min(threads, steps * batch * cost.total // _THREAD_WORK))
+    most_parts = threads if cost.products else 1
+    groups, parts, rows, chunk = plan_teams(
+        steps, batch, threads, cost.weight_bytes, most_parts, full_tiles=False
+    )
+    loop_parts = max(1, min(parts, max(rows, _FEW_ROWS) * cost.in_loop // _STEP_WORK))
+    return Division(groups, parts, loop_parts, rows, chunk)
+
+
+@lru_cache(maxsize=32)
+def plan(extent: Extent, division: Division) -> Plan:
+    (steps, batch, given, reverse), groups = extent, division.groups
+    lengths = [steps] * batch if given is None else given
+    order = np.array(row_order(lengths, groups))
+    starts = np.zeros((groups, steps + 2), np.int64)
+    members = np.zeros((groups, division.rows, 3), np.int64)
+    for group in range(groups):
+        rows = order[group::groups]
+        own = np.take(lengths, rows)
+        running = len(rows) - np.bincount(own, minlength=steps + 1).cumsum()[:steps]
+        starts[group, 1:] = np.append((running[::-1] if reverse else running).cumsum(), len(rows))
+        first = steps - own if reverse else np.zeros_like(own)
+        members[group, : len(rows)] = np.stack([rows, first, first + own], 1)
+    return Plan(extent, division, starts, members, int(starts[:, steps].max()))

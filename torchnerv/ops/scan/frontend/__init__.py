@@ -1,0 +1,15 @@
+"""From one real step of the caller's to the lowered form.
+
+At every call:
+
+- `recorder`: takes down the operations of a step while it runs
+- `state`: notices what the step changes in Python
+- `trace`: turns the record into a key, and the tensors and numbers that it is run with
+- `functions`: adds the backward pass of each custom `autograd.Function`
+
+Once for each key:
+
+- `lower`: goes through the operations, with `views` for their aliases and writes
+- `operations`: the table of what each one means, with its longer `formulas` and its `products`
+- `rows`: follows the batch axis, and `leaves`: ties the result to the caller's tensors
+"""

@@ -1,0 +1,405 @@
+"""The one table of the operations that a fused step may apply to tensors that vary.
+
+Work on other tensors needs no entry, since torch has done it. An entry takes a `Site` and then the
+operation's own arguments, with `Rows` for tensors, and it serves the in-place form too. The
+operations that only give a view stand in `views.VIEWS`.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import torch
+
+from torchnerv.ops.scan.frontend import formulas as f
+from torchnerv.ops.scan.frontend.formulas import NoFusedForm, times
+from torchnerv.ops.scan.frontend.leaves import Leaves, Scalar
+from torchnerv.ops.scan.frontend.products import product
+from torchnerv.ops.scan.frontend.rows import Rows, aligned, concat
+from torchnerv.ops.scan.ir import Value, apply, broadcast_shape, constant, equal, index, where
+from torchnerv.ops.scan.primitives import sign
+
+Entry = Callable[..., Rows | Sequence[Rows | None]]
+
+
+class Site(NamedTuple):
+    """One use of an operation, whose first result has that `dtype`."""
+
+    leaves: Leaves
+    dtype: torch.dtype
+
+    def tensor(self, x: Rows | Scalar | float) -> Rows:
+        """Return a tensor or a number as a tensor of the result's dtype."""
+        if isinstance(x, Rows):
+            return x.like(x.value.cast(self.dtype))
+        return Rows(self.leaves.number(x, self.dtype), None, self.leaves)
+
+    def full(self, shape: Sequence[int], fill: Value | float) -> Rows:
+        value = fill if isinstance(fill, Value) else constant(fill, self.dtype)
+        return Rows(value.broadcast(shape), None, self.leaves)
+
+    def map(self, formula: Callable[..., Value], *parts: Rows) -> Rows:
+        """Apply a formula to the values of tensors that are broadcast together."""
+        values, batch = aligned(parts)
+        result = formula(*values).broadcast(broadcast_shape([value.shape for value in values]))
+        return Rows(result, batch, self.leaves)
+
+
+def common_dtype(*operands: Any) -> torch.dtype:
+    """Return the dtype in which torch combines tensors and numbers."""
+    examples = [
+        torch.empty([0] * min(x.rank, 1), dtype=x.dtype, device="cpu")
+        if isinstance(x, Rows)
+        else 1.0
+        if isinstance(x, Scalar)
+        else x
+        for x in operands
+    ]
+    return reduce(torch.promote_types, (torch.result_type(examples[0], x) for x in examples))
+
+
+def elementwise(
+    formula: Callable[..., Value], mask: int | None = None, compares: bool = False
+) -> Entry:
+    """Return the entry for a formula on values, which get the dtype that the operation works in.
+
+    Args:
+        mask: The position of an argument that keeps its dtype.
+    """
+
+    def entry(site: Site, *args: Any, **kwargs: Any) -> Rows:
+        own = site._replace(dtype=common_dtype(*args)) if compares else site
+        given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        numeric: dict[Any, Any] = {
+            key: x if key == mask else own.tensor(x)
+            for key, x in given.items()
+            if isinstance(x, Rows | Scalar | int)
+        }
+
+        def on_values(*values: Value) -> Value:
+            known = given | dict(zip(numeric, values, strict=True))
+            return formula(*(known[k] for k in range(len(args))), **{k: known[k] for k in kwargs})
+
+        return site.map(on_values, *numeric.values())
+
+    return entry
+
+
+def _on_floats(name: str) -> Entry:
+    return elementwise(lambda x: apply(name, x) if x.dtype.is_floating_point else x)
+
+
+def _logical(formula: Callable[..., Value]) -> Entry:
+    return lambda site, *parts: site.map(
+        formula, *map(site._replace(dtype=torch.bool).tensor, parts)
+    )
+
+
+def reduction(formula: Callable[..., Value]) -> Entry:
+    """Return the entry for `formula(value, axes)`, which keeps the axes that it reduces."""
+
+    def entry(
+        site: Site,
+        x: Rows,
+        dim: Any = None,
+        keepdim: bool = False,
+        dtype: Any = None,
+        **options: Any,
+    ) -> Rows:
+        axes = x.own_axes(dim)
+        result = x.like(formula(site.tensor(x).value, axes, **options))
+        return result if keepdim else result.without(axes)
+
+    return entry
+
+
+def _sum(site: Site, x: Rows, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Rows:
+    result = site.tensor(x).sum(dim)
+    return result if keepdim else result.without([*map(x.axis, dim or range(x.rank))])
+
+
+def _mean(site: Site, x: Rows, *args: Any, **kwargs: Any) -> Rows:
+    total = _sum(site, x, *args, **kwargs)
+    return total.like(total.value / (math.prod(x.shape) // math.prod(total.shape)))
+
+
+def _with_mean(spread: Entry) -> Entry:
+    def entry(site: Site, x: Rows, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+        return spread(site, x, dim, keepdim, **options), _mean(site, x, dim, keepdim)
+
+    return entry
+
+
+def _extreme(formula: Callable[..., Value], position_only: bool = False) -> Entry:
+    def entry(site: Site, x: Rows, dim: int | None = None, keepdim: bool = False) -> Any:
+        if dim is None and not position_only:
+            return reduction(formula)(site, x)
+        along = x if dim is not None else x.reshape([-1])
+        axes = along.own_axes(dim)
+        pair = map(along.like, f.with_position(along.value, axes, formula(along.value, axes)))
+        results = [part if keepdim else part.without(axes) for part in pair]
+        if dim is None and keepdim:
+            return results[1].reshape([1] * x.rank)
+        return results[1] if position_only else results
+
+    return entry
+
+
+def _along(formula: Callable[..., Value]) -> Entry:
+    return lambda site, x, dim, _: x.like(formula(x.value, x.own_axes(dim)))
+
+
+def _affine(site: Site, x: Rows, gain: Rows | None, bias: Rows | None, trailing: int = 0) -> Rows:
+    for combine, part in ((operator.mul, gain), (operator.add, bias)):
+        if part:
+            x = site.map(combine, x, site.tensor(part).reshape(part.shape + (1,) * trailing))
+    return x
+
+
+def _layer_norm(site: Site, x: Rows, shape: Sequence[int], gain: Any, bias: Any, eps: Any) -> Any:
+    y = f.normalised(x.value, x.own_axes(range(-len(shape), 0)), site.tensor(eps).value)
+    return _affine(site, x.like(y), gain, bias), None, None
+
+
+def _group_norm(site: Site, x: Rows, gain: Any, bias: Any, *sizes: Any) -> Any:
+    *_, groups, eps = sizes
+    grouped = x.reshape([x.shape[0], groups, -1])
+    y = grouped.like(f.normalised(grouped.value, grouped.own_axes(2), site.tensor(eps).value))
+    return _affine(site, y.reshape(x.shape), gain, bias, x.rank - 2), None, None
+
+
+def _batch_norm(site: Site, x: Rows, gain: Any, bias: Any, *statistics: Any) -> Any:
+    *moments, _, _, eps = statistics
+    moments = [site.tensor(part).reshape(part.shape + (1,) * (x.rank - 2)) for part in moments]
+    y = site.map(
+        lambda x, m, v, e: (x - m.detach()) / f.sqrt(v.detach() + e), x, *moments, site.tensor(eps)
+    )
+    return _affine(site, y, gain, bias, x.rank - 2), None, None
+
+
+def _power(site: Site, x: Any, exponent: Any) -> Rows:
+    if isinstance(exponent, float) or (isinstance(exponent, int) and -2 <= exponent <= 4):
+        return site.map(partial(f.power, exponent=exponent), site.tensor(x))
+    return site.map(f.power, site.tensor(x), site.tensor(exponent))
+
+
+def _glu(site: Site, x: Rows, dim: int = -1) -> Rows:
+    (axis,), half = x.own_axes(dim), x.shape[dim] // 2
+    halves = x.narrow(axis, 0, half), x.narrow(axis, half, 2 * half)
+    return site.map(lambda a, b: a * f.sigmoid(b), *halves)
+
+
+def _added(multiply: Entry) -> Entry:
+    """Return the entry for `beta * x + alpha * multiply(a, b)`."""
+
+    def entry(site: Site, x: Rows, a: Rows, b: Rows, **factors: Any) -> Any:
+        def formula(x: Value, y: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+            kept = x if beta == 1 else where(equal(beta, 0), 0, x * beta)  # even a NaN is dropped
+            return times(y, alpha) + kept
+
+        return elementwise(formula)(site, x, multiply(site, a, b), **factors)
+
+    return entry
+
+
+def _matrices(_: Site, a: Rows, b: Rows) -> Rows:
+    return product(a, b)
+
+
+def _matrix_vector(_: Site, a: Rows, b: Rows) -> Rows:
+    return product(a, b.unsqueeze(1)).without([1])
+
+
+def _roll(site: Site, x: Rows, shifts: Sequence[int], dims: Sequence[int] = ()) -> Rows:
+    if not dims:
+        return _roll(site, x.reshape([-1]), shifts, [0]).reshape(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        (axis,), size = x.own_axes(dim), x.shape[dim]
+        x = concat([x.narrow(axis, -shift % size, size), x.narrow(axis, 0, -shift % size)], axis)
+    return x
+
+
+def _repeat(_: Site, x: Rows, repeats: Sequence[int]) -> Rows:
+    pairs = list(zip(repeats, (1,) * (len(repeats) - x.rank) + x.shape, strict=True))
+    apart = x.reshape([n for _, size in pairs for n in (1, size)])
+    return apart.expand([n for pair in pairs for n in pair]).reshape([*map(math.prod, pairs)])
+
+
+def _pad(site: Site, x: Rows, pad: Sequence[int], value: Any = 0) -> Rows:
+    fill = site.tensor(value).value
+    for axis, before, after in zip(reversed(range(x.rank)), pad[::2], pad[1::2], strict=False):
+        left, right = ((*x.shape[:axis], max(n, 0), *x.shape[axis + 1 :]) for n in (before, after))
+        kept = x.narrow(axis, max(-before, 0), x.shape[axis] + min(after, 0))
+        x = concat([site.full(left, fill), kept, site.full(right, fill)], axis)
+    return x
+
+
+def _triangle(keeps: Callable[[Value, int], Value]) -> Entry:
+    def entry(_: Site, x: Rows, diagonal: int = 0) -> Rows:
+        row, column = (index(x.value.shape, axis) for axis in x.own_axes([-2, -1]))
+        return x.like(where(keeps(column - row, diagonal), x.value, 0))
+
+    return entry
+
+
+def _put(
+    site: Site, x: Rows, indices: Sequence[Any], value: Rows, accumulate: bool = False
+) -> Rows:
+    """Lower `x[mask] = number`."""
+    if (
+        len(indices) != 1
+        or indices[0].dtype != torch.bool
+        or math.prod(value.shape) > 1
+        or accumulate
+    ):
+        raise NoFusedForm
+    mask = indices[0].reshape(indices[0].shape + (1,) * (x.rank - indices[0].rank))
+    return site.map(where, mask, site.tensor(value).reshape(()), x)
+
+
+def _filled(site: Site, x: Rows, value: Any, *_: Any, **options: Any) -> Rows:
+    """Return `value` in the shape of `x`, as `fill_` and `copy_` leave it."""
+    return site.map(lambda _, new: new, x, site.tensor(value))
+
+
+def _like(site: Site, x: Rows, value: Any, **_: Any) -> Rows:
+    fill = constant(value, site.dtype) if isinstance(value, float) else site.tensor(value).value
+    return x.like(fill.broadcast(x.value.shape))
+
+
+def _new(site: Site, shape: Sequence[int], value: Any, **_: Any) -> Rows:
+    return site.full(shape, value if isinstance(value, float) else site.tensor(value).value)
+
+
+def _each(entry: Entry, names: str) -> dict[str, Entry]:
+    return dict.fromkeys(names.split(), entry)
+
+
+def _namesakes(names: str) -> dict[str, Entry]:
+    return {name: elementwise(partial(apply, name)) for name in names.split()}
+
+
+_variance = reduction(f.variance)
+_deviation = reduction(lambda *args, **options: f.root(f.variance(*args, **options)))
+
+OPERATIONS: dict[str, Entry] = {
+    # Products
+    **_each(_matrices, "mm bmm"),
+    **_each(_added(_matrices), "addmm baddbmm"),
+    "mv": _matrix_vector,
+    "addmv": _added(_matrix_vector),
+    "dot": lambda site, a, b: _sum(site, site.map(operator.mul, a, b)),
+    # Arithmetic
+    "add": elementwise(lambda x, y, alpha=1: x + times(y, alpha)),
+    "sub": elementwise(lambda x, y, alpha=1: x - times(y, alpha)),
+    "rsub": elementwise(lambda x, y, alpha=1: y - times(x, alpha)),
+    "div": elementwise(f.divide),
+    "reciprocal": elementwise(lambda x: 1 / x),
+    "rsqrt": elementwise(lambda x: 1 / f.sqrt(x)),
+    "pow": _power,
+    "addcmul": elementwise(lambda x, a, b, value=1: x + times(a, value) * b),
+    "addcdiv": elementwise(lambda x, a, b, value=1: x + times(a, value) / b),
+    "lerp": elementwise(f.lerp),
+    **_namesakes("mul neg abs sqrt exp expm1 log log1p erf atan sin cos"),
+    **{name: _on_floats(name) for name in ("floor", "ceil", "round", "trunc")},
+    "exp2": elementwise(lambda x: f.exp(x * math.log(2))),
+    "log2": elementwise(lambda x: f.log(x) / math.log(2)),
+    "log10": elementwise(lambda x: f.log(x) / math.log(10)),
+    "tan": elementwise(lambda x: apply("sin", x) / apply("cos", x)),
+    "sinh": elementwise(f.sinh),
+    "cosh": elementwise(f.cosh),
+    "logaddexp": elementwise(f.logaddexp),
+    **_each(elementwise(lambda x: f.flat(sign(x), x)), "sign sgn"),
+    # Activations
+    **_namesakes("tanh sigmoid"),
+    "relu": elementwise(lambda x: where(x <= 0, 0, x)),
+    "threshold": elementwise(lambda x, limit, value: where(x <= limit, value, x)),
+    "leaky_relu": elementwise(lambda x, slope=0.01: where(x > 0, x, x * slope)),
+    "_prelu_kernel": elementwise(lambda x, slope: where(x > 0, x, x * slope)),
+    "hardtanh": elementwise(f.hardtanh),
+    "hardsigmoid": elementwise(f.hardsigmoid),
+    "hardswish": elementwise(lambda x: x * f.hardtanh(x + 3, 0, 6) / 6),
+    "hardshrink": elementwise(lambda x, limit=0.5: where(f.absolute(x) <= limit, 0, x)),
+    "softshrink": elementwise(
+        lambda x, limit=0.5: where(f.absolute(x) <= limit, 0, x - sign(x) * limit)
+    ),
+    "elu": elementwise(f.elu),
+    "celu": elementwise(lambda x, alpha=1: f.elu(x, alpha, 1, 1 / alpha)),
+    "gelu": elementwise(f.gelu),
+    "silu": elementwise(lambda x: x * f.sigmoid(x)),
+    "mish": elementwise(lambda x: x * f.tanh(f.softplus(x, 1, 40))),
+    "softplus": elementwise(f.softplus),
+    "log_sigmoid_forward": lambda site, x: (x.like(f.log_sigmoid(x.value)), None),
+    "glu": _glu,
+    # Comparisons and choices
+    **{
+        name: elementwise(getattr(operator, name), compares=True)
+        for name in ("lt", "le", "gt", "ge")
+    },
+    "eq": elementwise(equal, compares=True),
+    "ne": elementwise(f.unequal, compares=True),
+    "isnan": elementwise(lambda x: f.unequal(x, x), compares=True),
+    "isinf": elementwise(
+        lambda x: equal(f.absolute(x.cast(torch.float64)), math.inf), compares=True
+    ),
+    "where": elementwise(where, mask=0),
+    "masked_fill": elementwise(lambda x, mask, value: where(mask, value, x), mask=1),
+    "index_put": _put,
+    **_namesakes("maximum minimum"),
+    **_each(elementwise(f.clamp), "clamp clamp_min"),
+    "clamp_max": elementwise(lambda x, limit: f.clamp(x, None, limit)),
+    **{
+        f"bitwise_{n}": elementwise(partial(apply, f"bit_{n}")) for n in ("and", "or", "xor", "not")
+    },
+    **{f"logical_{n}": _logical(partial(apply, f"bit_{n}")) for n in ("and", "or", "xor", "not")},
+    # Reductions
+    "sum": _sum,
+    "mean": _mean,
+    "amax": reduction(Value.max),
+    "amin": reduction(f.smallest),
+    "max": _extreme(Value.max),
+    "min": _extreme(f.smallest),
+    "argmax": _extreme(Value.max, position_only=True),
+    "argmin": _extreme(f.smallest, position_only=True),
+    "any": reduction(lambda x, axes: x.cast(torch.bool).max(axes)),
+    "all": reduction(lambda x, axes: f.smallest(x.cast(torch.bool), axes)),
+    "var": _variance,
+    "std": _deviation,
+    "var_mean": _with_mean(_variance),
+    "std_mean": _with_mean(_deviation),
+    "linalg_vector_norm": lambda site, x, order=2, *args, **options: reduction(
+        partial(f.norm, order=order)
+    )(site, x, *args, **options),
+    "logsumexp": reduction(f.logsumexp),
+    "_softmax": _along(f.softmax),
+    "_log_softmax": _along(f.log_softmax),
+    "native_layer_norm": _layer_norm,
+    "native_group_norm": _group_norm,
+    "native_batch_norm": _batch_norm,
+    # Copies
+    **_each(lambda site, x, **_: site.tensor(x), "clone _to_copy"),
+    **_each(_filled, "copy fill"),
+    "zero": lambda site, x: _filled(site, x, False),
+    "cat": lambda site, parts, dim=0: concat([*map(site.tensor, parts)], dim),
+    "stack": lambda site, parts, dim=0: concat([site.tensor(x).unsqueeze(dim) for x in parts], dim),
+    "flip": lambda _, x, dims: x.like(
+        reduce(Value.flip, x.own_axes(dims) if dims else (), x.value)
+    ),
+    "roll": _roll,
+    "repeat": _repeat,
+    "constant_pad_nd": _pad,
+    "tril": _triangle(operator.le),
+    "triu": _triangle(operator.ge),
+    # Constants
+    "full_like": _like,
+    **_each(partial(_like, value=0.0), "zeros_like empty_like"),
+    "ones_like": partial(_like, value=1.0),
+    "full": _new,
+    **_each(partial(_new, value=0.0), "zeros empty"),
+    "ones": partial(_new, value=1.0),
+    "new_full": lambda site, _, *args, **options: _new(site, *args),
+    **_each(lambda site, _, shape, **options: site.full(shape, 0), "new_zeros new_empty"),
+    "new_ones": lambda site, _, shape, **options: site.full(shape, 1),
+}

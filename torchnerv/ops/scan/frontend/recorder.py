@@ -1,0 +1,221 @@
+"""Takes down what a step does to tensors, while it runs as it would without us.
+
+This is done at every call, so it does as little as it can. `trace` reads the record afterwards.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from inspect import currentframe
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+
+from torchnerv._compat import DispatchMode, is_composite, saving_with_hooks, written_arguments
+from torchnerv.ops.library import RECORDING, recording
+
+MAX_OPERATIONS = 4_000
+
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "arange", "eye"}
+_BACKWARD_CALLS = {torch.autograd.backward, torch.autograd.grad, Tensor.backward}
+_UNDISPATCHED = {*_BACKWARD_CALLS, Tensor.detach_, torch.detach_, Tensor.requires_grad_}
+
+Place = tuple[str, str, int]
+"""The part of a step that is running, such as a layer, and the file and line of the user's code."""
+
+
+class Unsupported(Exception):
+    """Says what a step does that cannot be fused, as a phrase such as "mixes rows (mean)".
+
+    Attributes:
+        cure: What the user can do about it.
+        written: The tensor from outside that the step writes to, if that is the cause.
+    """
+
+    def __init__(self, deed: str, cure: str = "", place: Place | None = None) -> None:
+        super().__init__(deed)
+        self.deed, self.cure, self.place = deed, cure, place
+        self.written: Tensor | None = None
+
+    def __str__(self) -> str:
+        return f"{self.place[0] if self.place else 'the step'} {self.deed}"
+
+
+class Operator:
+    """What is known of one of torch's operators. Unlike those, it is quick to hash.
+
+    Attributes:
+        name: Such as `add_`, and `pure`: that of its counterpart that writes nothing.
+        writes: The position and name of each argument that it writes to.
+        restrides: Whether it changes only the shape of its first argument, as `squeeze_` does.
+    """
+
+    def __init__(self, op: Any) -> None:
+        self.op, self.name, self.writes = op, op.overloadpacket.__name__, written_arguments(op)
+        self.pure = self.name.removesuffix("_")
+        self.restrides = torch.Tag.inplace_view in op.tags
+        self.is_view = op.is_view or self.name in _UNDECLARED_VIEWS
+        self.is_factory = self.name.removeprefix("new_").partition("_")[0] in _FACTORIES
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
+        self.is_foreign = op.namespace not in ("aten", "torchnerv")
+        is_inert = op.namespace in ("profiler", "prim")  # these compute nothing
+        self.is_composite = not is_inert and is_composite(op)
+        self.is_special = self.is_composite or is_inert or self.name == "lift_fresh"
+
+    def written(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+        return tensors_in([args[k] if k < len(args) else kwargs.get(n) for k, n in self.writes])
+
+
+_OPERATORS: dict[int, Operator] = {}
+
+
+class Event(NamedTuple):
+    operator: Operator
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    grad_enabled: bool
+    place: Place
+
+
+class Reading(NamedTuple):
+    """A call from Python that has told it something about a tensor."""
+
+    function: Callable[..., Any]
+    args: Any
+    place: Place
+
+
+def tensors_in(items: Any) -> list[Tensor]:
+    """Return the tensors in nested lists and tuples."""
+    if isinstance(items, Tensor):
+        return [items]
+    found = []
+    for item in items if isinstance(items, list | tuple) else ():
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, list | tuple):
+            found += tensors_in(item)
+    return found
+
+
+def storage_of(tensor: Tensor) -> int:
+    return id(tensor.untyped_storage() if tensor.layout == torch.strided else tensor)
+
+
+def outside_write(operator: Operator, tensor: Tensor, place: Place) -> Unsupported:
+    cure = "Return the new value in the carry instead"
+    refusal = Unsupported(f"changes a tensor outside it ({operator.name})", cure, place)
+    refusal.written = tensor
+    return refusal
+
+
+def batch_statistics(place: Place | None) -> Unsupported:
+    return Unsupported("uses batch statistics", "Layer normalisation does fuse", place)
+
+
+class _Calls(TorchFunctionMode):
+    """Sees the calls from Python, some of which never reach the dispatcher."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, frame = self._recorder, currentframe().f_back  # type: ignore[union-attr]
+        assert frame
+        while frame.f_globals.get("__name__", "")[:6] == "torch." and frame.f_back:
+            frame = frame.f_back
+        recorder.place = place = recorder.subject, frame.f_code.co_filename, frame.f_lineno
+        recorder.call = args, kwargs
+        if recorder.harmless and func in _BACKWARD_CALLS:
+            raise Unsupported(f"runs a backward pass of its own ({func.__name__})", place=place)
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if func in _UNDISPATCHED or (type(result) is not Tensor and not tensors_in(result)):
+            recorder.readings.append(Reading(func, (args, [*(kwargs or {}).values()]), place))
+        return result
+
+
+class Recorder(DispatchMode):
+    """Lists the operations that reach torch's dispatcher, up to one more than `MAX_OPERATIONS`.
+
+    Args:
+        harmless: Whether to stop the step, with `Unsupported`, before it changes a tensor that it
+            has not made. Generators are then put back as they were.
+    """
+
+    def __init__(self, harmless: bool = False) -> None:
+        super().__init__()
+        self.events, self.readings = list[Event](), list[Reading]()
+        self.harmless, self.subject = harmless, "the step"
+        self.place: Place = self.subject, "", 0
+        self.call: tuple[Any, Any] = (), None
+        self._own, self._generators = set[int](), dict[torch.Generator, Tensor]()
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        before, RECORDING.recorder = RECORDING.recorder, self
+        try:
+            with ExitStack() as stack:
+                if saving_with_hooks():  # checkpointing must not count a step that may be dropped
+                    stack.enter_context(saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+                with _Calls(self), self:
+                    yield
+        finally:
+            RECORDING.recorder = before
+            for generator, state in self._generators.items():
+                generator.set_state(state)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        operator = _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), Operator(op))
+        if operator.is_special:
+            if operator.is_composite:  # inference mode leaves these whole
+                with self:
+                    return op.decompose(*args, **kwargs)
+            if operator.name != "lift_fresh":
+                return op(*args, **kwargs)
+            # `torch.tensor([a, b])` has read those values behind the dispatcher's back.
+            given, named = self.call
+            if args[0].dim():
+                lists = [x for x in (*given, *(named or {}).values()) if not isinstance(x, Tensor)]
+                self.readings.append(Reading(torch.tensor, lists, self.place))
+        if self.harmless:
+            self._protect(operator, args, kwargs)
+        result = op(*args, **kwargs)
+        if operator.name == "detach" and self._is_just_made(args[0]):
+            self.events[-1] = self.events[-1]._replace(result=result)
+        elif len(self.events) <= MAX_OPERATIONS:
+            self.events.append(
+                Event(operator, args, kwargs, result, torch.is_grad_enabled(), self.place)
+            )
+        if self.harmless and not operator.is_view:
+            self._own.update(map(storage_of, tensors_in(result)))
+        return result
+
+    def _is_just_made(self, tensor: Tensor) -> bool:
+        """Whether it is the result of a function such as `zeros`, which hands Python an alias."""
+        last = self.events[-1] if self.events else None
+        return bool(
+            last and last.result is tensor and last.place is self.place and last.operator.is_factory
+        )
+
+    def _protect(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> None:
+        if operator.name == "native_batch_norm" and args[5]:  # its schema hides the writes
+            raise batch_statistics(self.place)
+        for tensor in operator.written(args, kwargs):
+            if storage_of(tensor) not in self._own:
+                raise outside_write(operator, tensor, self.place)
+        if operator.is_random:
+            own = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
+            generator = next(own, torch.default_generator)
+            self._generators.setdefault(generator, generator.get_state())
+
+
+def name_subject(subject: str) -> None:
+    """Name the part of a step that runs from here on, for messages."""
+    if recording():
+        RECORDING.recorder.subject = subject

@@ -1,0 +1,166 @@
+"""Follows the batch axis through each operation. It is never recognised by its size."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from torchnerv.ops.scan import ir
+from torchnerv.ops.scan.frontend.leaves import Batch, Leaves
+from torchnerv.ops.scan.frontend.recorder import Unsupported
+from torchnerv.ops.scan.ir import Shape, Value, resized
+from torchnerv.ops.scan.primitives import PRIMITIVES
+
+
+class MixesRows(Unsupported):
+    def __init__(self) -> None:
+        super().__init__("mixes rows", "Each row of the batch must be computed from itself alone")
+
+
+def _after_reshape(batch: Batch, old: Shape, new: Shape) -> Batch:
+    stride = batch.inner * math.prod(old[batch.axis + 1 :])
+    for axis, size in enumerate(new):
+        low = math.prod(new[axis + 1 :])
+        if stride % low == 0 and low * size % (stride * batch.size) == 0:
+            return Batch(axis, stride // low, batch.size)
+    raise MixesRows
+
+
+def _of_one_row(shape: Shape, batch: Batch | None) -> Shape:
+    return resized(shape, batch.axis, shape[batch.axis] // batch.size) if batch else shape
+
+
+def _split(value: Value, batch: Batch, leaves: Leaves) -> Value:
+    """Return one row's part of a value that has so far been taken to be the same for all rows."""
+    op, axis, shape = value.op, batch.axis, _of_one_row(value.shape, batch)
+    if op == "weight":
+        return leaves.by_row(value, batch)
+    source = value.args[0] if value.args else value
+    if op == "broadcast":
+        varies = bool(source.shape) and source.shape[axis] > 1
+        return (_split(source, batch, leaves) if varies else source).broadcast(shape)
+    if op == "reshape":
+        return _split(source, _after_reshape(batch, value.shape, source.shape), leaves).reshape(
+            shape
+        )
+    if op == "transpose":
+        return _split(source, batch._replace(axis=value.attr[axis]), leaves).transpose(value.attr)
+    along = value.attr[0] if op == "slice" else value.attr
+    if op in (*PRIMITIVES, "detach") or (op in ("slice", "concat", "flip") and along != axis):
+        args = [_split(arg, batch, leaves) if arg.shape else arg for arg in value.args]
+        return ir.make(op, args, shape, value.dtype, value.attr)
+    raise MixesRows
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A tensor of the recorded step, as the `value` that it has for one row.
+
+    Its methods take the tensor's own sizes. `batch` is None if it is the same for all rows.
+    """
+
+    value: Value
+    batch: Batch | None
+    leaves: Leaves
+
+    @property
+    def shape(self) -> Shape:
+        own, batch = self.value.shape, self.batch
+        return resized(own, batch.axis, own[batch.axis] * batch.size) if batch else own
+
+    @property
+    def rank(self) -> int:
+        return len(self.value.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
+
+    def like(self, value: Value) -> "Rows":
+        """Return a tensor that has its rows where this one has."""
+        return replace(self, value=value)
+
+    def axis(self, dim: int) -> int:
+        return dim % max(self.rank, 1)
+
+    def own_axes(self, dims: Iterable[int] | int | None) -> list[int]:
+        """Return these axes, or all if there are none, and refuse that of the batch."""
+        dims = [dims] if isinstance(dims, int) else dims or range(self.rank)
+        axes = sorted(map(self.axis, dims)) if self.rank else []
+        if self.batch and self.batch.axis in axes:
+            raise MixesRows
+        return axes
+
+    def with_batch(self, batch: Batch | None) -> "Rows":
+        """Return the same tensor with its rows at that place."""
+        if batch == self.batch:
+            return self
+        if self.batch or not batch or self.shape[batch.axis] % (batch.size * batch.inner):
+            raise MixesRows
+        return Rows(_split(self.value, batch, self.leaves), batch, self.leaves)
+
+    def reshape(self, shape: Sequence[int]) -> "Rows":
+        if 0 in shape:
+            raise Unsupported("reshapes a tensor that has no elements")
+        rest = math.prod(self.shape) // math.prod(size for size in shape if size != -1)
+        shape = tuple(rest if size == -1 else size for size in shape)
+        batch = self.batch and _after_reshape(self.batch, self.shape, shape)
+        return Rows(self.value.reshape(_of_one_row(shape, batch)), batch, self.leaves)
+
+    def unsqueeze(self, axis: int) -> "Rows":
+        axis %= self.rank + 1
+        return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
+
+    def without(self, axes: Sequence[int]) -> "Rows":
+        """Remove axes of size 1."""
+        return self.reshape([size for axis, size in enumerate(self.shape) if axis not in axes])
+
+    def permute(self, order: Sequence[int]) -> "Rows":
+        batch = self.batch and self.batch._replace(axis=list(order).index(self.batch.axis))
+        return Rows(self.value.transpose(order), batch, self.leaves)
+
+    def swapped(self) -> "Rows":
+        """Swap the last two axes."""
+        return self.permute([*range(self.rank - 2), self.rank - 1, self.rank - 2])
+
+    def expand(self, shape: Sequence[int]) -> "Rows":
+        padded = self.reshape((1,) * (len(shape) - self.rank) + self.shape)
+        shape = tuple(own if n == -1 else n for n, own in zip(shape, padded.shape, strict=True))
+        return padded.like(padded.value.broadcast(_of_one_row(shape, padded.batch)))
+
+    def narrow(self, axis: int, start: int, stop: int) -> "Rows":
+        if (batch := self.batch) and batch.axis == axis:
+            if start % (batch.size * batch.inner) or stop % (batch.size * batch.inner):
+                raise MixesRows
+            start, stop = start // batch.size, stop // batch.size
+        return self.like(self.value.slice(axis, start, stop))
+
+    def sum(self, dims: Iterable[int] | int | None) -> "Rows":
+        """Sum over axes, which remain with size 1."""
+        try:
+            return self.like(self.value.sum(self.own_axes(dims)))
+        except MixesRows:
+            if not self.leaves.may_sum_rows:
+                raise
+        self.leaves.has_summed_rows = True
+        return Rows(self.value, None, self.leaves).sum(dims)
+
+
+def aligned(parts: Sequence[Rows]) -> tuple[list[Value], Batch | None]:
+    """Return the values of tensors that are broadcast together, and where the result has rows."""
+    rank = max(part.rank for part in parts)
+    parts = [p.reshape((1,) * (rank - p.rank) + p.shape) if 0 < p.rank < rank else p for p in parts]
+    if (batch := next((part.batch for part in parts if part.batch), None)) is not None:
+        parts = [
+            p.with_batch(batch) if p.batch or (p.rank and p.shape[batch.axis] > 1) else p
+            for p in parts
+        ]
+    return [part.value for part in parts], batch
+
+
+def concat(parts: Sequence[Rows], dim: int) -> Rows:
+    parts = [part for part in parts if part.value.size] or parts[:1]
+    batch = next((part.batch for part in parts if part.batch), None)
+    values = [part.with_batch(batch).value for part in parts]
+    return Rows(ir.concat(values, parts[0].axis(dim)), batch, parts[0].leaves)

@@ -1,0 +1,177 @@
+"""`scan` and `explain`."""
+
+import textwrap
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnerv.errors import BackendError, UserError
+from torchnerv.ops.arguments import Lengths
+from torchnerv.ops.scan import costs, describe, dispatch
+from torchnerv.ops.scan.call import Call, Step, checked
+from torchnerv.ops.scan.compiled import compiled_scan
+from torchnerv.ops.scan.exported import exported_scan
+from torchnerv.ops.scan.frontend.recorder import Recorder, Unsupported
+from torchnerv.ops.scan.run import in_full, run
+from torchnerv.ops.scan.trees import Tree
+
+BACKENDS = ("auto", "fused", "stepped")
+
+
+def _check_backend(backend: str) -> None:
+    if backend == "triton":
+        raise BackendError('backend="triton" cannot run a scan yet. Use backend="auto".')
+    if backend not in BACKENDS:
+        raise UserError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
+
+
+def _without_steps(call: Call) -> tuple[Any, Any]:
+    """Return `init`, and empty outputs whose shapes a step on zeros has shown, if one can."""
+    x = [x.new_zeros(x.shape[1:]) for x in call.xs]
+    try:
+        with dispatch.leaving_no_mark([call.step]), Recorder(harmless=True).listening():
+            _, y = call.apply(call.init, x)
+    except UserError:
+        raise
+    except Exception:  # the plain loop would not have called it
+        return call.carry_tree.filled(call.init), None
+    tree, ys = Tree.of("y", y)
+    call.check_output(tree, ys)
+    empty = [y.unsqueeze(call.dim).narrow(call.dim, 0, 0).clone() for y in ys]
+    return call.carry_tree.filled(call.init), tree.filled(empty)
+
+
+def scan(
+    step: Step,
+    init: Any,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    dim: int = 0,
+    reverse: bool = False,
+    lengths: Lengths | None = None,
+    resets: Tensor | None = None,
+    reset_to: Any = None,
+    backend: str = "auto",
+) -> tuple[Any, Any]:
+    """Run a loop over time, as one kernel where that is possible.
+
+    The results and all gradients are those of this loop:
+
+    ```python
+    carry, ys = init, []
+    for x in xs:
+        carry, y = step(carry, x)
+        ys.append(y)
+    ys = torch.stack(ys)
+    ```
+
+    Whatever else the step reads, such as a module's parameters or a closed-over tensor, gets its
+    gradient too. Every call runs its first step for real, so a kernel is never out of date.
+
+    Args:
+        step: Any callable that takes `(carry, x)` and returns `(carry, y)`.
+        init: The first carry. Like `xs` and `y`, it is a tensor, or tuples, lists, dicts and named
+            tuples of tensors.
+        xs: The sequences. Without any, the step gets None for `x`.
+        length: The number of steps, which is needed where there is no `xs`.
+        dim: The axis of time in each tensor of `xs` and `ys`.
+        reverse: Whether to run from the last step to the first. `ys` stay in the order of `xs`.
+        lengths: Each row's number of real steps. In the padding its carry stays as it is, its
+            outputs are zeros, and `xs` may hold anything.
+        resets: True where a row starts a new sequence. The carry does not cross that border in
+            either direction, and `reset_to` takes its place.
+        reset_to: A tree like `init`, or one tensor or number for all of it, which is broadcast.
+            Zeros by default.
+        backend: `"stepped"` is the plain loop and `"fused"` is a CPU kernel. `"auto"` takes the
+            kernel where there is one and it pays, and gives a `FusionWarning` where there is none.
+
+    Returns:
+        The last carry, and each `y` stacked along `dim`. With no steps the carry is `init`.
+
+    Shape:
+        - init: `[B, ...]` for a batch of B rows. A loop with no batch may have any shapes.
+        - xs and ys: `[T, B, ...]`, or `[B, T, ...]` with `dim=1`.
+        - lengths: `[B]`.
+        - resets: `[T, B]`, or `[B, T]` with any other `dim` than 0.
+
+    Raises:
+        ValueError: The carry changes its structure, shape or dtype, or the sequences differ in
+            length. The message names the leaf.
+        BackendError: `backend="fused"` cannot serve the call.
+
+    Example:
+        >>> cell, xs = nn.GRUCell(3, 8), torch.randn(100, 4, 3)
+        >>> h, ys = scan(lambda h, x: (h := cell(x, h), h), torch.zeros(4, 8), xs)
+        >>> ys.shape
+        torch.Size([100, 4, 8])
+    """
+    _check_backend(backend)
+    call = checked(step, init, xs, length, dim, reverse, lengths, resets, reset_to)
+    if torch.compiler.is_exporting():
+        carry, tree, ys = exported_scan(call)
+    elif call.steps == 0:
+        return _without_steps(call)
+    elif torch.compiler.is_dynamo_compiling():
+        return compiled_scan(call, backend)
+    else:
+        carry, tree, ys = run(call, backend, [step])
+    return call.carry_tree.filled(carry), tree.filled(ys)
+
+
+def explain(
+    step: Step,
+    init: Any,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    dim: int = 0,
+    reverse: bool = False,
+    lengths: Lengths | None = None,
+    resets: Tensor | None = None,
+    reset_to: Any = None,
+    backend: str = "auto",
+) -> str:
+    """Say what `scan` would run with the same arguments, and why.
+
+    It tries a few steps, and leaves the step's state and the random generators as they were. It
+    compiles nothing.
+
+    Returns:
+        Text that starts with `fused` or `stepped`. For a fused loop, the step follows in the
+        compiler's own form.
+
+    Raises:
+        ValueError: As for `scan`.
+
+    Example:
+        >>> xs = torch.randn(100, 4)
+        >>> print(explain(lambda total, x: (total + x.exp(), None), torch.zeros(4), xs))
+        fused: 100 steps of 4 rows in one kernel, with 0 products in the loop
+          carry0: float32[B]
+          input0: float32[B]
+          v0: float32[B] = exp(input0)
+          v1: float32[B] = add(carry0, v0)
+          next carry0 = v1
+    """
+    _check_backend(backend)
+    call = checked(step, init, xs, length, dim, reverse, lengths, resets, reset_to)
+    if backend == "stepped":
+        return "stepped: asked for by name"
+    if call.steps == 0:
+        return "stepped: there are no steps"
+    try:
+        dispatch.check_mode([*call.init, *call.xs])
+        fusable, done, *_ = dispatch.tried(call, [step])
+    except Unsupported as refusal:
+        return f"{'stepped' if backend == 'auto' else 'refused'}: {in_full(refusal, step)}"
+    if backend == "auto" and call.steps < (fewest := costs.fewest_steps(fusable, done + 1)):
+        if fewest == float("inf"):
+            return "stepped: torch's own operations are likely to be faster than this step's kernel"
+        return f"stepped: the step can be fused, but that pays only from about {fewest:.0f} steps"
+    steps, rows = call.steps - done, fusable.lowered.rows
+    frames = f"{describe.counted(steps, 'step')} of {describe.counted(rows, 'row')}"
+    start = f"{describe.counted(done, 'plain step')}, then " * bool(done)
+    title = f"fused: {start}{frames} in one kernel, with {describe.products_of(fusable)}"
+    return f"{title}\n{textwrap.indent(fusable.program.text, '  ')}"

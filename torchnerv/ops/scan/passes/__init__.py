@@ -1,0 +1,9 @@
+"""Transformations of the lowered form. None of them knows a device.
+
+- `hoist`: which work can be done for many steps at once, before the loop or after it
+- `differentiate`: the backward pass
+- `tape`: what the forward pass keeps for it
+- `stores`: which values are written to memory, and the formula for one element of each
+- `nests`: which of those share their loops
+- `schedule`: the order of all work, and the place of each value
+"""

@@ -1,0 +1,91 @@
+"""The kernels for one loop of the lowered form, each made when it is first needed."""
+
+from collections.abc import Callable
+from functools import cache, cached_property
+
+from torchnerv.ops.scan.backends import Kernel
+from torchnerv.ops.scan.ir import Loop, Value, leaf
+from torchnerv.ops.scan.passes.differentiate import (
+    differentiate,
+    ever_active,
+    without_gradient_rules,
+)
+from torchnerv.ops.scan.passes.hoist import split_products
+from torchnerv.ops.scan.passes.schedule import Schedule, schedule
+from torchnerv.ops.scan.passes.tape import choose_tape, with_tape
+from torchnerv.ops.scan.printing import text_of
+from torchnerv.utils.recent import Recent
+
+Backend = Callable[[Schedule], Kernel]
+
+
+class Passes:
+    """The forward and the backward pass of a loop, if the `wanted` leaves require gradients.
+
+    Attributes:
+        active: The values that then require one at some step.
+        differentiable: The carries whose last value does, and the outputs that do.
+        read_back: What the backward pass reads, among which are some of the caller's tensors.
+    """
+
+    def __init__(self, loop: Loop, wanted: frozenset[Value], backend: Backend) -> None:
+        self._loop, self._wanted, self._backend = loop, wanted, backend
+        self.active, self._forward = ever_active(loop, wanted), without_gradient_rules(loop)
+        results = (loop.carries | loop.results).items()
+        self.differentiable = {place for place, value in results if value in self.active}
+        whole = self._derived(frozenset([*loop.carries, *loop.results]))
+        self._taped = choose_tape(self._forward, whole)
+        self._tape = [leaf("tape", k, value) for k, value in enumerate(self._taped)]
+        self.forward = backend(
+            schedule(with_tape(self._forward, whole, self._taped)[0], self._tape)
+        )
+        self.read_back = frozenset(with_tape(self._forward, whole, self._taped)[1].values())
+        self.backward = cache(self._backward)
+
+    def _derived(self, given: frozenset[Value]) -> Loop:
+        return without_gradient_rules(differentiate(self._loop, self._wanted, given))
+
+    def _backward(self, given: frozenset[Value]) -> tuple[Loop, Kernel]:
+        """Return the pass for a loss that reaches the `given` carries and outputs."""
+        _, loop = with_tape(self._forward, self._derived(given), self._taped)
+        return loop, self._backend(schedule(loop, self._tape, backward=True))
+
+
+def cpu_backend(schedule: Schedule) -> Kernel:
+    from torchnerv.ops.scan.backends.cpu.kernel import CpuKernel
+
+    return CpuKernel(schedule)
+
+
+class Program:
+    """A loop with its kernels. Steps that differ in their batch size or their numbers share one.
+
+    Attributes:
+        text: All that the loop means.
+        forward: What it computes, with no regard to gradients.
+    """
+
+    def __init__(self, loop: Loop, text: str) -> None:
+        self.loop, self.text, self.forward = loop, text, without_gradient_rules(loop)
+        self._split = split_products(loop)
+        self.passes = cache(self._passes)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """That of the forward pass, where no gradient is wanted."""
+        return schedule(without_gradient_rules(self._split))
+
+    @cached_property
+    def element_work(self) -> int:
+        return self.schedule.element_work()
+
+    def _passes(self, wanted: frozenset[Value]) -> Passes:
+        return Passes(self._split, wanted, cpu_backend)
+
+
+_PROGRAMS = Recent[str, Program](128)
+
+
+def program_of(loop: Loop) -> Program:
+    text = text_of(loop)
+    return _PROGRAMS.get(text) or _PROGRAMS.put(text, Program(loop, text))

@@ -1,0 +1,164 @@
+"""Runs one real step under the front end's eyes, and finds the program that it stands for."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchnerv.ops.scan.call import Call
+from torchnerv.ops.scan.frontend.functions import record_functions
+from torchnerv.ops.scan.frontend.leaves import Scalar
+from torchnerv.ops.scan.frontend.lower import Lowered, lower
+from torchnerv.ops.scan.frontend.recorder import Recorder, Unsupported, batch_statistics, storage_of
+from torchnerv.ops.scan.frontend.state import GENERATORS, Change, Snapshot
+from torchnerv.ops.scan.frontend.trace import Slot, Trace
+from torchnerv.ops.scan.program import Program, program_of
+from torchnerv.utils.recent import Recent
+
+_KNOWN = Recent[Hashable, tuple[Lowered, Program] | tuple[str, str, Slot | None]](256)
+"""For each key, its loop, or why it has none and the slot of the operation that is to blame."""
+
+
+class Fusable(NamedTuple):
+    """A recorded step that has a kernel.
+
+    Attributes:
+        tensors, numbers: What the leaves for things from outside stand for.
+        strangers: The tensors that it read and did not make, by their ids.
+        is_doubtful: Whether it may depend on state that could not be compared.
+        is_settled: Whether the next step gets a carry that it cannot tell from this one's.
+    """
+
+    lowered: Lowered
+    program: Program
+    trace: Trace
+    tensors: list[Tensor]
+    numbers: list[float]
+    strangers: dict[int, Tensor]
+    is_doubtful: bool
+    is_settled: bool
+
+    def computes_as(self, other: "Fusable", gradients: bool) -> bool:
+        """Whether two steps are the same function. Unless `gradients`, their rules may differ."""
+        a, b = self.program, other.program
+        return (
+            (a.text == b.text if gradients else a.forward == b.forward)
+            and repr(self.numbers) == repr(other.numbers)
+            and self.strangers.keys() == other.strangers.keys()
+            and len(self.tensors) == len(other.tensors)
+            and all(map(_alike, self.tensors, other.tensors))
+        )
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    same_kind = (a.shape, a.dtype, a.requires_grad) == (b.shape, b.dtype, b.requires_grad)
+    return a is b or (
+        same_kind and (torch.equal(a, b) or torch.equal(a.nan_to_num(), b.nan_to_num()))
+    )
+
+
+def side_effect(changes: Sequence[Change]) -> Unsupported:
+    if any(isinstance(change.holder, GENERATORS) for change in changes):
+        cure = "Draw them before the loop, and pass them in xs"
+        return Unsupported("draws random numbers in Python or NumPy", cure)
+    deed = f"changes an attribute or an object that it holds ({changes[0]})"
+    return Unsupported(deed, "Keep state in the carry, and return what you collect as y")
+
+
+def _alias(tensor: Tensor, copy: bool) -> Tensor:
+    """Return another object for a tensor, so that it is told from the same one in a closure."""
+    if not tensor.requires_grad:
+        return tensor.detach()
+    return tensor.clone() if copy else tensor.view_as(tensor)
+
+
+class Record:
+    """One step that has run.
+
+    Args:
+        snapshot: Of the objects that the step can reach, taken just before.
+        harmless: Whether to stop the step before it changes a tensor from outside.
+
+    Attributes:
+        carry, y: What it has returned.
+        changes: What it has changed in Python.
+    """
+
+    def __init__(
+        self, call: Call, snapshot: Snapshot, carry: list[Tensor], x: list[Tensor], harmless: bool
+    ) -> None:
+        self._call, self._snapshot, self._recorder = call, snapshot, Recorder(harmless)
+        copy = snapshot.names("detach_")  # which a view would refuse
+        self._given = [*(_alias(tensor, copy) for tensor in carry), *x]
+        try:
+            with self._recorder.listening():
+                self.carry, self.y = call.apply(self._given[: len(carry)], x)
+        except Unsupported as refusal:
+            raise self._named(refusal) from None
+        self.changes = snapshot.changes()
+
+    def _named(self, refusal: Unsupported) -> Unsupported:
+        """Say which attribute holds the tensor that a refused write goes to."""
+        if (written := refusal.written) is not None:
+            name = self._snapshot.attribute_name(lambda x: storage_of(x) == storage_of(written))
+            if name == "num_batches_tracked":
+                return batch_statistics(refusal.place)
+            if name:
+                refusal.deed = refusal.deed.replace("a tensor outside it", f"its {name}")
+        return refusal
+
+    def traced(self) -> Trace:
+        """Return the step's trace, or raise `Unsupported` for what it does to tensors."""
+        try:
+            return Trace(self._given, self._recorder.events, self._recorder.readings)
+        except Unsupported as refusal:
+            raise self._named(refusal) from None
+
+    def fusable(self, trace: Trace, ys: list[Tensor]) -> Fusable:
+        """Return the program of a step that has changed nothing, or raise `Unsupported`."""
+        snapshot, events = self._snapshot, self._recorder.events
+        results = tuple(map(trace.slot, (*self.carry, *ys)))
+        strangers = dict(trace.strangers)
+        try:
+            customs = record_functions(trace, events)
+        finally:
+            if changes := trace.has_run_backward and snapshot.changes():
+                snapshot.restore()  # the plain loop has not run that backward pass
+        if changes:
+            raise side_effect(changes)
+        types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
+        options = len(self.carry), self._call.rows, torch.get_default_dtype()
+        key = types, tuple(trace.outside.items()), trace.operations, customs, results, options
+        if (known := _KNOWN.get(key)) is None:
+            try:
+                lowered = lower(trace, customs, results, len(self.carry), self._call.rows)
+                known = _KNOWN.put(key, (lowered, program_of(lowered.loop)))
+            except Unsupported as refusal:
+                at = next(
+                    (slot for slot, own in trace.places.items() if own is refusal.place), None
+                )
+                known = _KNOWN.put(key, (refusal.deed, refusal.cure, at))
+        if len(known) == 3:
+            raise Unsupported(known[0], known[1], trace.places[known[2]] if known[2] else None)
+
+        (lowered, program), values = known, trace.values
+        # Autograd shows a custom Function only where an input requires a gradient.
+        hidden = trace.reads_layout or not all(operation[3] for operation in trace.operations)
+        laid_out = trace.reads_layout or trace.writes
+        settled = all(
+            not (hidden and old.requires_grad != new.requires_grad)
+            and not (laid_out and old.stride() != new.stride())
+            for old, new in zip(self._given, self.carry, strict=False)
+        )
+        return Fusable(
+            lowered,
+            program,
+            trace,
+            [source.take(values) for source in lowered.sources.values()],
+            [values[x.slot.number] if isinstance(x, Scalar) else x for x in lowered.numbers],
+            strangers,
+            snapshot.is_partial
+            or not strangers.keys() <= snapshot.seen.keys() | {*map(id, self._call.reset_to or ())},
+            settled,
+        )
