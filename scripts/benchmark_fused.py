@@ -1,14 +1,19 @@
 """Fused cells beside step loops, built-in kernels and `jax.lax.scan`, forward plus backward.
 
-python scripts/benchmark_fused.py
+python scripts/benchmark_fused.py [--release FOLDER]
+
+With the folder of another checkout, its `Network` is timed too, in a process of its own.
 """
 
 import argparse
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,12 +37,21 @@ CELLS = {
 }
 BUILT_IN = {"torch.nn.LSTM": (cells.LSTM, nn.LSTM, 1), "torchnerv.nn.GRU": (cells.GRU, GRU, 1.3)}
 
+SERVE = """
+import sys, cells, torch
+shape = {1}
+net, (x, cotangent) = cells.{0}(shape[2]).network("fused"), torch.randn(2, *shape)
+leaves = [x.requires_grad_(), *net.parameters()]
+for _ in sys.stdin.buffer:
+    torch.autograd.grad(net(x)[0]["cell.0"], leaves, cotangent)
+    print(flush=True)
+"""
+
 START = """
 import time, torch
 start = time.perf_counter()
 import cells
-net = cells.{}(64).network("fused")
-net(torch.ones(8, 2, 64))[0]["cell.0"].sum().backward()
+cells.{}(64).scan(torch.ones(8, 2, 64), "fused").sum().backward()
 print(time.perf_counter() - start)
 """
 
@@ -54,26 +68,51 @@ def in_network(cell: cells.Cell, backend: str, shape: tuple) -> Work:
     return training(lambda x: net(x)[0]["cell.0"], cell.parameters(), shape)
 
 
-def beside_loops(rounds: int) -> None:
-    rows = []
-    for shape, target in SHAPES.items():
-        for name, kind in CELLS.items():
-            cell = kind(shape[2])
-            work = {
-                "fused": in_network(cell, "fused", shape),
-                "loop": training(cell.loop, cell.parameters(), shape),
-            }
-            if find_spec("jax"):
-                from jax_cells import scanned
+def in_scan(cell: cells.Cell, backend: str, shape: tuple) -> Work:
+    x = torch.randn(5, *shape[1:])
+    torch.testing.assert_close(cell.scan(x, backend), cell.loop(x), rtol=1e-4, atol=1e-4)
+    return training(partial(cell.scan, backend=backend), cell.parameters(), shape)
 
-                work["jax"] = scanned(cell, shape)
-            own, loop, *scan = interleave(work, rounds, settle=0.02).values()
-            rows.append([", ".join(map(str, shape)), name, f"{own * 1e3:.1f}", f"{loop * 1e3:.0f}"])
-            rows[-1] += [f"{loop / own:.1f}x", f"{target}x {verdict(loop / own >= target)}"]
-            rows[-1] += [f"{scan[0] * 1e3:.1f}", f"{scan[0] / own:.1f}x"] if scan else ["", ""]
-    header = ["T, B, width", "cell", "ms", "loop ms", "speed", "target", "scan ms", "over scan"]
+
+@contextmanager
+def in_release(folder: Path, kind: type, shape: tuple) -> Iterator[Work]:
+    command = [sys.executable, "-c", SERVE.format(kind.__name__, shape)]
+    options = {
+        "cwd": Path(__file__).parent,
+        "env": os.environ | {"PYTHONPATH": str(folder.resolve())},
+    }
+    with subprocess.Popen(
+        command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options
+    ) as server:
+        yield lambda: (server.stdin.write(b"\n"), server.stdout.readline()[0])
+
+
+def beside_loops(rounds: int, release: Path | None = None) -> None:
+    rows = []
+    for shape, (name, kind) in itertools.product(SHAPES, CELLS.items()):
+        cell = kind(shape[2])
+        work = {
+            "scan": in_scan(cell, "fused", shape),
+            "Network": in_network(cell, "fused", shape),
+            "loop": training(cell.loop, cell.parameters(), shape),
+        }
+        if find_spec("jax"):
+            from jax_cells import scanned
+
+            work["JAX"] = scanned(cell, shape)
+        with ExitStack() as stack:
+            if release:
+                work["release"] = stack.enter_context(in_release(release, kind, shape))
+            times = interleave(work, rounds, settle=0.02)
+        speed = times["loop"] / times["scan"]
+        rows.append([", ".join(map(str, shape)), name, *(f"{t * 1e3:.1f}" for t in times.values())])
+        rows[-1] += [f"{speed:.1f}x", f"{SHAPES[shape]}x {verdict(speed >= SHAPES[shape])}"]
+        if release:
+            ratio = max(times["scan"], times["Network"]) / times["release"]
+            rows[-1].append(f"{ratio:.2f} {verdict(ratio <= 1.1)}")
+    header = ["T, B, width", "cell", *(f"{name} ms" for name in work), "speed", "target"]
     title = f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-    print_table(title, header, rows)
+    print_table(title, header + ["time over the release's"] * bool(release), rows)
 
 
 def beside_kernels(rounds: int) -> None:
@@ -96,16 +135,38 @@ def beside_kernels(rounds: int) -> None:
 
 
 def short_calls(rounds: int) -> None:
-    """Where "auto" should begin to fuse."""
+    """Time "auto" at every length, where it may take 1.1 times the loop's time and 50 us more."""
+    rows, lengths = [], (1, 2, 4, 8, 16, 32, 64, 256)
+    kinds = {"LSTM": cells.LSTM, "leaky": cells.LeakyRNN, "not fusable": cells.Centred}
+    for (name, kind), (batch, width), learning in itertools.product(
+        kinds.items(), ((1, 128), (16, 64), (32, 256)), (True, False)
+    ):
+        rows.append([name, f"{batch}, {width}", "yes" if learning else "no"])
+        for steps in lengths:
+            cell, shape = kind(width), (steps, batch, width)
+            runs = {"auto": partial(cell.scan, backend="auto"), "loop": cell.loop}
+            x = torch.randn(shape)
+            work = {
+                k: training(run, cell.parameters(), shape) if learning else partial(run, x)
+                for k, run in runs.items()
+            }
+            with torch.set_grad_enabled(learning), warnings.catch_warnings(action="ignore"):
+                own, loop = interleave(work, rounds // 3).values()
+            rows[-1].append(f"{own / loop:.2f}{' MISSED' * (own > 1.1 * loop + 50e-6)}")
+    header = ["cell", "B, width", "gradients", *(f"T={steps}" for steps in lengths)]
+    print_table('The time of "auto" over the plain loop\'s', header, rows)
+
+
+def scaling(rounds: int) -> None:
     rows = []
-    for batch, width in ((1, 128), (16, 64), (32, 256)):
-        rows.append([f"{batch}, {width}"])
-        for steps in (1, 2, 4, 8):
-            cell, shape = cells.LSTM(width), (steps, batch, width)
-            work = {backend: in_network(cell, backend, shape) for backend in ("fused", "stepped")}
-            own, stepped = interleave(work, rounds).values()
-            rows[-1].append(f"{stepped / own:.2f}x")
-    print_table("An LSTM's speed over stepped", ["B, width", "T=1", "T=2", "T=4", "T=8"], rows)
+    for name, kind in CELLS.items():
+        work = {steps: in_scan(kind(64), "fused", (steps, 16, 64)) for steps in (256, 2560)}
+        (short, long), (small, large) = (
+            interleave(work, rounds).values(),
+            map(peak_bytes, work.values()),
+        )
+        rows.append([name, *(f"{r:.1f} {verdict(r <= 11)}" for r in (long / short, large / small))])
+    print_table("At ten times the length", ["cell", "time", "memory"], rows)
 
 
 def speech_lstm(rounds: int) -> None:
@@ -135,9 +196,9 @@ def start_up() -> None:
             )
 
         times = {
-            "empty cache": (seconds("LayerNormGRU"), 30),
-            "another cell": (seconds("ProjectedLSTM"), 30),
-            "later processes": (sorted(seconds("LayerNormGRU") for _ in range(3))[1], 2),
+            "empty cache": (seconds("LayerNormGRU"), 10),
+            "another cell": (seconds("ProjectedLSTM"), 10),
+            "later processes": (sorted(seconds("LayerNormGRU") for _ in range(3))[1], 1.5),
         }
     rows = [
         [name, f"{s:.1f}", f"{limit} {verdict(s < limit)}"] for name, (s, limit) in times.items()
@@ -147,11 +208,13 @@ def start_up() -> None:
 
 def main() -> None:
     parts = {"loops": beside_loops, "kernels": beside_kernels, "short": short_calls}
-    parts |= {"speech": speech_lstm, "start": lambda _: start_up()}
+    parts |= {"scaling": scaling, "speech": speech_lstm, "start": lambda _: start_up()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--release", type=Path, help="a checkout to compare with")
     options = parser.parse_args()
+    parts["loops"] = partial(beside_loops, release=options.release)
     for part in options.parts:
         parts[part](options.rounds)
 

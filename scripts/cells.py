@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+import torchnerv
 from torchnerv.nn import Network
 
 
@@ -21,6 +22,10 @@ class Cell(nn.Module):
             state = self(frame, *state)
             outputs.append(state[0])
         return torch.stack(outputs)
+
+    def scan(self, x: Tensor, backend: str) -> Tensor:
+        init = (x.new_zeros(x.shape[1], self.width),) * self.states
+        return torchnerv.scan(lambda s, x: (s := self(x, *s), s[0]), init, x, backend=backend)[1]
 
     def network(self, backend: str) -> Network:
         state = [f"cell.{k}" for k in range(self.states)]
@@ -91,6 +96,13 @@ class LeakyRNN(Cell):
 
     def forward(self, x: Tensor, h: Tensor) -> tuple[Tensor, ...]:
         return ((1 - self.rate) * h + self.rate * (self.from_input(x) + self.from_state(h)).tanh(),)
+
+
+class Centred(LeakyRNN):
+    """It mixes rows, and so has no kernel."""
+
+    def forward(self, x: Tensor, h: Tensor) -> tuple[Tensor, ...]:
+        return super().forward(x, h - h.mean(0))
 
 
 class LSTM(Cell):

@@ -157,8 +157,8 @@ def checked(
     if resets is None:
         return call
     mask = as_resets(resets, (rows, steps) if dim else (steps, rows), device)
-    own = None if call.lengths is None else call.lengths.to(device)
-    fresh: Any = step_masks(own, mask.t() if dim else mask, steps, call.reverse).fresh
+    ends = None if call.lengths is None else call.lengths.to(device)
+    fresh: Any = step_masks(ends, mask.t() if dim else mask, steps, call.reverse).fresh
     return call._replace(
         xs=[*sequences, fresh.clone()], reset_to=_reset_values(carry_tree, carry, reset_to)
     )
