@@ -21,6 +21,11 @@ def test_the_network_page():
     assert f"```mermaid\n{names['net'].mermaid()}\n```" in text
 
 
+def test_the_scan_page():
+    text, names = run("scan.md")
+    assert f"```text\n{names['text']}\n```" in text
+
+
 def test_the_fused_page():
     text, names = run("fused.md")
     assert f"```text\n{names['net'].plan()}\n```" in text

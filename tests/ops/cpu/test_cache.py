@@ -1,6 +1,7 @@
 """Machine code on disk: where it goes, and what happens when it is damaged or cannot be kept."""
 
 import functools
+import os
 import shutil
 import warnings
 from pathlib import Path
@@ -161,3 +162,15 @@ def test_every_kind_of_kernel_runs_without_room(tmp_path):
     assert int(result.stdout) >= 3
     assert result.stderr.count("Warning: ") == result.stderr.count("File too large") == 1
     assert not files()
+
+
+def test_the_folder_is_bounded(monkeypatch):
+    monkeypatch.setattr(cache_files, "MAX_BYTES", 2500)
+    for age, name in enumerate(["used.o", "unused.nbc"]):
+        cache_files.write(name, bytes(1000))
+        os.utime(files()[-1] if age == 0 else files()[0], (age, age))
+    (abandoned := files()[0].with_name("killed.partial")).touch()
+    os.utime(abandoned, (0, 0))
+    assert cache_files.read("used.o")
+    cache_files.write("new.o", bytes(1000))
+    assert [path.name for path in files()] == ["new.o", "used.o"]

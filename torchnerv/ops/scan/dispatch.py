@@ -71,13 +71,13 @@ def settle(loop: PlainLoop, roots: Sequence[Any], harmless: bool = False) -> Han
     earlier: Handover | None = None  # where a kernel could start, if the next step is the same
     for done in range(min(MOST_RECORDS, call.steps)):
         snapshot, carry = Snapshot(roots), loop.carry
-        if snapshot.iterator is not None:
-            deed = f"may advance an iterator or a file (a {type(snapshot.iterator).__name__})"
+        if snapshot.reach.iterator is not None:
+            deed = f"may advance an iterator or a file (a {type(snapshot.reach.iterator).__name__})"
             raise Unsupported(deed, "Pass what it yields in xs")
         if (
             not done
             and call.steps > 1
-            and any(id(tensor) in snapshot.seen for tensor in carry)
+            and any(id(tensor) in snapshot.reach.seen for tensor in carry)
             and not harmless
         ):
             loop.advance(*call.apply(carry, loop.frame()))  # it could ask whether `h is h0`

@@ -10,8 +10,9 @@ from torchnerv.ops.scan.call import Call
 from torchnerv.ops.scan.frontend.functions import record_functions
 from torchnerv.ops.scan.frontend.leaves import Scalar
 from torchnerv.ops.scan.frontend.lower import Lowered, lower
+from torchnerv.ops.scan.frontend.reach import GENERATORS
 from torchnerv.ops.scan.frontend.recorder import Recorder, Unsupported, batch_statistics, storage_of
-from torchnerv.ops.scan.frontend.state import GENERATORS, Change, Snapshot
+from torchnerv.ops.scan.frontend.state import Change, Snapshot
 from torchnerv.ops.scan.frontend.trace import Slot, Trace
 from torchnerv.ops.scan.program import Program, program_of
 from torchnerv.utils.recent import Recent
@@ -89,7 +90,7 @@ class Record:
         self, call: Call, snapshot: Snapshot, carry: list[Tensor], x: list[Tensor], harmless: bool
     ) -> None:
         self._call, self._snapshot, self._recorder = call, snapshot, Recorder(harmless)
-        copy = snapshot.names("detach_")  # which a view would refuse
+        copy = "detach_" in snapshot.reach.names  # which a view would refuse
         self._given = [*(_alias(tensor, copy) for tensor in carry), *x]
         try:
             with self._recorder.listening():
@@ -158,7 +159,8 @@ class Record:
             [source.take(values) for source in lowered.sources.values()],
             [values[x.slot.number] if isinstance(x, Scalar) else x for x in lowered.numbers],
             strangers,
-            snapshot.is_partial
-            or not strangers.keys() <= snapshot.seen.keys() | {*map(id, self._call.reset_to or ())},
+            snapshot.reach.is_partial
+            or not strangers.keys()
+            <= snapshot.reach.seen.keys() | {*map(id, self._call.reset_to or ())},
             settled,
         )

@@ -3,7 +3,7 @@
 At every call:
 
 - `recorder`: takes down the operations of a step while it runs
-- `state`: notices what the step changes in Python
+- `state`: notices what the step changes in Python, among all that `reach` finds
 - `trace`: turns the record into a key, and the tensors and numbers that it is run with
 - `functions`: adds the backward pass of each custom `autograd.Function`
 

@@ -61,6 +61,7 @@ class Operator:
         self.is_factory = self.name.removeprefix("new_").partition("_")[0] in _FACTORIES
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.is_foreign = op.namespace not in ("aten", "torchnerv")
+        self.is_suspect = self.is_random or self.is_foreign or self.name == "native_batch_norm"
         is_inert = op.namespace in ("profiler", "prim")  # these compute nothing
         self.is_composite = not is_inert and is_composite(op)
         self.is_special = self.is_composite or is_inert or self.name == "lift_fresh"
@@ -149,11 +150,13 @@ class Recorder(DispatchMode):
 
     def __init__(self, harmless: bool = False) -> None:
         super().__init__()
-        self.events, self.readings = list[Event](), list[Reading]()
+        self.events: list[Event] = []
+        self.readings: list[Reading] = []
         self.harmless, self.subject = harmless, "the step"
         self.place: Place = self.subject, "", 0
         self.call: tuple[Any, Any] = (), None
-        self._own, self._generators = set[int](), dict[torch.Generator, Tensor]()
+        self._own: set[int] = set()
+        self._generators: dict[torch.Generator, Tensor] = {}
 
     @contextmanager
     def listening(self) -> Iterator[None]:

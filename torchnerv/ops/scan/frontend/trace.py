@@ -154,11 +154,17 @@ class Trace:
         self.values: list[Any] = []
         self._events: list[Event] = []
         self.outside: dict[Slot, Outside] = {}
-        self.places, self.strangers = dict[Slot, Place](), dict[int, Tensor]()
+        self.places: dict[Slot, Place] = {}
+        self.strangers: dict[int, Tensor] = {}
         self.reads_sizes = self.reads_layout = self.has_run_backward = False
-        self.varying, self._outside_slots = dict[int, Slot](), dict[int, Slot]()
-        self._made, self._repeats = dict[int, Tensor](), dict[Hashable, Tensor]()
-        self._expanded, self._uniform, self._identified = set[int](), set[int](), set[int]()
+        # Tensors are known by their ids.
+        self.varying: dict[int, Slot] = {}
+        self._outside_slots: dict[int, Slot] = {}
+        self._made: dict[int, Tensor] = {}  # each with the first that is equal to it
+        self._repeats: dict[Hashable, Tensor] = {}
+        self._expanded: set[int] = set()
+        self._uniform: set[int] = set()
+        self._identified: set[int] = set()
         self.given = tuple(map(self.vary, given))
         self.operations = self.add(events, readings)
 
@@ -227,12 +233,13 @@ class Trace:
         operations, varying, vary = [], self.varying, self.vary
         writes = any(event.operator.writes for event in events)
         written_late = self._written_late(events) if writes else ()
-        unwritten = dict[int, Place]()
+        unwritten: dict[int, Place] = {}
         for event in events:
             operator, args, kwargs, result, grad_enabled, place = event
             if id(result) in self._identified:
                 continue
-            self._check(event)
+            if operator.is_suspect or grad_enabled > self._grad_enabled:
+                self._check(event)
             tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
             varies = id(event) in written_late or not varying.keys().isdisjoint(map(id, tensors))
             if self.has_run_backward:  # without gradients, which a second derivative needs
