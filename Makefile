@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints-dev.txt
 
-.PHONY: train test lint bench
+.PHONY: train test lint docs bench
 
 train: .venv/.base
 	$(BIN)/torchnerv train $(ARGS)
@@ -16,6 +16,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.dev
+	$(BIN)/python .pdoc/build.py site
 
 bench: .venv/.bench
 	$(BIN)/python scripts/benchmark_gru.py $(ARGS)
