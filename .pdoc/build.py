@@ -39,6 +39,7 @@ def select_members(cls: doc.Class) -> None:
         if definitions and (member.docstring or name in ("__init__", "forward")):
             members.append(member)
     cls.own_members = members
+    cls.members = {member.name: member for member in members}  # no links to the others
 
 
 def documented(name: str) -> doc.Module:
