@@ -2,7 +2,10 @@
 
 
 class UserError(ValueError):
-    """Its message names the cause and the cure. The command line prints it without a traceback."""
+    """Reports a mistake that the user can correct, with its cause and its cure.
+
+    The command line prints the message without a traceback.
+    """
 
 
 class BackendError(UserError, RuntimeError):

@@ -45,12 +45,24 @@ def _read(file: Path, encoding: str) -> str:
 def read_text(
     path: str | os.PathLike[str] | None, encoding: str = "utf-8", pattern: str = "*"
 ) -> str:
-    """The text of a file, or of a folder's files in the order of their names, with `\\n` line ends.
+    """Read a text file, or all of a folder's files in the order of their names.
 
     Args:
         path: With None, the top-level modules of the running Python's standard library.
+        encoding: The files' encoding.
         pattern: Which files of a folder and its subfolders to read. Hidden ones never are, nor
             those of a run folder.
+
+    Returns:
+        The text, with `\\n` line ends.
+
+    Raises:
+        UserError: There is no such file, a file is not in that encoding, or the text is over 1 GiB.
+
+    Example:
+        >>> _ = Path("book.txt").write_text("Once upon a time")
+        >>> read_text("book.txt")
+        'Once upon a time'
     """
     if path is None:
         files, encoding = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), "utf-8"

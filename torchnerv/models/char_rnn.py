@@ -9,13 +9,29 @@ from torchnerv.ops.arguments import Lengths
 
 
 class CharRNN(nn.Module):
-    """Token ids `[T, B]` to logits `[T, B, vocab_size]` for the next token.
+    """Predicts the next token at every step, with a `GRU` and a linear layer.
 
     Args:
+        vocab_size: The number of distinct token ids.
+        hidden_size: The width of the GRU's state.
+        num_layers: The number of GRU layers.
         embedding_size: The width of a learnt embedding. With None, the input is one-hot.
-        dropout: On the output of every GRU layer.
+        dropout: The probability of dropout on the output of every GRU layer.
         init_range: If given, every parameter starts from U(-init_range, init_range).
         gru_options: `bias`, `bias_gates`, `reset_after` and `backend`, as for `GRU`.
+
+    Shape:
+        - ids: `[T, B]`.
+        - logits: `[T, B, vocab_size]`.
+        - state: `[num_layers, B, hidden_size]`.
+
+    Raises:
+        TypeError: `gru_options` has any other option.
+
+    Example:
+        >>> logits, state = CharRNN(vocab_size=10, hidden_size=8)(torch.randint(10, (5, 4)))
+        >>> logits.shape, state.shape
+        (torch.Size([5, 4, 10]), torch.Size([1, 4, 8]))
     """
 
     def __init__(

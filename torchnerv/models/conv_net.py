@@ -13,16 +13,26 @@ from torchnerv.ops.arguments import non_negative, switch
 
 
 class ConvNet(nn.Module):
-    """An `ImageInput` and a stack of layers, with one switch for all their convolutions.
+    """Runs an `ImageInput` and a stack of layers, with one switch for all their convolutions.
 
     Args:
-        shape: Of an image: channels, rows and columns. One is passed through, which sizes any
+        shape: An image's channels, rows and columns. One is passed through, which sizes any
             `nn.LazyLinear` and shows a mistake at once.
-        binary: Make every convolution but the first binary.
+        layers: The modules that follow the `ImageInput`, in order.
+        binary: Whether to make every convolution but the first binary.
         dot: The penalty's factor, for every `Conv2d` that has none of its own.
-        crop, pad, flip: `ImageInput`'s.
+        crop, pad, flip: These go to the `ImageInput`.
         init: For each convolution and linear layer, the deviation of its normally drawn weights,
             and its bias. By default they are initialised as torch does.
+
+    Raises:
+        UserError: A layer cannot take the output of the one before, or `init` does not have one
+            entry for each convolution and linear layer.
+
+    Example:
+        >>> net = ConvNet((1, 8, 8), [Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.LazyLinear(10)])
+        >>> net(torch.zeros(2, 1, 8, 8, dtype=torch.uint8)).shape
+        torch.Size([2, 10])
     """
 
     def __init__(
@@ -72,4 +82,5 @@ class ConvNet(nn.Module):
                 layer.bias.fill_(bias)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the last layer's output for images `[B, C, H, W]` of values from 0 to 255."""
         return self.layers(self.input(images))

@@ -70,14 +70,24 @@ def _drawn(points: Tensor) -> Tensor:
 
 
 class GoNet(nn.Module):
-    """Logits `[B, 361]` for the next move, from positions `[B, 19, 19]` of uint8.
+    """Predicts the next move from a position in Go.
 
     3x3 layers with batch norm and leaky ReLU are followed by a 1x1 layer. In training mode, each
     position is seen under a random one of the eight symmetries, and its logits are turned back.
 
     Args:
-        binary: For the 3x3 layers but the first.
-        dot: For all 3x3 layers.
+        filters: The number of filters in each 3x3 layer.
+        depth: The number of 3x3 layers.
+        binary: Whether the 3x3 layers but the first are binary.
+        dot: The dot penalty's factor for all 3x3 layers.
+
+    Shape:
+        - positions: `[B, 19, 19]` of uint8.
+        - logits: `[B, 361]`.
+
+    Example:
+        >>> GoNet(filters=8, depth=2)(torch.zeros(2, 19, 19, dtype=torch.uint8)).shape
+        torch.Size([2, 361])
     """
 
     planes: Tensor
@@ -108,7 +118,10 @@ class GoNet(nn.Module):
 
     @property
     def symmetries(self) -> Tensor:
-        """They are no buffer, because weight averaging would round some of these indices down."""
+        """The point that each of the board's symmetries shows at each point, as `[8, 361]`.
+
+        They are no buffer, because weight averaging would round some of these indices down.
+        """
         return _symmetries(self.planes.device)
 
     def _logits(self, points: Tensor) -> Tensor:
@@ -122,11 +135,16 @@ class GoNet(nn.Module):
         return torch.empty_like(logits).scatter(1, symmetries, logits)
 
     def forward(self, positions: Tensor) -> Tensor:
+        """Return a logit for each point of the board.
+
+        Raises:
+            ValueError: The positions are not uint8 `[B, 19, 19]`.
+        """
         points = _points(positions)
         if not self.training:
             return self._logits(points)
         return self._under(points, _drawn(points))
 
     def averaged(self, position: Tensor) -> Tensor:
-        """One position's probabilities `[361]`, as the mean over the eight symmetries."""
+        """Return one position's probabilities `[361]`, as the mean over the eight symmetries."""
         return self._under(position.flatten().expand(8, -1), self.symmetries).softmax(1).mean(0)

@@ -11,13 +11,29 @@ _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "sigmoid": nn.Sigmoid, "tanh":
 
 
 class SpeechDNN(nn.Module):
-    """Spliced features `[..., frames, input_size]` to logits `[..., output_size]`.
+    """Classifies a frame of speech from its features and those of its neighbours.
 
     The features are normalised, and each hidden layer is linear, batch norm, activation, dropout.
 
     Args:
-        frames: A frame and its context.
+        input_size: The number of features in a frame.
+        output_size: The number of classes.
+        frames: The number of frames in the input, which are one frame and its context.
+        hidden_sizes: The width of each hidden layer.
         activation: `"relu"`, `"gelu"`, `"sigmoid"` or `"tanh"`.
+        dropout: The probability of dropout after each hidden layer.
+        batch_norm: Whether the hidden layers have batch norm, which replaces their bias.
+
+    Shape:
+        - input: `[..., frames, input_size]`.
+        - output: `[..., output_size]`.
+
+    Raises:
+        ValueError: The activation is unknown, or a size is under 1.
+
+    Example:
+        >>> SpeechDNN(40, 10, frames=11, hidden_sizes=[32])(torch.randn(4, 11, 40)).shape
+        torch.Size([4, 10])
     """
 
     def __init__(
@@ -45,6 +61,11 @@ class SpeechDNN(nn.Module):
         self.output = nn.Linear(width, positive("output_size", output_size))
 
     def forward(self, spliced: Tensor) -> Tensor:
+        """Return the logits of the classes.
+
+        Raises:
+            ValueError: The input's shape does not end in `[frames, input_size]`.
+        """
         if spliced.shape[-2:] != (shape := (self.frames, len(self.normalize.mean))):
             raise ValueError(f"the input must end in {list(shape)}, got {list(spliced.shape)}")
         rows = self.normalize(spliced).reshape(-1, shape[0] * shape[1])

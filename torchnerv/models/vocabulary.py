@@ -15,7 +15,15 @@ _PIECE = 1 << 22  # characters encoded at once, which bounds the temporary memor
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A character's id is its position in `characters`."""
+    """Maps characters to ids and back. A character's id is its position in `characters`.
+
+    Example:
+        >>> vocabulary = Vocabulary().extended("hello")
+        >>> vocabulary.encode("hole")
+        tensor([1, 3, 2, 0], dtype=torch.uint8)
+        >>> vocabulary.decode([1, 0])
+        'he'
+    """
 
     characters: str = ""
 
@@ -23,11 +31,22 @@ class Vocabulary:
         return len(self.characters)
 
     def extended(self, text: str) -> "Vocabulary":
-        """This vocabulary with the text's new characters at the end. No id changes."""
+        """Return a vocabulary with the text's new characters sorted at the end. No id changes."""
         return Vocabulary(self.characters + "".join(sorted(set(text) - set(self.characters))))
 
     def encode(self, text: str, source: str = "the text") -> Tensor:
-        """The ids, as uint8 if they fit and else int32. `source` names the text in an error."""
+        """Turn a text into ids.
+
+        Args:
+            text: The characters to encode.
+            source: What an error calls the text.
+
+        Returns:
+            One id for each character, as uint8 if the vocabulary fits that and else as int32.
+
+        Raises:
+            UserError: The text has characters that are not in the vocabulary.
+        """
         if unknown := self.extended(text).characters[len(self) :]:
             named = ", ".join(f"{c!r} (U+{ord(c):04X})" for c in unknown[:8])
             more = f" and {len(unknown) - 8} more" if len(unknown) > 8 else ""
@@ -42,6 +61,7 @@ class Vocabulary:
         return torch.from_numpy(ids)
 
     def decode(self, ids: Tensor | Iterable[int]) -> str:
+        """Return the text that the ids stand for."""
         return "".join(self.characters[i] for i in ids)
 
 

@@ -30,7 +30,7 @@ def _packable(model: nn.Module) -> list[Conv2d]:
 
 
 def stored_bytes(model: nn.Module) -> int:
-    """Of its parameters and buffers."""
+    """Return the size of a model's parameters and buffers in bytes."""
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
@@ -114,6 +114,9 @@ def binarize_model(
     Returns:
         The same model.
 
+    Raises:
+        ValueError: An entry of `skip` matches no convolution, or `dot` is negative.
+
     Example:
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3))
         >>> binarize_model(model, dot=1e-3, verbose=False)[1]
@@ -142,6 +145,9 @@ def pack_binary(model: nn.Module) -> nn.Module:
     Returns:
         The copy, in which those layers are `PackedConv2d`. It is in evaluation mode, and its
         parameters need no gradients.
+
+    Raises:
+        ValueError: A hook computes a binary layer's weight, or its `norm` cannot be folded in.
 
     Example:
         >>> pack_binary(Conv2d(64, 64, 3, binary=True)).bits.nbytes

@@ -22,17 +22,32 @@ def _recomputing() -> bool:
 
 
 class Conv2d(nn.Conv2d):
-    """With the defaults, `torch.nn.Conv2d`. The order is: binarize, convolve, batch norm, bias,
-    activation, penalty.
+    """Extends `torch.nn.Conv2d` with binary weights, batch norm, an activation and a penalty.
+
+    With the defaults it is `torch.nn.Conv2d`, whose positional arguments it takes. The order is:
+    binarize, convolve, batch norm, bias, activation, penalty.
 
     Args:
-        binary: Convolve with `functional.binarize(weight)`. The optimizer updates the real weights,
-            which a forward pass never alters.
+        binary: Whether to convolve with `functional.binarize(weight)`. The optimizer updates the
+            real weights, which a forward pass never alters.
         dot: The factor of `functional.dot_penalty` on the output. That is computed in training mode
             within `collect_penalties`, whose total must be added to the loss.
-        dot_exact: The penalty's `exact`.
-        batch_norm: Add a `BatchNorm2d` as `norm`. Its shift is then the only bias.
-        activation: A module.
+        dot_exact: Whether the penalty's gradient also goes through the norms.
+        batch_norm: Whether to add a `BatchNorm2d` as `norm`. Its shift is then the only bias.
+        activation: A module that is applied to the output, such as `nn.ReLU()`.
+
+    Shape:
+        - input: `[B, in_channels, H, W]`, or without B.
+        - output: `[B, out_channels, H_out, W_out]`, with the sizes that `torch.nn.Conv2d` gives.
+
+    Raises:
+        TypeError: `activation` is no module, or a switch is neither true nor false.
+        ValueError: `dot` is not a finite number from 0 up.
+
+    Example:
+        >>> conv = Conv2d(3, 8, 3, padding=1, binary=True, batch_norm=True, activation=nn.ReLU())
+        >>> conv(torch.randn(2, 3, 16, 16)).shape
+        torch.Size([2, 8, 16, 16])
     """
 
     norm: nn.BatchNorm2d | None
@@ -76,13 +91,22 @@ class Conv2d(nn.Conv2d):
 
     @staticmethod
     def adopt(layer: nn.Conv2d) -> "Conv2d":
-        """Turn a `torch.nn.Conv2d` into one of these, in place, so that all its users see it."""
+        """Turn a `torch.nn.Conv2d` into one of these, in place, so that all its users see it.
+
+        Returns:
+            The same object, with the same parameters and all of this class's options off.
+        """
         adopted: Any = layer
         adopted.__class__ = Conv2d
         adopted._as_torchs()
         return adopted
 
     def forward(self, input: Tensor) -> Tensor:
+        """Return the layer's output, and hand its penalty to any open `collect_penalties`.
+
+        Raises:
+            RuntimeError: The penalty is being collected in training mode with gradients off.
+        """
         if (node := leaf_call(self, Conv2d, input)) is not None:
             return node
         if self.norm is None and not self.dot:
@@ -143,11 +167,17 @@ class Conv2d(nn.Conv2d):
 class collect_penalties:
     """Gathers the dot penalty of each application of a model's `Conv2d` layers in training mode.
 
-    ```
-    with collect_penalties(model) as penalties:
-        logits = model(images)
-    loss = F.cross_entropy(logits, labels) + penalties.total()
-    ```
+    It is a context manager. Each penalty is already multiplied by its layer's `dot`.
+
+    Args:
+        model: Any module, which may itself be a `Conv2d`.
+
+    Example:
+        >>> model = Conv2d(3, 8, 3, dot=1e-3)
+        >>> with collect_penalties(model) as penalties:
+        ...     output = model(torch.randn(2, 3, 8, 8))
+        >>> loss = output.square().mean() + penalties.total()
+        >>> loss.backward()
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -165,7 +195,7 @@ class collect_penalties:
             layer._collectors = layer._collectors[:-1]
 
     def total(self) -> Tensor:
-        """Their sum: zero if there are none."""
+        """Return the sum of the gathered penalties as a scalar, which is zero if there are none."""
         if not self.found:
             return torch.zeros((), device=self._layers[0].weight.device if self._layers else None)
         return torch.stack([penalty.to(self.found[0].device) for penalty in self.found]).sum()

@@ -21,6 +21,9 @@ def binarize(weight: Tensor) -> Tensor:
     Returns:
         The binary weights, in the same shape.
 
+    Raises:
+        ValueError: `weight` has fewer than two axes.
+
     Example:
         >>> binarize(torch.tensor([[0.5, -1.5, 0.0, 2.0]]))
         tensor([[ 1., -1., -1.,  1.]])
@@ -45,6 +48,9 @@ def dot_penalty(output: Tensor, exact: bool = False) -> Tensor:
 
     Returns:
         A scalar with at least float32's precision, also under autocast.
+
+    Raises:
+        ValueError: `output` has fewer than two axes.
 
     Example:
         >>> dot_penalty(torch.tensor([[1.0, 2.0]]))

@@ -18,25 +18,46 @@ def _reordered(state: Tensor, rows: Tensor | None) -> Tensor:
 
 
 class GRU(GRUBase):
-    """`torch.nn.GRU` with optional biases, either reset placement, lengths, resets and token ids.
+    """Runs `torch.nn.GRU` with optional biases, either reset placement, lengths, resets and ids.
 
-    Each step computes, with the gates stacked in the order r, z, n in every parameter::
+    Each step computes, with the gates stacked in the order r, z, n in every parameter:
 
-        r = sigmoid(W_ir x + b_ir + W_hr h + b_hr)
-        z = sigmoid(W_iz x + b_iz + W_hz h + b_hz)
-        n = tanh(W_in x + b_in + r * (W_hn h + b_hn))      if reset_after
-        n = tanh(W_in x + b_in + W_hn (r * h) + b_hn)      otherwise
-        h' = (1 - z) * n + z * h
+    ```text
+    r = sigmoid(W_ir x + b_ir + W_hr h + b_hr)
+    z = sigmoid(W_iz x + b_iz + W_hz h + b_hz)
+    n = tanh(W_in x + b_in + r * (W_hn h + b_hn))      if reset_after
+    n = tanh(W_in x + b_in + W_hn (r * h) + b_hn)      otherwise
+    h' = (1 - z) * n + z * h
+    ```
 
     The positional arguments, the parameters and their initialisation are `torch.nn.GRU`'s.
+    `GRU.forward` gives the shapes of a call.
 
     Args:
+        input_size: The number of input features, or of distinct token ids.
+        hidden_size: The width of the state.
+        num_layers: The number of stacked layers, each of which reads the output of the one below.
         bias: `True`, `False`, or `"input"` for the `b_i*` alone.
+        batch_first: Whether the input, the output and `resets` have the batch before time.
+        dropout: The probability of dropout on the output of every layer but the last.
+        bidirectional: Whether each layer also runs from the last step to the first.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
         bias_gates: The gates that have a bias. An absent bias is no parameter, so with `"z"` each
             bias vector is `hidden_size` long.
         reset_after: Whether r scales the recurrent product (torch, cuDNN) or the state before it.
         backend: `"auto"`, `"reference"`, `"cpu"`, `"cudnn"`, `"triton"` or `"stepped"`. A named
             backend that cannot serve a call raises with the reason.
+
+    Raises:
+        TypeError: A size is not an integer.
+        ValueError: A size is under 1, or `bias`, `bias_gates`, `dropout` or `backend` is invalid.
+
+    Example:
+        >>> gru = GRU(3, 8, num_layers=2)
+        >>> output, h_n = gru(torch.randn(5, 4, 3))
+        >>> output.shape, h_n.shape
+        (torch.Size([5, 4, 8]), torch.Size([2, 4, 8]))
     """
 
     mode, proj_size = "GRU", 0  # read by code that takes any of torch's RNNs
@@ -104,17 +125,41 @@ class GRU(GRUBase):
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
     ) -> tuple[Tensor | PackedSequence, Tensor]:
-        """Return the last layer's output at every step, and every layer's last state.
+        """Run every layer over a batch of sequences.
 
         Args:
-            input: `[T, B, input_size]`, `[B, T, input_size]` if `batch_first`, `[T, input_size]`,
-                or a `PackedSequence`. Integers without the last axis are token ids, and give the
-                result of one-hot input.
-            hx: `[num_layers * directions, B, hidden_size]`. Zeros by default.
+            input: Features, as a tensor or a `PackedSequence`. Integers without the last axis are
+                token ids, and give the result of one-hot input.
+            hx: The first state of each layer and direction. Zeros by default.
             lengths: The real steps of each row, 0 to T. Later steps give zero output, leave the
                 state alone and pass no gradient, whatever the input holds there.
-            resets: Shaped like the input's time and batch axes. True starts a new sequence at that
-                step: it begins from a zero state, and no gradient crosses the border.
+            resets: True starts a new sequence at that step: it begins from a zero state, and no
+                gradient crosses the border.
+
+        Returns:
+            The last layer's output at every step, which is packed if the input is, and the last
+            state `h_n` of each layer and direction.
+
+        Shape:
+            - input: `[T, B, input_size]`, or `[T, B]` of ids.
+            - output: `[T, B, directions * hidden_size]`.
+            - hx and h_n: `[num_layers * directions, B, hidden_size]`.
+            - lengths: `[B]`.
+            - resets: `[T, B]`.
+
+            With `batch_first`, `[T, B]` becomes `[B, T]`. An unbatched call leaves out B.
+
+        Raises:
+            ValueError: A shape, dtype or device does not fit, a length is outside 0 to T, or a
+                `PackedSequence` comes with `lengths` or `resets`.
+            IndexError: A token id is outside `[0, input_size)`. On a GPU it is a device assertion.
+            BackendError: The backend that was asked for by name cannot serve the call.
+
+        Example:
+            >>> ids = torch.tensor([[1, 4], [2, 0], [3, 0]])
+            >>> output, h_n = GRU(5, 8)(ids, lengths=[3, 1])
+            >>> output.any(-1).tolist()  # the padding is zeros
+            [[True, True], [True, False], [True, False]]
         """
         call, batched, places = self._call(input, hx, lengths, resets)
         output, h_n = dispatch.gru(self.backend, call)
@@ -134,7 +179,17 @@ class GRU(GRUBase):
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
     ) -> str:
-        """Say which backend this call would use, and why, without running it."""
+        """Say which backend this call would use, and why, without running it.
+
+        The arguments and the checks of their shapes are those of `GRU.forward`.
+
+        Returns:
+            The backend's name, a colon and the reason.
+
+        Example:
+            >>> GRU(3, 8).explain(torch.randn(5, 4, 3))
+            'cpu: the fastest on this device that is known to be right'
+        """
         return dispatch.explain(self.backend, self._call(input, hx, lengths, resets)[0])
 
     def _call(

@@ -10,7 +10,31 @@ from torchnerv.ops.gru.call import Call
 
 
 class GRUCell(GRUBase):
-    """`torch.nn.GRUCell` with the options of `torchnerv.nn.GRU`, whose equations it computes."""
+    """Computes one step of `torchnerv.nn.GRU`, as `torch.nn.GRUCell` does for torch's.
+
+    The equations are those of `GRU`. `GRUCell.forward` gives the shapes of a call.
+
+    Args:
+        input_size: The number of input features, or of distinct token ids.
+        hidden_size: The width of the state.
+        bias: `True`, `False`, or `"input"` for the input's biases alone.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+        bias_gates: The gates that have a bias, out of `"rzn"`.
+        reset_after: Whether r scales the recurrent product (torch, cuDNN) or the state before it.
+        backend: One of the backends of `GRU`.
+
+    Raises:
+        TypeError: A size is not an integer.
+        ValueError: A size is under 1, or `bias`, `bias_gates` or `backend` is invalid.
+
+    Example:
+        >>> cell, h = GRUCell(3, 8), None
+        >>> for x in torch.randn(5, 4, 3):
+        ...     h = cell(x, h)
+        >>> h.shape
+        torch.Size([4, 8])
+    """
 
     def __init__(
         self,
@@ -35,12 +59,27 @@ class GRUCell(GRUBase):
     def forward(
         self, input: Tensor, hx: Tensor | None = None, *, resets: Tensor | None = None
     ) -> Tensor:
-        """Return the next state, `[B, hidden_size]`.
+        """Advance the state by one step.
 
         Args:
-            input: `[B, input_size]`, or token ids `[B]`. The batch axis may be left out.
+            input: Features, or token ids, which give the result of one-hot input.
             hx: The current state. Zeros by default.
-            resets: `[B]`. Where true, the step begins from a zero state.
+            resets: Where true, the step begins from a zero state.
+
+        Returns:
+            The next state.
+
+        Shape:
+            - input: `[B, input_size]`, or `[B]` of ids.
+            - hx and the result: `[B, hidden_size]`.
+            - resets: `[B]`.
+
+            An unbatched call leaves out B.
+
+        Raises:
+            ValueError: A shape, dtype or device does not fit.
+            IndexError: A token id is outside `[0, input_size)`. On a GPU it is a device assertion.
+            BackendError: The backend that was asked for by name cannot serve the call.
         """
         call, batched = self._call(input, hx, resets)
         _, h_n = dispatch.gru(self.backend, call)
@@ -51,7 +90,17 @@ class GRUCell(GRUBase):
     def explain(
         self, input: Tensor, hx: Tensor | None = None, *, resets: Tensor | None = None
     ) -> str:
-        """Say which backend this call would use, and why, without running it."""
+        """Say which backend this call would use, and why, without running it.
+
+        The arguments and the checks of their shapes are those of `GRUCell.forward`.
+
+        Returns:
+            The backend's name, a colon and the reason.
+
+        Example:
+            >>> GRUCell(3, 8, backend="reference").explain(torch.randn(4, 3))
+            'reference: asked for by name'
+        """
         return dispatch.explain(self.backend, self._call(input, hx, resets)[0])
 
     def _call(self, input: Tensor, hx: Tensor | None, resets: Tensor | None) -> tuple[Call, bool]:

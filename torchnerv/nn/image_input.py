@@ -10,15 +10,28 @@ from torchnerv.ops.arguments import at_least, positive, switch
 
 
 class ImageInput(nn.Module):
-    """Crops, flips and normalises images `[B, C, H, W]` of values from 0 to 255, such as uint8.
+    """Crops, flips and normalises images whose values are from 0 to 255, such as uint8.
 
-    The result is float, with its channels last. In evaluation mode nothing is random: the crop is
-    the centre, and nothing is flipped.
+    The result is float, in the channels-last memory format. In evaluation mode nothing is random:
+    the crop is the centre, and nothing is flipped. Each channel's statistics are in `normalize`, a
+    `Normalize` that changes no value until they are set.
 
     Args:
-        crop: The side of a square, which each image has at a place of its own. By default all.
-        pad: Black pixels around each image first, so that a crop can move further.
-        flip: Mirror half of the images.
+        channels: The number of channels of an image.
+        crop: The side of a square, which each image has at a place of its own. By default the
+            result is as large as the image.
+        pad: The number of black pixels added on each side first, so that a crop can move further.
+        flip: Whether to mirror each image from left to right with a probability of one half.
+
+    Shape:
+        - input: `[B, channels, H, W]`.
+        - output: `[B, channels, crop, crop]`, or the input's shape without `crop`.
+
+    Example:
+        >>> images = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
+        >>> x = ImageInput(3, crop=28, flip=True)(images)
+        >>> x.shape, x.dtype
+        (torch.Size([2, 3, 28, 28]), torch.float32)
     """
 
     def __init__(
@@ -30,6 +43,11 @@ class ImageInput(nn.Module):
         self.normalize = Normalize(channels)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the images as a model's input.
+
+        Raises:
+            ValueError: The images are not `[B, channels, H, W]`, or `crop` exceeds the padded size.
+        """
         if (node := leaf_call(self, ImageInput, images)) is not None:
             return node
         mean = self.normalize.mean

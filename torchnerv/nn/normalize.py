@@ -7,7 +7,23 @@ from torchnerv.ops.arguments import positive
 
 
 class Normalize(nn.Module):
-    """`(x - mean) / std` on the last axis. Both are buffers, 0 and 1 until `set` is called."""
+    """Computes `(x - mean) / std` on the last axis.
+
+    `mean` and `std` are buffers, so they are saved with the model and not trained. They are 0 and 1
+    until `Normalize.set` is called.
+
+    Args:
+        size: The number of features.
+
+    Shape:
+        - input and output: `[..., size]`.
+
+    Example:
+        >>> normalize = Normalize(2)
+        >>> normalize.set(mean=torch.tensor([1.0, 2.0]), std=torch.tensor([2.0, 4.0]))
+        >>> normalize(torch.tensor([3.0, 10.0]))
+        tensor([1., 2.])
+    """
 
     mean: Tensor
     std: Tensor
@@ -18,12 +34,18 @@ class Normalize(nn.Module):
         self.register_buffer("std", torch.ones(size))
 
     def set(self, mean: Tensor, std: Tensor) -> None:
+        """Copy each feature's mean and standard deviation into the buffers.
+
+        Raises:
+            ValueError: `mean` or `std` is not `[size]`.
+        """
         if not mean.shape == std.shape == self.mean.shape:
             raise ValueError(f"Normalize({len(self.mean)}) got statistics of {list(mean.shape)}")
         self.mean.copy_(mean)
         self.std.copy_(std)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the normalised features."""
         return (x - self.mean) / self.std
 
     def extra_repr(self) -> str:

@@ -10,14 +10,25 @@ MAX_VOCAB_SIZE = 2**24
 
 
 class OneHot(nn.Module):
-    """Maps ids `[...]` of any integer type to rows `[..., vocab_size]` of zeros with a single one.
+    """Maps token ids of any integer type to rows of zeros with a single one.
 
-    An id outside `[0, vocab_size)` is an `IndexError` that names it; on a GPU, a device assertion.
     A `GRU` takes the ids themselves, which is faster and gives the same result.
 
     Args:
-        vocab_size: The number of distinct ids, at most 2**24.
+        vocab_size: The number of distinct ids, at most `2**24`.
         dtype: The rows' float type, by default torch's. It follows `.to()`, `.double()` and so on.
+
+    Shape:
+        - input: `[...]`.
+        - output: `[..., vocab_size]`.
+
+    Raises:
+        ValueError: `vocab_size` is under 1 or over the limit.
+
+    Example:
+        >>> OneHot(3)(torch.tensor([2, 0]))
+        tensor([[0., 0., 1.],
+                [1., 0., 0.]])
     """
 
     _like: Tensor
@@ -31,9 +42,17 @@ class OneHot(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
+        """The float type of the rows."""
         return self._like.dtype
 
     def forward(self, ids: Tensor) -> Tensor:
+        """Return the one-hot row of each id.
+
+        Raises:
+            TypeError: The ids are not integers.
+            IndexError: An id is outside `[0, vocab_size)`, and the message names it. On a GPU it is
+                a device assertion.
+        """
         if not is_integer(ids):
             raise TypeError(f"OneHot takes integer ids, got {ids.dtype}")
         ids = checked_ids(ids.long(), self.vocab_size)[..., None]

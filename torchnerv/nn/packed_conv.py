@@ -14,10 +14,26 @@ from torchnerv.ops.packed import dispatch, reference
 
 
 class PackedConv2d(nn.Module):
-    """What a binary `Conv2d` computes in evaluation mode. `pack_binary` makes these.
+    """Computes what a binary `Conv2d` does in evaluation mode, from one bit for each weight.
 
-    Its buffers are the weights' signs as `bits`, and each filter's `scale` and `bias`, with the
-    layer's own batch norm folded in.
+    `pack_binary` makes these for a whole model. The buffers are the weights' signs as `bits`, and
+    each filter's `scale` and `bias`, with the layer's own batch norm folded in.
+
+    Args:
+        layer: The convolution to pack. It is left as it is.
+
+    Shape:
+        - input: `[B, in_channels, H, W]`, or without B.
+        - output: `[B, out_channels, H_out, W_out]`, as for `layer`.
+
+    Raises:
+        ValueError: A hook computes the layer's weight, or its `norm` lacks running statistics or a
+            weight and so cannot be folded in.
+
+    Example:
+        >>> conv, x = Conv2d(3, 8, 3, binary=True).eval(), torch.randn(2, 3, 8, 8)
+        >>> torch.allclose(PackedConv2d(conv)(x), conv(x), atol=1e-5)
+        True
     """
 
     bits: Tensor
@@ -46,6 +62,11 @@ class PackedConv2d(nn.Module):
         self.register_buffer("bias", bias.to(weight.dtype, copy=True))
 
     def forward(self, input: Tensor) -> Tensor:
+        """Return the convolution's output, after the activation if there is one.
+
+        Raises:
+            ValueError: The input is neither `[B, in_channels, H, W]` nor `[in_channels, H, W]`.
+        """
         if (node := leaf_call(self, PackedConv2d, input)) is not None:
             return node
         x = as_batch(_checked(input, self.in_channels))

@@ -138,6 +138,26 @@ def load(path: str | os.PathLike[str], trust_checkpoint: bool = False) -> nn.Mod
         path: A checkpoint, a run folder for its last one, or an exported `.safetensors` file.
         trust_checkpoint: Allow classes other than torchnerv's and `torch.nn`'s. The checkpoint can
             then run any code.
+
+    Returns:
+        The model with its weights. From an export, its binary convolutions are packed.
+
+    Raises:
+        UserError: There is no such file, torchnerv did not write it, it has another format version,
+            it does not describe its model, or it names a class that needs `trust_checkpoint`.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from torchnerv.tasks import Task
+        >>> config = {"model": {"_target_": "torch.nn.Linear", "in_features": 3, "out_features": 2}}
+        >>> from torchnerv.data import ShuffleBuffer
+        >>> blocks = [{"inputs": torch.randn(4, 3), "targets": torch.tensor([0, 1, 1, 0])}]
+        >>> batches = ShuffleBuffer(blocks, batch_size=2, buffer_size=4)
+        >>> trainer = Trainer(max_steps=1, accelerator="cpu", barebones=True)
+        >>> trainer.fit(Task(nn.Linear(3, 2), config=config), batches)
+        >>> trainer.save_checkpoint("model.ckpt")
+        >>> load("model.ckpt")
+        Linear(in_features=3, out_features=2, bias=True)
     """
     checkpoint = Checkpoint.read(path)
     model: Any = checkpoint.model(trust_checkpoint)

@@ -11,7 +11,13 @@ from torchnerv.tasks.task import Task
 
 
 class LanguageModel(Task):
-    """A `Task` whose inputs and targets are the ids of `vocabulary`, which its checkpoints keep."""
+    """Trains a model whose inputs and targets are the ids of a vocabulary.
+
+    Args:
+        model: A module from token ids to logits, such as a `torchnerv.models.CharRNN`.
+        vocabulary: The characters that the ids stand for. Checkpoints keep them.
+        options: The other arguments of `Task`.
+    """
 
     def __init__(self, model: nn.Module, vocabulary: Vocabulary, **options: Any) -> None:
         super().__init__(model, **options)

@@ -83,6 +83,19 @@ class WarmupCosine(LambdaLR):
 
     `total_steps` is not part of the saved state, so a run that is resumed with more steps goes on
     along the longer curve.
+
+    Args:
+        optimizer: The optimizer whose rates are the peak.
+        total_steps: The step at which the rate reaches zero.
+        warmup: The share of the steps over which the rate rises.
+
+    Raises:
+        ValueError: `warmup` is outside `[0, 1)`.
+
+    Example:
+        >>> optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=1.0)
+        >>> WarmupCosine(optimizer, total_steps=100, warmup=0.1).get_last_lr()
+        [0.1]
     """
 
     def __init__(self, optimizer: Optimizer, total_steps: int, warmup: float = 0.05) -> None:

@@ -69,6 +69,14 @@ class Task(BeforeTransfer, TunableRate):
             `total_steps`, it gets the trainer's. A `ReduceLROnPlateau` follows `val/loss`.
         loss: The mean loss of rows of outputs and their targets. Cross-entropy by default.
         config: Plain values, stored in checkpoints. `torchnerv.load` builds `config["model"]`.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from torchnerv.data import ShuffleBuffer
+        >>> blocks = [{"inputs": torch.randn(4, 3), "targets": torch.tensor([0, 1, 1, 0])}]
+        >>> batches = ShuffleBuffer(blocks, batch_size=2, buffer_size=4)
+        >>> task = Task(nn.Linear(3, 2), optimizer=partial(torch.optim.SGD, lr=0.1))
+        >>> Trainer(max_steps=1, accelerator="cpu", barebones=True).fit(task, batches)
     """
 
     _single = False  # whether batch norm got one value in the training batch before
@@ -115,6 +123,7 @@ class Task(BeforeTransfer, TunableRate):
         return rebuilt(cls, checkpoint_path, kwargs, trust_checkpoint, load)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model with these arguments, and return what it returns."""
         return self.model(*args, **kwargs)
 
     def before_transfer(self, batch: Any, device: torch.device) -> Any:

@@ -106,13 +106,17 @@ class Buffer(ABC):
 
     @property
     def rank(self) -> int:
-        """Looked up late, because Lightning starts its process group after the script's set-up."""
+        """This process's number among the ranks.
+
+        It is looked up late, because Lightning starts its process group after the script's set-up.
+        """
         if self._rank is not None:
             return self._rank
         return dist.get_rank() if self._distributed() else 0
 
     @property
     def world_size(self) -> int:
+        """The number of ranks that share the data."""
         return self._world_size or (dist.get_world_size() if self._distributed() else 1)
 
     @property
@@ -133,6 +137,7 @@ class Buffer(ABC):
 
     @property
     def epoch(self) -> int:
+        """The number of the current epoch, from 0. It rises as an epoch's last batch goes out."""
         return self._position[0]
 
     def set_epoch(self, epoch: int) -> None:
@@ -244,7 +249,7 @@ class Buffer(ABC):
         return taken[-1]
 
     def empty_batch(self) -> Batch:
-        """A batch with the usual fields and no row that counts."""
+        """Return a batch with the usual fields and no row that counts."""
         store = Store(self._learn_layouts(), 1, self.context, self.device)
         with store.filling():
             store.add_zeros()
@@ -265,7 +270,7 @@ class Buffer(ABC):
         self._forget_memory()
 
     def state_dict(self) -> dict[str, Any]:
-        """The position, and what the order depends on, as a few plain values that ranks share."""
+        """Return the position, and what the order depends on, as plain values that ranks share."""
         return {
             "epoch": self._position[0],
             "batch": self._position[1],
@@ -278,7 +283,24 @@ class Buffer(ABC):
         } | self._own_settings()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Draw the saved run's next batch next. If the order differs, restart its epoch."""
+        """Make the saved run's next batch the next one to be drawn.
+
+        If the data or a setting that the order depends on differs, the saved epoch restarts with a
+        warning.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Example:
+            >>> from torchnerv.data import ShuffleBuffer
+            >>> blocks = [{"inputs": torch.arange(6)}]
+            >>> first, second = (ShuffleBuffer(blocks, batch_size=2, buffer_size=6) for _ in "ab")
+            >>> batches = iter(first)
+            >>> _ = next(batches)
+            >>> second.load_state_dict(first.state_dict())
+            >>> [b["inputs"].tolist() for b in second] == [b["inputs"].tolist() for b in batches]
+            True
+        """
         self._position, self._restored = (state.get("epoch", 0), state.get("batch", 0)), True
         self._peeked = False
         if self._seedless and state.get("seed") not in (None, self._common_seed):

@@ -67,6 +67,11 @@ class BufferDataModule(LightningDataModule):
             loader.dataset = range(largest // 2 + 1)
 
     def train_dataloader(self) -> TrainingLoader:
+        """Return the loader of the training set, at a restored position if there is one.
+
+        Raises:
+            UserError: There is no training data, or it does not fill one batch on each rank.
+        """
         if not self._has_loader("train"):
             if (buffer := self._placed("train")) is None:
                 raise UserError("there is no training data")
@@ -87,17 +92,18 @@ class BufferDataModule(LightningDataModule):
         return self._loaders[stage]
 
     def val_dataloader(self) -> EvaluationLoader | list[Any]:
+        """Return a loader of every validation row once, in order, or `[]` if there are none."""
         return self._evaluation("val")
 
     def test_dataloader(self) -> EvaluationLoader | list[Any]:
-        """The test set, or with a warning the validation set if there is no other."""
+        """Return a loader of the test set, or with a warning of the validation set instead."""
         loader = self._evaluation("test")
         if isinstance(loader, list) and not isinstance(loader := self._evaluation("val"), list):
             warnings.warn("the data has no test set, so this is its validation set", stacklevel=2)
         return loader
 
     def predict_dataloader(self) -> EvaluationLoader | list[Any]:
-        """The test set, or else the validation set."""
+        """Return a loader of the test set, or else of the validation set."""
         loader = self._evaluation("test")
         return self._evaluation("val") if isinstance(loader, list) else loader
 
@@ -217,19 +223,34 @@ class _OfReaders(BufferDataModule):
 
 
 class ShuffleBufferDataModule(_OfReaders):
-    """A `ShuffleBuffer` for each split, which is a reader or a tuple of them.
+    """Gives Lightning a `ShuffleBuffer` for each split, which is a reader or a tuple of them.
 
     Validation and test count every row once, unshuffled, whatever the number of ranks.
 
     Args:
         buffer_device: `"auto"` keeps the buffer on the trainer's device, and `"cpu"` on the host.
         options: Those of `ShuffleBuffer`.
+
+    Example:
+        >>> train, val = ([{"inputs": torch.randn(rows, 3)}] for rows in (8, 5))
+        >>> data = ShuffleBufferDataModule(train, val, batch_size=4, buffer_size=100)
+        >>> [len(batch["inputs"]) for batch in data.val_dataloader()]
+        [4, 1]
     """
 
     _BUFFER = ShuffleBuffer
 
 
 class SequenceBufferDataModule(_OfReaders):
-    """As `ShuffleBufferDataModule`, with a `SequenceBuffer` and its options."""
+    """Gives Lightning a `SequenceBuffer` for each split.
+
+    The arguments are those of `ShuffleBufferDataModule`, with the options of `SequenceBuffer`.
+
+    Example:
+        >>> train = [{"inputs": torch.randn(10, 3)}, {"inputs": torch.randn(10, 3)}]
+        >>> data = SequenceBufferDataModule(train, batch_size=2, chunk_size=5)
+        >>> [list(batch["inputs"].shape) for batch in data.train_dataloader()]
+        [[5, 2, 3], [5, 2, 3]]
+    """
 
     _BUFFER = SequenceBuffer

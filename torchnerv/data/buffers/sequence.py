@@ -24,17 +24,35 @@ from torchnerv.ops.transfer import unbound
 class SequenceBuffer(Buffer):
     """Lays the first reader's blocks end to end in `batch_size` lanes, and walks along all at once.
 
-    A batch has every field as `[chunk_size, batch_size, ...]`, with `"resets"` (true at a block's
-    first row) and `"lengths"` (each lane's real steps). Lane b goes on where lane b of the batch
-    before stopped. Only an epoch's end has padding, which is zeros.
+    A batch has every field, with `"resets"` (true at a block's first row) and `"lengths"` (each
+    lane's real steps). Lane b goes on where lane b of the batch before stopped. Only an epoch's end
+    has padding, which is zeros. The arguments that are not listed here are `ShuffleBuffer`'s.
 
     Args:
-        read_ahead: Batches in a fill. One fill is in use while the next is read.
-        shuffle: The blocks of readers that are a `Sequence`, and the pieces of any block.
-        max_block_rows: Cut longer blocks into pieces, each of which starts with a reset.
-        even_ranks: Give all ranks as many batches, by adding some that are all padding.
+        batch_size: The number of lanes on each rank.
+        chunk_size: The number of steps in a batch.
+        read_ahead: The number of batches in a fill. One fill is in use while the next is read.
+        shuffle: Whether to shuffle the blocks of readers that are a `Sequence`, and the pieces of
+            any block.
+        max_block_rows: Longer blocks are cut into pieces, each of which starts with a reset.
+        even_ranks: Whether to give all ranks as many batches, by adding some that are all padding.
 
-    The other arguments are `ShuffleBuffer`'s.
+    Shape:
+        - block: `[rows, ...]` for each field.
+        - batch: `[chunk_size, batch_size, ...]` for each field.
+        - resets: `[chunk_size, batch_size]`.
+        - lengths: `[batch_size]`.
+
+    Raises:
+        UserError: There is no reader or no row, the readers end at different rows, or a field is
+            named `resets` or `lengths`. Faults in the data may show only during iteration.
+
+    Example:
+        >>> blocks = [{"inputs": torch.tensor([1, 2, 3])}, {"inputs": torch.tensor([4, 5])}]
+        >>> for batch in SequenceBuffer(blocks, batch_size=1, chunk_size=4, shuffle=False):
+        ...     print(batch["inputs"][:, 0], batch["resets"][:, 0], batch["lengths"])
+        tensor([1, 2, 3, 4]) tensor([ True, False, False,  True]) tensor([4])
+        tensor([5, 0, 0, 0]) tensor([False, False, False, False]) tensor([1])
     """
 
     _RESERVED = ("resets", "lengths")
@@ -90,7 +108,10 @@ class SequenceBuffer(Buffer):
 
     @property
     def padding_share(self) -> float | None:
-        """Of this rank's epoch. Without block sizes it is the last epoch's, and at first None."""
+        """The share of this rank's epoch that is padding, from 0 to 1.
+
+        Without block sizes it is that of the last epoch, and at first None.
+        """
         if (ends := self._plan()[1] if self.sized else self._last_ends) is None:
             return None
         places = self._batches_for(ends) * self.chunk_size * self.batch_size

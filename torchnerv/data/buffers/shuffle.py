@@ -22,21 +22,40 @@ from torchnerv.ops.arguments import positive, switch
 class ShuffleBuffer(Buffer):
     """Fills `buffer_size` rows on `device`, permutes their indices there, and gathers batches.
 
-    Data that fits is read once and stays. Other data is read a fill ahead, in the background.
+    Each `iter()` is one epoch, whose order follows from `seed` and the epoch's number. Data that
+    fits is read once and stays. Other data is read a fill ahead, in the background.
 
     Args:
-        readers: Each can be iterated again and again, and yields dicts of arrays or tensors with
-            rows on the first axis. Several advance row by row together.
+        readers: Each can be iterated again and again, and yields blocks, which are dicts of arrays
+            or tensors with rows on the first axis. Several advance row by row together.
+        batch_size: The number of rows in a batch on each rank.
         buffer_size: Rows shuffled together on each rank, rounded down to whole batches.
-        drop_last: Leave out an epoch's last batch if it is short.
+        drop_last: Whether to leave out an epoch's last batch if it is short.
         context: `{"inputs": (5, 5)}` gives that field as `[batch, 11, ...]`: each row with five
             before and after it, the edge row repeated at the ends of its block.
-        shuffle: The rows of a fill, and the blocks of readers that are a `Sequence`.
-        max_block_rows: Cut longer blocks into pieces, which are shuffled like blocks.
-        seed: By default the run's: that of `torchnerv train` or `lightning.seed_everything`, or 0.
+        shuffle: Whether to shuffle a fill's rows, and the blocks of readers that are a `Sequence`.
+        max_block_rows: Longer blocks are cut into pieces, which are shuffled like blocks.
+        device: Where the rows are kept.
         batch_device: Where batches go, by default `device`.
-        rank, world_size: By default those of `torch.distributed`. Ranks get disjoint rows.
-        even_ranks: Give all ranks as many batches, which loses at most one batch a rank.
+        seed: By default the run's: that of `torchnerv train` or `lightning.seed_everything`, or 0.
+        rank: This process's number, by default `torch.distributed`'s. Ranks get disjoint rows.
+        world_size: The number of ranks, by default `torch.distributed`'s.
+        even_ranks: Whether to give all ranks as many batches, which loses at most one batch a rank.
+
+    Shape:
+        - block: `[rows, ...]` for each field.
+        - batch: `[batch_size, ...]` for each field, or `[batch_size, before + 1 + after, ...]` with
+          context. An epoch's last batch may have fewer rows.
+
+    Raises:
+        UserError: There is no reader or no row, the readers end at different rows, or `buffer_size`
+            is under `batch_size`. Faults in the data may show only during iteration.
+
+    Example:
+        >>> blocks = [{"inputs": torch.randn(10, 3), "targets": torch.arange(10)}]
+        >>> buffer = ShuffleBuffer(blocks, batch_size=4, buffer_size=100)
+        >>> [list(batch["inputs"].shape) for batch in buffer]
+        [[4, 3], [4, 3], [2, 3]]
     """
 
     _CURE = "lower buffer_size, or keep the buffer on another device"

@@ -30,7 +30,7 @@ def _facts_of(images: Images, normalize: bool | str) -> ImageFacts:
 
 
 class ImageDataModule(SplitDataModule):
-    """Batches of uint8 images `[B, C, H, W]` as `"inputs"`, with their classes as `"targets"`.
+    """Delivers uint8 images `[B, C, H, W]` as `"inputs"`, with their classes as `"targets"`.
 
     Args:
         path: A folder of class folders, or of those as `train` and `val` or `test`; a folder of IDX

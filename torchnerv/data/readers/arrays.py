@@ -29,7 +29,7 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 class NumpyReader(Table):
-    """A block for each array, in its own dtype. An array of no axes is one row.
+    """Reads each NumPy array as a block, in its own dtype. An array of no axes is one row.
 
     Files of 1 MiB and more are memory-mapped, also an `.npz`, unless that is compressed.
 
@@ -38,6 +38,15 @@ class NumpyReader(Table):
             array of an `.npz` is a block under its own name.
         field: The name of the blocks' one field.
         array: Take only this array from each `.npz`, under the file's name.
+
+    Raises:
+        UserError: A file is cut off, is no NumPy file, holds other things than numbers, or lacks
+            `array`.
+
+    Example:
+        >>> np.savez("features.npz", first=np.zeros((5, 3)), second=np.zeros((2, 3)))
+        >>> [block["inputs"].shape for block in NumpyReader("features.npz")]
+        [(5, 3), (2, 3)]
     """
 
     def __init__(self, path: Paths, field: str = "inputs", *, array: str | None = None) -> None:

@@ -91,7 +91,7 @@ def _require_distinct_keys(recordings: list[Recording]) -> None:
 
 
 class AudioReader(Table):
-    """The filterbanks of the recordings in a manifest, computed once and cached.
+    """Reads the filterbanks of the recordings in a manifest, which are computed once and cached.
 
     A key is a recording's path as the manifest has it, or its id in a `wav.scp`.
 

@@ -91,7 +91,8 @@ def _batches(path: Path, split: str) -> Iterator[tuple[str, bytes]]:
 
 
 class Cifar10Reader(ImagesInMemory):
-    """
+    """Reads CIFAR-10's images and their labels.
+
     Args:
         path: An archive, or its folder once unpacked. By default it is fetched.
         split: `"train"` or `"test"`.

@@ -55,9 +55,21 @@ def open_table(
     frame_period: int = 100_000,
     array: str | None = None,
 ) -> Table:
-    """Features or labels in any format. Each option goes to the reader that has it.
+    """Open features or labels in any format. Each option goes to the reader that has it.
 
     For the field `"targets"`, a manifest gives its labels, and so do lines of a key and a name.
+
+    Returns:
+        The reader for the format of the first file.
+
+    Raises:
+        UserError: A file is missing, or is a recording and not a list of recordings.
+
+    Example:
+        >>> import numpy as np
+        >>> np.save("features.npy", np.zeros((5, 3)))
+        >>> type(open_table("features.npy")).__name__
+        'NumpyReader'
     """
     first = path[0] if isinstance(path, list | tuple) and path else path
     if isinstance(first, str | os.PathLike) and manifest.is_manifest(first):

@@ -75,7 +75,7 @@ def entry_of(line: str) -> tuple[str, str, int, int]:
 
 
 class HtkReader(Table):
-    """Features as float32, compressed and checksummed ones too.
+    """Reads HTK's features as float32, compressed and checksummed ones too.
 
     Args:
         path: Parameter files, or scripts (named as in `SCRIPTS`) with a line `file` or

@@ -42,7 +42,7 @@ def idx_files(folder: Path, kind: str) -> dict[str, Path]:
 
 
 class IdxReader(ImagesInMemory):
-    """Images `[N, H, W]` or `[N, H, W, C]` of bytes, and their labels. Either may be gzipped.
+    """Reads IDX images `[N, H, W]` or `[N, H, W, C]` of bytes, and labels. Both may be gzipped.
 
     Args:
         labels: By default the file beside `images` that has `labels` in place of `images`.

@@ -63,7 +63,7 @@ def decode(files: list[str], shape: Shape, resize: bool = True) -> np.ndarray:
 
 
 class ImageFolderReader(Images):
-    """A folder with a folder of images for each class.
+    """Reads a folder that has a folder of images for each class.
 
     Args:
         classes: Their names in the order of their ids. By default the folders', sorted.

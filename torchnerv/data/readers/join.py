@@ -14,7 +14,7 @@ def per_utterance(table: Table) -> bool:
 
 
 class JoinedReader(Table):
-    """The utterances of `features`, each with the fields that `others` have under its key.
+    """Gives each utterance of `features` the fields that `others` have under its key.
 
     Where one of `others` has a single row for every key, that row is repeated for all frames.
 

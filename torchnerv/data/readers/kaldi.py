@@ -26,7 +26,7 @@ def _library() -> Any:
 
 
 class KaldiReader(Table):
-    """Matrices and vectors as float32, and integer vectors such as alignments as int64.
+    """Reads Kaldi's matrices and vectors as float32, and integer ones, like alignments, as int64.
 
     Args:
         path: Archives (binary, text or compressed; gzipped if they end in `.gz`) and `.scp` files.

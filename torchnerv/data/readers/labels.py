@@ -39,12 +39,17 @@ def _read(files: list[Path]) -> dict[str, str]:
 
 
 class LabelReader(Table):
-    """Blocks of one row, whose values index `classes`.
+    """Reads one label for each key, as a block of one row whose value indexes `classes`.
 
     Args:
         path: Files with lines of a key and a name, like Kaldi's `utt2spk`. Or a dict of them.
             In a file called `text` or `utt2label`, the name is all the words after the key.
         field: The name of the blocks' one field.
+
+    Example:
+        >>> reader = LabelReader({"first": "yes", "second": "no"})
+        >>> [reader.classes[block["targets"][0]] for block in reader]
+        ['yes', 'no']
     """
 
     def __init__(

@@ -41,7 +41,7 @@ def _transcriptions(file: Path) -> Iterator[tuple[str, Lines]]:
 
 
 class MlfReader(Table):
-    """A label for each frame, from the first level of timed transcriptions.
+    """Reads a label for each frame from the first level of timed transcriptions in HTK's MLF.
 
     A frame that no segment covers gets -100, which the loss leaves out. A transcription that is one
     name without times is a label for its whole utterance, and has one row.

@@ -25,7 +25,7 @@ from torchnerv.serialization.metadata import SpeechFacts
 
 
 class SpeechDataModule(BufferDataModule):
-    """Batches of frames as `"inputs"`, with their `"targets"`.
+    """Delivers batches of speech frames as `"inputs"`, with their `"targets"`.
 
     Making one prepares its indexes, features and statistics, so that is done before DDP starts.
 

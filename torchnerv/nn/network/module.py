@@ -48,32 +48,39 @@ def _fusable_cycles(network: "Network") -> tuple[str, ...]:
 
 
 class Network(Nested):
-    """Layers joined by edges that may reach back or ahead in time.
-
-    ```
-    net = Network(
-        inputs={"x": 40},
-        layers={"join": Concat(), "mix": nn.Linear(104, 64), "h": nn.Tanh()},
-        connections={"join": ["x", "h@-1"], "mix": "join", "h": "mix"},
-        outputs=["h"],
-    )
-    outputs, state = net({"x": x})  # x: [T, B, 40]
-    ```
+    """Runs a graph of layers whose edges may reach back or ahead in time.
 
     `a@-d` is `a` d steps ago, if that step is in the same sequence, in this chunk or an earlier
     one. `a@+d` is `a` d steps on, if that step is in the same sequence and in this chunk. Else
     either is `fill`. Each layer is tried on a few rows, so that mistakes show at construction.
 
     Args:
-        inputs: The width of each, or None for token ids.
+        inputs: The width of each input by its name, or None for token ids.
         layers: Modules that map rows to rows, or a `GRU` or a `Network`. Another layer's name in
             place of a module shares its weights.
         connections: The sources of each layer's arguments: `name`, or `name.1` for one of several
             results, with an optional delay such as `@-2` or `@+1`.
-        outputs: Sources, which are also the keys of the result.
+        outputs: The sources to return, which are also the keys of the result.
         sizes: Widths on a cycle that cannot be inferred.
+        fill: The value that a delayed edge reads where there is no such step.
         backend: `"reference"` is the definition. `"stepped"` runs the schedule that `plan()` shows.
             `"fused"` also compiles each cycle into a CPU kernel, and `"auto"` does where it can.
+
+    Raises:
+        UserError: A source is unknown, a cycle has no delay or has delays in both directions, or a
+            layer cannot take its arguments.
+
+    Example:
+        >>> from torchnerv.nn import Concat
+        >>> net = Network(
+        ...     inputs={"x": 40},
+        ...     layers={"join": Concat(), "mix": nn.Linear(104, 64), "h": nn.Tanh()},
+        ...     connections={"join": ["x", "h@-1"], "mix": "join", "h": "mix"},
+        ...     outputs=["h"],
+        ... )
+        >>> outputs, state = net({"x": torch.randn(5, 4, 40)})
+        >>> outputs["h"].shape, state["h@-1"].shape
+        (torch.Size([5, 4, 64]), torch.Size([1, 4, 64]))
     """
 
     _like: Tensor
@@ -167,10 +174,11 @@ class Network(Nested):
         return shapes
 
     def state_shapes(self, batch_size: int) -> dict[str, tuple[int, ...]]:
+        """Return the shape of each tensor of the state by its key, for `batch_size` rows."""
         return self._shapes(self._analyse().traits, batch_size)
 
     def initial_state(self, batch_size: int) -> State:
-        """What `state=None` stands for: `fill` before the first step, and zeros for a GRU."""
+        """Return what `state=None` stands for: `fill` before the first step, and zeros in a GRU."""
         return self._initial_state(self._analyse().traits, batch_size, self._prototype())
 
     def _initial_state(self, traits: Traits, batch_size: int, like: Tensor) -> State:
@@ -229,12 +237,40 @@ class Network(Nested):
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
     ) -> Result:
-        """Return the outputs `[T, B, ...]` by their sources, and the state to go on from.
+        """Run the graph over one chunk of a batch of sequences.
 
         Args:
-            inputs: `[T, B, width]` each, or `[T, B]` of ids. A single one needs no dict.
-            state: Has the batch on axis 1 of every tensor. The next is attached to autograd.
-            lengths, resets: As for `GRU`.
+            inputs: Each input by its name. A single one needs no dict.
+            state: The state after the chunk before. By default it is `Network.initial_state`.
+            lengths: The real steps of each row, 0 to T. Later steps give zero output and leave the
+                state alone.
+            resets: True starts a new sequence at that step, and no edge crosses the border.
+
+        Returns:
+            A dict of the outputs by their sources, and a dict of the state to go on from, which is
+            attached to autograd.
+
+        Shape:
+            - inputs: `[T, B, width]` each, or `[T, B]` of ids.
+            - outputs: `[T, B, ...]` each.
+            - state: The batch is on axis 1 of every tensor, as `Network.state_shapes` shows.
+            - lengths: `[B]`.
+            - resets: `[T, B]`.
+
+        Raises:
+            UserError: The inputs or the state do not have this network's names and shapes.
+            ValueError: `lengths` or `resets` do not fit the inputs.
+            BackendError: `backend="fused"` cannot serve the call.
+
+        Example:
+            >>> from torchnerv.nn import Add
+            >>> net = Network({"x": 1}, {"sum": Add()}, {"sum": ["x", "sum@-1"]}, "sum")
+            >>> outputs, state = net(torch.ones(3, 1, 1))
+            >>> outputs["sum"].flatten()
+            tensor([1., 2., 3.])
+            >>> outputs, state = net(torch.ones(3, 1, 1), state)
+            >>> outputs["sum"].flatten()
+            tensor([4., 5., 6.])
         """
         self._require_backend()
         traits, stages, fusion, *_ = self._analyse()
@@ -292,7 +328,20 @@ class Network(Nested):
         return {k: fusion.kernels(call, s) for k, s in enumerate(stages) if s.stride}
 
     def plan(self) -> str:
-        """The schedule as text. It says which cycles are fused, and why any other is not."""
+        """Describe the schedule by which the layers run.
+
+        Returns:
+            Text that lists the stages and the state. It says which cycles are fused, and why any
+            other is not.
+
+        Example:
+            >>> from torchnerv.nn import Add
+            >>> net = Network({"x": 8}, {"sum": Add()}, {"sum": ["x", "sum@-1"]}, "sum")
+            >>> print(net.plan())
+            cycle, forwards, fused, with 0 products in the loop:
+              sum = Add(x, sum@-1)
+            state: sum@-1
+        """
         traits, stages, *_ = self._analyse()
         graph, fused = self.graph, self._fused() if self.backend in ("auto", "fused") else {}
         if self.backend == "reference":
@@ -303,11 +352,22 @@ class Network(Nested):
         return describe.plan(stages, fused, graph, self.layers, traits, self._shapes(traits, 1))
 
     def source(self) -> str:
-        """The generated source of each cycle's kernels, or why it has none."""
+        """Show the code that is generated for the cycles.
+
+        Returns:
+            The source of each cycle's kernels, or a comment on why it has none. Without a cycle the
+            text is empty.
+
+        Example:
+            >>> from torchnerv.nn import Add
+            >>> net = Network({"x": 8}, {"sum": Add()}, {"sum": ["x", "sum@-1"]}, "sum")
+            >>> net.source().splitlines()[0]
+            '# Cycle 1, forward'
+        """
         return describe.source(self._fused())
 
     def mermaid(self) -> str:
-        """The graph as a Mermaid flowchart, with delays on dotted edges."""
+        """Return the graph as the text of a Mermaid flowchart, with delays on dotted edges."""
         return describe.mermaid(self.graph, self.layers, self._analyse().traits)
 
     def extra_repr(self) -> str:
