@@ -12,7 +12,7 @@ from tests.ops.gru.test_onnx import exported
 from tests.ops.scan.cases import Sloped, by_hand
 from torchnerv import scan
 from torchnerv.errors import FusionWarning
-from torchnerv.ops.scan import dispatch, opaque
+from torchnerv.ops.scan import handover, opaque
 
 FREE = torch.export.Dim.DYNAMIC
 AXES = {"x": {0: FREE, 1: FREE}, "lengths": {0: FREE}, "resets": {0: FREE, 1: FREE}}
@@ -77,7 +77,7 @@ def check(run, model, call):
 def test_one_graph_runs_the_kernels(compiler):
     model = Model(reverse=True, backend="fused")
     compiled = torch.compile(model, fullgraph=True, backend=compiler)
-    with patch.object(dispatch, "run_kernels", wraps=dispatch.run_kernels) as kernels:
+    with patch.object(handover, "run_kernels", wraps=handover.run_kernels) as kernels:
         for steps, batch, model.rate in [(6, 2, 0.5), (9, 3, 0.25), (40, 5, 0.125)]:
             check(compiled, model, call_of(steps, batch))
     assert kernels.call_count == 3

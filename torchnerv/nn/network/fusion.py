@@ -25,9 +25,9 @@ from torchnerv.ops.library import recording
 from torchnerv.ops.scan import call as scans
 from torchnerv.ops.scan import costs, dispatch
 from torchnerv.ops.scan.compiled import compiled_scan
-from torchnerv.ops.scan.dispatch import Handover
 from torchnerv.ops.scan.frontend.recorder import Unsupported
 from torchnerv.ops.scan.frontend.state import Snapshot
+from torchnerv.ops.scan.handover import Handover, run_fused
 from torchnerv.ops.scan.record import Fusable, side_effect
 from torchnerv.ops.scan.reference import PlainLoop, Result
 
@@ -163,7 +163,7 @@ class Fusion:
         if handover and (
             not auto or costs.is_worth_fusing(id(wiring), handover.fusable, len(done), turns)
         ):
-            return dispatch.run_fused(real, handover)
+            return run_fused(real, handover)
         return None
 
     def _may_pay(self, call: Call, stage: Stage, line: Timeline) -> bool:

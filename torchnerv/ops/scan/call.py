@@ -48,6 +48,20 @@ class Call(NamedTuple):
         after, y = pair(self.step(self.carry_tree.filled(carry), self.x_tree.filled(x)))
         return self.checked_carry(after), y
 
+    def span(self, start: int, stop: int) -> slice:
+        """Return the times of some steps, which are counted in the order in which they run."""
+        return slice(self.steps - stop, self.steps - start) if self.reverse else slice(start, stop)
+
+    def part(self, start: int, stop: int) -> "Call":
+        """Return the call for those steps, with the same `init`."""
+        if stop - start == self.steps:
+            return self
+        span = self.span(start, stop)
+        lengths = (
+            None if self.lengths is None else (self.lengths - span.start).clamp(0, stop - start)
+        )
+        return self._replace(xs=[x[span] for x in self.xs], steps=stop - start, lengths=lengths)
+
     def checked_carry(self, carry: Any) -> list[Tensor]:
         tensors = self.carry_tree.tensors(carry, RETURNED)
         for k, (old, new) in enumerate(zip(self.init, tensors, strict=True)):

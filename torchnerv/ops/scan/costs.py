@@ -17,7 +17,7 @@ FEWEST_STEPS = 4
 """No shorter call is recorded by "auto"."""
 
 _PLAIN, _WITH_GRADIENTS, _RECORDED, _LAUNCH = 1.5, 5.0, 14.0, 150.0  # the first three an operation
-_PLAIN_ELEMENT, _KERNEL_ADDITION = 1.5e-4, 1.5e-5
+_PLAIN_ELEMENT, _KERNEL_ADDITION = 1.5e-4, 2e-4
 _RETRY_EVERY = 32
 
 
@@ -52,7 +52,7 @@ def fewest_steps(fusable: Fusable, records: int) -> float:
     results = [
         trace.values[slots[0].number]
         for operator, *_, slots in trace.operations
-        if not operator.is_view
+        if slots and not operator.is_view
     ]
     learning = torch.is_grad_enabled() and any(x.requires_grad for x in results)
     elements = sum(map(Tensor.numel, results)) * _PLAIN_ELEMENT
@@ -60,7 +60,7 @@ def fewest_steps(fusable: Fusable, records: int) -> float:
         1 + 2 * learning
     )
     kernel = (
-        fusable.lowered.rows * fusable.program.element_work * _KERNEL_ADDITION * (1 + 2 * learning)
+        fusable.lowered.rows * fusable.program.frame_cost * _KERNEL_ADDITION * (1 + 2 * learning)
     )
     overhead = records * (len(trace.operations) * _RECORDED + elements + _LAUNCH / 2) + _LAUNCH * (
         0.5 + learning

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,27 +13,18 @@ from torchnerv._compat import (
     transforms_active,
     uncached_weights,
 )
-from torchnerv.ops.scan.backends import Extent
 from torchnerv.ops.scan.call import Call
+from torchnerv.ops.scan.frontend.held import Held, held_tensors
 from torchnerv.ops.scan.frontend.lower import check_dtype
 from torchnerv.ops.scan.frontend.recorder import Unsupported
-from torchnerv.ops.scan.frontend.state import Snapshot
+from torchnerv.ops.scan.frontend.state import Change, Snapshot
 from torchnerv.ops.scan.frontend.trace import check_tensor
-from torchnerv.ops.scan.function import run_kernels
+from torchnerv.ops.scan.handover import Handover
 from torchnerv.ops.scan.record import Fusable, Record, side_effect
-from torchnerv.ops.scan.reference import PlainLoop, Result
+from torchnerv.ops.scan.reference import PlainLoop
 
 MOST_RECORDS = 4
 """A step that still changes something, or differs from the one before, goes on doing so."""
-
-
-class Handover(NamedTuple):
-    """A kernel that takes over from a plain `loop`, which had this `carry` after `done` steps."""
-
-    fusable: Fusable
-    done: int
-    carry: list[Tensor]
-    loop: PlainLoop
 
 
 def is_traced() -> bool:
@@ -58,6 +49,16 @@ def check_mode(tensors: Sequence[Tensor]) -> None:
         raise Unsupported("runs under autocast, which the kernels do not follow", cure)
 
 
+def _repeats(earlier: Handover, later: Handover) -> bool:
+    same = earlier.fusable.computes_as(later.fusable, gradients=later.fusable.trace.reads_layout)
+    return same and earlier.held.places == later.held.places
+
+
+def _unsettled(fusable: Fusable) -> Unsupported:
+    cause = "something that changes unseen" if fusable.is_settled else "a carry of changing kind"
+    return Unsupported(f"depends on {cause}", "Pass all that changes in xs or in the carry")
+
+
 def settle(loop: PlainLoop, roots: Sequence[Any], harmless: bool = False) -> Handover | None:
     """Run and record steps until one stands for all that follow, or raise `Unsupported`.
 
@@ -65,46 +66,42 @@ def settle(loop: PlainLoop, roots: Sequence[Any], harmless: bool = False) -> Han
         roots: All that the step's Python code starts from.
 
     Returns:
-        None if the loop has ended first.
+        None if the loop has ended first, or if its tests keep changing their answers.
     """
-    call, refusal = loop.call, None
+    call, first, changes = loop.call, Snapshot(roots), list[Change]()
     earlier: Handover | None = None  # where a kernel could start, if the next step is the same
-    for done in range(min(MOST_RECORDS, call.steps)):
-        snapshot, carry = Snapshot(roots), loop.carry
-        if snapshot.reach.iterator is not None:
-            deed = f"may advance an iterator or a file (a {type(snapshot.reach.iterator).__name__})"
-            raise Unsupported(deed, "Pass what it yields in xs")
-        if (
-            not done
-            and call.steps > 1
-            and any(id(tensor) in snapshot.reach.seen for tensor in carry)
-            and not harmless
-        ):
-            loop.advance(*call.apply(carry, loop.frame()))  # it could ask whether `h is h0`
-            continue
-        record = Record(call, snapshot, carry, loop.frame(), harmless)
+    refusal: Unsupported | None = None
+    if (iterator := first.reach.iterator) is not None:
+        deed = f"may advance an iterator or a file (a {type(iterator).__name__})"
+        raise Unsupported(deed, "Pass what it yields in xs")
+    if call.steps > 1 and not harmless and any(id(x) in first.reach.seen for x in loop.carry):
+        loop.advance(*call.apply(loop.carry, loop.frame()))  # it could ask whether `h is h0`
+        changes = first.changes()
+    for done in range(len(loop.outputs), min(MOST_RECORDS, call.steps)):
+        carry = loop.carry
+        record = Record(call, Snapshot(roots) if done else first, carry, loop.frame(), harmless)
         ys = loop.outputs_of(record.y)
         loop.advance(record.carry, record.y)
-        trace = record.traced()
-        if record.changes:
+        held = held_tensors(record.changes, changes, first.reach.seen) if record.changes else Held()
+        trace = record.traced(held or Held())
+        changes += record.changes
+        if held is None:
             earlier, refusal = None, side_effect(record.changes)
             continue
-        fusable = record.fusable(trace, ys)
-        repeated = earlier and earlier.fusable.computes_as(fusable, gradients=trace.reads_layout)
-        start = (
-            earlier._replace(fusable=fusable)
-            if earlier and repeated
-            else Handover(fusable, done, carry, loop)
-        )
+        if held.before and call.lengths is not None:
+            raise Unsupported(
+                "keeps state in attributes, which lengths do not stop", "Keep it in the carry"
+            )
+        fusable = record.fusable(trace, held, ys)
+        start = Handover(fusable, done, [*carry, *held.before], loop, held)
+        if repeated := earlier and _repeats(earlier, start):
+            start = earlier._replace(fusable=fusable, held=held)  # type: ignore[union-attr]
         if fusable.is_settled and (repeated or not fusable.is_doubtful):
-            return start
-        earlier = start
-        cause = (
-            "something that changes unseen"
-            if fusable.is_settled
-            else "a carry that keeps changing its kind"
-        )
-        refusal = Unsupported(f"depends on {cause}", "Pass all that changes in xs or in the carry")
+            if trace.has_tests and fusable.lowered.draws:
+                # Whether a step is drawn again must not depend on what it has drawn.
+                start = Handover(fusable, done + 1, [*loop.carry, *held.after], loop, held)
+            return start if start.done < call.steps else None
+        earlier, refusal = start, None if trace.has_tests else _unsettled(fusable)
     if call.steps < MOST_RECORDS or refusal is None:
         return None
     raise refusal
@@ -123,43 +120,11 @@ def leaving_no_mark(roots: Sequence[Any]) -> Iterator[None]:
 
 def tried(call: Call, roots: Sequence[Any]) -> Handover:
     """Return the kernel that a long call like this one would use, and leave no mark on its step."""
-    if call.steps < MOST_RECORDS:
-        order = torch.arange(MOST_RECORDS, device="cpu") % call.steps
-        call = call._replace(xs=[x[order] for x in call.xs], steps=MOST_RECORDS)
+    if call.steps <= MOST_RECORDS:
+        order = torch.arange(MOST_RECORDS + 1, device="cpu") % call.steps
+        call = call._replace(xs=[x[order] for x in call.xs], steps=len(order))
     with leaving_no_mark(roots):
         handover = settle(PlainLoop(call), roots, harmless=True)
-    assert handover is not None
+    if handover is None:
+        raise Unsupported("has a test in Python whose answer keeps changing", "Use torch.where")
     return handover
-
-
-def run_fused(call: Call, handover: Handover) -> Result:
-    """Return the results of the whole call."""
-    fusable, done, carry, loop = handover
-    steps, xs, lengths = call.steps - done, call.xs, None
-    if done:
-        xs = [x[:steps] if call.reverse else x[done:] for x in xs]
-    if call.lengths is not None:
-        own = (min(n, steps) if call.reverse else max(n - done, 0) for n in call.lengths.tolist())
-        lengths = tuple(own)
-    extent = Extent(
-        steps,
-        fusable.lowered.rows,
-        lengths if lengths and min(lengths) < steps else None,
-        call.reverse,
-    )
-    results = run_kernels(
-        fusable.lowered,
-        fusable.program,
-        extent,
-        [*carry, *xs],
-        fusable.tensors,
-        fusable.numbers,
-        call.dim != 0,
-    )
-    ys = results[len(carry) :]
-    ys = [y.movedim(0, call.dim) for y in ys] if call.dim else ys
-    if done:
-        del loop.outputs[done:]
-        pairs = zip(loop.stacked(), ys, strict=True)
-        ys = [torch.cat(pair[::-1] if call.reverse else pair, call.dim) for pair in pairs]
-    return results[: len(carry)], loop.y_tree, ys

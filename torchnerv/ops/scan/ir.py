@@ -12,6 +12,8 @@ the shape (1, 64) prints as `[B,64]`. No operation can reach from one row into a
 | `index` | Each element's position along an axis. |
 | `reshape`, `transpose`, `broadcast`, `slice`, `flip`, `concat` | Its arguments' elements, moved. |
 | `sum`, `max` | A reduction, whose axes remain with size 1. |
+| `gather` | Its first argument's elements at the positions in its second, along an axis. |
+| `scatter` | Zeros, to which its first argument's elements are added at such positions. |
 | `matmul` | Its first argument times a `Block` of a weight, head by head if they have three axes. |
 | `detach`, `custom` | Its first argument, with no gradient or with that of a `Gradient`. |
 | any of `primitives.PRIMITIVES` | Element-wise, on arguments of one shape and on scalars. |
@@ -224,6 +226,19 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
         return flat[0]
     shape = resized(flat[0].shape, axis, sum(part.shape[axis] for part in flat))
     return make("concat", flat, shape, flat[0].dtype, axis)
+
+
+def gather(x: Value, positions: Value, axis: int) -> Value:
+    """Return elements along an axis. Along the others, both are broadcast. Nothing is checked."""
+    shape = broadcast_shape([resized(x.shape, axis, 1), positions.shape])
+    return make("gather", (x, positions.broadcast(shape)), shape, x.dtype, axis)
+
+
+def scatter(x: Value, positions: Value, axis: int, size: int) -> Value:
+    """Return the sums of elements by their positions, along an axis that then has that `size`."""
+    shape = broadcast_shape([x.shape, positions.shape])
+    args = x.broadcast(shape), positions.broadcast(shape)
+    return make("scatter", args, resized(shape, axis, size), x.dtype, axis)
 
 
 class Block(NamedTuple):

@@ -5,6 +5,7 @@ Where a function has no derivative, the rules make the choice that torch makes.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -65,6 +66,8 @@ PRIMITIVES = {
     "bit_or": Primitive(torch.bitwise_or),
     "bit_xor": Primitive(torch.bitwise_xor),
     "bit_not": Primitive(torch.bitwise_not),
+    "floor_divide": Primitive(partial(torch.div, rounding_mode="floor"), None, 100),  # of integers
+    "fmod": Primitive(torch.fmod, lambda g, y, a, b: [g, -g * apply("trunc", a / b)], 300),
     "floor": Primitive(torch.floor, _flat),
     "ceil": Primitive(torch.ceil, _flat),
     "round": Primitive(torch.round, _flat),
@@ -79,9 +82,13 @@ PRIMITIVES = {
     "erf": Primitive(
         torch.erf, lambda g, y, x: [2 / math.sqrt(math.pi) * apply("exp", -(x * x)) * g], 36
     ),
-    # The C library computes these, one element at a time.
-    "sin": Primitive(torch.sin, lambda g, y, x: [g * apply("cos", x)], 300),
-    "cos": Primitive(torch.cos, lambda g, y, x: [g * -apply("sin", x)], 300),
+    "sin": Primitive(torch.sin, lambda g, y, x: [g * apply("cos", x)], 40),
+    "cos": Primitive(torch.cos, lambda g, y, x: [g * -apply("sin", x)], 40),
     "atan": Primitive(torch.atan, lambda g, y, x: [g / (x * x + 1)], 300),
-    "power": Primitive(torch.pow, _of_power, 400),
+    "power": Primitive(torch.pow, _of_power, 150),
 }
+
+
+def cost_of(value: Value) -> int:
+    """Return the time that one element of a kernel's formula takes, counted in additions."""
+    return PRIMITIVES[value.op].cost if value.op in PRIMITIVES else 1

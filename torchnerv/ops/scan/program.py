@@ -11,6 +11,7 @@ from torchnerv.ops.scan.passes.differentiate import (
     without_gradient_rules,
 )
 from torchnerv.ops.scan.passes.hoist import split_products
+from torchnerv.ops.scan.passes.narrow import is_narrow, row_cost, without_products
 from torchnerv.ops.scan.passes.schedule import Schedule, schedule
 from torchnerv.ops.scan.passes.tape import choose_tape, with_tape
 from torchnerv.ops.scan.printing import text_of
@@ -26,20 +27,27 @@ class Passes:
         active: The values that then require one at some step.
         differentiable: The carries whose last value does, and the outputs that do.
         read_back: What the backward pass reads, among which are some of the caller's tensors.
+        tape_bytes: What is kept of each frame for that.
+        is_tape_large: Whether that is many times a frame's inputs and outputs, and cheap to redo.
     """
 
-    def __init__(self, loop: Loop, wanted: frozenset[Value], backend: Backend) -> None:
-        self._loop, self._wanted, self._backend = loop, wanted, backend
+    def __init__(
+        self, loop: Loop, wanted: frozenset[Value], narrow: bool, backend: Backend
+    ) -> None:
+        self._loop, self._wanted, self._narrow, self._backend = loop, wanted, narrow, backend
         self.active, self._forward = ever_active(loop, wanted), without_gradient_rules(loop)
         results = (loop.carries | loop.results).items()
         self.differentiable = {place for place, value in results if value in self.active}
         whole = self._derived(frozenset([*loop.carries, *loop.results]))
         self._taped = choose_tape(self._forward, whole)
         self._tape = [leaf("tape", k, value) for k, value in enumerate(self._taped)]
-        self.forward = backend(
-            schedule(with_tape(self._forward, whole, self._taped)[0], self._tape)
-        )
-        self.read_back = frozenset(with_tape(self._forward, whole, self._taped)[1].values())
+        forward, backward = with_tape(self._forward, whole, self._taped)
+        self.forward = backend(schedule(forward, self._tape, narrow=narrow))
+        self.read_back = frozenset(backward.values())
+        frames = {*forward.values(), *forward.results}
+        passed = sum(value.size for value in frames if value.op in ("input", "output"))
+        self.tape_bytes = sum(value.size * value.dtype.itemsize for value in self._taped)
+        self.is_tape_large = not self.forward.schedule.products() and self.tape_bytes > 16 * passed
         self.backward = cache(self._backward)
 
     def _derived(self, given: frozenset[Value]) -> Loop:
@@ -48,7 +56,7 @@ class Passes:
     def _backward(self, given: frozenset[Value]) -> tuple[Loop, Kernel]:
         """Return the pass for a loss that reaches the `given` carries and outputs."""
         _, loop = with_tape(self._forward, self._derived(given), self._taped)
-        return loop, self._backend(schedule(loop, self._tape, backward=True))
+        return loop, self._backend(schedule(loop, self._tape, True, self._narrow))
 
 
 def cpu_backend(schedule: Schedule) -> Kernel:
@@ -76,11 +84,17 @@ class Program:
         return schedule(without_gradient_rules(self._split))
 
     @cached_property
-    def element_work(self) -> int:
-        return self.schedule.element_work()
+    def is_narrow(self) -> bool:
+        return is_narrow(self.schedule)
+
+    @cached_property
+    def frame_cost(self) -> float:
+        """The time of a frame's work besides its products, counted in additions of vectors."""
+        return row_cost(self.schedule)
 
     def _passes(self, wanted: frozenset[Value]) -> Passes:
-        return Passes(self._split, wanted, cpu_backend)
+        loop = without_products(self.loop) if self.is_narrow else self._split
+        return Passes(loop, wanted, self.is_narrow, cpu_backend)
 
 
 _PROGRAMS = Recent[str, Program](128)

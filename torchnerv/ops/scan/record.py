@@ -8,12 +8,13 @@ from torch import Tensor
 
 from torchnerv.ops.scan.call import Call
 from torchnerv.ops.scan.frontend.functions import record_functions
+from torchnerv.ops.scan.frontend.held import Held
 from torchnerv.ops.scan.frontend.leaves import Scalar
-from torchnerv.ops.scan.frontend.lower import Lowered, lower
+from torchnerv.ops.scan.frontend.lower import Lowered, check_dtype, lower
 from torchnerv.ops.scan.frontend.reach import GENERATORS
 from torchnerv.ops.scan.frontend.recorder import Recorder, Unsupported, batch_statistics, storage_of
 from torchnerv.ops.scan.frontend.state import Change, Snapshot
-from torchnerv.ops.scan.frontend.trace import Slot, Trace
+from torchnerv.ops.scan.frontend.trace import Slot, Trace, check_tensor
 from torchnerv.ops.scan.program import Program, program_of
 from torchnerv.utils.recent import Recent
 
@@ -27,7 +28,8 @@ class Fusable(NamedTuple):
     Attributes:
         tensors, numbers: What the leaves for things from outside stand for.
         strangers: The tensors that it read and did not make, by their ids.
-        is_doubtful: Whether it may depend on state that could not be compared.
+        is_doubtful: Whether it may depend on state that could not be compared, or on a test that
+            only spots the first step.
         is_settled: Whether the next step gets a carry that it cannot tell from this one's.
     """
 
@@ -45,6 +47,7 @@ class Fusable(NamedTuple):
         a, b = self.program, other.program
         return (
             (a.text == b.text if gradients else a.forward == b.forward)
+            and self.lowered.assumed.tests == other.lowered.assumed.tests
             and repr(self.numbers) == repr(other.numbers)
             and self.strangers.keys() == other.strangers.keys()
             and len(self.tensors) == len(other.tensors)
@@ -109,31 +112,38 @@ class Record:
                 refusal.deed = refusal.deed.replace("a tensor outside it", f"its {name}")
         return refusal
 
-    def traced(self) -> Trace:
+    def traced(self, held: Held) -> Trace:
         """Return the step's trace, or raise `Unsupported` for what it does to tensors."""
+        self._given[len(self.carry) : len(self.carry)] = held.before
         try:
             return Trace(self._given, self._recorder.events, self._recorder.readings)
         except Unsupported as refusal:
             raise self._named(refusal) from None
 
-    def fusable(self, trace: Trace, ys: list[Tensor]) -> Fusable:
-        """Return the program of a step that has changed nothing, or raise `Unsupported`."""
-        snapshot, events = self._snapshot, self._recorder.events
-        results = tuple(map(trace.slot, (*self.carry, *ys)))
+    def fusable(self, trace: Trace, held: Held, ys: list[Tensor]) -> Fusable:
+        """Return the program of a step that has changed only what it holds, or raise."""
+        snapshot, events, carry = self._snapshot, self._recorder.events, [*self.carry, *held.after]
+        for tensor in held.before:
+            check_tensor(tensor)
+            check_dtype(tensor.dtype)
+        results = tuple(map(trace.slot, (*carry, *ys)))
         strangers = dict(trace.strangers)
         try:
             customs = record_functions(trace, events)
         finally:
-            if changes := trace.has_run_backward and snapshot.changes():
+            changes = snapshot.changes() if trace.has_run_backward else self.changes
+            own = {(id(change.holder), change.key, id(change.after)) for change in self.changes}
+            if changes := [c for c in changes if (id(c.holder), c.key, id(c.after)) not in own]:
                 snapshot.restore()  # the plain loop has not run that backward pass
+                held.put(held.after)
         if changes:
             raise side_effect(changes)
         types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
-        options = len(self.carry), self._call.rows, torch.get_default_dtype()
+        options = len(carry), self._call.rows, torch.get_default_dtype()
         key = types, tuple(trace.outside.items()), trace.operations, customs, results, options
         if (known := _KNOWN.get(key)) is None:
             try:
-                lowered = lower(trace, customs, results, len(self.carry), self._call.rows)
+                lowered = lower(trace, customs, results, len(carry), self._call.rows)
                 known = _KNOWN.put(key, (lowered, program_of(lowered.loop)))
             except Unsupported as refusal:
                 at = next(
@@ -144,13 +154,20 @@ class Record:
             raise Unsupported(known[0], known[1], trace.places[known[2]] if known[2] else None)
 
         (lowered, program), values = known, trace.values
+        if self._call.lengths is not None and any(
+            leaf.dtype != torch.bool for leaf in lowered.assumed.pools
+        ):
+            raise Unsupported("tests a number from the whole batch, in which the padding counts")
         # Autograd shows a custom Function only where an input requires a gradient.
         hidden = trace.reads_layout or not all(operation[3] for operation in trace.operations)
         laid_out = trace.reads_layout or trace.writes
         settled = all(
             not (hidden and old.requires_grad != new.requires_grad)
             and not (laid_out and old.stride() != new.stride())
-            for old, new in zip(self._given, self.carry, strict=False)
+            for old, new in zip(self._given, carry, strict=False)
+        )
+        unknown = (
+            strangers.keys() - snapshot.reach.seen.keys() - {*map(id, self._call.reset_to or ())}
         )
         return Fusable(
             lowered,
@@ -159,8 +176,6 @@ class Record:
             [source.take(values) for source in lowered.sources.values()],
             [values[x.slot.number] if isinstance(x, Scalar) else x for x in lowered.numbers],
             strangers,
-            snapshot.reach.is_partial
-            or not strangers.keys()
-            <= snapshot.reach.seen.keys() | {*map(id, self._call.reset_to or ())},
+            snapshot.reach.is_partial or trace.has_tests or bool(unknown),
             settled,
         )

@@ -13,6 +13,7 @@ from torchnerv.ops.library import recording
 from torchnerv.ops.scan import costs, dispatch
 from torchnerv.ops.scan.call import Call, Step
 from torchnerv.ops.scan.frontend.recorder import Unsupported
+from torchnerv.ops.scan.handover import run_fused
 from torchnerv.ops.scan.reference import PlainLoop, Result
 from torchnerv.utils.recent import Recent
 
@@ -75,5 +76,5 @@ def run(
     if handover and (
         not auto or costs.is_worth_fusing(identity, handover.fusable, len(loop.outputs), call.steps)
     ):
-        return dispatch.run_fused(call, handover)
+        return run_fused(call, handover)
     return loop.finish()

@@ -25,6 +25,12 @@ class Extent(NamedTuple):
     lengths: tuple[int, ...] | None
     reverse: bool
 
+    def during(self, span: slice) -> "Extent":
+        """Return the frames of a span of time."""
+        steps = span.stop - span.start
+        lengths = self.lengths and tuple(min(max(n - span.start, 0), steps) for n in self.lengths)
+        return self._replace(steps=steps, lengths=lengths)
+
 
 class Kernel(Protocol):
     """The code for one pass of a loop. It depends on neither the batch nor the length.

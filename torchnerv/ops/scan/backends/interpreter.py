@@ -63,6 +63,8 @@ _RULES: dict[str, Callable[..., Tensor]] = {
     "concat": lambda v, *parts: torch.cat(parts, v.attr + 1),
     "sum": lambda v, x: x.sum(_shifted(v.attr), keepdim=True, dtype=v.dtype),
     "max": lambda v, x: x.amax(_shifted(v.attr), keepdim=True),
+    "gather": lambda v, x, at: torch.take_along_dim(x, at, v.attr + 1),
+    "scatter": lambda v, x, at: x.new_zeros(len(x), *v.shape).scatter_add(v.attr + 1, at, x),
     "matmul": _matmul,
     "cast": lambda v, x: x.to(v.dtype),
     "detach": lambda v, x: x.detach(),
@@ -76,7 +78,7 @@ def evaluate(values: Iterable[Value], known: dict[Value, Tensor], batch: int) ->
         if value in known:
             continue
         args = [known[arg] for arg in value.args]
-        if value.op in ("concat", "custom"):
+        if value.op in ("concat", "custom", "scatter"):
             args = [arg.expand(batch, *arg.shape[1:]) for arg in args]
         if value.op in _RULES:
             known[value] = _RULES[value.op](value, *args)
@@ -84,17 +86,26 @@ def evaluate(values: Iterable[Value], known: dict[Value, Tensor], batch: int) ->
             known[value] = PRIMITIVES[value.op].function(*(_aligned(value, arg) for arg in args))
 
 
+def outside_values(
+    values: Iterable[Value], tensors: Mapping[Value, Tensor], numbers: Sequence[float], batch: int
+) -> dict[Value, Tensor]:
+    """Return what `evaluate` must know of some leaves' tensors, and of the numbers in `values`."""
+    known = {
+        leaf: x.reshape(batch if leaf.batched else 1, *leaf.shape) for leaf, x in tensors.items()
+    }
+    for leaf in ancestors(values):
+        if leaf.op == "number":
+            known[leaf] = torch.tensor([numbers[leaf.attr]], dtype=leaf.dtype, device="cpu")
+    return known
+
+
 def interpret(
     loop: Loop, extent: Extent, tensors: Mapping[Value, Tensor], numbers: Sequence[float]
 ) -> list[Tensor]:
     """Return a forward loop's last carries and its outputs, given the tensor of each leaf."""
-    batch, outside = extent.batch, dict[Value, Tensor]()
-    inputs = [leaf for leaf in tensors if leaf.op == "input"]
-    for leaf in loop.values():
-        if leaf.op == "number":
-            outside[leaf] = torch.tensor([numbers[leaf.attr]], dtype=leaf.dtype, device="cpu")
-        elif leaf.op in ("weight", "row"):
-            outside[leaf] = tensors[leaf].reshape(batch if leaf.batched else 1, *leaf.shape)
+    batch, inputs = extent.batch, [leaf for leaf in tensors if leaf.op == "input"]
+    constant = {leaf: x for leaf, x in tensors.items() if leaf.op in ("weight", "row")}
+    outside = outside_values(loop.roots, constant, numbers, batch)
 
     def step(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         given = zip((*loop.carries, *inputs), (*carry, *x), strict=True)

@@ -4,12 +4,15 @@ At every call:
 
 - `recorder`: takes down the operations of a step while it runs
 - `state`: notices what the step changes in Python, among all that `reach` finds
+- `held`: tells which of those changes are state that a kernel can carry
 - `trace`: turns the record into a key, and the tensors and numbers that it is run with
 - `functions`: adds the backward pass of each custom `autograd.Function`
 
 Once for each key:
 
 - `lower`: goes through the operations, with `views` for their aliases and writes
-- `operations`: the table of what each one means, with its longer `formulas` and its `products`
+- `operations`: the table of what each one means, on a `site`. Its longer entries are in
+  `formulas`, `products`, `indexing`, `running`, `linalg` and `draws`.
+- `assumed`: the tests of values in Python, as outputs by which a kernel is checked
 - `rows`: follows the batch axis, and `leaves`: ties the result to the caller's tensors
 """

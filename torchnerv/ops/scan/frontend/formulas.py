@@ -7,12 +7,12 @@ overflow in the branch that is not taken is replaced first, since 0 times infini
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
 from torchnerv.ops.scan.frontend.recorder import Unsupported
 from torchnerv.ops.scan.ir import Value, apply, constant, custom, equal, index, where, zeros
+from torchnerv.ops.scan.primitives import sign
 
 Operand = Value | float
 Axes = Sequence[int]
@@ -50,10 +50,57 @@ def flat(result: Value, x: Value) -> Value:
     return custom(result, [x], lambda g, _: [zeros(g.shape, g.dtype)])
 
 
-def divide(x: Value, y: Value, rounding_mode: str | None = None) -> Value:
-    if rounding_mode is not None:
-        raise NoFusedForm
-    return x / y
+def fmod(x: Value, y: Value) -> Value:
+    if x.dtype.is_floating_point:
+        return apply("fmod", x, y)
+    rest = x - apply("floor_divide", x, y) * y
+    return where(unequal(rest, 0) & unequal(rest < 0, x < 0), rest - y, rest)
+
+
+def remainder(x: Value, y: Value) -> Value:
+    rest = fmod(x, y)
+    return where(unequal(rest, 0) & unequal(rest < 0, y < 0), rest + y, rest)
+
+
+def divide(x: Value, y: Value, mode: str | None) -> Value:
+    if mode is None:
+        return x / y
+    if not x.dtype.is_floating_point:
+        return apply("floor_divide", x if mode == "floor" else x - fmod(x, y), y)
+    if mode == "trunc":
+        return apply("trunc", x / y)
+    return apply("round", where(equal(y, 0), x, x - remainder(x, y)) / y)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    def is_negative(z: Value) -> Value:
+        return (z < 0) | (1 / z < 0)  # also for a zero
+
+    ratio = where(equal(y, 0) & equal(x, x), y, y / x)
+    ratio = where(equal(absolute(y), absolute(x)) & unequal(y, 0), sign(y) * sign(x), ratio)
+    half_turn = where(is_negative(y), constant(-math.pi, y.dtype), math.pi)
+    result = where(is_negative(x), apply("atan", ratio) + half_turn, apply("atan", ratio))
+    scale = where(equal(x * x + y * y, 0), 0, 1 / (x * x + y * y))
+    return custom(result, [y, x], lambda g, _: [g * x * scale, -g * y * scale])
+
+
+def xlogy(x: Value, y: Value) -> Value:
+    result = where(equal(x, 0) & equal(y, y), 0, x * log(y))
+    return custom(
+        result, [x, y], lambda g, _: [where(equal(x, 0) & (y <= 0), 0, g * log(y)), g * x / y]
+    )
+
+
+def finite(
+    x: Value, nan: Value | None = None, high: Value | None = None, low: Value | None = None
+) -> Value:
+    if not x.dtype.is_floating_point:
+        return x
+    largest = torch.finfo(x.dtype).max
+    bounded = where(
+        equal(x, math.inf), high or largest, where(equal(x, -math.inf), low or -largest, x)
+    )
+    return where(equal(x, x), bounded, nan or 0)
 
 
 def power(x: Value, exponent: Operand) -> Value:
@@ -180,6 +227,12 @@ def softmax(x: Value, axes: Axes) -> Value:
     return custom(result, [x], lambda g, y: [y * (g - (g * y).sum(axes))])
 
 
+def safe_softmax(x: Value, axes: Axes) -> Value:
+    """Return a softmax that is zero where all is masked out, as attention's is."""
+    masked = equal(x.max(axes), -math.inf)
+    return where(masked, 0, softmax(where(masked, 0, x), axes))
+
+
 def log_softmax(x: Value, axes: Axes) -> Value:
     shifted = x - x.max(axes)
     result = shifted - log(exp(shifted).sum(axes))
@@ -201,9 +254,13 @@ def normalised(x: Value, axes: Axes, eps: Value) -> Value:
     return custom((x - mean(x, axes)) * scale, [x], rule)
 
 
+def mirrored(x: Value) -> Value:
+    """Return values in the opposite order. Doing so again gives `x`."""
+    return -x if x.dtype.is_floating_point else ~x
+
+
 def smallest(x: Value, axes: Axes) -> Value:
-    flipped: Any = Value.__neg__ if x.dtype.is_floating_point else Value.__invert__
-    return flipped(flipped(x).max(axes))
+    return mirrored(mirrored(x).max(axes))
 
 
 def with_position(x: Value, axes: Axes, extreme: Value) -> tuple[Value, Value]:

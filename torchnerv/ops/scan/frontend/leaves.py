@@ -1,12 +1,13 @@
 """The leaves of a lowered loop, and how each is made of a call's tensors and numbers."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchnerv.ops.scan.frontend.trace import Outside, Slot
-from torchnerv.ops.scan.ir import Shape, Value, constant, make, resized
+from torchnerv.ops.scan.ir import Shape, Value, constant, leaf, make, resized
 
 
 class Batch(NamedTuple):
@@ -16,11 +17,12 @@ class Batch(NamedTuple):
     inner: int
     size: int
 
-    def rows_first(self, tensor: Tensor) -> Tensor:
-        """Return the tensor as `[size, ...]`."""
-        if self.axis == 0 and len(tensor) == self.size:
+    def rows_first(self, tensor: Tensor, leading: int = 0) -> Tensor:
+        """Return the tensor as `[size, ...]`, after its `leading` axes."""
+        if self.axis == 0 and tensor.shape[leading] == self.size:
             return tensor
-        return tensor.unflatten(self.axis, (-1, self.size, self.inner)).movedim(self.axis + 1, 0)
+        axis = self.axis + leading
+        return tensor.unflatten(axis, (-1, self.size, self.inner)).movedim(axis + 1, leading)
 
 
 class Scalar(NamedTuple):
@@ -44,16 +46,37 @@ class Source(NamedTuple):
         return (self.batch.rows_first(tensor) if self.batch else tensor).contiguous()
 
 
+class Draw(NamedTuple):
+    """Random numbers that a step draws, which are `rand` or `randn` of a shape."""
+
+    function: Callable[..., Tensor]
+    shape: Shape
+    dtype: torch.dtype
+    generator: Scalar | None
+
+
 class Leaves:
-    """Makes the `weight`, `row` and `number` leaves of one loop.
+    """Makes the leaves of one loop for all that its step is not given, and notes what it assumes.
+
+    Args:
+        inputs: The number of the step's own `input` leaves. Those of random numbers follow.
 
     Attributes:
         numbers: For each `number` leaf, its `Scalar` or its value.
+        noises: For each leaf of random numbers, the number of its draw and where that has rows.
+        row_numbers: The leaf that holds each row's place in the batch.
+        pools: For each `pooled` leaf, the reduction over the batch that it is, and of what.
+        required: All that must hold at every frame, or the plain loop takes over.
         may_sum_rows: Whether a sum over the batch may be left to the sum over all frames.
         has_summed_rows: Whether one was.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: int = 0) -> None:
+        self._inputs, self.row_numbers = inputs, make("row", (), (), torch.int64, 0)
+        self.draws: list[Draw] = []
+        self.noises: dict[Value, tuple[int, Batch | None]] = {}
+        self.pools: dict[Value, tuple[str, Value]] = {}
+        self.required: dict[Value, None] = {}
         self.sources: dict[Value, Source] = {}
         self.numbers: list[Scalar | float] = []
         self.may_sum_rows = self.has_summed_rows = False
@@ -62,9 +85,9 @@ class Leaves:
     def _leaf(self, source: Source, shape: Shape) -> Value:
         if (source, shape) not in self._known:
             op = "row" if source.batch else "weight"
-            number = sum(leaf.op == op for leaf in self.sources)
-            leaf = self._known[source, shape] = make(op, (), shape, source.layout.dtype, number)
-            self.sources[leaf] = source
+            number = sum(own.op == op for own in (self.row_numbers, *self.sources))
+            self._known[source, shape] = make(op, (), shape, source.layout.dtype, number)
+            self.sources[self._known[source, shape]] = source
         return self._known[source, shape]
 
     def outside(self, slot: Slot, layout: Outside) -> Value:
@@ -72,17 +95,36 @@ class Leaves:
         order = list(range(len(shape)))
         if layout.transposed:
             order[-2:] = order[-1], order[-2]
-        leaf = self._leaf(Source(slot, layout), tuple(shape[axis] for axis in order))
-        return leaf.transpose(order).broadcast(tuple(layout.shape))
+        dense = self._leaf(Source(slot, layout), tuple(shape[axis] for axis in order))
+        return dense.transpose(order).broadcast(tuple(layout.shape))
 
     def reshaped(self, weight: Value, shape: Shape) -> Value:
         """Return a leaf for the same memory as a weight's, with another shape."""
         return self._leaf(self.sources[weight], shape)
 
     def by_row(self, weight: Value, batch: Batch) -> Value:
-        """Return the leaf for one row's part of a weight."""
+        """Return the leaf for one row's part of a weight, or of random numbers."""
         shape = resized(weight.shape, batch.axis, weight.shape[batch.axis] // batch.size)
+        if weight in self.noises:
+            return self._noise(self.noises[weight][0], shape, batch)
         return self._leaf(self.sources[weight]._replace(batch=batch), shape)
+
+    def _noise(self, number: int, shape: Shape, batch: Batch | None) -> Value:
+        known = {source: own for own, source in self.noises.items()}
+        fresh = make("input", (), shape, self.draws[number].dtype, self._inputs + len(known))
+        self.noises[own := known.get((number, batch), fresh)] = number, batch
+        return own
+
+    def noise(self, draw: Draw) -> Value:
+        self.draws.append(draw)
+        return self._noise(len(self.draws) - 1, draw.shape, None)
+
+    def pooled(self, how: str, value: Value) -> Value:
+        self.pools[result := leaf("pooled", len(self.pools), value)] = how, value.detach()
+        return result
+
+    def require(self, condition: Value) -> None:
+        self.required[condition] = None
 
     def number(self, number: Scalar | float, dtype: torch.dtype) -> Value:
         if isinstance(number, bool):

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from torchnerv.ops.scan import ir
+from torchnerv.ops.scan.frontend.assumed import Assumptions, assumptions
 from torchnerv.ops.scan.frontend.formulas import NoFusedForm
 from torchnerv.ops.scan.frontend.functions import Custom, is_linear, nonlinear_refusal
-from torchnerv.ops.scan.frontend.leaves import Batch, Leaves, Scalar, Source
-from torchnerv.ops.scan.frontend.operations import OPERATIONS, Site, common_dtype
+from torchnerv.ops.scan.frontend.leaves import Batch, Draw, Leaves, Scalar, Source
+from torchnerv.ops.scan.frontend.operations import OPERATIONS
 from torchnerv.ops.scan.frontend.recorder import Unsupported
 from torchnerv.ops.scan.frontend.rows import MixesRows, Rows, aligned
+from torchnerv.ops.scan.frontend.site import Site, common_dtype
 from torchnerv.ops.scan.frontend.trace import Literal, Operation, Slot, Trace
 from torchnerv.ops.scan.frontend.views import VIEWS, Move, View, viewed, written
 from torchnerv.ops.scan.ir import DTYPES, Loop, Shape, Value
@@ -66,6 +68,8 @@ class Lowered(NamedTuple):
         inputs: The position in `given` of each `input` leaf that is read.
         sources, numbers: What the other leaves stand for.
         given, results: The layouts of the carries and then of `x`, or of `y`.
+        draws, noises, row_numbers: As `Leaves` has them, for the leaves that are read.
+        script: In their order, the result of each random operation and the answer of each test.
     """
 
     loop: Loop
@@ -75,6 +79,11 @@ class Lowered(NamedTuple):
     numbers: list[Scalar | float]
     given: list[Layout]
     results: list[Layout]
+    draws: list[Draw]
+    noises: dict[Value, tuple[int, Batch | None]]
+    row_numbers: Value | None
+    assumed: Assumptions
+    script: list[tuple[Value, Layout] | bool | None]
 
 
 def check_dtype(dtype: torch.dtype) -> None:
@@ -85,8 +94,12 @@ def check_dtype(dtype: torch.dtype) -> None:
 class _Lowering:
     """The value of each slot so far. A view is read through its base, which a write replaces."""
 
-    def __init__(self, trace: Trace, rows: int) -> None:
-        self.leaves, self._trace, self._rows = Leaves(), trace, rows
+    def __init__(self, trace: Trace, rows: int, inputs: int) -> None:
+        self.leaves, self._trace, self._rows = Leaves(inputs), trace, rows
+        self.tests: list[tuple[Value, bool]] = []
+        self.script: list[tuple[Value, Layout] | bool | None] = []
+        self.pooling: dict[Value, Operation] = {}  # what has made each `pooled` leaf
+        self._in_backward = False
         self.bases: dict[Slot, Rows | None] = {}
         self._views: dict[Slot, tuple[Slot, View]] = {}
         self._made_with_grad: dict[Slot, bool] = {}
@@ -113,14 +126,26 @@ class _Lowering:
             raise NoFusedForm
         return tuple(self._decoded(x, slots) for x in item) if type(item) is tuple else item
 
+    def blamed(self, refusal: Unsupported, operation: Operation) -> Unsupported:
+        refusal.deed += f" ({operation[0].name})"
+        refusal.place = self._trace.places[operation[4][0]]
+        return refusal
+
     def add(self, operation: Operation, differentiable: bool = False) -> None:
-        operator, _, _, grad_enabled, results = operation
+        operator, encoded, _, grad_enabled, results = operation
+        if operator.is_test:
+            tested, (_, answer) = encoded
+            self.script.append(tested and answer)
+            self.tests += [(self.read(tested).value, answer)] if tested else []
+            return
         try:
             self._add(operation, grad_enabled or differentiable)
         except Unsupported as refusal:
-            refusal.deed += f" ({operator.name})"
-            refusal.place = self._trace.places[results[0]]
-            raise
+            raise self.blamed(refusal, operation) from None
+        self.pooling |= dict.fromkeys(self.leaves.pools.keys() - self.pooling.keys(), operation)
+        if operator.is_random:
+            drawn = self.read(results[0])
+            self.script.append((drawn.value, Layout(drawn.shape, drawn.batch)))
 
     def _add(self, operation: Operation, grad_enabled: bool) -> None:
         operator, encoded, named, _, results = operation
@@ -136,7 +161,7 @@ class _Lowering:
         entry = VIEWS.get(operator.pure) if is_view else OPERATIONS.get(operator.pure)
         if entry is None or len(operator.writes) > 1 or not example.is_cpu:
             raise NoFusedForm
-        site = Site(self.leaves, example.dtype)
+        site = Site(self.leaves, example.dtype, operator.name != operator.pure)
         if operator.writes and operator.pure in _PROMOTING and example.is_floating_point():
             site = site._replace(dtype=torch.promote_types(example.dtype, common_dtype(*args[:2])))
         if is_view and args[0].dtype != example.dtype:
@@ -178,8 +203,6 @@ class _Lowering:
             on_a_view = operator.writes and read[0] in self._views
             if not linear or on_a_view or any(self.read(slot).batch for slot in read):
                 raise MixesRows
-
-    _in_backward = False
 
     def _write(self, slot: Slot, new: Rows, grad_enabled: bool) -> None:
         base, view = self._views.get(slot, (slot, ()))
@@ -241,7 +264,7 @@ def _is_zero(value: Value) -> bool:
 def _lower(
     trace: Trace, customs: Sequence[Custom], results: Sequence[Slot], carries: int, rows: int
 ) -> Lowered:
-    lowering, given, leaves = _Lowering(trace, rows), [], []
+    lowering, given, leaves = _Lowering(trace, rows, len(trace.given) - carries), [], []
     for k, slot in enumerate(trace.given):
         tensor = trace.values[slot.number]
         shape = tuple(tensor.shape)
@@ -262,24 +285,36 @@ def _lower(
 
     made = [lowering.read(slot) for slot in results]
     made[:carries] = map(Rows.with_batch, made, (layout.batch for layout in given[:carries]))
-    for slot, own in zip(results, made, strict=True):
-        if own.shape != (tensor := trace.values[slot.number]).shape or own.dtype != tensor.dtype:
+    for slot, result in zip(results, made, strict=True):
+        if (
+            result.shape != (tensor := trace.values[slot.number]).shape
+            or result.dtype != tensor.dtype
+        ):
             raise Unsupported("changes the shape of a result in place")
-    outputs = {ir.leaf("output", k, y.value): y.value for k, y in enumerate(made[carries:])}
-    loop = Loop(
-        {leaf: rows.value for leaf, rows in zip(leaves[:carries], made, strict=False)}, outputs
-    )
-    used = set(loop.values())
+    own = lowering.leaves
+    assumed = assumptions(lowering.tests, own)
+    ys = *(y.value for y in made[carries:]), *assumed.outputs
+    after = {leaf: rows.value for leaf, rows in zip(leaves[:carries], made, strict=False)}
+    loop = Loop(after, {ir.leaf("output", k, y): y for k, y in enumerate(ys)})
+    drawn = (entry[0] for entry in lowering.script if isinstance(entry, tuple))
+    used = set(ir.ancestors([*loop.roots, *(drawn if assumed.outputs else ())]))
+    for pool in filter(used.__contains__, lowering.pooling):
+        raise lowering.blamed(MixesRows(), lowering.pooling[pool])
     if any(value.size == 0 for value in used):
         raise Unsupported("has a tensor with no elements")
     return Lowered(
         loop,
         rows,
         {leaf: k for k, leaf in enumerate(leaves) if k >= carries and leaf in used},
-        {leaf: source for leaf, source in lowering.leaves.sources.items() if leaf in used},
-        lowering.leaves.numbers,
+        {leaf: source for leaf, source in own.sources.items() if leaf in used},
+        own.numbers,
         given,
         [Layout(rows.shape, rows.batch) for rows in made],
+        own.draws,
+        {leaf: source for leaf, source in own.noises.items() if leaf in used},
+        own.row_numbers if own.row_numbers in used else None,
+        assumed,
+        lowering.script,
     )
 
 

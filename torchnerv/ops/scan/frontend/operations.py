@@ -9,82 +9,18 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from torchnerv.ops.scan.frontend import draws, indexing, linalg, running
 from torchnerv.ops.scan.frontend import formulas as f
 from torchnerv.ops.scan.frontend.formulas import NoFusedForm, times
-from torchnerv.ops.scan.frontend.leaves import Leaves, Scalar
 from torchnerv.ops.scan.frontend.products import product
-from torchnerv.ops.scan.frontend.rows import Rows, aligned, concat
-from torchnerv.ops.scan.ir import Value, apply, broadcast_shape, constant, equal, index, where
+from torchnerv.ops.scan.frontend.rows import Rows, concat
+from torchnerv.ops.scan.frontend.site import Entry, Site, each, elementwise
+from torchnerv.ops.scan.ir import Value, apply, constant, equal, index, where
 from torchnerv.ops.scan.primitives import sign
-
-Entry = Callable[..., Rows | Sequence[Rows | None]]
-
-
-class Site(NamedTuple):
-    """One use of an operation, whose first result has that `dtype`."""
-
-    leaves: Leaves
-    dtype: torch.dtype
-
-    def tensor(self, x: Rows | Scalar | float) -> Rows:
-        """Return a tensor or a number as a tensor of the result's dtype."""
-        if isinstance(x, Rows):
-            return x.like(x.value.cast(self.dtype))
-        return Rows(self.leaves.number(x, self.dtype), None, self.leaves)
-
-    def full(self, shape: Sequence[int], fill: Value | float) -> Rows:
-        value = fill if isinstance(fill, Value) else constant(fill, self.dtype)
-        return Rows(value.broadcast(shape), None, self.leaves)
-
-    def map(self, formula: Callable[..., Value], *parts: Rows) -> Rows:
-        """Apply a formula to the values of tensors that are broadcast together."""
-        values, batch = aligned(parts)
-        result = formula(*values).broadcast(broadcast_shape([value.shape for value in values]))
-        return Rows(result, batch, self.leaves)
-
-
-def common_dtype(*operands: Any) -> torch.dtype:
-    """Return the dtype in which torch combines tensors and numbers."""
-    examples = [
-        torch.empty([0] * min(x.rank, 1), dtype=x.dtype, device="cpu")
-        if isinstance(x, Rows)
-        else 1.0
-        if isinstance(x, Scalar)
-        else x
-        for x in operands
-    ]
-    return reduce(torch.promote_types, (torch.result_type(examples[0], x) for x in examples))
-
-
-def elementwise(
-    formula: Callable[..., Value], mask: int | None = None, compares: bool = False
-) -> Entry:
-    """Return the entry for a formula on values, which get the dtype that the operation works in.
-
-    Args:
-        mask: The position of an argument that keeps its dtype.
-    """
-
-    def entry(site: Site, *args: Any, **kwargs: Any) -> Rows:
-        own = site._replace(dtype=common_dtype(*args)) if compares else site
-        given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-        numeric: dict[Any, Any] = {
-            key: x if key == mask else own.tensor(x)
-            for key, x in given.items()
-            if isinstance(x, Rows | Scalar | int)
-        }
-
-        def on_values(*values: Value) -> Value:
-            known = given | dict(zip(numeric, values, strict=True))
-            return formula(*(known[k] for k in range(len(args))), **{k: known[k] for k in kwargs})
-
-        return site.map(on_values, *numeric.values())
-
-    return entry
 
 
 def _on_floats(name: str) -> Entry:
@@ -117,7 +53,44 @@ def reduction(formula: Callable[..., Value]) -> Entry:
 
 def _sum(site: Site, x: Rows, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Rows:
     result = site.tensor(x).sum(dim)
-    return result if keepdim else result.without([*map(x.axis, dim or range(x.rank))])
+    return result if keepdim else result.without(x.axes(dim))
+
+
+def _largest(_: Site, x: Rows, dim: Any = None, keepdim: bool = False) -> Rows:
+    return x.max(dim) if keepdim else x.max(dim).without(x.axes(dim))
+
+
+def _smallest(site: Site, x: Rows, *args: Any, **kwargs: Any) -> Rows:
+    result = _largest(site, x.like(f.mirrored(x.value)), *args, **kwargs)
+    return result.like(f.mirrored(result.value))
+
+
+def _on_truth(entry: Entry) -> Entry:
+    return lambda site, x, *args, **kwargs: entry(
+        site, x.like(x.value.cast(torch.bool)), *args, **kwargs
+    )
+
+
+def _divide(site: Site, a: Any, b: Any, rounding_mode: str | None = None) -> Rows:
+    return site.map(partial(f.divide, mode=rounding_mode), site.tensor(a), _divisor(site, b))
+
+
+def _divisor(site: Site, x: Any) -> Rows:
+    x = site.tensor(x)
+    if not site.dtype.is_floating_point:
+        site.leaves.require(f.unequal(x.value, 0))
+    return x
+
+
+def _cross_entropy(
+    site: Site, x: Rows, target: Rows, weight: Any = None, positive: Any = None, reduction: int = 1
+) -> Rows:
+    """Lower `binary_cross_entropy_with_logits`, which is a Bernoulli's `log_prob`."""
+    if weight or positive or reduction:
+        raise NoFusedForm
+    return site.map(
+        lambda x, y: (1 - y) * x - f.log_sigmoid(x), site.tensor(x), site.tensor(target)
+    )
 
 
 def _mean(site: Site, x: Rows, *args: Any, **kwargs: Any) -> Rows:
@@ -135,7 +108,7 @@ def _with_mean(spread: Entry) -> Entry:
 def _extreme(formula: Callable[..., Value], position_only: bool = False) -> Entry:
     def entry(site: Site, x: Rows, dim: int | None = None, keepdim: bool = False) -> Any:
         if dim is None and not position_only:
-            return reduction(formula)(site, x)
+            return (_largest if formula is Value.max else _smallest)(site, x)
         along = x if dim is not None else x.reshape([-1])
         axes = along.own_axes(dim)
         pair = map(along.like, f.with_position(along.value, axes, formula(along.value, axes)))
@@ -244,21 +217,6 @@ def _triangle(keeps: Callable[[Value, int], Value]) -> Entry:
     return entry
 
 
-def _put(
-    site: Site, x: Rows, indices: Sequence[Any], value: Rows, accumulate: bool = False
-) -> Rows:
-    """Lower `x[mask] = number`."""
-    if (
-        len(indices) != 1
-        or indices[0].dtype != torch.bool
-        or math.prod(value.shape) > 1
-        or accumulate
-    ):
-        raise NoFusedForm
-    mask = indices[0].reshape(indices[0].shape + (1,) * (x.rank - indices[0].rank))
-    return site.map(where, mask, site.tensor(value).reshape(()), x)
-
-
 def _filled(site: Site, x: Rows, value: Any, *_: Any, **options: Any) -> Rows:
     """Return `value` in the shape of `x`, as `fill_` and `copy_` leave it."""
     return site.map(lambda _, new: new, x, site.tensor(value))
@@ -273,10 +231,6 @@ def _new(site: Site, shape: Sequence[int], value: Any, **_: Any) -> Rows:
     return site.full(shape, value if isinstance(value, float) else site.tensor(value).value)
 
 
-def _each(entry: Entry, names: str) -> dict[str, Entry]:
-    return dict.fromkeys(names.split(), entry)
-
-
 def _namesakes(names: str) -> dict[str, Entry]:
     return {name: elementwise(partial(apply, name)) for name in names.split()}
 
@@ -286,8 +240,8 @@ _deviation = reduction(lambda *args, **options: f.root(f.variance(*args, **optio
 
 OPERATIONS: dict[str, Entry] = {
     # Products
-    **_each(_matrices, "mm bmm"),
-    **_each(_added(_matrices), "addmm baddbmm"),
+    **each(_matrices, "mm bmm"),
+    **each(_added(_matrices), "addmm baddbmm"),
     "mv": _matrix_vector,
     "addmv": _added(_matrix_vector),
     "dot": lambda site, a, b: _sum(site, site.map(operator.mul, a, b)),
@@ -295,7 +249,10 @@ OPERATIONS: dict[str, Entry] = {
     "add": elementwise(lambda x, y, alpha=1: x + times(y, alpha)),
     "sub": elementwise(lambda x, y, alpha=1: x - times(y, alpha)),
     "rsub": elementwise(lambda x, y, alpha=1: y - times(x, alpha)),
-    "div": elementwise(f.divide),
+    "div": _divide,
+    "floor_divide": partial(_divide, rounding_mode="floor"),
+    "remainder": lambda site, a, b: site.map(f.remainder, site.tensor(a), _divisor(site, b)),
+    "fmod": lambda site, a, b: site.map(f.fmod, site.tensor(a), _divisor(site, b)),
     "reciprocal": elementwise(lambda x: 1 / x),
     "rsqrt": elementwise(lambda x: 1 / f.sqrt(x)),
     "pow": _power,
@@ -310,8 +267,12 @@ OPERATIONS: dict[str, Entry] = {
     "tan": elementwise(lambda x: apply("sin", x) / apply("cos", x)),
     "sinh": elementwise(f.sinh),
     "cosh": elementwise(f.cosh),
+    "atan2": elementwise(f.atan2),
+    "xlogy": elementwise(f.xlogy),
+    "binary_cross_entropy_with_logits": _cross_entropy,
+    "nan_to_num": elementwise(f.finite),
     "logaddexp": elementwise(f.logaddexp),
-    **_each(elementwise(lambda x: f.flat(sign(x), x)), "sign sgn"),
+    **each(elementwise(lambda x: f.flat(sign(x), x)), "sign sgn"),
     # Activations
     **_namesakes("tanh sigmoid"),
     "relu": elementwise(lambda x: where(x <= 0, 0, x)),
@@ -333,6 +294,10 @@ OPERATIONS: dict[str, Entry] = {
     "softplus": elementwise(f.softplus),
     "log_sigmoid_forward": lambda site, x: (x.like(f.log_sigmoid(x.value)), None),
     "glu": _glu,
+    # What a custom Function's backward pass may call
+    "sigmoid_backward": elementwise(lambda g, y: g * (1 - y) * y),
+    "tanh_backward": elementwise(lambda g, y: g * (1 - y * y)),
+    "threshold_backward": elementwise(lambda g, x, limit: where(x <= limit, 0, g)),
     # Comparisons and choices
     **{
         name: elementwise(getattr(operator, name), compares=True)
@@ -346,9 +311,8 @@ OPERATIONS: dict[str, Entry] = {
     ),
     "where": elementwise(where, mask=0),
     "masked_fill": elementwise(lambda x, mask, value: where(mask, value, x), mask=1),
-    "index_put": _put,
     **_namesakes("maximum minimum"),
-    **_each(elementwise(f.clamp), "clamp clamp_min"),
+    **each(elementwise(f.clamp), "clamp clamp_min"),
     "clamp_max": elementwise(lambda x, limit: f.clamp(x, None, limit)),
     **{
         f"bitwise_{n}": elementwise(partial(apply, f"bit_{n}")) for n in ("and", "or", "xor", "not")
@@ -357,14 +321,14 @@ OPERATIONS: dict[str, Entry] = {
     # Reductions
     "sum": _sum,
     "mean": _mean,
-    "amax": reduction(Value.max),
-    "amin": reduction(f.smallest),
+    "amax": _largest,
+    "amin": _smallest,
     "max": _extreme(Value.max),
     "min": _extreme(f.smallest),
     "argmax": _extreme(Value.max, position_only=True),
     "argmin": _extreme(f.smallest, position_only=True),
-    "any": reduction(lambda x, axes: x.cast(torch.bool).max(axes)),
-    "all": reduction(lambda x, axes: f.smallest(x.cast(torch.bool), axes)),
+    **each(_on_truth(_largest), "any _is_any_true"),
+    **each(_on_truth(_smallest), "all _is_all_true"),
     "var": _variance,
     "std": _deviation,
     "var_mean": _with_mean(_variance),
@@ -374,13 +338,16 @@ OPERATIONS: dict[str, Entry] = {
     )(site, x, *args, **options),
     "logsumexp": reduction(f.logsumexp),
     "_softmax": _along(f.softmax),
+    "_safe_softmax": lambda site, x, dim, dtype=None: _along(f.safe_softmax)(
+        site, site.tensor(x), dim, False
+    ),
     "_log_softmax": _along(f.log_softmax),
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
     # Copies
-    **_each(lambda site, x, **_: site.tensor(x), "clone _to_copy"),
-    **_each(_filled, "copy fill"),
+    **each(lambda site, x, **_: site.tensor(x), "clone _to_copy"),
+    **each(_filled, "copy fill"),
     "zero": lambda site, x: _filled(site, x, False),
     "cat": lambda site, parts, dim=0: concat([*map(site.tensor, parts)], dim),
     "stack": lambda site, parts, dim=0: concat([site.tensor(x).unsqueeze(dim) for x in parts], dim),
@@ -392,14 +359,18 @@ OPERATIONS: dict[str, Entry] = {
     "constant_pad_nd": _pad,
     "tril": _triangle(operator.le),
     "triu": _triangle(operator.ge),
+    **indexing.ENTRIES,
+    **running.ENTRIES,
+    **linalg.ENTRIES,
+    **draws.ENTRIES,
     # Constants
     "full_like": _like,
-    **_each(partial(_like, value=0.0), "zeros_like empty_like"),
+    **each(partial(_like, value=0.0), "zeros_like empty_like"),
     "ones_like": partial(_like, value=1.0),
     "full": _new,
-    **_each(partial(_new, value=0.0), "zeros empty"),
+    **each(partial(_new, value=0.0), "zeros empty"),
     "ones": partial(_new, value=1.0),
     "new_full": lambda site, _, *args, **options: _new(site, *args),
-    **_each(lambda site, _, shape, **options: site.full(shape, 0), "new_zeros new_empty"),
+    **each(lambda site, _, shape, **options: site.full(shape, 0), "new_zeros new_empty"),
     "new_ones": lambda site, _, shape, **options: site.full(shape, 1),
 }

@@ -36,11 +36,11 @@ def _with_weight(x: Rows, weight: Rows) -> Rows | None:
     return x.like(matmul(operand, *matrix).reshape((*x.value.shape[:-1], right.shape[-1])))
 
 
-def product(a: Rows, b: Rows) -> Rows:
-    """Return `a @ b`, for two matrices or two stacks of them."""
-    if result := _with_weight(a, b):
+def product(a: Rows, b: Rows, with_weights: bool = True) -> Rows:
+    """Return `a @ b`, for two matrices or two stacks of them. Unless `with_weights`, any rank."""
+    if with_weights and (result := _with_weight(a, b)):
         return result
-    if result := _with_weight(b.swapped(), a.swapped()):
+    if with_weights and (result := _with_weight(b.swapped(), a.swapped())):
         return result.swapped()
     (left, right), batch = aligned([a.unsqueeze(-1), b.unsqueeze(-3)])
     terms = Rows(left * right, batch, a.leaves)

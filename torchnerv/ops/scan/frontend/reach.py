@@ -171,7 +171,7 @@ class Reach:
         self.is_partial |= name in _WITH_HIDDEN_STATE
 
     def _methods(self, item: Any) -> None:
-        for base in _own_classes(item if isinstance(item, type) else type(item)):  # type: ignore[arg-type]
+        for base in _own_classes(item if isinstance(item, type) else type(item)):
             if base not in self.classes:
                 self.classes.add(base)
                 self.holders += (own := gc.get_referents(vars(base)))

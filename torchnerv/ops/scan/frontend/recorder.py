@@ -9,6 +9,7 @@ from inspect import currentframe
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
@@ -19,7 +20,7 @@ from torchnerv.ops.library import RECORDING, recording
 MAX_OPERATIONS = 4_000
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
-_FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "arange", "eye"}
+_FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "arange", "eye"}
 _BACKWARD_CALLS = {torch.autograd.backward, torch.autograd.grad, Tensor.backward}
 _UNDISPATCHED = {*_BACKWARD_CALLS, Tensor.detach_, torch.detach_, Tensor.requires_grad_}
 
@@ -61,7 +62,8 @@ class Operator:
         self.is_factory = self.name.removeprefix("new_").partition("_")[0] in _FACTORIES
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.is_foreign = op.namespace not in ("aten", "torchnerv")
-        self.is_suspect = self.is_random or self.is_foreign or self.name == "native_batch_norm"
+        self.is_test = self.name == "_local_scalar_dense"
+        self.is_suspect = self.is_foreign or self.name == "native_batch_norm"
         is_inert = op.namespace in ("profiler", "prim")  # these compute nothing
         self.is_composite = not is_inert and is_composite(op)
         self.is_special = self.is_composite or is_inert or self.name == "lift_fresh"
@@ -71,6 +73,10 @@ class Operator:
 
 
 _OPERATORS: dict[int, Operator] = {}
+
+
+def operator_of(op: Any) -> Operator:
+    return _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), Operator(op))
 
 
 class Event(NamedTuple):
@@ -134,6 +140,8 @@ class _Calls(TorchFunctionMode):
         recorder.call = args, kwargs
         if recorder.harmless and func in _BACKWARD_CALLS:
             raise Unsupported(f"runs a backward pass of its own ({func.__name__})", place=place)
+        if func is F.one_hot:
+            return recorder.one_hot(*args, **(kwargs or {}))
         result = func(*args, **kwargs) if kwargs else func(*args)
         if func in _UNDISPATCHED or (type(result) is not Tensor and not tensors_in(result)):
             recorder.readings.append(Reading(func, (args, [*(kwargs or {}).values()]), place))
@@ -174,7 +182,7 @@ class Recorder(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        operator = _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), Operator(op))
+        operator = _OPERATORS.get(id(op)) or operator_of(op)
         if operator.is_special:
             if operator.is_composite:  # inference mode leaves these whole
                 with self:
@@ -197,6 +205,14 @@ class Recorder(DispatchMode):
             )
         if self.harmless and not operator.is_view:
             self._own.update(map(storage_of, tensors_in(result)))
+        return result
+
+    def one_hot(self, tensor: Tensor, num_classes: int = -1) -> Tensor:
+        """Record it whole. Its parts read the ids' range in Python, which differs at each step."""
+        start, result = len(self.events), F.one_hot(tensor, num_classes)
+        if num_classes > 0 and start < len(self.events) <= MAX_OPERATIONS:
+            whole = operator_of(torch.ops.aten.one_hot.default), (tensor, num_classes), {}, result
+            self.events[start:] = [Event(*whole, torch.is_grad_enabled(), self.place)]
         return result
 
     def _is_just_made(self, tensor: Tensor) -> bool:

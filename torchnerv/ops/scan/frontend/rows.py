@@ -34,7 +34,7 @@ def _of_one_row(shape: Shape, batch: Batch | None) -> Shape:
 def _split(value: Value, batch: Batch, leaves: Leaves) -> Value:
     """Return one row's part of a value that has so far been taken to be the same for all rows."""
     op, axis, shape = value.op, batch.axis, _of_one_row(value.shape, batch)
-    if op == "weight":
+    if op == "weight" or value in leaves.noises:
         return leaves.by_row(value, batch)
     source = value.args[0] if value.args else value
     if op == "broadcast":
@@ -84,10 +84,14 @@ class Rows:
     def axis(self, dim: int) -> int:
         return dim % max(self.rank, 1)
 
-    def own_axes(self, dims: Iterable[int] | int | None) -> list[int]:
-        """Return these axes, or all if there are none, and refuse that of the batch."""
+    def axes(self, dims: Iterable[int] | int | None) -> list[int]:
+        """Return these axes in order, or all if there are none."""
         dims = [dims] if isinstance(dims, int) else dims or range(self.rank)
-        axes = sorted(map(self.axis, dims)) if self.rank else []
+        return sorted(map(self.axis, dims)) if self.rank else []
+
+    def own_axes(self, dims: Iterable[int] | int | None) -> list[int]:
+        """Return such axes, and refuse that of the batch."""
+        axes = self.axes(dims)
         if self.batch and self.batch.axis in axes:
             raise MixesRows
         return axes
@@ -136,15 +140,22 @@ class Rows:
             start, stop = start // batch.size, stop // batch.size
         return self.like(self.value.slice(axis, start, stop))
 
+    def _reduced(self, how: str, dims: Iterable[int] | int | None) -> "Rows":
+        axes, leaves = self.axes(dims), self.leaves
+        value = getattr(self.value, how)(axes)
+        if not self.batch or self.batch.axis not in axes:
+            return self.like(value)
+        if how == "sum" and leaves.may_sum_rows:
+            leaves.has_summed_rows = True
+            return Rows(value, None, leaves)
+        return Rows(leaves.pooled(how, value), None, leaves)
+
     def sum(self, dims: Iterable[int] | int | None) -> "Rows":
-        """Sum over axes, which remain with size 1."""
-        try:
-            return self.like(self.value.sum(self.own_axes(dims)))
-        except MixesRows:
-            if not self.leaves.may_sum_rows:
-                raise
-        self.leaves.has_summed_rows = True
-        return Rows(self.value, None, self.leaves).sum(dims)
+        """Sum over axes, which remain with size 1. That of the batch may only lead to a test."""
+        return self._reduced("sum", dims)
+
+    def max(self, dims: Iterable[int] | int | None) -> "Rows":
+        return self._reduced("max", dims)
 
 
 def aligned(parts: Sequence[Rows]) -> tuple[list[Value], Batch | None]:

@@ -69,16 +69,8 @@ _CONSTANT_FACTS = {
 _SIZES = {"shape", "size", "__len__", "numel", "nelement", "nbytes", "is_same_size"}
 _SETTLING_FACTS = {"requires_grad", "stride", "is_contiguous", "is_inference"}
 _HOOKS = {"register_hook", "retain_grad", "register_post_accumulate_grad_hook"}
-_TESTS = {
-    "__bool__",
-    "item",
-    "__float__",
-    "__int__",
-    "__index__",
-    "is_nonzero",
-    "equal",
-    "allclose",
-}
+_TESTS = {"__bool__", "item", "is_nonzero"}  # which the dispatcher sees too
+_CONVERSIONS = {"__float__", "__int__", "__index__"}
 
 
 class Slot:
@@ -139,6 +131,7 @@ class Trace:
         strangers: Tensors that the step has read, but has neither been given nor made.
         reads_sizes: Whether its Python has asked for a varying tensor's shape.
         reads_layout: Likewise, for its strides or for whether it requires a gradient.
+        has_tests: Likewise, for whether one is true.
         writes: Whether it writes to a tensor.
     """
 
@@ -156,7 +149,7 @@ class Trace:
         self.outside: dict[Slot, Outside] = {}
         self.places: dict[Slot, Place] = {}
         self.strangers: dict[int, Tensor] = {}
-        self.reads_sizes = self.reads_layout = self.has_run_backward = False
+        self.reads_sizes = self.reads_layout = self.has_tests = self.has_run_backward = False
         # Tensors are known by their ids.
         self.varying: dict[int, Slot] = {}
         self._outside_slots: dict[int, Slot] = {}
@@ -218,7 +211,7 @@ class Trace:
                 pass
             elif isinstance(item, Tensor):
                 item = self.varying.get(id(item)) or self.slot(item)
-            elif kind is float and not literal:
+            elif (kind is float and not literal) or kind is torch.Generator:
                 item = self._new_slot(item)
             elif kind is float or kind is bool:
                 item = Literal(kind, item)
@@ -241,7 +234,11 @@ class Trace:
             if operator.is_suspect or grad_enabled > self._grad_enabled:
                 self._check(event)
             tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
-            varies = id(event) in written_late or not varying.keys().isdisjoint(map(id, tensors))
+            varies = (
+                operator.is_random
+                or id(event) in written_late
+                or not varying.keys().isdisjoint(map(id, tensors))
+            )
             if self.has_run_backward:  # without gradients, which a second derivative needs
                 varies = varies or any(tensor.requires_grad for tensor in tensors)
             results = [result] if type(result) is Tensor else tensors_in(result)
@@ -252,6 +249,17 @@ class Trace:
                     unwritten.pop(storage_of(tensor), None)
             elif operator.name in _ALLOCATIONS and result.numel():
                 unwritten[storage_of(result)] = place
+            if operator.is_test and isinstance(result, bool) and not self.has_run_backward:
+                tested = self.slot(args[0]) if varies else None
+                self.has_tests |= varies
+                operations.append(
+                    (operator, (tested, Literal(bool, varies and result)), (), True, ())
+                )
+                continue
+            if operator.name == "_linalg_check_errors":  # a kernel assumes that there is none
+                continue
+            if operator.is_random and self.has_run_backward:
+                raise Unsupported(f"draws random numbers ({operator.name})", place=place)
             if not varies:
                 self._add_constant(event, tensors, results, writes)
                 continue
@@ -282,11 +290,6 @@ class Trace:
 
     def _check(self, event: Event) -> None:
         operator, place = event.operator, event.place
-        if operator.is_random:
-            cure = "Draw them before the loop, and pass them in xs"
-            raise Unsupported(
-                f"draws random numbers, as dropout does ({operator.name})", cure, place
-            )
         if operator.is_foreign:
             raise Unsupported(f"uses an operator that is not torch's ({operator.op})", place=place)
         if operator.name == "native_batch_norm" and event.args[5]:
@@ -307,7 +310,11 @@ class Trace:
             for event in events:
                 operator, args, kwargs = event[:3]
                 tensors = tensors_in((*args, *kwargs.values()))
-                varies = id(event) in found or not varying.isdisjoint(map(id, tensors))
+                varies = (
+                    operator.is_random
+                    or id(event) in found
+                    or not varying.isdisjoint(map(id, tensors))
+                )
                 varies |= self.has_run_backward and any(x.requires_grad for x in tensors)
                 for tensor in operator.written(args, kwargs) if operator.writes else ():
                     if (maker := makers.get(storage := storage_of(tensor))) is None:
@@ -372,19 +379,21 @@ class Trace:
             self.reads_sizes |= not place[1].startswith(_OUR_FOLDER)
         elif name in _SETTLING_FACTS:
             self.reads_layout = True
-        elif name in _TESTS:
+        elif name in _CONVERSIONS:
             raise _control_flow(name, place)
-        else:
+        elif name not in _TESTS:
             cure = "Keep to torch's operations, or return the tensor in y"
             raise Unsupported(f"reaches a tensor's values from Python ({name})", cure, place)
 
 
 def _control_flow(name: str, place: Place) -> Unsupported:
-    return Unsupported(f"has data-dependent control flow ({name})", "Use torch.where", place)
+    return Unsupported(
+        f"has data-dependent control flow ({name})", "Test a comparison, or use torch.where", place
+    )
 
 
 def _no_tensor(event: Event) -> Unsupported:
     name = event.operator.name
     if event.result is None:
         return Unsupported(f"uses an operation that has no fused form ({name})", place=event.place)
-    return _control_flow("item or bool" if "scalar" in name else name, event.place)
+    return _control_flow("item" if "scalar" in name else name, event.place)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from torchnerv.ops.scan.frontend.recorder import Unsupported
 from torchnerv.ops.scan.frontend.rows import Rows, concat
-from torchnerv.ops.scan.ir import Shape
+from torchnerv.ops.scan.ir import Shape, equal, index, where
 
 
 class Move(NamedTuple):
-    """A method of `Rows` with its arguments, or `detach` or `every`."""
+    """A method of `Rows` with its arguments, or `detach`, `every` or `diagonal`."""
 
     kind: str
     args: tuple[Any, ...] = ()
@@ -29,12 +29,22 @@ def _every(x: Rows, axis: int, stride: int) -> Rows:
     return concat([firsts, x.narrow(axis, size - 1, size)], axis)
 
 
+def _diagonal(x: Rows) -> Rows:
+    """Return that of the last two axes, which are equally long."""
+    row, column = (index(x.value.shape, axis) for axis in x.own_axes([-2, -1]))
+    on_it = where(equal(row, column), x.value, 0)
+    return x.like(on_it.sum([x.rank - 2])).without([x.rank - 2])
+
+
+_GAPPED: dict[str, Callable[..., Rows]] = {"every": _every, "diagonal": _diagonal}
+
+
 def viewed(x: Rows, view: View) -> Rows:
     for kind, args in view:
         if kind == "detach":
             x = x.like(x.value.detach())
         else:
-            x = _every(x, *args) if kind == "every" else getattr(x, kind)(*args)
+            x = (_GAPPED.get(kind) or getattr(Rows, kind))(x, *args)
     return x
 
 
@@ -51,7 +61,7 @@ def written(base: Rows, view: View, new: Rows) -> Rows:
         )
     if kind == "permute":
         return new.permute([args[0].index(axis) for axis in range(new.rank)])
-    if kind == "every" or (kind == "expand" and inner.value.size != base.value.size):
+    if kind in _GAPPED or (kind == "expand" and inner.value.size != base.value.size):
         raise Unsupported("writes to a view with gaps or repeats")
     return new.reshape(base.shape)
 
@@ -99,6 +109,17 @@ def _split(shape: Shape, sizes: int | Sequence[int], dim: int = 0) -> list[View]
     return [_slice(shape, dim, start, stop) for start, stop in pairwise(cuts)]
 
 
+def _diagonal_of(shape: Shape, offset: int = 0, dim1: int = 0, dim2: int = 1) -> View:
+    rank, starts = len(shape), (max(-offset, 0), max(offset, 0))
+    axes, size = (dim1 % rank, dim2 % rank), min(shape[dim1] - starts[0], shape[dim2] - starts[1])
+    square = (Move("narrow", (axis, at, at + size)) for axis, at in zip(axes, starts, strict=True))
+    return (
+        *square,
+        *_permute(shape, [*(a for a in range(rank) if a not in axes), *axes]),
+        Move("diagonal"),
+    )
+
+
 VIEWS: dict[str, Callable[..., View | list[View]]] = {
     **dict.fromkeys(("view", "_unsafe_view"), lambda _, shape: _reshape(shape)),
     **dict.fromkeys(
@@ -107,6 +128,7 @@ VIEWS: dict[str, Callable[..., View | list[View]]] = {
     **dict.fromkeys(("t", "transpose"), _transpose),
     "alias": lambda _: (),
     "detach": lambda _: (Move("detach"),),
+    "diagonal": _diagonal_of,
     "expand": lambda _, shape, implicit=False: (Move("expand", (shape,)),),
     "permute": _permute,
     "select": _select,

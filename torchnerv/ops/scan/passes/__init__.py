@@ -1,6 +1,7 @@
 """Transformations of the lowered form. None of them knows a device.
 
 - `hoist`: which work can be done for many steps at once, before the loop or after it
+- `narrow`: whether vectors go within a row or across the rows
 - `differentiate`: the backward pass
 - `tape`: what the forward pass keeps for it
 - `stores`: which values are written to memory, and the formula for one element of each

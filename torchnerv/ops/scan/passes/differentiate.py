@@ -18,10 +18,12 @@ from torchnerv.ops.scan.ir import (
     Value,
     concat,
     equal,
+    gather,
     leaf,
     matmul,
     resized,
     rewrite,
+    scatter,
     zeros,
 )
 from torchnerv.ops.scan.primitives import PRIMITIVES
@@ -74,6 +76,8 @@ _RULES: dict[str, Callable[[Value, Value], Sequence[Value | None]]] = {
     "broadcast": lambda g, v: [g],
     "flip": lambda g, v: [g.flip(v.attr)],
     "concat": _of_concat,
+    "gather": lambda g, v: [scatter(g, v.args[1], v.attr, v.args[0].shape[v.attr])],
+    "scatter": lambda g, v: [gather(g, v.args[1], v.attr)],
     "sum": lambda g, v: [g.broadcast(v.args[0].shape)],
     "max": _of_max,
     "matmul": lambda g, v: [

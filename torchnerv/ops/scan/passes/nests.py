@@ -1,10 +1,12 @@
 """Fuses stores into loop nests, within which values stay in registers."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torchnerv.ops.scan.ir import Shape, Value, ancestors, make, rewrite
 from torchnerv.ops.scan.passes.stores import Access, Store
+from torchnerv.ops.scan.primitives import cost_of
 
 
 class Nest(NamedTuple):
@@ -24,13 +26,47 @@ def accesses(stores: Sequence[Store], ops: Sequence[str] = ("load",)) -> list[Ac
     return [v.attr for v in ancestors(store.element for store in stores) if v.op in ops]
 
 
+class VectorAxis(NamedTuple):
+    """A loop of a nest that runs on vectors, or -1, with the `cost` of one element in additions."""
+
+    axis: int
+    lanes: int
+    cost: float
+
+
+def is_uniform(offset: Value, axis: int) -> bool:
+    """Whether the offset of an indirect access is the same all along a loop."""
+    read = (value.attr for value in ancestors([offset]) if value.op in ("load", "position"))
+    return axis < 0 or not any(access.strides[axis] for access in read)
+
+
+def vector_axis(nest: Nest, vector_bytes: int) -> VectorAxis:
+    """Return the loop that is best run on vectors."""
+    values = nest.values()
+    typed = [*values, *(store.target.array for store in nest.stores)]
+    sizes = (value.dtype.itemsize for value in typed if value.dtype.is_floating_point)
+    most, work = vector_bytes // max(sizes, default=4), sum(map(cost_of, values))
+    used = [*accesses(nest.stores), *(store.target for store in nest.stores)]
+    offsets = [value.args[-1] for value in values if value.op in ("load", "at") and value.args]
+    kept, choices = len(nest.sizes) - nest.reduced, []
+    for axis, size in enumerate(nest.sizes):
+        lanes = min(most, 1 << (size - 1).bit_length())
+        scattered = sum(access.strides[axis] not in (0, 1) for access in used)
+        scattered += sum(not is_uniform(offset, axis) for offset in offsets)
+        cost = -(-size // lanes) * (work + 2 * lanes * scattered) / size
+        if axis >= kept:  # the lanes of each result must be folded
+            cost += 3 * math.log2(lanes) / math.prod(nest.sizes[kept:])
+        choices.append(VectorAxis(axis, lanes, cost))
+    return min(reversed(choices), key=lambda own: own.cost, default=VectorAxis(-1, 1, work))
+
+
 def _restrided(stores: Sequence[Store], change: Callable[[Shape], Shape]) -> list[Store]:
     def moved(access: Access) -> Access:
         return access._replace(strides=change(access.strides))
 
-    def rule(value: Value, _: object) -> Value | None:
+    def rule(value: Value, args: tuple[Value, ...]) -> Value | None:
         addressed = value.op in ("load", "position")
-        return make(value.op, (), (), value.dtype, moved(value.attr)) if addressed else None
+        return make(value.op, args, (), value.dtype, moved(value.attr)) if addressed else None
 
     new = rewrite((store.element for store in stores), {}, rule)
     return [s._replace(target=moved(s.target), element=new[s.element]) for s in stores]
@@ -61,11 +97,13 @@ def fuse(stores: Sequence[Store]) -> list[Nest]:
     writers: dict[Value, list[tuple[int, Store]]] = {}
     for store in stores:
         loads = [value for value in ancestors([store.element]) if value.op == "load"]
-        earliest, in_registers = 0, dict[Value, tuple[int, Value]]()
+        earlier = writers.get(store.target.array, []) if store.how == "add" else []
+        earliest = max((number + 1 for number, _ in earlier), default=0)
+        in_registers = dict[Value, tuple[int, Value]]()
         for load in loads:
             for number, writer in (own := writers.get(load.attr.array, [])):
                 same = (writer.how, writer.sizes, writer.target) == ("set", store.sizes, load.attr)
-                if same and len(own) == 1:
+                if same and len(own) == 1 and not load.args:
                     in_registers[load] = number, writer.element
                 earliest = max(earliest, number + (load not in in_registers))
 

@@ -30,7 +30,7 @@ from torchnerv.ops.scan.passes.stores import (
     lower_to_stores,
     room_of,
 )
-from torchnerv.ops.scan.primitives import PRIMITIVES
+from torchnerv.ops.scan.primitives import cost_of
 
 Time = tuple[Phase, int]  # the phase, and the number of the segment in it
 
@@ -50,11 +50,13 @@ class Schedule(NamedTuple):
 
     Attributes:
         backward: Whether the steps run from the last to the first.
+        narrow: Whether vectors go across the rows. There are then no products.
         outers: They follow each chunk's last phase.
         widths: The bytes in a row of each of the kernel's own buffers.
     """
 
     backward: bool
+    narrow: bool
     carries: list[Value]
     phases: dict[Phase, list[Segment]]
     outers: list[OuterProduct]
@@ -76,7 +78,7 @@ class Schedule(NamedTuple):
     def element_work(self) -> int:
         """Return the cost of one frame's nests, counted in additions."""
         return sum(
-            math.prod(nest.sizes) * (PRIMITIVES[value.op].cost if value.args else 1)
+            math.prod(nest.sizes) * cost_of(value)
             for nest in self.nests()
             for value in nest.values()
         )
@@ -113,17 +115,20 @@ def _times(items: Sequence[Store | Product]) -> list[Time]:
 
 
 class _Allocator:
-    def __init__(self) -> None:
+    def __init__(self, alignment: int) -> None:
+        self._alignment = alignment
         self.places, self.widths = dict[Value, Place](), Counter[str]()
 
     def take(self, buffer: str, values: Iterable[Value]) -> None:
         for value in values:
             self.places[value] = Place(buffer, self.widths[buffer])
             size = math.prod(room_of(value)) * value.dtype.itemsize
-            self.widths[buffer] += size + -size % ALIGNMENT
+            self.widths[buffer] += size + -size % self._alignment
 
 
-def schedule(loop: Loop, tape: Sequence[Value] = (), backward: bool = False) -> Schedule:
+def schedule(
+    loop: Loop, tape: Sequence[Value] = (), backward: bool = False, narrow: bool = False
+) -> Schedule:
     """Return the schedule of a loop with no gradient rules in it.
 
     Args:
@@ -158,7 +163,7 @@ def schedule(loop: Loop, tape: Sequence[Value] = (), backward: bool = False) -> 
             for store in nest.stores:
                 touched[store.target.array].add(time)
 
-    memory = _Allocator()
+    memory = _Allocator(4 if narrow else ALIGNMENT)
     memory.take("tape", tape)
     memory.take("carry", loop.carries)
     memory.take("next", (leaf("next", carry.attr, carry) for carry in loop.carries))
@@ -174,4 +179,6 @@ def schedule(loop: Loop, tape: Sequence[Value] = (), backward: bool = False) -> 
         else:
             memory.take("step" if {p for p, _ in times} == {Phase.LOOP} else "chunk", [value])
     by_phase = {p: [segment for (own, _), segment in segments.items() if own == p] for p in Phase}
-    return Schedule(backward, list(loop.carries), by_phase, outers, memory.places, memory.widths)
+    return Schedule(
+        backward, narrow, list(loop.carries), by_phase, outers, memory.places, memory.widths
+    )

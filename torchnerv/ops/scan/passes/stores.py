@@ -19,12 +19,14 @@ from torchnerv.ops.scan.ir import (
     Value,
     leaf,
     make,
+    zeros,
 )
 from torchnerv.ops.scan.passes.hoist import Phase, phases
 
 ALIGNMENT = 64  # bytes. A product writes whole vectors, so its rows have room up to a multiple.
 _DEEPEST = 40  # operations between a load and a store, which bounds the recursion here
-_ALWAYS_STORED = {"matmul", "concat", "copy", *REDUCTIONS}
+_ALWAYS_STORED = {"matmul", "concat", "copy", "scatter", *REDUCTIONS}
+_SUMMED = "row_grad", "weight_grad"
 
 
 class Access(NamedTuple):
@@ -40,6 +42,8 @@ class Store(NamedTuple):
 
     Attributes:
         how: `set`, `add`, or the reduction that is taken over the loops in `reduced`.
+        element: A `load` that has an argument reads so many elements further on. If the whole is
+            `at(value, offset)`, the value is likewise added further on.
     """
 
     phase: Phase
@@ -105,6 +109,28 @@ def _viewed(value: Value) -> Value:
     return value
 
 
+def _unmoved(value: Value) -> Value:
+    """Return the value in whose memory any element of this one can be found."""
+    while value.op in MOVES and not _merges_axes(value):
+        value = value.args[0]
+    return value
+
+
+def _terms(target: Value, value: Value) -> list[Value]:
+    """Return the terms that are added to a sum, of which a `scatter` needs no memory of its own."""
+    rest, scattered, waiting = list[Value](), [], [value]
+    while waiting and target.op in _SUMMED and len(rest) < _DEEPEST:
+        term = waiting.pop()
+        core = term.args[0] if term.op == "reshape" else term
+        if core.op == "scatter":
+            scattered.append(core)
+        elif term.op == "add" and all(arg.shape == term.shape for arg in term.args):
+            waiting += term.args
+        else:
+            rest.append(term)
+    return [*scattered, *rest, *waiting] if scattered else [value]
+
+
 def _copy(value: Value) -> Value:
     return make("copy", (value,), value.shape, value.dtype)
 
@@ -121,7 +147,9 @@ def _with_copies(loop: Loop) -> Loop:
     def copying(value: Value, args: tuple[Value, ...]) -> Value:
         if value.op == "matmul":
             args = operand(args[0], phase_of[value]), args[1]
-        elif phase_of[value] == Phase.AFTER:
+        elif value.op == "gather" and _unmoved(args[0]).op in ("constant", "number", "index"):
+            args = _copy(args[0]), args[1]
+        if value.op != "matmul" and phase_of[value] == Phase.AFTER:
             args = tuple(_copy(arg) if arg in loop.carries else arg for arg in args)
         return make(value.op, args, value.shape, value.dtype, value.attr)
 
@@ -145,7 +173,8 @@ def _stored_values(loop: Loop, values: list[Value], phase_of: dict[Value, Phase]
     stored |= {_viewed(factor) for outer in loop.outers for factor in (outer.left, outer.right)}
     demand, depth = Counter[Value](), Counter[Value]()
     for target, value in (*loop.carries.items(), *loop.results.items()):
-        demand[value] += value.size * (target.op != "tape")
+        for term in _terms(target, value):
+            demand[term] += term.size * (target.op != "tape")
     for value in reversed(values):
         if not value.args:
             continue
@@ -161,9 +190,11 @@ def _stored_values(loop: Loop, values: list[Value], phase_of: dict[Value, Phase]
         if value.op == "matmul":
             stored.add(_viewed(source))
             continue
+        if value.op == "gather":
+            stored.add(_unmoved(source))
         for arg in value.args:
             if value in stored:
-                demand[arg] += arg.size if value.op in ("concat", *REDUCTIONS) else value.size
+                demand[arg] += arg.size if value.op in _ALWAYS_STORED else value.size
             else:
                 demand[arg] += demand[value]
                 depth[arg] = max(depth[arg], depth[value] + 1)
@@ -218,6 +249,8 @@ class _Formulas:
             return make("position", (), (), value.dtype, self.access(value, value.shape, position))
         if value.op == "copy":
             return self.element(value.args[0], position)
+        if value.op == "gather":
+            return self._gathered(value, position)
         if _merges_axes(value):
             access = self.access(value.args[0], value.shape, position)
             return make("load", (), (), value.dtype, access)
@@ -225,6 +258,17 @@ class _Formulas:
             return self.element(value.args[0], self._moved(value, position))
         args = [self.element(arg, position if arg.shape else ()) for arg in value.args]
         return make(value.op, args, (), value.dtype, value.attr)
+
+    def _gathered(self, value: Value, position: Position) -> Value:
+        """Find the stride along the axis by giving that a loop of its own."""
+        source, positions = value.args
+        own = (*(0,) * (self._loops + 1), 1)
+        where = tuple(own if a == value.attr else (*terms, 0) for a, terms in enumerate(position))
+        array, offset, strides = (
+            _Formulas(self._stored, self._loops + 1).element(source, where).attr
+        )
+        further = self.element(positions, position) * strides[-1]
+        return make("load", (further,), (), value.dtype, Access(array, offset, strides[:-1]))
 
     def _moved(self, value: Value, position: Position) -> Position:
         """Return the position in a move's argument that a position in its result comes from."""
@@ -279,6 +323,17 @@ def lower_to_stores(loop: Loop) -> Work:
             phase, sizes, reduced, how, formulas.access(array, shape, kept, offset), element
         )
 
+    def scattering(phase: Phase, array: Value, value: Value) -> Store:
+        sizes, position = _long(value.args[0].shape), _counters(value.args[0].shape)
+        formulas = _Formulas(stored, len(sizes))
+        term, at = (formulas.element(arg, position) for arg in value.args)
+        element = make("at", (term, at * dense_strides(value.shape)[value.attr]), (), value.dtype)
+        kept = tuple((0,) * len(own) if a == value.attr else own for a, own in enumerate(position))
+        return Store(phase, sizes, (), "add", formulas.access(array, value.shape, kept), element)
+
+    def phase_for(target: Value, term: Value) -> Phase:
+        return Phase.LOOP if target.op == "row_grad" else phase_of[term]
+
     def view(value: Value) -> Access:
         rank = len(value.shape)
         position = tuple((0, *(int(a == k) for k in range(rank))) for a in range(rank))
@@ -292,6 +347,9 @@ def lower_to_stores(loop: Loop) -> Work:
             stride = dense_strides(value.shape)[value.attr]
             for at, part in value.pieces():
                 yield store(phase, "set", value, value.shape, part, at * stride)
+        elif value.op == "scatter":
+            yield store(phase, "set", value, value.shape, zeros(value.shape, value.dtype))
+            yield scattering(phase, value, value)
         elif value.op in REDUCTIONS:
             yield store(phase, value.op, value, value.shape, source)
         elif _merges_axes(value):
@@ -304,9 +362,13 @@ def lower_to_stores(loop: Loop) -> Work:
         items.append(store(Phase.LOOP, "set", leaf("next", carry.attr, carry), carry.shape, value))
     for target, value in loop.results.items():
         if target.op != "tape":
-            phase = Phase.LOOP if target.op == "row_grad" else phase_of[value]
-            how = "add" if target.op in ("row_grad", "weight_grad") else "set"
-            items.append(store(phase, how, target, target.shape, value))
+            how = "add" if target.op in _SUMMED else "set"
+            items += (
+                scattering(phase_for(target, term), target, term)
+                if how == "add" and term.op == "scatter"
+                else store(phase_for(target, term), how, target, target.shape, term)
+                for term in _terms(target, value)
+            )
     outers = [
         OuterProduct(target, block, left.shape[-2], view(left), view(right))
         for target, block, left, right in loop.outers

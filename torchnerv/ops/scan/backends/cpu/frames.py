@@ -16,11 +16,17 @@ from torchnerv.ops.scan.backends.cpu.vectors import Vector, Vectors
 
 
 class Array(NamedTuple):
-    """A value in memory: in one of the kernel's buffers, or in the caller's tensor of a number."""
+    """A value in memory: in one of the kernel's buffers, or in the caller's tensor of a number.
+
+    Attributes:
+        has_rows, is_scalar: Whether such a tensor has a part for each row, and only one element.
+    """
 
     buffer: str | int
     offset: int
     dtype: torch.dtype
+    has_rows: bool = True
+    is_scalar: bool = False
 
 
 class Span(NamedTuple):
@@ -158,14 +164,46 @@ class Frames:
             row = self.zero
         return self._buffers[buffer] + row * self.widths[buffer] + at
 
-    def load(self, frame: Frame, array: Array, index: Int | int) -> Vector:
-        return self.vectors.read(self.address(frame, array, index), array.dtype)
+    def row_bytes(self, array: Array) -> Int:
+        return self._tensors[int(array.buffer)][2]
+
+    def load(
+        self,
+        frame: Frame,
+        array: Array,
+        index: Int | int,
+        offset: Vector | None = None,
+        shared: bool = False,
+    ) -> Vector:
+        """Read elements, each `offset` further on. That may be `shared` by all lanes."""
+        vectors, address = self.vectors, self.address(frame, array, index)
+        if offset is None:
+            return vectors.read(address, array.dtype)
+        if shared:
+            return vectors.read(
+                address + vectors.lane(offset, 0) * array.dtype.itemsize, array.dtype
+            )
+        return vectors.gather(vectors.addresses(address, offset, array.dtype.itemsize), array.dtype)
 
     def store(self, frame: Frame, array: Array, index: Int | int, x: Vector) -> None:
         self.vectors.write(self.address(frame, array, index), x)
 
-    def add_to(self, frame: Frame, array: Array, index: Int | int, x: Vector) -> None:
-        self._add(self.address(frame, array, index), x)
+    def add_to(
+        self,
+        frame: Frame,
+        array: Array,
+        index: Int | int,
+        x: Vector,
+        offset: Vector | None = None,
+        shared: bool = False,
+    ) -> None:
+        vectors, address = self.vectors, self.address(frame, array, index)
+        if offset is None:
+            self._add(address, x)
+        elif shared and address.stride:
+            self._add(address + vectors.lane(offset, 0) * x.dtype.itemsize, x)
+        else:
+            vectors.add_in_turn(vectors.addresses(address, offset, x.dtype.itemsize), x)
 
     def _add(self, address: Int, x: Vector) -> None:
         self.vectors.write(

@@ -18,7 +18,14 @@ from torchnerv.ops.cpu.machine_code import Native, native_function
 from torchnerv.ops.scan.backends import Extent
 from torchnerv.ops.scan.backends.cpu import plan as planning
 from torchnerv.ops.scan.backends.cpu.frames import Array, Frames
-from torchnerv.ops.scan.backends.cpu.layout import COUNTER_WORDS, TENSOR_WORDS, Header, Layout
+from torchnerv.ops.scan.backends.cpu.lanes import LaneFrames
+from torchnerv.ops.scan.backends.cpu.layout import (
+    COUNTER_WORDS,
+    LANES,
+    TENSOR_WORDS,
+    Header,
+    Layout,
+)
 from torchnerv.ops.scan.backends.cpu.plan import Cost, Plan
 from torchnerv.ops.scan.backends.cpu.products import Matrix, Operand, Products
 from torchnerv.ops.scan.backends.cpu.render import render
@@ -30,10 +37,10 @@ from torchnerv.ops.scan.passes.schedule import Schedule
 _OF_FRAMES = {"input", "output", "cotangent", "input_grad"}
 
 
-def _emit(source: str, function: ir.Function) -> None:
+def _emit(source: str, narrow: bool, function: ir.Function) -> None:
     """Run rendered source, with the public methods of the three writers as its globals."""
     vectors = Vectors(ir.IRBuilder(function.append_basic_block()))
-    frames = Frames(vectors, function.args[0])
+    frames = (LaneFrames if narrow else Frames)(vectors, function.args[0])
     names: dict[str, Any] = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
     names |= {
         "inf": math.inf,
@@ -44,7 +51,7 @@ def _emit(source: str, function: ir.Function) -> None:
     }
     names |= {name: partial(vectors.apply, name) for name in OPERATIONS}
     for writer in (vectors, frames, Products(frames)):
-        names |= {name: getattr(writer, name) for name in vars(type(writer)) if name[0] != "_"}
+        names |= {name: getattr(writer, name) for name in dir(type(writer)) if name[0] != "_"}
     exec(compile(source, "<torchnerv kernel>", "exec"), names)
     names["kernel"]()
     vectors.builder.ret_void()
@@ -68,7 +75,7 @@ class CpuKernel:
         self._cost = Cost(
             schedule.multiply_adds(Phase.LOOP),
             products,
-            products + schedule.element_work(),
+            products + schedule.element_work() * (LANES if schedule.narrow else 1),
             sum(
                 math.prod((*w.shape[:-2], len(block.rows), len(block.columns), w.dtype.itemsize))
                 for w, block in matrices
@@ -80,12 +87,14 @@ class CpuKernel:
         weights = (weight for weight, _ in (*self._layout.packed, *self._layout.partials))
         for dtype in {weight.dtype for weight in weights}:
             routine.link(dtype)
-        key = self.source + fingerprint(Path(__file__).parent)
-        return native_function(key, partial(_emit, self.source))
+        key = f"{self.schedule.narrow}{self.source}" + fingerprint(Path(__file__).parent)
+        return native_function(key, partial(_emit, self.source, self.schedule.narrow))
 
     def plan(self, extent: Extent) -> Plan:
-        division = planning.divide(extent.steps, extent.batch, self._cost, torch.get_num_threads())
-        return planning.plan(extent, division)
+        narrow = self.schedule.narrow
+        rows = -(-extent.batch // LANES) if narrow else extent.batch
+        division = planning.divide(extent.steps, rows, self._cost, torch.get_num_threads())
+        return (planning.plan_blocks if narrow else planning.plan)(extent, division)
 
     def new_tape(self, plan: Plan) -> Tensor:
         size = plan.division.groups * plan.frames * self._layout.widths["tape"]
@@ -108,6 +117,7 @@ class CpuKernel:
             steps,
             plan.starts.ctypes.data,
             plan.members.ctypes.data,
+            plan.bounds.ctypes.data,
         ]
         words += *sizes, plan.frames * layout.widths["tape"], scratch.data_ptr()
         words.append(0 if tape is None else tape.data_ptr())

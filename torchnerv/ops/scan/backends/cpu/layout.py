@@ -9,10 +9,11 @@ import math
 from typing import NamedTuple
 
 from torchnerv.ops.cpu.matmul import packed_shape
-from torchnerv.ops.cpu.target import CACHE_LINE
+from torchnerv.ops.cpu.target import CACHE_LINE, VECTOR_BYTES
 from torchnerv.ops.scan.ir import Block, Value, leaf
 from torchnerv.ops.scan.passes.schedule import Schedule
 
+LANES = VECTOR_BYTES // 4  # rows in a block, where vectors go across them
 COUNTER_WORDS = 16  # so that no two counters share a cache line
 TENSOR_WORDS = 3  # the address at the first step, and the bytes to the next step and the next row
 
@@ -26,6 +27,7 @@ class Header(NamedTuple):
     steps: int
     starts: int  # the address of `Plan.starts`
     members: int  # the address of `Plan.members`
+    bounds: int  # the address of `Plan.bounds`
     thread_bytes: int
     group_bytes: int
     tape_bytes: int  # of a group
@@ -69,6 +71,8 @@ class Layout:
         self.numbers = list(dict.fromkeys(value for value in scalars if value.op == "number"))
         buffers = "local", "sums", "carry", "step", "chunk", "tape"
         self.widths = {buffer: spaced(schedule.widths[buffer]) for buffer in buffers}
+        if schedule.narrow:
+            self.widths = {buffer: schedule.widths[buffer] * LANES for buffer in buffers}
 
         self.packed, self.packed_bytes = dict[tuple[Value, Block], int](), 0
         for *_, weight, block in schedule.products():
@@ -90,9 +94,9 @@ class Layout:
             packed_bytes(max(frames, depth), len(block.columns), target.dtype.itemsize)
             for target, block, depth, *_ in self._outers
         )
-        return self.widths["local"] + 2 * self.widths["sums"] + max(panels, default=0)
+        return spaced(self.widths["local"] + 2 * self.widths["sums"] + max(panels, default=0))
 
     def group_bytes(self, rows: int, frames: int) -> int:
         """Return the size of the partial gradients, of `carry` and `next`, `step` and `chunk`."""
         by_row = 2 * self.widths["carry"] + self.widths["step"]
-        return self.partial_bytes + rows * by_row + frames * self.widths["chunk"]
+        return spaced(self.partial_bytes + rows * by_row + frames * self.widths["chunk"])

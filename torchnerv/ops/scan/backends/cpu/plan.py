@@ -11,6 +11,7 @@ import numpy as np
 
 from torchnerv.ops.cpu.teams import plan_teams, row_order
 from torchnerv.ops.scan.backends import Extent
+from torchnerv.ops.scan.backends.cpu.layout import LANES
 
 _THREAD_WORK = 400_000  # multiply-adds that pay for waking a thread
 _STEP_WORK = 50_000  # multiply-adds per thread that pay for two barriers in a step
@@ -42,6 +43,8 @@ class Plan(NamedTuple):
             frames, and then that of the rows.
         members: `[groups, rows, 3]`: each row's place in the batch, its first step and its stop.
         frames: The most in a group.
+        bounds: Where vectors go across the rows, all of the above counts blocks of rows, and this
+            has each row's first step and its stop, as `[blocks, 2, LANES]`.
     """
 
     extent: Extent
@@ -49,6 +52,7 @@ class Plan(NamedTuple):
     starts: np.ndarray
     members: np.ndarray
     frames: int
+    bounds: np.ndarray = np.empty(0)
 
 
 def divide(steps: int, batch: int, cost: Cost, threads: int) -> Division:
@@ -76,3 +80,15 @@ def plan(extent: Extent, division: Division) -> Plan:
         first = steps - own if reverse else np.zeros_like(own)
         members[group, : len(rows)] = np.stack([rows, first, first + own], 1)
     return Plan(extent, division, starts, members, int(starts[:, steps].max()))
+
+
+@lru_cache(maxsize=32)
+def plan_blocks(extent: Extent, division: Division) -> Plan:
+    """Return the plan for vectors that go across the rows."""
+    steps, batch, lengths, reverse = extent
+    blocks, own = -(-batch // LANES), np.array(lengths or steps)
+    bounds = np.full((2, blocks * LANES), -1, np.int32)
+    bounds[0, :batch] = steps - own if reverse else 0
+    bounds[1, :batch] = steps if reverse else own
+    whole = plan(Extent(steps, blocks, None, reverse), division)
+    return whole._replace(bounds=bounds.reshape(2, blocks, LANES).swapaxes(0, 1).copy())

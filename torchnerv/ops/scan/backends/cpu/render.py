@@ -9,13 +9,12 @@ from itertools import count, groupby
 import torch
 
 from torchnerv.ops.cpu.target import VECTOR_BYTES
-from torchnerv.ops.scan.backends.cpu.layout import Layout, heads_of
+from torchnerv.ops.scan.backends.cpu.layout import LANES, Layout, heads_of
 from torchnerv.ops.scan.ir import REDUCTIONS, Block, Value, leaf
 from torchnerv.ops.scan.passes.hoist import Phase
-from torchnerv.ops.scan.passes.nests import Nest, accesses
+from torchnerv.ops.scan.passes.nests import Nest, is_uniform, vector_axis
 from torchnerv.ops.scan.passes.schedule import Schedule
 from torchnerv.ops.scan.passes.stores import Access
-from torchnerv.ops.scan.primitives import PRIMITIVES
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
@@ -25,25 +24,6 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 def _dtype(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def vector_axis(nest: Nest) -> tuple[int, int, float]:
-    """Return the loop that is best run on vectors, their lanes, and the cost of one element."""
-    values = nest.values()
-    typed = [*values, *(store.target.array for store in nest.stores)]
-    most = VECTOR_BYTES // max(
-        (v.dtype.itemsize for v in typed if v.dtype.is_floating_point), default=4
-    )
-    work = sum(PRIMITIVES[value.op].cost if value.args else 1 for value in values)
-    used = [*accesses(nest.stores), *(store.target for store in nest.stores)]
-    choices = []
-    for axis, size in enumerate(nest.sizes):
-        lanes = min(most, 1 << (size - 1).bit_length())
-        scattered = sum(access.strides[axis] not in (0, 1) for access in used)
-        cost = -(-size // lanes) * (work + 2 * lanes * scattered) / size
-        choices.append((cost, -axis, lanes))
-    cost, axis, lanes = min(choices, default=(work, 1, 1))
-    return -axis, lanes, cost
 
 
 class _Renderer:
@@ -59,7 +39,8 @@ class _Renderer:
         return self._names[key]
 
     def _tensor(self, value: Value) -> str:
-        text = f"Array({self._layout.tensors.index(value)}, 0, {_dtype(value.dtype)})"
+        kind = f", {'weight' not in value.op}, {value.size == 1}" * self._schedule.narrow
+        text = f"Array({self._layout.tensors.index(value)}, 0, {_dtype(value.dtype)}{kind})"
         return self._declared(value, value.name, text)
 
     def _array(self, value: Value) -> str:
@@ -90,10 +71,14 @@ class _Renderer:
     def _at(self, access: Access) -> str:
         return f"frame, {self._array(access.array)}, {self._index(access)}"
 
-    def _expression(self, value: Value, names: dict[Value, str]) -> str:
+    def _expression(self, value: Value, names: dict[Value, str], axis: int) -> str:
         dtype, args = _dtype(value.dtype), [names[arg] for arg in value.args]
+        if value.op in ("load", "at") and args:
+            args.append(f"shared={is_uniform(value.args[-1], axis)}")
+        if value.op == "at":
+            return ", ".join(args)
         if value.op == "load":
-            return f"load({self._at(value.attr)})"
+            return f"load({', '.join([self._at(value.attr), *args])})"
         if value.op == "position":
             return f"position({self._index(value.attr)})"
         if value.op == "number":
@@ -103,12 +88,13 @@ class _Renderer:
         return f"{value.op}({', '.join(args + [dtype] * (value.op == 'cast'))})"
 
     def _nest(self, nest: Nest) -> list[str]:
-        (axis, lanes, _), names = vector_axis(nest), dict[Value, str]()
+        axis, lanes = (-1, LANES) if self._schedule.narrow else vector_axis(nest, VECTOR_BYTES)[:2]
+        names = dict[Value, str]()
         body, before, after, kept = [], [], [], len(nest.sizes) - nest.reduced
         for value in nest.values():
-            text = self._expression(value, names)
-            names[value] = text if value.op == "constant" else f"v{next(self._numbers)}"
-            body += [f"{names[value]} = {text}"] * (value.op != "constant")
+            text, inline = self._expression(value, names, axis), value.op in ("constant", "at")
+            names[value] = text if inline else f"v{next(self._numbers)}"
+            body += [f"{names[value]} = {text}"] * (not inline)
         for store in nest.stores:
             at, element = self._at(store.target), names[store.element]
             if store.how in REDUCTIONS:

@@ -16,6 +16,7 @@ from torchnerv.ops.cpu import functions
 from torchnerv.ops.cpu.activations import emit_tanh
 from torchnerv.ops.cpu.vector import broadcast, call, constant, fold
 from torchnerv.ops.cpu.view import I32, I64
+from torchnerv.ops.scan.backends.cpu import single
 from torchnerv.ops.scan.backends.cpu.counters import Int
 
 _FLOATS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
@@ -62,6 +63,20 @@ def _neg(builder: ir.IRBuilder, x: Vector) -> ir.Value:
     return builder.sub(constant(x.value.type, 0), x.value)
 
 
+def _floor_divide(builder: ir.IRBuilder, a: Vector, b: Vector) -> ir.Value:
+    """Divide integers. A processor would trap on a divisor of 0, and on one of -1 at the limit."""
+    x, y = a.value, b.value
+    zero, one = constant(x.type, 0), constant(x.type, 1)
+    if not a.dtype.is_signed:
+        return builder.udiv(x, builder.select(builder.icmp_unsigned("==", y, zero), one, y))
+    unsafe = builder.icmp_unsigned("<=", builder.add(y, one), one)
+    y = builder.select(unsafe, one, y)
+    inexact = builder.icmp_signed("!=", builder.srem(x, y), zero)
+    down = builder.and_(inexact, builder.icmp_signed("<", builder.xor(x, y), zero))
+    quotient = builder.add(builder.sdiv(x, y), builder.sext(down, x.type))
+    return builder.select(unsafe, builder.sub(zero, x), quotient)
+
+
 def _instruction(on_floats: str, on_integers: str = "", on_bools: str = "") -> Any:
     def emit(builder: ir.IRBuilder, *args: Vector) -> ir.Value:
         dtype = args[0].dtype
@@ -76,7 +91,7 @@ def _on_floats(function: Callable[..., ir.Value]) -> Any:
 
 
 _COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
-_FUNCTIONS = "floor ceil round trunc sqrt exp expm1 log log1p sigmoid erf sin cos atan power"
+_FUNCTIONS = "floor ceil round trunc sqrt exp expm1 log log1p sigmoid erf atan"
 
 OPERATIONS: dict[str, Callable[..., ir.Value]] = {
     "add": _instruction("fadd", "add", "or_"),
@@ -92,7 +107,10 @@ OPERATIONS: dict[str, Callable[..., ir.Value]] = {
     "bit_or": _instruction("", "or_"),
     "bit_xor": _instruction("", "xor"),
     "bit_not": _instruction("", "not_"),
+    "floor_divide": _floor_divide,
+    "fmod": _instruction("frem"),
     "tanh": _on_floats(emit_tanh),
+    **{name: _on_floats(getattr(single, name)) for name in ("sin", "cos", "power")},
     **{name: partial(_compare, predicate) for name, predicate in _COMPARISONS.items()},
     **{name: _on_floats(getattr(functions, name)) for name in _FUNCTIONS.split()},
 }
@@ -201,9 +219,68 @@ class Vectors:
             value = self._resized(value, self.valid)
             builder.store(value, address.pointer(value.type), align=x.dtype.itemsize)
             return
-        for lane in range(self.valid):
+        for lane in range(self.valid if address.stride else 1):
             pointer = (address + lane * address.stride).pointer(value.type.element)
             builder.store(builder.extract_element(value, I32(lane)), pointer)
+
+    def lane(self, x: Vector, lane: int) -> Int:
+        return Int(self.builder, self.builder.extract_element(x.value, I32(lane)))
+
+    def addresses(self, start: Int, offset: Vector | None, unit: int) -> Vector:
+        """Return the address of each lane, which is `offset` times so many bytes further on."""
+        if offset is None:
+            return self.position(start)
+        further = self.apply("mul", offset, self.constant(unit, torch.int64))
+        return self.apply("add", self.position(start), further)
+
+    def _masked(
+        self,
+        how: str,
+        address: Int | Vector,
+        dtype: torch.dtype,
+        mask: Vector | None,
+        x: ir.Value = None,
+    ) -> ir.Value:
+        """Call one of LLVM's intrinsics that touch only the memory of some lanes."""
+        element, lanes = in_memory(dtype), self.lanes
+        kind, bits = ir.VectorType(element, lanes), self._kind(torch.bool)
+        name = f"llvm.masked.{how}.v{lanes}{element.intrinsic_name}"
+        if isinstance(address, Int):
+            pointer, name = address.pointer(kind), f"{name}.p0"
+        else:
+            pointer = self.builder.inttoptr(
+                address.value, ir.VectorType(element.as_pointer(), lanes)
+            )
+            name = f"{name}.v{lanes}p0"
+        place = (
+            pointer,
+            I32(dtype.itemsize),
+            mask.value if mask else bits([k < self.valid for k in range(lanes)]),
+        )
+        if x is None:
+            return call(self.builder, name, kind, *place, constant(kind, 0))
+        return call(self.builder, name, ir.VoidType(), x, *place)
+
+    def read_masked(self, address: Int, dtype: torch.dtype, mask: Vector) -> Vector:
+        return self.from_memory(self._masked("load", address, dtype, mask), dtype)
+
+    def write_masked(self, address: Int, x: Vector, mask: Vector) -> None:
+        self._masked("store", address, x.dtype, mask, self.to_memory(x))
+
+    def gather(self, addresses: Vector, dtype: torch.dtype, mask: Vector | None = None) -> Vector:
+        return self.from_memory(self._masked("gather", addresses, dtype, mask), dtype)
+
+    def scatter(self, addresses: Vector, x: Vector, mask: Vector) -> None:
+        self._masked("scatter", addresses, x.dtype, mask, self.to_memory(x))
+
+    def add_in_turn(self, addresses: Vector, x: Vector) -> None:
+        """Add each valid lane to the element at its address, which others may have too."""
+        valid, self.valid = self.valid, 1
+        for lane in range(valid):
+            address = self.lane(addresses, lane)
+            term = self.splat(self.builder.extract_element(x.value, I32(lane)), x.dtype)
+            self.write(address, self.apply("add", self.read(address, x.dtype), term))
+        self.valid = valid
 
     def reduction(self, how: str, dtype: torch.dtype, lanes: int) -> "Reduction":
         return Reduction(self, how, dtype, lanes)

@@ -1,0 +1,77 @@
+"""The tensors that a step keeps in attributes, buffers or containers, which a kernel carries."""
+
+from collections.abc import Container, Sequence
+from types import CellType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchnerv._compat import pytree
+from torchnerv.ops.scan.frontend.state import Change
+
+
+class Held(NamedTuple):
+    """State that a step has replaced.
+
+    Attributes:
+        changes: Each has a tensor or a tree of them, before and after.
+        before, after: The distinct tensors.
+    """
+
+    changes: Sequence[Change] = ()
+    before: Sequence[Tensor] = ()
+    after: Sequence[Tensor] = ()
+
+    @property
+    def places(self) -> list[tuple[int, Any]]:
+        return [(id(change.holder), change.key) for change in self.changes]
+
+    def put(self, tensors: Sequence[Tensor]) -> None:
+        """Leave the state as a step would that has made these tensors."""
+        new = dict(zip(map(id, self.before), tensors, strict=True))
+        for holder, key, before, _ in self.changes:
+            tree = pytree.tree_map(lambda leaf: new.get(id(leaf), leaf), before)
+            if isinstance(holder, CellType):
+                holder.cell_contents = tree
+            else:
+                holder[key] = tree
+
+
+def _flattened(tree: Any) -> tuple[list[Any], Any]:
+    return ([tree], None) if isinstance(tree, Tensor) else pytree.tree_flatten(tree)
+
+
+def held_tensors(
+    changes: Sequence[Change], earlier: Sequence[Change], old: Container[int]
+) -> Held | None:
+    """Return the state that a step's changes amount to, or None if they are more than that.
+
+    A tensor counts only if the step can have found it in no other place.
+
+    Args:
+        earlier: The changes of the steps before.
+        old: The ids of all that could be reached before the first step.
+    """
+    places = {(id(change.holder), change.key) for change in changes}
+    stale = [own.after for own in earlier if (id(own.holder), own.key) not in places]
+    elsewhere = {*map(id, pytree.tree_leaves(stale))} if stale else ()
+    pairs: dict[int, tuple[Tensor, Tensor]] = {}
+    for holder, key, before, after in changes:
+        (befores, structure), (afters, other) = _flattened(before), _flattened(after)
+        is_class = isinstance(holder, dict) and "__module__" in holder and "__doc__" in holder
+        if key is None or isinstance(holder, set) or is_class or structure != other:
+            return None
+        for a, b in zip(befores, afters, strict=True):
+            if a is b and not (isinstance(a, Tensor) and id(a) not in old):
+                continue
+            if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+                return None
+            alike = a.shape == b.shape and a.dtype == b.dtype
+            if (
+                not alike
+                or id(a) in old
+                or id(a) in elsewhere
+                or pairs.setdefault(id(a), (a, b))[1] is not b
+            ):
+                return None
+    return Held(changes, [a for a, _ in pairs.values()], [b for _, b in pairs.values()])

@@ -1,0 +1,119 @@
+"""Runs the steps that a kernel takes over, and joins them to those of the plain loop."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchnerv.ops.scan.backends import Extent
+from torchnerv.ops.scan.backends.interpreter import evaluate, outside_values
+from torchnerv.ops.scan.call import Call
+from torchnerv.ops.scan.frontend.held import Held
+from torchnerv.ops.scan.function import leaf_tensors, run_kernels
+from torchnerv.ops.scan.ir import Value
+from torchnerv.ops.scan.record import Fusable
+from torchnerv.ops.scan.reference import PlainLoop, Result
+from torchnerv.ops.scan.takeover import Replay, steps_that_held
+
+
+class Handover(NamedTuple):
+    """A kernel that takes over from a plain `loop` after `done` steps.
+
+    Attributes:
+        state: The carry that the loop had then, and after it the tensors that the step `held`.
+    """
+
+    fusable: Fusable
+    done: int
+    state: list[Tensor]
+    loop: PlainLoop
+    held: Held
+
+
+def _noise(fusable: Fusable, steps: int) -> dict[Value, Tensor]:
+    """Draw the random numbers of all steps, and return them by their leaves."""
+    lowered, values = fusable.lowered, fusable.trace.values
+    drawn = [
+        function(
+            (steps, *shape), dtype=dtype, device="cpu", generator=own and values[own.slot.number]
+        )
+        for function, shape, dtype, own in lowered.draws
+    ]
+    return {
+        leaf: batch.rows_first(drawn[k], 1)
+        if batch
+        else drawn[k][:, None].expand(steps, lowered.rows, *leaf.shape)
+        for leaf, (k, batch) in lowered.noises.items()
+    }
+
+
+def _launched(
+    call: Call, fusable: Fusable, state: Sequence[Tensor], noise: dict[Value, Tensor]
+) -> list[Tensor]:
+    lengths = None if call.lengths is None else tuple(call.lengths.tolist())
+    padded = lengths if lengths and min(lengths) < call.steps else None
+    extent = Extent(call.steps, fusable.lowered.rows, padded, call.reverse)
+    tensors = leaf_tensors(fusable.lowered, [*state, *call.xs], fusable.tensors) | noise
+    return run_kernels(
+        fusable.lowered, fusable.program, extent, tensors, fusable.numbers, call.dim != 0
+    )
+
+
+def _script(
+    call: Call, fusable: Fusable, state: Sequence[Tensor], noise: dict[Value, Tensor]
+) -> list[Tensor | bool | None]:
+    """Return the random draws and the answers that the kernel has had in a call's only step."""
+    lowered, script = fusable.lowered, list[Tensor | bool | None]()
+    tensors = leaf_tensors(lowered, [*state, *call.xs], fusable.tensors) | noise
+    drawn = [entry[0] for entry in lowered.script if isinstance(entry, tuple)]
+    known = outside_values(drawn, tensors, fusable.numbers, lowered.rows)
+    with torch.no_grad():
+        evaluate(drawn, known, lowered.rows)
+        for entry in lowered.script:
+            if isinstance(entry, tuple):
+                (value, layout), rows = entry, lowered.rows
+                frames = known[value].expand(rows, *value.shape).reshape(layout.kernel_shape(rows))
+                script.append(layout.leave(frames, rows, 0))
+            else:
+                script.append(entry)
+    return script
+
+
+def run_fused(call: Call, handover: Handover) -> Result:
+    """Return the results of the whole call."""
+    fusable, done, state, loop, held = handover
+    lowered, carries, rest = fusable.lowered, len(call.init), call.part(done, call.steps)
+    noise, stop = _noise(fusable, rest.steps), len(lowered.results)
+    results = _launched(rest, fusable, state, noise)
+    good = steps_that_held(lowered.assumed, results[stop:], call.reverse)
+
+    def part(start: int, stop: int) -> tuple[Call, dict[Value, Tensor]]:
+        return rest.part(start, stop), {
+            leaf: x[rest.span(start, stop)] for leaf, x in noise.items()
+        }
+
+    if good is not None:  # what came after may hold anything, which a backward pass would meet
+        before, own = part(0, good)
+        results = _launched(before, fusable, state, own) if good else state
+    state, ys = results[: len(state)], results[len(state) : stop]
+    held.put(state[carries:])
+    del loop.outputs[done:]
+    pieces = [loop.stacked()] * bool(done)
+    pieces += [[y.movedim(0, call.dim) for y in ys] if call.dim else ys] * (good != 0)
+    carry = state[:carries]
+    if good is not None:
+        plain = PlainLoop(rest.part(good, rest.steps)._replace(init=carry))
+        if noise:
+            failed, own = part(good, good + 1)
+            with Replay(_script(failed, fusable, state, own)):
+                first = call.apply(carry, plain.frame())
+            plain.advance(*first)
+        carry, _, ys = plain.finish()
+        pieces.append(ys)
+    columns = zip(*(pieces[::-1] if call.reverse else pieces), strict=True)
+    return (
+        carry,
+        loop.y_tree,
+        [torch.cat(own, call.dim) if len(own) > 1 else own[0] for own in columns],
+    )

@@ -1,0 +1,63 @@
+"""Checks what a kernel has assumed, and lets the plain loop repeat the step at which that failed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnerv._compat import DispatchMode
+from torchnerv.ops.scan.backends.interpreter import evaluate
+from torchnerv.ops.scan.frontend.assumed import Assumptions
+from torchnerv.ops.scan.frontend.recorder import operator_of
+
+
+def steps_that_held(assumed: Assumptions, outputs: Sequence[Tensor], reverse: bool) -> int | None:
+    """Return the number of steps before the first that breaks an assumption, if one does."""
+    if not assumed.tests and (assumed.broken is None or not outputs[-1].any()):
+        return None
+    steps = len(outputs[0])
+    known = {
+        leaf: frames.sum(1, dtype=frames.dtype) if how == "sum" else frames.amax(1)
+        for (leaf, (how, _)), frames in zip(assumed.pools.items(), outputs, strict=False)
+    }
+    evaluate(assumed.tests, known, steps)
+    failures = [~known[test].flatten() for test in assumed.tests]
+    failures += [outputs[-1].any(1)] if assumed.broken else []
+    failed = torch.stack(failures).any(0).nonzero()
+    if not len(failed):
+        return None
+    return steps - 1 - int(failed[-1]) if reverse else int(failed[0])
+
+
+class Replay(DispatchMode):
+    """Gives a step the random numbers that it had in the kernel, until a test has another answer.
+
+    Fresh ones would favour the answer that was assumed, since it would get a second chance.
+
+    Args:
+        script: The result of each random operation and the answer of each test, in their order.
+            A test of a tensor that is the same at every step is None.
+    """
+
+    def __init__(self, script: Sequence[Tensor | bool | None]) -> None:
+        super().__init__()
+        self._script = list(reversed(script))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator, kwargs = operator_of(op), kwargs or {}
+        if operator.is_composite:
+            with self:
+                return op.decompose(*args, **kwargs)
+        result = op(*args, **kwargs)
+        if self._script and (operator.is_random or (operator.is_test and isinstance(result, bool))):
+            expected = self._script.pop()
+            if (
+                isinstance(expected, Tensor)
+                and operator.is_random
+                and expected.shape == result.shape
+            ):
+                result.copy_(expected)
+            elif expected is not None and expected is not result:
+                self._script.clear()
+        return result
