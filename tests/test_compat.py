@@ -171,6 +171,13 @@ def test_autograds_nodes_and_hooks():
     assert not _compat.saving_with_hooks()
 
 
+def test_a_view_that_may_be_detached_in_place():
+    base = torch.ones(2, 3, requires_grad=True) * 2
+    row = _compat.no_longer_a_view(base[1])
+    assert (row.requires_grad, row.data_ptr()) == (True, base[1].data_ptr())
+    assert not row.detach_().requires_grad
+
+
 def test_a_modules_tables():
     assert {*_compat.HOOK_TABLES, *_compat.MEMBER_TABLES} <= vars(torch.nn.Module()).keys()
     with torch.nn.modules.module.register_module_forward_hook(print):

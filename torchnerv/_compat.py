@@ -134,6 +134,13 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def no_longer_a_view(tensor: Tensor) -> Tensor:
+    """Return a dense tensor that autograd does not take for a view. It may share the memory."""
+    if tensor._base is None or not tensor.is_contiguous():
+        return tensor.contiguous()
+    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)
+
+
 def has_storage(tensor: Tensor) -> bool:
     """Whether it has memory of its own, which a batched gradient has not."""
     return torch._C._has_storage(tensor)

@@ -1,5 +1,6 @@
 """Cells made of a function, and their comparison with a loop by hand or the reference backend."""
 
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
@@ -9,7 +10,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tests.nn.network.graphs import assert_same, results, with_backend
 from torchnerv import scan
 from torchnerv.nn import Network
+from torchnerv.ops.scan import handover, program, record
 from torchnerv.ops.scan.backends.cpu import plan
+from torchnerv.utils.recent import Recent
 
 
 class Cell(nn.Module):
@@ -69,6 +72,26 @@ def divided_as(groups, parts, loop_parts, chunk):
         return plan.Division(used, parts, min(loop_parts, parts), rows, min(chunk, steps))
 
     return patch.object(plan, "divide", divide)
+
+
+@contextmanager
+def vectors_across_rows(narrow):
+    """Within it, kernels have their vectors across the rows or within them, whatever their size."""
+    with (
+        patch.object(program, "is_narrow", return_value=narrow),
+        patch.object(program, "_PROGRAMS", Recent(9)),
+        patch.object(record, "_KNOWN", Recent(9)),
+    ):
+        yield
+
+
+@contextmanager
+def never_taking_over():
+    """Fail unless a kernel runs within it, and keeps to its assumptions."""
+    found, check = [], handover.steps_that_held
+    with patch.object(handover, "steps_that_held", lambda *args: found.append(check(*args))):
+        yield
+    assert set(found) == {None}
 
 
 def by_hand(

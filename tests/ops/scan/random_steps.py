@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.ops.scan.cases import Sloped, compare, divided_as
+from tests.ops.scan.cases import Sloped, compare, divided_as, vectors_across_rows
 from torchnerv.nn import Network
 
 SETTINGS = {"rate": 0.5, "slope": 2.0, "activation": torch.tanh}
@@ -47,6 +47,10 @@ UNARY = [
     lambda a: torch.bmm(a[:, None].tanh(), a[:, :, None].sin()).flatten(1) / a.shape[1],
     lambda a: a.t().tanh().t(),
     lambda a: a.reshape(-1).sin().view(len(a), -1),
+    lambda a: a.cumsum(1).tanh(),
+    lambda a: a.gather(1, (a.detach().abs() * 9.1).long() % a.shape[1]),
+    lambda a: a.scatter_add(1, (a.detach().abs() * 9.1).long() % a.shape[1], a.sin()).tanh(),
+    lambda a: a if a.isfinite().all() else a.tanh(),
     overwritten,
 ]
 BINARY = [
@@ -190,6 +194,9 @@ def fuzz_scan(seed, size=10, calls=4):
         if rng.random() < 0.4:
             options |= {"resets": torch.rand(sizes) < 0.2, "reset_to": tuple(map(drawn, widths))}
         init = tuple(drawn(batch, own) for own in widths)
-        with divided_as(*(rng.randint(1, 3) for _ in range(3)), chunk=rng.randint(1, 9)):
+        with (
+            vectors_across_rows(seed % 3 == 1),
+            divided_as(*(rng.randint(1, 3) for _ in range(3)), chunk=rng.randint(1, 9)),
+        ):
             compare(step, init, drawn(*sizes, width), cell.parameters(), dim=dim, **options)
         changed(rng, cell)

@@ -4,10 +4,14 @@ import copy
 import enum
 import random
 import threading
+import weakref
+from collections import OrderedDict
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -275,3 +279,51 @@ def test_a_copy_of_a_network_whose_step_has_changed():
     expected = results(net, call)
     net.layers["h"].settings.rate = 0.1
     assert_same(results(other, call), expected)
+
+
+class Noisy:
+    mode = "counted"
+
+    def __init__(self):
+        self.count, self.order = 0, OrderedDict(a=0.5, b=0.25, c=1.0)
+
+    def _counted(self):
+        self.count += 1
+        return 1 / self.count
+
+    def by_name(self):
+        return getattr(self, f"_{self.mode}")()
+
+    def __pow__(self, _):
+        self.count += 1
+        return 1 / self.count
+
+    def turned(self):
+        self.order.move_to_end(key := min(enumerate(self.order))[1])
+        return self.order[key]
+
+
+def imported(_):
+    from numpy.random import rand
+
+    return rand()
+
+
+@pytest.mark.parametrize(
+    "k",
+    [
+        lambda own: own.by_name,
+        lambda own: own.turned,
+        lambda own: lambda: own**2,
+        lambda own: partial(lambda held: held() ** 2, weakref.ref(own)),
+        lambda own: partial(imported, own),
+        lambda own: iter([1, 1, 1, *range(9)] * 20).__next__,
+    ],
+)
+def test_state_that_is_reached_in_roundabout_ways(k):
+    xs, found = leaf(200, 2, 3), []
+    for run in (scan, by_hand):
+        np.random.seed(0)
+        factor = k(own := Noisy())
+        found.append([run(lambda h, x, f=factor: ((h + f() * x).tanh(), h), xs[0], xs), own.count])
+    assert_same(*found)

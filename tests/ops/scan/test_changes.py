@@ -86,11 +86,11 @@ def test_first_calls_from_several_threads():
     assert_same(found, [with_backend(net, "reference")(x)[0]["h"]] * 4)
 
 
-def test_dropout_fuses_only_while_it_is_off():
+def test_dropout_follows_the_mode():
     net = looped(lambda c, x, h: F.dropout(plain(c, x, h), training=c.training), backend="auto")
     x = torch.randn(20, 4, 3).double()
     for training in (False, True, False):
-        assert ("not fused" in net.train(training).plan()) == training
+        assert "not fused" not in net.train(training).plan()
         assert (net(x)[0]["h"] == 0).any() == training
 
 
@@ -103,8 +103,8 @@ def test_replaced_modules_and_weights():
     cell.gain.data = torch.randn(3).double()
     net.load_state_dict({k: 2 * v for k, v in net.state_dict().items()}, assign=True)
     check(net)
-    cell.mix = nn.Sequential(cell.mix, nn.Dropout())
-    assert "draws random numbers" in net.plan()
+    cell.mix = nn.Sequential(cell.mix, nn.BatchNorm1d(3).double())
+    assert "batch statistics" in net.plan()
 
 
 def test_a_frozen_weight_that_thaws():

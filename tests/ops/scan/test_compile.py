@@ -101,7 +101,19 @@ def test_the_graph_does_not_grow_with_the_length():
 def test_side_effects(effect):
     model = Model(effect)
     compiled = torch.compile(model, fullgraph=effect != "python", backend="aot_eager")
+    model.options["backend"] = "stepped"  # whose random numbers are the plain loop's
     check(compiled, model, call_of(5, 6, masks=False))
+
+
+def test_what_the_loss_does_not_reach_gets_no_gradient():
+    used, unused = (torch.randn(3, requires_grad=True) for _ in range(2))
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def last(xs):
+        return scan(lambda h, x: ((h * used + x).tanh(), h * unused), xs[0], xs)[0]
+
+    last(torch.randn(9, 2, 3)).sum().backward()
+    assert (used.grad is None, unused.grad is None) == (False, True)
 
 
 def test_compiled_under_autocast_and_without_gradients():

@@ -84,6 +84,27 @@ class Affine(Function):
         return for_x, None, 2 * (x.T @ first), (first * x).sum(0)
 
 
+class PartlyFixed(Sloped):
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.no_grad():
+            slope = 1 / (1 + ctx.saved_tensors[0].abs())
+        return gradient * slope * ctx.saved_tensors[0].cos(), None
+
+
+class FromNothing(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.zeros(x.shape, dtype=x.dtype)
+
+
+class WithGradientsOn(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        with torch.enable_grad():
+            return x.tanh()
+
+
 WEIGHT, GAIN = leaf(3, 3), leaf(3)
 
 
@@ -99,6 +120,7 @@ FUNCTIONS = {
     "a view": lambda h, x: Reversed.apply(h.tanh() + x) + h.sin(),
     "not linear": lambda h, x: Clipped.apply(h).tanh() + x,
     "on a weight": lambda h, x: h.tanh() * Reversed.apply(GAIN) + x * FromItsResult.apply(GAIN),
+    "partly fixed": lambda h, x: PartlyFixed.apply(h, None) + x,
     "with weights": affine,
 }
 
@@ -115,7 +137,15 @@ def test_gradients(name, batch, trained):
         compare(step, init, leaf(6, batch, 3), [WEIGHT, GAIN], order=own)
 
 
-@pytest.mark.parametrize(("function", "reason"), [(Counted, "a list"), (Normalised, "mixes rows")])
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (Counted, "a list"),
+        (Normalised, "mixes rows"),
+        (FromNothing, "not made of"),
+        (WithGradientsOn, "not made without"),
+    ],
+)
 def test_backward_passes_that_cannot_be_fused(function, reason):
     CALLS.clear()
     with pytest.raises(BackendError, match=reason):

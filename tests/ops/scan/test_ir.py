@@ -71,7 +71,7 @@ def test_the_batch_is_followed_through_merged_axes(batch, data):
 @pytest.mark.parametrize(
     "mix",
     [
-        lambda x: x.sum(0),
+        lambda x: x.own_axes(0),
         lambda x: x.narrow(0, 0, 2),
         lambda x: x.reshape((2, -1)),
         lambda x: x.permute((1, 0, 2)).with_batch(x.batch),

@@ -7,8 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ops.scan.cases import compare, tensors
+from tests.ops.scan.cases import compare, never_taking_over, tensors, vectors_across_rows
+from torchnerv import scan
 from torchnerv._compat import is_composite
+from torchnerv.ops.checks import checked_ids
+from torchnerv.ops.scan.frontend import draws
 from torchnerv.ops.scan.frontend.operations import OPERATIONS
 from torchnerv.ops.scan.frontend.views import VIEWS
 
@@ -16,11 +19,26 @@ aten = torch.ops.aten
 ROWS, SHAPE = 3, (3, 4, 6)
 KINKS = [0, 0, 1, -1, 0.5, -0.5, 0.5, 3, -3, 25, -25]
 POSITIVE = {"sqrt", "rsqrt", "log", "log2", "log10", "log1p", "reciprocal", "pow", "div", "addcdiv"}
+POSITIVE |= {"remainder", "fmod", "xlogy"}
 BY_NAME = {"min": -0.5, "min_val": -0.5, "correction": 1, "ord": 3, "eps": 0.1, "diagonal": 1}
 BY_NAME |= {"index": -2, "start": 1, "end": 4, "step": 2, "dim0": 1, "dim1": -1, "split_size": 3}
 BY_NAME |= {"split_sizes": [1, 3], "shifts": [2], "pad": [2, -1], "repeats": [1, 2, 1]}
 BY_NAME |= {"size": [ROWS, 2, 12], "keepdim": True, "half_to_float": False, "approximate": "tanh"}
 BY_TYPE = {"number": 0.5, "int": 1, "List[int]": [1], "float": 0.5, "bool": False}
+
+
+def ids(x):
+    return (x.detach().abs() * 7).long() % 4
+
+
+def regular(x):
+    """Return a well-conditioned matrix, whose rows must be exchanged."""
+    return x[..., :4].tanh() + 5 * torch.eye(4).roll(1, 0)
+
+
+def definite(x):
+    return x.tanh() @ x.tanh().mT + 4 * torch.eye(4)
+
 
 # Where a schema cannot tell what fits. Each takes two tensors that vary and a [6, 6] weight.
 BY_HAND = {
@@ -45,7 +63,90 @@ BY_HAND = {
     "linalg_vector_norm": lambda a, b, w: [
         a.norm(p, dim=d) for p in (1, 2, 3, torch.inf) for d in (1, (1, 2))
     ],
-    "index_put": lambda a, b, w: a.index_put([b > 0], a.new_tensor(2)),
+    "index_put": lambda a, b, w: (
+        a.index_put([b > 0], a.new_tensor(2)),
+        a.index_put([torch.arange(ROWS), ids(b)[:, 0, 0]], b[:, 1]),
+        a.index_put([torch.arange(ROWS)[:, None], ids(b)[:, 0]], w[0], accumulate=True),
+        aten.index_put(a, [None, None, torch.tensor([4, -1])], b[..., :2]),
+    ),
+    "index": lambda a, b, w: (
+        a[:, [0, -1, 0]],
+        w[ids(a) - 2],
+        w[:, ids(a)[:, 0]],
+        w[ids(a), ids(b)],
+        a[torch.arange(ROWS), ids(b)[:, 0, 0]],
+        a[torch.arange(ROWS), :, ids(b)[:, 0, 0]],
+        a[:, torch.tensor([[1], [2]]), torch.tensor([5, 0, 3])],
+    ),
+    "index_select": lambda a, b, w: (
+        a.index_select(2, torch.tensor([5, 1, 1])),
+        w.index_select(0, ids(a)[:, 0, 0]),
+    ),
+    "gather": lambda a, b, w: (
+        a.gather(1, ids(b)),
+        a.mT.gather(2, ids(b)[:, :2, :3]),
+        w.gather(0, ids(a)[:, 0]),
+    ),
+    "scatter": lambda a, b, w: (
+        a.scatter(2, ids(b), 2.0),
+        a.scatter(1, ids(b)[:, :1], b[:, :1]),
+        a.scatter(2, (ids(b)[..., :1] + torch.arange(3)) % 6, b[..., :3]),
+    ),
+    "scatter_add": lambda a, b, w: (
+        a.scatter_add(1, ids(b), b),
+        a.scatter_add(2, ids(b)[..., :1], b[..., :1]),
+    ),
+    "embedding": lambda a, b, w: (F.embedding(ids(a), w), F.embedding(ids(b)[:, 0, 0], w, 1)),
+    "one_hot": lambda a, b, w: F.one_hot(ids(a), 7),
+    "checked_ids": lambda a, b, w: checked_ids(ids(a), 4),
+    "div": lambda a, b, w: (
+        a / b,
+        2 / a,
+        *(
+            x.div(y, rounding_mode=m)
+            for m in ("floor", "trunc")
+            for x, y in ((a.detach() - 3, b.detach()), (ids(a) - 2, -2))
+        ),
+    ),
+    "floor_divide": lambda a, b, w: (
+        (ids(a) - 2) // (ids(b) + 1),
+        (a.detach() - 2) // 0.75,
+        ids(a) // -1,
+    ),
+    "remainder": lambda a, b, w: ((a - 2) % b, a % -0.75, (ids(a) - 2) % (ids(b) + 1)),
+    "fmod": lambda a, b, w: ((a - 2).fmod(b), (ids(a) - 2).fmod(2)),
+    "nan_to_num": lambda a, b, w: (1 / a.detach() * b.detach()).nan_to_num(2, 3) + a.nan_to_num(),
+    "binary_cross_entropy_with_logits": lambda a, b, w: F.binary_cross_entropy_with_logits(
+        a, b.sigmoid(), reduction="none"
+    ),
+    "prod": lambda a, b, w: (a.prod(1), b.tanh().prod(2, True)),
+    "_is_all_true": lambda a, b, w: a if (a == a)._is_all_true() else b,
+    "_is_any_true": lambda a, b, w: a if (a > 0)._is_any_true() else b,
+    "linalg_inv_ex": lambda a, b, w: (regular(a).inverse(), regular(b)[:, :1, :1].exp().inverse()),
+    "_linalg_solve_ex": lambda a, b, w: (
+        torch.linalg.solve(regular(a), b),
+        torch.linalg.solve(regular(a), b[..., 0]),
+        torch.linalg.solve(regular(a), b.mT, left=False),
+        torch.linalg.solve(regular(w[None, :4])[0], b),
+    ),
+    "_linalg_det": lambda a, b, w: regular(a).det(),
+    "_linalg_slogdet": lambda a, b, w: (*regular(a).slogdet(), definite(b).logdet()),
+    "linalg_cholesky_ex": lambda a, b, w: [
+        torch.linalg.cholesky(definite(a) + 0.01 * b[..., :4].tanh(), upper=u)
+        for u in (False, True)
+    ],
+    "linalg_solve_triangular": lambda a, b, w: (
+        torch.linalg.solve_triangular(definite(a), b, upper=True),
+        torch.linalg.solve_triangular(
+            a[..., :4].tanh(), b.mT, upper=False, left=False, unitriangular=True
+        ),
+    ),
+    "cholesky_solve": lambda a, b, w: [
+        b.cholesky_solve(torch.linalg.cholesky(definite(a), upper=u), u) for u in (False, True)
+    ],
+    "cholesky_inverse": lambda a, b, w: torch.linalg.cholesky(definite(a)).cholesky_inverse(),
+    "diag_embed": lambda a, b, w: a.diag_embed(),
+    "diagonal": lambda a, b, w: (a.diagonal(0, 1, 2), a.diagonal(-1, 2, 1), b.diagonal(3, -2, -1)),
     "_prelu_kernel": lambda a, b, w: F.prelu(a, w[0, :4]),
     "log_sigmoid_forward": lambda a, b, w: F.logsigmoid(a),
     "native_layer_norm": lambda a, b, w: (
@@ -145,13 +246,18 @@ def drawn(*shape, dtype, positive):
     return (x.abs() + 0.5 if positive else x).requires_grad_()
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
-@pytest.mark.parametrize("name", [*OPERATIONS, *VIEWS])
-def test_an_entry(name, dtype, monkeypatch):
+@pytest.mark.parametrize(
+    ("dtype", "narrow"),
+    [(torch.float64, False), (torch.float32, False), (torch.float64, True)],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "name", [name for name in (*OPERATIONS, *VIEWS) if name not in draws.ENTRIES]
+)
+def test_an_entry(name, dtype, narrow, monkeypatch):
     table, used = OPERATIONS if name in OPERATIONS else VIEWS, []
     entry, function = table[name], BY_HAND.get(name) or from_schemas(name)
     monkeypatch.setitem(table, name, lambda *a, **k: used.append(1) or entry(*a, **k))
-    monkeypatch.setattr("torchnerv.ops.scan.record._KNOWN.get", lambda _: None)
     a, b, w = (
         drawn(*s, dtype=dtype, positive=name in POSITIVE)
         for s in ((2, *SHAPE), (2, *SHAPE), (6, 6))
@@ -160,7 +266,8 @@ def test_an_entry(name, dtype, monkeypatch):
     def step(_, x):
         return None, tensors(function(*x, w))
 
-    compare(step, None, (a, b), [w])
+    with vectors_across_rows(narrow), never_taking_over():
+        compare(step, None, (a, b), [w])
     assert used
 
 
@@ -200,3 +307,17 @@ def test_writes_through_views():
 
     xs = drawn(5, 3, 6, dtype=torch.float64, positive=False)
     compare(step, xs[0], xs)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "pow"])
+def test_functions_of_float32_at_special_values(name):
+    values = torch.tensor(
+        [0, -0.0, 1, -1, 0.5, -2.5, 2, -3, 1e-40, 3e5, -1e7, 1e30, torch.inf, -torch.inf, torch.nan]
+    )
+    values = torch.cat([values, torch.randn(40) * 30])
+    x, y = torch.cartesian_prod(values, values).t()[:, None, None]
+    function = torch.pow if name == "pow" else lambda x, _: getattr(torch, name)(x)
+    _, found = scan(lambda _, pair: (None, function(*pair)), None, (x, y), backend="fused")
+    torch.testing.assert_close(
+        found, function(x.double(), y.double()).float(), rtol=2e-7, atol=1e-44, equal_nan=True
+    )

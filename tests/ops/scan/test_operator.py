@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.ops.scan.cases import as_step, compare, leaf
+from tests.ops.scan.cases import as_step, by_hand, compare, leaf
 from torchnerv import explain, scan
 from torchnerv.errors import BackendError, FusionWarning
 from torchnerv.nn import GRU, GRUCell
@@ -311,3 +311,51 @@ def test_explain_leaves_no_mark():
     assert "batch statistics" in explain(step, H, X)
     assert (count, counter.own, Counter.shared, log, norm.num_batches_tracked) == (0, 0, 0, [], 0)
     assert (torch.get_rng_state().tolist(), random.getstate()) == before
+
+
+def test_outputs_that_no_row_has_made_end_with_each_row(backend):
+    own = leaf(3, 2)
+    compare(
+        lambda h, x: (h + x, (torch.ones(3), own * 2)),
+        leaf(3),
+        leaf(30, 3),
+        [own],
+        backend,
+        lengths=torch.tensor([5, 30, 2]),
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"reverse": True}])
+def test_an_update_that_the_loss_does_not_reach_is_not_differentiated(backend, options):
+    weight, xs = leaf(40, 40), leaf(30, 2, 40).detach()
+    xs[0 if options else -1] = torch.nan
+
+    def step(carry, x):
+        h, _ = carry
+        return ((h @ weight / 9 + x).tanh(), (weight[0] * x).abs().sqrt()), h
+
+    def only_outputs(run):
+        ys = run(step, (xs[1], xs[1]), xs, backend=backend, **options)[1]
+        return torch.autograd.grad(ys.sum(), weight)
+
+    torch.testing.assert_close(only_outputs(scan), only_outputs(by_hand))
+
+
+def test_a_carry_that_is_only_written_is_differentiated_at_the_last_step(backend):
+    gain, xs = leaf(3), torch.zeros(30, 2, 3).double()
+    xs[-1] = 1
+    compare(lambda _, x: ((gain.exp() * x).sqrt(), None), xs[0], xs, [gain], backend)
+
+
+def test_results_may_be_detached_in_place():
+    for init, xs, dim in [(leaf(), leaf(6), 0), (leaf(2, 3), leaf(2, 6, 3), 1)]:
+        assert not any(
+            x.detach_().requires_grad for x in scan(running_sum, init, xs, dim=dim, backend="fused")
+        )
+
+
+def test_a_lazy_module_is_not_tried_but_is_fused():
+    layer = nn.LazyLinear(3, dtype=torch.float64)
+    arguments = lambda h, x: ((layer(x) + h).tanh(), None), leaf(2, 3), leaf(9, 2, 5)
+    assert "lazy module" in explain(*arguments)
+    compare(*arguments)

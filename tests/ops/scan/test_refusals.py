@@ -58,15 +58,15 @@ def assert_refused(net, reason):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda c, x, h: F.dropout(x + h), "layer 'h' draws random numbers"),
+        (lambda c, x, h: x + torch.poisson(h.abs()), "layer 'h' uses an operation"),
         (lambda c, x, h: c.norm(x + h), "layer 'h' uses batch statistics"),
-        (lambda c, x, h: x + h if h.sum() > 0 else x - h, "data-dependent control flow"),
+        (lambda c, x, h: x + h * h.sum().item(), "data-dependent control flow"),
         (lambda c, x, h: x + h * len(h.tolist()), "values from Python (tolist)"),
         (lambda c, x, h: x + h - h.mean(0), "mixes rows"),
         (lambda c, x, h: x + h.roll(1, 0), "(roll)"),
-        (lambda c, x, h: (x + h).cumsum(1), "no fused form (cumsum)"),
-        (lambda c, x, h: x + h + 0 * OUTSIDE.add_(1), "changes a tensor outside it (add_)"),
-        (lambda c, x, h: x + h + c.norm.running_mean.add_(1), "changes its running_mean"),
+        (lambda c, x, h: (x + h).sort(1).values, "no fused form (sort)"),
+        (lambda c, x, h: x + h + 0 * OUTSIDE[None].add_(1), "changes a tensor outside it (add_)"),
+        (lambda c, x, h: x + h + c.norm.running_mean[:1].add_(1), "changes its running_mean"),
         (lambda c, x, h: x + h * Clipped.apply(c.gain), "changes a weight's gradient"),
         (lambda c, x, h: x + h * c.gain.data.clamp_(0, 9), "changes its gain (clamp_)"),
         (lambda c, x, h: x + h if random.random() < 0.999 else h, "random numbers in Python"),
@@ -82,6 +82,7 @@ def assert_refused(net, reason):
         (lambda c, x, h: (x + h).detach_(), "place in autograd (detach_)"),
         (lambda c, x, h: (y := x + h).data.mul_(2) + y, "behind autograd's back (mul_)"),
         (lambda c, x, h: x + h + 0 * torch.empty(3).isnan(), "filled by code outside torch"),
+        (lambda c, x, h: x + h * OUTSIDE.numpy().item(), "values from Python (numpy)"),
         (lambda c, x, h: x + torch.complex(h, x).abs(), "not in torch.complex128"),
     ],
 )
@@ -119,8 +120,8 @@ def test_a_refused_step_is_left_as_it_was():
 def test_trying_leaves_no_mark_outside():
     generator = torch.Generator()
     for function in (
-        lambda c, x, h: x + h + OUTSIDE.add_(1),
-        lambda c, x, h: x + h * torch.rand(3, generator=generator),
+        lambda c, x, h: x + h.sort().values + OUTSIDE.add_(1),
+        lambda c, x, h: x + h.sort().values * torch.rand(3, generator=generator),
         lambda c, x, h: LOG["h"].append(h) or x + h * random.random() * NUMPY.random(),
     ):
         net = looped(function)
@@ -164,7 +165,7 @@ def test_a_step_of_too_many_operations():
 def test_one_cycle_is_fused_beside_one_that_is_not():
     layers = {
         "a": Cell(plain),
-        "h": Cell(lambda c, x, h: (x + h).cumsum(1)),
+        "h": Cell(lambda c, x, h: (x + h).sort(1).values),
     }
     net = Network(
         {"x": 3}, layers, {"a": ["x", "a@-1"], "h": ["a", "h@-1"]}, "h", {"a": 3, "h": 3}

@@ -79,6 +79,8 @@ def _ragged(
     if changes := snapshot.changes():
         raise side_effect(changes)
     handover = dispatch.tried(trial, roots)
+    if handover.fusable.trace.has_tests:
+        raise Unsupported("tests values in Python, among rows that end at different steps")
     if handover.done:
         raise Unsupported("is not the same at its first step as at the others")
     times = {

@@ -101,8 +101,8 @@ def _type(tensor: Tensor) -> str:
 def _require_rows(tree: Tree, number: int, tensor: Tensor, rows: int | None) -> None:
     if tensor.dim() == 0 or tensor.shape[0] != rows:
         raise UserError(
-            f"{tree.path(number)} is {_type(tensor)}, but with lengths or resets its first axis "
-            f"must be the batch of {rows} rows"
+            f"{tree.path(number)} has {list(tensor.shape[:1]) or 'no axis'} for its rows, but with "
+            f"lengths or resets that must be the batch of {rows} rows"
         )
 
 
@@ -165,6 +165,9 @@ def checked(
     rows, device = frames[0].shape[0], frames[0].device
     for k, own in enumerate(carry):
         _require_rows(carry_tree, k, own, rows)
+    for k, x in enumerate(sequences if lengths is not None else ()):
+        if x.dim() > 1:
+            _require_rows(x_tree, k, x.transpose(0, 1), rows)
     call = call._replace(
         rows=rows, lengths=None if lengths is None else as_lengths(lengths, rows, device)
     )

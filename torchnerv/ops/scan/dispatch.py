@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from torchnerv._compat import (
     tracing_with_fakes,
@@ -83,8 +84,15 @@ def settle(loop: PlainLoop, roots: Sequence[Any], harmless: bool = False) -> Han
         ys = loop.outputs_of(record.y)
         loop.advance(record.carry, record.y)
         held = held_tensors(record.changes, changes, first.reach.seen) if record.changes else Held()
-        trace = record.traced(held or Held())
         changes += record.changes
+        written = record.written()
+        held = held and held.with_written(written)
+        try:
+            trace = record.traced(held or Held().with_written(written))
+        except Unsupported:
+            if held is None and not done and not harmless and call.steps > 1:
+                continue  # it may have been making its state or its weights
+            raise
         if held is None:
             earlier, refusal = None, side_effect(record.changes)
             continue
@@ -95,11 +103,12 @@ def settle(loop: PlainLoop, roots: Sequence[Any], harmless: bool = False) -> Han
         fusable = record.fusable(trace, held, ys)
         start = Handover(fusable, done, [*carry, *held.before], loop, held)
         if repeated := earlier and _repeats(earlier, start):
-            start = earlier._replace(fusable=fusable, held=held)  # type: ignore[union-attr]
+            start = earlier._replace(fusable=fusable, held=held)
         if fusable.is_settled and (repeated or not fusable.is_doubtful):
-            if trace.has_tests and fusable.lowered.draws:
-                # Whether a step is drawn again must not depend on what it has drawn.
-                start = Handover(fusable, done + 1, [*loop.carry, *held.after], loop, held)
+            if written or (trace.has_tests and fusable.lowered.draws):
+                # A write cannot be undone, and whether a step is drawn again must not depend on
+                # what it has drawn.
+                start = Handover(fusable, done + 1, [*loop.carry, *held.now()], loop, held)
             return start if start.done < call.steps else None
         earlier, refusal = start, None if trace.has_tests else _unsettled(fusable)
     if call.steps < MOST_RECORDS or refusal is None:
@@ -111,6 +120,8 @@ def settle(loop: PlainLoop, roots: Sequence[Any], harmless: bool = False) -> Han
 def leaving_no_mark(roots: Sequence[Any]) -> Iterator[None]:
     """Undo what harmless steps change in Python."""
     snapshot = Snapshot(roots)
+    if any(map(is_lazy, snapshot.reach.seen.values())):
+        raise Unsupported("has a lazy module, which a try would initialise", "Call it once first")
     try:
         with uncached_weights():
             yield

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchnerv._compat import no_longer_a_view
 from torchnerv.ops.scan.backends import Extent
 from torchnerv.ops.scan.backends.interpreter import evaluate, outside_values
 from torchnerv.ops.scan.call import Call
@@ -96,11 +97,15 @@ def run_fused(call: Call, handover: Handover) -> Result:
     if good is not None:  # what came after may hold anything, which a backward pass would meet
         before, own = part(0, good)
         results = _launched(before, fusable, state, own) if good else state
-    state, ys = results[: len(state)], results[len(state) : stop]
+    ys = [
+        no_longer_a_view(y.movedim(0, call.dim) if call.dim else y)
+        for y in results[len(state) : stop]
+    ]
+    state = state if good == 0 else [*map(no_longer_a_view, results[: len(state)])]
     held.put(state[carries:])
     del loop.outputs[done:]
     pieces = [loop.stacked()] * bool(done)
-    pieces += [[y.movedim(0, call.dim) for y in ys] if call.dim else ys] * (good != 0)
+    pieces += [ys] * (good != 0)
     carry = state[:carries]
     if good is not None:
         plain = PlainLoop(rest.part(good, rest.steps)._replace(init=carry))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchnerv.ops.scan.backends import Extent, Kernel
 from torchnerv.ops.scan.ir import Value
+from torchnerv.ops.scan.passes.differentiate import flag_of
 from torchnerv.ops.scan.program import Passes, Program
 
 _SEGMENT_BYTES = 2**21  # of tape
@@ -150,6 +151,10 @@ class Launch(NamedTuple):
                     own[f"first{leaf.attr}"] = _dense(cotangents.get(leaf, gradient), 1)
                 own[f"last{leaf.attr}" if leaf.op == "carry" else name] = gradient
             gradients.append(gradient)
+        for carry in self.program.loop.carries:
+            if (flag := flag_of(self.program.loop, carry)) in loop.carries:
+                state = torch.full((self.extent.batch,), carry in cotangents, device="cpu")
+                own[f"first{flag.attr}"] = own[f"last{flag.attr}"] = state
         if plan is not None:
             kernel(plan, named | own, self.numbers, kept[0].contiguous())
             return gradients

@@ -34,7 +34,7 @@ class Body:
 
     Attributes:
         name: Unique, so that no cache of the compiler's takes another process's step for this one.
-        writes: Whether it changes an operand, which an operator must not.
+        writes: Whether it changes an operand or sets a hook, which an operator must not.
     """
 
     def __init__(
@@ -58,11 +58,30 @@ class Body:
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         self.name, self.writes = uuid.uuid4().hex, False
         try:
-            with without_modes(tensors), Recorder(harmless=True).listening():
+            with without_modes(tensors), (recorder := Recorder(harmless=True)).listening():
                 module(*examples)
+            self.writes = any(
+                reading.function is Tensor.register_hook for reading in recorder.readings
+            )
         except Unsupported:
             self.writes = True
         _BODIES[self.name] = self
+
+    def reached(self, given: Sequence[bool]) -> list[bool]:
+        """Return for each tensor among the operands whether a result that is `given` reads it."""
+        nodes = list(self._module.graph.nodes)
+        operands, (carry, ys) = nodes[: len(self._is_tensor)], nodes[-1].args[0]
+        found = {node for node, wanted in zip((*carry, *ys), given, strict=True) if wanted}
+        found |= {
+            node for node, wanted in zip(operands[: len(carry)], given, strict=False) if wanted
+        }
+        for _ in range(len(carry) + 1):
+            found |= {
+                after for before, after in zip(operands, carry, strict=False) if before in found
+            }
+            for node in reversed(nodes):
+                found.update(node.all_input_nodes if node in found else ())
+        return [node in found for node, own in zip(operands, self._is_tensor, strict=True) if own]
 
     def operands(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Any]:
         sources = iter(numbers), iter(tensors)
@@ -209,7 +228,9 @@ class _Opaque(torch.autograd.Function):
         gradients = iter(
             _BACKWARD(ctx.name, *ctx.saved_tensors, list(cotangents), ctx.sizes, ctx.needs)
         )
-        return *[None] * 5, *(next(gradients) if needed else None for needed in ctx.needs)
+        found = [next(gradients) if needed else None for needed in ctx.needs]
+        reached = _BODIES[ctx.name].reached([g is not None for g in cotangents])
+        return *[None] * 5, *(g if used else None for g, used in zip(found, reached, strict=True))
 
 
 def call_body(body: Body, operands: list[Any], lengths: Tensor | None, steps: int) -> list[Tensor]:

@@ -112,7 +112,8 @@ def scan(
     if torch.compiler.is_exporting():
         carry, tree, ys = exported_scan(call)
     elif call.steps == 0:
-        return _without_steps(call)
+        compiling = torch.compiler.is_dynamo_compiling()
+        return (torch.compiler.disable(_without_steps) if compiling else _without_steps)(call)
     elif torch.compiler.is_dynamo_compiling():
         return compiled_scan(call, backend)
     else:

@@ -51,7 +51,8 @@ class Passes:
         self.backward = cache(self._backward)
 
     def _derived(self, given: frozenset[Value]) -> Loop:
-        return without_gradient_rules(differentiate(self._loop, self._wanted, given))
+        loop = without_gradient_rules(differentiate(self._loop, self._wanted, given))
+        return without_products(loop) if self._narrow else loop  # a custom gradient may have some
 
     def _backward(self, given: frozenset[Value]) -> tuple[Loop, Kernel]:
         """Return the pass for a loss that reaches the `given` carries and outputs."""

@@ -92,7 +92,11 @@ class Record:
     def __init__(
         self, call: Call, snapshot: Snapshot, carry: list[Tensor], x: list[Tensor], harmless: bool
     ) -> None:
-        self._call, self._snapshot, self._recorder = call, snapshot, Recorder(harmless)
+        self._call, self._snapshot, self._recorder = (
+            call,
+            snapshot,
+            Recorder(harmless, snapshot.reach.seen),
+        )
         copy = "detach_" in snapshot.reach.names  # which a view would refuse
         self._given = [*(_alias(tensor, copy) for tensor in carry), *x]
         try:
@@ -112,11 +116,18 @@ class Record:
                 refusal.deed = refusal.deed.replace("a tensor outside it", f"its {name}")
         return refusal
 
+    def written(self) -> list[Tensor]:
+        """Return the tensors that the step has found in Python's objects, and has written to."""
+        events, seen = self._recorder.events, self._snapshot.reach.seen
+        writes = (e for e in events if e.operator.writes and not e.operator.restrides)
+        found = (x for e in writes for x in e.operator.written(e.args, e.kwargs) if id(x) in seen)
+        return list({id(x): x for x in found if not (x.is_leaf and x.requires_grad)}.values())
+
     def traced(self, held: Held) -> Trace:
         """Return the step's trace, or raise `Unsupported` for what it does to tensors."""
         self._given[len(self.carry) : len(self.carry)] = held.before
         try:
-            return Trace(self._given, self._recorder.events, self._recorder.readings)
+            return Trace(self._given, self._recorder.events, self._recorder.readings, held.in_place)
         except Unsupported as refusal:
             raise self._named(refusal) from None
 
@@ -127,19 +138,31 @@ class Record:
             check_tensor(tensor)
             check_dtype(tensor.dtype)
         results = tuple(map(trace.slot, (*carry, *ys)))
-        strangers = dict(trace.strangers)
+        strangers, own = dict(trace.strangers), len(carry) - len(held.in_place)
+        if memory := [*map(storage_of, held.in_place)]:
+            others = (
+                *carry[:own],
+                *self._given[:own],
+                *self._given[len(carry) :],
+                *ys,
+                *strangers.values(),
+            )
+            if len({*memory}) < len(memory) or not {*memory}.isdisjoint(map(storage_of, others)):
+                raise Unsupported(
+                    "writes to a tensor that it also has in another place", "Return a clone"
+                )
         try:
             customs = record_functions(trace, events)
         finally:
             changes = snapshot.changes() if trace.has_run_backward else self.changes
-            own = {(id(change.holder), change.key, id(change.after)) for change in self.changes}
-            if changes := [c for c in changes if (id(c.holder), c.key, id(c.after)) not in own]:
+            its = {(id(change.holder), change.key, id(change.after)) for change in self.changes}
+            if changes := [c for c in changes if (id(c.holder), c.key, id(c.after)) not in its]:
                 snapshot.restore()  # the plain loop has not run that backward pass
                 held.put(held.after)
         if changes:
             raise side_effect(changes)
         types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
-        options = len(carry), self._call.rows, torch.get_default_dtype()
+        options = len(carry), tuple(trace.state.items()), self._call.rows, torch.get_default_dtype()
         key = types, tuple(trace.outside.items()), trace.operations, customs, results, options
         if (known := _KNOWN.get(key)) is None:
             try:
@@ -159,7 +182,7 @@ class Record:
         ):
             raise Unsupported("tests a number from the whole batch, in which the padding counts")
         # Autograd shows a custom Function only where an input requires a gradient.
-        hidden = trace.reads_layout or not all(operation[3] for operation in trace.operations)
+        hidden = trace.reads_layout or trace.may_hide_functions
         laid_out = trace.reads_layout or trace.writes
         settled = all(
             not (hidden and old.requires_grad != new.requires_grad)

@@ -33,7 +33,7 @@ def without_padding(call: Call, real: Tensor, xs: Sequence[Tensor]) -> list[Tens
         lengths > 0, torch.arange(lengths.shape[0], device=real.device), lengths.argmax()
     )
     for x, whole in zip(xs, call.xs, strict=True):
-        if x.dim() > 1 and x.shape[1] == call.rows:
+        if x.dim() > 1:
             frame = whole[0].detach().index_select(0, donors)
             x = where(real, x, where(lengths.max() > 0, frame, frame.new_zeros(())))
         filled.append(x)

@@ -1,4 +1,4 @@
-"""Checks what a kernel has assumed, and lets the plain loop repeat the step at which that failed."""
+"""Checks what a kernel has assumed, and lets the plain loop repeat the step that broke it."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -12,7 +12,7 @@ from torchnerv.ops.scan.passes.differentiate import (
 from torchnerv.ops.scan.primitives import PRIMITIVES
 
 G = named("carry_grad")
-BINARY = {"add", "sub", "mul", "div", "maximum", "minimum", "power"}
+BINARY = {"add", "sub", "mul", "div", "maximum", "minimum", "power", "fmod"}
 SMOOTH = [
     name for name, own in PRIMITIVES.items() if own.derivative and name not in ("where", "cast")
 ]

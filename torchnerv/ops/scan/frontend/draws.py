@@ -37,10 +37,8 @@ def _uniform(site: Site, x: Rows, low: Any = 0, high: Any = 1, generator: Any = 
 
 def _normal(site: Site, *args: Any, generator: Any = None, **_: Any) -> Rows:
     """Lower `normal(mean, std)`, `normal(mean, std, size)` and `x.normal_(mean, std)`."""
-    if site.in_place:
-        like, mean, deviation = (*args, *(0, 1)[len(args) - 1 :])
-    else:
-        mean, deviation, like = (*args, *(1, None)[len(args) - 1 :])
+    given: Any = (*args, *((0, 1) if site.in_place else (1, None))[len(args) - 1 :])
+    like, mean, deviation = given if site.in_place else (given[2], *given[:2])
     mean, deviation = site.tensor(mean), site.tensor(deviation)
     like = broadcast_shape([mean.shape, deviation.shape]) if like is None else like
     site.leaves.require(deviation.value >= 0)

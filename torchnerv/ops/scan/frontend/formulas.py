@@ -47,7 +47,7 @@ def times(x: Value, factor: Operand) -> Value:
 
 def flat(result: Value, x: Value) -> Value:
     """Return a result whose gradient by `x` is zero, and not absent."""
-    return custom(result, [x], lambda g, _: [zeros(g.shape, g.dtype)])
+    return where(constant(False, torch.bool), x, result.detach())
 
 
 def fmod(x: Value, y: Value) -> Value:

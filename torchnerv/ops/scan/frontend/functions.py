@@ -16,6 +16,7 @@ from torchnerv.ops.scan.frontend.recorder import (
     Recorder,
     Unsupported,
     storage_of,
+    switches_gradients,
     tensors_in,
 )
 from torchnerv.ops.scan.frontend.trace import Operation, Slot, Trace
@@ -89,25 +90,38 @@ def _nodes(
     """Return autograd's node for each application, with its results by their numbers."""
     nodes: dict[Any, tuple[Place, dict[int, Tensor]]] = {}
     for event in events:
-        for tensor in () if event.grad_enabled else tensors_in(event.result):
+        for tensor in tensors_in(event.result):
+            if not tensor.requires_grad:
+                continue
             if is_python_node(node := tensor.grad_fn):
+                if event.grad_enabled:
+                    deed = "has a Function whose result was not made without gradients"
+                    raise Unsupported(deed, place=event.place)
                 nodes.setdefault(node, (event.place, {}))[1].setdefault(tensor.output_nr, tensor)
-            elif node is not None and id(tensor) in varying:
+            elif node is not None and not event.grad_enabled and id(tensor) in varying:
                 deed = "gives a gradient to a tensor that was made without one"
                 raise Unsupported(deed, place=event.place)
     return nodes
 
 
 def _backward(node: Any, cotangents: dict[int, Tensor], subject: str) -> tuple[Recorder, list[Any]]:
-    """Run a node's backward pass, and return the gradients of the inputs that require one."""
-    recorder = Recorder(harmless=True)
-    recorder.subject = f"the backward pass of {subject}"
-    with torch.no_grad(), recorder.listening():
-        gradients = node.apply(*map(cotangents.get, range(node_outputs(node))))
+    """Run a node's backward pass, and return the gradients of the inputs that require one.
+
+    If that switches gradients off, it is run again as for a second derivative, to see where.
+    """
+    for building in (False, True):
+        recorder = Recorder(harmless=True)
+        recorder.subject = f"the backward pass of {subject}"
+        with torch.set_grad_enabled(building), recorder.listening():
+            gradients = node.apply(*map(cotangents.get, range(node_outputs(node))))
+        if not building and not any(
+            switches_gradients(x) and x.place[1] != __file__ for x in recorder.readings
+        ):
+            recorder.events[:] = (event._replace(grad_enabled=True) for event in recorder.events)
+            break
     gradients = gradients if isinstance(gradients, tuple) else (gradients,)
-    return recorder, [
-        g for g, needed in zip(gradients, node.needs_input_grad, strict=False) if needed
-    ]
+    pairs = zip(gradients, node.needs_input_grad, strict=False)
+    return recorder, [gradient for gradient, needed in pairs if needed]
 
 
 def _by_edge(tensors: Iterable[Tensor]) -> dict[tuple[Any, int], Tensor]:
@@ -129,13 +143,19 @@ def _custom(
         recorder.events, cotangents.values(), [g for g in gradients if g is not None]
     )
     varies = [id(result) in trace.varying for result in results.values()]
+    earlier = [value for value in trace.values if isinstance(value, Tensor)]
     if not any(varies) and linear:
+        inputs = _by_edge(tensor for tensor in earlier if id(tensor) in trace.varying)
+        leaves = (getattr(source, "variable", None) for source, _ in node.next_functions)
+        if any(edge in inputs for edge in node.next_functions) or any(
+            id(x) in trace.varying for x in leaves
+        ):
+            raise Unsupported("has a Function whose result is not made of its input", place=place)
         return None  # it may as well see the sum of all steps' gradients
     if not all(varies):
         raise nonlinear_refusal(place)
 
     read = tensors_in([event.args for event in recorder.events])
-    earlier = [value for value in trace.values if isinstance(value, Tensor)]
     edges = _by_edge([*results.values(), *earlier, *tensors_in([e.result for e in events]), *read])
     for tensor in read:  # autograd hands a saved result back as another object
         if (same := edges.get((tensor.grad_fn, tensor.output_nr), tensor)) is not tensor:
@@ -152,7 +172,7 @@ def _custom(
 
 def record_functions(trace: Trace, events: list[Event]) -> tuple[Custom, ...]:
     """Return the step's custom gradients, whose tensors and numbers are added to the `trace`."""
-    if not torch.is_grad_enabled() or all(event.grad_enabled for event in events):
+    if not trace.may_hide_functions:
         return ()
     customs, place = [], None
     try:

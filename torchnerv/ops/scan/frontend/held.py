@@ -16,11 +16,21 @@ class Held(NamedTuple):
     Attributes:
         changes: Each has a tensor or a tree of them, before and after.
         before, after: The distinct tensors.
+        in_place: The last of those, which it has written to instead.
     """
 
     changes: Sequence[Change] = ()
     before: Sequence[Tensor] = ()
     after: Sequence[Tensor] = ()
+    in_place: Sequence[Tensor] = ()
+
+    def with_written(self, tensors: Sequence[Tensor]) -> "Held":
+        return Held(self.changes, [*self.before, *tensors], [*self.after, *tensors], tensors)
+
+    def now(self) -> list[Tensor]:
+        """Return the state after the step, in tensors that `put` will leave as they are."""
+        kept = len(self.after) - len(self.in_place)
+        return [*self.after[:kept], *map(Tensor.clone, self.in_place)]
 
     @property
     def places(self) -> list[tuple[int, Any]]:
@@ -29,6 +39,8 @@ class Held(NamedTuple):
     def put(self, tensors: Sequence[Tensor]) -> None:
         """Leave the state as a step would that has made these tensors."""
         new = dict(zip(map(id, self.before), tensors, strict=True))
+        for tensor in self.in_place:
+            tensor.copy_(new[id(tensor)])
         for holder, key, before, _ in self.changes:
             tree = pytree.tree_map(lambda leaf: new.get(id(leaf), leaf), before)
             if isinstance(holder, CellType):

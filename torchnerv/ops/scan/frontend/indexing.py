@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +33,7 @@ def _checked(site: Site, positions: Value, size: int, wraps: bool = False) -> Va
 
 
 def _along(site: Site, dim: int, x: Rows, *others: Rows) -> tuple[int, Batch | None, list[Value]]:
-    """Return the values of a tensor, of its positions along an axis, and of what goes with those."""
+    """Return the values of a tensor, of positions along an axis, and of what goes with those."""
     batch = next((part.batch for part in (x, *others) if part.batch), None)
     if x.rank == 0 or (batch and batch.axis == x.axis(dim) and x.batch):
         raise MixesRows if x.rank else NoFusedForm
@@ -193,7 +194,7 @@ def _one_hot(site: Site, ids: Rows, classes: int) -> Rows:
 ENTRIES: dict[str, Entry] = {
     "gather": _gather,
     "scatter": _scatter,
-    "scatter_add": lambda *args: _scatter(*args, adds=True),
+    "scatter_add": partial(_scatter, adds=True),
     "index": _index,
     "index_put": _put,
     "index_select": _select,

@@ -131,15 +131,15 @@ class _Lowering:
         refusal.place = self._trace.places[operation[4][0]]
         return refusal
 
-    def add(self, operation: Operation, differentiable: bool = False) -> None:
-        operator, encoded, _, grad_enabled, results = operation
+    def add(self, operation: Operation) -> None:
+        operator, encoded, *_, results = operation
         if operator.is_test:
             tested, (_, answer) = encoded
             self.script.append(tested and answer)
             self.tests += [(self.read(tested).value, answer)] if tested else []
             return
         try:
-            self._add(operation, grad_enabled or differentiable)
+            self._add(operation)
         except Unsupported as refusal:
             raise self.blamed(refusal, operation) from None
         self.pooling |= dict.fromkeys(self.leaves.pools.keys() - self.pooling.keys(), operation)
@@ -147,8 +147,8 @@ class _Lowering:
             drawn = self.read(results[0])
             self.script.append((drawn.value, Layout(drawn.shape, drawn.batch)))
 
-    def _add(self, operation: Operation, grad_enabled: bool) -> None:
-        operator, encoded, named, _, results = operation
+    def _add(self, operation: Operation) -> None:
+        operator, encoded, named, grad_enabled, results = operation
         if operator.name == "detach" and self.bases.get(encoded[0], True) is None:
             self.bases[results[0]] = None  # autograd saves a result that has no fused form
             return
@@ -186,9 +186,9 @@ class _Lowering:
                 value = rows.value.cast(self._trace.values[slot.number].dtype)
                 rows = rows.like(value if grad_enabled else value.detach())
             if operator.writes:
-                self._write(slot, rows, operation[3])
+                self._write(slot, rows, grad_enabled)
             else:
-                self.bases[slot], self._made_with_grad[slot] = rows, operation[3]
+                self.bases[slot], self._made_with_grad[slot] = rows, grad_enabled
 
     def _follow_sums(self, operation: Operation, read: list[Slot]) -> None:
         """Allow only linear work on a sum over the batch, which may then be taken last."""
@@ -206,6 +206,8 @@ class _Lowering:
 
     def _write(self, slot: Slot, new: Rows, grad_enabled: bool) -> None:
         base, view = self._views.get(slot, (slot, ()))
+        if base in self._trace.state and (grad_enabled or not self._trace.state[base]):
+            self._made_with_grad[base] = grad_enabled
         if self._made_with_grad.get(base) != grad_enabled or (grad_enabled and _DETACH in view):
             raise Unsupported("writes to a tensor behind autograd's back")
         if new.shape != self.read(slot).shape:
@@ -242,7 +244,7 @@ class _Lowering:
         assign(custom.results, result)
         self._in_backward = True
         for operation in custom.operations:
-            self.add(operation, differentiable=True)
+            self.add(operation)
         self._in_backward = self.leaves.may_sum_rows = False
         pairs = [self._gradient(*pair, shared=not results[0].batch) for pair in custom.gradients]
         assign(custom.results, ir.with_gradient(whole, cotangent, result, pairs))
@@ -262,7 +264,12 @@ def _is_zero(value: Value) -> bool:
 
 
 def _lower(
-    trace: Trace, customs: Sequence[Custom], results: Sequence[Slot], carries: int, rows: int
+    trace: Trace,
+    customs: Sequence[Custom],
+    results: Sequence[Slot],
+    carries: int,
+    masked: bool,
+    rows: int,
 ) -> Lowered:
     lowering, given, leaves = _Lowering(trace, rows, len(trace.given) - carries), [], []
     for k, slot in enumerate(trace.given):
@@ -285,6 +292,8 @@ def _lower(
 
     made = [lowering.read(slot) for slot in results]
     made[:carries] = map(Rows.with_batch, made, (layout.batch for layout in given[:carries]))
+    if masked and rows > 1:  # each row's outputs end with that row
+        made = [y.with_batch(Batch(0, 1, rows)) if y.shape[:1] == (rows,) else y for y in made]
     for slot, result in zip(results, made, strict=True):
         if (
             result.shape != (tensor := trace.values[slot.number]).shape
@@ -329,7 +338,7 @@ def lower(
     """
     shapes = [trace.values[slot.number].shape for slot in trace.given]
     sizes = [shape[0] for shape in shapes if shape]
-    lowered_for = partial(_lower, trace, customs, results, carries)
+    lowered_for = partial(_lower, trace, customs, results, carries, rows is not None)
     try:
         lowered = lowered_for(rows or next(iter(sizes), 1))
         if rows and any(own.batch and own.batch[:2] != (0, 1) for own in lowered.results):

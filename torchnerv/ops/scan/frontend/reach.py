@@ -11,9 +11,11 @@ import logging
 import random
 import sys
 import threading
+import weakref
 from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from types import (
@@ -23,9 +25,10 @@ from types import (
     FunctionType,
     MemberDescriptorType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,14 +44,18 @@ _ATOMS = {*NUMBERS, type(None), range, slice, torch.dtype, torch.device, torch.S
 _TABLES = {dict, OrderedDict, set}
 _TRUSTED = {"torch", "torchnerv", "numpy", *sys.stdlib_module_names}
 _WITH_HIDDEN_STATE = {"time", "datetime", "os", "posix", "nt", "secrets", "uuid", "sys"}
-_SPECIAL = """call getattr getattribute setattr get set getitem setitem contains iter len bool enter
-exit float int index neg add radd iadd sub rsub isub mul rmul imul truediv matmul missing"""
+_SPECIAL = """call getattr getattribute setattr delattr get set getitem setitem delitem contains
+iter next len bool enter exit float int index neg pos abs invert round missing reversed eq ne lt
+le gt ge hash str format copy deepcopy torch_function"""
+_BINARY = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor"
 _CALLED_UNNAMED = {"forward", "backward", "setup_context", *HOOK_TABLES}
 _CALLED_UNNAMED |= {f"__{name}__" for name in _SPECIAL.split()}
+_CALLED_UNNAMED |= {f"__{side}{name}__" for name in _BINARY.split() for side in ("", "r", "i")}
+_CONSTRUCTORS = "__init__", "__new__", "__post_init__"
 _LISTINGS = "children", "modules", "parameters", "buffers"
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "get_submodule", *MEMBER_TABLES}
 _REFLECTION |= {*_LISTINGS, *(f"named_{name}" for name in _LISTINGS)}
-_ADVANCING = {"next", "__next__", "send", "read", "readline", "write"}
+_ADVANCING = {"next", "send", "read", "readline", "write"}
 
 Visitor = Callable[["Reach", Any], None]
 
@@ -58,20 +65,46 @@ def _is_trusted(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _TRUSTED
 
 
+class _Code(NamedTuple):
+    """What a function's code may look up and import, and whether it may set a global."""
+
+    names: frozenset[str]
+    imports: frozenset[str]
+    sets_globals: bool
+
+
 @lru_cache(maxsize=4096)
-def _names(code: CodeType) -> tuple[frozenset[str], bool]:
-    """Return all that a function's code may look up, and whether it may set a global."""
-    inner = [_names(item) for item in code.co_consts if isinstance(item, CodeType)]
+def _read(code: CodeType) -> _Code:
+    inner = [_read(item) for item in code.co_consts if isinstance(item, CodeType)]
     texts = (item for item in code.co_consts if isinstance(item, str) and item.isidentifier())
-    names = frozenset(code.co_names).union(texts, *(own for own, _ in inner))
-    stores = any(i.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for i in dis.get_instructions(code))
-    return names, stores or "globals" in names or any(own for _, own in inner)
+    names = frozenset(code.co_names).union(texts, *(own.names for own in inner))
+    steps = list(dis.get_instructions(code))
+    imports = frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME")
+    stores = "globals" in names or any(
+        step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in steps
+    )
+    return _Code(
+        names,
+        imports.union(*(own.imports for own in inner)),
+        stores or any(own.sets_globals for own in inner),
+    )
+
+
+def _package(namespace: dict[str, Any]) -> str:
+    return str(namespace.get("__module__") or namespace.get("__name__")).partition(".")[0]
 
 
 @lru_cache(maxsize=1024)
 def _own_classes(kind: type) -> tuple[type, ...]:
     """Return those among a class's bases whose code is not trusted."""
     return tuple(base for base in kind.__mro__ if not _is_trusted(base.__module__))
+
+
+def in_slot(item: Any, descriptor: Any) -> Any:
+    """Return what an object has in one of its `__slots__`, or None."""
+    with suppress(AttributeError):
+        return descriptor.__get__(item)
+    return None
 
 
 class Reach:
@@ -81,7 +114,7 @@ class Reach:
         seen: Those objects, by their ids.
         holders: The dicts, lists, sets, deques and closure cells among them.
         classes: The classes among them whose code is not trusted.
-        hidden: Generators, arrays and context variables, whose contents are no Python objects.
+        hidden: Generators, iterators, arrays and the like, whose contents are no Python objects.
         slots: Each object that has `__slots__`, with one of their descriptors.
         names: All that the code among them mentions.
         is_partial: Whether some have state that cannot be read, or they were too many.
@@ -97,7 +130,10 @@ class Reach:
         self._iterators: list[Any] = []
         self._attributes: list[dict[str, Any]] = []  # of instances, to be followed by name
         self._namespaces: list[dict[str, Any]] = []  # of classes and modules, likewise
+        self._reflecting: set[str] = set()  # packages whose code may call any of their methods
         self._found = [*roots, *global_hooks()]
+        if threading.active_count() == 1:  # else another thread may draw from them meanwhile
+            self._global_generators()
         while self._visit_found():
             self._follow_names()
 
@@ -128,6 +164,11 @@ class Reach:
             self._found, self._attributes = gc.get_referents(*self._attributes), []
         for own in self._attributes + self._namespaces:
             self._found += map(own.get, names.intersection(own))
+        for own in self._namespaces if self._reflecting else ():
+            if _package(own) in self._reflecting and "__module__" in own:
+                self._found += [
+                    x for name, x in own.items() if type(x) is FunctionType and name[:2] != "__"
+                ]
         if "random" in names:
             self._global_generators()
 
@@ -148,18 +189,26 @@ class Reach:
 
     def _iterator(self, item: Any) -> None:
         self._iterators.append(item)
+        self.hidden.append(item)
         self.is_partial = True
 
     def _function(self, function: FunctionType) -> None:
         self._found += function.__closure__ or ()
         if not _is_trusted(function.__globals__.get("__name__")):
-            names, stores = _names(function.__code__)
+            names, imports, stores = _read(function.__code__)
             self.names |= names
+            self._found += map(sys.modules.get, imports)
+            if "getattr" in names:
+                self._reflecting.add(_package(function.__globals__))
             self._found += map(function.__globals__.get, names)
             self._found += function.__defaults__, function.__kwdefaults__
             self._attributes_of(function)
             if stores:
                 self.holders.append(function.__globals__)
+
+    def _builtin(self, function: Any) -> None:
+        self._found.append(function.__self__)
+        self.names |= _ADVANCING & {function.__name__.strip("_")}
 
     def _module(self, module: ModuleType) -> None:
         name = vars(module).get("__name__")
@@ -178,8 +227,9 @@ class Reach:
                 self._namespaces += own
 
     def _constructors(self, item: type) -> None:
-        made_by = "__init__", "__new__", "__post_init__"
-        self._found += [vars(base).get(name) for base in _own_classes(item) for name in made_by]
+        self._found += [
+            vars(base).get(name) for base in _own_classes(item) for name in _CONSTRUCTORS
+        ]
 
     def _attributes_of(self, item: Any) -> None:
         """Watch an object's attributes, and follow those that the code names."""
@@ -194,6 +244,7 @@ class Reach:
 
     def _all_attributes(self, item: Any) -> None:
         self._found.append(item.__dict__)
+        self._wrapper(item)  # as for the results that `lru_cache` keeps
 
     def _torch_layer(self, layer: nn.Module) -> None:
         """Follow all that a layer has, but for its many empty tables of hooks."""
@@ -202,7 +253,7 @@ class Reach:
 
     def _slots(self, item: Any, descriptors: list[Any]) -> None:
         self.slots += [(item, descriptor) for descriptor in descriptors]
-        self._found += [getattr(item, descriptor.__name__, None) for descriptor in descriptors]
+        self._found += [in_slot(item, descriptor) for descriptor in descriptors]
 
 
 def _attribute_visitors(kind: type) -> list[Visitor]:
@@ -228,13 +279,14 @@ def _visitor(kind: type) -> Visitor | None:
     if kind in (dict, OrderedDict, list, set, deque, CellType):
         return Reach._container
     alone: list[tuple[Any, Visitor | None]] = [
-        (Tensor | np.generic | logging.Logger, None),
+        (Tensor | np.number | np.bool_ | logging.Logger, None),
         (FunctionType, Reach._function),
-        (BuiltinFunctionType, lambda reach, item: reach._found.append(item.__self__)),
+        (BuiltinFunctionType | MethodWrapperType, Reach._builtin),
         (np.random.Generator, lambda reach, item: reach._found.append(item.bit_generator)),
         (MethodType | staticmethod | classmethod | property, Reach._wrapper),
+        (weakref.ref, lambda reach, item: reach._found.append(item())),
         (ModuleType, Reach._module),
-        ((*GENERATORS, np.ndarray, bytearray, array, ContextVar), Reach._hidden),
+        ((*GENERATORS, np.ndarray, np.void, bytearray, array, ContextVar), Reach._hidden),
     ]
     for base, visitor in alone:
         if issubclass(kind, base):

@@ -3,7 +3,7 @@
 This is done at every call, so it does as little as it can. `trace` reads the record afterwards.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from inspect import currentframe
 from typing import Any, NamedTuple
@@ -14,7 +14,13 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from torchnerv._compat import DispatchMode, is_composite, saving_with_hooks, written_arguments
+from torchnerv._compat import (
+    DispatchMode,
+    base_of,
+    is_composite,
+    saving_with_hooks,
+    written_arguments,
+)
 from torchnerv.ops.library import RECORDING, recording
 
 MAX_OPERATIONS = 4_000
@@ -23,6 +29,7 @@ _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "arange", "eye"}
 _BACKWARD_CALLS = {torch.autograd.backward, torch.autograd.grad, Tensor.backward}
 _UNDISPATCHED = {*_BACKWARD_CALLS, Tensor.detach_, torch.detach_, Tensor.requires_grad_}
+_UNDISPATCHED |= {Tensor.apply_, Tensor.map_, Tensor.map2_}
 
 Place = tuple[str, str, int]
 """The part of a step that is running, such as a layer, and the file and line of the user's code."""
@@ -96,6 +103,10 @@ class Reading(NamedTuple):
     place: Place
 
 
+def switches_gradients(reading: Reading) -> bool:
+    return getattr(reading.function, "__name__", "").endswith("set_grad_enabled")
+
+
 def tensors_in(items: Any) -> list[Tensor]:
     """Return the tensors in nested lists and tuples."""
     if isinstance(items, Tensor):
@@ -143,7 +154,9 @@ class _Calls(TorchFunctionMode):
         if func is F.one_hot:
             return recorder.one_hot(*args, **(kwargs or {}))
         result = func(*args, **kwargs) if kwargs else func(*args)
-        if func in _UNDISPATCHED or (type(result) is not Tensor and not tensors_in(result)):
+        if func in _UNDISPATCHED or (
+            type(result) is not Tensor and result is not NotImplemented and not tensors_in(result)
+        ):
             recorder.readings.append(Reading(func, (args, [*(kwargs or {}).values()]), place))
         return result
 
@@ -154,10 +167,13 @@ class Recorder(DispatchMode):
     Args:
         harmless: Whether to stop the step, with `Unsupported`, before it changes a tensor that it
             has not made. Generators are then put back as they were.
+        restorable: The ids of tensors that such a step may change, and that are put back too.
     """
 
-    def __init__(self, harmless: bool = False) -> None:
+    def __init__(self, harmless: bool = False, restorable: Container[int] = ()) -> None:
         super().__init__()
+        self._restorable = restorable
+        self._backups: dict[Tensor, Tensor] = {}
         self.events: list[Event] = []
         self.readings: list[Reading] = []
         self.harmless, self.subject = harmless, "the step"
@@ -179,6 +195,8 @@ class Recorder(DispatchMode):
             RECORDING.recorder = before
             for generator, state in self._generators.items():
                 generator.set_state(state)
+            for tensor, before in self._backups.items():
+                tensor.detach_().copy_(before)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -211,7 +229,12 @@ class Recorder(DispatchMode):
         """Record it whole. Its parts read the ids' range in Python, which differs at each step."""
         start, result = len(self.events), F.one_hot(tensor, num_classes)
         if num_classes > 0 and start < len(self.events) <= MAX_OPERATIONS:
-            whole = operator_of(torch.ops.aten.one_hot.default), (tensor, num_classes), {}, result
+            whole: Any = (
+                operator_of(torch.ops.aten.one_hot.default),
+                (tensor, num_classes),
+                {},
+                result,
+            )
             self.events[start:] = [Event(*whole, torch.is_grad_enabled(), self.place)]
         return result
 
@@ -226,7 +249,16 @@ class Recorder(DispatchMode):
         if operator.name == "native_batch_norm" and args[5]:  # its schema hides the writes
             raise batch_statistics(self.place)
         for tensor in operator.written(args, kwargs):
-            if storage_of(tensor) not in self._own:
+            if storage_of(tensor) in self._own or tensor in self._backups:
+                continue
+            if (
+                id(tensor) in self._restorable
+                and tensor.is_leaf
+                and not tensor.requires_grad
+                and base_of(tensor) is None
+            ):
+                self._backups[tensor] = tensor.clone()
+            else:
                 raise outside_write(operator, tensor, self.place)
         if operator.is_random:
             own = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))

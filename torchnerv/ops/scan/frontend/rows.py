@@ -37,6 +37,11 @@ def _split(value: Value, batch: Batch, leaves: Leaves) -> Value:
     if op == "weight" or value in leaves.noises:
         return leaves.by_row(value, batch)
     source = value.args[0] if value.args else value
+    if op == "custom" and all(
+        own.args or own.op in ("number", "constant") or own in leaves.noises
+        for own in ir.ancestors([value])
+    ):
+        return _split(source, batch, leaves)  # of random numbers alone, which get no gradient
     if op == "broadcast":
         varies = bool(source.shape) and source.shape[axis] > 1
         return (_split(source, batch, leaves) if varies else source).broadcast(shape)

@@ -7,7 +7,8 @@ import gc
 import operator
 import pickle
 import random
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
 from types import CellType
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from torchnerv.ops.scan.frontend.reach import GENERATORS, NUMBERS, Reach
+from torchnerv.ops.scan.frontend.reach import GENERATORS, NUMBERS, Reach, in_slot
 
 MAX_ARRAY_BYTES = 1 << 20
 _ABSENT = object()
@@ -47,10 +48,10 @@ class _Probe(NamedTuple):
 def _of_generator(item: Any) -> _Probe:
     if isinstance(item, random.SystemRandom):
         return _Probe(item, object, id)  # it may always have drawn
-    read, restore = partial(getattr, item, "state"), partial(setattr, item, "state")
     if isinstance(item, random.Random):
-        read, restore = partial(item.getstate), partial(item.setstate)
-    elif isinstance(item, np.random.RandomState):
+        return _Probe(item, item.getstate, item.setstate)
+    read, restore = partial(getattr, item, "state"), partial(setattr, item, "state")
+    if isinstance(item, np.random.RandomState):
         read, restore = partial(item.get_state, False), partial(item.set_state)
     return _Probe(item, lambda: pickle.dumps(read()), lambda state: restore(pickle.loads(state)))
 
@@ -58,11 +59,13 @@ def _of_generator(item: Any) -> _Probe:
 def _probe(item: Any) -> _Probe | None:
     if isinstance(item, GENERATORS):
         return _of_generator(item)
+    if isinstance(item, Iterator):
+        return _Probe(item, partial(operator.length_hint, item), id)  # it cannot be put back
     if isinstance(item, ContextVar):
         return _Probe(item, partial(item.get, None), item.set)
     view = (
         partial(np.asarray, item)
-        if isinstance(item, np.ndarray)
+        if isinstance(item, np.ndarray | np.void)
         else lambda: np.asarray(memoryview(item))
     )
     if view().nbytes > MAX_ARRAY_BYTES or view().dtype.hasobject:
@@ -93,7 +96,7 @@ def _put_back(holder: Any, entries: dict[Any, Any]) -> None:
     if isinstance(holder, CellType):
         holder.cell_contents = entries.get(0)
     elif isinstance(holder, dict):
-        for key in holder.keys() - entries.keys():
+        for key in holder.keys() - ([] if isinstance(holder, OrderedDict) else entries.keys()):
             del holder[key]
         for key, value in entries.items():
             holder[key] = value
@@ -110,7 +113,7 @@ class Snapshot:
         probes = [*map(_probe, reach.hidden)]
         reach.is_partial |= None in probes
         for item, slot in reach.slots:
-            read = partial(getattr, item, slot.__name__, _ABSENT)
+            read = partial(in_slot, item, slot)
             probes.append(_Probe(item, read, partial(slot.__set__, item)))
         self._probes = [(probe, probe.read()) for probe in probes if probe]
         self._empty = [holder for holder in reach.holders if not holder]
@@ -125,7 +128,11 @@ class Snapshot:
     def changes(self) -> list[Change]:
         """Return what is no longer as it was."""
         probed = ((probe.owner, before, probe.read()) for probe, before in self._probes)
-        found = [Change(owner, None, a, b) for owner, a, b in probed if not _same(a, b)]
+        found = [
+            Change(owner, None, a, b)
+            for owner, a, b in probed
+            if not (a == b if isinstance(owner, GENERATORS) else _same(a, b))
+        ]
         now, before = gc.get_referents(*self._filled), self._referents
         if len(now) == len(before) and all(map(operator.is_, now, before)) and not any(self._empty):
             return found
@@ -133,6 +140,8 @@ class Snapshot:
             new = _entries(holder)
             if len(old) != len(new) or not all(map(operator.is_, old.values(), new.values())):
                 pairs = ((key, old.get(key, _ABSENT), new.get(key, _ABSENT)) for key in old | new)
+                if old.keys() == new.keys() and list(old) != list(new) and isinstance(holder, dict):
+                    found.append(Change(holder, None, old, new))  # its order
                 found += (Change(holder, key, a, b) for key, a, b in pairs if not _same(a, b))
         return found
 

@@ -23,6 +23,7 @@ from torchnerv.ops.scan.frontend.recorder import (
     batch_statistics,
     outside_write,
     storage_of,
+    switches_gradients,
     tensors_in,
 )
 
@@ -67,6 +68,7 @@ _CONSTANT_FACTS = {
     *["is_nested", "is_quantized", "is_mkldnn", "get_device", "result_type", "__setitem__"],
 }
 _SIZES = {"shape", "size", "__len__", "numel", "nelement", "nbytes", "is_same_size"}
+_WRITABLE = {"numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "map_", "map2_"}
 _SETTLING_FACTS = {"requires_grad", "stride", "is_contiguous", "is_inference"}
 _HOOKS = {"register_hook", "retain_grad", "register_post_accumulate_grad_hook"}
 _TESTS = {"__bool__", "item", "is_nonzero"}  # which the dispatcher sees too
@@ -125,6 +127,9 @@ def check_tensor(tensor: Tensor) -> None:
 class Trace:
     """The operations on tensors that vary, given those that a step starts from.
 
+    Args:
+        state: Those of the `given` tensors that it may write to.
+
     Attributes:
         values: What each slot stands for. The first are the `given` tensors.
         places: Of the operations in the user's code.
@@ -132,11 +137,16 @@ class Trace:
         reads_sizes: Whether its Python has asked for a varying tensor's shape.
         reads_layout: Likewise, for its strides or for whether it requires a gradient.
         has_tests: Likewise, for whether one is true.
+        may_hide_functions: Whether it has switched gradients off, as a custom Function does.
         writes: Whether it writes to a tensor.
     """
 
     def __init__(
-        self, given: Sequence[Tensor], events: list[Event], readings: list[Reading]
+        self,
+        given: Sequence[Tensor],
+        events: list[Event],
+        readings: list[Reading],
+        state: Sequence[Tensor] = (),
     ) -> None:
         if len(events) > MAX_OPERATIONS:
             raise Unsupported(
@@ -144,6 +154,10 @@ class Trace:
             )
         self._grad_enabled = torch.is_grad_enabled()
         self.writes = any(event.operator.writes for event in events)
+        self.may_hide_functions = self._grad_enabled and (
+            not all(event.grad_enabled for event in events)
+            or any(map(switches_gradients, readings))
+        )
         self.values: list[Any] = []
         self._events: list[Event] = []
         self.outside: dict[Slot, Outside] = {}
@@ -159,6 +173,8 @@ class Trace:
         self._uniform: set[int] = set()
         self._identified: set[int] = set()
         self.given = tuple(map(self.vary, given))
+        self.state = {self.varying[id(tensor)]: tensor.requires_grad for tensor in state}
+        self._state = {*map(storage_of, state)}
         self.operations = self.add(events, readings)
 
     def _new_slot(self, value: Any) -> Slot:
@@ -223,7 +239,8 @@ class Trace:
     def add(self, events: list[Event], readings: list[Reading]) -> tuple[Operation, ...]:
         """Return the operations among `events` that vary."""
         self._events += events  # which keep their tensors, and so their ids, alive
-        operations, varying, vary = [], self.varying, self.vary
+        operations: list[Operation] = []
+        varying, vary = self.varying, self.vary
         writes = any(event.operator.writes for event in events)
         written_late = self._written_late(events) if writes else ()
         unwritten: dict[int, Place] = {}
@@ -317,7 +334,13 @@ class Trace:
                 )
                 varies |= self.has_run_backward and any(x.requires_grad for x in tensors)
                 for tensor in operator.written(args, kwargs) if operator.writes else ():
-                    if (maker := makers.get(storage := storage_of(tensor))) is None:
+                    if (
+                        (storage := storage_of(tensor)) in self._state
+                        and id(tensor) in varying
+                        and not self.has_run_backward
+                    ):
+                        continue
+                    if (maker := makers.get(storage)) is None:
                         raise outside_write(operator, tensor, event.place)
                     if id(tensor) not in varying and (varies or storage in map(storage_of, used)):
                         more |= id(maker) not in found
@@ -337,6 +360,7 @@ class Trace:
         made.update((id(result), result) for result in results)
         if operator.writes:
             self._uniform.clear()
+            self._repeats.clear()
         if operator.name in _UNIFORM:
             self._uniform.add(id(results[0]))
         if len(results) != 1 or not tensors:
@@ -346,7 +370,11 @@ class Trace:
             or (operator.name == "expand" and 0 not in tensors[0].stride())
         ):
             self._expanded.add(id(results[0]))
-        if event.grad_enabled == self._grad_enabled and (operator.is_view or not writes):
+        if (
+            event.grad_enabled == self._grad_enabled
+            and not operator.writes
+            and (operator.is_view or not writes)
+        ):
             same = (
                 id(made.get(id(x), x)) if isinstance(x, Tensor) else repr(x) for x in event.args
             )
@@ -369,7 +397,9 @@ class Trace:
             raise Unsupported(f"runs a backward pass of its own ({name})", place=place)
         if name in _CONSTANT_FACTS:
             return
-        if self.varying.keys().isdisjoint(map(id, tensors_in(args))):
+        ids = {*map(id, tensors_in(args))}
+        writable = name in _WRITABLE or (name == "grad_fn" and not ids.isdisjoint(self._made))
+        if not writable and ids.isdisjoint(self.varying):
             return
         if name in ("detach_", "requires_grad_") or accessor == "__set__":
             raise Unsupported(

@@ -135,6 +135,7 @@ def schedule(
         tape: All `tape` leaves of the forward pass, which the backward pass may not all read.
     """
     items, outers, taped = lower_to_stores(loop)
+    assert not narrow or all(isinstance(item, Store) for item in (*items, *outers))
     at = defaultdict[Time, list[Store | Product]](list)
     for item, time in zip(items, _times(items), strict=True):
         at[time].append(item)
