@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchnerv.ops.scan.call import Call
-from torchnerv.ops.scan.frontend.functions import record_functions
+from torchnerv.ops.scan.frontend.functions import record_functions, shows_all_functions
 from torchnerv.ops.scan.frontend.held import Held
 from torchnerv.ops.scan.frontend.leaves import Scalar
 from torchnerv.ops.scan.frontend.lower import Lowered, check_dtype, lower
@@ -182,7 +182,7 @@ class Record:
         ):
             raise Unsupported("tests a number from the whole batch, in which the padding counts")
         # Autograd shows a custom Function only where an input requires a gradient.
-        hidden = trace.reads_layout or trace.may_hide_functions
+        hidden = trace.reads_layout or not shows_all_functions(trace, events)
         laid_out = trace.reads_layout or trace.writes
         settled = all(
             not (hidden and old.requires_grad != new.requires_grad)
@@ -199,6 +199,6 @@ class Record:
             [source.take(values) for source in lowered.sources.values()],
             [values[x.slot.number] if isinstance(x, Scalar) else x for x in lowered.numbers],
             strangers,
-            snapshot.reach.is_partial or trace.has_tests or bool(unknown),
+            snapshot.reach.is_partial or trace.may_spot_first_step or bool(unknown),
             settled,
         )

@@ -185,3 +185,20 @@ def record_functions(trace: Trace, events: list[Event]) -> tuple[Custom, ...]:
         deed = f"has a Function whose backward pass cannot be recorded ({error!r})"
         raise Unsupported(deed, place=place) from error
     return tuple(filter(None, customs))
+
+
+def shows_all_functions(trace: Trace, events: list[Event]) -> bool:
+    """Whether autograd would show no more of any Function if the carry required a gradient."""
+    if not trace.may_hide_functions:
+        return True
+    inner = [event for event in events if not event.grad_enabled]
+    made = [tensor for event in inner for tensor in tensors_in(event.result)]
+    within = {*map(id, made)}
+    entering = (x for event in inner for x in tensors_in(event.args) if id(x) not in within)
+    nodes = {tensor.grad_fn for tensor in made if tensor.requires_grad} - {None}
+    return (
+        bool(inner)
+        and within <= trace.varying.keys()
+        and all(tensor.requires_grad for tensor in entering if id(tensor) in trace.varying)
+        and all(source for node in nodes for source, _ in node.next_functions)  # type: ignore[union-attr]
+    )

@@ -27,6 +27,7 @@ MAX_OPERATIONS = 4_000
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "arange", "eye"}
+_SEQUENCES, _SCALARS = {list, tuple}, {int, float, bool, slice, type(None)}
 _BACKWARD_CALLS = {torch.autograd.backward, torch.autograd.grad, Tensor.backward}
 _UNDISPATCHED = {*_BACKWARD_CALLS, Tensor.detach_, torch.detach_, Tensor.requires_grad_}
 _UNDISPATCHED |= {Tensor.apply_, Tensor.map_, Tensor.map2_}
@@ -109,13 +110,13 @@ def switches_gradients(reading: Reading) -> bool:
 
 def tensors_in(items: Any) -> list[Tensor]:
     """Return the tensors in nested lists and tuples."""
-    if isinstance(items, Tensor):
-        return [items]
+    if type(items) not in _SEQUENCES and not isinstance(items, (list, tuple)):
+        return [items] if isinstance(items, Tensor) else []
     found = []
-    for item in items if isinstance(items, list | tuple) else ():
-        if isinstance(item, Tensor):
+    for item in items:
+        if (kind := type(item)) is Tensor:
             found.append(item)
-        elif isinstance(item, list | tuple):
+        elif kind not in _SCALARS:
             found += tensors_in(item)
     return found
 
@@ -235,7 +236,7 @@ class Recorder(DispatchMode):
                 {},
                 result,
             )
-            self.events[start:] = [Event(*whole, torch.is_grad_enabled(), self.place)]
+            self.events[start:] = [Event._make((*whole, torch.is_grad_enabled(), self.place))]
         return result
 
     def _is_just_made(self, tensor: Tensor) -> bool:

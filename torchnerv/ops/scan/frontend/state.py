@@ -3,6 +3,7 @@
 A step that leaves them as they were will do the same at its next call.
 """
 
+import ctypes
 import gc
 import operator
 import pickle
@@ -20,6 +21,7 @@ from torch import Tensor
 from torchnerv.ops.scan.frontend.reach import GENERATORS, NUMBERS, Reach, in_slot
 
 MAX_ARRAY_BYTES = 1 << 20
+_TWISTER_BYTES = 624 * 4 + 4  # its words, and the position among them
 _ABSENT = object()
 
 
@@ -50,6 +52,13 @@ def _of_generator(item: Any) -> _Probe:
         return _Probe(item, object, id)  # it may always have drawn
     if isinstance(item, random.Random):
         return _Probe(item, item.getstate, item.setstate)
+    if type(item) is np.random.MT19937:  # NumPy's global one, whose `state` takes long to build
+        address = item.ctypes.state_address
+        return _Probe(
+            item,
+            partial(ctypes.string_at, address, _TWISTER_BYTES),
+            lambda state: ctypes.memmove(address, state, len(state)),
+        )
     read, restore = partial(getattr, item, "state"), partial(setattr, item, "state")
     if isinstance(item, np.random.RandomState):
         read, restore = partial(item.get_state, False), partial(item.set_state)

@@ -137,6 +137,7 @@ class Trace:
         reads_sizes: Whether its Python has asked for a varying tensor's shape.
         reads_layout: Likewise, for its strides or for whether it requires a gradient.
         has_tests: Likewise, for whether one is true.
+        may_spot_first_step: Whether any of those tests is not one that torch validates with.
         may_hide_functions: Whether it has switched gradients off, as a custom Function does.
         writes: Whether it writes to a tensor.
     """
@@ -163,7 +164,8 @@ class Trace:
         self.outside: dict[Slot, Outside] = {}
         self.places: dict[Slot, Place] = {}
         self.strangers: dict[int, Tensor] = {}
-        self.reads_sizes = self.reads_layout = self.has_tests = self.has_run_backward = False
+        self.reads_sizes = self.reads_layout = self.has_run_backward = False
+        self.has_tests = self.may_spot_first_step = False
         # Tensors are known by their ids.
         self.varying: dict[int, Slot] = {}
         self._outside_slots: dict[int, Slot] = {}
@@ -269,6 +271,8 @@ class Trace:
             if operator.is_test and isinstance(result, bool) and not self.has_run_backward:
                 tested = self.slot(args[0]) if varies else None
                 self.has_tests |= varies
+                validates = bool(operations) and operations[-1][0].name == "_is_all_true"
+                self.may_spot_first_step |= varies and not validates
                 operations.append(
                     (operator, (tested, Literal(bool, varies and result)), (), True, ())
                 )
