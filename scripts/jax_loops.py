@@ -251,7 +251,7 @@ def closed_over(step):
 
 
 def scanned(name: str, case: loops.Loop) -> Work:
-    """Return both passes under one `jit`, once they are seen to compute what the plain loop does."""
+    """Return both passes under one `jit`, once they are seen to agree with the plain loop."""
     arguments = case.init, case.xs, closed_over(case.step)
     tensors = {id(x): x for x in tree_leaves(arguments) if x is not None}
     arrays = [jnp.asarray(x.detach().numpy()) for x in tensors.values()]

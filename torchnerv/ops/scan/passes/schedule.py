@@ -119,11 +119,11 @@ class _Allocator:
         self._alignment = alignment
         self.places, self.widths = dict[Value, Place](), Counter[str]()
 
-    def take(self, buffer: str, values: Iterable[Value]) -> None:
+    def take(self, buffer: str, values: Iterable[Value], packed: bool = False) -> None:
         for value in values:
             self.places[value] = Place(buffer, self.widths[buffer])
             size = math.prod(room_of(value)) * value.dtype.itemsize
-            self.widths[buffer] += size + -size % self._alignment
+            self.widths[buffer] += size + -size % (4 if packed else self._alignment)
 
 
 def schedule(
@@ -165,7 +165,8 @@ def schedule(
                 touched[store.target.array].add(time)
 
     memory = _Allocator(4 if narrow else ALIGNMENT)
-    memory.take("tape", tape)
+    whole = [value for value in tape if value.size * value.dtype.itemsize % ALIGNMENT == 0]
+    memory.take("tape", [*whole, *(value for value in tape if value not in whole)], packed=True)
     memory.take("carry", loop.carries)
     memory.take("next", (leaf("next", carry.attr, carry) for carry in loop.carries))
     for value, times in touched.items():

@@ -87,6 +87,11 @@ def room_of(value: Value) -> Shape:
     )
 
 
+def _overruns(value: Value) -> bool:
+    """Whether it is a product whose last vector reaches beyond its elements."""
+    return value.op == "matmul" and value.shape[-1] * value.dtype.itemsize % ALIGNMENT != 0
+
+
 def _long(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
@@ -160,7 +165,7 @@ def _with_copies(loop: Loop) -> Loop:
     )
     results = {
         target: _copy(value)
-        if target.op == "tape" and (not value.args or room_of(value) != value.shape)
+        if target.op == "tape" and (not value.args or _overruns(value))
         else value
         for target, value in new.results.items()
     }

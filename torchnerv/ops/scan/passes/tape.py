@@ -3,9 +3,10 @@
 from collections import Counter
 
 from torchnerv.ops.scan.ir import MOVES, Loop, Value, ancestors, leaf
-from torchnerv.ops.scan.primitives import PRIMITIVES
+from torchnerv.ops.scan.primitives import PRIMITIVES, cost_of
 
 _CHEAP = 2  # the cost of an operation that is repeated if that needs no more memory
+_MODEST = 26  # likewise, for all that gives a value from others that are kept
 _GROWTH = 4  # a value that is so many times the size of its sources is repeated at any cost
 
 
@@ -30,6 +31,25 @@ def _recomputable(values: list[Value]) -> set[Value]:
     return chosen
 
 
+def _without_derived(taped: list[Value]) -> list[Value]:
+    """Drop the values that the others give for little work, latest first."""
+    kept = dict.fromkeys(taped)
+    for value in reversed(ancestors(taped)):
+        if value not in kept or not value.args:
+            continue
+        del kept[value]
+        own = [v for v in ancestors([value], kept.__contains__) if v not in kept]
+        simple = all(
+            v.op in PRIMITIVES or v.op in MOVES or (not v.args and v.op != "carry") for v in own
+        )
+        if (
+            not simple
+            or sum(v.size * cost_of(v) for v in own if v.op in PRIMITIVES) > _MODEST * value.size
+        ):
+            kept[value] = None
+    return [value for value in taped if value in kept]
+
+
 def with_tape(forward: Loop, backward: Loop, taped: list[Value]) -> tuple[Loop, Loop]:
     """Return both loops, with the `taped` values written by one and read by the other."""
     leaves = {value: leaf("tape", k, value) for k, value in enumerate(taped)}
@@ -50,4 +70,5 @@ def choose_tape(forward: Loop, backward: Loop) -> list[Value]:
     sizes = Counter[Value]()
     for value in wanted:
         sizes[base(value)] += value.size
-    return list(dict.fromkeys(base(v) if sizes[base(v)] >= base(v).size else v for v in wanted))
+    whole = dict.fromkeys(base(v) if sizes[base(v)] >= base(v).size else v for v in wanted)
+    return _without_derived(list(whole))
