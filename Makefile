@@ -30,4 +30,5 @@ bench: .venv/.bench
 
 .venv/.dev .venv/.bench: .venv/.%: .venv/.base
 	$(INSTALL) -e '.[$*]'
+	$(INSTALL) --no-deps snntorch spikingjelly # their torchvision must match torch's build, and is not needed
 	touch $@

@@ -1,12 +1,17 @@
 """Text from a trained character model."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchnerv.errors import UserError
+from torchnerv.models.char_rnn import CharRNN
 from torchnerv.models.vocabulary import Vocabulary
+from torchnerv.ops.scan.operator import scan
+
+_CHUNK = 250  # characters that one scan generates
 
 
 def sample(
@@ -35,19 +40,28 @@ def sample(
     generator.manual_seed(generator.seed() if seed is None else seed)
     device = next(model.parameters()).device
 
-    @torch.no_grad()
-    def characters(ids: torch.Tensor) -> Iterator[str]:
-        state = None
-        for _ in range(length):
-            logits, state = model(ids[:, None].to(device), state)
-            scores = logits[-1, 0, : len(vocabulary)].cpu().double()  # the model may have spare ids
-            if not scores.isfinite().all():
-                raise UserError("the model's output is not finite: its training has diverged")
-            if temperature == 0:
-                ids = scores.argmax()[None]
-            else:
-                odds = ((scores - scores.max()) / temperature).exp()
-                ids = torch.multinomial(odds, 1, generator=generator)
-            yield vocabulary.decode(ids)
+    def step(carry: tuple[Tensor, Any], waits: Tensor) -> tuple[tuple[Tensor, Any], Tensor]:
+        """Each character waits an exponential time at the rate of its odds, and the first wins."""
+        logits, state = model(carry[0][:, None].to(device), carry[1])
+        scores = logits[-1, :, : len(vocabulary)].cpu().double()  # the model may have spare ids
+        if not scores.isfinite().all():
+            raise UserError("the model's output is not finite: its training has diverged")
+        if temperature:
+            scores = ((scores - scores.amax(1, keepdim=True)) / temperature).exp() / waits
+        ids = scores.argmax(1)
+        return (ids, state), ids
 
-    return characters(ids)
+    @torch.no_grad()
+    def characters() -> Iterator[str]:
+        carry, done = (ids, None), 0
+        # Another model's state may change its shape, which a scan's carry must not.
+        chunk = _CHUNK if type(model) is CharRNN and device.type == "cpu" else 1
+        while count := min(chunk if done else 1, length - done):
+            waits = torch.empty(count, 1, len(vocabulary), dtype=torch.float64)
+            for own in waits:
+                own.exponential_(generator=generator)
+            carry, found = step(carry, waits[0]) if count == 1 else scan(step, carry, waits)
+            done += count
+            yield from vocabulary.decode(found.flatten())
+
+    return characters()

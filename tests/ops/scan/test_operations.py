@@ -50,6 +50,14 @@ BY_HAND = {
     ),
     "addmm": lambda a, b, w: torch.addmm(b[:, 0], a[:, 0], w, beta=0.5, alpha=2),
     "baddbmm": lambda a, b, w: torch.baddbmm(a[..., :4], a, b.mT, beta=0),
+    "_scaled_dot_product_flash_attention_for_cpu": lambda a, b, w: [
+        F.scaled_dot_product_attention(*(x[:, None].tanh() for x in (a, b, a + b)), **options)
+        for options in ({}, {"is_causal": True, "scale": 0.3}, {"attn_mask": torch.eye(4) == 0})
+    ],
+    "convolution": lambda a, b, w: (
+        F.conv1d(a, w[:4, None, :3], w[0, :4], padding=2, groups=4),
+        F.conv1d(b, w[:4, None, :2], dilation=2, groups=4),
+    ),
     "mv": lambda a, b, w: a[:, 0] @ w[0],
     "addmv": lambda a, b, w: torch.addmv(b[:, 0, 0], a[:, 0], w[0]),
     "dot": lambda a, b, w: a * torch.zeros(6, dtype=w.dtype).add_(a.new_ones(6)).dot(w[0]),

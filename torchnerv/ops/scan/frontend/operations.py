@@ -185,6 +185,43 @@ def _matrix_vector(_: Site, a: Rows, b: Rows) -> Rows:
     return product(a, b.unsqueeze(1)).without([1])
 
 
+def _attention(
+    site: Site,
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    dropout: Any = 0,
+    is_causal: bool = False,
+    attn_mask: Rows | None = None,
+    scale: Any = None,
+) -> Any:
+    """Lower `scaled_dot_product_attention`, which with dropout never comes here whole."""
+    if query.shape[:2] != key.shape[:2]:
+        raise NoFusedForm
+    factor = site.tensor(query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = site.map(operator.mul, product(query, key.swapped(), with_weights=False), factor)
+    if attn_mask:
+        scores = site.map(operator.add, scores, site.tensor(attn_mask))
+    own, (down, across) = scores.value, scores.own_axes([-2, -1])
+    if is_causal:
+        own = where(index(own.shape, across) <= index(own.shape, down), own, -math.inf)
+    return product(scores.like(f.safe_softmax(own, [across])), value, with_weights=False), None
+
+
+def _depthwise(site: Site, x: Rows, weight: Rows, bias: Rows | None, *options: Any) -> Rows:
+    """Lower a convolution along one axis in which each channel has a filter of its own."""
+    stride, padding, dilation, transposed, _, groups = options
+    if x.rank != 3 or transposed or stride != (1,) or not groups == x.shape[1] == weight.shape[0]:
+        raise NoFusedForm
+    padded, taps = _pad(site, x, padding * 2), weight.shape[2]
+    size = padded.shape[2] - dilation[0] * (taps - 1)
+    shifted = [padded.narrow(2, k * dilation[0], k * dilation[0] + size) for k in range(taps)]
+    terms = site.map(
+        operator.mul, concat([own.unsqueeze(2) for own in shifted], 2), weight.swapped()
+    )
+    return _affine(site, terms.sum(2).without([2]), None, bias, 1)
+
+
 def _roll(site: Site, x: Rows, shifts: Sequence[int], dims: Sequence[int] = ()) -> Rows:
     if not dims:
         return _roll(site, x.reshape([-1]), shifts, [0]).reshape(x.shape)
@@ -242,6 +279,8 @@ OPERATIONS: dict[str, Entry] = {
     # Products
     **each(_matrices, "mm bmm"),
     **each(_added(_matrices), "addmm baddbmm"),
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "convolution": _depthwise,
     "mv": _matrix_vector,
     "addmv": _added(_matrix_vector),
     "dot": lambda site, a, b: _sum(site, site.map(operator.mul, a, b)),

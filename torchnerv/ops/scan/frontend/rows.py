@@ -52,6 +52,8 @@ def _split(value: Value, batch: Batch, leaves: Leaves) -> Value:
     if op == "transpose":
         return _split(source, batch._replace(axis=value.attr[axis]), leaves).transpose(value.attr)
     along = value.attr[0] if op == "slice" else value.attr
+    if op in ir.REDUCTIONS:  # along other axes, since this one is longer than 1
+        return getattr(_split(source, batch, leaves), op)(value.attr)
     if op in (*PRIMITIVES, "detach") or (op in ("slice", "concat", "flip") and along != axis):
         args = [_split(arg, batch, leaves) if arg.shape else arg for arg in value.args]
         return ir.make(op, args, shape, value.dtype, value.attr)
