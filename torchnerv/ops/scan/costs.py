@@ -18,7 +18,7 @@ FEWEST_STEPS = 4
 
 _PLAIN, _WITH_GRADIENTS, _RECORDED, _LAUNCH = 1.5, 5.0, 14.0, 150.0  # the first three an operation
 _PLAIN_ELEMENT, _KERNEL_ADDITION = 1.5e-4, 2e-4
-_RETRY_EVERY = 32
+_RETRY_EVERY = 256
 
 
 class _Hint:
