@@ -150,8 +150,8 @@ with torch.no_grad():
     torch.testing.assert_close(pack_binary(conv)(x), conv(x))
     net = looped(lambda cell, x, h: x - h)
     assert net(torch.ones(2, 1, 3).double())[0]["h"][:, 0, 0].tolist() == [1, 0]
-from torchnerv.ops.cpu import kernel
-print(kernel._callable.cache_info().currsize)
+from torchnerv.ops.cpu import kernel, machine_code
+print(kernel._callable.cache_info().currsize + len(machine_code._LOADED))
 """
 
 

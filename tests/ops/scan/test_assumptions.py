@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch import distributions, nn
 
-from tests.nn.network.graphs import with_backend
 from tests.ops.scan.cases import call_of, check, compare, leaf, looped, never_taking_over, plain
 from torchnerv import explain, scan
 
@@ -42,11 +41,8 @@ def test_what_the_kernel_computes_after_a_failure_reaches_no_gradient():
 
     carry, _ = compare(step, leaf(9, 2), xs, [gain], dim=1)
     xs = xs.transpose(0, 1).repeat(3, 1, 1).roll(2, 0)
-    assert (
-        compare(step, carry.detach(), xs, [gain], lengths=torch.tensor([9] * 8 + [2]))[0]
-        .isfinite()
-        .all()
-    )
+    assert compare(step, carry.detach(), xs, [gain])[0].isfinite().all()
+    assert "the padding's" in explain(step, carry.detach(), xs, lengths=[9] * 8 + [2])
 
 
 def test_a_test_that_spots_the_first_step():
@@ -112,4 +108,4 @@ def test_in_a_network(lengths):
         "lengths": torch.tensor([9, 7, 8]) if lengths else None
     }
     call["inputs"]["x"].data[5] = 50
-    check(with_backend(net, "auto" if lengths else "fused"), call)
+    check(net, call)

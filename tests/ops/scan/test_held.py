@@ -2,6 +2,7 @@
 
 import copy
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 import snntorch
@@ -63,6 +64,24 @@ def in_place(own, x):
     return own.mix(own.v.clone().sin()) / own.count.clone()
 
 
+def in_a_part(own, x):
+    own.v[:, :2] = own.v[:, 1:] * 0.5 + x[:, :2]
+    return own.v * 2
+
+
+def written_and_replaced(own, x):
+    own.v += x
+    spike = own.v.sigmoid()
+    own.v = own.v - spike
+    return spike
+
+
+def in_a_new_object(own, x):
+    own.state = own.state or SimpleNamespace(line=[x] * 2, first=x)
+    own.state.line.append(x)
+    return own.state.line.pop(0) * own.state.first
+
+
 def check(model, held=lambda model: (model.v, model.state, model.count), xs=None, **options):
     """Run two calls, and compare the outputs, the state that they leave and all gradients."""
     xs, found = leaf(12, 2, 3) if xs is None else xs, []
@@ -81,7 +100,17 @@ def check(model, held=lambda model: (model.v, model.state, model.count), xs=None
 
 @pytest.mark.parametrize("options", [{}, {"reverse": True}])
 @pytest.mark.parametrize(
-    "function", [in_a_buffer, made_at_first, in_containers, keeping_its_first, in_place]
+    "function",
+    [
+        in_a_buffer,
+        made_at_first,
+        in_containers,
+        keeping_its_first,
+        in_place,
+        in_a_part,
+        written_and_replaced,
+        in_a_new_object,
+    ],
 )
 def test_state(function, options):
     line = deque([torch.zeros(2, 3).double()] * 2, maxlen=2)

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ops.scan.cases import compare, never_taking_over, tensors, vectors_across_rows
-from torchnerv import scan
+from tests.ops.scan.cases import compare, leaf, never_taking_over, tensors, vectors_across_rows
+from torchnerv import explain, scan
 from torchnerv._compat import is_composite
 from torchnerv.ops.checks import checked_ids
 from torchnerv.ops.scan.frontend import draws
@@ -37,7 +37,7 @@ def regular(x):
 
 
 def definite(x):
-    return x.tanh() @ x.tanh().mT + 4 * torch.eye(4)
+    return x.tanh() @ x.tanh().mT + 4 * torch.eye(x.shape[-2])
 
 
 # Where a schema cannot tell what fits. Each takes two tensors that vary and a [6, 6] weight.
@@ -73,12 +73,15 @@ BY_HAND = {
     ],
     "index_put": lambda a, b, w: (
         a.index_put([b > 0], a.new_tensor(2)),
+        a.index_put([b[:, :, 0] > 0], w[0]),
+        aten.index_put(a, [None, w[0, :4] > 0], a.new_tensor(2)),
         a.index_put([torch.arange(ROWS), ids(b)[:, 0, 0]], b[:, 1]),
         a.index_put([torch.arange(ROWS)[:, None], ids(b)[:, 0]], w[0], accumulate=True),
         aten.index_put(a, [None, None, torch.tensor([4, -1])], b[..., :2]),
     ),
     "index": lambda a, b, w: (
         a[:, [0, -1, 0]],
+        a[range(ROWS), ids(b)[:, 0, 0]],
         w[ids(a) - 2],
         w[:, ids(a)[:, 0]],
         w[ids(a), ids(b)],
@@ -104,6 +107,21 @@ BY_HAND = {
         a.scatter_add(1, ids(b), b),
         a.scatter_add(2, ids(b)[..., :1], b[..., :1]),
     ),
+    "index_copy": lambda a, b, w: a.index_copy(2, torch.tensor([4, 1]), b[..., :2]),
+    "index_fill": lambda a, b, w: a.index_fill(1, torch.tensor([3, 0]), 2.5),
+    "index_add": lambda a, b, w: a.index_add(1, torch.tensor([3, 0, 3, 1]), b),
+    "nll_loss_forward": lambda a, b, w: F.cross_entropy(
+        a[:, 0], ids(b)[:, 0, 0], reduction="none", ignore_index=1
+    ),
+    "searchsorted": lambda a, b, w: (
+        torch.searchsorted(a.abs().round().cumsum(2), b, right=True),
+        torch.searchsorted(torch.arange(4.0), b),
+    ),
+    "asin": lambda a, b, w: (0.9 * a.tanh()).asin(),
+    "acos": lambda a, b, w: (0.9 * a.tanh()).acos(),
+    "heaviside": lambda a, b, w: a.detach().heaviside(b.detach()),
+    "trace": lambda a, b, w: a * w.new_zeros(6, 6).add_(a.new_ones(6) * w).trace(),
+    "linalg_cross": lambda a, b, w: torch.linalg.cross(a[..., :3], b[..., 3:]),
     "embedding": lambda a, b, w: (F.embedding(ids(a), w), F.embedding(ids(b)[:, 0, 0], w, 1)),
     "one_hot": lambda a, b, w: F.one_hot(ids(a), 7),
     "checked_ids": lambda a, b, w: checked_ids(ids(a), 4),
@@ -145,6 +163,7 @@ BY_HAND = {
     ],
     "linalg_solve_triangular": lambda a, b, w: (
         torch.linalg.solve_triangular(definite(a), b, upper=True),
+        torch.linalg.solve_triangular(definite(w[:3]), b[:, :3, 0].T, upper=False),
         torch.linalg.solve_triangular(
             a[..., :4].tanh(), b.mT, upper=False, left=False, unitriangular=True
         ),
@@ -329,3 +348,39 @@ def test_functions_of_float32_at_special_values(name):
     torch.testing.assert_close(
         found, function(x.double(), y.double()).float(), rtol=2e-7, atol=1e-44, equal_nan=True
     )
+
+
+def test_indexing_by_a_scalar():
+    table, xs = leaf(9, 3, 4), torch.arange(-4, 5)
+    compare(
+        lambda h, t: ((h + table[t] * h[:, t % 4, None]).tanh(), table[t, t % 3]),
+        leaf(3, 4),
+        xs,
+        [table],
+    )
+    assert "by a scalar" in explain(
+        lambda h, t: (h.clone()[t % 3].add_(1) + h, None), leaf(3, 4), xs
+    )
+
+
+def test_a_write_that_autograd_does_not_see():
+    compare(
+        lambda h, x: (h, F.cosine_similarity(h, x * (x[:, :1] > 0) + 1e-9)),
+        leaf(3, 4),
+        leaf(6, 3, 4),
+    )
+
+
+@pytest.mark.parametrize("cholesky", [False, True])
+def test_an_ill_conditioned_system_leaves_a_small_residual(cholesky):
+    basis = torch.linalg.qr(torch.randn(4, 2, 6, 6)).Q
+    a = basis * torch.logspace(0, -4, 6) @ basis.mT
+
+    def solve(_, x):
+        return None, x[1].cholesky_solve(
+            torch.linalg.cholesky(x[0])
+        ) if cholesky else torch.linalg.solve(*x)
+
+    with never_taking_over():
+        _, found = scan(solve, None, (a, b := a @ torch.randn(4, 2, 6, 1)), backend="fused")
+    assert (a @ found - b).abs().max() < 1e-6

@@ -5,6 +5,7 @@ plain loop that goes on from it but `run_cycle`, which works on the real rows al
 """
 
 import math
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,7 @@ from torchnerv.ops.scan import costs, dispatch
 from torchnerv.ops.scan.compiled import compiled_scan
 from torchnerv.ops.scan.frontend.recorder import Unsupported
 from torchnerv.ops.scan.frontend.state import Snapshot
-from torchnerv.ops.scan.handover import Handover, run_fused
+from torchnerv.ops.scan.handover import BrokenAssumption, Handover, run_fused
 from torchnerv.ops.scan.record import Fusable, side_effect
 from torchnerv.ops.scan.reference import PlainLoop, Result
 
@@ -79,10 +80,8 @@ def _ragged(
     if changes := snapshot.changes():
         raise side_effect(changes)
     handover = dispatch.tried(trial, roots)
-    if handover.fusable.trace.has_tests:
-        raise Unsupported("tests values in Python, among rows that end at different steps")
     if handover.done:
-        raise Unsupported("is not the same at its first step as at the others")
+        raise Unsupported("needs its first step to run apart, which lengths do not allow")
     times = {
         count: t
         for t, count in enumerate(line.counts)
@@ -165,7 +164,8 @@ class Fusion:
         if handover and (
             not auto or costs.is_worth_fusing(id(wiring), handover.fusable, len(done), turns)
         ):
-            return run_fused(real, handover)
+            with suppress(BrokenAssumption):
+                return run_fused(real, handover, takes_over=line.lengths is None)
         return None
 
     def _may_pay(self, call: Call, stage: Stage, line: Timeline) -> bool:

@@ -18,7 +18,7 @@ from torchnerv.ops.scan.call import Call
 from torchnerv.ops.scan.frontend.held import Held, held_tensors
 from torchnerv.ops.scan.frontend.lower import check_dtype
 from torchnerv.ops.scan.frontend.recorder import Unsupported
-from torchnerv.ops.scan.frontend.state import Change, Snapshot
+from torchnerv.ops.scan.frontend.state import Snapshot
 from torchnerv.ops.scan.frontend.trace import check_tensor
 from torchnerv.ops.scan.handover import Handover
 from torchnerv.ops.scan.record import Fusable, Record, side_effect
@@ -50,6 +50,13 @@ def check_mode(tensors: Sequence[Tensor]) -> None:
         raise Unsupported("runs under autocast, which the kernels do not follow", cure)
 
 
+def check_tests(call: Call, handover: Handover | None) -> None:
+    """Refuse tests on which a kernel, that skips the padding, and the plain loop could differ."""
+    if handover and call.lengths is not None and handover.fusable.trace.may_spot_first_step:
+        deed = "tests values in Python, which with lengths include the padding's"
+        raise Unsupported(deed, "Use torch.where")
+
+
 def _repeats(earlier: Handover, later: Handover) -> bool:
     same = earlier.fusable.computes_as(later.fusable, gradients=later.fusable.trace.reads_layout)
     return same and earlier.held.places == later.held.places
@@ -69,7 +76,7 @@ def settle(loop: PlainLoop, roots: Sequence[Any], harmless: bool = False) -> Han
     Returns:
         None if the loop has ended first, or if its tests keep changing their answers.
     """
-    call, first, changes = loop.call, Snapshot(roots), list[Change]()
+    call, first = loop.call, Snapshot(roots)
     earlier: Handover | None = None  # where a kernel could start, if the next step is the same
     refusal: Unsupported | None = None
     if (iterator := first.reach.iterator) is not None:
@@ -77,14 +84,14 @@ def settle(loop: PlainLoop, roots: Sequence[Any], harmless: bool = False) -> Han
         raise Unsupported(deed, "Pass what it yields in xs")
     if call.steps > 1 and not harmless and any(id(x) in first.reach.seen for x in loop.carry):
         loop.advance(*call.apply(loop.carry, loop.frame()))  # it could ask whether `h is h0`
-        changes = first.changes()
     for done in range(len(loop.outputs), min(MOST_RECORDS, call.steps)):
-        carry = loop.carry
-        record = Record(call, Snapshot(roots) if done else first, carry, loop.frame(), harmless)
+        carry, snapshot = loop.carry, Snapshot(roots) if done else first
+        record = Record(call, snapshot, carry, loop.frame(), harmless)
         ys = loop.outputs_of(record.y)
         loop.advance(record.carry, record.y)
-        held = held_tensors(record.changes, changes, first.reach.seen) if record.changes else Held()
-        changes += record.changes
+        held = (
+            held_tensors(record.changes, snapshot, first.reach.seen) if record.changes else Held()
+        )
         written = record.written()
         held = held and held.with_written(written)
         try:

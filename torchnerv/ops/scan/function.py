@@ -1,6 +1,6 @@
 """Joins a program's kernels to autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -104,7 +104,7 @@ def run_kernels(
     program: Program,
     extent: Extent,
     tensors: dict[Value, Tensor],
-    numbers: Sequence[float],
+    numbers: Mapping[int, float],
     batch_major: bool,
 ) -> list[Tensor]:
     """Return the last carries, the outputs, and then those that show what the kernel assumed."""

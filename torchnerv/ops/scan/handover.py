@@ -12,7 +12,7 @@ from torchnerv.ops.scan.backends.interpreter import evaluate, outside_values
 from torchnerv.ops.scan.call import Call
 from torchnerv.ops.scan.frontend.held import Held
 from torchnerv.ops.scan.function import leaf_tensors, run_kernels
-from torchnerv.ops.scan.ir import Value
+from torchnerv.ops.scan.ir import Value, ancestors
 from torchnerv.ops.scan.record import Fusable
 from torchnerv.ops.scan.reference import PlainLoop, Result
 from torchnerv.ops.scan.takeover import Replay, steps_that_held
@@ -67,27 +67,41 @@ def _script(
     """Return the random draws and the answers that the kernel has had in a call's only step."""
     lowered, script = fusable.lowered, list[Tensor | bool | None]()
     tensors = leaf_tensors(lowered, [*state, *call.xs], fusable.tensors) | noise
-    drawn = [entry[0] for entry in lowered.script if isinstance(entry, tuple)]
-    known = outside_values(drawn, tensors, fusable.numbers, lowered.rows)
-    with torch.no_grad():
-        evaluate(drawn, known, lowered.rows)
-        for entry in lowered.script:
-            if isinstance(entry, tuple):
-                (value, layout), rows = entry, lowered.rows
-                frames = known[value].expand(rows, *value.shape).reshape(layout.kernel_shape(rows))
-                script.append(layout.leave(frames, rows, 0))
-            else:
-                script.append(entry)
+    for entry in lowered.script:
+        if not isinstance(entry, tuple):
+            script.append(entry)
+            continue
+        value, layout = entry
+        rows = lowered.rows if layout.batch else 1
+        read = {leaf: tensors[leaf].detach() for leaf in ancestors([value]) if leaf in tensors}
+        read = {
+            leaf: x.narrow(int(leaf.op == "input"), 0, rows) if leaf.batched else x
+            for leaf, x in read.items()
+        }
+        evaluate([value], known := outside_values([value], read, fusable.numbers, rows), rows)
+        frames = known[value].expand(rows, *value.shape).reshape(layout.kernel_shape(rows))
+        script.append(layout.leave(frames, rows, 0))
     return script
 
 
-def run_fused(call: Call, handover: Handover) -> Result:
-    """Return the results of the whole call."""
+class BrokenAssumption(Exception):
+    """A kernel's results are of no use, and nothing has been changed."""
+
+
+def run_fused(call: Call, handover: Handover, takes_over: bool = True) -> Result:
+    """Return the results of the whole call.
+
+    Args:
+        takes_over: Whether the plain loop goes on where an assumption fails. Else that raises.
+    """
     fusable, done, state, loop, held = handover
     lowered, carries, rest = fusable.lowered, len(call.init), call.part(done, call.steps)
     noise, stop = _noise(fusable, rest.steps), len(lowered.results)
     results = _launched(rest, fusable, state, noise)
     good = steps_that_held(lowered.assumed, results[stop:], call.reverse)
+
+    if good is not None and not takes_over:
+        raise BrokenAssumption
 
     def part(start: int, stop: int) -> tuple[Call, dict[Value, Tensor]]:
         return rest.part(start, stop), {

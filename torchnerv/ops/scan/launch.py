@@ -5,7 +5,7 @@ The backward pass then runs each segment forward again, for a tape that stays in
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -54,7 +54,7 @@ class Launch(NamedTuple):
     leaves: list[Value]
     shapes: list[tuple[int, ...]]
     extent: Extent
-    numbers: Sequence[float]
+    numbers: Mapping[int, float]
     batch_major: bool
 
     def segments(self) -> list[slice]:

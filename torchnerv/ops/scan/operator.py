@@ -164,7 +164,8 @@ def explain(
         return "stepped: there are no steps"
     try:
         dispatch.check_mode([*call.init, *call.xs])
-        fusable, done, *_ = dispatch.tried(call, [step])
+        dispatch.check_tests(call, handover := dispatch.tried(call, [step]))
+        fusable, done, *_ = handover
     except Unsupported as refusal:
         return f"{'stepped' if backend == 'auto' else 'refused'}: {in_full(refusal, step)}"
     if backend == "auto" and call.steps < (fewest := costs.fewest_steps(fusable, done + 1)):

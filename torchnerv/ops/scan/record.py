@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchnerv._compat import base_of
 from torchnerv.ops.scan.call import Call
 from torchnerv.ops.scan.frontend.functions import record_functions, shows_all_functions
 from torchnerv.ops.scan.frontend.held import Held
@@ -37,7 +38,7 @@ class Fusable(NamedTuple):
     program: Program
     trace: Trace
     tensors: list[Tensor]
-    numbers: list[float]
+    numbers: dict[int, float]
     strangers: dict[int, Tensor]
     is_doubtful: bool
     is_settled: bool
@@ -48,7 +49,11 @@ class Fusable(NamedTuple):
         return (
             (a.text == b.text if gradients else a.forward == b.forward)
             and self.lowered.assumed.tests == other.lowered.assumed.tests
-            and repr(self.numbers) == repr(other.numbers)
+            and all(
+                repr(x) == repr(other.numbers.get(k))
+                for k, x in self.numbers.items()
+                if gradients or k >= 0
+            )
             and self.strangers.keys() == other.strangers.keys()
             and len(self.tensors) == len(other.tensors)
             and all(map(_alike, self.tensors, other.tensors))
@@ -120,16 +125,39 @@ class Record:
         """Return the tensors that the step has found in Python's objects, and has written to."""
         events, seen = self._recorder.events, self._snapshot.reach.seen
         writes = (e for e in events if e.operator.writes and not e.operator.restrides)
-        found = (x for e in writes for x in e.operator.written(e.args, e.kwargs) if id(x) in seen)
+        targets = (x for e in writes for x in e.operator.written(e.args, e.kwargs))
+        bases = (x if id(x) in seen or base_of(x) is None else base_of(x) for x in targets)
+        found = (x for x in bases if x is not None and id(x) in seen)
         return list({id(x): x for x in found if not (x.is_leaf and x.requires_grad)}.values())
 
     def traced(self, held: Held) -> Trace:
         """Return the step's trace, or raise `Unsupported` for what it does to tensors."""
+        views = {*map(storage_of, self._recorder.selected)}
+        for operator, args, kwargs, *_, place in self._recorder.events if views else ():
+            if not views.isdisjoint(map(storage_of, operator.written(args, kwargs))):
+                raise Unsupported(
+                    "writes to a tensor that it indexes by a scalar", "Use i[None]", place
+                )
         self._given[len(self.carry) : len(self.carry)] = held.before
         try:
-            return Trace(self._given, self._recorder.events, self._recorder.readings, held.in_place)
+            return Trace(self._given, self._recorder.events, self._recorder.readings, held.written)
         except Unsupported as refusal:
             raise self._named(refusal) from None
+
+    def _check_unshared(self, held: Held, others: list[Tensor]) -> None:
+        """Refuse state that is written to if anything else would see the writes."""
+        pairs = list(zip(held.before, held.after, strict=True))
+        written = {*map(id, held.written)}
+        own = [{storage_of(a), storage_of(b)} for a, b in pairs if id(a) in written]
+        rest = [b for a, b in pairs if id(a) not in written] + [
+            x for x in self._given if id(x) not in written
+        ]
+        memory = set().union(*own)
+        if len(memory) < sum(map(len, own)) or not memory.isdisjoint(
+            map(storage_of, (*self.carry, *rest, *others))
+        ):
+            deed = "writes to a tensor that it also has in another place"
+            raise Unsupported(deed, "Put a clone of it there")
 
     def fusable(self, trace: Trace, held: Held, ys: list[Tensor]) -> Fusable:
         """Return the program of a step that has changed only what it holds, or raise."""
@@ -138,19 +166,9 @@ class Record:
             check_tensor(tensor)
             check_dtype(tensor.dtype)
         results = tuple(map(trace.slot, (*carry, *ys)))
-        strangers, own = dict(trace.strangers), len(carry) - len(held.in_place)
-        if memory := [*map(storage_of, held.in_place)]:
-            others = (
-                *carry[:own],
-                *self._given[:own],
-                *self._given[len(carry) :],
-                *ys,
-                *strangers.values(),
-            )
-            if len({*memory}) < len(memory) or not {*memory}.isdisjoint(map(storage_of, others)):
-                raise Unsupported(
-                    "writes to a tensor that it also has in another place", "Return a clone"
-                )
+        strangers = dict(trace.strangers)
+        if held.written:
+            self._check_unshared(held, [*ys, *strangers.values()])
         try:
             customs = record_functions(trace, events)
         finally:
@@ -197,7 +215,10 @@ class Record:
             program,
             trace,
             [source.take(values) for source in lowered.sources.values()],
-            [values[x.slot.number] if isinstance(x, Scalar) else x for x in lowered.numbers],
+            {
+                k: values[x.slot.number] if isinstance(x, Scalar) else x
+                for k, x in lowered.numbers.items()
+            },
             strangers,
             snapshot.reach.is_partial or trace.may_spot_first_step or bool(unknown),
             settled,

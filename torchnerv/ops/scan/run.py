@@ -59,6 +59,7 @@ def run(
     try:
         dispatch.check_mode(tensors)
         handover = dispatch.settle(loop, roots)
+        dispatch.check_tests(call, handover)
     except Unsupported as refusal:
         if not auto:
             raise BackendError(

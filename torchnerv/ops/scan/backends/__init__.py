@@ -4,7 +4,7 @@ A backend is a class like `Kernel`, which turns a schedule into code for one kin
 `interpreter` is their reference, and runs the same form in torch operations.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -54,7 +54,7 @@ class Kernel(Protocol):
         self,
         plan: Any,
         tensors: Mapping[str, Tensor],
-        numbers: Sequence[float],
+        numbers: Mapping[int, float],
         tape: Tensor | None,
     ) -> None:
         """Run the loop, compiling it if need be.

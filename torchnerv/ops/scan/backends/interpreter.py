@@ -87,7 +87,10 @@ def evaluate(values: Iterable[Value], known: dict[Value, Tensor], batch: int) ->
 
 
 def outside_values(
-    values: Iterable[Value], tensors: Mapping[Value, Tensor], numbers: Sequence[float], batch: int
+    values: Iterable[Value],
+    tensors: Mapping[Value, Tensor],
+    numbers: Mapping[int, float],
+    batch: int,
 ) -> dict[Value, Tensor]:
     """Return what `evaluate` must know of some leaves' tensors, and of the numbers in `values`."""
     known = {
@@ -100,7 +103,7 @@ def outside_values(
 
 
 def interpret(
-    loop: Loop, extent: Extent, tensors: Mapping[Value, Tensor], numbers: Sequence[float]
+    loop: Loop, extent: Extent, tensors: Mapping[Value, Tensor], numbers: Mapping[int, float]
 ) -> list[Tensor]:
     """Return a forward loop's last carries and its outputs, given the tensor of each leaf."""
     batch, inputs = extent.batch, [leaf for leaf in tensors if leaf.op == "input"]

@@ -98,7 +98,9 @@ def _nodes(
                     deed = "has a Function whose result was not made without gradients"
                     raise Unsupported(deed, place=event.place)
                 nodes.setdefault(node, (event.place, {}))[1].setdefault(tensor.output_nr, tensor)
-            elif node is not None and not event.grad_enabled and id(tensor) in varying:
+            elif (
+                node and not (event.grad_enabled or event.operator.writes) and id(tensor) in varying
+            ):
                 deed = "gives a gradient to a tensor that was made without one"
                 raise Unsupported(deed, place=event.place)
     return nodes

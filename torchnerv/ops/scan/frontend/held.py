@@ -1,5 +1,6 @@
 """The tensors that a step keeps in attributes, buffers or containers, which a kernel carries."""
 
+from collections import deque
 from collections.abc import Container, Sequence
 from types import CellType
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchnerv._compat import pytree
-from torchnerv.ops.scan.frontend.state import Change
+from torchnerv.ops.scan.frontend.state import Change, Snapshot
 
 
 class Held(NamedTuple):
@@ -17,15 +18,19 @@ class Held(NamedTuple):
         changes: Each has a tensor or a tree of them, before and after.
         before, after: The distinct tensors.
         in_place: The last of those, which it has written to instead.
+        written: All of `before` that it has written to.
     """
 
     changes: Sequence[Change] = ()
     before: Sequence[Tensor] = ()
     after: Sequence[Tensor] = ()
     in_place: Sequence[Tensor] = ()
+    written: Sequence[Tensor] = ()
 
     def with_written(self, tensors: Sequence[Tensor]) -> "Held":
-        return Held(self.changes, [*self.before, *tensors], [*self.after, *tensors], tensors)
+        """Add the tensors that the step has written to, unless it has replaced them too."""
+        own = [x for x in tensors if id(x) not in map(id, self.before)]
+        return Held(self.changes, [*self.before, *own], [*self.after, *own], own, tensors)
 
     def now(self) -> list[Tensor]:
         """Return the state after the step, in tensors that `put` will leave as they are."""
@@ -53,20 +58,24 @@ def _flattened(tree: Any) -> tuple[list[Any], Any]:
     return ([tree], None) if isinstance(tree, Tensor) else pytree.tree_flatten(tree)
 
 
-def held_tensors(
-    changes: Sequence[Change], earlier: Sequence[Change], old: Container[int]
-) -> Held | None:
+def _containers(tree: Any) -> list[Any]:
+    if not isinstance(tree, dict | list | tuple | deque):
+        return []
+    parts = tree.values() if isinstance(tree, dict) else tree
+    return [tree, *(inner for part in parts for inner in _containers(part))]
+
+
+def held_tensors(changes: Sequence[Change], snapshot: Snapshot, old: Container[int]) -> Held | None:
     """Return the state that a step's changes amount to, or None if they are more than that.
 
     A tensor counts only if the step can have found it in no other place.
 
     Args:
-        earlier: The changes of the steps before.
+        snapshot: From just before the step.
         old: The ids of all that could be reached before the first step.
     """
-    places = {(id(change.holder), change.key) for change in changes}
-    stale = [own.after for own in earlier if (id(own.holder), own.key) not in places]
-    elsewhere = {*map(id, pytree.tree_leaves(stale))} if stale else ()
+    replaced = {id(own) for change in changes for own in _containers(change.before)}
+    elsewhere = snapshot.held_elsewhere(changes, replaced)
     pairs: dict[int, tuple[Tensor, Tensor]] = {}
     for holder, key, before, after in changes:
         (befores, structure), (afters, other) = _flattened(before), _flattened(after)

@@ -10,7 +10,7 @@ import torch
 from torchnerv.ops.scan.frontend.formulas import NoFusedForm, maximum, minimum
 from torchnerv.ops.scan.frontend.leaves import Batch
 from torchnerv.ops.scan.frontend.rows import MixesRows, Rows, aligned
-from torchnerv.ops.scan.frontend.site import Entry, Site
+from torchnerv.ops.scan.frontend.site import Entry, Site, common_dtype
 from torchnerv.ops.scan.ir import (
     Value,
     broadcast_shape,
@@ -145,11 +145,15 @@ def _inverse(order: list[int]) -> list[int]:
 def _put(
     site: Site, x: Rows, indices: Sequence[Any], value: Rows, accumulate: bool = False
 ) -> Rows:
-    if len(indices) == 1 and indices[0].dtype == torch.bool and math.prod(value.shape) == 1:
-        mask = indices[0].reshape(indices[0].shape + (1,) * (x.rank - indices[0].rank))
-        new = site.tensor(value).reshape(())
+    *skipped, mask = indices
+    if mask.dtype == torch.bool and not any(skipped):
+        after = x.rank - len(skipped) - mask.rank
+        if math.prod(value.shape[: max(value.rank - after, 0)]) > 1:
+            raise NoFusedForm  # it has an entry for each position that is true
+        on = mask.reshape(mask.shape + (1,) * after)
+        new = site.tensor(value).reshape(value.shape[max(value.rank - after, 0) :])
         return site.map(
-            lambda on, new, old: where(on, old + new if accumulate else new, old), mask, new, x
+            lambda on, new, old: where(on, old + new if accumulate else new, old), on, new, x
         )
     batch = next((part.batch for part in (*indices, value) if part and part.batch), None)
     if batch and not x.batch:  # a fresh tensor, such as zeros
@@ -165,6 +169,36 @@ def _put(
 
 def _select(site: Site, x: Rows, dim: int, positions: Rows) -> Rows:
     return _index(site, x, [*[None] * x.axis(dim), positions.reshape([-1])], wraps=False)
+
+
+def _put_along(
+    site: Site, x: Rows, dim: int, positions: Rows, new: Any, adds: bool = False
+) -> Rows:
+    return _put(site, x, [*[None] * x.axis(dim), positions.reshape([-1])], site.tensor(new), adds)
+
+
+def _chosen_loss(
+    site: Site, x: Rows, target: Rows, weight: Any, reduction: int, ignored: int
+) -> Any:
+    """Lower `nll_loss` with no reduction, as in `cross_entropy`."""
+    if weight or reduction:
+        raise NoFusedForm
+    safe = target.like(where(equal(target.value, ignored), 0, target.value))
+    found = _gather(site, x, -1, safe.unsqueeze(-1)).reshape(target.shape)
+    return site.map(lambda own, at: where(equal(at, ignored), 0, -own), found, target), None
+
+
+def _search(
+    site: Site, edges: Rows, x: Rows, right: bool = False, out_int32: bool = False, side: Any = None
+) -> Rows:
+    """Lower `searchsorted`, by counting the edges that lie below each value."""
+    own = site._replace(dtype=common_dtype(edges, x))
+    edges = edges.unsqueeze(-2) if edges.rank > 1 else edges
+    (a, b), batch = aligned([own.tensor(edges), own.tensor(x).unsqueeze(-1)])
+    below = Rows(
+        (~(b < a if right or side == "right" else b <= a)).cast(torch.int32), batch, site.leaves
+    )
+    return below.sum(below.own_axes(-1)).reshape(x.shape)
 
 
 def _embedding(
@@ -198,6 +232,10 @@ ENTRIES: dict[str, Entry] = {
     "index": _index,
     "index_put": _put,
     "index_select": _select,
+    **dict.fromkeys(("index_copy", "index_fill"), _put_along),
+    "index_add": partial(_put_along, adds=True),
+    "nll_loss_forward": _chosen_loss,
+    "searchsorted": _search,
     "embedding": _embedding,
     "one_hot": _one_hot,
     "checked_ids": lambda site, ids, size: ids.like(_checked(site, ids.value, size)),

@@ -62,7 +62,8 @@ class Leaves:
         inputs: The number of the step's own `input` leaves. Those of random numbers follow.
 
     Attributes:
-        numbers: For each `number` leaf, its `Scalar` or its value.
+        numbers: For each `number` leaf, its `Scalar` or its value. Those of a custom backward
+            pass count down from -1, so that the others do not depend on them.
         noises: For each leaf of random numbers, the number of its draw and where that has rows.
         row_numbers: The leaf that holds each row's place in the batch.
         pools: For each `pooled` leaf, the reduction over the batch that it is, and of what.
@@ -78,7 +79,8 @@ class Leaves:
         self.pools: dict[Value, tuple[str, Value]] = {}
         self.required: dict[Value, None] = {}
         self.sources: dict[Value, Source] = {}
-        self.numbers: list[Scalar | float] = []
+        self.numbers: dict[int, Scalar | float] = {}
+        self.in_backward, self._counts = False, [0, 0]
         self.may_sum_rows = self.has_summed_rows = False
         self._known: dict[tuple[Source, Shape], Value] = {}
 
@@ -129,7 +131,9 @@ class Leaves:
     def number(self, number: Scalar | float, dtype: torch.dtype) -> Value:
         if isinstance(number, bool):
             return constant(number, dtype)
-        self.numbers.append(number)
+        key = -1 - self._counts[1] if self.in_backward else self._counts[0]
+        self._counts[self.in_backward] += 1
+        self.numbers[key] = number
         if dtype.is_floating_point or isinstance(number, int):
-            return make("number", (), (), dtype, len(self.numbers) - 1)
-        return make("number", (), (), torch.float64, len(self.numbers) - 1).cast(dtype)
+            return make("number", (), (), dtype, key)
+        return make("number", (), (), torch.float64, key).cast(dtype)

@@ -76,7 +76,7 @@ class Lowered(NamedTuple):
     rows: int
     inputs: dict[Value, int]
     sources: dict[Value, Source]
-    numbers: list[Scalar | float]
+    numbers: dict[int, Scalar | float]
     given: list[Layout]
     results: list[Layout]
     draws: list[Draw]
@@ -99,7 +99,6 @@ class _Lowering:
         self.tests: list[tuple[Value, bool]] = []
         self.script: list[tuple[Value, Layout] | bool | None] = []
         self.pooling: dict[Value, Operation] = {}  # what has made each `pooled` leaf
-        self._in_backward = False
         self.bases: dict[Slot, Rows | None] = {}
         self._views: dict[Slot, tuple[Slot, View]] = {}
         self._made_with_grad: dict[Slot, bool] = {}
@@ -194,7 +193,7 @@ class _Lowering:
         """Allow only linear work on a sum over the batch, which may then be taken last."""
         operator, encoded, *_ = operation
         self.leaves.has_summed_rows = summed = not self._summed.isdisjoint(read)
-        self.leaves.may_sum_rows = self._in_backward and operator.pure in _SUMMING
+        self.leaves.may_sum_rows = self.leaves.in_backward and operator.pure in _SUMMING
         if summed:
             operands = encoded[0] if type(encoded[0]) is tuple else encoded[:2]
             linear = is_linear(
@@ -208,7 +207,11 @@ class _Lowering:
         base, view = self._views.get(slot, (slot, ()))
         if base in self._trace.state and (grad_enabled or not self._trace.state[base]):
             self._made_with_grad[base] = grad_enabled
-        if self._made_with_grad.get(base) != grad_enabled or (grad_enabled and _DETACH in view):
+        if self._made_with_grad.get(base) and not grad_enabled and _DETACH not in view:
+            # Autograd takes the new values for the old ones, as `cosine_similarity` has it do.
+            (value, old), batch = aligned([new, self.read(slot)])
+            new = Rows(ir.custom(value, [old], lambda g, _: [g]), batch, self.leaves)
+        elif self._made_with_grad.get(base) != grad_enabled or (grad_enabled and _DETACH in view):
             raise Unsupported("writes to a tensor behind autograd's back")
         if new.shape != self.read(slot).shape:
             raise NoFusedForm
@@ -242,10 +245,10 @@ class _Lowering:
         cotangent, result = ir.placeholder(whole), ir.placeholder(whole)
         assign(custom.cotangents, cotangent)
         assign(custom.results, result)
-        self._in_backward = True
+        self.leaves.in_backward = True
         for operation in custom.operations:
             self.add(operation)
-        self._in_backward = self.leaves.may_sum_rows = False
+        self.leaves.in_backward = self.leaves.may_sum_rows = False
         pairs = [self._gradient(*pair, shared=not results[0].batch) for pair in custom.gradients]
         assign(custom.results, ir.with_gradient(whole, cotangent, result, pairs))
 

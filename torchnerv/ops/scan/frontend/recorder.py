@@ -28,6 +28,7 @@ MAX_OPERATIONS = 4_000
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "arange", "eye"}
 _SEQUENCES, _SCALARS = {list, tuple}, {int, float, bool, slice, type(None)}
+_INDEXING = Tensor.__getitem__, Tensor.__setitem__
 _BACKWARD_CALLS = {torch.autograd.backward, torch.autograd.grad, Tensor.backward}
 _UNDISPATCHED = {*_BACKWARD_CALLS, Tensor.detach_, torch.detach_, Tensor.requires_grad_}
 _UNDISPATCHED |= {Tensor.apply_, Tensor.map_, Tensor.map2_}
@@ -149,7 +150,7 @@ class _Calls(TorchFunctionMode):
         while frame.f_globals.get("__name__", "")[:6] == "torch." and frame.f_back:
             frame = frame.f_back
         recorder.place = place = recorder.subject, frame.f_code.co_filename, frame.f_lineno
-        recorder.call = args, kwargs
+        recorder.call = func, args, kwargs
         if recorder.harmless and func in _BACKWARD_CALLS:
             raise Unsupported(f"runs a backward pass of its own ({func.__name__})", place=place)
         if func is F.one_hot:
@@ -169,6 +170,9 @@ class Recorder(DispatchMode):
         harmless: Whether to stop the step, with `Unsupported`, before it changes a tensor that it
             has not made. Generators are then put back as they were.
         restorable: The ids of tensors that such a step may change, and that are put back too.
+
+    Attributes:
+        selected: The views that are recorded as copies, whose memory must not be written to.
     """
 
     def __init__(self, harmless: bool = False, restorable: Container[int] = ()) -> None:
@@ -179,7 +183,8 @@ class Recorder(DispatchMode):
         self.readings: list[Reading] = []
         self.harmless, self.subject = harmless, "the step"
         self.place: Place = self.subject, "", 0
-        self.call: tuple[Any, Any] = (), None
+        self.call: tuple[Any, Any, Any] = None, (), None
+        self.selected: list[Tensor] = []
         self._own: set[int] = set()
         self._generators: dict[torch.Generator, Tensor] = {}
 
@@ -209,7 +214,9 @@ class Recorder(DispatchMode):
             if operator.name != "lift_fresh":
                 return op(*args, **kwargs)
             # `torch.tensor([a, b])` has read those values behind the dispatcher's back.
-            given, named = self.call
+            function, given, named = self.call
+            if function in _INDEXING and isinstance(given[1], tuple):
+                given = given[1]
             if args[0].dim():
                 lists = [x for x in (*given, *(named or {}).values()) if not isinstance(x, Tensor)]
                 self.readings.append(Reading(torch.tensor, lists, self.place))
@@ -218,6 +225,14 @@ class Recorder(DispatchMode):
         result = op(*args, **kwargs)
         if operator.name == "detach" and self._is_just_made(args[0]):
             self.events[-1] = self.events[-1]._replace(result=result)
+        elif operator.name == "select" and self._is_just_read(args[2]):
+            indices = [*[None] * args[1], self.events[-1].args[0]]
+            whole: Any = {
+                "operator": operator_of(torch.ops.aten.index.Tensor),
+                "args": (args[0], indices),
+            }
+            self.events[-1] = self.events[-1]._replace(**whole, result=result)
+            self.selected.append(result)
         elif len(self.events) <= MAX_OPERATIONS:
             self.events.append(
                 Event(operator, args, kwargs, result, torch.is_grad_enabled(), self.place)
@@ -246,21 +261,23 @@ class Recorder(DispatchMode):
             last and last.result is tensor and last.place is self.place and last.operator.is_factory
         )
 
+    def _is_just_read(self, position: int) -> bool:
+        """Whether it comes from a scalar tensor in `x[i]`, which is then recorded as an index."""
+        last = self.events[-1] if self.events and self.call[0] == Tensor.__getitem__ else None
+        return bool(
+            last and last.place is self.place and last.operator.is_test and last.result == position
+        )
+
     def _protect(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> None:
         if operator.name == "native_batch_norm" and args[5]:  # its schema hides the writes
             raise batch_statistics(self.place)
         for tensor in operator.written(args, kwargs):
-            if storage_of(tensor) in self._own or tensor in self._backups:
+            whole = tensor if (base := base_of(tensor)) is None else base
+            if storage_of(tensor) in self._own or whole in self._backups:
                 continue
-            if (
-                id(tensor) in self._restorable
-                and tensor.is_leaf
-                and not tensor.requires_grad
-                and base_of(tensor) is None
-            ):
-                self._backups[tensor] = tensor.clone()
-            else:
+            if id(whole) not in self._restorable or whole.requires_grad:
                 raise outside_write(operator, tensor, self.place)
+            self._backups[whole] = whole.clone()
         if operator.is_random:
             own = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
             generator = next(own, torch.default_generator)

@@ -9,7 +9,7 @@ import operator
 import pickle
 import random
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
 from types import CellType
@@ -168,6 +168,18 @@ class Snapshot:
         for holder, entries in self._holdings() if changed else ():
             if id(holder) in changed:
                 _put_back(holder, entries)
+
+    def held_elsewhere(self, changes: Iterable[Change], ignored: Container[int]) -> set[int]:
+        """Return the ids of all that was in another place than these or the `ignored`."""
+        places = {(id(change.holder), change.key) for change in changes}
+        holdings = (pair for pair in self._holdings() if id(pair[0]) not in ignored)
+        found = {
+            id(x) for own, old in holdings for key, x in old.items() if (id(own), key) not in places
+        }
+        tuples = (
+            x for x in self.reach.seen.values() if isinstance(x, tuple) and id(x) not in ignored
+        )
+        return found | {id(x) for own in tuples for x in own} | {id(x) for _, x in self._probes}
 
     def attribute_name(self, is_it: Callable[[Tensor], bool]) -> str | None:
         """Return the name under which an object holds a tensor that passes a test."""

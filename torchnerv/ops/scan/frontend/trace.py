@@ -422,7 +422,9 @@ class Trace:
 
 def _control_flow(name: str, place: Place) -> Unsupported:
     return Unsupported(
-        f"has data-dependent control flow ({name})", "Test a comparison, or use torch.where", place
+        f"has data-dependent control flow ({name})",
+        "Keep it a tensor, and test only a comparison",
+        place,
     )
 
 

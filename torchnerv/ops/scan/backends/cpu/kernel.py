@@ -3,7 +3,7 @@
 import math
 import struct
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -104,7 +104,7 @@ class CpuKernel:
         self,
         plan: Plan,
         tensors: Mapping[str, Tensor],
-        numbers: Sequence[float],
+        numbers: Mapping[int, float],
         tape: Tensor | None,
     ) -> None:
         function, layout, (steps, _, _, reverse) = self._function, self._layout, plan.extent
