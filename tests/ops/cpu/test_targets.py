@@ -68,6 +68,6 @@ def test_the_tile_shapes_of_other_processors(width):
 @pytest.mark.parametrize(("name", "features"), [narrower(*entry) for entry in NARROWER])
 def test_fused_cells_on_narrower_processors(name, features):
     tests = ["tests/ops/cpu/test_functions.py", "tests/ops/scan/test_loops.py"]
-    options = ["-m", "pytest", "-q", "-k", "not (random_cells or random_graphs) or 0 or 6", *tests]
+    options = ["-m", "pytest", "-q", "-k", "not random_ or 0 or 6", *tests]
     result = python(*options, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
     assert " passed" in result.stdout

@@ -47,7 +47,12 @@ def _compile(name: str, emit: Callable[[ir.Function], None]) -> bytes:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(parsed, passes)
+    # In LLVM 22 that pass aborts the process on a shuffle of selects whose condition is a scalar.
+    llvm.set_option("torchnerv", "-disable-vector-combine=true")
+    try:
+        passes.getModulePassManager().run(parsed, passes)
+    finally:
+        llvm.set_option("torchnerv", "-disable-vector-combine=false")
     return machine.emit_object(parsed)
 
 
