@@ -17,6 +17,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import cells
 import torch
@@ -26,6 +27,8 @@ from omegaconf import OmegaConf
 from torch import Tensor, nn
 
 from torchnerv.cli.main import config_folder
+from torchnerv.models import CharRNN, sampling
+from torchnerv.models.vocabulary import Vocabulary
 from torchnerv.nn import GRU
 
 SHAPES = {(256, 16, 64): 8, (1000, 1, 128): 10, (100, 32, 256): 3}  # each with its target
@@ -185,6 +188,21 @@ def speech_lstm(rounds: int) -> None:
     print_table("speech_lstm's model", ["ms", "stepped ms", "speed"], [row])
 
 
+def sampler(rounds: int) -> None:
+    """Time 500 characters from each character recipe's model, through scan and one at a time."""
+    vocabulary, rows = Vocabulary("".join(map(chr, range(32, 97)))), []
+
+    def text(model: CharRNN, chunk: int) -> str:
+        with patch.object(sampling, "_CHUNK", chunk):
+            return "".join(sampling.sample(model, vocabulary, seed=0))
+
+    for name, sizes in {"char_rnn": (512,), "char_rnn_tuned": (256, 2, 64)}.items():
+        model = CharRNN(len(vocabulary), *sizes).eval()
+        own, single = interleave({n: partial(text, model, n) for n in (250, 1)}, rounds).values()
+        rows.append([name, f"{own * 1e3:.0f}", f"{single * 1e3:.0f}", f"{single / own:.1f}x"])
+    print_table("Sampling", ["model", "ms", "one at a time, ms", "speed"], rows)
+
+
 def start_up() -> None:
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | dict.fromkeys(("NUMBA_CACHE_DIR", "TORCHNERV_CACHE"), folder)
@@ -208,7 +226,12 @@ def start_up() -> None:
 
 def main() -> None:
     parts = {"loops": beside_loops, "kernels": beside_kernels, "short": short_calls}
-    parts |= {"scaling": scaling, "speech": speech_lstm, "start": lambda _: start_up()}
+    parts |= {
+        "scaling": scaling,
+        "speech": speech_lstm,
+        "sample": sampler,
+        "start": lambda _: start_up(),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

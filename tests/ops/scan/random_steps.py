@@ -50,7 +50,7 @@ UNARY = [
     lambda a: a.cumsum(1).tanh(),
     lambda a: a.gather(1, (a.detach().abs() * 9.1).long() % a.shape[1]),
     lambda a: a.scatter_add(1, (a.detach().abs() * 9.1).long() % a.shape[1], a.sin()).tanh(),
-    lambda a: torch.distributions.Normal(a, 2).log_prob(a.sin()).tanh(),
+    lambda a: torch.distributions.Normal(a, 1 + a.abs()).log_prob(a.sin()).tanh(),
     overwritten,
 ]
 BINARY = [

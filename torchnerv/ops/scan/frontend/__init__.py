@@ -6,6 +6,7 @@ At every call:
 - `state`: notices what the step changes in Python, among all that `reach` finds
 - `held`: tells which of those changes are state that a kernel can carry
 - `trace`: turns the record into a key, and the tensors and numbers that it is run with
+- `readings`: judges what its Python has asked of tensors
 - `functions`: adds the backward pass of each custom `autograd.Function`
 
 Once for each key:

@@ -5,14 +5,13 @@ tensors make up the key. All other operations would give the same at every step.
 the recorded step are used as they are, with their place in autograd's graph.
 """
 
-import os
 from collections.abc import Hashable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from torchnerv.ops.scan.frontend.readings import Learnt, control_flow, learnt
 from torchnerv.ops.scan.frontend.recorder import (
     MAX_OPERATIONS,
     Event,
@@ -27,52 +26,11 @@ from torchnerv.ops.scan.frontend.recorder import (
     tensors_in,
 )
 
-_OUR_FOLDER = f"{Path(__file__).parents[3]}{os.sep}"
 _PLAIN_POWERS = {0, 0.5, 1, 2, 3, 4, -0.5, -1, -2}
 _WITH_LITERALS = {"linalg_vector_norm", "norm", "var", "std", "var_mean", "std_mean"}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_UNIFORM = {
-    "zero_",
-    "fill_",
-    *(
-        f"{a}{name}{b}"
-        for name in ("zeros", "ones", "full")
-        for a, b in (("", ""), ("new_", ""), ("", "_like"))
-    ),
-}
-_CONSTANT_FACTS = {
-    *[
-        "dtype",
-        "device",
-        "layout",
-        "ndim",
-        "dim",
-        "ndimension",
-        "type",
-        "element_size",
-        "itemsize",
-        "names",
-        "__hash__",
-    ],
-    *[
-        "is_floating_point",
-        "is_complex",
-        "is_signed",
-        "is_cpu",
-        "is_cuda",
-        "is_meta",
-        "is_mps",
-        "is_xpu",
-        "is_sparse",
-    ],
-    *["is_nested", "is_quantized", "is_mkldnn", "get_device", "result_type", "__setitem__"],
-}
-_SIZES = {"shape", "size", "__len__", "numel", "nelement", "nbytes", "is_same_size"}
-_WRITABLE = {"numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "map_", "map2_"}
-_SETTLING_FACTS = {"requires_grad", "stride", "is_contiguous", "is_inference"}
-_HOOKS = {"register_hook", "retain_grad", "register_post_accumulate_grad_hook"}
-_TESTS = {"__bool__", "item", "is_nonzero"}  # which the dispatcher sees too
-_CONVERSIONS = {"__float__", "__int__", "__index__"}
+_UNIFORM = {"zero_", "fill_", "zeros", "ones", "full", "new_zeros", "new_ones", "new_full"}
+_UNIFORM |= {"zeros_like", "ones_like", "full_like"}
 
 
 class Slot:
@@ -305,8 +263,9 @@ class Trace:
             )
         for place in unwritten.values():
             raise Unsupported("has a tensor filled by code outside torch (empty)", place=place)
-        for reading in readings:
-            self._check_reading(reading)
+        found = {learnt(reading, varying, self._made) for reading in readings}
+        self.reads_sizes |= Learnt.SIZES in found
+        self.reads_layout |= Learnt.LAYOUT in found
         return tuple(operations)
 
     def _check(self, event: Event) -> None:
@@ -386,50 +345,9 @@ class Trace:
                 key = operator, *same, repr(event.kwargs) if event.kwargs else None
                 made[id(results[0])] = self._repeats.setdefault(key, results[0])
 
-    def _check_reading(self, reading: Reading) -> None:
-        function, args, place = reading
-        name = accessor = getattr(function, "__name__", str(function))
-        if name in ("__get__", "__set__"):
-            name = getattr(function.__self__, "__name__", name)  # type: ignore[attr-defined]
-        if name in _HOOKS:
-            raise Unsupported(
-                f"puts a hook on a tensor ({name})", "Use an autograd.Function", place
-            )
-        if accessor == "__set__" and name != "requires_grad":
-            raise Unsupported(f"sets a tensor's {name}", place=place)
-        if name in ("backward", "grad") and accessor != "__get__":
-            raise Unsupported(f"runs a backward pass of its own ({name})", place=place)
-        if name in _CONSTANT_FACTS:
-            return
-        ids = {*map(id, tensors_in(args))}
-        writable = name in _WRITABLE or (name == "grad_fn" and not ids.isdisjoint(self._made))
-        if not writable and ids.isdisjoint(self.varying):
-            return
-        if name in ("detach_", "requires_grad_") or accessor == "__set__":
-            raise Unsupported(
-                f"changes a tensor's place in autograd ({name})", "Use detach()", place
-            )
-        if name in _SIZES:
-            self.reads_sizes |= not place[1].startswith(_OUR_FOLDER)
-        elif name in _SETTLING_FACTS:
-            self.reads_layout = True
-        elif name in _CONVERSIONS:
-            raise _control_flow(name, place)
-        elif name not in _TESTS:
-            cure = "Keep to torch's operations, or return the tensor in y"
-            raise Unsupported(f"reaches a tensor's values from Python ({name})", cure, place)
-
-
-def _control_flow(name: str, place: Place) -> Unsupported:
-    return Unsupported(
-        f"has data-dependent control flow ({name})",
-        "Keep it a tensor, and test only a comparison",
-        place,
-    )
-
 
 def _no_tensor(event: Event) -> Unsupported:
     name = event.operator.name
     if event.result is None:
         return Unsupported(f"uses an operation that has no fused form ({name})", place=event.place)
-    return _control_flow("item" if "scalar" in name else name, event.place)
+    return control_flow("item" if "scalar" in name else name, event.place)
