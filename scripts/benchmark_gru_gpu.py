@@ -17,7 +17,7 @@ import torch
 from measure import interleave, peak_bytes, print_table, verdict
 
 from torchnerv.nn import GRU
-from torchnerv.ops.gru.cudnn import support
+from torchnerv.ops.rnn.cudnn import support
 
 Work = Callable[[], object]
 Timer = Callable[[dict[str, Work]], dict[str, float]]

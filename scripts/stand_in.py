@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
 
-from torchnerv.ops.gru.cudnn import support
+from torchnerv.ops.rnn.cudnn import support
 
 NAME = "standin"
 backend_registration._setup_privateuseone_for_python_backend(NAME)

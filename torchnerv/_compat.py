@@ -4,6 +4,8 @@ They can move in any release. So no other module touches one, and `tests/test_co
 that each still does its job. Importing this loads torch alone.
 """
 
+import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self, TypeVar
@@ -14,11 +16,17 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 from torch.nn.utils import parametrize
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 pytree = _pytree
+
+_CUDNN_MODES = "RNN_RELU", "RNN_TANH", "LSTM", "GRU"
 
 # Modes of torch
 
@@ -37,6 +45,19 @@ def tracing_with_fakes() -> bool:
     """Whether tensors are being faked or functionalised, as they are within the compiler."""
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.FUNCTIONAL))
+
+
+def in_dispatch_mode() -> bool:
+    """Whether a `TorchDispatchMode` wants to see each operation."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def counting_flops() -> bool:
+    """Whether a `FlopCounterMode` is on. Importing its module would load Triton."""
+    if torch.compiler.is_compiling() or not in_dispatch_mode():
+        return False
+    homes = (type(mode).__module__ for mode in _get_current_dispatch_mode_stack())
+    return "torch.utils.flop_counter" in homes
 
 
 def saving_with_hooks() -> bool:
@@ -179,12 +200,25 @@ def is_composite(operator: Any) -> bool:
     return known and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
-def flatten_gru_weights(tensors: list[Tensor], layers: int, bidirectional: bool) -> Tensor:
-    """Have cuDNN lay out a GRU's tensors, four for each layer and direction, in one buffer."""
-    inputs, hidden, gru_mode = tensors[0].shape[1], tensors[1].shape[1], 3
+def flatten_rnn_weights(
+    tensors: list[Tensor], mode: str, layers: int, bidirectional: bool
+) -> Tensor:
+    """Have cuDNN lay out a stack's tensors, with both biases of each layer, in one buffer."""
+    each, number = len(tensors) // layers // (1 + bidirectional), _CUDNN_MODES.index(mode)
+    projection, hidden = tensors[4].shape if each == 5 else (0, tensors[1].shape[1])
     return torch._cudnn_rnn_flatten_weight(
-        tensors, 4, inputs, gru_mode, hidden, 0, layers, False, bidirectional
+        tensors, each, tensors[0].shape[1], number, hidden, projection, layers, False, bidirectional
     )
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return one native test of whether other tensors are like these, in the same modes of torch.
+
+    It compares classes, dtypes, devices, shapes, strides and dispatch keys. Given another number of
+    arguments, it raises `TypeError`.
+    """
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 # Modules
@@ -264,6 +298,58 @@ class FlatParameters(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.flatten_parameters()
+
+
+def weight_names(layer: Any) -> list[list[str]]:
+    """Return the names of a recurrent module's weights, for each layer and direction."""
+    return layer._all_weights
+
+
+def name_weights(attributes: dict[str, Any], names: list[list[str]]) -> None:
+    """Add what `nn.RNNBase` keeps about its weights to a module's attributes."""
+    flat = [name for own in names for name in own]
+    weights = [attributes["_parameters"].get(name, attributes.get(name)) for name in flat]
+    attributes.update(_all_weights=names, _flat_weights_names=flat, _flat_weights=weights)
+    attributes["_flat_weight_refs"] = [None if w is None else weakref.ref(w) for w in weights]
+
+
+class RecurrentBase(nn.RNNBase):
+    """Offers the list of weights that `nn.RNNBase` keeps for torch's own functions."""
+
+    def current_weights(self) -> list[Tensor]:
+        self._update_flat_weights()
+        return self._flat_weights  # type: ignore[return-value]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        # What a parametrization has computed could not be copied. torch computes it anew at need.
+        self._flat_weights = [
+            w if w is None or w.is_leaf else w.detach() for w in self._flat_weights
+        ]
+        return self
+
+
+class QConfigOf:
+    """A class's `qconfig`, which is the one that quantisation has been given for another class.
+
+    torch looks a module's configuration up by its exact type, and then asks it for one of its own.
+    It passes no argument, so this reads the table in the function that asks.
+    """
+
+    def __init__(self, kind: type[nn.Module]) -> None:
+        self._kind = kind
+
+    def __get__(self, module: nn.Module | None, owner: type) -> Any:
+        if (asking := sys._getframe(1)).f_code.co_name == "_propagate_qconfig_helper":
+            table, name = asking.f_locals["qconfig_dict"], asking.f_locals["prefix"]
+            if self._kind in table and owner not in table and name not in table:
+                return table[self._kind]
+        raise AttributeError("qconfig")
+
+
+def fusers() -> dict[Any, Any]:
+    """Return the table in which `fuse_modules` looks up the exact types of a group of modules."""
+    return torch.ao.quantization.fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD
 
 
 # Lightning

@@ -7,14 +7,20 @@ from torchnerv.nn.conv import Conv2d, collect_penalties
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.gru_cell import GRUCell
 from torchnerv.nn.image_input import ImageInput
+from torchnerv.nn.lstm import LSTM
 from torchnerv.nn.network import Network
 from torchnerv.nn.normalize import Normalize
 from torchnerv.nn.one_hot import OneHot
 from torchnerv.nn.packed_conv import PackedConv2d
+from torchnerv.nn.recurrent import quantized  # noqa: F401 (it registers its classes with torch)
+from torchnerv.nn.recurrent.replace import replace_rnns, restore_rnns
+from torchnerv.nn.rnn import RNN
 from torchnerv.nn.wiring import Add, Concat, DuplicateLayer, Multiply, Scale, Split
 
 __all__ = [
     "GRU",
+    "LSTM",
+    "RNN",
     "Add",
     "Concat",
     "Conv2d",
@@ -32,6 +38,8 @@ __all__ = [
     "collect_penalties",
     "functional",
     "pack_binary",
+    "replace_rnns",
+    "restore_rnns",
 ]
 __all__ += ["CharRNN", "ConvNet", "GoNet", "SpeechDNN"]  # these live in `torchnerv.models`
 __getattr__ = moved_from(__name__)

@@ -1,15 +1,28 @@
 """One step of the GRU."""
 
+from typing import Any, ClassVar, Self
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from torchnerv._compat import QConfigOf
 from torchnerv.nn.gru_base import Bias, GRUBase
-from torchnerv.ops.arguments import as_resets
-from torchnerv.ops.gru import dispatch
-from torchnerv.ops.gru.call import Call
+from torchnerv.nn.recurrent.arguments import cell_call
+from torchnerv.nn.recurrent.parameters import (
+    backend_of,
+    create_parameters,
+    described,
+    own_options,
+    weights_of,
+)
+from torchnerv.nn.recurrent.streaming import start_stream, streamed
+from torchnerv.nn.tracing import leaf_call, leaf_function
+from torchnerv.ops.arguments import is_integer
+from torchnerv.ops.rnn import dispatch
+from torchnerv.ops.rnn.call import Call
 
 
-class GRUCell(GRUBase):
+class GRUCell(GRUBase, nn.GRUCell):
     """Computes one step of `torchnerv.nn.GRU`, as `torch.nn.GRUCell` does for torch's.
 
     The equations are those of `GRU`. `GRUCell.forward` gives the shapes of a call.
@@ -36,6 +49,9 @@ class GRUCell(GRUBase):
         torch.Size([4, 8])
     """
 
+    __constants__: ClassVar[Any] = [*nn.GRUCell.__constants__, "reset_after", "bias_gates"]
+    qconfig, in_torch = QConfigOf(nn.GRUCell), nn.GRUCell.forward
+
     def __init__(
         self,
         input_size: int,
@@ -49,15 +65,13 @@ class GRUCell(GRUBase):
         backend: str = "auto",
     ) -> None:
         super().__init__(input_size, hidden_size, bias, bias_gates, reset_after, backend)
-        self._add_weights("", self.input_size, device=device, dtype=dtype)
+        create_parameters(self, {"": self.input_size}, device=device, dtype=dtype)
         for name in ("bias_ih", "bias_hh"):
             if not hasattr(self, name):
                 self.register_parameter(name, None)
-        self.reset_parameters()
-        self.flatten_parameters()
 
     def forward(
-        self, input: Tensor, hx: Tensor | None = None, *, resets: Tensor | None = None
+        self, input: Tensor, hx: Tensor | None = None, resets: Tensor | None = None
     ) -> Tensor:
         """Advance the state by one step.
 
@@ -81,11 +95,17 @@ class GRUCell(GRUBase):
             IndexError: A token id is outside `[0, input_size)`. On a GPU it is a device assertion.
             BackendError: The backend that was asked for by name cannot serve the call.
         """
-        call, batched = self._call(input, hx, resets)
-        _, h_n = dispatch.gru(self.backend, call)
-        return h_n.squeeze(
-            0 if batched else (0, 1)
-        ).clone()  # a view could not be detached in place
+        if torch.jit.is_scripting():
+            assert resets is None, "a scripted cell takes no resets"
+            assert self.reset_after and self.bias_gates == "rzn", (
+                "TorchScript has torch's cell alone"
+            )
+            return self.in_torch(input, hx)
+        else:  # noqa: RET505 (TorchScript skips only a whole branch)
+            if results := streamed(self, input, hx, resets):
+                return results[1]
+            node = leaf_call(self, GRUCell, input, hx, resets)
+            return run_cell(self, input, hx, resets) if node is None else node
 
     def explain(
         self, input: Tensor, hx: Tensor | None = None, *, resets: Tensor | None = None
@@ -101,25 +121,34 @@ class GRUCell(GRUBase):
             >>> GRUCell(3, 8, backend="reference").explain(torch.randn(4, 3))
             'reference: asked for by name'
         """
-        return dispatch.explain(self.backend, self._call(input, hx, resets)[0])
+        return dispatch.explain(backend_of(self), _checked(self, input, hx, resets)[0])
 
-    def _call(self, input: Tensor, hx: Tensor | None, resets: Tensor | None) -> tuple[Call, bool]:
-        weights = self._weights()
-        like = weights[0].w_hh
-        input, sizes = self._input(input, like, axes=1)
-        hx = self._state(hx, like, (*sizes, self.hidden_size))
-        added = (None,) if sizes else (None, None)
-        if resets is not None:
-            resets = as_resets(resets, sizes, like.device)[added]
-        call = Call(
-            input[added],
-            hx[added],
-            weights,
-            resets=resets,
-            reset_after=self.reset_after,
-            flat=self._flat,
-        )
-        return call, bool(sizes)
+    def __prepare_scriptable__(self) -> Self:
+        if options := own_options(self):
+            raise RuntimeError(f"TorchScript has no GRUCell with {options}: use torch.export")
+        return self
 
     def extra_repr(self) -> str:
-        return self._describe()
+        return described(self)
+
+
+def _checked(cell: GRUCell, *arguments: Any) -> tuple[Call, bool]:
+    weights = weights_of(cell)
+    return cell_call(cell, weights, weights[0].w_hh, *arguments)
+
+
+@leaf_function
+def run_cell(cell: Any, input: Any, hx: Any, resets: Any) -> Tensor:
+    """Do what the cell's `forward` does, for any call."""
+    if torch.jit.is_tracing() and resets is None and not (own_options(cell) or is_integer(input)):
+        return cell.in_torch(input, hx)
+    call, batched = _checked(cell, input, hx, resets)
+
+    def results(output: Tensor, h_n: Tensor) -> tuple[Tensor, Tensor]:
+        return output, h_n.squeeze(0 if batched else (0, 1))
+
+    if found := start_stream(cell, call, input, hx, resets, results):
+        return found[1]
+    return results(*dispatch.run(backend_of(cell), call))[
+        1
+    ].clone()  # a view cannot be detached in place

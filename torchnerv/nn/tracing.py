@@ -26,7 +26,9 @@ def leaf_function(function: Callable[P, T]) -> Callable[P, T]:
     return leaf
 
 
-def leaf_call(layer: nn.Module, kind: type[nn.Module], input: Any) -> Any:
+def leaf_call(
+    layer: nn.Module, kind: type[nn.Module], input: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Record a call of the layer as one node, as `torch.fx` does for the layers of `torch.nn`.
 
     The traced model then holds the layer itself, which goes on following `train()` and `eval()`.
@@ -34,7 +36,7 @@ def leaf_call(layer: nn.Module, kind: type[nn.Module], input: Any) -> Any:
     Args:
         layer: The layer whose `forward` is running.
         kind: The class that defines that `forward`.
-        input: Its argument.
+        input, args, kwargs: Its arguments.
 
     Returns:
         The node's proxy, or None if the layer's code must run. That is so outside of a trace, for
@@ -45,7 +47,7 @@ def leaf_call(layer: nn.Module, kind: type[nn.Module], input: Any) -> Any:
     wrapped = type(layer).forward is not kind.forward or "forward" in vars(layer)
     if wrapped or has_hooks(layer) or layer is tracer.root:
         return None
-    return tracer.create_proxy("call_module", tracer.path_of_module(layer), (input,), {})
+    return tracer.create_proxy("call_module", tracer.path_of_module(layer), (input, *args), kwargs)
 
 
 @leaf_function

@@ -4,13 +4,14 @@ Reading a tensor back from a GPU waits for all the work queued there. So where t
 mask's values to plan a call, it looks for the copy from which the mask was sent.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchnerv._compat import base_of, transforms_active, version
+from torchnerv._compat import base_of, has_storage, in_dispatch_mode, transforms_active, version
 
 _HOST_COPIES = WeakIdKeyDictionary()  # for a tensor on a device: its state when sent, and the copy
 
@@ -18,6 +19,13 @@ _HOST_COPIES = WeakIdKeyDictionary()  # for a tensor on a device: its state when
 def traced() -> bool:
     """Whether tensors stand for any values, as they do for a compiler or `torch.func`."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or transforms_active()
+
+
+def is_eager(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether these are plain tensors on the host, and nothing is watching the operations on them."""
+    return not (traced() or in_dispatch_mode()) and all(
+        x is None or (type(x) in (Tensor, Parameter) and x.is_cpu and has_storage(x)) for x in tensors
+    )
 
 
 def capturing(device: torch.device) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.gru_case import check_against_reference
-from torchnerv.ops.gru.cudnn import flat, support
+from torchnerv.ops.rnn.cudnn import flat, support
 
 
 @dataclass(frozen=True)

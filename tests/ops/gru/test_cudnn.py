@@ -21,7 +21,7 @@ from tests.gru_case import (
 from tests.ops.gru.conftest import on
 from torchnerv.nn import GRU, GRUCell
 from torchnerv.ops.gru import dispatch
-from torchnerv.ops.gru.cudnn import run, support
+from torchnerv.ops.rnn.cudnn import run, support
 
 pytestmark = [
     pytest.mark.parametrize("target", on("cpu", "cudnn") + on("cuda", "cudnn"), indirect=True),

@@ -8,5 +8,6 @@
 - `cache_files`, `numba_cache`: the cache's checked files, and Numba's use of them
 - `routine`: code that is compiled once for many kernels
 - `machine_code`: compiling and caching a kernel that is generated as LLVM IR, without Numba
+- `subnormals`: flushing those to zero
 - `teams`, `threads`, `sync`: sharing rows out, running on torch's threads, and barriers
 """

@@ -94,10 +94,9 @@ def _format(x: Lanes) -> tuple[ir.VectorType, int, int]:
     return ir.VectorType(ir.IntType(bits), x.type.count), fraction, bias
 
 
-def _exp_parts(builder: Builder, x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """exp(x) = (1 + p) a b. The powers of two a and b are each far from overflow."""
-    (integers, fraction, bias), kind = _format(x), x.type
-    x = clamp(builder, x, (bias + fraction + 2) * math.log(2))
+def _reduced(builder: Builder, x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """exp(x) = (1 + r q) 2^n. Returns r, q and the integer n."""
+    (integers, fraction, _), kind = _format(x), x.type
     magic = constant(kind, 1.5 * 2**fraction)  # adding it leaves an integer in the lowest bits
     shifted = multiply_add(builder, x, constant(kind, 1 / math.log(2)), magic)
     n = builder.fsub(shifted, magic)
@@ -105,13 +104,22 @@ def _exp_parts(builder: Builder, x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
         x = multiply_add(builder, n, constant(kind, -part), x)
     series = [1 / math.factorial(k) for k in range(1, 8 if _is_single(x) else 14)]
     whole = builder.sub(builder.bitcast(shifted, integers), builder.bitcast(magic, integers))
+    return x, polynomial(builder, series, x), whole
+
+
+def _power_of_two(builder: Builder, n: Lanes, like: Lanes) -> Lanes:
+    integers, fraction, bias = _format(like)
+    bits = builder.shl(builder.add(n, constant(integers, bias)), constant(integers, fraction))
+    return builder.bitcast(bits, like.type)
+
+
+def _exp_parts(builder: Builder, x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """exp(x) = (1 + p) a b. The powers of two a and b are each far from overflow."""
+    integers, fraction, bias = _format(x)
+    r, q, whole = _reduced(builder, clamp(builder, x, (bias + fraction + 2) * math.log(2)))
     half = builder.ashr(whole, constant(integers, 1))
-    a, b = (
-        builder.shl(builder.add(e, constant(integers, bias)), constant(integers, fraction))
-        for e in (half, builder.sub(whole, half))
-    )
-    p = builder.fmul(x, polynomial(builder, series, x))
-    return p, builder.bitcast(a, kind), builder.bitcast(b, kind)
+    a, b = (_power_of_two(builder, n, x) for n in (half, builder.sub(whole, half)))
+    return builder.fmul(r, q), a, b
 
 
 @_on_vectors(1)
@@ -129,8 +137,11 @@ def expm1(builder: Builder, x: Lanes) -> Lanes:
 @_on_vectors(1)
 def sigmoid(builder: Builder, x: Lanes) -> Lanes:
     """Unlike that of `activations`, it is also right relative to a tiny result, as a log needs."""
-    one = constant(x.type, 1)
-    return builder.fdiv(one, builder.fadd(one, exp(builder, builder.fneg(x))))
+    one, (_, _, bias), x = constant(x.type, 1), _format(x), builder.fneg(x)
+    low, high = -(bias - 1) * math.log(2), (bias + 1) * math.log(2)  # where 2^n is infinite
+    r, q, n = _reduced(builder, _if(builder, x := _if(builder, x, ">", high, high, x), "<", low, low, x))
+    scale = _power_of_two(builder, n, x)
+    return builder.fdiv(one, multiply_add(builder, multiply_add(builder, r, q, one), scale, one))
 
 
 @_on_vectors(1)

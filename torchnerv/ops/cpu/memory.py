@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import threading
 from functools import lru_cache
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torchnerv.ops.cpu.target import CACHE_LINE
 
 _HUGE_PAGE = 2 << 20
+_LEAST_KEPT, _MOST_KEPT = 1 << 18, 1 << 25  # bytes
 _HUGE_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
 _libc = None if _HUGE_ADVICE is None else ctypes.CDLL(None)
 
@@ -27,6 +29,27 @@ def empty(shape: Shape, dtype: torch.dtype) -> Tensor:
             ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(length), _HUGE_ADVICE
         )
     return tensor
+
+
+class _Kept(threading.local):
+    block: Tensor | None = None
+
+
+_KEPT = _Kept()
+
+
+def workspace(size: int) -> Tensor:
+    """Return so many bytes or more, which are valid until this thread asks again.
+
+    A block of modest size is kept. Fresh memory would be faulted in on each call, in small pages
+    that make poor use of the cache.
+    """
+    if size > _MOST_KEPT or size < _LEAST_KEPT:
+        return empty((size,), torch.uint8)
+    if _KEPT.block is None or _KEPT.block.numel() < size:
+        whole = empty((size + 2 * _HUGE_PAGE,), torch.uint8)
+        _KEPT.block = whole[-whole.data_ptr() % _HUGE_PAGE :]
+    return _KEPT.block
 
 
 def zeros(shape: Shape, dtype: torch.dtype) -> Tensor:

@@ -9,22 +9,13 @@ import torch
 from torch import Tensor
 
 from torchnerv.ops.gru import slots
-from torchnerv.ops.gru.call import Weights
-from torchnerv.ops.gru.reference import project
 from torchnerv.ops.masks import step_masks, without_padding
-
-
-def _require(dtype: torch.dtype, *expected: tuple[Tensor | None, tuple[int, ...]]) -> None:
-    """A kernel would read past the end of a tensor of another size."""
-    for tensor, shape in expected:
-        if tensor is not None and (tensor.shape != shape or tensor.dtype != dtype):
-            raise ValueError(
-                f"expected {dtype} {list(shape)}, got {tensor.dtype} {list(tensor.shape)}"
-            )
+from torchnerv.ops.rnn.call import Weights
+from torchnerv.ops.rnn.reference import project
 
 
 class Hoisted:
-    """The same two functions as the CPU kernel's `launch`, for a loop.
+    """The same two functions as `rnn.cpu`, for a loop.
 
     Args:
         products: A narrower dtype for the factors of every product. The loop gets `w_hh` in it.
@@ -53,19 +44,10 @@ class Hoisted:
         reset_after: bool,
         save: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        w_ih, w_hh, b_ih, b_hh = weights
-        (steps, batch), hidden = input.shape[:2], hx.shape[1]
-        _require_masks(lengths, resets, steps, batch)
-        masks = step_masks(lengths, resets, steps, reverse)
+        w_ih, w_hh, b_ih, b_hh, _ = weights
+        masks = step_masks(lengths, resets, len(input), reverse)
         with torch.autocast(hx.device.type, enabled=False):
             projected = self._project(without_padding(input, lengths), w_ih, b_ih)
-            _require(
-                hx.dtype,
-                (projected, (steps, batch, 3 * hidden)),
-                (hx, (batch, hidden)),
-                (w_hh, (3 * hidden, hidden)),
-                (b_hh, (3 * hidden,)),
-            )
             return self.loop.forward(
                 projected, hx, self._factor(w_hh), b_hh, masks, reset_after, save
             )
@@ -86,14 +68,6 @@ class Hoisted:
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         w_ih, w_hh = weights[:2]
         (steps, batch), hidden = input.shape[:2], d_h_n.shape[1]
-        _require_masks(lengths, resets, steps, batch)
-        _require(
-            w_hh.dtype,
-            (d_output, (steps, batch, hidden)),
-            (d_h_n, (batch, hidden)),
-            (saved, (steps, batch, slots.SAVED, hidden)),
-            (w_hh, (3 * hidden, hidden)),
-        )
         masks = step_masks(lengths, resets, steps, reverse)
         with torch.autocast(saved.device.type, enabled=False):
             factor, dtype = self._factor, w_hh.dtype
@@ -121,8 +95,3 @@ class Hoisted:
             d_r, d_z, d_n, d_hn = d_gates.sum(0)
         d_biases = [torch.cat([d_r, d_z, last]) for last in (d_n, d_hn)]
         return d_input, d_hx, [d_w_ih, d_w_hh.to(dtype), *d_biases]
-
-
-def _require_masks(lengths: Tensor | None, resets: Tensor | None, steps: int, batch: int) -> None:
-    _require(torch.int64, (lengths, (batch,)))
-    _require(torch.bool, (resets, (steps, batch)))

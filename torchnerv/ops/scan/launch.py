@@ -102,18 +102,27 @@ class Launch(NamedTuple):
         return {y.name: self._frames(shape, y.dtype, steps) for y, shape in pairs}
 
     def _run(
-        self, kernel: Kernel, extent: Extent, named: Named, taped: bool
+        self, kernel: Kernel, extent: Extent, named: Named, taped: bool, tape: Tensor | None = None
     ) -> tuple[Any, Tensor | None]:
-        tape = kernel.new_tape(plan) if (plan := kernel.plan(extent)) and taped else None
+        plan = kernel.plan(extent)
+        tape = kernel.new_tape(plan) if taped and tape is None else tape
         kernel(plan, named, self.numbers, tape)
         return plan, tape
 
-    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Any, list[Tensor]]:
-        """Return the results, and the plan and the tensors that `backward` needs."""
+    def forward(
+        self, tensors: Sequence[Tensor], tape: Tensor | None = None
+    ) -> tuple[list[Tensor], Any, list[Tensor]]:
+        """Return the results, and the plan and the tensors that `backward` needs.
+
+        Args:
+            tape: Memory for the tape, which by default is allocated here.
+        """
         named, outputs, kept = self._named(tensors), self._outputs(), list[Tensor]()
         if not self.passes.active or not (segments := self.segments()):
             last, taped = self._last(), bool(self.passes.active)
-            plan, tape = self._run(self.passes.forward, self.extent, named | last | outputs, taped)
+            plan, tape = self._run(
+                self.passes.forward, self.extent, named | last | outputs, taped, tape
+            )
             return [*last.values(), *outputs.values()], plan, [] if tape is None else [tape]
         kernel = self.program.passes(frozenset()).forward
         for span in segments:
@@ -133,9 +142,14 @@ class Launch(NamedTuple):
         tensors: Sequence[Tensor | None],
         shapes: Sequence[torch.Size],
         cotangents: dict[Value, Tensor],
+        wanted: frozenset[Value] | None = None,
     ) -> list[Tensor | None]:
-        """Return the gradient of each tensor, given their `shapes` and the results' cotangents."""
-        loop, kernel = self.passes.backward(frozenset(cotangents))
+        """Return the gradient of each tensor, given their `shapes` and the results' cotangents.
+
+        Args:
+            wanted: The leaves that get one, if not all for which the forward pass has prepared.
+        """
+        loop, kernel = self.passes.backward(frozenset(cotangents), wanted)
         named, gradients = self._named(tensors), list[Tensor | None]()
         own = {
             f"cotangent{y.attr}": _dense(g, 2) for y, g in cotangents.items() if y.op == "output"

@@ -13,6 +13,7 @@ from torchnerv.ops.scan.passes.differentiate import (
 from torchnerv.ops.scan.passes.hoist import split_products
 from torchnerv.ops.scan.passes.narrow import is_narrow, row_cost, without_products
 from torchnerv.ops.scan.passes.schedule import Schedule, schedule
+from torchnerv.ops.scan.passes.subnormals import may_flush
 from torchnerv.ops.scan.passes.tape import choose_tape, with_tape
 from torchnerv.ops.scan.printing import text_of
 from torchnerv.utils.recent import Recent
@@ -42,7 +43,8 @@ class Passes:
         self._taped = choose_tape(self._forward, whole)
         self._tape = [leaf("tape", k, value) for k, value in enumerate(self._taped)]
         forward, backward = with_tape(self._forward, whole, self._taped)
-        self.forward = backend(schedule(forward, self._tape, narrow=narrow))
+        self._flushes = may_flush(self._forward)
+        self.forward = backend(schedule(forward, self._tape, False, narrow, self._flushes))
         self.read_back = frozenset(backward.values())
         frames = {*forward.values(), *forward.results}
         passed = sum(value.size for value in frames if value.op in ("input", "output"))
@@ -50,14 +52,20 @@ class Passes:
         self.is_tape_large = not self.forward.schedule.products() and self.tape_bytes > 16 * passed
         self.backward = cache(self._backward)
 
-    def _derived(self, given: frozenset[Value]) -> Loop:
-        loop = without_gradient_rules(differentiate(self._loop, self._wanted, given))
+    def _derived(self, given: frozenset[Value], wanted: frozenset[Value] | None = None) -> Loop:
+        loop = without_gradient_rules(differentiate(self._loop, wanted or self._wanted, given))
         return without_products(loop) if self._narrow else loop  # a custom gradient may have some
 
-    def _backward(self, given: frozenset[Value]) -> tuple[Loop, Kernel]:
-        """Return the pass for a loss that reaches the `given` carries and outputs."""
-        _, loop = with_tape(self._forward, self._derived(given), self._taped)
-        return loop, self._backend(schedule(loop, self._tape, True, self._narrow))
+    def _backward(
+        self, given: frozenset[Value], wanted: frozenset[Value] | None = None
+    ) -> tuple[Loop, Kernel]:
+        """Return the pass for a loss that reaches the `given` carries and outputs.
+
+        Args:
+            wanted: Those of the wanted leaves that it is for, if not all.
+        """
+        _, loop = with_tape(self._forward, self._derived(given, wanted), self._taped)
+        return loop, self._backend(schedule(loop, self._tape, True, self._narrow, self._flushes))
 
 
 def cpu_backend(schedule: Schedule) -> Kernel:
@@ -93,9 +101,11 @@ class Program:
         """The time of a frame's work besides its products, counted in additions of vectors."""
         return row_cost(self.schedule)
 
-    def _passes(self, wanted: frozenset[Value]) -> Passes:
-        loop = without_products(self.loop) if self.is_narrow else self._split
-        return Passes(loop, wanted, self.is_narrow, cpu_backend)
+    def _passes(self, wanted: frozenset[Value], within_rows: bool = False) -> Passes:
+        """With `within_rows`, vectors never go across rows, so the tape is the same for each frame."""
+        narrow = not within_rows and self.is_narrow
+        loop = without_products(self.loop) if narrow else self._split
+        return Passes(loop, wanted, narrow, cpu_backend)
 
 
 _PROGRAMS = Recent[str, Program](128)

@@ -37,15 +37,21 @@ class Kernel(Protocol):
 
     Attributes:
         source: What a person may read of that code.
+        tape_bytes: What the tape has for each frame, unless vectors go across the rows.
     """
 
     schedule: Schedule
     source: str
+    tape_bytes: int
 
     def __init__(self, schedule: Schedule) -> None: ...
 
-    def plan(self, extent: Extent) -> Any:
-        """Return how a call's work is divided. Its backward pass is given the same plan."""
+    def plan(self, extent: Extent, threads: int | None = None) -> Any:
+        """Return how a call's work is divided. Its backward pass is given the same plan.
+
+        Args:
+            threads: The most that may run, which by default is torch's number.
+        """
 
     def new_tape(self, plan: Any) -> Tensor:
         """Return the memory in which the forward pass keeps values for the backward pass."""

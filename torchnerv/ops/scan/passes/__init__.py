@@ -2,9 +2,11 @@
 
 - `hoist`: which work can be done for many steps at once, before the loop or after it
 - `narrow`: whether vectors go within a row or across the rows
+- `subnormals`: whether those may be flushed to zero
 - `differentiate`: the backward pass
 - `tape`: what the forward pass keeps for it
 - `stores`: which values are written to memory, and the formula for one element of each
 - `nests`: which of those share their loops
 - `schedule`: the order of all work, and the place of each value
+- `columns`: whether workers can each keep to some features
 """

@@ -51,12 +51,14 @@ class Schedule(NamedTuple):
     Attributes:
         backward: Whether the steps run from the last to the first.
         narrow: Whether vectors go across the rows. There are then no products.
+        flushes: Whether subnormal numbers may count as zero.
         outers: They follow each chunk's last phase.
         widths: The bytes in a row of each of the kernel's own buffers.
     """
 
     backward: bool
     narrow: bool
+    flushes: bool
     carries: list[Value]
     phases: dict[Phase, list[Segment]]
     outers: list[OuterProduct]
@@ -127,7 +129,11 @@ class _Allocator:
 
 
 def schedule(
-    loop: Loop, tape: Sequence[Value] = (), backward: bool = False, narrow: bool = False
+    loop: Loop,
+    tape: Sequence[Value] = (),
+    backward: bool = False,
+    narrow: bool = False,
+    flushes: bool = False,
 ) -> Schedule:
     """Return the schedule of a loop with no gradient rules in it.
 
@@ -182,5 +188,12 @@ def schedule(
             memory.take("step" if {p for p, _ in times} == {Phase.LOOP} else "chunk", [value])
     by_phase = {p: [segment for (own, _), segment in segments.items() if own == p] for p in Phase}
     return Schedule(
-        backward, narrow, list(loop.carries), by_phase, outers, memory.places, memory.widths
+        backward,
+        narrow,
+        flushes,
+        list(loop.carries),
+        by_phase,
+        outers,
+        memory.places,
+        memory.widths,
     )

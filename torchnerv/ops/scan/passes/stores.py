@@ -313,6 +313,7 @@ def lower_to_stores(loop: Loop) -> Work:
     loop = _with_copies(loop)
     values, phase_of = loop.values(), phases(loop)
     stored = _stored_values(loop, values, phase_of)
+    factors = {_viewed(x) for outer in loop.outers for x in (outer.left, outer.right)}
 
     def store(
         phase: Phase, how: str, array: Value, shape: Shape, value: Value, offset: int = 0
@@ -337,6 +338,8 @@ def lower_to_stores(loop: Loop) -> Work:
         return Store(phase, sizes, (), "add", formulas.access(array, value.shape, kept), element)
 
     def phase_for(target: Value, term: Value) -> Phase:
+        if target.op == "weight_grad" and _unmoved(term) in factors:  # as a bias's term is
+            return Phase.AFTER
         return Phase.LOOP if target.op == "row_grad" else phase_of[term]
 
     def view(value: Value) -> Access:

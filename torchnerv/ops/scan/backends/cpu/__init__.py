@@ -2,7 +2,7 @@
 
 - `layout`: where a kernel finds its arguments and its scratch memory
 - `render`: a schedule as Python source, which writes the kernel's LLVM IR when it is run
-- `counters`, `vectors`, `single`, `frames`, `lanes`, `products`: what that source calls
+- `counters`, `vectors`, `single`, `frames`, `lanes`, `products`, `dots`: what that source calls
 - `routines`: the matrix products, which Numba compiles once for all kernels
 - `plan`: how a call's rows are shared out among threads
 - `kernel`: compiling and launching

@@ -13,6 +13,7 @@ from torchnerv.ops.cpu.view import I64
 from torchnerv.ops.scan.backends.cpu.counters import Int
 from torchnerv.ops.scan.backends.cpu.layout import COUNTER_WORDS, TENSOR_WORDS, Header
 from torchnerv.ops.scan.backends.cpu.vectors import Vector, Vectors
+from torchnerv.ops.scan.passes.columns import SHARE_UNIT
 
 
 class Array(NamedTuple):
@@ -66,16 +67,18 @@ class Frames:
         job, self._backward, self.widths = self.job, backward, widths | {"next": widths["carry"]}
         first = len(Header._fields)
         self._tensors = [
-            [self._words.word(first + TENSOR_WORDS * k + i) for i in range(TENSOR_WORDS)]
+            [self._words.word(first + at) for at in (k, tensors + 2 * k, tensors + 2 * k + 1)]
             for k in range(tensors)
         ]
         first += TENSOR_WORDS * tensors
         self._numbers = [self._words.word(first + k) for k in range(numbers)]
         self._counters = self._words + 8 * (first + numbers)
-        self.thread = Int(self.builder, increment(self.builder, self._counter(0).pointer(I64)))
         self.threads = self.zero + job.groups * job.parts
+        # No counter needs to be zeroed between two runs of one job.
+        arrived = Int(self.builder, increment(self.builder, self._counter(0).pointer(I64)))
+        self.thread = arrived % self.threads
         self.group, self.part = self.thread // job.parts, self.thread % job.parts
-        self._starts = self.group * (job.steps + 2) * 8 + job.starts
+        self._starts = self.group * (job.steps + 3) * 8 + job.starts
         self._members = self.group * job.rows * 24 + job.members
 
         self.of_threads = self.zero + job.scratch + packed
@@ -86,7 +89,7 @@ class Frames:
         step = carry + 2 * widths["carry"] * job.rows
         self._buffers = {"local": local, "sums": local + widths["local"], "carry": carry}
         self._buffers |= {"next": carry, "step": step, "chunk": step + widths["step"] * job.rows}
-        self._buffers["tape"] = self.group * job.tape_bytes + job.tape
+        self._buffers["tape"] = self._starts.word(job.steps + 2) * widths["tape"] + job.tape
         self.panels = self._buffers["sums"] + 2 * widths["sums"]
         self._clear(self._buffers["sums"], 2 * widths["sums"])
         with self.part.when("==", 0):
@@ -139,6 +142,18 @@ class Frames:
             first = (self.part + start) % span.parts if span.stop else self.part
             for rank in first.up_to(self._starts.word(step + 1) - start, span.parts):
                 yield Frame(step, rank, self._members.word(3 * rank), start + rank, span.chunk)
+
+    def all_frames(self, step: Span) -> Iterator[Frame]:
+        """Yield each frame of a step, for threads that each have their `own_features` of it."""
+        start = self._starts.word(step.first)
+        for rank in self.zero.up_to(self._starts.word(step.first + 1) - start):
+            yield Frame(step.first, rank, self._members.word(3 * rank), start + rank, step.chunk)
+
+    def own_features(self, step: Span, size: int, lanes: int) -> Iterator[Int]:
+        """Yield the index of this thread's vectors among `size` features."""
+        units = size // SHARE_UNIT
+        first, stop = (units * (self.part + k) // step.parts * SHARE_UNIT for k in (0, 1))
+        return self.vectors.between(first, stop, lanes)
 
     def rows(self, end: str) -> Iterator[Frame]:
         """Yield a frame for each row, whose `carry` is the `"first"` or the `"last"` one."""

@@ -3,7 +3,8 @@
 import math
 import struct
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from torchnerv.ops.cpu import memory, routine, threads
 from torchnerv.ops.cpu.kernel import fingerprint
 from torchnerv.ops.cpu.machine_code import Native, native_function
+from torchnerv.ops.cpu.subnormals import subnormals_flushed
 from torchnerv.ops.scan.backends import Extent
 from torchnerv.ops.scan.backends.cpu import plan as planning
 from torchnerv.ops.scan.backends.cpu.frames import Array, Frames
@@ -37,10 +39,10 @@ from torchnerv.ops.scan.passes.schedule import Schedule
 _OF_FRAMES = {"input", "output", "cotangent", "input_grad"}
 
 
-def _emit(source: str, narrow: bool, function: ir.Function) -> None:
+def _emit(source: str, schedule: Schedule, function: ir.Function) -> None:
     """Run rendered source, with the public methods of the three writers as its globals."""
     vectors = Vectors(ir.IRBuilder(function.append_basic_block()))
-    frames = (LaneFrames if narrow else Frames)(vectors, function.args[0])
+    frames = (LaneFrames if schedule.narrow else Frames)(vectors, function.args[0])
     names: dict[str, Any] = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
     names |= {
         "inf": math.inf,
@@ -53,18 +55,32 @@ def _emit(source: str, narrow: bool, function: ir.Function) -> None:
     for writer in (vectors, frames, Products(frames)):
         names |= {name: getattr(writer, name) for name in dir(type(writer)) if name[0] != "_"}
     exec(compile(source, "<torchnerv kernel>", "exec"), names)
-    names["kernel"]()
+    with subnormals_flushed(vectors.builder) if schedule.flushes else nullcontext():
+        names["kernel"]()
     vectors.builder.ret_void()
 
 
-class CpuKernel:
-    """A `backends.Kernel` that runs on torch's threads."""
+def _bytes(size: int) -> Tensor:
+    return memory.empty((size,), torch.uint8)
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self._layout = schedule, Layout(schedule)
+
+class CpuKernel:
+    """A `backends.Kernel` that runs on torch's threads.
+
+    Args:
+        packs: Whether it packs the weights, which a call of a few frames cannot repay. If not, it
+            must be a forward pass, in which each product is with a transposed weight.
+
+    Attributes:
+        tensors: The names of those that it takes, in order.
+    """
+
+    def __init__(self, schedule: Schedule, packs: bool = True) -> None:
+        self.schedule, self._layout = schedule, Layout(schedule, packs)
         self.source = render(schedule, layout := self._layout)
-        self._tensors = [
-            (leaf.name, leaf.dtype.itemsize, leaf.op in _OF_FRAMES, "weight" not in leaf.op)
+        self.tensors, self.tape_bytes = [x.name for x in layout.tensors], layout.widths["tape"]
+        self._kinds = [
+            (leaf.dtype.itemsize, leaf.op in _OF_FRAMES, "weight" not in leaf.op)
             for leaf in layout.tensors
         ]
         self._numbers = [(leaf.attr, leaf.dtype.is_floating_point) for leaf in layout.numbers]
@@ -87,18 +103,57 @@ class CpuKernel:
         weights = (weight for weight, _ in (*self._layout.packed, *self._layout.partials))
         for dtype in {weight.dtype for weight in weights}:
             routine.link(dtype)
-        key = f"{self.schedule.narrow}{self.source}" + fingerprint(Path(__file__).parent)
-        return native_function(key, partial(_emit, self.source, self.schedule.narrow))
+        options = self.schedule.narrow, self.schedule.flushes, fingerprint(Path(__file__).parent)
+        return native_function(
+            f"{options}{self.source}", partial(_emit, self.source, self.schedule)
+        )
 
-    def plan(self, extent: Extent) -> Plan:
-        narrow = self.schedule.narrow
+    def plan(self, extent: Extent, threads: int | None = None) -> Plan:
+        narrow, threads = self.schedule.narrow, threads or torch.get_num_threads()
         rows = -(-extent.batch // LANES) if narrow else extent.batch
-        division = planning.divide(extent.steps, rows, self._cost, torch.get_num_threads())
+        divide = planning.divide if self._layout.packs else planning.divide_weights
+        division = divide(extent.steps, rows, self._cost, threads)
         return (planning.plan_blocks if narrow else planning.plan)(extent, division)
 
     def new_tape(self, plan: Plan) -> Tensor:
-        size = plan.division.groups * plan.frames * self._layout.widths["tape"]
-        return memory.empty((size // 4,), torch.int32)
+        return memory.empty((plan.frames * self.tape_bytes // 4,), torch.int32)
+
+    def _job(
+        self,
+        plan: Plan,
+        addresses: Sequence[int],
+        layouts: Sequence[Sequence[int]],
+        numbers: Mapping[int, float],
+        tape: int,
+        allocate: Callable[[int], Tensor] = memory.workspace,
+    ) -> tuple[array, Tensor]:
+        """Return the words for tensors with those addresses and strides, and the scratch memory."""
+        layout, (steps, _, _, reverse) = self._layout, plan.extent
+        groups, parts, _, rows, chunk = plan.division
+        sizes = layout.thread_bytes(rows * chunk), layout.group_bytes(rows, rows * chunk)
+        total = layout.packed_bytes + groups * (parts * sizes[0] + sizes[1])
+        scratch = allocate(total)
+        words: list[Any] = [
+            *plan.division,
+            steps,
+            *plan.addresses,
+            *sizes,
+            scratch.data_ptr(),
+            tape,
+        ]
+        apart = []
+        for (itemsize, of_frames, of_rows), address, strides in zip(
+            self._kinds, addresses, layouts, strict=True
+        ):
+            by_step = strides[0] * itemsize if of_frames else 0
+            words.append(address + (steps - 1) * by_step if reverse else address)
+            apart += (
+                -by_step if reverse else by_step,
+                strides[of_frames] * itemsize if of_rows else 0,
+            )
+        words += *apart, *((float if real else int)(numbers[k]) for k, real in self._numbers)
+        counters = 8 * COUNTER_WORDS * (2 * groups + 4)
+        return array("q", struct.pack(f"{self._format}{counters}x", *words)), scratch
 
     def __call__(
         self,
@@ -107,28 +162,30 @@ class CpuKernel:
         numbers: Mapping[int, float],
         tape: Tensor | None,
     ) -> None:
-        function, layout, (steps, _, _, reverse) = self._function, self._layout, plan.extent
-        groups, parts, _, rows, chunk = plan.division
-        sizes = layout.thread_bytes(rows * chunk), layout.group_bytes(rows, rows * chunk)
-        total = layout.packed_bytes + groups * (parts * sizes[0] + sizes[1])
-        scratch = memory.empty((total,), torch.uint8)
-        words: list[Any] = [
-            *plan.division,
-            steps,
-            plan.starts.ctypes.data,
-            plan.members.ctypes.data,
-            plan.bounds.ctypes.data,
-        ]
-        words += *sizes, plan.frames * layout.widths["tape"], scratch.data_ptr()
-        words.append(0 if tape is None else tape.data_ptr())
-        for name, itemsize, of_frames, of_rows in self._tensors:
-            address, strides = (tensor := tensors[name]).data_ptr(), tensor.stride()
-            by_step = strides[0] * itemsize if of_frames else 0
-            by_row = strides[of_frames] * itemsize if of_rows else 0
-            if reverse:
-                address, by_step = address + (steps - 1) * by_step, -by_step
-            words += address, by_step, by_row
-        words += ((float if real else int)(numbers[k]) for k, real in self._numbers)
-        counters = 8 * COUNTER_WORDS * (2 * groups + 4)
-        job = array("q", struct.pack(f"{self._format}{counters}x", *words))
-        threads.run(function, job.buffer_info()[0], groups * parts)
+        own = [tensors[name] for name in self.tensors]
+        places = [x.data_ptr() for x in own], [x.stride() for x in own]
+        job, _scratch = self._job(plan, *places, numbers, 0 if tape is None else tape.data_ptr())
+        threads.run(self._function, job.buffer_info()[0], plan.threads)
+
+    def prepared(self, plan: Plan, layouts: Sequence[Sequence[int]]) -> Callable[..., None]:
+        """Return a function that runs forwards, given the addresses of tensors with those strides.
+
+        All else is worked out once. Calls that overlap in time each get a job of their own.
+        """
+        function, count, idle = self._function, plan.threads, list[tuple[array, int, Tensor]]()
+        write, at = struct.Struct(f"{len(layouts)}q").pack_into, 8 * len(Header._fields)
+
+        def launch(*addresses: int) -> None:
+            try:
+                job, start, _ = own = idle.pop()
+            except IndexError:
+                job, scratch = self._job(plan, addresses, layouts, {}, 0, _bytes)
+                job, start, _ = own = job, job.buffer_info()[0], scratch
+            write(job, at, *addresses)
+            if count == 1:
+                function(start)
+            else:
+                threads.run(function, start, count)
+            idle.append(own)
+
+        return launch

@@ -1,6 +1,6 @@
 """Where a kernel finds its arguments and its scratch memory.
 
-A kernel takes the address of int64 words: a `Header`, three words for each tensor, the numbers, and
+A kernel takes the address of int64 words: a `Header`, each tensor's address, each one's strides, the numbers, and
 then zeros that serve as counters. The scratch memory has a part for all threads with the packed
 weights, a part for each thread, and a part for each group of rows.
 """
@@ -30,7 +30,6 @@ class Header(NamedTuple):
     bounds: int  # the address of `Plan.bounds`
     thread_bytes: int
     group_bytes: int
-    tape_bytes: int  # of a group
     scratch: int = 0
     tape: int = 0
 
@@ -60,7 +59,8 @@ class Layout:
         partials: Where each block of a weight's gradient is summed, in a group's part.
     """
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, packs: bool = True) -> None:
+        self.packs = packs
         named = [value for value, place in schedule.places.items() if place.buffer == value.name]
         summed = [value for value in schedule.places if value.op == "weight_grad"]
         ends = [leaf(end, c.attr, c) for c in schedule.carries for end in ("first", "last")]
@@ -75,7 +75,7 @@ class Layout:
             self.widths = {buffer: schedule.widths[buffer] * LANES for buffer in buffers}
 
         self.packed, self.packed_bytes = dict[tuple[Value, Block], int](), 0
-        for *_, weight, block in schedule.products():
+        for *_, weight, block in schedule.products() if packs else ():
             if (weight, block) not in self.packed:
                 self.packed[weight, block] = self.packed_bytes
                 size = packed_bytes(len(block.depth), len(block.width), weight.dtype.itemsize)

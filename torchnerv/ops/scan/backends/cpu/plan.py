@@ -4,7 +4,8 @@ Each group's rows are sorted by length, longest first. The rows that run at a st
 first of their group in both directions, and the group numbers its frames step by step.
 """
 
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -35,14 +36,15 @@ class Division(NamedTuple):
     chunk: int  # steps
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True)
+class Plan:
     """A call's work. Step s is time s, or time `steps - 1 - s` in reverse.
 
     Attributes:
-        starts: `[groups, steps + 2]`: the number of each step's first frame, then the number of
-            frames, and then that of the rows.
+        starts: `[groups, steps + 3]`: the number of each step's first frame, and then how many
+            frames the group has, how many rows, and how many frames the groups before it have.
         members: `[groups, rows, 3]`: each row's place in the batch, its first step and its stop.
-        frames: The most in a group.
+        frames: Of all groups.
         bounds: Where vectors go across the rows, all of the above counts blocks of rows, and this
             has each row's first step and its stop, as `[blocks, 2, LANES]`.
     """
@@ -52,9 +54,19 @@ class Plan(NamedTuple):
     starts: np.ndarray
     members: np.ndarray
     frames: int
-    bounds: np.ndarray = np.empty(0)
+    bounds: np.ndarray | None = None
+
+    @property
+    def threads(self) -> int:
+        return self.division.groups * self.division.parts
+
+    @cached_property
+    def addresses(self) -> list[int]:
+        """Those of `starts`, `members` and `bounds`."""
+        return [0 if x is None else x.ctypes.data for x in (self.starts, self.members, self.bounds)]
 
 
+@lru_cache(maxsize=256)
 def divide(steps: int, batch: int, cost: Cost, threads: int) -> Division:
     threads = max(1, min(threads, steps * batch * cost.total // _THREAD_WORK))
     most_parts = threads if cost.products else 1
@@ -65,21 +77,28 @@ def divide(steps: int, batch: int, cost: Cost, threads: int) -> Division:
     return Division(groups, parts, loop_parts, rows, chunk)
 
 
+def divide_weights(steps: int, batch: int, cost: Cost, threads: int) -> Division:
+    """Return one team, for a few frames whose time goes into reading the weights."""
+    parts = max(1, min(threads, (1 + steps * batch // _FEW_ROWS) * cost.products // _THREAD_WORK))
+    return Division(1, parts, parts, batch, steps)
+
+
 @lru_cache(maxsize=32)
 def plan(extent: Extent, division: Division) -> Plan:
     (steps, batch, given, reverse), groups = extent, division.groups
     lengths = [steps] * batch if given is None else given
     order = np.array(row_order(lengths, groups))
-    starts = np.zeros((groups, steps + 2), np.int64)
+    starts = np.zeros((groups, steps + 3), np.int64)
     members = np.zeros((groups, division.rows, 3), np.int64)
     for group in range(groups):
         rows = order[group::groups]
         own = np.take(lengths, rows)
         running = len(rows) - np.bincount(own, minlength=steps + 1).cumsum()[:steps]
-        starts[group, 1:] = np.append((running[::-1] if reverse else running).cumsum(), len(rows))
+        starts[group, 1:-1] = np.append((running[::-1] if reverse else running).cumsum(), len(rows))
         first = steps - own if reverse else np.zeros_like(own)
         members[group, : len(rows)] = np.stack([rows, first, first + own], 1)
-    return Plan(extent, division, starts, members, int(starts[:, steps].max()))
+    starts[1:, -1] = starts[:-1, steps].cumsum()
+    return Plan(extent, division, starts, members, int(starts[:, steps].sum()))
 
 
 @lru_cache(maxsize=32)
@@ -91,4 +110,4 @@ def plan_blocks(extent: Extent, division: Division) -> Plan:
     bounds[0, :batch] = steps - own if reverse else 0
     bounds[1, :batch] = steps if reverse else own
     whole = plan(Extent(steps, blocks, None, reverse), division)
-    return whole._replace(bounds=bounds.reshape(2, blocks, LANES).swapaxes(0, 1).copy())
+    return replace(whole, bounds=bounds.reshape(2, blocks, LANES).swapaxes(0, 1).copy())

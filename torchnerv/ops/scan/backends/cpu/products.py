@@ -9,10 +9,12 @@ from llvmlite import ir
 from torchnerv.ops.cpu.kernel import REALS
 from torchnerv.ops.cpu.matmul import packed_shape
 from torchnerv.ops.cpu.routine import symbol
+from torchnerv.ops.cpu.target import VECTOR_BYTES
 from torchnerv.ops.cpu.vector import call
 from torchnerv.ops.cpu.view import make_view
 from torchnerv.ops.scan.backends.cpu import routines
 from torchnerv.ops.scan.backends.cpu.counters import Int
+from torchnerv.ops.scan.backends.cpu.dots import dot_products
 from torchnerv.ops.scan.backends.cpu.frames import Array, Frames, Span
 from torchnerv.ops.scan.backends.cpu.layout import packed_bytes, spaced
 
@@ -103,14 +105,45 @@ class Products:
                 views.append(self._view(address, rows, width, down, array.dtype.itemsize))
             yield rows, views
 
-    def multiply(self, span: Span, result: Operand, operand: Operand, matrix: Matrix) -> None:
-        """Do this thread's part of `result = operand @ matrix`, for a span's frames."""
+    def multiply(self, span: Span, result: Operand, operand: Operand, matrix: Matrix, period: int = 0) -> None:
+        """Do this thread's part of `result = operand @ matrix`, for a span's frames.
+
+        Args:
+            period: If given, the part is this thread's `own_features` of each block so wide.
+        """
         heads, rows, columns = matrix.shape
         widths = (rows, columns) if matrix.transposed else (columns, rows)
         for head in self._zero.up_to(heads):
             for _, views in self._rows(span, head, (result, operand), widths):
-                arguments = *views, self._packed(matrix, head), self._frames.part, span.parts
+                arguments = *views, self._packed(matrix, head), self._frames.part, span.parts, period
                 self._call(routines.multiply, matrix.array.dtype, *arguments)
+
+    def multiply_unpacked(
+        self, span: Span, result: Operand, operand: Operand, matrix: Matrix
+    ) -> None:
+        """Do the same with a transposed matrix of one head, which is read where it lies."""
+        frames, (_, rows, columns), dtype = self._frames, matrix.shape, matrix.array.dtype
+        assert matrix.transposed and matrix.shape[0] == operand.depth == 1
+        (frame, count), lanes = frames.first_frame(span), VECTOR_BYTES // dtype.itemsize
+        weights, apart = self._block(matrix, self._zero), matrix.strides[1] * dtype.itemsize
+
+        def features(start: Int, size: int) -> None:
+            for k in self._zero.up_to(count):
+                y, x = (
+                    frames.address(frame, array, at) + k * frames.widths[str(array.buffer)]
+                    for array, at, *_ in (result, operand)
+                )
+                own = weights + start * apart
+                dot_products(
+                    frames.vectors, y + start * dtype.itemsize, x, own, size, columns, apart, dtype
+                )
+
+        first, stop = (rows // lanes * (frames.part + k) // span.parts for k in (0, 1))
+        for block in first.up_to(stop):
+            features(block * lanes, lanes)
+        if rows % lanes:
+            with frames.part.when("==", 0):
+                features(self._zero + (rows - rows % lanes), rows % lanes)
 
     def add_outer(self, span: Span, matrix: Matrix, left: Operand, right: Operand) -> None:
         """Do this thread's part of `matrix += left.mT @ right`, in its group's own sums."""

@@ -11,10 +11,11 @@ import torch
 from torchnerv.ops.cpu.target import VECTOR_BYTES
 from torchnerv.ops.scan.backends.cpu.layout import LANES, Layout, heads_of
 from torchnerv.ops.scan.ir import REDUCTIONS, Block, Value, leaf
+from torchnerv.ops.scan.passes.columns import shared_width
 from torchnerv.ops.scan.passes.hoist import Phase
 from torchnerv.ops.scan.passes.nests import Nest, is_uniform, vector_axis
 from torchnerv.ops.scan.passes.schedule import Schedule
-from torchnerv.ops.scan.passes.stores import Access
+from torchnerv.ops.scan.passes.stores import Access, Product
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
@@ -31,6 +32,7 @@ class _Renderer:
         self._schedule, self._layout, self._numbers = schedule, layout, count()
         self._names: dict[object, str] = {}
         self._declarations: list[str] = []
+        self._width = shared_width(schedule) if layout.packs else 0
 
     def _declared(self, key: object, name: str, text: str) -> str:
         if key not in self._names:
@@ -53,7 +55,7 @@ class _Renderer:
     def _matrix(self, weight: Value, block: Block) -> str:
         rows, columns = weight.shape[-2:]
         shape = heads_of(weight), len(block.rows), len(block.columns)
-        scratch = (self._layout.packed | self._layout.partials)[weight, block]
+        scratch = (self._layout.packed | self._layout.partials).get((weight, block), 0)
         start = block.rows.start * columns + block.columns.start
         fields = self._tensor(weight), start, shape, (rows * columns, columns), block.transposed
         text = f"Matrix({', '.join(map(str, fields))}, {scratch})"
@@ -87,7 +89,7 @@ class _Renderer:
             return f"constant({value.attr!r}, {dtype})"
         return f"{value.op}({', '.join(args + [dtype] * (value.op == 'cast'))})"
 
-    def _nest(self, nest: Nest) -> list[str]:
+    def _nest(self, nest: Nest, shared: bool) -> list[str]:
         axis, lanes = (-1, LANES) if self._schedule.narrow else vector_axis(nest, VECTOR_BYTES)[:2]
         names = dict[Value, str]()
         body, before, after, kept = [], [], [], len(nest.sizes) - nest.reduced
@@ -107,20 +109,31 @@ class _Renderer:
             else:
                 body.append(f"{'store' if store.how == 'set' else 'add_to'}({at}, {element})")
         for k, size in reversed([*enumerate(nest.sizes)]):
-            counter = f"vectors({size}, {lanes})" if k == axis else f"loop({size})"
+            vectors = "own_features(s, " if shared else "vectors("
+            counter = f"{vectors}{size}, {lanes})" if k == axis else f"loop({size})"
             body = [f"for i{k} in {counter}:", *_indented(body)]
             body = [*before, *body, *after] if k == kept else body
         return body
 
+    def _product(self, phase: Phase, span: str, product: Product) -> str:
+        _, result, operand, weight, block = product
+        operands = (self._operand(at, result.array.shape[-2]) for at in (result, operand))
+        arguments = [span, *operands, self._matrix(weight, block)]
+        if self._width and phase != Phase.AFTER and len(block.width) % self._width == 0:
+            arguments.append(str(self._width))
+        return f"multiply{'_unpacked' * (not self._layout.packs)}({', '.join(arguments)})"
+
     def _phase(self, phase: Phase, span: str) -> Iterator[str]:
+        shared, places = phase == Phase.LOOP and self._width > 0, self._schedule.places
         for nests, products in self._schedule.phases[phase]:
-            if lines := [line for nest in nests if nest.stores for line in self._nest(nest)]:
-                yield from (f"for frame in frames({span}):", *_indented(lines))
+            if lines := [line for nest in nests if nest.stores for line in self._nest(nest, shared)]:
+                yield from (f"for frame in {'all_' * shared}frames({span}):", *_indented(lines))
             yield from [f"barrier({span})"] * bool(products)
-            for _, result, operand, weight, block in products:
-                operands = (self._operand(at, result.array.shape[-2]) for at in (result, operand))
-                yield f"multiply({span}, {', '.join(operands)}, {self._matrix(weight, block)})"
-            yield from [f"barrier({span})"] * bool(products)
+            yield from (self._product(phase, span, product) for product in products)
+            # A thread that keeps to its own features may go on, unless it could then overwrite
+            # what the others are still multiplying.
+            if any(not shared or places[p.operand.array].buffer == "step" for p in products):
+                yield f"barrier({span})"
 
     def _chunk(self, summed: Sequence[Value]) -> Iterator[str]:
         yield from self._phase(Phase.BEFORE, "chunk")

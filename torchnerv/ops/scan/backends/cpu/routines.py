@@ -5,6 +5,7 @@ from torchnerv.ops.cpu.matmul import matmul, pack, pack_transposed
 from torchnerv.ops.cpu.routine import routine
 from torchnerv.ops.cpu.target import TILE_ROWS, TILE_VECTORS
 from torchnerv.ops.cpu.vector import inline, lanes
+from torchnerv.ops.scan.passes.columns import SHARE_UNIT
 
 
 @inline
@@ -24,16 +25,34 @@ def _pack(packed: Real2, b: Real2) -> None:
 
 
 @routine
-def multiply(c: Real2, a: Real2, packed: Real2, part: int, parts: int) -> None:
-    """Compute a part of `c = a @ b`: some panels, or some rows if those share out better."""
+def _columns(c: Real2, a: Real2, packed: Real2, start: int, stop: int) -> None:
+    """Compute some columns of `c = a @ b`, of which the first may lie within a panel."""
+    width = TILE_VECTORS * lanes(c)
+    panel, skipped = divmod(start, width)
+    border = min(stop, start + -skipped % width)
+    _matmul(c[:, start:border], a, packed[panel:, skipped:], False)
+    _matmul(c[:, border:stop], a, packed[border // width :], False)
+
+
+@routine
+def multiply(c: Real2, a: Real2, packed: Real2, part: int, parts: int, period: int) -> None:
+    """Compute a part of `c = a @ b`.
+
+    With a `period`, that is the same share of each block of so many columns. Otherwise it is some
+    columns, or some rows if those share out better.
+    """
     if parts == 1:
         _matmul(c, a, packed, False)
+    elif period:
+        own = _share(period, SHARE_UNIT, part, parts)
+        for start in range(0, c.shape[1], period):
+            _columns(c, a, packed, start + own.start, start + own.stop)
     elif len(c) >= 2 * TILE_ROWS * parts and len(packed) < 8 * parts:
         rows = _share(len(c), TILE_ROWS, part, parts)
         _matmul(c[rows], a[rows], packed, False)
     else:
-        columns = _share(c.shape[1], TILE_VECTORS * lanes(c), part, parts)
-        _matmul(c[:, columns], a, packed[_share(len(packed), 1, part, parts)], False)
+        own = _share(c.shape[1], lanes(c), part, parts)
+        _columns(c, a, packed, own.start, own.stop)
 
 
 @routine

@@ -146,6 +146,13 @@ class Vectors:
             yield Int(self.builder, I64(whole), stride=1)
         self.lanes, self.valid = before
 
+    def between(self, first: Int, stop: Int, lanes: int) -> Iterator[Int]:
+        """Yield the index of the vectors in a range that holds only whole ones."""
+        before, self.lanes, self.valid = (self.lanes, self.valid), lanes, lanes
+        for start in first.up_to(stop, lanes):
+            yield Int(self.builder, start.value, stride=1)
+        self.lanes, self.valid = before
+
     def apply(self, name: str, *args: Vector) -> Vector:
         dtype = torch.bool if name in _COMPARISONS else args[-1].dtype
         return Vector(OPERATIONS[name](self.builder, *args), dtype)

@@ -1,11 +1,11 @@
-"""Token ids for libraries whose GRU always multiplies its input by `w_ih`."""
+"""Token ids for libraries whose layer always multiplies its input by `w_ih`."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchnerv.ops.checks import checked_ids
-from torchnerv.ops.gru.call import Weights
+from torchnerv.ops.rnn.call import Weights
 
 
 def looks_up(directions: list[Weights]) -> bool:

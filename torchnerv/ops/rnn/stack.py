@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchnerv.ops.checks import checked_lengths
-from torchnerv.ops.gru.call import Call, Weights
+from torchnerv.ops.rnn.call import Call, Weights
 from torchnerv.ops.transfer import to_device
 
 Layer = Callable[
-    [Tensor, Tensor, Weights, Tensor | None, Tensor | None, bool, bool], tuple[Tensor, Tensor]
+    [Tensor, Tensor, Weights, Tensor | None, Tensor | None, bool, str], tuple[Tensor, Tensor]
 ]
 """A function like `reference.layer`."""
 
@@ -33,7 +33,7 @@ def run_stack(layer: Layer, call: Call) -> tuple[Tensor, Tensor]:
                 lengths,
                 resets,
                 index > first,
-                call.reset_after,
+                call.cell,
             )
             outputs.append(output)
             states.append(state)

@@ -1,7 +1,7 @@
 """cuDNN reads all weights from one buffer. Given any others, torch copies them there and warns.
 
-The buffer has four slots for each layer and direction, in the order of `Weights`. A module's
-parameters are views of their slots, and the slot of an absent bias holds zeros.
+The buffer has four slots for each layer and direction, or five with a projection, in the order of
+`Weights`. A module's parameters are views of their slots, and that of an absent bias holds zeros.
 """
 
 from functools import cache
@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import flatten_gru_weights
-from torchnerv.ops.gru.call import Flat, Weights
-from torchnerv.ops.gru.cudnn import support
+from torchnerv._compat import flatten_rnn_weights
+from torchnerv.ops.rnn.call import Flat, Weights
+from torchnerv.ops.rnn.cudnn import support
 
 
 class _Layout(NamedTuple):
@@ -22,21 +22,26 @@ class _Layout(NamedTuple):
 
 @cache
 def _ask(
-    shapes: tuple[torch.Size, ...], directions: int, dtype: torch.dtype, device: torch.device
+    shapes: tuple[torch.Size, ...],
+    directions: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    mode: str,
+    layers: int,
 ) -> _Layout:
     """Where cuDNN wants the weights, which it does not promise to keep between versions."""
     tensors = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
     with torch.cuda.device_of(tensors[0]):
-        buffer = flatten_gru_weights(tensors, len(shapes) // 4 // directions, directions == 2)
+        buffer = flatten_rnn_weights(tensors, mode, layers, directions == 2)
     return _Layout(buffer.numel(), [(int(t.storage_offset()), t.shape) for t in tensors])
 
 
-def _layout(weights: list[Weights], directions: int) -> _Layout:
+def _layout(weights: list[Weights], directions: int, mode: str) -> _Layout:
     like = weights[0].w_hh
-    shapes = [
-        s for w in weights for s in (w.w_ih.shape, like.shape, like.shape[:1], like.shape[:1])
-    ]
-    return _ask(tuple(shapes), directions, like.dtype, like.device)
+    shapes = (like.shape[:1] if x is None else x.shape for x in _in_order(weights))
+    return _ask(
+        tuple(shapes), directions, like.dtype, like.device, mode, len(weights) // directions
+    )
 
 
 def _view(buffer: Tensor, slot: tuple[int, torch.Size]) -> Tensor:
@@ -45,7 +50,7 @@ def _view(buffer: Tensor, slot: tuple[int, torch.Size]) -> Tensor:
 
 
 def _in_order(weights: list[Weights]) -> list[Tensor | None]:
-    return [tensor for layer in weights for tensor in layer]
+    return [tensor for layer in weights for tensor in layer[: 4 + (layer.w_hr is not None)]]
 
 
 def holds(flat: Flat | None, weights: list[Weights]) -> bool:
@@ -60,7 +65,9 @@ def holds(flat: Flat | None, weights: list[Weights]) -> bool:
     )
 
 
-def flatten(parameters: list[Weights], directions: int, old: Flat | None) -> Flat | None:
+def flatten(
+    parameters: list[Weights], directions: int, old: Flat | None, mode: str = "GRU"
+) -> Flat | None:
     """Move the parameters into a buffer, unless they lie in `old`. None if cuDNN cannot run."""
     present, like = [p for p in _in_order(parameters) if p is not None], parameters[0].w_hh
     if (
@@ -72,7 +79,7 @@ def flatten(parameters: list[Weights], directions: int, old: Flat | None) -> Fla
         return None
     if holds(old, parameters):
         return old
-    layout, tensors = _layout(parameters, directions), _in_order(parameters)
+    layout, tensors = _layout(parameters, directions, mode), _in_order(parameters)
     buffer = like.new_zeros(layout.size)
     for parameter, slot in zip(tensors, layout.slots, strict=True):
         if parameter is not None:
@@ -80,13 +87,15 @@ def flatten(parameters: list[Weights], directions: int, old: Flat | None) -> Fla
     return Flat(buffer, layout.slots, [parameter is None for parameter in tensors])
 
 
-def arranged(weights: list[Weights], directions: int, flat: Flat | None) -> list[Tensor]:
+def arranged(
+    weights: list[Weights], directions: int, flat: Flat | None, mode: str = "GRU"
+) -> list[Tensor]:
     """The weights as views of one buffer, attached to autograd. It is `flat` if that holds them.
 
     Otherwise all slots are spare ones of a new buffer.
     """
     if flat is None or not holds(flat, weights):
-        size, slots = _layout(weights, directions)
+        size, slots = _layout(weights, directions, mode)
         flat = Flat(weights[0].w_hh.new_zeros(size), slots, [True] * len(slots))
     views = []
     for tensor, slot, spare in zip(_in_order(weights), flat.slots, flat.spare, strict=True):

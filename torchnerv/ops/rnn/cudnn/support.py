@@ -1,4 +1,4 @@
-"""Where torch has cuDNN's GRU."""
+"""Where torch has cuDNN's recurrent layers."""
 
 from functools import cache
 

@@ -1,4 +1,4 @@
-"""cuDNN's backward pass can be neither differentiated nor compiled. These stand in where needed."""
+"""cuDNN's backward pass cannot be differentiated, so the reference's stands in where needed."""
 
 from typing import Any
 
@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv._compat import autograd_within_operator, transforms_active
-from torchnerv.ops.gru import reference
-from torchnerv.ops.gru.call import Call, Weights
-from torchnerv.ops.gru.cudnn import run
-from torchnerv.ops.gru.stack import run_stack
-from torchnerv.ops.library import define, recomputed_gradients
+from torchnerv._aliases import moved_from
+from torchnerv._compat import transforms_active
+from torchnerv.ops.library import recomputed_gradients
+from torchnerv.ops.rnn import reference
+from torchnerv.ops.rnn.call import Call, Weights
+from torchnerv.ops.rnn.cudnn import run
+from torchnerv.ops.rnn.stack import run_stack
 
 
 class _Differentiable(torch.autograd.Function):
@@ -36,7 +37,8 @@ class _Differentiable(torch.autograd.Function):
             )
 
         def stack(input: Tensor, hx: Tensor, lengths: Any, resets: Any, *tensors: Any) -> Any:
-            weights = [Weights(*tensors[i : i + 4]) for i in range(0, len(tensors), 4)]
+            each = len(Weights._fields)
+            weights = [Weights(*tensors[i : i + each]) for i in range(0, len(tensors), each)]
             call = Call(input, hx, weights, lengths, resets, **ctx.options)
             return run_stack(reference.layer, call)
 
@@ -44,17 +46,18 @@ class _Differentiable(torch.autograd.Function):
 
 
 def _differentiable(call: Call) -> tuple[Tensor, Tensor]:
-    output, h_n = run.gru(call)
+    output, h_n = run.layers(call)
     if not output.requires_grad and not h_n.requires_grad:
         return output, h_n
-    options = {"directions": call.directions, "dropout": call.dropout if call.layers > 1 else 0.0}
+    dropout = call.dropout if call.layers > 1 else 0.0
+    options = {"directions": call.directions, "dropout": dropout, "mode": call.mode}
     weights = [tensor for layer in call.weights for tensor in layer]
     tensors = call.input, call.hx, call.lengths, call.resets, *weights
     return _Differentiable.apply(options, output, h_n, *tensors)
 
 
-def gru(call: Call) -> tuple[Tensor, Tensor]:
-    """`run.gru`, with second derivatives."""
+def differentiable(call: Call) -> tuple[Tensor, Tensor]:
+    """Do what `run.layers` does, with second derivatives."""
     if not run.needs_torchs_dropout(call):
         return _differentiable(call)
     call, x, states = run.with_host_masks(call), call.input, list[Tensor]()
@@ -68,38 +71,4 @@ def gru(call: Call) -> tuple[Tensor, Tensor]:
     return x, torch.cat(states)
 
 
-def _backward(
-    d_output: Tensor,
-    d_h_n: Tensor,
-    input: Tensor,
-    hx: Tensor,
-    w_ih: Tensor,
-    w_hh: Tensor,
-    b_ih: Tensor | None,
-    b_hh: Tensor | None,
-    lengths: Tensor | None,
-    reverse: bool,
-    needs: list[bool],
-    resets: Tensor | None = None,
-) -> list[Tensor]:
-    """One layer's wanted gradients, from a second forward pass.
-
-    What cuDNN keeps from the first has a size that a compiler cannot know.
-    """
-
-    def layer(input: Tensor, hx: Tensor, *weights: Any) -> Any:
-        return run.layer(input, hx, Weights(*weights), lengths, resets, reverse, True)
-
-    with autograd_within_operator(), torch.no_grad():
-        tensors = zip((input, hx, w_ih, w_hh, b_ih, b_hh), needs, strict=True)
-        leaves = [None if t is None else t.detach().requires_grad_(need) for t, need in tensors]
-        found = recomputed_gradients(layer, leaves, needs, (d_output, d_h_n))
-    # Copies, because cuDNN's share one buffer and an operator's results may not.
-    return [g.clone(memory_format=torch.contiguous_format) for g in found if g is not None]
-
-
-def _fake_backward(d_output: Tensor, d_h_n: Tensor, *rest: Any) -> list[Tensor]:
-    return [t.new_empty(t.shape) for t, need in zip(rest[:6], rest[8], strict=True) if need]
-
-
-gru_cudnn_backward = define("gru_cudnn_backward", _backward, _fake_backward)
+__getattr__ = moved_from(__name__)

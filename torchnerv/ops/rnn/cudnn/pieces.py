@@ -4,13 +4,14 @@ So the pieces of all rows are packed as sequences of their own. The plan for tha
 host, and each tensor is then moved by one index operation.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchnerv.ops.rnn import packing
 from torchnerv.ops.transfer import to_device
 
 
@@ -36,6 +37,13 @@ class Pieces(NamedTuple):
     def last_states(self, of_pieces: Tensor, hx: Tensor) -> Tensor:
         rows = torch.cat([of_pieces.flatten(0, 1), hx.flatten(0, 1)])
         return rows.index_select(0, self.leaving).view(hx.shape)
+
+    def run(
+        self, layers: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], input: Tensor, hx: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Apply `layers` to the packed pieces, and put its results back in the rows' places."""
+        frames, h_n = layers(packing.packed(input, self.places), self.first_states(hx))
+        return packing.padded(frames, self.places, *input.shape[:2]), self.last_states(h_n, hx)
 
 
 def cut(

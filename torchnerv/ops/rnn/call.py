@@ -1,18 +1,13 @@
-"""The arguments of a GRU in the one form that every backend takes."""
+"""The arguments of a recurrent layer in the one form that every backend takes."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchnerv.ops.rnn.cells import Weights, cell_name
 
-class Weights(NamedTuple):
-    """One layer in one direction, with the gates stacked in the order r, z, n."""
-
-    w_ih: Tensor  # [3H, I]
-    w_hh: Tensor  # [3H, H]
-    b_ih: Tensor | None = None  # [3H]
-    b_hh: Tensor | None = None
+__all__ = ["Call", "Flat", "Weights"]
 
 
 class Flat(NamedTuple):
@@ -30,21 +25,31 @@ class Call(NamedTuple):
     """
 
     input: Tensor  # [T, B, I], or int64 token ids [T, B]
-    hx: Tensor  # [layers * directions, B, H]
+    hx: Tensor  # [layers * directions, B, S], with an LSTM's h and c side by side
     weights: list[Weights]  # in the order of `hx`
     lengths: Tensor | None = None  # int64 [B], on the weights' device or the host
     resets: Tensor | None = None  # bool [T, B]
     directions: int = 1
-    reset_after: bool = True
+    reset_after: bool = True  # which only a GRU can have off
     dropout: float = 0.0  # between layers; zero outside training
     flat: Flat | None = None
+    mode: str = "GRU"
 
     @property
     def layers(self) -> int:
         return len(self.weights) // self.directions
 
+    @property
+    def cell(self) -> str:
+        """The key of its step in `cells.CELLS`."""
+        return cell_name(self.mode, self.reset_after)
+
+    @property
+    def has_ids(self) -> bool:
+        return self.input.dtype == torch.int64
+
     def to(self, dtype: torch.dtype) -> "Call":
-        """The call with its floats in another dtype."""
+        """Return the call with its floats in another dtype."""
         if dtype == self.hx.dtype:
             return self
 

@@ -1,19 +1,25 @@
-"""Calls of cuDNN's GRU, which knows neither token ids, resets nor rows of no length."""
+"""Calls of cuDNN's layers, which know neither token ids, resets nor rows of no length."""
 
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from torchnerv._aliases import moved_from
 from torchnerv.ops.checks import checked_lengths, require_lengths
-from torchnerv.ops.gru import packing, reference
-from torchnerv.ops.gru.call import Call, Flat, Weights
-from torchnerv.ops.gru.cudnn.flat import arranged, holds
-from torchnerv.ops.gru.cudnn.pieces import Pieces, cut
-from torchnerv.ops.gru.stack import run_stack
-from torchnerv.ops.gru.tokens import as_features, looks_up
 from torchnerv.ops.masks import real_steps, without_padding
+from torchnerv.ops.rnn import builtin, reference
+from torchnerv.ops.rnn.call import Call, Flat, Weights
+from torchnerv.ops.rnn.cells import CELLS
+from torchnerv.ops.rnn.cudnn.flat import arranged, holds
+from torchnerv.ops.rnn.cudnn.pieces import Pieces, cut
+from torchnerv.ops.rnn.stack import run_stack
+from torchnerv.ops.rnn.tokens import as_features, looks_up
 from torchnerv.ops.transfer import capturing, host_copy, on_host, to_device
+
+__getattr__ = moved_from(__name__)
+
+_SATURATING = 1e4  # far beyond any gate's sum, and within the range of float16
 
 
 def _whole(call: Call, batch_sizes: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -22,26 +28,26 @@ def _whole(call: Call, batch_sizes: Tensor | None = None) -> tuple[Tensor, Tenso
     if not x.is_floating_point():
         x, first = as_features(x, weights[:directions])
         weights = first + weights[directions:]
-    hx, tensors = call.hx.contiguous(), arranged(weights, directions, call.flat)
-    # cuDNN's training mode is what keeps values for backward, whatever the module's mode.
-    train = call.dropout > 0 or (
-        torch.is_grad_enabled() and any(t.requires_grad for t in (x, hx, *tensors))
-    )
-    options = (tensors, True, len(weights) // directions, call.dropout, train, directions == 2)
-    with torch.autocast(hx.device.type, enabled=False):
-        if batch_sizes is None:
-            return torch.gru(x, hx, *options, False)
-        return torch.gru(x, batch_sizes, hx, *options)
+    tensors = arranged(weights, directions, call.flat, call.mode)
+    with torch.autocast(call.hx.device.type, enabled=False):
+        return builtin.whole(call._replace(input=x), tensors, True, batch_sizes)
 
 
 def _packed(call: Call, pieces: Pieces) -> tuple[Tensor, Tensor]:
-    """Run `_whole` on the pieces of the rows, and put its results back in the rows' places."""
-    frames = packing.packed(call.input, pieces.places)
-    frames, h_n = _whole(
-        call._replace(input=frames, hx=pieces.first_states(call.hx)), pieces.batch_sizes
+    return pieces.run(
+        lambda x, hx: _whole(call._replace(input=x, hx=hx), pieces.batch_sizes), call.input, call.hx
     )
-    output = packing.padded(frames, pieces.places, *call.input.shape[:2])
-    return output, pieces.last_states(h_n, call.hx)
+
+
+def _holding_cells(input: Tensor, weights: Weights, lengths: Tensor) -> tuple[Tensor, Weights]:
+    """Add a feature which shuts an LSTM's input gate and opens its forget gate in the padding."""
+    if not input.is_floating_point():
+        input, (weights,) = as_features(input, [weights])
+    column = weights.w_ih.new_zeros(4, len(weights.w_ih) // 4)
+    column[0], column[1] = -_SATURATING, _SATURATING
+    padding = (~real_steps(lengths, len(input)))[..., None].to(input.dtype)
+    w_ih = torch.cat([weights.w_ih, column.view(-1, 1)], 1)
+    return torch.cat([input, padding], 2), weights._replace(w_ih=w_ih)
 
 
 def _at_times(values: Tensor, times: Tensor) -> Tensor:
@@ -65,16 +71,19 @@ def layer(
     lengths: Tensor | None,
     resets: Tensor | None,
     reverse: bool,
-    reset_after: bool,
+    cell: str,
     flat: Flat | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`reference.layer`. With lengths, it runs on through the padding and then picks the states."""
-    if not reset_after:
+    mode = CELLS[cell].name
+    if not CELLS[cell].builtin:
         raise ValueError("cuDNN has no reset_after=False")
     if input.numel() == 0:
-        return reference.layer(input, hx, weights, lengths, resets, reverse, reset_after)
+        return reference.layer(input, hx, weights, lengths, resets, reverse, cell)
     if resets is not None:
-        call = with_host_masks(Call(input, hx[None], [weights], lengths, resets, flat=flat))
+        call = with_host_masks(
+            Call(input, hx[None], [weights], lengths, resets, flat=flat, mode=mode)
+        )
         if (ends := _ends(call)).any():
             output, h_n = _packed(call, cut(ends, call.resets, [reverse], hx.device))
             return output, h_n[0]
@@ -82,9 +91,12 @@ def layer(
         lengths = checked_lengths(lengths, len(input))
     input = without_padding(input, lengths)
     input = _backwards(input, lengths) if reverse else input
-    output, h_n = _whole(Call(input, hx[None], [weights], flat=flat))
+    if lengths is not None and mode == "LSTM":
+        (input, weights), flat = _holding_cells(input, weights, lengths), None
+    output, h_n = _whole(Call(input, hx[None], [weights], flat=flat, mode=mode))
     if lengths is not None:
         last = _at_times(output, (lengths - 1).clamp(min=0)[None])
+        last = torch.cat([last, h_n[..., last.shape[2] :]], 2) if mode == "LSTM" else last
         output, h_n = without_padding(output, lengths), torch.where(lengths[:, None] > 0, last, hx)
     return _backwards(output, lengths) if reverse else output, h_n[0]
 
@@ -125,12 +137,12 @@ def _planned(call: Call) -> tuple[Tensor, Tensor]:
         output, h_n = _whole(call)
         # cuDNN's backward pass reads its own output, and the caller may write to this one.
         return output.clone() if output.requires_grad else output, h_n
-    if len(call.weights) > 1 and ends.any():
+    if (len(call.weights) > 1 or call.mode == "LSTM") and ends.any():
         return _packed(call, cut(ends, None, backwards, device))
     return run_stack(partial(layer, flat=call.flat), call._replace(resets=None))
 
 
-def gru(call: Call) -> tuple[Tensor, Tensor]:
+def layers(call: Call) -> tuple[Tensor, Tensor]:
     """Run a whole call. It waits for the device only for resets that the host does not know."""
     if call.input.numel() == 0:
         return run_stack(reference.layer, call)
@@ -151,13 +163,17 @@ def needs_torchs_dropout(call: Call) -> bool:
 
 
 def why_copied(call: Call, dtype: torch.dtype) -> str | None:
-    """Why `gru` cannot read the weights where they lie, if it cannot."""
+    """Why `layers` cannot read the weights where they lie, if it cannot."""
     if dtype != call.hx.dtype:
         return f"to compute in {dtype}"
     if not call.input.is_floating_point() and looks_up(call.weights[: call.directions]):
         return "to look the ids up"
     if needs_torchs_dropout(call):
         return "to run each layer alone, with torch's dropout between them"
-    if len(call.weights) > 1 and call.resets is None and not masks_known(call):
+    if (
+        (len(call.weights) > 1 or call.mode == "LSTM")
+        and call.resets is None
+        and not masks_known(call)
+    ):
         return "because the lengths are not on the host"
     return None if holds(call.flat, call.weights) else "until you call flatten_parameters()"

@@ -7,29 +7,26 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from torchnerv._compat import constant_when_compiled, transforms_active
+from torchnerv._aliases import moved_from
+from torchnerv._compat import constant_when_compiled, counting_flops, transforms_active
 from torchnerv.errors import BackendError
-from torchnerv.ops.gru import onnx, operator, reference, single_step
-from torchnerv.ops.gru.call import Call
-from torchnerv.ops.gru.cudnn import gradients, run, support
-from torchnerv.ops.gru.stack import run_stack
 from torchnerv.ops.library import exporting_onnx, product_dtype, recording
+from torchnerv.ops.rnn import builtin, onnx, operator, reference, stream
+from torchnerv.ops.rnn.call import Call
+from torchnerv.ops.rnn.cudnn import gradients, support
+from torchnerv.ops.rnn.cudnn import run as cudnn
+from torchnerv.ops.rnn.stack import run_stack
 from torchnerv.ops.transfer import capturing, traced
 
 BACKENDS = ("auto", "reference", "cpu", "cudnn", "triton", "stepped")
 
 # What "auto" tries. Triton's kernels may join once they have passed on a GPU.
 _FASTEST_FIRST = {"cpu": ("cpu",)}
-_ON_ACCELERATORS = ("cudnn", "stepped")
+_ON_ACCELERATORS = ("cudnn", "torch", "stepped")
 
 STEPS_WORTH_A_WAIT = 16
 """Counted over layers and directions. The stepped loop takes about 14 launches for each."""
 _KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_SHORTCUTS = {
-    "stream": "one step of a few rows without gradients is quickest in the streaming CPU kernel",
-    "cell": "one step is quickest in torch's own cell",
-    "reference": "one step cannot repay converting the weights",
-}
 
 
 def _by_operator(backend: str, call: Call) -> tuple[Tensor, Tensor]:
@@ -49,6 +46,8 @@ def _autocast_dtype(call: Call) -> torch.dtype:
 
 
 def _stepped(call: Call) -> tuple[Tensor, Tensor]:
+    if not (traced() or operator.keeps_values("stepped", call.cell)):
+        return run_stack(reference.layer, call)
     return _in_full_precision(operator.STEPPED_IN.get(_autocast_dtype(call), "stepped"), call)
 
 
@@ -59,7 +58,7 @@ def _cudnn_dtype(call: Call) -> torch.dtype:
 
 def _cudnn(call: Call) -> tuple[Tensor, Tensor]:
     call = call.to(_cudnn_dtype(call))
-    return _by_operator("cudnn", call) if traced() else gradients.gru(call)
+    return _by_operator("cudnn", call) if traced() else gradients.differentiable(call)
 
 
 _RUN: dict[str, Callable[[Call], tuple[Tensor, Tensor]]] = {
@@ -68,8 +67,7 @@ _RUN: dict[str, Callable[[Call], tuple[Tensor, Tensor]]] = {
     "stepped": _stepped,
     "cudnn": _cudnn,
     "triton": lambda call: _by_operator("triton", call.to(_autocast_dtype(call))),
-    "stream": single_step.stream,
-    "cell": single_step.cell,
+    "torch": builtin.run,
 }
 
 
@@ -99,7 +97,7 @@ def _objection(backend: str, call: Call) -> str | None:
     if backend == "cpu" and not call.hx.is_cpu:
         return f"the tensors are on {call.hx.device}"
     if backend == "triton":
-        return _triton_objection(call.hx.device)
+        return _triton_objection(call.hx.device) if call.mode == "GRU" else "it has only the GRU"
     if backend == "cudnn":
         if call.resets is not None and not traced() and capturing(call.hx.device):
             return "the host plans for resets, and a CUDA graph cannot capture that"
@@ -116,18 +114,42 @@ def _drawback(backend: str, call: Call) -> str | None:
     if call.resets is not None:
         if traced():
             return "a traced call cannot plan for its resets on the host"
-        if len(call.input) * len(call.weights) < STEPS_WORTH_A_WAIT and not run.masks_known(call):
+        if len(call.input) * len(call.weights) < STEPS_WORTH_A_WAIT and not cudnn.masks_known(call):
             return "the masks are only on the device, and so few steps cost less than a wait"
     return support.objection(call.hx.device, _autocast_dtype(call))
+
+
+def _for_one_step(call: Call) -> tuple[str, str] | None:
+    """Return a way around the backends, for a call that is too short to repay their set-up."""
+    # A traced graph must take other lengths later.
+    if traced() or not builtin.is_one_step(call) or not call.hx.is_floating_point():
+        return None
+    full, in_torch = call.hx.itemsize >= 4, builtin.can_run(call)
+    if call.hx.is_cpu and full and (stream.is_short(call) or torch.is_autocast_enabled("cpu")):
+        return None
+    if in_torch:
+        return "torch", "one step is quickest in torch's own cell"
+    if full and (call.hx.is_cpu or not call.reset_after):
+        return None
+    # A backend that converts the weights would keep a copy for each step of the caller's loop.
+    return "reference", "one step cannot repay converting the weights"
+
+
+def _serves_in_torch(call: Call) -> bool:
+    """Whether torch's own layer is the best where there is no cuDNN, as on Apple's or AMD's GPU."""
+    plain = not traced() and call.hx.dtype in _KERNEL_DTYPES and builtin.can_run(call)
+    return plain and not operator.keeps_values("stepped", call.cell)
 
 
 def choose(backend: str, call: Call) -> tuple[str, str]:
     """The backend that will run and the reason. A named one that cannot is an error."""
     if backend == "auto":
-        if not transforms_active() and (shortcut := single_step.choose(call)):
-            return shortcut, _SHORTCUTS[shortcut]
+        if shortcut := _for_one_step(call):
+            return shortcut
         reason = "the fastest on this device that is known to be right"
         for candidate in _FASTEST_FIRST.get(call.hx.device.type, _ON_ACCELERATORS):
+            if candidate == "torch" and not _serves_in_torch(call):
+                continue
             if (objection := _objection(candidate, call) or _drawback(candidate, call)) is None:
                 return candidate, reason
             reason = f"not {candidate}, because {objection}"
@@ -143,18 +165,23 @@ def choose(backend: str, call: Call) -> tuple[str, str]:
 
 def explain(backend: str, call: Call) -> str:
     chosen, reason = choose(backend, call)
+    if chosen == "cpu" and stream.is_short(call):
+        reason += ". So few frames go through all layers in one native call"
     if chosen == "cudnn" and call.resets is not None:
         reason += ". It runs the pieces between resets as sequences of their own"
-        if not run.masks_known(call):
+        if not cudnn.masks_known(call):
             reason += ", after one wait to read the masks from the device"
-    if chosen == "cudnn" and (cause := run.why_copied(call, _cudnn_dtype(call))):
+    if chosen == "cudnn" and (cause := cudnn.why_copied(call, _cudnn_dtype(call))):
         reason += f". It copies the weights, {cause}"
     return f"{chosen}: {reason}"
 
 
-def gru(backend: str, call: Call) -> tuple[Tensor, Tensor]:
-    """The outputs `[T, B, directions * H]` and the last states, shaped like `call.hx`."""
+def run(backend: str, call: Call) -> tuple[Tensor, Tensor]:
+    """Return the outputs `[T, B, directions * P]` and the last states, shaped like `call.hx`."""
     if exporting_onnx():
         return run_stack(onnx.layer, call)
     chosen, _ = choose(backend, call)
-    return _RUN["reference" if recording() else chosen](call)
+    return _RUN["reference" if recording() or counting_flops() else chosen](call)
+
+
+__getattr__ = moved_from(__name__)

@@ -1,4 +1,4 @@
-"""The GRU through cuDNN.
+"""The layers through cuDNN.
 
 - `support`: which calls it can serve
 - `flat`: the weights in the one buffer that it reads

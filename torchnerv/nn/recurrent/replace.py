@@ -1,0 +1,126 @@
+"""From torch's recurrent layers to torchnerv's, and back. A layer changes its class in place."""
+
+import warnings
+from collections import OrderedDict
+from functools import cache
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from torchnerv._compat import HOOK_TABLES
+from torchnerv.nn.gru import GRU
+from torchnerv.nn.gru_cell import GRUCell
+from torchnerv.nn.lstm import LSTM
+from torchnerv.nn.recurrent.parameters import own_options
+from torchnerv.nn.rnn import RNN
+
+Model = TypeVar("Model", bound=nn.Module)
+
+OURS: dict[Any, Any] = {nn.GRU: GRU, nn.LSTM: LSTM, nn.RNN: RNN}
+TORCHS: dict[Any, Any] = {ours: theirs for theirs, ours in OURS.items()} | {GRUCell: nn.GRUCell}
+
+
+def _blank(subclass: type, ours: type) -> nn.Module:
+    return object.__new__(_combined(subclass, ours))
+
+
+@cache
+def _combined(subclass: type, ours: type) -> type:
+    """Return the class that runs as `ours`, and has all that a subclass of torch's layer adds."""
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (subclass, ours), self.__getstate__()
+
+    own = {"__module__": subclass.__module__, "__reduce_ex__": reduce, "_was": subclass}
+    own["reset_parameters"] = subclass.reset_parameters  # type: ignore[attr-defined]
+    return type(subclass.__name__, (ours, subclass), own)
+
+
+def _become(layer: nn.Module, kind: type) -> None:
+    if parametrize.is_parametrized(layer):  # which has made a subclass, for its properties
+        kind = type(type(layer).__name__, (kind,), dict(vars(type(layer))))
+    layer.__class__ = kind
+
+
+def _warn(name: str, layer: nn.Module, cause: str) -> None:
+    where = f"{name} ({type(layer).__name__})" if name else f"the {type(layer).__name__}"
+    warnings.warn(f"{where} is left as it is, since {cause}", stacklevel=3)
+
+
+def replace_rnns(model: Model) -> Model:
+    """Turn every `torch.nn.GRU`, `LSTM` and `RNN` in a model into torchnerv's, in place.
+
+    Each layer stays the same object, with the same parameters, hooks and parametrizations. So the
+    state dict and an optimizer need no change. A subclass keeps its own attributes and methods. One
+    with a `forward` of its own is left alone, with a warning.
+
+    Args:
+        model: Any module, which may itself be such a layer.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> model = replace_rnns(nn.Sequential(nn.Linear(3, 4), nn.LSTM(4, 8)))
+        >>> type(model[1]).__module__
+        'torchnerv.nn.lstm'
+    """
+    for name, layer in model.named_modules():
+        theirs = next((kind for kind in OURS if isinstance(layer, kind)), None)
+        if theirs is None or isinstance(layer, tuple(TORCHS)):
+            continue
+        kind = parametrize.type_before_parametrizations(layer)
+        if kind.forward is not theirs.forward or "forward" in vars(layer):
+            _warn(name, layer, "it has a forward of its own")
+            continue
+        _become(layer, OURS[theirs] if kind is theirs else _combined(kind, OURS[theirs]))
+        if not hasattr(layer, "backend"):
+            layer.backend = "auto"
+        layer.flatten_parameters()
+    return model
+
+
+def restore_rnns(model: Model) -> Model:
+    """Turn torchnerv's `GRU`, `LSTM`, `RNN` and `GRUCell` in a model into torch's, in place.
+
+    This serves tools that look a layer up by its exact type. The layers then take no token ids,
+    lengths or resets. One that has an option which torch's lacks, or that is of a subclass of ours,
+    is left alone, with a warning.
+
+    Args:
+        model: Any module, which may itself be such a layer.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> type(restore_rnns(LSTM(4, 8))) is nn.LSTM
+        True
+    """
+    for name, layer in model.named_modules():
+        if not isinstance(layer, tuple(TORCHS)):
+            continue
+        kind = parametrize.type_before_parametrizations(layer)
+        if (theirs := TORCHS.get(kind) or vars(kind).get("_was")) is None:
+            _warn(name, layer, "it is of a subclass")
+        elif options := own_options(layer):
+            _warn(name, layer, f"torch's has no {options}")
+        else:
+            _become(layer, theirs)
+            _as_torch_has_it(layer)
+    return model
+
+
+def _as_torch_has_it(layer: Any) -> None:
+    vars(layer).pop("_flat", None)
+    if isinstance(layer, nn.RNNBase):
+        vars(layer).setdefault("proj_size", 0)
+        layer.flatten_parameters()
+
+
+def twin(layer: nn.Module, kind: type) -> Any:
+    """Return a module of that class with the layer's parameters and options, but not its hooks."""
+    other: Any = object.__new__(kind)
+    vars(other).update(vars(layer), **{table: OrderedDict() for table in HOOK_TABLES})
+    return other

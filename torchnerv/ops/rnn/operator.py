@@ -1,0 +1,241 @@
+"""One layer in one direction as a custom operator, with its shapes for tracing and its gradient.
+
+A backend either keeps what its own backward pass needs, or has its forward pass run again under
+autograd. What cuDNN keeps has a size that a compiler cannot know.
+"""
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnerv._aliases import moved_from
+from torchnerv._compat import autograd_within_operator, transforms_active
+from torchnerv.ops.gru import slots, stepped
+from torchnerv.ops.gru.hoisted import Hoisted
+from torchnerv.ops.library import LIBRARY, define, recomputed_gradients
+from torchnerv.ops.transfer import is_eager
+from torchnerv.ops.rnn import cpu, reference
+from torchnerv.ops.rnn.cells import CELLS, Weights
+from torchnerv.ops.rnn.cudnn import run as cudnn
+
+__getattr__ = moved_from(__name__)
+
+STEPPED_IN = {torch.bfloat16: "stepped_bfloat16", torch.float16: "stepped_float16"}
+"""The operator's names for the stepped loop on float32 tensors with products in half precision."""
+_NARROW_PRODUCTS = {name: dtype for dtype, name in STEPPED_IN.items()}
+_FLOATS = 2 + len(Weights._fields)  # the arguments that can have a gradient
+
+
+def keeps_values(backend: str, cell: str) -> bool:
+    """Whether a backend has a backward pass of its own for the cell."""
+    return backend == "cpu" or (backend != "cudnn" and cell.startswith("GRU"))
+
+
+@cache
+def _kernels(backend: str) -> Any:
+    """Return a backend's `forward` and `backward`. Triton loads at its first use."""
+    if backend == "triton":
+        return Hoisted(import_module("torchnerv.ops.gru.triton.launch"))
+    return cpu if backend == "cpu" else Hoisted(stepped, _NARROW_PRODUCTS.get(backend))
+
+
+def _differentiable(backend: str, input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """Run a layer by a backend that keeps no values."""
+    if backend == "cudnn":
+        return cudnn.layer(input, *arguments)
+    products = _NARROW_PRODUCTS.get(backend)
+    with torch.autocast(input.device.type, products, enabled=products is not None):
+        return reference.layer(input, *arguments)
+
+
+def _require(like: Tensor, *expected: tuple[Tensor | None, Any, torch.dtype | None]) -> None:
+    """A kernel would read past the end of a tensor of another size."""
+    for tensor, shape, dtype in expected:
+        kind = shape, dtype or like.dtype, like.device
+        if tensor is not None and (tensor.shape, tensor.dtype, tensor.device) != kind:
+            raise ValueError(
+                f"expected {kind[1]} {list(shape)} on {like.device}, "
+                f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+            )
+
+
+def _check(
+    input: Tensor, hx: Tensor, weights: Weights, lengths: Any, resets: Any, cell: str, backend: str
+) -> None:
+    (steps, batch), (stacked, width), kind = input.shape[:2], weights.w_hh.shape, CELLS[cell]
+    hidden, features = stacked // kind.gates, weights.w_ih.shape[1]
+    if backend == "cpu" and not (hx.is_cpu and hx.dtype in (torch.float32, torch.float64)):
+        raise ValueError(f"the CPU kernel cannot take {hx.dtype} on {hx.device}")
+    projects = weights.w_hr is not None and kind.states > 1
+    _require(
+        hx,
+        (input, (steps, batch), torch.int64)
+        if input.dim() == 2
+        else (input, (steps, batch, features), None),
+        (hx, (batch, sum(kind.widths(weights.w_hh.shape))), None),
+        (weights.w_ih, (stacked, features), None),
+        (weights.w_hh, (kind.gates * hidden, width if projects else hidden), None),
+        (weights.b_ih, (stacked,), None),
+        (weights.b_hh, (stacked,), None),
+        (weights.w_hr, (width, hidden), None),
+        (lengths, (batch,), torch.int64),
+        (resets, (steps, batch), torch.bool),
+    )
+
+
+def _forward(
+    input: Tensor,
+    hx: Tensor,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None,
+    b_hh: Tensor | None,
+    w_hr: Tensor | None,
+    lengths: Tensor | None,
+    resets: Tensor | None,
+    reverse: bool,
+    cell: str,
+    save: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    arguments = input, hx, Weights(w_ih, w_hh, b_ih, b_hh, w_hr), lengths, resets
+    _check(*arguments, cell, backend)
+    if keeps_values(backend, cell):
+        how = cell if backend == "cpu" else cell == "GRU"
+        output, h_n, saved = _kernels(backend).forward(*arguments, reverse, how, save)
+        return output, h_n, saved.view(-1)
+    with torch.no_grad():
+        output, h_n = _differentiable(backend, *arguments, reverse, cell)
+    return output.contiguous(), h_n.clone(memory_format=torch.contiguous_format), hx.new_empty(0)
+
+
+def _saved_size(input: Tensor, weights: Weights, resets: Any, cell: str, backend: str) -> int:
+    if backend == "cpu":
+        return cpu.saved_size(input, weights, resets, cell)
+    frames = input.shape[0] * input.shape[1] * keeps_values(backend, cell)
+    return frames * slots.SAVED * weights.w_hh.shape[1]
+
+
+def _fake_forward(input: Tensor, hx: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    weights, (_, resets, _, cell, save, backend) = Weights(*rest[:5]), rest[5:]
+    saved = hx.new_empty(_saved_size(input, weights, resets, cell, backend) if save else 0)
+    return hx.new_empty(*input.shape[:2], weights.w_hh.shape[1]), hx.new_empty(hx.shape), saved
+
+
+def _backward(
+    d_output: Tensor,
+    d_h_n: Tensor,
+    saved: Tensor,
+    input: Tensor,
+    hx: Tensor,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None,
+    b_hh: Tensor | None,
+    w_hr: Tensor | None,
+    lengths: Tensor | None,
+    resets: Tensor | None,
+    reverse: bool,
+    cell: str,
+    needs: list[bool],
+    backend: str,
+) -> list[Tensor]:
+    """Return the gradients that `needs` asks for, of the input, `hx` and the weights."""
+    weights, frames = Weights(w_ih, w_hh, b_ih, b_hh, w_hr), input.shape[:2]
+    _check(input, hx, weights, lengths, resets, cell, backend)
+    _require(
+        hx,
+        (d_output, (*frames, w_hh.shape[1]), None),
+        (d_h_n, hx.shape, None),
+        (saved, (_saved_size(input, weights, resets, cell, backend),), None),
+    )
+    if keeps_values(backend, cell):
+        how = cell if backend == "cpu" else cell == "GRU"
+        if backend != "cpu":
+            saved = saved.view(*frames, slots.SAVED, w_hh.shape[1])
+        d_input, d_hx, d_weights = _kernels(backend).backward(
+            d_output, d_h_n, saved, input, weights,
+            lengths, resets, reverse, how, needs[0], any(needs[2:]),
+        )  # fmt: skip
+        return [g for g, need in zip((d_input, d_hx, *d_weights), needs, strict=False) if need]
+
+    def layer(input: Tensor, hx: Tensor, *own: Any) -> Any:
+        return _differentiable(backend, input, hx, Weights(*own), lengths, resets, reverse, cell)
+
+    with autograd_within_operator(), torch.no_grad():
+        tensors = zip((input, hx, *weights), needs, strict=True)
+        leaves = [None if t is None else t.detach().requires_grad_(need) for t, need in tensors]
+        found = recomputed_gradients(layer, leaves, needs, (d_output, d_h_n))
+    # Copies, because cuDNN's share one buffer and an operator's results may not.
+    return [g.clone(memory_format=torch.contiguous_format) for g in found if g is not None]
+
+
+def _fake_backward(d_output: Tensor, d_h_n: Tensor, saved: Tensor, *rest: Any) -> list[Tensor]:
+    return [t.new_empty(t.shape) for t, need in zip(rest[:_FLOATS], rest[-2], strict=True) if need]
+
+
+rnn_layer = define("rnn_layer", _forward, _fake_forward)
+rnn_layer_backward = define("rnn_layer_backward", _backward, _fake_backward)
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.reverse, ctx.cell, ctx.save, ctx.backend = inputs
+    ctx.save_for_backward(*tensors, output[2])
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, d_output: Tensor | None, d_h_n: Tensor | None, _: Any) -> tuple[Any, ...]:
+    *tensors, saved = ctx.saved_tensors
+    input, hx, _, w_hh, *_, lengths, resets = tensors
+    if d_output is None:
+        d_output = hx.new_zeros(w_hh.shape[1]).expand(*input.shape[:2], -1)
+    if d_h_n is None:
+        d_h_n = torch.zeros_like(hx)
+    needs, options = ctx.needs_input_grad, (ctx.reverse, ctx.cell)
+    if torch.is_grad_enabled() or transforms_active():
+
+        def layer(input: Tensor, hx: Tensor, *weights: Any) -> tuple[Tensor, Tensor]:
+            return reference.layer(input, hx, Weights(*weights), lengths, resets, *options)
+
+        return tuple(recomputed_gradients(layer, tensors[:_FLOATS], needs, (d_output, d_h_n)))
+    if not ctx.save and keeps_values(ctx.backend, ctx.cell):  # traced without gradients
+        saved = rnn_layer(*tensors, *options, True, ctx.backend)[2]
+    arguments = d_output, d_h_n, saved, *tensors, *options, needs[:_FLOATS], ctx.backend
+    found = iter((_backward if is_eager(arguments[:2]) else rnn_layer_backward)(*arguments))
+    return tuple(next(found) if need else None for need in needs)
+
+
+torch.library.register_autograd(rnn_layer, _gradients, setup_context=_setup_context, lib=LIBRARY)
+
+
+class _Eager(torch.autograd.Function):
+    """The operator without the dispatcher, which would take a tenth of a small layer's time."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        _setup_context(ctx, arguments, results := _forward(*arguments))
+        return results
+
+    backward = staticmethod(_gradients)  # type: ignore[assignment]
+
+
+def layer(
+    input: Tensor,
+    hx: Tensor,
+    weights: Weights,
+    lengths: Tensor | None,
+    resets: Tensor | None,
+    reverse: bool,
+    cell: str,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """Compute `reference.layer` by a backend's operator."""
+    tensors, cell = [input, hx, *weights], CELLS[cell].name
+    wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    save = wanted and not torch.jit.is_tracing()  # a trace is checked against one without gradients
+    run = (_Eager.apply if save else _forward) if is_eager(tensors) else rnn_layer
+    return run(*tensors, lengths, resets, reverse, cell, save, backend)[:2]

@@ -1,0 +1,52 @@
+"""The definition of a layer, in torch operations. Every other backend is tested against it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchnerv._aliases import moved_from
+from torchnerv.ops.arguments import is_integer
+from torchnerv.ops.checks import checked_ids
+from torchnerv.ops.masks import step_masks, without_padding
+from torchnerv.ops.rnn.cells import CELLS, TorchMath, Weights, joined
+
+__getattr__ = moved_from(__name__)
+
+
+def project(input: Tensor, w_ih: Tensor, b_ih: Tensor | None) -> Tensor:
+    """`W_i x + b_i` for all gates and steps. For a one-hot x, the product is a column of W_i."""
+    if not is_integer(input):
+        return F.linear(input, w_ih, b_ih)
+    columns = F.embedding(checked_ids(input, w_ih.shape[1]), w_ih.t())
+    return columns if b_ih is None else columns + b_ih
+
+
+def layer(
+    input: Tensor,
+    h: Tensor,
+    weights: Weights,
+    lengths: Tensor | None,
+    resets: Tensor | None,
+    reverse: bool,
+    cell: str,
+) -> tuple[Tensor, Tensor]:
+    """Run one layer in one direction. Return the outputs `[T, B, P]` and the state `[B, S]`."""
+    steps, kind = input.shape[0], CELLS[cell]
+    real, fresh, _ = step_masks(lengths, resets, steps, reverse)
+    projected = project(without_padding(input, lengths), weights.w_ih, weights.b_ih)
+    state = kind.parts(h, weights.w_hh)
+    if steps == 0:
+        return kind.step(TorchMath, projected, weights, *(x.expand(0, -1, -1) for x in state))[0], h
+
+    outputs = list(projected.unbind())
+    for t in reversed(range(steps)) if reverse else range(steps):
+        entering = state if fresh is None else [torch.where(fresh[t, :, None], 0, x) for x in state]
+        after = kind.step(TorchMath, outputs[t], weights, *entering)
+        after = [x if x.dtype == h.dtype else x.to(h.dtype) for x in after]  # under autocast
+        outputs[t] = after[0]
+        if real is not None:
+            after = [
+                torch.where(real[t, :, None], *pair) for pair in zip(after, state, strict=True)
+            ]
+        state = after
+    return without_padding(torch.stack(outputs), lengths), joined(state)
