@@ -10,7 +10,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.gru_case")
+pytest.register_assert_rewrite("tests.rnn_case")
 
 
 if not torch.cuda.is_available():

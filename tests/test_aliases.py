@@ -14,6 +14,10 @@ from torchnerv._aliases import MOVED, current_path
 STORED = ROOT / "tests" / "stored" / "version_1"
 NAMES = json.loads((STORED / "names.json").read_text())
 
+# The insides of the kernels that the compiler in `ops.scan` has replaced.
+OLD_KERNELS = "torchnerv.ops.fused", "torchnerv.ops.gru.cpu", "torchnerv.ops.gru.single_step"
+OLD_OPERATORS = {"gru_layer_backward", "gru_cudnn_backward"}
+
 
 @pytest.fixture
 def pickles():
@@ -22,10 +26,9 @@ def pickles():
 
 def test_every_public_name_is_still_there():
     for module, names in NAMES.items():
-        if module.startswith("torchnerv.ops.fused"):
-            continue  # the inside of the compiler that `ops.scan` is the redesign of
-        found = importlib.import_module(module)
-        assert not [f"{module}.{name}" for name in names if not hasattr(found, name)]
+        if not module.startswith(OLD_KERNELS):
+            found = importlib.import_module(module)
+            assert not {name for name in names if not hasattr(found, name)} - OLD_OPERATORS
 
 
 @pytest.mark.parametrize(("old", "new"), MOVED.items())
@@ -73,3 +76,30 @@ def test_pickled_tasks_train(pickles, number, tmp_path):
     options = QUIET | {"enable_checkpointing": True, "default_root_dir": tmp_path}
     Trainer(max_steps=2, callbacks=[callback], **options).fit(*tasks[number])
     assert torch.load(tmp_path / "checkpoints" / "last.ckpt")["global_step"] == 2
+
+
+def test_an_exported_gru_runs_and_trains():
+    import torchnerv.nn  # noqa: F401 (it registers the operator)
+
+    model, (x, expected) = (
+        torch.export.load(STORED / "gru.pt2").module(),
+        torch.load(STORED / "gru_call.pt"),
+    )
+    torch.testing.assert_close(found := model(x), expected)
+    found[0].sum().backward()
+    assert all(parameter.grad.any() for parameter in model.parameters())
+
+
+def test_the_grus_functions_take_their_first_arguments():
+    from torchnerv.ops.gru.call import Call, Weights
+
+    from torchnerv.ops.gru import dispatch, operator, reference
+
+    stock, x, h = torch.nn.GRU(2, 3), torch.randn(4, 1, 2), torch.randn(1, 3)
+    weights, expected = Weights(*stock.parameters()), stock(x, h[None])[0]
+    arguments = x, h, weights, None, None, False, True
+    torch.testing.assert_close(reference.layer(*arguments)[0], expected)
+    torch.testing.assert_close(operator.layer(*arguments, "cpu")[0], expected)
+    torch.testing.assert_close(dispatch.gru("auto", Call(x, h[None], [weights]))[0], expected)
+    projected = reference.project(x[0], weights.w_ih, weights.b_ih)
+    torch.testing.assert_close(reference.step(projected, h, *weights[1:4:2], True), expected[0])

@@ -215,7 +215,7 @@ def test_higher_order_operators():
 
 def test_cudnns_layout_takes_our_arguments():
     with pytest.raises(NotImplementedError, match=r"_cudnn_rnn_flatten_weight.*CPU"):
-        _compat.flatten_gru_weights([torch.zeros(3, 1)] * 2 + [torch.zeros(3)] * 2, 1, False)
+        _compat.flatten_rnn_weights([torch.zeros(3, 1)] * 2 + [torch.zeros(3)] * 2, "GRU", 1, False)
 
 
 @pytest.mark.parametrize("hook", ["forward", "forward_pre", "full_backward", "full_backward_pre"])

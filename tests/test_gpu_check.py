@@ -9,7 +9,7 @@ def test_the_rehearsal_needs_no_hydra_and_no_extras(tmp_path):
     for name in ("hydra", "omegaconf", "safetensors", "sgfmill"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     printed = python("scripts/gpu_check.py", "--rehearse", PYTHONPATH=tmp_path).stdout
-    assert "tests/ops/gru/test_gpu.py" in printed
+    assert "tests/ops/rnn/test_gpu.py" in printed
     assert printed.count("| reset before ") == 2
     assert printed.count("| ok ") == 6
     assert printed.count("| speech_lstm ") == 2

@@ -93,4 +93,4 @@ class _Importer:
         sys.modules[placeholder.__name__] = importlib.import_module(MOVED[placeholder.__name__])
 
 
-sys.meta_path.append(_Importer())
+sys.meta_path.insert(0, _Importer())  # else a moved package's modules would be found in it anew

@@ -242,6 +242,12 @@ def has_hooks(module: nn.Module) -> bool:
     return any(getattr(module, table) for table in HOOK_TABLES) or bool(global_hooks())
 
 
+def hook_tables(modules: Sequence[nn.Module]) -> list[dict[int, Any]]:
+    """Return the tables that are all empty for as long as calling these modules runs no hook."""
+    shared = [getattr(_module, f"_global_{table}") for table in _HOOKS]
+    return shared + [getattr(module, table) for module in modules for table in HOOK_TABLES]
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """Return the module's own table of parameters, with tied ones and None kept."""
     return module._parameters
@@ -316,8 +322,9 @@ def name_weights(attributes: dict[str, Any], names: list[list[str]]) -> None:
 class RecurrentBase(nn.RNNBase):
     """Offers the list of weights that `nn.RNNBase` keeps for torch's own functions."""
 
-    def current_weights(self) -> list[Tensor]:
-        self._update_flat_weights()
+    def listed_weights(self) -> list[Tensor]:
+        if not torch.jit.is_scripting():
+            self._update_flat_weights()
         return self._flat_weights  # type: ignore[return-value]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:

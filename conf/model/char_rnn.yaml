@@ -1,5 +1,6 @@
 _target_: torchnerv.models.CharRNN
 vocab_size: null # null takes it from the data
+cell: gru # or lstm or rnn
 hidden_size: 512
 num_layers: 1
 embedding_size: null # null is one-hot input

@@ -13,9 +13,9 @@ from lightning import Callback, Trainer
 from torch import nn
 
 from tests.cli.recipes import TINY, TINY_GO, TINY_IMAGES, TINY_LSTM, TINY_SPEECH, logged, metrics
-from tests.gru_case import Case, assert_same, reference_results, results
 from tests.helpers import QUIET
 from tests.nn.network.graphs import running_sum
+from tests.rnn_case import Case, assert_same, reference_results, results
 from tests.stored.write import write_data
 from torchnerv.cli.main import main
 from torchnerv.data import SequenceBuffer, ShuffleBuffer

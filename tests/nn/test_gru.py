@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from tests.gru_case import Case, assert_same, cases, check_against_reference, results
 from tests.helpers import python
+from tests.rnn_case import Case, assert_same, cases, check_against_reference, results
 from torchnerv.nn import GRU
 
 BACKENDS = pytest.mark.parametrize("backend", ["auto", "reference"])
@@ -243,9 +243,9 @@ def test_a_wrong_option_is_named(option):
 def test_explain():
     gru = GRU(4, 5)
     assert gru.explain(X, lengths=[3, 1]).startswith("cpu: ")
-    assert gru.explain(X[:1]).startswith("cell: ")
+    assert gru.explain(X[:1]).startswith("torch: ")
     with torch.no_grad():
-        assert gru.explain(X[:1]).startswith("stream: ")
+        assert gru.explain(X[:1]).endswith("in one native call")
     said = []
     torch.func.vmap(lambda x: (said.append(gru.explain(x)), x)[1])(X)
     assert said[0].startswith("reference: ")

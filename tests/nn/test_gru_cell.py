@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from tests.gru_case import assert_same, cases, reference_results, results
+from tests.rnn_case import assert_same, cases, reference_results, results
 from torchnerv.nn import GRUCell
 
 
@@ -25,7 +25,9 @@ def test_replaces_torchs(bias, rows):
 
 @pytest.mark.parametrize("backend", ["auto", "cpu", "reference"])
 @settings(max_examples=25)
-@given(case=cases(steps=3, layers=1, bidirectional=False, batch_first=False, lengths=False))
+@given(
+    case=cases(steps=3, layers=1, bidirectional=False, batch_first=False, lengths=False, kind="GRU")
+)
 def test_a_loop_of_cells_is_the_gru(backend, case):
     gru, call = case.build()
     options = {name: getattr(case, name) for name in ("bias", "bias_gates", "reset_after")}

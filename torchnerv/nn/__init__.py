@@ -1,7 +1,7 @@
 """The modules. Importing them loads torch and nothing else heavy."""
 
 from torchnerv._aliases import moved_from
-from torchnerv.nn import functional
+from torchnerv.nn import conv_fusion, functional  # noqa: F401 (the first registers with torch)
 from torchnerv.nn.binary import binarize_model, pack_binary
 from torchnerv.nn.conv import Conv2d, collect_penalties
 from torchnerv.nn.gru import GRU

@@ -97,9 +97,10 @@ class GRUCell(GRUBase, nn.GRUCell):
         """
         if torch.jit.is_scripting():
             assert resets is None, "a scripted cell takes no resets"
-            assert self.reset_after and self.bias_gates == "rzn", (
-                "TorchScript has torch's cell alone"
-            )
+            if not self.reset_after or (self.bias and self.bias_gates != "rzn"):
+                raise RuntimeError(
+                    "TorchScript has no GRUCell with reset_after=False or bias_gates"
+                )
             return self.in_torch(input, hx)
         else:  # noqa: RET505 (TorchScript skips only a whole branch)
             if results := streamed(self, input, hx, resets):

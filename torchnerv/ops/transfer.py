@@ -22,9 +22,10 @@ def traced() -> bool:
 
 
 def is_eager(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether these are plain tensors on the host, and nothing is watching the operations on them."""
+    """Whether these are plain tensors on the host, and nothing watches the operations on them."""
     return not (traced() or in_dispatch_mode()) and all(
-        x is None or (type(x) in (Tensor, Parameter) and x.is_cpu and has_storage(x)) for x in tensors
+        x is None or (type(x) in (Tensor, Parameter) and x.is_cpu and has_storage(x))
+        for x in tensors
     )
 
 

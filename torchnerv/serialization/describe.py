@@ -36,7 +36,8 @@ def _from_attributes(module: nn.Module) -> dict[str, Any]:
 
 def _char_rnn(model: CharRNN) -> dict[str, Any]:
     options = ("hidden_size", "num_layers", "bias", "bias_gates", "reset_after", "backend")
-    return {name: getattr(model.gru, name) for name in options} | {
+    return {name: getattr(getattr(model, model.cell), name) for name in options} | {
+        "cell": model.cell,
         "vocab_size": model.output.out_features,
         "embedding_size": getattr(model.embedding, "embedding_dim", None),
         "dropout": model.dropout.p,

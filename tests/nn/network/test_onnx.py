@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tests.nn.network.graphs import assert_same, random_call, random_network, results
-from tests.ops.gru.test_onnx import exported
+from tests.ops.rnn.test_onnx import exported
 from torchnerv.nn import GRU, Concat, Network, OneHot
 from torchnerv.nn.network import module
 

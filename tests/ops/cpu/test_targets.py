@@ -13,12 +13,13 @@ COMPARE = """
 import torch
 from torchnerv.ops.cpu import target
 {patch}
-from tests.gru_case import Case
+from tests.rnn_case import Case
 masked = dict(bidirectional=True, lengths=True, resets=True)
 for reset_after in (True, False):
     for case in (
         Case(20, 37, 21, 53, reset_after=reset_after, **masked),
         Case(40, 2, 300, 133, reset_after=reset_after, tokens=True, **masked),
+        Case(80, 1, 16, 208, reset_after=reset_after, kind="LSTM" if reset_after else "GRU"),
         Case(3, 1, 5, 1, reset_after=reset_after),
         Case(1, 2, 19, 37, reset_after=reset_after),
     ):

@@ -55,7 +55,9 @@ def test_a_test_that_spots_the_first_step():
     assert explain(*arguments, backend="fused").startswith("fused: 1 plain step, then 29 steps")
 
 
-def test_distributions_validate_their_arguments():
+def test_distributions_validate_their_arguments(monkeypatch):
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", True)  # Dynamo turns it off
+
     def step(total, x):
         normal = distributions.MultivariateNormal(
             x[0], torch.eye(3).double() * x[1][:, :1, None].exp()

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.ops.gru.test_onnx import exported
+from tests.ops.rnn.test_onnx import exported
 from tests.ops.scan.cases import Sloped, by_hand
 from torchnerv import scan
 from torchnerv.errors import FusionWarning

@@ -9,13 +9,16 @@ from torch import Tensor, nn
 
 from torchnerv._compat import own_children, version
 from torchnerv.errors import UserError
-from torchnerv.nn.gru import GRU
 from torchnerv.nn.network.graph import Graph, hint
+from torchnerv.nn.recurrent.arguments import state_widths
+from torchnerv.nn.recurrent.layer import RecurrentLayer
+from torchnerv.nn.recurrent.quantized import QuantizedLayer
 from torchnerv.ops.library import recording
 
 State = dict[str, Tensor]
 
 _READ_ROWS_AS_TIME = (nn.RNNBase, nn.MultiheadAttention)
+_RECURRENT = (RecurrentLayer, QuantizedLayer)
 
 
 class Nested(nn.Module):
@@ -28,7 +31,12 @@ class Nested(nn.Module):
 
 
 def is_sequence_layer(layer: nn.Module) -> bool:
-    return isinstance(layer, GRU | Nested)
+    return isinstance(layer, (*_RECURRENT, Nested))
+
+
+def is_stock(layer: nn.Module) -> bool:
+    """Whether it is made only of torch's and torchnerv's own classes."""
+    return all(type(m).__module__.startswith(("torch.nn.", "torchnerv.")) for m in layer.modules())
 
 
 class Layers(nn.Module):
@@ -62,14 +70,12 @@ class Layers(nn.Module):
             raise UserError(
                 f"layer {name!r} must be a module or another layer's name, got {layer!r}"
             )
-        for inner in layer.modules() if not isinstance(layer, Nested) else ():
-            if isinstance(inner, _READ_ROWS_AS_TIME) or (
-                inner is not layer and is_sequence_layer(inner)
-            ):
+        for inner in layer.modules() if not is_sequence_layer(layer) else ():
+            if isinstance(inner, _READ_ROWS_AS_TIME) or is_sequence_layer(inner):
                 raise UserError(
                     f"layer {name!r} would give its {type(inner).__name__} rows that it takes for "
-                    "time. Make a torchnerv.nn.GRU or a Network a layer of its own, put a cell on "
-                    "a cycle, or apply the module outside the Network"
+                    "time. Make a torchnerv.nn.GRU, LSTM, RNN or Network a layer of its own, put a "
+                    "cell on a cycle, or apply the module outside the Network"
                 )
         if hasattr(self, name) and name not in own_children(self):
             raise UserError(f"{name!r} cannot be a layer's name, since every module has a .{name}")
@@ -118,10 +124,16 @@ def on_shared_rows(layer: nn.Module, arguments: Sequence[Tensor], copy: bool) ->
     return results
 
 
-def state_shapes(name: str, layer: nn.Module, batch_size: int) -> dict[str, tuple[int, ...]]:
+def _state_keys(name: str, layer: Any) -> list[str]:
+    return [f"{name}/h", f"{name}/c"] if layer.mode == "LSTM" else [name]
+
+
+def state_shapes(name: str, layer: Any, batch_size: int) -> dict[str, tuple[int, ...]]:
     """A sequence layer's part of the outer state."""
-    if isinstance(layer, GRU):
-        return {name: (layer.num_layers * (1 + layer.bidirectional), batch_size, layer.hidden_size)}
+    if isinstance(layer, _RECURRENT):
+        parts = zip(_state_keys(name, layer), state_widths(layer), strict=True)
+        count = layer.num_layers * (1 + layer.bidirectional)
+        return {key: (count, batch_size, width) for key, width in parts}
     inner = layer.state_shapes(batch_size) if isinstance(layer, Nested) else {}
     return {f"{name}/{key}": shape for key, shape in inner.items()}
 
@@ -130,14 +142,16 @@ def on_sequences(
     name: str, layer: Any, arguments: Sequence[Tensor], state: State, lengths: Any, resets: Any
 ) -> tuple[Sequence[Tensor], State]:
     """A sequence layer's results for arguments `[T, B, ...]`, and its part of the next state."""
-    if len(arguments) != (takes := 1 if isinstance(layer, GRU) else len(layer.graph.inputs)):
+    if len(arguments) != (takes := len(layer.graph.inputs) if isinstance(layer, Nested) else 1):
         raise TypeError(f"it takes {takes} source{'s' * (takes > 1)}: join others with a Concat")
-    if isinstance(layer, GRU):
-        (input,) = arguments
+    if not isinstance(layer, Nested):
+        (input,), keys = arguments, _state_keys(name, layer)
+        hx = tuple(map(state.get, keys)) if len(keys) > 1 and state else state.get(name)
         if layer.batch_first:
             input, resets = input.transpose(0, 1), None if resets is None else resets.t()
-        output, h_n = layer(input, state.get(name), lengths=lengths, resets=resets)
-        return (output.transpose(0, 1) if layer.batch_first else output,), {name: h_n}
+        output, h_n = layer(input, hx, lengths=lengths, resets=resets)
+        own = dict(zip(keys, h_n if len(keys) > 1 else [h_n], strict=True))
+        return (output.transpose(0, 1) if layer.batch_first else output,), own
     prefix = f"{name}/"
     own = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
     inputs = dict(zip(layer.graph.inputs, arguments, strict=True))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchnerv._compat import constant_when_compiled
 from torchnerv.errors import UserError
-from torchnerv.nn.network import dense, describe, reference, stepped
+from torchnerv.nn.network import dense, describe, frame, reference, stepped
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.fusion import Fusion
 from torchnerv.nn.network.graph import Graph
@@ -56,8 +56,8 @@ class Network(Nested):
 
     Args:
         inputs: The width of each input by its name, or None for token ids.
-        layers: Modules that map rows to rows, or a `GRU` or a `Network`. Another layer's name in
-            place of a module shares its weights.
+        layers: Modules that map rows to rows, or a `GRU`, `LSTM`, `RNN` or `Network`. Another
+            layer's name in place of a module shares its weights.
         connections: The sources of each layer's arguments: `name`, or `name.1` for one of several
             results, with an optional delay such as `@-2` or `@+1`.
         outputs: The sources to return, which are also the keys of the result.
@@ -178,7 +178,7 @@ class Network(Nested):
         return self._shapes(self._analyse().traits, batch_size)
 
     def initial_state(self, batch_size: int) -> State:
-        """Return what `state=None` stands for: `fill` before the first step, and zeros in a GRU."""
+        """Return what `state=None` stands for: `fill` before the first step, or a layer's zeros."""
         return self._initial_state(self._analyse().traits, batch_size, self._prototype())
 
     def _initial_state(self, traits: Traits, batch_size: int, like: Tensor) -> State:
@@ -272,9 +272,11 @@ class Network(Nested):
             >>> outputs["sum"].flatten()
             tensor([4., 5., 6.])
         """
+        if lengths is None and (results := frame.repeated(self, inputs, state, resets)):
+            return results
         self._require_backend()
         traits, stages, fusion, *_ = self._analyse()
-        inputs = self._checked_inputs(inputs)
+        inputs, given_resets = self._checked_inputs(inputs), resets
         first, like = next(iter(inputs.values())), self._prototype(*inputs.values())
         steps, batch = first.shape[:2]
         if state is None:
@@ -292,6 +294,8 @@ class Network(Nested):
             if torch.jit.is_tracing():
                 raise RuntimeError("a Network exports to ONNX only with dynamo=True")
             return dense.run(call)
+        if batch and (results := frame.run(self, call, given_resets)):
+            return results
         if lengths is not None:
             require_lengths(lengths, steps)
         longest = 0 if batch == 0 else steps if lengths is None else int(lengths.max())

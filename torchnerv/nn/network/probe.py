@@ -1,5 +1,6 @@
 """Tries each layer on a few rows, to learn its results' shapes and how it treats its arguments."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -7,18 +8,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from torchnerv._compat import uncached_weights, version
+from torchnerv._compat import own_buffers, uncached_weights, version
 from torchnerv.errors import UserError
 from torchnerv.nn.network.graph import Edge, Graph, Group, Port
 from torchnerv.nn.network.layers import (
     Layers,
     flagged_in_place,
     is_sequence_layer,
+    is_stock,
     on_rows,
     on_sequences,
 )
 from torchnerv.nn.wiring import Add, Multiply, Scale
+from torchnerv.ops.scan.frontend.state import Snapshot
 
 _ROWS = 3
 
@@ -61,8 +65,7 @@ def _sample(row: Row, layer: nn.Module) -> Tensor:
 
 def _writes(layer: nn.Module, rows: list[Row]) -> bool:
     """Whether a layer of the user's writes to an argument in training mode. Call it `_harmless`."""
-    homes = (type(module).__module__ for module in layer.modules())
-    if is_sequence_layer(layer) or all(h.startswith(("torch.nn.", "torchnerv.")) for h in homes):
+    if is_sequence_layer(layer) or is_stock(layer):
         return False
     arguments = [_sample(row, layer) for row in rows]
     buffers = [(buffer, buffer.clone()) for buffer in layer.buffers()]
@@ -75,6 +78,45 @@ def _writes(layer: nn.Module, rows: list[Row]) -> bool:
     for buffer, before in buffers:
         buffer.copy_(before)
     return any(map(version, arguments))
+
+
+def _held_rows(layer: nn.Module) -> dict[str, Tensor]:
+    """Return copies of the tensors with a row for each sample's that a layer holds."""
+    found = {}
+    for path, module in layer.named_modules():
+        for name, value in (vars(module) | own_buffers(module)).items():
+            values = list(value.values()) if isinstance(value, dict) else value
+            for k, x in enumerate(values if isinstance(values, list | tuple) else [values]):
+                if type(x) is Tensor and x.shape[:1] == (_ROWS,) and not x.is_meta:
+                    found[f"{path}.{name}:{k}".lstrip(".")] = x.clone()
+    return found
+
+
+def _kept_state(layer: nn.Module, rows: list[Row]) -> str | None:
+    """Return an attribute that depends on a layer's earlier calls. Call it `_harmless`."""
+    if is_sequence_layer(layer) or is_stock(layer) or any(map(is_lazy, layer.parameters())):
+        return None
+    snapshot, held = Snapshot([layer]), []
+    tensors = [(x, x.clone()) for x in snapshot.reach.seen.values() if type(x) is Tensor]
+    with suppress(Exception):  # the try proper says what is wrong
+        for scale in (1.0, 0.3, 1.0):
+            arguments = [_sample(row, layer) for row in rows]
+            with torch.random.fork_rng([arguments[0].device] * arguments[0].is_cuda):
+                on_rows(
+                    layer, [x * scale if x.is_floating_point() else x for x in arguments], False
+                )
+            held.append(_held_rows(layer))
+    snapshot.restore()
+    for tensor, before in tensors:
+        if not tensor.is_inference() and version(tensor) and not torch.equal(tensor, before):
+            tensor.copy_(before)
+    first, last = (held[0], held[2]) if len(held) == 3 else ({}, {})
+    changed = (
+        k
+        for k, x in first.items()
+        if k in last and not torch.equal(x.nan_to_num(), last[k].nan_to_num())
+    )
+    return next((key.partition(":")[0] for key in changed), None)
 
 
 class Traits:
@@ -120,7 +162,7 @@ class Traits:
         if group.delay and (bad := [n for n in waiting if is_sequence_layer(self._layers[n])]):
             raise UserError(
                 f"layer {bad[0]!r} runs over whole sequences, so it cannot lie on the cycle "
-                f"through {', '.join(waiting)}: use a GRUCell, or the inner network's layers, there"
+                f"through {', '.join(waiting)}: use a cell, or the inner network's layers, there"
             )
         while waiting:
             for name in (before := list(waiting)):
@@ -128,7 +170,7 @@ class Traits:
                     self._check_edge(name, edge)
                 rows = [self.rows.get(edge.port) or assumed.get(edge.port) for edge in edges]
                 if None not in rows:
-                    self._try(name, [row for row in rows if row], abs(group.delay) > 1)
+                    self._try(name, [row for row in rows if row], abs(group.delay))
                     waiting.remove(name)
             if waiting == before:
                 self._assume(waiting, assumed)
@@ -173,10 +215,17 @@ class Traits:
             return on_rows(layer, arguments, copy=False)
         return [result[0] for result in _without_kernel(name, layer, [a[None] for a in arguments])]
 
-    def _try(self, name: str, rows: list[Row], several_steps: bool) -> None:
+    def _try(self, name: str, rows: list[Row], delay: int) -> None:
         layer, edges = self._layers[name], self._graph.arguments[name]
         given = ", ".join(f"{edge.text!r} ({row})" for edge, row in zip(edges, rows, strict=True))
         with _harmless(layer):
+            if not delay and (attribute := _kept_state(layer, rows)):
+                warnings.warn(
+                    f"layer {name!r} keeps state in its attribute {attribute}, but it lies on no "
+                    "cycle, so it gets all steps at once as rows of one batch. Let it take and "
+                    f'return its state, and feed that back by an edge such as "{name}.1@-1"',
+                    stacklevel=2,
+                )
             arguments = [_sample(row, layer) for row in rows]
             try:
                 results = self._call(name, arguments)
@@ -195,7 +244,7 @@ class Traits:
             written = any(map(version, arguments))
             if written or any(map(flagged_in_place, layer.modules())) or _writes(layer, rows):
                 self.in_place.add(name)
-            if several_steps and self._mixes(name, rows, results):
+            if delay > 1 and self._mixes(name, rows, results):
                 self.mixing.add(name)
         self.results[name] = len(results)
         for i, result in enumerate(results):
@@ -215,8 +264,12 @@ class Traits:
 
 
 def _without_kernel(name: str, layer: nn.Module, arguments: list[Tensor]) -> Sequence[Tensor]:
-    """One step of a sequence layer. A GRU's kernel is not compiled, or refused, for that."""
-    layers: list[Any] = [module for module in layer.modules() if is_sequence_layer(module)]
+    """One step of a sequence layer. Its kernel is not compiled, or refused, for that."""
+    layers: list[Any] = [
+        m
+        for m in layer.modules()
+        if is_sequence_layer(m) and isinstance(vars(m).get("backend"), str)
+    ]
     backends = [module.backend for module in layers]
     try:
         for module in layers:

@@ -12,11 +12,16 @@ from torch import nn
 
 from torchnerv._compat import constant_when_compiled, has_hooks
 from torchnerv.nn.gru import GRU
+from torchnerv.nn.lstm import LSTM
 from torchnerv.nn.network.graph import Edge, Graph, Group, Port
 from torchnerv.nn.network.layers import Layers
 from torchnerv.nn.network.probe import TOKENS, Traits
 from torchnerv.nn.one_hot import OneHot
+from torchnerv.nn.recurrent.layer import RecurrentLayer
+from torchnerv.nn.rnn import RNN
 from torchnerv.nn.wiring import Concat
+
+_TAKE_IDS = GRU, LSTM, RNN
 
 
 class Part(NamedTuple):
@@ -56,7 +61,9 @@ class Stage(NamedTuple):
 def _is_patched(kind: type[nn.Module]) -> bool:
     """Whether it is a class that the schedule may pass over, with another `forward`."""
     home = getattr(kind.forward, "__globals__", {}).get("__name__")
-    return kind in (nn.Linear, Concat, OneHot, GRU) and home != kind.__module__
+    if kind in _TAKE_IDS:
+        return home != RecurrentLayer.__module__
+    return kind in (nn.Linear, Concat, OneHot) and home != kind.__module__
 
 
 def watched(layer: nn.Module) -> bool:
@@ -98,7 +105,7 @@ class _Rewriter:
 
     def step(self, name: str, group: Group) -> Step:
         arguments = self._graph.arguments[name]
-        if self._is(name, GRU) and (ids := self._ids(arguments[0])):
+        if any(self._is(name, kind) for kind in _TAKE_IDS) and (ids := self._ids(arguments[0])):
             return Step(name, (ids,))
         if self._is(name, nn.Linear) and len(self._traits.rows[arguments[0].port].shape) == 1:
             product = self._product(arguments[0], group)

@@ -109,7 +109,7 @@ class RecurrentLayer(Recurrent, Scriptable):
     def __prepare_scriptable__(self) -> Self:
         if options := own_options(self):
             raise RuntimeError(f"TorchScript has no {self.mode} with {options}: use torch.export")
-        self.current_weights()
+        self.listed_weights()  # which brings the list up to date
         return self
 
     def extra_repr(self) -> str:
@@ -154,9 +154,9 @@ def _checked(layer: RecurrentLayer, *arguments: Any) -> tuple[Call, Form]:
 def run_layer(layer: Any, input: Any, hx: Any, lengths: Any, resets: Any) -> tuple[Any, Any]:
     """Do what the layer's `forward` does, for any call."""
     backend, packed = backend_of(layer), isinstance(input, PackedSequence)
-    if torch.jit.is_tracing() and lengths is None and resets is None and not own_options(layer):
-        if not is_integer(input.data if packed else input):
-            layer.current_weights()
+    if torch.jit.is_tracing() and lengths is None and resets is None:
+        has_ids = is_integer(input.data if packed else input)
+        if not has_ids and not own_options(layer):
             return (layer.forward_packed if packed else layer.forward_tensor)(input, hx)
     call, form = _checked(layer, input, hx, lengths, resets)
     if not packed and (results := start_stream(layer, call, input, hx, resets, form.results)):

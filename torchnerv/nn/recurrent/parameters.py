@@ -1,7 +1,7 @@
 """The options and the parameters of a recurrent module."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,8 @@ class Recurrent(FlatParameters):
 
     bidirectional, proj_size = False, 0
     reset_after, bias_gates = True, GATES  # which only a GRU can change
-    _flat: Flat | None = None
+    _flat = cast(Flat | None, None)  # TorchScript would try to resolve an annotation
+    __jit_ignored_attributes__ = ("_flat",)
     _first_backend = "auto"
 
     def __init__(

@@ -40,7 +40,7 @@ def _quantized(kind: type, quantize: Callable[[Any], Any], module: Any) -> Any:
     lacking = own_options(module) or "proj_size" * bool(module.proj_size)
     if lacking := lacking or "bias=False" * (not module.bias):
         warnings.warn(
-            f"a {type(module).__name__} stays in float32, since torch quantises none with {lacking}",
+            f"a {type(module).__name__} stays in float32: torch quantises none with {lacking}",
             stacklevel=2,
         )
         return twin(module, type(module))

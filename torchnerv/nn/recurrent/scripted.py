@@ -28,7 +28,7 @@ class WithOneState(Scriptable):
         if not self.reset_after or (self.bias and self.bias_gates != "rzn"):
             raise RuntimeError("TorchScript has no GRU with reset_after=False or with bias_gates")
         self.check_forward_args(x, hx, sizes)
-        weights, layers, training = self._flat_weights, self.num_layers, self.training
+        weights, layers, training = self.listed_weights(), self.num_layers, self.training
         bias, dropout, both, first = self.bias, self.dropout, self.bidirectional, self.batch_first
         if sizes is None:
             if self.mode == "GRU":
@@ -77,7 +77,7 @@ class WithTwoStates(Scriptable):
         self, x: Tensor, sizes: Tensor | None, hx: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
         self.check_forward_args(x, hx, sizes)
-        weights, layers, training = self._flat_weights, self.num_layers, self.training
+        weights, layers, training = self.listed_weights(), self.num_layers, self.training
         bias, dropout, both, first = self.bias, self.dropout, self.bidirectional, self.batch_first
         if sizes is None:
             return torch.lstm(x, hx, weights, bias, layers, dropout, training, both, first)

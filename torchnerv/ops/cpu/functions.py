@@ -139,7 +139,9 @@ def sigmoid(builder: Builder, x: Lanes) -> Lanes:
     """Unlike that of `activations`, it is also right relative to a tiny result, as a log needs."""
     one, (_, _, bias), x = constant(x.type, 1), _format(x), builder.fneg(x)
     low, high = -(bias - 1) * math.log(2), (bias + 1) * math.log(2)  # where 2^n is infinite
-    r, q, n = _reduced(builder, _if(builder, x := _if(builder, x, ">", high, high, x), "<", low, low, x))
+    r, q, n = _reduced(
+        builder, _if(builder, x := _if(builder, x, ">", high, high, x), "<", low, low, x)
+    )
     scale = _power_of_two(builder, n, x)
     return builder.fdiv(one, multiply_add(builder, multiply_add(builder, r, q, one), scale, one))
 

@@ -77,10 +77,10 @@ def scratch(
 ) -> tuple[Tensor, list[Any]]:
     """Allocate uninitialised float arrays and then int64 arrays, as fields for a job.
 
-    Every row starts on a cache line and has room up to the next. The fields are valid for as long
-    as the returned block is kept.
+    Every row starts on a cache line and has room up to the next. The fields lie in the returned
+    block, which is a `workspace`.
     """
     size, arrays = _layout(reals + indices, (dtype.itemsize,) * len(reals) + (8,) * len(indices))
-    block = empty((size,), torch.uint8)
+    block = workspace(size)
     start = block.data_ptr()
     return block, [(start + offset, *geometry) for offset, geometry in arrays]

@@ -42,7 +42,7 @@ def _stack(input: Tensor, weights: Weights, resets: Tensor | None, cell: str) ->
     shapes, kind = shapes_of(weights), "features"
     if input.dim() == 2:
         kind = "table" if weights.w_ih.shape[1] <= _LARGEST_TABLE else "projected"
-        gates, ids = weights.w_ih.shape
+        gates, ids = map(int, weights.w_ih.shape)
         shapes = (ids, gates) if kind == "table" else (gates, 1), *shapes[1:]
     return Stack(cell, weights.w_hh.dtype, (shapes,), kind, resets is not None)
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from torchnerv._aliases import moved_from
-from torchnerv._compat import autograd_within_operator, transforms_active
+from torchnerv._compat import autograd_within_operator, has_storage, transforms_active
 from torchnerv.ops.gru import slots, stepped
 from torchnerv.ops.gru.hoisted import Hoisted
 from torchnerv.ops.library import LIBRARY, define, recomputed_gradients
-from torchnerv.ops.transfer import is_eager
 from torchnerv.ops.rnn import cpu, reference
 from torchnerv.ops.rnn.cells import CELLS, Weights
 from torchnerv.ops.rnn.cudnn import run as cudnn
+from torchnerv.ops.transfer import is_eager
 
 __getattr__ = moved_from(__name__)
 
@@ -196,7 +196,8 @@ def _gradients(ctx: Any, d_output: Tensor | None, d_h_n: Tensor | None, _: Any) 
     if d_h_n is None:
         d_h_n = torch.zeros_like(hx)
     needs, options = ctx.needs_input_grad, (ctx.reverse, ctx.cell)
-    if torch.is_grad_enabled() or transforms_active():
+    batched = not (has_storage(d_output) and has_storage(d_h_n))
+    if torch.is_grad_enabled() or transforms_active() or batched:
 
         def layer(input: Tensor, hx: Tensor, *weights: Any) -> tuple[Tensor, Tensor]:
             return reference.layer(input, hx, Weights(*weights), lengths, resets, *options)

@@ -59,7 +59,7 @@ class Stream:
         (steps, batch), widths = call.input.shape[:2], cell.widths(call.weights[0].w_hh.shape)
         output = batch * widths[0], widths[0]
 
-        # For each of the kernel's tensors: the one of `run` that it lies in, where, and its strides.
+        # For each of the kernel's tensors: which of `run`'s it lies in, where, and its strides.
         places = {"output0": (0, 0, output), "input0": (1 + cell.states, 0, call.input.stride())}
         for number, carry in enumerate(lowered.loop.carries):
             layer, part = divmod(number, cell.states)

@@ -102,7 +102,7 @@ class Program:
         return row_cost(self.schedule)
 
     def _passes(self, wanted: frozenset[Value], within_rows: bool = False) -> Passes:
-        """With `within_rows`, vectors never go across rows, so the tape is the same for each frame."""
+        """With `within_rows`, vectors never go across rows, so each frame has its own tape."""
         narrow = not within_rows and self.is_narrow
         loop = without_products(self.loop) if narrow else self._split
         return Passes(loop, wanted, narrow, cpu_backend)

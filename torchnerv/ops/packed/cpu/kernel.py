@@ -7,7 +7,7 @@ load and one add do the work of four multiply-adds, and all filters share the ta
 
 from typing import NamedTuple
 
-from torchnerv.ops.cpu.job import Real1, Real2, Real3, Real4, Word2, take_number
+from torchnerv.ops.cpu.job import Index2, Real1, Real2, Real3, Real4, Word2, take_number
 from torchnerv.ops.cpu.tile import transpose
 from torchnerv.ops.cpu.vector import clear, copy, inline, jit, lanes, load, padded, store
 from torchnerv.ops.cpu.view import Array
@@ -28,6 +28,7 @@ class Convolution(NamedTuple):
     threads: int
     groups: int
     share: int  # of a group's filters, in one piece of work
+    band: int  # pixels that share their tables, or 0
     down: Axis
     across: Axis
     input: Real4  # [B, H, W, C]
@@ -40,6 +41,8 @@ class Convolution(NamedTuple):
     square: Real3  # [thread, WORD, WORD]: a part of the patches or of the sums, transposed
     tables: Real2  # [thread, table * code * pixel]
     sums: Real2  # [thread, filter * pixel]
+    pixels: Index2  # [thread, pixel]: where the tables of its window start
+    taps: Index2  # [thread, tap]: where those of each tap lie from there
 
 
 @inline

@@ -1,6 +1,5 @@
 """Products of one row with rows of a weight, which need no packing."""
 
-
 import torch
 from llvmlite import ir
 from numba.core import cgutils

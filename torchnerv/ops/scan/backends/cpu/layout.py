@@ -1,8 +1,8 @@
 """Where a kernel finds its arguments and its scratch memory.
 
-A kernel takes the address of int64 words: a `Header`, each tensor's address, each one's strides, the numbers, and
-then zeros that serve as counters. The scratch memory has a part for all threads with the packed
-weights, a part for each thread, and a part for each group of rows.
+A kernel takes the address of int64 words: a `Header`, each tensor's address, each one's strides,
+the numbers, and then zeros that serve as counters. The scratch memory has a part for all threads
+with the packed weights, a part for each thread, and a part for each group of rows.
 """
 
 import math

@@ -105,7 +105,9 @@ class Products:
                 views.append(self._view(address, rows, width, down, array.dtype.itemsize))
             yield rows, views
 
-    def multiply(self, span: Span, result: Operand, operand: Operand, matrix: Matrix, period: int = 0) -> None:
+    def multiply(
+        self, span: Span, result: Operand, operand: Operand, matrix: Matrix, period: int = 0
+    ) -> None:
         """Do this thread's part of `result = operand @ matrix`, for a span's frames.
 
         Args:
@@ -115,7 +117,13 @@ class Products:
         widths = (rows, columns) if matrix.transposed else (columns, rows)
         for head in self._zero.up_to(heads):
             for _, views in self._rows(span, head, (result, operand), widths):
-                arguments = *views, self._packed(matrix, head), self._frames.part, span.parts, period
+                arguments = (
+                    *views,
+                    self._packed(matrix, head),
+                    self._frames.part,
+                    span.parts,
+                    period,
+                )
                 self._call(routines.multiply, matrix.array.dtype, *arguments)
 
     def multiply_unpacked(
@@ -123,7 +131,7 @@ class Products:
     ) -> None:
         """Do the same with a transposed matrix of one head, which is read where it lies."""
         frames, (_, rows, columns), dtype = self._frames, matrix.shape, matrix.array.dtype
-        assert matrix.transposed and matrix.shape[0] == operand.depth == 1
+        assert (matrix.transposed, matrix.shape[0], operand.depth) == (True, 1, 1)
         (frame, count), lanes = frames.first_frame(span), VECTOR_BYTES // dtype.itemsize
         weights, apart = self._block(matrix, self._zero), matrix.strides[1] * dtype.itemsize
 

@@ -126,7 +126,9 @@ class _Renderer:
     def _phase(self, phase: Phase, span: str) -> Iterator[str]:
         shared, places = phase == Phase.LOOP and self._width > 0, self._schedule.places
         for nests, products in self._schedule.phases[phase]:
-            if lines := [line for nest in nests if nest.stores for line in self._nest(nest, shared)]:
+            if lines := [
+                line for nest in nests if nest.stores for line in self._nest(nest, shared)
+            ]:
                 yield from (f"for frame in {'all_' * shared}frames({span}):", *_indented(lines))
             yield from [f"barrier({span})"] * bool(products)
             yield from (self._product(phase, span, product) for product in products)

@@ -1,4 +1,4 @@
-"""The comparison with the float64 reference that every GRU backend gets."""
+"""The comparison with the float64 reference that every backend of a recurrent layer gets."""
 
 import copy
 from dataclasses import dataclass
@@ -6,11 +6,33 @@ from dataclasses import dataclass
 import torch
 from hypothesis import strategies as st
 
-from torchnerv.nn import GRU
+from torchnerv.nn import GRU, LSTM, RNN
 
 # The largest error allowed, as a share of the largest expected value (or of 1, if that is more).
 # For half precision, that is eight roundings.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}
+
+
+KINDS = ("GRU", "LSTM", "projected LSTM", "tanh RNN", "relu RNN")
+
+
+def with_one_state(forward, width, input, hx=None, **masks):
+    """Calls an LSTM with its h and c side by side, so that one test serves all layers."""
+    if hx is not None:
+        hx = hx[..., :width].contiguous(), hx[..., width:].contiguous()
+    output, state = forward(input, hx, **masks)
+    return output, torch.cat(state, -1)
+
+
+class JoinedLSTM(LSTM):
+    def forward(self, input, hx=None, lengths=None, resets=None):
+        masks = {"lengths": lengths, "resets": resets}
+        return with_one_state(
+            super().forward, self.proj_size or self.hidden_size, input, hx, **masks
+        )
+
+    def explain(self, input, hx=None, **masks):
+        return super().explain(input, **masks)
 
 
 @dataclass(frozen=True)
@@ -29,24 +51,27 @@ class Case:
     lengths: bool = False
     resets: bool = False
     seed: int = 0
+    kind: str = "GRU"
+
+    def layer(self, backend):
+        options = {"bias": self.bias, "batch_first": self.batch_first, "backend": backend}
+        options |= {"bidirectional": self.bidirectional, "num_layers": self.layers}
+        if self.kind == "GRU":
+            own = {"bias_gates": self.bias_gates, "reset_after": self.reset_after}
+            return GRU(self.inputs, self.hidden, **own, **options)
+        if self.kind.endswith("RNN"):
+            return RNN(self.inputs, self.hidden, nonlinearity=self.kind[:4], **options)
+        projection = self.hidden * 2 // 3 * (self.kind != "LSTM")
+        return JoinedLSTM(self.inputs, self.hidden, proj_size=projection, **options)
 
     def build(self, backend="auto", dtype=torch.float64, device="cpu"):
         """A module and the keyword arguments of a call. Padding holds what must never be read."""
         torch.manual_seed(self.seed)
-        gru = GRU(
-            self.inputs,
-            self.hidden,
-            self.layers,
-            self.bias,
-            self.batch_first,
-            bidirectional=self.bidirectional,
-            bias_gates=self.bias_gates,
-            reset_after=self.reset_after,
-            backend=backend,
-        )
+        gru = self.layer(backend)
+        width = self.hidden + (gru.proj_size or self.hidden) * ("LSTM" in self.kind)
         frames = (self.steps, self.batch)
         x = torch.randint(self.inputs, frames) if self.tokens else torch.randn(*frames, self.inputs)
-        hx = torch.randn(self.layers * (1 + self.bidirectional), self.batch, self.hidden)
+        hx = torch.randn(self.layers * (1 + self.bidirectional), self.batch, width)
         call = {"input": x, "hx": hx}
         if self.lengths:
             call["lengths"] = torch.randint(self.steps + 1, [self.batch])
@@ -74,6 +99,7 @@ def cases(max_steps=9, max_batch=20, max_size=70, **fixed):
         "bias": st.sampled_from([True, "input", False]),
         "bias_gates": st.sampled_from(["rzn", "r", "z", "n", "rz", "nz", "rn", ""]),
         "seed": st.integers(0, 1000),
+        "kind": st.sampled_from(("GRU", *KINDS)),
     }
     flags = ("bidirectional", "reset_after", "batch_first", "tokens", "lengths", "resets")
     drawn |= {flag: st.booleans() for flag in flags}

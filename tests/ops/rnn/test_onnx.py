@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.gru_case import Case
+from tests.rnn_case import Case
 from torchnerv.nn import GRU, GRUCell, OneHot
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -26,6 +26,11 @@ def exported(model, call, axes=None):
         {"layers": 2, "bidirectional": True, "lengths": True, "reset_after": False},
         {"tokens": True, "bias": "input", "bias_gates": "z", "lengths": True},
         {"tokens": True, "inputs": 30},
+        {"kind": "LSTM", "layers": 2, "bidirectional": True, "lengths": True},
+        {"kind": "LSTM", "tokens": True, "bias": False},
+        {"kind": "projected LSTM", "bidirectional": True, "lengths": True},
+        {"kind": "tanh RNN", "bias": "input", "lengths": True},
+        {"kind": "relu RNN", "layers": 2, "bidirectional": True},
     ],
 )
 def test_agrees_at_other_sizes(options):
@@ -53,8 +58,9 @@ def test_one_hot_and_the_cell():
     torch.testing.assert_close(exported(model, call)(call)[0], model(**call))
 
 
-def test_resets_at_other_sizes():
-    options = {"resets": True, "lengths": True, "bidirectional": True}
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+def test_resets_at_other_sizes(kind):
+    options = {"kind": kind, "resets": True, "lengths": True, "bidirectional": True}
     gru, traced = Case(**options).build(dtype=torch.float32)
     _, call = Case(steps=3, batch=12, **options).build(dtype=torch.float32)
     free = torch.export.Dim.DYNAMIC
@@ -64,7 +70,7 @@ def test_resets_at_other_sizes():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_refuses_the_tracing_exporter(tmp_path):
-    model = nn.Sequential(GRU(2, 3))
+def test_the_tracing_exporter_refuses_our_own_options(tmp_path):
+    model = nn.Sequential(GRU(2, 3, reset_after=False))
     with pytest.raises(RuntimeError, match="only with dynamo=True"):
         torch.onnx.export(model, (torch.randn(4, 1, 2),), tmp_path / "m.onnx", dynamo=False)

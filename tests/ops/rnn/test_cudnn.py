@@ -1,8 +1,9 @@
-"""What is particular to the cuDNN backend. Without a GPU, torch's CPU GRU stands in for cuDNN."""
+"""What is particular to the cuDNN backend. Without a GPU, torch's CPU layers stand in for cuDNN."""
 
 import copy
 import pickle
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from tests.gru_case import (
+from tests.ops.rnn.conftest import BUILTINS, on
+from tests.rnn_case import (
     Case,
     assert_same,
     cases,
@@ -18,13 +20,18 @@ from tests.gru_case import (
     reference_results,
     results,
 )
-from tests.ops.gru.conftest import on
 from torchnerv.nn import GRU, GRUCell
-from torchnerv.ops.gru import dispatch
+from torchnerv.ops.rnn import dispatch
 from torchnerv.ops.rnn.cudnn import run, support
 
+TARGETS = [
+    target
+    for device in ("cpu", "cuda")
+    for kind in ("GRU", "projected LSTM", "relu RNN")
+    for target in on(device, "cudnn", kind=kind)
+]
 pytestmark = [
-    pytest.mark.parametrize("target", on("cpu", "cudnn") + on("cuda", "cudnn"), indirect=True),
+    pytest.mark.parametrize("target", TARGETS, indirect=True),
     pytest.mark.filterwarnings("error:RNN module weights"),
 ]
 STACK = Case(layers=2, bidirectional=True)
@@ -32,15 +39,16 @@ STACK = Case(layers=2, bidirectional=True)
 
 @pytest.fixture
 def storages(target, monkeypatch):
-    """Where the weights of each call of torch's GRU lay."""
-    seen, gru = [], torch.gru
+    """Where the weights of each call of torch's layers lay."""
+    seen = []
 
-    def spy(*arguments):
-        tensors = next(argument for argument in arguments if isinstance(argument, list))
+    def spy(function, *arguments):
+        tensors = [argument for argument in arguments if isinstance(argument, list)][-1]
         seen.extend({tensor.untyped_storage().data_ptr() for tensor in tensors})
-        return gru(*arguments)
+        return function(*arguments)
 
-    monkeypatch.setattr(torch, "gru", spy)
+    for name in BUILTINS:
+        monkeypatch.setattr(torch, name, partial(spy, getattr(torch, name)))
     return seen
 
 
@@ -65,7 +73,7 @@ def assert_not_copied(gru, call, storages):
 )
 def test_no_call_copies_the_weights(target, storages, case):
     gru, call = target.build(case)
-    if case.lengths and case.layers > 1:
+    if case.lengths and (case.layers > 1 or "LSTM" in target.kind):
         call["lengths"] = call["lengths"].cpu()
     assert_not_copied(gru, call, storages)
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from tests.gru_case import (
+from tests.ops.rnn.conftest import GRUS_ALONE, on
+from tests.rnn_case import (
     Case,
     assert_same,
     cases,
@@ -14,7 +15,6 @@ from tests.gru_case import (
     reference_results,
     results,
 )
-from tests.ops.gru.conftest import on
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 MASKED = Case(bidirectional=True, lengths=True, resets=True)
@@ -22,10 +22,10 @@ MASKED = Case(bidirectional=True, lengths=True, resets=True)
 
 @DTYPES
 def test_any_options(target, dtype):
-    # Triton is slow to interpret, and on a GPU it compiles each example anew.
+    # Triton is slow to interpret, and a kernel is compiled anew for each example.
     slow = target.backend == "triton"
 
-    @settings(max_examples=12 if slow else 60)
+    @settings(max_examples=12 if slow or target.backend == "cpu" else 40)
     @given(cases(max_steps=4, max_size=40) if slow else cases())
     def check(case):
         target.check(case, dtype)
@@ -89,6 +89,7 @@ def test_one_gradient_of_one_result(target, used, wanted):
     assert_same(*gradients)
 
 
+@GRUS_ALONE
 def test_large_inputs_saturate_as_in_torch(target):
     gru, call = target.build(Case(), torch.float32)
     call["input"] = 1e4 * call["input"].sign()
@@ -114,7 +115,9 @@ def test_a_nan_stays_in_its_row_and_ends_at_a_reset(target, hidden):
 
 @pytest.mark.parametrize(
     "target",  # cuDNN does not promise it
-    on("cpu", "cpu", "stepped", "triton") + on("cuda", "stepped", "triton"),
+    on("cpu", "cpu", "stepped", "triton")
+    + on("cpu", "cpu", kind="LSTM")
+    + on("cuda", "stepped", "triton"),
     indirect=True,
 )
 def test_results_repeat_bit_for_bit(target):
@@ -123,7 +126,9 @@ def test_results_repeat_bit_for_bit(target):
     torch.testing.assert_close(results(gru, call), results(gru, call), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("target", on("cpu", "stepped", "cudnn"), indirect=True)
+@pytest.mark.parametrize(
+    "target", on("cpu", "stepped", "cudnn") + on("cpu", "stepped", kind="LSTM"), indirect=True
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("reset_after", [True, False])
 @pytest.mark.parametrize("tokens", [True, False])

@@ -12,16 +12,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.gru_case import Case
 from tests.helpers import ROOT, python
-from tests.ops.gru.conftest import on
+from tests.ops.rnn.conftest import on
+from tests.rnn_case import Case
 from torchnerv.ops.gru.triton.plan import Chip, plan
 
 tl = pytest.importorskip("triton.language")
 
 from triton.runtime import interpreter  # noqa: E402
 
-from tests.ops.gru.compile_ahead import CHIPS  # noqa: E402
+from tests.ops.rnn.compile_ahead import CHIPS  # noqa: E402
 from torchnerv.ops.gru.triton import launch, tiled  # noqa: E402
 
 INTERPRETED = pytest.mark.parametrize("target", on("cpu", "triton"), indirect=True)
@@ -123,7 +123,7 @@ def test_says_why_it_declines_the_cpu():
 
 
 def compiled(capability, variants, **environment):
-    command = ("-m", "tests.ops.gru.compile_ahead", capability, *variants)
+    command = ("-m", "tests.ops.rnn.compile_ahead", capability, *variants)
     lines = python(*command, TRITON_INTERPRET=0, **environment).stdout.splitlines()
     kernels = [json.loads(line) for line in lines]
     assert {kernel["variant"] for kernel in kernels} == set(variants)

@@ -9,8 +9,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.func import functional_call, grad, jvp, vmap
 
-from tests.gru_case import Case, assert_same, reference_results, results
+from tests.rnn_case import Case, assert_same, reference_results, results
 from torchnerv.nn import GRU, GRUCell, OneHot
+from torchnerv.nn.recurrent.parameters import weights_of
+from torchnerv.ops.rnn.cells import cell_name
 
 MASKED = Case(steps=4, batch=2, inputs=2, hidden=3, bidirectional=True, lengths=True, resets=True)
 
@@ -21,11 +23,11 @@ def _fresh_compiler():
 
 
 def operator_arguments(case, device):
-    gru, call = case.build(device=device)
-    x = call["input"].nan_to_num()
-    weights = [*gru.all_weights[0], None, None][:4]
-    tensors = [x.requires_grad_(not case.tokens), call["hx"][0].requires_grad_(), *weights]
-    return *tensors, call.get("lengths"), call.get("resets"), case.bidirectional, case.reset_after
+    layer, call = case.build(device=device)
+    x = call["input"].nan_to_num().requires_grad_(not case.tokens)
+    tensors = [x, call["hx"][0].requires_grad_(), *weights_of(layer)[0]]
+    cell = cell_name(layer.mode, layer.reset_after)
+    return *tensors, call.get("lengths"), call.get("resets"), case.bidirectional, cell
 
 
 @pytest.mark.parametrize("save", [True, False])
@@ -33,48 +35,44 @@ def operator_arguments(case, device):
     "case", [Case(), MASKED, Case(tokens=True, bias="input", reset_after=False)]
 )
 def test_opcheck_layer(target, case, save):
-    arguments = operator_arguments(target.served(case), target.device)
-    save = save and target.backend != "cudnn"
-    torch.library.opcheck(torch.ops.torchnerv.gru_layer, (*arguments, save, target.backend))
+    arguments = *operator_arguments(target.served(case), target.device), save, target.backend
+    if save and target.backend == "cpu":  # a tape has gaps, so two cannot be compared
+        checks = "test_schema", "test_autograd_registration", "test_faketensor"
+        torch.library.opcheck(torch.ops.torchnerv.rnn_layer, arguments, test_utils=checks)
+    else:
+        torch.library.opcheck(torch.ops.torchnerv.rnn_layer, arguments)
 
 
 @pytest.mark.parametrize("wanted", [(True, True), (False, True), (True, False)])
 def test_opcheck_backward(target, wanted):
     arguments = operator_arguments(target.served(MASKED), target.device)
     arguments = [a.detach() if torch.is_tensor(a) else a for a in arguments]
-    x, _, w_ih, w_hh, _, _, *options = arguments
-    ops, cudnn = torch.ops.torchnerv, target.backend == "cudnn"
-    forward = ops.gru_layer(*arguments, not cudnn, target.backend)
-    if cudnn:
-        needs = [wanted[0], True, *[wanted[1]] * 4]
-        torch.library.opcheck(
-            ops.gru_cudnn_backward, (*forward[:2], *arguments[:7], True, needs, arguments[7])
-        )
-    else:
-        rest = (*options, *wanted, target.backend)
-        torch.library.opcheck(ops.gru_layer_backward, (*forward, x, w_ih, w_hh, *rest))
+    output, h_n, saved = torch.ops.torchnerv.rnn_layer(*arguments, True, target.backend)
+    needs = [wanted[0], True, *(wanted[1] and w is not None for w in arguments[2:7])]
+    torch.library.opcheck(
+        torch.ops.torchnerv.rnn_layer_backward,
+        (output, h_n, saved.nan_to_num(), *arguments, needs, target.backend),
+    )
 
 
-def test_opcheck_step_and_checks():
-    gru, call = Case(steps=1).build()
-    weights = [w.detach() for w in gru.parameters()]
-    torch.library.opcheck(torch.ops.torchnerv.gru_step, (*call.values(), *weights, True))
+def test_opcheck_checks():
     torch.library.opcheck(torch.ops.torchnerv.checked_ids, (torch.tensor([[0, 2]]), 3))
     torch.library.opcheck(torch.ops.torchnerv.checked_lengths, (torch.tensor([0, 3]), 3))
 
 
 @pytest.mark.parametrize("position", range(6))
 def test_the_operator_refuses_shapes_that_a_kernel_would_overrun(target, position):
-    arguments = list(operator_arguments(Case(), target.device))
+    arguments = list(operator_arguments(target.served(Case()), target.device))
     arguments[position] = arguments[position][..., :-1]
-    with pytest.raises((ValueError, RuntimeError)):
-        torch.ops.torchnerv.gru_layer(*arguments, True, target.backend)
+    with pytest.raises(ValueError, match="expected"):
+        torch.ops.torchnerv.rnn_layer(*arguments, True, target.backend)
 
 
 class Sandwich(nn.Module):
-    def __init__(self, **options):
+    def __init__(self, target, **options):
         super().__init__()
-        self.before, self.gru, self.after = nn.Linear(4, 5), GRU(5, 6, **options), nn.Linear(6, 2)
+        self.gru = Case(inputs=5, hidden=6, kind=target.kind, **options).layer(target.backend)
+        self.before, self.after = nn.Linear(4, 5), nn.Linear(self.gru.proj_size or 6, 2)
 
     def forward(self, input, lengths, resets=None):
         output, h_n = self.gru(self.before(input), lengths=lengths, resets=resets)
@@ -90,7 +88,7 @@ def sandwich_call(steps, batch=3, device="cpu"):
 
 
 def test_compiles_to_one_graph_whose_size_does_not_depend_on_the_length(target):
-    model = Sandwich(num_layers=2, bias_gates="z", backend=target.backend).to(target.device)
+    model = Sandwich(target, layers=2, bias_gates="z").to(target.device)
     counter = CompileCounterWithBackend("aot_eager" if target.simulated else "inductor")
     compiled = torch.compile(model, fullgraph=True, backend=counter)
     for steps in (5, 7, 12 if target.simulated else 200, 7):
@@ -121,7 +119,7 @@ def test_changing_lists_of_lengths_do_not_keep_recompiling():
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_torchscript_trace_takes_other_lengths(target):
-    gru = GRU(4, 6, backend=target.backend, device=target.device)
+    gru = target.build(Case(bias="input"), torch.float32)[0]
     x = torch.randn(9, 3, 4, device=target.device)
     torch.testing.assert_close(torch.jit.trace(gru, x[:5])(x), gru(x))
 
@@ -140,7 +138,7 @@ def test_the_cell_and_one_hot_compile_and_export():
 def test_an_exported_program_takes_other_sizes_and_trains(
     target, tmp_path, strict, traced_with_gradients
 ):
-    model, (t, b) = Sandwich(backend=target.backend).to(target.device), torch.export.dims("t", "b")
+    model, (t, b) = Sandwich(target).to(target.device), torch.export.dims("t", "b")
     traced, call = (sandwich_call(*sizes, target.device) for sizes in [(5, 3), (11, 6)])
     axes = {name: {0: b} if name == "lengths" else {0: t, 1: b} for name in call}
     with torch.set_grad_enabled(traced_with_gradients):
@@ -212,7 +210,7 @@ def test_first_and_second_derivatives_by_finite_differences(target, reset_after)
 def test_backward_twice_in_eval_mode_after_an_in_place_change_of_the_output(target):
     found = []
     for backend in (target.backend, "reference"):
-        gru, call = Case().build(backend, device=target.device)
+        gru, call = Case(kind=target.kind).build(backend, device=target.device)
         output = gru.eval()(**call)[0]
         # cuDNN's backward pass reads the output, as in torch.nn.GRU.
         loss = (output.relu() if backend == "cudnn" else output.relu_()).sum()

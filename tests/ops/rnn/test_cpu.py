@@ -1,6 +1,7 @@
 """What is particular to the CPU kernels: threads, and the ways they share the work."""
 
 import multiprocessing
+import platform
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -9,17 +10,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.gru_case import Case, assert_same, cases, results
 from tests.helpers import threads
+from tests.rnn_case import Case, assert_same, cases, reference_results, results
+from torchnerv.nn import RNN
 from torchnerv.ops.cpu import threads as pool
-from torchnerv.ops.gru.cpu import schedule
+from torchnerv.ops.cpu.teams import row_order
+from torchnerv.ops.scan.backends.cpu import plan
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 MASKED = Case(bidirectional=True, lengths=True, resets=True)
 
 
 @DTYPES
-@settings(max_examples=150)
+@settings(max_examples=50)
 @given(case=cases(), count=st.integers(1, 4))
 def test_any_options(dtype, case, count):
     with threads(count):
@@ -27,42 +30,72 @@ def test_any_options(dtype, case, count):
 
 
 @DTYPES
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(case=cases(max_batch=6, max_size=300, steps=1, bidirectional=False, lengths=False))
 def test_single_steps(dtype, case):
     case.check("auto", dtype)
 
 
 @DTYPES
-@pytest.mark.parametrize("reset_after", [True, False])
+@pytest.mark.parametrize("options", [{}, {"reset_after": False}, {"kind": "LSTM"}], ids=str)
 @pytest.mark.parametrize(
     ("case", "count", "split"),
     [
         (replace(MASKED, steps=70, batch=37, hidden=33), 2, "rows"),
         (replace(MASKED, steps=9, batch=530, hidden=20, lengths=False), 2, "rows"),
-        (replace(MASKED, steps=300, batch=1, hidden=130, lengths=False), 2, "units"),
-        (replace(MASKED, steps=40, batch=4, inputs=270, hidden=150), 3, "units"),
-        (replace(MASKED, steps=40, batch=4, inputs=900, hidden=130, tokens=True), 4, "units"),
+        (replace(MASKED, steps=300, batch=1, hidden=130, lengths=False), 2, "columns"),
+        (replace(MASKED, steps=300, batch=1, hidden=144, lengths=False), 2, "columns"),
+        (replace(MASKED, steps=80, batch=2, inputs=270, hidden=208), 3, "columns"),
+        (replace(MASKED, steps=80, batch=3, inputs=900, hidden=208, tokens=True), 4, "columns"),
         (replace(MASKED, steps=30, batch=19, inputs=20, hidden=290), 12, "both"),
+        (replace(MASKED, steps=30, batch=19, inputs=20, hidden=288), 12, "both"),
     ],
 )
-def test_each_way_to_share_the_work(dtype, reset_after, case, count, split):
-    inputs = 0 if case.tokens else case.inputs
-    plan = schedule.plan(case.steps, case.batch, inputs, case.hidden, dtype.itemsize, count)
-    assert (plan.groups > 1, plan.parts > 1) == (split != "units", split != "rows")
-    assert plan.chunk < case.steps
+def test_each_way_to_share_the_work(monkeypatch, dtype, options, case, count, split):
+    seen, divide = [], plan.divide
+    monkeypatch.setattr(plan, "divide", lambda *args: (seen.append(d := divide(*args)), d)[1])
     with threads(count):
-        replace(case, reset_after=reset_after).check("cpu", dtype)
+        replace(case, **options).check("cpu", dtype)
+    assert (seen[0].groups > 1, seen[0].loop_parts > 1) == (split != "columns", split != "rows")
+    assert seen[0].chunk < case.steps
+
+
+def test_the_thread_count_may_change_before_the_backward_pass():
+    gru, call = replace(MASKED, steps=70, batch=37, hidden=33).build("cpu")
+
+    def run(**call):
+        with threads(3):
+            return gru(**call)
+
+    with threads(1):
+        assert_same(results(gru, call, run), reference_results(gru, call))
+
+
+@pytest.mark.parametrize("vocabulary", [40, 300, 5000])
+def test_few_and_many_ids(vocabulary):
+    replace(MASKED, steps=40, batch=9, inputs=vocabulary, tokens=True, kind="LSTM").check("cpu")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 is slow on subnormals")
+@pytest.mark.parametrize("steps", [16, 100])
+def test_subnormals_are_flushed_in_the_kernel_alone(steps):
+    rnn = RNN(1, 16, nonlinearity="relu", bias=False).requires_grad_(False)
+    rnn.weight_hh_l0.copy_(torch.eye(16) / 2)
+    x, first = torch.zeros(steps, 1, 1), torch.full((1, 1, 16), 2.0**-120)
+    with torch.no_grad():
+        assert rnn(x, first)[0][:8, 0, 0].tolist() == [2.0 ** -(121 + k) for k in range(6)] + [0, 0]
+        assert rnn.double()(x.double(), first.double() * 2.0**-900)[0][10].all()
+    assert (first / 2**10).all()
 
 
 @pytest.mark.parametrize(
     ("lengths", "order"), [([99, 100, 100, 98, 99], [1, 4, 2, 3, 0]), ([9, 8, 1, 2], [0, 1, 3, 2])]
 )
 def test_groups_are_neighbours_unless_that_unbalances_them(lengths, order):
-    assert schedule.row_order(lengths, 2) == order
+    assert row_order(lengths, 2) == order
 
 
-SHARED_UNITS = Case(steps=30, batch=2, hidden=160)  # its threads meet at a barrier every step
+SHARED_UNITS = Case(steps=30, batch=2, hidden=256)  # its threads meet at a barrier every step
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.gru_case import Case, assert_same, reference_results, results
 from tests.helpers import python
-from tests.ops.gru.conftest import on
+from tests.ops.rnn.conftest import on
+from tests.rnn_case import Case, assert_same, reference_results, results
 from torchnerv.ops.transfer import mirrored
 
 BACKENDS = pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for a GPU that need not be here, and prints a line of JSON for each.
 
-python -m tests.ops.gru.compile_ahead CAPABILITY DTYPE,HIDDEN,BATCH,OPTIONS ...
+python -m tests.ops.rnn.compile_ahead CAPABILITY DTYPE,HIDDEN,BATCH,OPTIONS ...
 
 The real launch code runs on CPU tensors, so each kernel is specialised as it would be in use.
 DTYPE may be tf32. OPTIONS is "plain", "masked" or "before" (masked, with the reset before).

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from tests.gru_case import Case, assert_same, cases, results
+from tests.rnn_case import Case, assert_same, cases, results
 from torchnerv.nn import GRU, OneHot
 
 BACKENDS = pytest.mark.parametrize("backend", ["reference", "cpu", "stepped", "auto"])
@@ -48,7 +48,15 @@ def check_pieces(gru, call):
 @settings(max_examples=60)
 @given(
     cases(
-        7, 4, 6, bias=True, bias_gates="rzn", reset_after=True, batch_first=False, tokens=False
+        7,
+        4,
+        6,
+        bias=True,
+        bias_gates="rzn",
+        reset_after=True,
+        batch_first=False,
+        tokens=False,
+        kind="GRU",
     ).filter(lambda case: case.batch)
 )
 def test_equals_torch_on_each_sequence_alone(case):
