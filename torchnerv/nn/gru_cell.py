@@ -1,6 +1,6 @@
 """One step of the GRU."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torchnerv.nn.recurrent.parameters import (
     own_options,
     weights_of,
 )
+from torchnerv.nn.recurrent.scripted import as_in_torch
 from torchnerv.nn.recurrent.streaming import start_stream, streamed
 from torchnerv.nn.tracing import leaf_call, leaf_function
 from torchnerv.ops.arguments import is_integer
@@ -49,8 +50,8 @@ class GRUCell(GRUBase, nn.GRUCell):
         torch.Size([4, 8])
     """
 
-    __constants__: ClassVar[Any] = [*nn.GRUCell.__constants__, "reset_after", "bias_gates"]
-    qconfig, in_torch = QConfigOf(nn.GRUCell), nn.GRUCell.forward
+    __constants__ = [*nn.GRUCell.__constants__, "reset_after", "bias_gates"]  # noqa: RUF012
+    qconfig, in_torch = QConfigOf(nn.GRUCell), as_in_torch(nn.GRUCell.forward)
 
     def __init__(
         self,
@@ -103,7 +104,8 @@ class GRUCell(GRUBase, nn.GRUCell):
                 )
             return self.in_torch(input, hx)
         else:  # noqa: RET505 (TorchScript skips only a whole branch)
-            if results := streamed(self, input, hx, resets):
+            results = streamed(self, input, hx, resets)
+            if results:
                 return results[1]
             node = leaf_call(self, GRUCell, input, hx, resets)
             return run_cell(self, input, hx, resets) if node is None else node
@@ -150,6 +152,5 @@ def run_cell(cell: Any, input: Any, hx: Any, resets: Any) -> Tensor:
 
     if found := start_stream(cell, call, input, hx, resets, results):
         return found[1]
-    return results(*dispatch.run(backend_of(cell), call))[
-        1
-    ].clone()  # a view cannot be detached in place
+    _, h = results(*dispatch.run(backend_of(cell), call))
+    return h.clone()  # a view cannot be detached in place

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torchnerv.nn
+from tests.helpers import python
 from torchnerv.nn import LSTM, RNN
 
 OPTIONS = [("LSTM", {}), ("LSTM", {"proj_size": 3}), ("RNN", {}), ("RNN", {"nonlinearity": "relu"})]
@@ -113,19 +114,24 @@ def test_a_wrong_option_is_named(kind, option):
         kind(4, 5, **option)
 
 
-@pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN", "GRUCell"])
-def test_torchs_own_samples(name):
+def check_torchs_own_samples():
     from torch.testing._internal.common_modules import module_db
 
-    (info,) = (entry for entry in module_db if entry.module_cls is getattr(nn, name))
-    samples = info.module_inputs_func(
-        info, device="cpu", dtype=torch.float64, requires_grad=False, training=False
-    )
-    assert samples
-    for sample in samples:
-        made, given = sample.constructor_input, sample.forward_input
-        assert not given.kwargs
-        assert_alike(twins(name, *made.args, **made.kwargs), *given.args)
+    for name in ("GRU", "LSTM", "RNN", "GRUCell"):
+        (info,) = (entry for entry in module_db if entry.module_cls is getattr(nn, name))
+        samples = info.module_inputs_func(
+            info, device="cpu", dtype=torch.float64, requires_grad=False, training=False
+        )
+        assert samples
+        for sample in samples:
+            made, given = sample.constructor_input, sample.forward_input
+            assert not given.kwargs
+            assert_alike(twins(name, *made.args, **made.kwargs), *given.args)
+
+
+def test_torchs_own_samples():
+    """In a process of its own, since importing them freezes torch's flags."""
+    python("-c", f"import {__name__} as tests; tests.check_torchs_own_samples()")
 
 
 def onnx_cases():

@@ -130,8 +130,8 @@ class Frame:
         for key, _, depth in self._kept if resets is not None else ():
             state[key] = where(~resets.expand(depth, -1), state[key], call.fill)
         values = [*inputs]
-        for key, edge in self._delayed:
-            past = state[key] if key else call.filled(edge.port, values[0].shape[1])[None]
+        for kept, edge in self._delayed:
+            past = state[kept] if kept else call.filled(edge.port, values[0].shape[1])[None]
             values.append(past if past.shape[0] == 1 else past.narrow(0, edge.delay, 1))
         # Taking the axis of time away and putting it back takes as long as a small layer.
         as_rows = not (self._keeps_time and unhooked)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -132,7 +132,7 @@ def state_shapes(name: str, layer: Any, batch_size: int) -> dict[str, tuple[int,
     """A sequence layer's part of the outer state."""
     if isinstance(layer, _RECURRENT):
         parts = zip(_state_keys(name, layer), state_widths(layer), strict=True)
-        count = layer.num_layers * (1 + layer.bidirectional)
+        count = cast(int, layer.num_layers) * (2 if layer.bidirectional else 1)
         return {key: (count, batch_size, width) for key, width in parts}
     inner = layer.state_shapes(batch_size) if isinstance(layer, Nested) else {}
     return {f"{name}/{key}": shape for key, shape in inner.items()}

@@ -39,7 +39,8 @@ class Recurrent(FlatParameters):
             raise ValueError(f'bias must be True, False or "input", got {bias!r}')
         if backend not in BACKENDS:
             raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
-        self.mode, self.bias = mode, bias if bias == "input" else bool(bias)
+        self.mode = mode
+        self.bias: Any = bias if bias == "input" else bool(bias)
         self.input_size = positive("input_size", input_size)
         self.hidden_size = positive("hidden_size", hidden_size)
         self._first_backend = backend
@@ -129,13 +130,12 @@ def weights_of(module: Recurrent) -> list[Weights]:
 
 def own_options(module: Recurrent) -> str:
     """Return the options that are set and that torch's module lacks, or an empty text."""
-    found = ['bias="input"'] * (module.bias == "input") + ["reset_after=False"] * (
-        not module.reset_after
-    )
-    found += [f"bias_gates={module.bias_gates!r}"] * (
-        module.bias_gates != GATES and bool(module.bias)
-    )
-    return " and ".join(found)
+    is_set = {
+        'bias="input"': module.bias == "input",
+        "reset_after=False": not module.reset_after,
+        f"bias_gates={module.bias_gates!r}": module.bias and module.bias_gates != GATES,
+    }
+    return " and ".join(option for option in is_set if is_set[option])
 
 
 def described(module: Recurrent, **defaults: Any) -> str:

@@ -22,6 +22,7 @@ from torchnerv.nn.lstm import LSTM
 from torchnerv.nn.recurrent.arguments import cell_call, layer_call
 from torchnerv.nn.recurrent.parameters import own_options
 from torchnerv.nn.recurrent.replace import TORCHS, twin
+from torchnerv.nn.recurrent.scripted import as_in_torch
 from torchnerv.ops.arguments import Lengths, is_integer
 from torchnerv.ops.checks import require_ids, require_lengths
 from torchnerv.ops.rnn.cells import joined
@@ -108,7 +109,7 @@ class QuantizedLSTM(QuantizedLayer, dynamic.LSTM):  # type: ignore[misc]
 class QuantizedGRUCell(dynamic.GRUCell):
     """A dynamically quantised `GRUCell`."""
 
-    reset_after, _flat, in_torch = True, None, dynamic.GRUCell.forward
+    reset_after, _flat, in_torch = True, None, as_in_torch(dynamic.GRUCell.forward)
 
     @classmethod
     def from_float(cls, module: Any) -> Any:  # type: ignore[override]

@@ -3,6 +3,7 @@
 import warnings
 from collections import OrderedDict
 from functools import cache
+from types import MethodType
 from typing import Any, TypeVar
 
 from torch import nn
@@ -12,7 +13,7 @@ from torchnerv._compat import HOOK_TABLES
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.gru_cell import GRUCell
 from torchnerv.nn.lstm import LSTM
-from torchnerv.nn.recurrent.parameters import own_options
+from torchnerv.nn.recurrent.parameters import Recurrent, own_options
 from torchnerv.nn.rnn import RNN
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -68,10 +69,10 @@ def replace_rnns(model: Model) -> Model:
     """
     for name, layer in model.named_modules():
         theirs = next((kind for kind in OURS if isinstance(layer, kind)), None)
-        if theirs is None or isinstance(layer, tuple(TORCHS)):
+        if theirs is None or isinstance(layer, Recurrent):
             continue
         kind = parametrize.type_before_parametrizations(layer)
-        if kind.forward is not theirs.forward or "forward" in vars(layer):
+        if layer.forward != MethodType(theirs.forward, layer):
             _warn(name, layer, "it has a forward of its own")
             continue
         _become(layer, OURS[theirs] if kind is theirs else _combined(kind, OURS[theirs]))
@@ -99,7 +100,7 @@ def restore_rnns(model: Model) -> Model:
         True
     """
     for name, layer in model.named_modules():
-        if not isinstance(layer, tuple(TORCHS)):
+        if not isinstance(layer, Recurrent):
             continue
         kind = parametrize.type_before_parametrizations(layer)
         if (theirs := TORCHS.get(kind) or vars(kind).get("_was")) is None:

@@ -3,7 +3,8 @@
 A model that is scripted or traced through these runs where only torch is installed.
 """
 
-from typing import Any, ClassVar
+from types import FunctionType
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -12,10 +13,17 @@ from torch.nn.utils.rnn import PackedSequence
 from torchnerv._compat import RecurrentBase
 
 
+def as_in_torch(forward: Any) -> Any:
+    """Return a cell's `forward` under the name `in_torch`, since TorchScript goes by that name."""
+    method = FunctionType(forward.__code__, forward.__globals__, "in_torch", forward.__defaults__)
+    method.__annotations__ = forward.__annotations__
+    return method
+
+
 class Scriptable(RecurrentBase):
     """Has TorchScript compile `forward_tensor` and `forward_packed` in the place of `forward`."""
 
-    __constants__: ClassVar[Any] = [*RecurrentBase.__constants__, "reset_after", "bias_gates"]
+    __constants__ = [*RecurrentBase.__constants__, "reset_after", "bias_gates"]  # noqa: RUF012
     __overloads__: ClassVar[Any] = {"forward": ["forward_packed", "forward_tensor"]}
 
     def first_state(self, like: Tensor, rows: int, width: int) -> Tensor:
@@ -59,15 +67,15 @@ class WithOneState(Scriptable):
     ) -> tuple[PackedSequence, Tensor]:
         data, sizes, order, back = input
         if hx is None:
-            hx = self.first_state(data, sizes[0], self.hidden_size)
+            hx = self.first_state(data, int(sizes[0]), self.hidden_size)
         output, h_n = self.in_torch(data, sizes, self.permute_hidden(hx, order))
         return PackedSequence(output, sizes, order, back), self.permute_hidden(h_n, back)
 
 
 class WithTwoStates(Scriptable):
     get_expected_cell_size = torch.nn.LSTM.get_expected_cell_size
-    check_forward_args = torch.nn.LSTM.check_forward_args
-    permute_hidden = torch.nn.LSTM.permute_hidden
+    check_forward_args = cast(Any, torch.nn.LSTM.check_forward_args)
+    permute_hidden = cast(Any, torch.nn.LSTM.permute_hidden)
 
     def first_states(self, like: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         h = self.first_state(like, rows, self.proj_size if self.proj_size > 0 else self.hidden_size)
@@ -102,6 +110,6 @@ class WithTwoStates(Scriptable):
     ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]:
         data, sizes, order, back = input
         if hx is None:
-            hx = self.first_states(data, sizes[0])
+            hx = self.first_states(data, int(sizes[0]))
         output, h, c = self.in_torch(data, sizes, self.permute_hidden(hx, order))
         return PackedSequence(output, sizes, order, back), self.permute_hidden((h, c), back)

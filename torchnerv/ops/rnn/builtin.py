@@ -49,7 +49,8 @@ def _with_both_biases(weights: Weights) -> Weights:
 
 
 def _one_step(call: Call) -> tuple[Tensor, Tensor]:
-    cell, x, states = getattr(torch, f"{CELLS[call.cell].builtin}_cell"), call.input.squeeze(0), []
+    cell, x = getattr(torch, f"{CELLS[call.cell].builtin}_cell"), call.input.squeeze(0)
+    states: list[Tensor] = []
     for h, weights in zip(call.hx.unbind(), call.weights, strict=True):
         x = F.dropout(x, call.dropout) if states and call.dropout else x
         after = cell(x, _state(call, h), *_with_both_biases(weights)[:4])

@@ -122,8 +122,8 @@ def forward(
 def _table_gradient(w_ih: Tensor, ids: Tensor, d_projected: Tensor) -> Tensor:
     columns: Tensor | EllipsisType = ...
     if ids.numel() < (count := w_ih.shape[1]):
-        columns, ids = ids.unique(return_inverse=True)
-        count = len(columns)
+        present, ids = ids.unique(return_inverse=True)
+        columns, count = present, len(present)
     sums = w_ih.new_zeros(count, len(w_ih)).index_add_(0, ids.flatten(), d_projected.flatten(0, 1))
     gradient = w_ih.new_zeros(w_ih.shape)
     gradient.t()[columns] = sums

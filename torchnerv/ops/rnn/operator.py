@@ -206,7 +206,8 @@ def _gradients(ctx: Any, d_output: Tensor | None, d_h_n: Tensor | None, _: Any) 
     if not ctx.save and keeps_values(ctx.backend, ctx.cell):  # traced without gradients
         saved = rnn_layer(*tensors, *options, True, ctx.backend)[2]
     arguments = d_output, d_h_n, saved, *tensors, *options, needs[:_FLOATS], ctx.backend
-    found = iter((_backward if is_eager(arguments[:2]) else rnn_layer_backward)(*arguments))
+    run: Any = _backward if is_eager(arguments[:2]) else rnn_layer_backward
+    found = iter(run(*arguments))
     return tuple(next(found) if need else None for need in needs)
 
 
@@ -221,7 +222,7 @@ class _Eager(torch.autograd.Function):
         _setup_context(ctx, arguments, results := _forward(*arguments))
         return results
 
-    backward = staticmethod(_gradients)  # type: ignore[assignment]
+    backward = staticmethod(_gradients)
 
 
 def layer(
@@ -238,5 +239,5 @@ def layer(
     tensors, cell = [input, hx, *weights], CELLS[cell].name
     wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     save = wanted and not torch.jit.is_tracing()  # a trace is checked against one without gradients
-    run = (_Eager.apply if save else _forward) if is_eager(tensors) else rnn_layer
+    run: Any = (_Eager.apply if save else _forward) if is_eager(tensors) else rnn_layer
     return run(*tensors, lengths, resets, reverse, cell, save, backend)[:2]

@@ -1,5 +1,7 @@
 """The definition of a layer, in torch operations. Every other backend is tested against it."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -41,7 +43,7 @@ def layer(
     outputs = list(projected.unbind())
     for t in reversed(range(steps)) if reverse else range(steps):
         entering = state if fresh is None else [torch.where(fresh[t, :, None], 0, x) for x in state]
-        after = kind.step(TorchMath, outputs[t], weights, *entering)
+        after: Sequence[Tensor] = kind.step(TorchMath, outputs[t], weights, *entering)
         after = [x if x.dtype == h.dtype else x.to(h.dtype) for x in after]  # under autocast
         outputs[t] = after[0]
         if real is not None:

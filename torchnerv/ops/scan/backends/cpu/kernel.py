@@ -141,7 +141,7 @@ class CpuKernel:
             scratch.data_ptr(),
             tape,
         ]
-        apart = []
+        apart: list[int] = []
         for (itemsize, of_frames, of_rows), address, strides in zip(
             self._kinds, addresses, layouts, strict=True
         ):
