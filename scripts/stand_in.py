@@ -3,7 +3,7 @@
 Like a GPU it refuses to mix its tensors with the host's, and it counts what a GPU would pay for:
 
 - A launch is an operation on it that is neither a view nor a mere allocation, or a copy to or from
-  it. A call of cuDNN's GRU is one, and so is its backward pass.
+  it. A call of cuDNN is one, and so is its backward pass.
 - A wait is whatever stops the host until the device's queue is empty: reading a value, a result
   whose shape depends on values, or a copy from the host that is not `non_blocking`.
 
@@ -152,7 +152,7 @@ class _Generator(torch.Generator):
 
 
 class _Cudnn(torch.autograd.Function):
-    """torch's GRU for the CPU, as one launch each way."""
+    """torch's recurrent layers for the CPU, as one launch each way."""
 
     @staticmethod
     def forward(ctx: Any, run: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -172,12 +172,18 @@ class _Cudnn(torch.autograd.Function):
         return None, *map(_as_device, found)
 
 
-def _gru(input: Tensor, *rest: Any, on_host: Any = torch.gru) -> Any:
+def _recurrent(on_host: Any, input: Tensor, *rest: Any) -> Any:
     if input.is_cpu:
         return on_host(input, *rest)
-    sizes = rest[:1] if isinstance(rest[1], Tensor) else ()
+    sizes = () if isinstance(rest[2], bool) else rest[:1]
     hx, weights, *options = rest[len(sizes) :]
-    return _Cudnn.apply(lambda x, h, *w: on_host(x, *sizes, h, w, *options), input, hx, *weights)
+    state = [hx] if isinstance(hx, Tensor) else hx
+
+    def run(x: Tensor, *own: Tensor) -> Any:
+        first = own[0] if len(state) == 1 else own[:2]
+        return on_host(x, *sizes, first, own[len(state) :], *options)
+
+    return _Cudnn.apply(run, input, *state, *weights)
 
 
 def _flatten_weights(tensors: list[Tensor], *_: Any) -> Tensor:
@@ -188,7 +194,9 @@ def _flatten_weights(tensors: list[Tensor], *_: Any) -> Tensor:
     return buffer
 
 
-torch.Generator, torch.gru, torch._cudnn_rnn_flatten_weight = _Generator, _gru, _flatten_weights
+torch.Generator, torch._cudnn_rnn_flatten_weight = _Generator, _flatten_weights
+for _name in ("gru", "lstm", "rnn_tanh", "rnn_relu"):
+    setattr(torch, _name, partial(_recurrent, getattr(torch, _name)))
 support._dtypes = lambda device: (torch.float32, torch.float64) * (device.type == NAME)
 
 

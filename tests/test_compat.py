@@ -15,9 +15,11 @@ from lightning import Callback, Trainer
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
+from torch.ao.quantization import default_dynamic_qconfig
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrize
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.helpers import QUIET, ROOT, python
 from torchnerv import _compat
@@ -221,11 +223,13 @@ def test_cudnns_layout_takes_our_arguments():
 @pytest.mark.parametrize("hook", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
 def test_hooks(hook, monkeypatch):
     monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)
-    layer = nn.Tanh()
+    tables = _compat.hook_tables([layer := nn.Tanh()])
     for owner, prefix in ((layer, "register"), (nn.modules.module, "register_module")):
         assert not _compat.has_hooks(layer)
+        assert not any(tables)
         with getattr(owner, f"{prefix}_{hook}_hook")(print):
             assert _compat.has_hooks(layer)
+            assert any(tables)
 
 
 def test_modules():
@@ -234,6 +238,43 @@ def test_modules():
     assert "running_mean" in _compat.own_buffers(norm)
     assert _compat.own_children(nn.Sequential(norm, norm)) == {"0": norm, "1": norm}
     assert _compat.uncompiled(torch.compile(norm)) is _compat.uncompiled(norm) is norm
+
+
+def test_a_count_of_flops():
+    assert (_compat.in_dispatch_mode(), _compat.counting_flops()) == (False, False)
+    with FlopCounterMode(display=False):
+        assert (_compat.in_dispatch_mode(), _compat.counting_flops()) == (True, True)
+
+
+def test_a_guard_of_tensors():
+    is_alike = _compat.tensor_guard([x := torch.zeros(2, 2)])
+    assert is_alike(torch.ones(2, 2))
+    others = x.t(), x[:1], x.double(), x.to("meta"), nn.Parameter(x), torch._neg_view(x)
+    assert not any(map(is_alike, others))
+    with torch.autocast("cpu"):
+        assert not is_alike(x)
+    with pytest.raises(TypeError):
+        is_alike(x, x)
+
+
+def test_a_recurrent_layers_weights():
+    layer = nn.GRU(1, 1, 2)
+    kept = {k: vars(layer).pop(k) for k in [*vars(layer)] if re.match("_(all|flat)_weight", k)}
+    _compat.name_weights(layer, kept["_all_weights"])
+    assert {key: vars(layer)[key] for key in kept} == kept
+    assert _compat.weight_names(layer)[1][0] == "weight_ih_l1"
+    layer = _compat.RecurrentBase("GRU", 1, 1)
+    _compat.own_parameters(layer)["weight_ih_l0"] = new = nn.Parameter(torch.ones(3, 1))
+    assert layer.listed_weights()[0] is new
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_quantisations_tables():
+    model = nn.Sequential(type("Own", (nn.Module,), {"qconfig": _compat.QConfigOf(nn.GRU)})())
+    assert not hasattr(model[0], "qconfig")
+    torch.ao.quantization.propagate_qconfig_(model, {nn.GRU: default_dynamic_qconfig})
+    assert model[0].qconfig is not None
+    assert (nn.Conv2d, nn.BatchNorm2d) in _compat.fusers()
 
 
 def test_convolutions():

@@ -311,12 +311,16 @@ def weight_names(layer: Any) -> list[list[str]]:
     return layer._all_weights
 
 
-def name_weights(attributes: dict[str, Any], names: list[list[str]]) -> None:
-    """Add what `nn.RNNBase` keeps about its weights to a module's attributes."""
-    flat = [name for own in names for name in own]
-    weights = [attributes["_parameters"].get(name, attributes.get(name)) for name in flat]
-    attributes.update(_all_weights=names, _flat_weights_names=flat, _flat_weights=weights)
-    attributes["_flat_weight_refs"] = [None if w is None else weakref.ref(w) for w in weights]
+def name_weights(module: Any, names: list[list[str]]) -> None:
+    """Give a module the names of its weights, and all else that `nn.RNNBase` keeps about them."""
+    module._all_weights = names
+    if isinstance(module, nn.RNNBase):
+        module._flat_weights_names = [name for own in names for name in own]
+        weights = [
+            module._parameters.get(n, vars(module).get(n)) for n in module._flat_weights_names
+        ]
+        module._flat_weights = weights
+        module._flat_weight_refs = [None if w is None else weakref.ref(w) for w in weights]
 
 
 class RecurrentBase(nn.RNNBase):

@@ -62,6 +62,18 @@ def test_text(cli, keys):
     assert_agrees(torch.cat([*streamed(session, metadata, ids.split([1, 30, 9]))]), model(ids)[0])
 
 
+@pytest.mark.parametrize("cell", ["lstm", "rnn"])
+def test_text_with_another_cell(cli, cell):
+    keys = *TINY, f"model.cell={cell}", "model.num_layers=2"
+    model, session, metadata = exported(cli, keys)
+    assert [node.op_type for node in onnx.load("m.onnx").graph.node].count(cell.upper()) == 2
+    ids = torch.randint(len(model.vocabulary), (40, 2))
+    assert_agrees(torch.cat([*streamed(session, metadata, ids.split([1, 30, 9]))]), model(ids)[0])
+    cli("export", "checkpoint=run", "output=m.safetensors")
+    assert_agrees(torchnerv.load("m.safetensors")(ids), model(ids))
+    assert len(cli("sample", "checkpoint=m.safetensors", "length=30").out) >= 30
+
+
 def test_a_network_with_cycles_takes_any_length(cli):
     model, session, metadata = exported(cli, TINY_LSTM)
     assert session.get_inputs()[0].shape == ["time", "batch", 8]

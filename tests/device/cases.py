@@ -15,7 +15,7 @@ from torch import nn
 from tests.cli.recipes import TINY, TINY_GO, TINY_IMAGES, TINY_LSTM, TINY_SPEECH, logged, metrics
 from tests.helpers import QUIET
 from tests.nn.network.graphs import running_sum
-from tests.rnn_case import Case, assert_same, reference_results, results
+from tests.rnn_case import KINDS, Case, assert_same, reference_results, results
 from tests.stored.write import write_data
 from torchnerv.cli.main import main
 from torchnerv.data import SequenceBuffer, ShuffleBuffer
@@ -56,6 +56,7 @@ RECIPES = {
     "char_rnn": TINY,
     "char_rnn with dropout": (*TINY, "model.num_layers=2", "model.dropout=0.2"),
     "char_rnn with resets": (*TINY, "data.shuffle=true", "data.batch_size=40", "data.chunk_size=9"),
+    "char_rnn with an LSTM": (*TINY, "model.cell=lstm"),
     "speech_dnn": TINY_SPEECH,
     "speech_lstm": TINY_LSTM,
     "binary_cnn": (*TINY_IMAGES, "model.dot=0.01", "model.flip=true", "optimizer.lr=1e-4"),
@@ -121,6 +122,18 @@ def test_where_the_masks_are(tokens, steps, send, waits, explained, batch_first)
         forward_and_backward(gru, call)
     assert stand_in.launches["cudnn"] == explained.startswith("cudnn")
     assert_same(results(gru, call), expected)
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("masks", [False, True])
+def test_the_other_layers_take_one_call_of_cudnn(kind, masks):
+    layer, call = replace(STACK, kind=kind, lengths=masks, resets=masks).build()
+    expected, layer = reference_results(layer, call), layer.to(DEVICE)
+    call |= {name: call[name].to(DEVICE) for name in ("input", "hx")}
+    with waiting(0):
+        forward_and_backward(layer, call)
+    assert stand_in.launches["cudnn"] == stand_in.launches["cudnn_backward"] == 1
+    assert_same(results(layer, call), expected)
 
 
 def test_launches_do_not_grow_with_the_steps_or_the_resets():

@@ -107,6 +107,14 @@ def test_a_parametrized_layer_is_copied_after_a_conversion():
     assert_close(copy.deepcopy(layer)(x.double()), layer(x.double()))
 
 
+@WITH_THE_CELL
+def test_pickles_and_copies(name):
+    model, _, x = twins(name)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_close(other(x), model(x))
+        assert_close(restore_rnns(other)(x), model(x))
+
+
 def test_restoring_leaves_our_own_options():
     with pytest.warns(UserWarning, match="torch's has no reset_after=False"):
         assert type(restore_rnns(GRU(4, 5, reset_after=False))) is GRU

@@ -63,6 +63,24 @@ def test_every_way_equals_the_reference(window, batch, channels, filters, extra,
         assert torch.equal(found.double(), reference.conv2d(x, rest[0], scale, bias, window))
 
 
+@settings(max_examples=60)
+@given(
+    st.builds(Window, pairs(2, 4), pairs(1, 2), pairs(0, 3), pairs(1, 2), st.integers(1, 2)),
+    st.integers(1, 5),
+    st.sampled_from([32, 64]),
+    st.sampled_from([1, 40, 131]),
+    pairs(0, 24),
+    st.sampled_from([1, 2, 5]),
+)
+def test_taps_that_share_their_tables(window, batch, channels, filters, extra, count):
+    """That is on AVX-512, for channels that fill whole words. With small integers it is exact."""
+    x, bits, scale, bias, _ = case(window, batch, channels, filters, extra)
+    x, scale, bias = ((4 * tensor).round() for tensor in (x, scale, bias))
+    with threads(count):
+        found = launch.conv2d(x.float(), bits, scale.float(), bias.float(), window)
+    assert torch.equal(found.double(), reference.conv2d(x, bits, scale, bias, window))
+
+
 def check_float32():
     for window in (
         Window((3, 3), (1, 1), (1, 1), (1, 1), 1),

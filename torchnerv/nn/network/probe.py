@@ -84,7 +84,7 @@ def _held_rows(layer: nn.Module) -> dict[str, Tensor]:
     """Return copies of the tensors with a row for each sample's that a layer holds."""
     found = {}
     for path, module in layer.named_modules():
-        for name, value in (vars(module) | own_buffers(module)).items():
+        for name, value in (own_buffers(module) | vars(module)).items():
             values = list(value.values()) if isinstance(value, dict) else value
             for k, x in enumerate(values if isinstance(values, list | tuple) else [values]):
                 if type(x) is Tensor and x.shape[:1] == (_ROWS,) and not x.is_meta:

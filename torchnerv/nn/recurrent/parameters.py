@@ -70,7 +70,9 @@ class Recurrent(FlatParameters):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_all_weights" not in state:  # a pickle of the first release
-            name_weights(state := dict(state, mode="GRU"), state.pop("_names"))
+            vars(self).update(state, mode="GRU")
+            name_weights(self, vars(self).pop("_names"))
+            state = dict(vars(self))
         super().__setstate__(state)
 
 
@@ -93,7 +95,7 @@ def create_parameters(module: Recurrent, inputs: dict[str, int], **factory: Any)
         for name, shape in shapes.items():
             module.register_parameter(name + suffix, nn.Parameter(torch.empty(shape, **factory)))
         names.append([name + suffix for name in shapes])
-    name_weights(vars(module), names)
+    name_weights(module, names)
     module.reset_parameters()
     module.flatten_parameters()
 
