@@ -96,7 +96,7 @@ def test_wrong_calls_after_a_right_one_are_still_refused():
     ((key, h),) = state.items()
     for call in [(x[..., :2], state), (x, {key: h[:, :1]}), (x, {"g": h})]:
         net(x, state)
-        with pytest.raises(ValueError, match="input|state"):
+        with pytest.raises(ValueError, match=r"input|state"):
             net(*call)
 
 
