@@ -4,10 +4,6 @@ python scripts/benchmark_gru.py [SECTION ...] [--chart docs/gru_cpu.png]
 """
 
 import argparse
-import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,6 +12,7 @@ from typing import Any, NamedTuple
 import gru_peers
 import matrix_peak
 import torch
+from benchmark_layers import startup, streaming
 from measure import contenders, interleave, peak_bytes, print_table, processor, verdict
 
 from torchnerv.nn import GRU
@@ -36,10 +33,12 @@ SPEED_TARGETS = {
     Shape(50, 50, 101, 512): 2.5,
     Shape(100, 32, 256, 256): 2.5,
     Shape(128, 64, 128, 128): 3,
-    Shape(256, 16, 64, 64): 10,
+    Shape(256, 16, 64, 64): 14,
     Shape(1000, 1, 64, 256): 8,
     (WITH_RESETS := Shape(128, 128, 64, 256)): 3,
 }
+
+BOUND_BY_PRODUCTS = [*SPEED_TARGETS][:3]  # which should reach 80% of the matrix peak
 
 Ratios = dict[Shape, float]
 
@@ -91,8 +90,8 @@ def training(rounds: int) -> Ratios:
         ceiling = times[peer] / (flops / peak)
         goal, met = (
             (f"{wanted}x", ratios[shape] >= wanted)
-            if wanted <= ceiling
-            else ("75% of peak", share >= 0.75)
+            if wanted <= ceiling and shape not in BOUND_BY_PRODUCTS
+            else ("80% of peak", share >= 0.8)
         )
         rows.append(
             [
@@ -152,35 +151,6 @@ def inference(rounds: int) -> Ratios:
     return ratios
 
 
-def streaming(rounds: int) -> None:
-    rows = []
-    for hidden in (64, 128, 256, 512):
-        case, h = Case(Shape(1, 1, hidden, hidden)), torch.randn(1, 1, hidden)
-        work = {"ours": partial(case.ours, case.x, h), "torch": partial(case.stock, case.x, h)}
-        with torch.no_grad():
-            ours, stock = interleave(work, 2 * rounds).values()
-        recording = interleave(work, 2 * rounds)
-        rows.append(
-            [
-                hidden,
-                f"{1e6 * ours:.0f}",
-                f"{1e6 * stock:.0f}",
-                f"{stock / ours:.2f}x",
-                verdict(ours <= stock),
-                f"{recording['torch'] / recording['ours']:.2f}x",
-            ]
-        )
-    header = [
-        "input and hidden",
-        "µs",
-        "torch.nn.GRU µs",
-        "speed",
-        "target 1x",
-        "speed with gradients on",
-    ]
-    print_table("One streaming step (T=1, B=1)", header, rows)
-
-
 def masks(rounds: int) -> None:
     rows = []
     for shape in SPEED_TARGETS:
@@ -230,33 +200,6 @@ def scaling(rounds: int) -> None:
         "target 12x",
     ]
     print_table("Memory, and growth with the length", header, rows)
-
-
-_FIRST_CALL = """
-import time, torch
-start = time.perf_counter()
-from torchnerv.nn import GRU
-GRU(8, 8)(torch.randn(8, 8, 8))[0].sum().backward()
-print(time.perf_counter() - start)
-"""
-
-
-def startup(rounds: int) -> None:
-    with tempfile.TemporaryDirectory() as cache:
-        command, environment = (
-            [sys.executable, "-c", _FIRST_CALL],
-            os.environ | {"TORCHNERV_CACHE": cache},
-        )
-        first, *later = (float(subprocess.check_output(command, env=environment)) for _ in range(6))
-    cases = [("empty cache", first, 20), ("later processes", sorted(later)[2], 1.5)]
-    rows = [
-        [name, f"{seconds:.2f}", limit, verdict(seconds < limit)] for name, seconds, limit in cases
-    ]
-    print_table(
-        "From importing torchnerv to the end of the first backward pass",
-        ["", "s", "target", ""],
-        rows,
-    )
 
 
 def draw(path: Path, train: Ratios, infer: Ratios, machine: str) -> None:

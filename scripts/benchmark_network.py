@@ -5,8 +5,11 @@ python scripts/benchmark_network.py
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
+from typing import Any
 
+import cells
 import torch
 from measure import Work, interleave, peak_bytes, print_table, processor, verdict
 from torch import Tensor, nn
@@ -41,10 +44,17 @@ def time_delay() -> tuple[Network, Loop]:
     return Network({"x": WIDTH}, layers, connections, "y"), loop
 
 
+def peephole_step(layers: Any, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+    i, f, g, o = layers.gates(torch.cat([x, h], 1)).chunk(4, 1)
+    i, f = (i + layers.i_peep.weight * c).sigmoid(), (f + layers.f_peep.weight * c).sigmoid()
+    c = f * c + i * g.tanh()
+    return (o + layers.o_peep.weight * c).sigmoid() * c.tanh(), c
+
+
 def peephole_lstm(backend: str = "auto") -> tuple[Network, Loop]:
     graph = {
         "join": (Concat(), ["x", "y@-1"]),
-        "gates": (linear := nn.Linear(2 * WIDTH, 4 * WIDTH), "join"),
+        "gates": (nn.Linear(2 * WIDTH, 4 * WIDTH), "join"),
         "part": (Split(4), "gates"),
         "g": (nn.Tanh(), "part.2"),
         "kept": (Multiply(), ["f", "c@-1"]),
@@ -57,18 +67,17 @@ def peephole_lstm(backend: str = "auto") -> tuple[Network, Loop]:
         graph[f"{gate}_peep"] = Scale(WIDTH, 0.1), cell
         graph[f"{gate}_sum"] = Add(), [f"part.{part}", f"{gate}_peep"]
         graph[gate] = nn.Sigmoid(), f"{gate}_sum"
-    p_i, p_f, p_o = (graph[f"{gate}_peep"][0].weight for gate in "ifo")
+    layers, connections = ({name: entry[i] for name, entry in graph.items()} for i in (0, 1))
+    net = Network({"x": WIDTH}, layers, connections, "y", backend=backend)
 
     def loop(x: Tensor) -> Tensor:
         h, c, outputs = torch.zeros_like(x[0]), torch.zeros_like(x[0]), []
         for frame in x:
-            i, f, g, o = linear(torch.cat([frame, h], 1)).chunk(4, 1)
-            c = (f + p_f * c).sigmoid() * c + (i + p_i * c).sigmoid() * g.tanh()
-            outputs.append(h := (o + p_o * c).sigmoid() * c.tanh())
+            h, c = peephole_step(net.layers, frame, h, c)
+            outputs.append(h)
         return torch.stack(outputs)
 
-    layers, connections = ({name: entry[i] for name, entry in graph.items()} for i in (0, 1))
-    return Network({"x": WIDTH}, layers, connections, "y", backend=backend), loop
+    return net, loop
 
 
 def one_gru() -> tuple[Network, Loop]:
@@ -98,6 +107,37 @@ def products(net: Network, steps: int) -> Work:
     return lambda: [torch.mm(x, square, out=result) for _ in range(3 * weights // WIDTH**2)]
 
 
+def frames(rounds: int) -> list[list[str]]:
+    """Time one frame of one row on one thread, beside the same step written by hand."""
+    gru, lstm, norm = nn.GRUCell(64, 64), cells.ProjectedLSTM(64), cells.LayerNormGRU(64)
+    elman = {"join": Concat(), "mix": (mix := nn.Linear(128, 64)), "h": nn.Tanh()}
+    peepholes, _ = peephole_lstm()
+    cases: dict[str, tuple[Network, Callable[..., object]]] = {
+        "`torch.nn.GRUCell`": (Network({"x": 64}, {"h": gru}, {"h": ["x", "h@-1"]}, "h"), gru),
+        "LSTM with a projection, one module": (lstm.network("auto"), lstm),
+        "LayerNorm GRU, one module": (norm.network("auto"), norm),
+        "Elman network, 3 layers": (
+            Network({"x": 64}, elman, {"join": ["x", "h@-1"], "mix": "join", "h": "mix"}, "h"),
+            lambda x, h: mix(torch.cat([x, h], 1)).tanh(),
+        ),
+        "LSTM with peepholes, 18 layers": (peepholes, partial(peephole_step, peepholes.layers)),
+    }
+    rows, threads = [], torch.get_num_threads()
+    torch.set_num_threads(1)
+    for name, (net, step) in cases.items():
+        x = torch.randn(1, 1, WIDTH if net is peepholes else 64)
+        with torch.inference_mode():
+            state = net.eval()(x)[1]
+            by_hand = partial(step, x[0], *(value[0] for value in state.values()))
+            ours, peer = interleave(
+                {"net": partial(net, x, state), "hand": by_hand}, rounds
+            ).values()
+        row = [name, f"{1e6 * ours:.0f}", f"{1e6 * peer:.0f}", f"{ours / peer:.2f}"]
+        rows.append([*row, verdict(ours <= 1.5 * peer)])
+    torch.set_num_threads(threads)
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
@@ -119,6 +159,7 @@ def main() -> None:
         growth.append([name, *(f"{ratio:.1f}x" for ratio in ratios), verdict(max(ratios) <= 12)])
     title = f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
     print_table(title, ["", "T", "ms", "peer ms", "products ms", "speed", "target"], speeds)
+    print_table("One frame", ["", "µs", "by hand µs", "time", "target 1.5"], frames(rounds))
     print_table("At ten times T", ["", "time", "memory", "target 12x"], growth)
 
 

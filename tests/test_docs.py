@@ -15,20 +15,9 @@ def run(page):
     return text, names
 
 
-def test_the_network_page():
-    text, names = run("network.md")
-    assert f"```text\n{names['net'].plan()}\n```" in text
-    assert f"```mermaid\n{names['net'].mermaid()}\n```" in text
-
-
 def test_the_scan_page():
     text, names = run("scan.md")
     assert f"```text\n{names['text']}\n```" in text
-
-
-def test_the_fused_page():
-    text, names = run("fused.md")
-    assert f"```text\n{names['net'].plan()}\n```" in text
 
 
 def test_the_buffers_page():
@@ -36,11 +25,14 @@ def test_the_buffers_page():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_cells_page(tmp_path, monkeypatch):
+def test_the_network_page(tmp_path, monkeypatch):
     pytest.importorskip("soundfile")
     monkeypatch.chdir(tmp_path)
     write_recordings()
-    assert run("cells.md")[1]["trainer"].callback_metrics["val/utterance_accuracy"] == 1
+    text, names = run("network.md")
+    assert f"```text\n{names['net'].plan()}\n```" in text
+    assert f"```mermaid\n{names['net'].mermaid()}\n```" in text
+    assert names["trainer"].callback_metrics["val/utterance_accuracy"] == 1
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -57,8 +49,8 @@ def test_the_convolution_page(tmp_path, monkeypatch):
     torch.testing.assert_close(names["outputs"], names["model"](names["images"]))
 
 
-def test_the_gru_page_and_the_readme():
-    text, names = run("gru.md")
+def test_the_layers_page_and_the_readme():
+    text, names = run("layers.md")
     assert f">>> gru.explain(ids)\n{names['gru'].explain(names['ids'])!r}" in text
     assert run("../README.md")[1]["output"].shape == (100, 3, 256)
 
@@ -66,3 +58,13 @@ def test_the_gru_page_and_the_readme():
 @pytest.mark.gpu
 def test_the_gpu_page():
     assert run("gpu.md")[1]["output"].is_cuda
+
+
+def test_every_link_within_the_docs_leads_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            assert (target := page.parent / file if file else page).exists(), (page, file)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page, file, anchor)
