@@ -8,6 +8,8 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import update_wrapper
+from types import FunctionType
 from typing import Any, Self, TypeVar
 
 import torch
@@ -73,6 +75,11 @@ def in_backward() -> bool:
 def rnns_may_use_tf32() -> bool:
     """Whether torch's settings let a recurrent layer on a GPU round its products to TF32."""
     return torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
+
+
+def products_may_use_tf32() -> bool:
+    """Whether torch's settings allow the same for a matrix product on a GPU."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 def constant_when_compiled(function: Function) -> Function:
@@ -212,10 +219,11 @@ def flatten_rnn_weights(
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Return one native test of whether other tensors are like these, in the same modes of torch.
+    """Return one native test of whether other tensors are like these.
 
-    It compares classes, dtypes, devices, shapes, strides and dispatch keys. Given another number of
-    arguments, it raises `TypeError`.
+    It compares classes, dtypes, devices, shapes, strides and dispatch keys, which show autocast and
+    inference mode but not every dispatch mode. Given another number of arguments, it raises
+    `TypeError`.
     """
     guards: Any = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
@@ -338,6 +346,21 @@ class RecurrentBase(nn.RNNBase):
             w if w is None or w.is_leaf else w.detach() for w in self._flat_weights
         ]
         return self
+
+
+class ExportedToScript:
+    """Does what `torch.jit.export` does for a method, but not while a module is being traced.
+
+    The tracer would script a module that exports a method, and with it that module's hooks.
+    """
+
+    def __init__(self, method: Any) -> None:
+        own = FunctionType(method.__code__, method.__globals__, None, method.__defaults__)
+        self._plain, self._exported = method, torch.jit.export(update_wrapper(own, method))
+
+    def __get__(self, module: nn.Module | None, owner: type) -> Any:
+        tracing = torch.jit._trace._trace_module_map is not None
+        return (self._plain if tracing else self._exported).__get__(module, owner)
 
 
 class QConfigOf:

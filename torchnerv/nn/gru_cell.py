@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import QConfigOf
+from torchnerv._compat import QConfigOf, name_weights, weight_names
 from torchnerv.nn.gru_base import Bias, GRUBase
 from torchnerv.nn.recurrent.arguments import cell_call
 from torchnerv.nn.recurrent.parameters import (
@@ -70,6 +70,13 @@ class GRUCell(GRUBase, nn.GRUCell):
         for name in ("bias_ih", "bias_hh"):
             if not hasattr(self, name):
                 self.register_parameter(name, None)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Add a parameter. As in torch's cell, a bias that is added later takes effect."""
+        super().register_parameter(name, param)
+        names = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"]
+        if name in names and all(hasattr(self, own) for own in ("_all_weights", *names)):
+            name_weights(self, [names if param is not None else weight_names(self)[0]])
 
     def forward(
         self, input: Tensor, hx: Tensor | None = None, resets: Tensor | None = None

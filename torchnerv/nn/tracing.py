@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 from torch import Tensor, nn
 from torch.fx import Proxy, Tracer
 
-from torchnerv._compat import has_hooks
+from torchnerv._compat import hook_tables
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,7 +45,10 @@ def leaf_call(
     if not isinstance(input, Proxy) or not isinstance(tracer := input.tracer, Tracer):
         return None
     wrapped = type(layer).forward is not kind.forward or "forward" in vars(layer)
-    if wrapped or has_hooks(layer) or layer is tracer.root:
+    # The hooks of weight normalisation and pruning only compute weights, and may run twice.
+    hooks = (hook for table in hook_tables([layer]) for hook in table.values())
+    hooked = not all(type(hook).__module__.startswith("torch.nn.utils.") for hook in hooks)
+    if wrapped or hooked or layer is tracer.root:
         return None
     return tracer.create_proxy("call_module", tracer.path_of_module(layer), (input, *args), kwargs)
 

@@ -342,3 +342,16 @@ def test_a_published_neuron_that_keeps_state_gets_it_too():
     neuron = pytest.importorskip("snntorch").Leaky(0.9, init_hidden=True)
     with pytest.warns(UserWarning, match="layer 'a' keeps state in its attribute mem"):
         Network({"x": 3}, {"a": neuron}, {"a": "x"}, "a")
+
+
+class Difference(nn.Module):
+    before = 0
+
+    def forward(self, x):
+        change, self.before = x - self.before, x
+        return change
+
+
+def test_a_layer_that_remembers_its_input_gets_it_too():
+    with pytest.warns(UserWarning, match="layer 'a' keeps state in an attribute"):
+        Network({"x": 3}, {"a": Difference()}, {"a": "x"}, "a")

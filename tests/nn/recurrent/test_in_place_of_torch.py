@@ -68,6 +68,8 @@ class Initialised(nn.LSTM):
     def first(self):
         return "its own"
 
+    extra_repr = first
+
 
 class Doubling(nn.GRU):
     def forward(self, x):
@@ -82,7 +84,7 @@ def test_replacing_subclasses():
     assert type(model.b) is Doubling
     for layer in (model.a, copy.deepcopy(model.a), pickle.loads(pickle.dumps(model.a))):
         assert (isinstance(layer, LSTM), isinstance(layer, Initialised)) == (True, True)
-        assert layer.first() == "its own"
+        assert layer.first() == layer.extra_repr() == "its own"
         assert_close(layer(x, lengths=[6, 6]), expected)
     assert type(restore_rnns(model.a)) is Initialised
 
@@ -317,3 +319,52 @@ def test_fusing_a_convolution(group):
     model[0].binary = True
     with pytest.raises(ValueError, match="with binary cannot be fused"):
         fuse_modules(model, group)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "trace", [torch.jit.trace, lambda model, _: torch.fx.symbolic_trace(model)]
+)
+@NAMES
+def test_tracing_a_layer_with_hooks(name, trace):
+    model, _, x = twins(name)
+    nn.utils.weight_norm(model.layer, "weight_hh_l0")
+    expected = model(x)
+    assert_close(trace(model, x)(x), expected)
+
+
+@pytest.mark.parametrize("name", ["GRU", "LSTM", "GRUCell"])
+def test_symbolic_tracing_after_quantisation(name):
+    model, _, x = twins(name)
+    model = quantize_dynamic(model)
+    assert_close(torch.fx.symbolic_trace(model)(x), model(x))
+
+
+def test_restoring_leaves_a_networks_layers():
+    net, x = Network({"x": 4}, {"y": LSTM(4, 5)}, {"y": "x"}, "y"), torch.randn(6, 2, 4)
+    expected = net(x)
+    with pytest.warns(UserWarning, match="a Network cannot run torch's"):
+        assert_close(restore_rnns(net)(x), expected)
+
+
+def test_a_quantised_cell_on_a_cycle():
+    layers, edges = {"c": nn.LSTMCell(4, 5)}, {"c": ["x", "c.0@-1", "c.1@-1"]}
+    net, x = Network({"x": 4}, layers, edges, "c.0", {"c.0": 5, "c.1": 5}), torch.randn(6, 2, 4)
+    assert_close(quantize_dynamic(net, dtype=torch.float16)(x), net(x), atol=2e-3, rtol=0)
+
+
+def test_a_bias_that_a_cell_gets_later():
+    cells, x = [home.GRUCell(4, 5, bias=False) for home in (torchnerv.nn, nn)], torch.randn(2, 4)
+    cells[0].load_state_dict(cells[1].state_dict())
+    for name in ("bias_hh", "bias_ih"):
+        for cell in cells:
+            setattr(cell, name, nn.Parameter(torch.ones(15)))
+        for grad in (False, True):
+            with torch.set_grad_enabled(grad):
+                assert_close(cells[0](x), cells[1](x))
+
+
+def test_a_grus_mode_may_be_a_programs_own():
+    layer, x = GRU(4, 5), torch.randn(6, 2, 4)
+    expected, layer.mode = layer(x), "fast"
+    assert_close(layer.double().float()(x), expected)

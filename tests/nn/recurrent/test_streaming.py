@@ -6,7 +6,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
@@ -58,7 +60,9 @@ def test_a_large_stack_uses_the_threads(monkeypatch):
     with threads(3), torch.no_grad():
         for _ in range(3):
             assert_close(layer(x), by_reference(layer, x))
-    assert counts == [3] * 3
+        with threads(2):
+            layer(x)
+    assert counts == [3, 3, 3, 2]
 
 
 def set_data(layer, data):
@@ -139,3 +143,15 @@ def test_threads_share_one_module():
     with ThreadPoolExecutor(4) as executor:
         found = list(executor.map(torch.no_grad()(lambda x: layer(x)[0]), xs))
     assert_close(torch.cat(found, 1), by_reference(layer, xs[:, 0].transpose(0, 1))[0])
+
+
+@torch.no_grad()
+def test_tracers_after_the_short_way():
+    layer, x = LSTM(4, 8), torch.randn(1, 1, 4)
+    state = layer(x)[1]
+    expected = layer(x, state)
+    assert_close(make_fx(layer)(0 * x, state)(x, state), expected)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert layer(x, state)[0].shape == (1, 1, 8)
+    model = type("Model", (nn.Sequential,), {"forward": lambda self, x, hx: self[0](x, hx)})(layer)
+    assert_close(torch.fx.symbolic_trace(model)(x, state), expected)

@@ -109,9 +109,9 @@ def test_a_replaced_parameter_is_used_and_leaves_the_old_one_alone(target, stora
     gru, call = target.build(STACK)
     old, values = gru.bias_hh_l1, gru.bias_hh_l1.detach().clone()
     gru.bias_hh_l1 = torch.nn.Parameter(values + 1)
+    assert "until you call flatten_parameters()" in gru.explain(**call)
     check_against_reference(gru, call)
     assert torch.equal(old, values)
-    assert "until you call flatten_parameters()" in gru.explain(**call)
     gru.flatten_parameters()
     assert_not_copied(gru, call, storages)
 
@@ -253,5 +253,6 @@ def test_with_resets_dropout_is_torchs_own(target):
 @pytest.mark.parametrize("bidirectional", [False, True])
 def test_the_operator_takes_resets(target, bidirectional):
     gru, call = target.build(Case(9, 5, lengths=True, resets=True, bidirectional=bidirectional))
+    torch.compiler.reset()
     compiled = torch.compile(gru, fullgraph=True, backend="aot_eager")
     assert_same(results(gru, call, compiled), reference_results(gru, call))

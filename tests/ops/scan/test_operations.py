@@ -345,6 +345,7 @@ def test_functions_of_float32_at_special_values(name):
     x, y = torch.cartesian_prod(values, values).t()[:, None, None]
     function = torch.pow if name == "pow" else lambda x, _: getattr(torch, name)(x)
     _, found = scan(lambda _, pair: (None, function(*pair)), None, (x, y), backend="fused")
+    x = x if name == "pow" else x * (x.abs() > 1e-38)  # only a power keeps subnormal numbers
     torch.testing.assert_close(
         found, function(x.double(), y.double()).float(), rtol=2e-7, atol=1e-44, equal_nan=True
     )

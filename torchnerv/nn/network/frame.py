@@ -12,10 +12,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import hook_tables, own_children, tensor_guard
+from torchnerv._compat import hook_tables, in_dispatch_mode, own_children, tensor_guard
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.graph import Edge, Port
 from torchnerv.nn.network.layers import (
+    LSTM_CELLS,
     is_sequence_layer,
     is_stock,
     on_sequences,
@@ -58,11 +59,12 @@ class Frame:
             if edge.delay and (edge.port, edge.delay) not in slots:
                 slots[edge.port, edge.delay] = len(slots)
                 self._delayed.append((graph.state_key(edge.port) if edge.delay < 0 else None, edge))
+        self._of_state = range(len(graph.inputs), len(slots))
         self._program: list[tuple[str, Any, Any, bool]] = []
         for name in (name for group in graph.groups for name in group.layers):
             layer = call.layers[name]
             pick = _picker([slots[edge.port, edge.delay] for edge in graph.arguments[name]])
-            special = is_sequence_layer(layer) or isinstance(layer, nn.LSTMCell)
+            special = is_sequence_layer(layer) or isinstance(layer, LSTM_CELLS)
             self._program.append((name, layer, pick, not special and name not in traits.in_place))
             slots |= {(Port(name, i), 0): len(slots) + i for i in range(traits.results[name])}
         self._is_stock = is_stock(call.layers)
@@ -155,14 +157,15 @@ class Frame:
                 state[key] = torch.cat([state[key][1:], new[None] if as_rows else new])
         outputs = {}
         for text, slot in self._outputs:
-            outputs[text] = values[slot].unsqueeze(0) if as_rows else values[slot]
+            own = values[slot].clone() if slot in self._of_state else values[slot]
+            outputs[text] = own.unsqueeze(0) if as_rows else own
         return outputs, state
 
 
 def _is_deployed(network: Any) -> bool:
     """In training, the long way makes sure that every parameter gets a gradient."""
     learning = network.training and torch.is_grad_enabled()
-    return not learning and network.backend == "auto" and not traced()
+    return not learning and network.backend == "auto" and not (traced() or in_dispatch_mode())
 
 
 def repeated(network: Any, inputs: Any, state: Any, resets: Any) -> Result | None:

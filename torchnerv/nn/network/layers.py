@@ -6,16 +6,21 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.ao.nn.quantized import dynamic
 
 from torchnerv._compat import own_children, version
 from torchnerv.errors import UserError
 from torchnerv.nn.network.graph import Graph, hint
-from torchnerv.nn.recurrent.arguments import state_widths
+from torchnerv.nn.recurrent.arguments import mode_of, state_widths
 from torchnerv.nn.recurrent.layer import RecurrentLayer
 from torchnerv.nn.recurrent.quantized import QuantizedLayer
+from torchnerv.nn.recurrent.replace import PassesMasks
 from torchnerv.ops.library import recording
 
 State = dict[str, Tensor]
+
+LSTM_CELLS = (nn.LSTMCell, dynamic.LSTMCell)
+"""They take their state as one pair."""
 
 _READ_ROWS_AS_TIME = (nn.RNNBase, nn.MultiheadAttention)
 _RECURRENT = (RecurrentLayer, QuantizedLayer)
@@ -39,7 +44,7 @@ def is_stock(layer: nn.Module) -> bool:
     return all(type(m).__module__.startswith(("torch.nn.", "torchnerv.")) for m in layer.modules())
 
 
-class Layers(nn.Module):
+class Layers(PassesMasks):
     """`layers[name]`. A layer that shares another's weights is the same module, registered once."""
 
     def __init__(self, layers: Mapping[str, nn.Module | str]) -> None:
@@ -107,7 +112,7 @@ def on_rows(layer: nn.Module, arguments: Sequence[Tensor], copy: bool) -> Sequen
     """A layer's results. One that works in place needs a `copy` of its arguments."""
     if copy:
         arguments = [argument.clone() for argument in arguments]
-    if len(arguments) == 3 and isinstance(layer, nn.LSTMCell):
+    if len(arguments) == 3 and isinstance(layer, LSTM_CELLS):
         return layer(arguments[0], tuple(arguments[1:]))
     results = layer(*arguments)
     return (results,) if isinstance(results, Tensor) else results
@@ -125,7 +130,7 @@ def on_shared_rows(layer: nn.Module, arguments: Sequence[Tensor], copy: bool) ->
 
 
 def _state_keys(name: str, layer: Any) -> list[str]:
-    return [f"{name}/h", f"{name}/c"] if layer.mode == "LSTM" else [name]
+    return [f"{name}/h", f"{name}/c"] if mode_of(layer) == "LSTM" else [name]
 
 
 def state_shapes(name: str, layer: Any, batch_size: int) -> dict[str, tuple[int, ...]]:

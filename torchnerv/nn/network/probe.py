@@ -93,30 +93,29 @@ def _held_rows(layer: nn.Module) -> dict[str, Tensor]:
 
 
 def _kept_state(layer: nn.Module, rows: list[Row]) -> str | None:
-    """Return an attribute that depends on a layer's earlier calls. Call it `_harmless`."""
+    """Return where a layer keeps something that outlasts a call. Call it `_harmless`."""
     if is_sequence_layer(layer) or is_stock(layer) or any(map(is_lazy, layer.parameters())):
         return None
     snapshot, held = Snapshot([layer]), []
     tensors = [(x, x.clone()) for x in snapshot.reach.seen.values() if type(x) is Tensor]
     with suppress(Exception):  # the try proper says what is wrong
-        for scale in (1.0, 0.3, 1.0):
+        for scale in (1.0, 3.0, 1.0):
             arguments = [_sample(row, layer) for row in rows]
             with torch.random.fork_rng([arguments[0].device] * arguments[0].is_cuda):
-                on_rows(
-                    layer, [x * scale if x.is_floating_point() else x for x in arguments], False
-                )
-            held.append(_held_rows(layer))
+                scaled = [x * scale if x.is_floating_point() else x for x in arguments]
+                results = on_rows(layer, scaled, False)
+            held.append(_held_rows(layer) | {f":{k}": y.clone() for k, y in enumerate(results)})
+    has_changed = bool(snapshot.changes())
     snapshot.restore()
     for tensor, before in tensors:
         if not tensor.is_inference() and version(tensor) and not torch.equal(tensor, before):
+            has_changed = True
             tensor.copy_(before)
-    first, last = (held[0], held[2]) if len(held) == 3 else ({}, {})
-    changed = (
-        k
-        for k, x in first.items()
-        if k in last and not torch.equal(x.nan_to_num(), last[k].nan_to_num())
-    )
-    return next((key.partition(":")[0] for key in changed), None)
+    first, last = (held[0], held[2]) if len(held) == 3 and has_changed else ({}, {})
+    for key, x in first.items():
+        if key in last and not (x.is_meta or torch.equal(x.nan_to_num(), last[key].nan_to_num())):
+            return f"its attribute {name}" if (name := key.partition(":")[0]) else "an attribute"
+    return None
 
 
 class Traits:
@@ -221,7 +220,7 @@ class Traits:
         with _harmless(layer):
             if not delay and (attribute := _kept_state(layer, rows)):
                 warnings.warn(
-                    f"layer {name!r} keeps state in its attribute {attribute}, but it lies on no "
+                    f"layer {name!r} keeps state in {attribute}, but it lies on no "
                     "cycle, so it gets all steps at once as rows of one batch. Let it take and "
                     f'return its state, and feed that back by an edge such as "{name}.1@-1"',
                     stacklevel=2,

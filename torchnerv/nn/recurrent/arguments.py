@@ -11,7 +11,7 @@ from torchnerv.ops.arguments import Lengths, as_lengths, as_resets, is_integer
 from torchnerv.ops.library import autocasting
 from torchnerv.ops.rnn import packing
 from torchnerv.ops.rnn.call import Call, Weights
-from torchnerv.ops.rnn.cells import joined
+from torchnerv.ops.rnn.cells import CELLS, joined
 
 
 def _like_weight(name: str, tensor: Tensor, weight: Tensor, tokens: bool = False) -> Tensor:
@@ -46,10 +46,16 @@ def _checked_input(input: Any, size: int, weight: Tensor, axes: int) -> tuple[Te
     return _like_weight("input", input.long() if tokens else input, weight, tokens), sizes
 
 
+def mode_of(module: Any) -> str:
+    """Return torch's name for the cell. A program may use a GRU's attribute for its own ends."""
+    mode = module.mode
+    return mode if isinstance(mode, str) and mode in CELLS else "GRU"
+
+
 def state_widths(module: Any) -> list[int]:
     """Return the width of the state, or those of an LSTM's h and c."""
     width = getattr(module, "proj_size", 0) or module.hidden_size
-    return [width, module.hidden_size] if module.mode == "LSTM" else [width]
+    return [width, module.hidden_size] if mode_of(module) == "LSTM" else [width]
 
 
 def _checked_state(hx: Any, widths: list[int], weight: Tensor, sizes: Sequence[int]) -> Tensor:
@@ -147,7 +153,7 @@ def layer_call(
         layer.reset_after,
         layer.dropout if layer.training else 0.0,
         layer._flat,
-        layer.mode,
+        mode_of(layer),
     )
     return call, form
 

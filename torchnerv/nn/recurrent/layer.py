@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torchnerv.nn.recurrent.arguments import Form, layer_call
+from torchnerv.nn.recurrent.arguments import Form, layer_call, mode_of
 from torchnerv.nn.recurrent.parameters import (
     Recurrent,
     backend_of,
@@ -114,7 +114,7 @@ class RecurrentLayer(Recurrent, Scriptable):
 
     def extra_repr(self) -> str:
         defaults = {"proj_size": 0, "num_layers": 1, "bias": True, "batch_first": False}
-        own = {"nonlinearity": "tanh"} if self.mode.startswith("RNN") else {}
+        own = {"nonlinearity": "tanh"} if mode_of(self).startswith("RNN") else {}
         return described(self, **defaults, dropout=0.0, bidirectional=False, **own)
 
 
@@ -156,7 +156,7 @@ def run_layer(layer: Any, input: Any, hx: Any, lengths: Any, resets: Any) -> tup
     backend, packed = backend_of(layer), isinstance(input, PackedSequence)
     if torch.jit.is_tracing() and lengths is None and resets is None:
         has_ids = is_integer(input.data if packed else input)
-        if not has_ids and not own_options(layer):
+        if not has_ids and layer.mode == mode_of(layer) and not own_options(layer):
             return (layer.forward_packed if packed else layer.forward_tensor)(input, hx)
     call, form = _checked(layer, input, hx, lengths, resets)
     if not packed and (results := start_stream(layer, call, input, hx, resets, form.results)):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv._compat import FlatParameters, name_weights, own_parameters, weight_names
+from torchnerv.nn.recurrent.arguments import mode_of
 from torchnerv.ops.arguments import positive
 from torchnerv.ops.rnn.call import Flat
 from torchnerv.ops.rnn.cells import CELLS, Weights
@@ -64,13 +65,13 @@ class Recurrent(FlatParameters):
         plain = all(parameter is not None for layer in layers for parameter in layer.values())
         if plain and self.reset_after and backend_of(self) in ("auto", "cudnn"):
             weights = [_as_weights(layer) for layer in layers]
-            self._flat = flatten(weights, 1 + self.bidirectional, self._flat, self.mode)
+            self._flat = flatten(weights, 1 + self.bidirectional, self._flat, mode_of(self))
         else:
             self._flat = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_all_weights" not in state:  # a pickle of the first release
-            vars(self).update(state, mode="GRU")
+            vars(self).update({"mode": "GRU"} | state)
             name_weights(self, vars(self).pop("_names"))
             state = dict(vars(self))
         super().__setstate__(state)
@@ -124,7 +125,7 @@ def weights_of(module: Recurrent) -> list[Weights]:
     for names in weight_names(module):
         tensors = [getattr(module, name) for name in names]
         if module.bias_gates != GATES:
-            tensors[2:] = [_for_all_gates(module, bias) for bias in tensors[2:]]
+            tensors[2:] = [b if b is None else _for_all_gates(module, b) for b in tensors[2:]]
         w_hr = tensors.pop() if module.proj_size else None
         layers.append(Weights(*tensors, w_hr=w_hr))  # type: ignore[misc]
     return layers

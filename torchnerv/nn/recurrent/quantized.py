@@ -23,6 +23,7 @@ from torchnerv.nn.recurrent.arguments import cell_call, layer_call
 from torchnerv.nn.recurrent.parameters import own_options
 from torchnerv.nn.recurrent.replace import TORCHS, twin
 from torchnerv.nn.recurrent.scripted import as_in_torch
+from torchnerv.nn.tracing import leaf_call
 from torchnerv.ops.arguments import Lengths, is_integer
 from torchnerv.ops.checks import require_ids, require_lengths
 from torchnerv.ops.rnn.cells import joined
@@ -71,6 +72,10 @@ class QuantizedLayer(torch.nn.Module):
         resets: Tensor | None = None,
     ) -> tuple[Any, Any]:
         """Do what the float layer's `forward` does, on a CPU and without gradients."""
+        if (
+            node := leaf_call(self, QuantizedLayer, input, hx, lengths=lengths, resets=resets)
+        ) is not None:
+            return node
         data = input.data if isinstance(input, PackedSequence) else input
         plain = isinstance(data, Tensor) and data.is_floating_point() and data.numel()
         if plain and lengths is None and resets is None:
@@ -123,6 +128,9 @@ class QuantizedGRUCell(dynamic.GRUCell):
             assert resets is None, "a scripted cell takes no resets"
             return self.in_torch(input, hx)
         else:  # noqa: RET505 (TorchScript skips only a whole branch)
+            node = leaf_call(self, QuantizedGRUCell, input, hx, resets)
+            if node is not None:
+                return node
             like = torch.empty(0, dtype=torch.float32, device="cpu")
             call, batched = cell_call(self, [], like, input, hx, resets)
             h = call.hx if call.resets is None else torch.where(call.resets[..., None], 0, call.hx)

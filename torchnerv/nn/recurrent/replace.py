@@ -3,6 +3,8 @@
 import warnings
 from collections import OrderedDict
 from functools import cache
+from inspect import getattr_static
+from itertools import takewhile
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -22,6 +24,10 @@ OURS: dict[Any, Any] = {nn.GRU: GRU, nn.LSTM: LSTM, nn.RNN: RNN}
 TORCHS: dict[Any, Any] = {ours: theirs for theirs, ours in OURS.items()} | {GRUCell: nn.GRUCell}
 
 
+class PassesMasks(nn.Module):
+    """A container whose recurrent layers get lengths and resets, and so cannot be torch's."""
+
+
 def _blank(subclass: type, ours: type) -> nn.Module:
     return object.__new__(_combined(subclass, ours))
 
@@ -34,7 +40,9 @@ def _combined(subclass: type, ours: type) -> type:
         return _blank, (subclass, ours), self.__getstate__()
 
     own = {"__module__": subclass.__module__, "__reduce_ex__": reduce, "_was": subclass}
-    own["reset_parameters"] = subclass.reset_parameters  # type: ignore[attr-defined]
+    added = takewhile(lambda kind: kind not in OURS, subclass.__mro__)
+    names = {name for kind in added for name in vars(kind) if not name.startswith("__")}
+    own |= {name: getattr_static(subclass, name) for name in names | {"reset_parameters"}}
     return type(subclass.__name__, (ours, subclass), own)
 
 
@@ -86,8 +94,8 @@ def restore_rnns(model: Model) -> Model:
     """Turn torchnerv's `GRU`, `LSTM`, `RNN` and `GRUCell` in a model into torch's, in place.
 
     This serves tools that look a layer up by its exact type. The layers then take no token ids,
-    lengths or resets. One that has an option which torch's lacks, or that is of a subclass of ours,
-    is left alone, with a warning.
+    lengths or resets. One that has an option which torch's lacks, that is of a subclass of ours, or
+    that runs over a `Network`'s sequences, is left alone, with a warning.
 
     Args:
         model: Any module, which may itself be such a layer.
@@ -99,12 +107,15 @@ def restore_rnns(model: Model) -> Model:
         >>> type(restore_rnns(LSTM(4, 8))) is nn.LSTM
         True
     """
+    masked = {m for own in model.modules() if isinstance(own, PassesMasks) for m in own.children()}
     for name, layer in model.named_modules():
         if not isinstance(layer, Recurrent):
             continue
         kind = parametrize.type_before_parametrizations(layer)
         if (theirs := TORCHS.get(kind) or vars(kind).get("_was")) is None:
             _warn(name, layer, "it is of a subclass")
+        elif layer in masked and isinstance(layer, nn.RNNBase):
+            _warn(name, layer, "a Network cannot run torch's")
         elif options := own_options(layer):
             _warn(name, layer, f"torch's has no {options}")
         else:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torchnerv._compat import RecurrentBase
+from torchnerv._compat import ExportedToScript, RecurrentBase
 
 
 def as_in_torch(forward: Any) -> Any:
@@ -50,7 +50,7 @@ class WithOneState(Scriptable):
             return torch.rnn_tanh(x, sizes, hx, weights, bias, layers, dropout, training, both)
         return torch.rnn_relu(x, sizes, hx, weights, bias, layers, dropout, training, both)
 
-    @torch.jit.export
+    @ExportedToScript
     def forward_tensor(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
         axis, batched = 0 if self.batch_first else 1, input.dim() != 2
         input = input if batched else input.unsqueeze(axis)
@@ -61,7 +61,7 @@ class WithOneState(Scriptable):
         output, h_n = self.in_torch(input, None, hx)
         return (output, h_n) if batched else (output.squeeze(axis), h_n.squeeze(1))
 
-    @torch.jit.export
+    @ExportedToScript
     def forward_packed(
         self, input: PackedSequence, hx: Tensor | None = None
     ) -> tuple[PackedSequence, Tensor]:
@@ -91,7 +91,7 @@ class WithTwoStates(Scriptable):
             return torch.lstm(x, hx, weights, bias, layers, dropout, training, both, first)
         return torch.lstm(x, sizes, hx, weights, bias, layers, dropout, training, both)
 
-    @torch.jit.export
+    @ExportedToScript
     def forward_tensor(
         self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
@@ -104,7 +104,7 @@ class WithTwoStates(Scriptable):
         output, h, c = self.in_torch(input, None, hx)
         return (output, (h, c)) if batched else (output.squeeze(axis), (h.squeeze(1), c.squeeze(1)))
 
-    @torch.jit.export
+    @ExportedToScript
     def forward_packed(
         self, input: PackedSequence, hx: tuple[Tensor, Tensor] | None = None
     ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]:

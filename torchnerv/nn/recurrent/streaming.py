@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, empty_like, nn
+from torch.fx import Proxy
 
 from torchnerv._compat import (
     in_dispatch_mode,
@@ -99,6 +100,7 @@ def start_stream(
 
     run, is_alike = stream.Stream(call).run, tensor_guard([input, *parts, *weights, *masks])
     options_of = attrgetter(*_OPTIONS, *_OPTIONS_OF_LAYERS * isinstance(module, nn.RNNBase))
+    threads = torch.get_num_threads()
     options, weights_now = options_of(module), _weight_getter(module, weights)
     ids, h_like, c_like = call.has_ids and call.weights[0].w_ih.shape[1], zeros[0], zeros[-1]
 
@@ -114,7 +116,9 @@ def start_stream(
 
     def shortcut(module: Any, input: Any, hx: Any, resets: Any) -> Any:
         try:
-            if options_of(module) != options or transforms_active():
+            if options_of(module) != options or torch.get_num_threads() != threads:
+                return None
+            if transforms_active() or in_dispatch_mode() or type(input) is Proxy:
                 return None
             if hx is None or is_pair:
                 tensors = input, *(zeros if hx is None else hx), *weights_now(module)

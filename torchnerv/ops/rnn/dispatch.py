@@ -127,7 +127,7 @@ def _for_one_step(call: Call) -> tuple[str, str] | None:
     full, in_torch = call.hx.itemsize >= 4, builtin.can_run(call)
     if call.hx.is_cpu and full and (stream.is_short(call) or torch.is_autocast_enabled("cpu")):
         return None
-    if in_torch:
+    if in_torch and call.weights[0].w_hr is None:
         return "torch", "one step is quickest in torch's own cell"
     if full and (call.hx.is_cpu or not call.reset_after):
         return None

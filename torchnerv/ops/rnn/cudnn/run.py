@@ -39,12 +39,17 @@ def _packed(call: Call, pieces: Pieces) -> tuple[Tensor, Tensor]:
     )
 
 
-def _holding_cells(input: Tensor, weights: Weights, lengths: Tensor) -> tuple[Tensor, Weights]:
-    """Add a feature which shuts an LSTM's input gate and opens its forget gate in the padding."""
+_IN_PADDING = {"LSTM": (-1, 1, 0, 0), "RNN_RELU": (-1,)}  # the sign of each gate's saturation
+
+
+def _saturated(
+    input: Tensor, weights: Weights, lengths: Tensor, mode: str
+) -> tuple[Tensor, Weights]:
+    """Add a feature that acts in the padding, where c must stay and a ReLU could overflow."""
     if not input.is_floating_point():
         input, (weights,) = as_features(input, [weights])
-    column = weights.w_ih.new_zeros(4, len(weights.w_ih) // 4)
-    column[0], column[1] = -_SATURATING, _SATURATING
+    width = len(weights.w_ih) // len(signs := _IN_PADDING[mode])
+    column = torch.cat([weights.w_ih.new_full([width], sign * _SATURATING) for sign in signs])
     padding = (~real_steps(lengths, len(input)))[..., None].to(input.dtype)
     w_ih = torch.cat([weights.w_ih, column.view(-1, 1)], 1)
     return torch.cat([input, padding], 2), weights._replace(w_ih=w_ih)
@@ -91,8 +96,8 @@ def layer(
         lengths = checked_lengths(lengths, len(input))
     input = without_padding(input, lengths)
     input = _backwards(input, lengths) if reverse else input
-    if lengths is not None and mode == "LSTM":
-        (input, weights), flat = _holding_cells(input, weights, lengths), None
+    if lengths is not None and mode in _IN_PADDING:
+        (input, weights), flat = _saturated(input, weights, lengths, mode), None
     output, h_n = _whole(Call(input, hx[None], [weights], flat=flat, mode=mode))
     if lengths is not None:
         last = _at_times(output, (lengths - 1).clamp(min=0)[None])
@@ -137,7 +142,7 @@ def _planned(call: Call) -> tuple[Tensor, Tensor]:
         output, h_n = _whole(call)
         # cuDNN's backward pass reads its own output, and the caller may write to this one.
         return output.clone() if output.requires_grad else output, h_n
-    if (len(call.weights) > 1 or call.mode == "LSTM") and ends.any():
+    if (len(call.weights) > 1 or call.mode in _IN_PADDING) and ends.any():
         return _packed(call, cut(ends, None, backwards, device))
     return run_stack(partial(layer, flat=call.flat), call._replace(resets=None))
 
@@ -171,7 +176,7 @@ def why_copied(call: Call, dtype: torch.dtype) -> str | None:
     if needs_torchs_dropout(call):
         return "to run each layer alone, with torch's dropout between them"
     if (
-        (len(call.weights) > 1 or call.mode == "LSTM")
+        (len(call.weights) > 1 or call.mode in _IN_PADDING)
         and call.resets is None
         and not masks_known(call)
     ):
