@@ -1,10 +1,13 @@
 """Counts each recipe's launches and waits in one ordinary update, on a stand-in for a GPU.
 
 python scripts/count_launches.py [--json] [RECIPE ...] [KEY=VALUE ...]
+python scripts/count_launches.py [--json] --loops [LOOP ...]
 
 The recipes run through `torchnerv train` on made-up data. Overrides apply to the recipes named
 just before them, as in `char_rnn data.chunk_size=100`. An ordinary update is one that neither
 logs, validates, saves nor starts an epoch. `stand_in.py` says what a launch and a wait are.
+
+With `--loops` it counts both passes of the loops in `loops.py` instead, at two lengths.
 """
 
 import argparse
@@ -19,16 +22,20 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import loops
 import numpy as np
 import stand_in
+import torch
 from lightning import Callback, Trainer
 from measure import print_table, verdict
 
+from torchnerv import scan
 from torchnerv.cli.main import main as torchnerv
 from torchnerv.tasks.updates import is_logging_step
 
 WARM_UP, UPDATES = 2, 7
-MOST_LAUNCHES = {"char_rnn": 149}
+MOST_LAUNCHES = {"char_rnn": 149, "speech_lstm": 199}
+LENGTHS = 20, 40
 
 
 def text(folder: Path, rng: np.random.Generator) -> list[str]:
@@ -123,6 +130,39 @@ def count(recipe: str, overrides: list[str]) -> tuple[int, Counter[str]]:
     return launches, max((waits for _, waits in updates), key=Counter.total)
 
 
+def count_loop(name: str, steps: int) -> tuple[int, Counter[str]]:
+    """Return the launches and the waits of a call whose kernels have been checked before."""
+    with torch.device(stand_in.DEVICE):
+        case = loops.LOOPS[name](steps=steps, batch=2)
+    for _ in range(2):
+        stand_in.launches.clear()
+        stand_in.waits.clear()
+        loops.run(scan, case)
+    return stand_in.launches.total(), +stand_in.waits
+
+
+def print_loops(names: list[str], as_json: bool) -> None:
+    if unknown := set(names) - set(loops.LOOPS):
+        sys.exit(f"error: {min(unknown)} is no loop: choose from {', '.join(loops.LOOPS)}")
+    found = {name: [count_loop(name, n) for n in LENGTHS] for name in names or loops.LOOPS}
+    counts = {
+        name: {"launches": [n for n, _ in own], "waits": max(w.total() for _, w in own)}
+        for name, own in found.items()
+    }
+    if as_json:
+        print(json.dumps(counts))
+        return
+    rows = [
+        [name, *own["launches"], own["waits"], verdict(len(set(own["launches"])) == 1)]
+        for name, own in counts.items()
+    ]
+    header = ["loop", *(f"launches at T={n}" for n in LENGTHS), "waits", "target: no more"]
+    print_table("Forward and backward", header, rows)
+    for name, own in found.items():
+        for place, times in own[-1][1].items():
+            print(f"{name} waits {times} times for {place}")
+
+
 def chosen(arguments: list[str]) -> dict[str, list[str]]:
     """Return each recipe's overrides. Those that follow no recipe are for all."""
     common, recipes, latest = [], {}, []
@@ -142,7 +182,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print only the counts, as JSON")
     parser.add_argument("arguments", nargs="*", metavar="RECIPE or KEY=VALUE")
+    parser.add_argument("--loops", action="store_true", help="count time loops, not recipes")
     options = parser.parse_intermixed_args()
+    if options.loops:
+        print_loops(options.arguments, options.json)
+        return
     found = {name: count(name, keys) for name, keys in chosen(options.arguments).items()}
     if options.json:
         print(json.dumps({k: {"launches": n, "waits": w.total()} for k, (n, w) in found.items()}))

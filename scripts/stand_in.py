@@ -3,7 +3,8 @@
 Like a GPU it refuses to mix its tensors with the host's, and it counts what a GPU would pay for:
 
 - A launch is an operation on it that is neither a view nor a mere allocation, or a copy to or from
-  it. A call of cuDNN is one, and so is its backward pass.
+  it. A call of cuDNN is one, and so are its backward pass, a Triton kernel, and the replay of a
+  CUDA graph.
 - A wait is whatever stops the host until the device's queue is empty: reading a value, a result
   whose shape depends on values, or a copy from the host that is not `non_blocking`.
 
@@ -11,11 +12,14 @@ Importing this changes torch for the whole process, so tests do that in a proces
 The device is `"standin"`, which is also the name of Lightning's accelerator and strategy for it.
 """
 
+import os
 import threading
 import traceback
 from collections import Counter
 from functools import partial
 from typing import Any
+
+os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 import torch
 from lightning.pytorch.accelerators import Accelerator, AcceleratorRegistry
@@ -24,7 +28,9 @@ from torch import Tensor
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
 
+from torchnerv._compat import autograd_within_operator
 from torchnerv.ops.rnn.cudnn import support
+from torchnerv.ops.scan.backends.triton import chip, code, render, replay, strategy
 
 NAME = "standin"
 backend_registration._setup_privateuseone_for_python_backend(NAME)
@@ -37,6 +43,7 @@ launches: Counter[str] = Counter()
 waits: Counter[str] = Counter()
 """By operation and the line that caused it."""
 
+_replaying: list[Any] = []
 _ON_HOST = torch.DispatchKeySet(torch.DispatchKey.CPU)
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
@@ -49,7 +56,7 @@ _SHARING = {
 
 
 def _count(name: str, wait: bool = False) -> None:
-    if threading.current_thread().name.startswith("torchnerv-read-ahead"):
+    if _replaying or threading.current_thread().name.startswith("torchnerv-read-ahead"):
         return
     launches[name] += name not in _ALLOCATIONS
     if wait:
@@ -198,6 +205,78 @@ torch.Generator, torch._cudnn_rnn_flatten_weight = _Generator, _flatten_weights
 for _name in ("gru", "lstm", "rnn_tanh", "rnn_relu"):
     setattr(torch, _name, partial(_recurrent, getattr(torch, _name)))
 support._dtypes = lambda device: (torch.float32, torch.float64) * (device.type == NAME)
+
+
+def _launch(kernel: code.Code, grid: Any, arguments: Any, run: Any = code.Code.launch) -> None:
+    """Run a Triton kernel in the interpreter."""
+    tensors = [arguments[name] for name, dtype in kernel.parameters.items() if dtype]
+    if on_device := [x for x in tensors if not x.is_cpu]:
+        if len(on_device) < len(tensors):
+            raise RuntimeError("a Triton kernel got a tensor on the host")
+        _count("triton")
+    run(kernel, grid, {name: _as_host(arguments[name]) for name in kernel.parameters})
+
+
+class _Graph:
+    def __init__(self, device: torch.device, warm_up: Any, work: Any) -> None:
+        self._work = work
+        warm_up()
+
+    def replay(self) -> None:
+        _count("graph")
+        _replaying.append(self)
+        try:
+            self._work()
+        finally:
+            _replaying.pop()
+
+
+code.Code.launch, replay.captured, replay.stream_of = _launch, _Graph, lambda device: None
+chip.is_default_on = replay.has_graphs = lambda device: device.type == NAME
+
+
+# The interpreter takes as long for one row as for many, and their number changes no count.
+strategy.Strategy.rows, render.tile_elements = lambda *_: 32, lambda _: 2**19
+
+
+def _lstm_cell(x: Tensor, h: Tensor, c: Tensor, b_x: Any = None, b_h: Any = None) -> Any:
+    """The operator that `nn.LSTMCell` calls on any device but the host, after its products."""
+    gates = x + h if b_x is None else x + h + b_x + b_h
+    i, f, g, o = gates.chunk(4, 1)
+    c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+    return o.sigmoid() * c.tanh(), c, gates
+
+
+def _lstm_cell_backward(d_h: Any, d_c: Any, c: Tensor, _: Tensor, gates: Tensor, bias: bool) -> Any:
+    pairs = [(k, given) for k, given in enumerate((d_h, d_c)) if given is not None]
+    d_gates, d_c = _pulled_back(lambda x, c: _lstm_cell(x, 0, c), (gates, c), pairs)
+    return d_gates, d_c, d_gates.sum(0)
+
+
+def _gru_cell(x: Tensor, by_h: Tensor, h: Tensor, b_x: Any = None, b_h: Any = None) -> Any:
+    x, by_h = (x, by_h) if b_x is None else (x + b_x, by_h + b_h)
+    (x_r, x_z, x_n), (h_r, h_z, h_n) = x.chunk(3, 1), by_h.chunk(3, 1)
+    n = (x_n + (x_r + h_r).sigmoid() * h_n).tanh()
+    return torch.lerp(n, h, (x_z + h_z).sigmoid()), torch.cat([x, by_h, h], 1)
+
+
+def _gru_cell_backward(d_h: Tensor, kept: Tensor, bias: bool) -> Any:
+    found = _pulled_back(_gru_cell, kept.split(3 * d_h.shape[1], 1), [(0, d_h)])
+    return *found, found[0].sum(0), found[1].sum(0)
+
+
+def _pulled_back(function: Any, tensors: Any, cotangents: list[tuple[int, Tensor]]) -> Any:
+    with autograd_within_operator(), torch.enable_grad():
+        results = function(*(leaves := [x.detach().requires_grad_() for x in tensors]))
+        pairs = [(results[k], given) for k, given in cotangents]
+        return torch.autograd.grad([y for y, _ in pairs], leaves, [g for _, g in pairs])
+
+
+_ON_CPU = torch.library.Library("aten", "IMPL")
+_ON_CPU.impl("_thnn_fused_lstm_cell", _lstm_cell, "CPU")
+_ON_CPU.impl("_thnn_fused_lstm_cell_backward_impl", _lstm_cell_backward, "CPU")
+_ON_CPU.impl("_thnn_fused_gru_cell", _gru_cell, "CPU")
+_ON_CPU.impl("_thnn_fused_gru_cell_backward", _gru_cell_backward, "CPU")
 
 
 class _Accelerator(Accelerator):

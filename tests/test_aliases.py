@@ -16,6 +16,7 @@ NAMES = json.loads((STORED / "names.json").read_text())
 
 # The insides of the kernels that the compiler in `ops.scan` has replaced.
 OLD_KERNELS = "torchnerv.ops.fused", "torchnerv.ops.gru.cpu", "torchnerv.ops.gru.single_step"
+OLD_KERNELS += ("torchnerv.ops.gru.triton.small",)
 OLD_OPERATORS = {"gru_layer_backward", "gru_cudnn_backward"}
 
 

@@ -92,6 +92,8 @@ def test_modes():
 @pytest.mark.parametrize("allowed", [False, True])
 def test_tf32(allowed):
     torch.backends.cudnn.allow_tf32 = allowed
+    torch.backends.cuda.matmul.allow_tf32 = not allowed
+    assert _compat.products_may_use_tf32() != allowed
     assert _compat.rnns_may_use_tf32() == allowed
 
 
@@ -238,6 +240,23 @@ def test_modules():
     assert "running_mean" in _compat.own_buffers(norm)
     assert _compat.own_children(nn.Sequential(norm, norm)) == {"0": norm, "1": norm}
     assert _compat.uncompiled(torch.compile(norm)) is _compat.uncompiled(norm) is norm
+
+
+def test_many_tensors_at_once():
+    _compat.for_each("add_", tensors := [torch.ones(1), torch.ones(2)], [torch.ones(())] * 2)
+    _compat.for_each("zero_", [])
+    assert torch.cat(tensors).tolist() == [2, 2, 2]
+
+
+def test_an_export_that_tracing_does_not_see():
+    class Own(nn.Tanh):
+        @_compat.ExportedToScript
+        def twice(self, x):
+            return 2 * x
+
+    with pytest.warns(DeprecationWarning, match="jit"):
+        scripted, traced = torch.jit.script(Own()), torch.jit.trace(Own(), torch.ones(1))
+    assert (hasattr(scripted, "twice"), hasattr(traced, "twice")) == (True, False)
 
 
 def test_a_count_of_flops():

@@ -193,6 +193,12 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def for_each(name: str, tensors: Sequence[Tensor], *others: Sequence[Tensor]) -> None:
+    """Call a method that works in place, such as `add_`, on many tensors in one launch."""
+    if tensors:
+        getattr(torch, f"_foreach_{name}")(list(tensors), *map(list, others))
+
+
 def written_arguments(operator: Any) -> list[tuple[int, str]]:
     """Return the position and name of each argument that an operator writes to."""
     schema = getattr(operator, "_schema", None)

@@ -1,5 +1,6 @@
 """Brings the ranks of a command together before it reads any data."""
 
+import atexit
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,12 @@ from torchnerv.cli.overrides import in_one_line, sweeping, typed_overrides
 from torchnerv.cli.sweep import SweepError
 from torchnerv.cli.trainer import launched_apart
 from torchnerv.errors import UserError
+
+
+def _disconnect() -> None:
+    """End gloo's threads, which abort the process if Python ends while they are at work."""
+    if dist.is_initialized() and dist.get_backend() == "gloo":
+        dist.destroy_process_group()
 
 
 def from_all(trainer: Trainer, value: Any) -> list[Any]:
@@ -32,6 +39,7 @@ def from_all(trainer: Trainer, value: Any) -> list[Any]:
         raise UserError(
             f"the ranks cannot connect: check MASTER_ADDR and MASTER_PORT. {in_one_line(error)}"
         ) from error
+    atexit.register(_disconnect)
     values = [value] * trainer.world_size
     dist.all_gather_object(values, value)
     return values

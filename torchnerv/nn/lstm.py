@@ -36,8 +36,8 @@ class LSTM(RecurrentLayer, WithTwoStates):
         proj_size: The width to which h is projected, or 0 for no projection.
         device: The parameters' device.
         dtype: The parameters' dtype.
-        backend: `"auto"`, `"reference"`, `"cpu"`, `"cudnn"` or `"stepped"`. A named backend that
-            cannot serve a call raises with the reason.
+        backend: `"auto"`, `"reference"`, `"cpu"`, `"cudnn"`, `"triton"` or `"stepped"`. A named
+            backend that cannot serve a call raises with the reason.
 
     Raises:
         TypeError: A size is not an integer.

@@ -26,8 +26,8 @@ class RNN(RecurrentLayer, WithOneState):
         bidirectional: Whether each layer also runs from the last step to the first.
         device: The parameters' device.
         dtype: The parameters' dtype.
-        backend: `"auto"`, `"reference"`, `"cpu"`, `"cudnn"` or `"stepped"`. A named backend that
-            cannot serve a call raises with the reason.
+        backend: `"auto"`, `"reference"`, `"cpu"`, `"cudnn"`, `"triton"` or `"stepped"`. A named
+            backend that cannot serve a call raises with the reason.
 
     Raises:
         TypeError: A size is not an integer.

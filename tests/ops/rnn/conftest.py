@@ -23,7 +23,7 @@ class Target:
 
     @property
     def simulated(self):
-        return self.device == "cpu" and self.backend in ("triton", "cudnn")
+        return self.device == "cpu" and self.backend in ("triton", "triton_tiled", "cudnn")
 
     def served(self, case):
         return replace(
@@ -84,12 +84,13 @@ def cudnn_on_the_cpu(monkeypatch):
         monkeypatch.setattr(torch, name, partial(checked, getattr(torch, name)))
 
 
-GRUS = on("cpu", "cpu", "stepped", "cudnn", "triton") + on("cuda", "stepped", "cudnn", "triton")
+ON_GPUS = "stepped", "cudnn", "triton", "triton_tiled"
+GRUS = on("cpu", "cpu", *ON_GPUS) + on("cuda", *ON_GPUS)
 OTHERS = [
     *on("cpu", "cpu", "cudnn", kind="LSTM"),
-    *on("cpu", "cpu", "stepped", "cudnn", kind="projected LSTM"),
+    *on("cpu", "cpu", "stepped", "cudnn", "triton", kind="projected LSTM"),
     *on("cpu", "cpu", "cudnn", kind="tanh RNN"),
-    *(t for kind in KINDS[1:] for t in on("cuda", "stepped", "cudnn", kind=kind)),
+    *(t for kind in KINDS[1:] for t in on("cuda", "stepped", "cudnn", "triton", kind=kind)),
 ]
 GRUS_ALONE = pytest.mark.parametrize("target", GRUS, indirect=True)
 
@@ -98,7 +99,7 @@ GRUS_ALONE = pytest.mark.parametrize("target", GRUS, indirect=True)
 def target(request):
     if (request.param.backend, request.param.device) == ("cudnn", "cpu"):
         request.getfixturevalue("cudnn_on_the_cpu")
-    if request.param.backend == "triton":
+    if request.param.backend.startswith("triton"):
         interpreting = pytest.importorskip("triton").knobs.runtime.interpret
         if interpreting != request.param.simulated:
             pytest.skip(f"TRITON_INTERPRET is {int(interpreting)}")

@@ -23,7 +23,7 @@ MASKED = Case(bidirectional=True, lengths=True, resets=True)
 @DTYPES
 def test_any_options(target, dtype):
     # Triton is slow to interpret, and a kernel is compiled anew for each example.
-    slow = target.backend == "triton"
+    slow = target.backend.startswith("triton")
 
     @settings(max_examples=12 if slow or target.backend == "cpu" else 40)
     @given(cases(max_steps=4, max_size=40) if slow else cases())
@@ -115,9 +115,9 @@ def test_a_nan_stays_in_its_row_and_ends_at_a_reset(target, hidden):
 
 @pytest.mark.parametrize(
     "target",  # cuDNN does not promise it
-    on("cpu", "cpu", "stepped", "triton")
+    on("cpu", "cpu", "stepped", "triton", "triton_tiled")
     + on("cpu", "cpu", kind="LSTM")
-    + on("cuda", "stepped", "triton"),
+    + on("cuda", "stepped", "triton", "triton_tiled"),
     indirect=True,
 )
 def test_results_repeat_bit_for_bit(target):

@@ -11,7 +11,7 @@ from tests.rnn_case import Case, assert_same, reference_results, results
 from torchnerv.ops.transfer import mirrored
 
 BACKENDS = pytest.mark.parametrize(
-    "target", on("cuda", "cudnn", "stepped", "triton"), indirect=True
+    "target", on("cuda", "cudnn", "stepped", "triton", "triton_tiled"), indirect=True
 )
 MASKED = Case(
     steps=12, batch=20, inputs=24, layers=2, bidirectional=True, lengths=True, resets=True
@@ -110,7 +110,7 @@ def test_runs_on_the_tensors_device(target, hidden):
 @pytest.mark.skipif(
     "torch.cuda.is_available() and torch.cuda.mem_get_info()[0] < 30e9", reason="needs 30 GB free"
 )
-@pytest.mark.parametrize("target", on("cuda", "triton"), indirect=True)
+@pytest.mark.parametrize("target", on("cuda", "triton", "triton_tiled"), indirect=True)
 @SMALL_AND_TILED
 def test_offsets_past_32_bits(target, hidden):
     steps = 2**31 // (4 * hidden * 4096) + 2

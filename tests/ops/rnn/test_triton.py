@@ -1,4 +1,4 @@
-"""What is particular to the Triton kernels and can be checked without a GPU."""
+"""What is particular to the kernels of "triton_tiled" and can be checked without a GPU."""
 
 import inspect
 import json
@@ -24,7 +24,7 @@ from triton.runtime import interpreter  # noqa: E402
 from tests.ops.rnn.compile_ahead import CHIPS  # noqa: E402
 from torchnerv.ops.gru.triton import launch, tiled  # noqa: E402
 
-INTERPRETED = pytest.mark.parametrize("target", on("cpu", "triton"), indirect=True)
+INTERPRETED = pytest.mark.parametrize("target", on("cpu", "triton_tiled"), indirect=True)
 MASKED = Case(steps=3, batch=18, hidden=40, lengths=True, resets=True)
 
 
@@ -36,12 +36,8 @@ MASKED = Case(steps=3, batch=18, hidden=40, lengths=True, resets=True)
 )
 def test_programs_that_wait_for_each_other_all_run_at_once(batch, hidden, numbers, chip):
     chosen = plan(batch, hidden, *numbers, chip)
-    if chosen.depth is None:
-        assert chosen.units >= hidden
-        assert chosen.grid[0] * chosen.rows >= batch
-    else:
-        assert 1 <= chosen.grid[0] * chosen.grid[1] <= chip.programs
-        assert chosen.depth >= 16
+    assert 1 <= chosen.grid[0] * chosen.grid[1] <= chip.programs
+    assert chosen.depth >= 16
 
 
 @pytest.fixture
@@ -133,16 +129,13 @@ def compiled(capability, variants, **environment):
         assert kernel["spilled"] <= 64, kernel
         assert kernel["tf32"] == (kind == "tf32"), kernel
         assert kernel["matrix_units"] == (kind != "float32"), kernel
-        assert kernel["cooperative"] == kernel["kernel"].startswith("tiled"), kernel
+        assert kernel["cooperative"], kernel
     return kernels
 
 
-# The largest weights that stay in a program, and each tile, in each way to multiply.
+# Each tile, in each way to multiply.
 VARIANTS = [
-    "tf32,128,16,masked",
-    "tf32,64,16,before",
-    "bfloat16,128,16,plain",
-    "float32,32,16,masked",
+    "tf32,8,16,masked",
     "tf32,256,64,before",
     "bfloat16,1024,32,masked",
     "tf32,1024,64,masked",
@@ -154,7 +147,7 @@ VARIANTS = [
 @pytest.mark.parametrize("capability", [80, 90])
 def test_compiles_and_fits(capability):
     names = {kernel["kernel"] for kernel in compiled(capability, VARIANTS)}
-    assert names == {f"{a}.{b}" for a in ("small", "tiled") for b in ("forward", "backward")}
+    assert names == {"tiled.forward", "tiled.backward"}
 
 
 def test_length_batch_and_direction_cause_no_compile():
@@ -169,4 +162,4 @@ def test_length_batch_and_direction_cause_no_compile():
 def test_compiles_on_the_oldest_triton():
     path = {"PYTHONPATH": ROOT / os.environ["TORCHNERV_OLD_TRITON"]}
     assert python("-c", "import triton; print(triton.__version__)", **path).stdout.startswith("3.6")
-    compiled(90, VARIANTS[:3] + VARIANTS[4:8], **path)
+    compiled(90, VARIANTS[:5], **path)

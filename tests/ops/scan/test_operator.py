@@ -12,7 +12,7 @@ from torch import nn
 
 from tests.ops.scan.cases import as_step, by_hand, compare, leaf
 from torchnerv import explain, scan
-from torchnerv.errors import BackendError, FusionWarning
+from torchnerv.errors import FusionWarning
 from torchnerv.nn import GRU, GRUCell
 
 Pair = namedtuple("Pair", "h c")
@@ -272,11 +272,6 @@ def test_a_step_past_the_size_limit():
 
     with pytest.warns(FusionWarning, match="over 4,000 operations"):
         assert scan(step, torch.zeros(1), torch.ones(5, 1))[0] == 5 * 4001
-
-
-def test_the_triton_backend_says_that_it_cannot():
-    with pytest.raises(BackendError, match="triton"):
-        scan(running_sum, H, X, backend="triton")
 
 
 def test_explain():

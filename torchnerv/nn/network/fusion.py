@@ -28,9 +28,11 @@ from torchnerv.ops.scan import costs, dispatch
 from torchnerv.ops.scan.compiled import compiled_scan
 from torchnerv.ops.scan.frontend.recorder import Unsupported
 from torchnerv.ops.scan.frontend.state import Snapshot
-from torchnerv.ops.scan.handover import BrokenAssumption, Handover, run_fused
+from torchnerv.ops.scan.handover import BrokenAssumption, Handover, NotTrusted, run_fused
 from torchnerv.ops.scan.record import Fusable, side_effect
 from torchnerv.ops.scan.reference import PlainLoop, Result
+from torchnerv.ops.scan.target import has_kernels
+from torchnerv.ops.transfer import to_device
 
 FEWEST_TURNS = costs.FEWEST_STEPS
 """A stepped loop of fewer turns takes less time than recording one of them."""
@@ -63,6 +65,7 @@ def _scan_call(
 
 def _on_rows(scanned: scans.Call, rows: Tensor, time: int) -> scans.Call:
     """Return the call of one step on some rows."""
+    rows = to_device(rows, scanned.target.device)
     init, xs = [x[rows] for x in scanned.init], [x[time, rows][None] for x in scanned.xs]
     return scanned._replace(init=init, xs=xs, steps=1, lengths=None, rows=len(rows))
 
@@ -116,7 +119,7 @@ class Fusion:
             self._wirings[name] = Wiring(call, stage)
         return self._wirings[name]
 
-    def kernels(self, call: Call, stage: Stage) -> Fusable | str:
+    def kernels(self, call: Call, stage: Stage, backend: str) -> Fusable | str:
         """Return a cycle's program for made-up rows, or why it has none. It leaves no mark."""
         wiring, batch = self._wiring(call, stage), 2
         ports = [*(edge.port for edge in wiring.outer), *(Port(s.layer) for s in wiring.looking)]
@@ -130,20 +133,23 @@ class Fusion:
                 for x in (*init, *xs):
                     x.requires_grad_(x.is_floating_point())
                 scanned = scans.checked(partial(wiring.step, call), tuple(init), tuple(xs), 1)
-                dispatch.check_mode([*init, *xs])
+                target = dispatch.check_mode([*init, *xs], backend)
                 _check(call, stage)
-                return dispatch.tried(scanned._replace(rows=batch), _layers(call, stage)).fusable
+                return dispatch.tried(
+                    scanned._replace(rows=batch, target=target), _layers(call, stage)
+                ).fusable
         except Unsupported as refusal:
             return str(refusal)
         except Exception as error:  # a layer can refuse made-up rows in any way
             return f"a layer cannot be tried ({type(error).__name__}: {error})"
 
     def _attempt(
-        self, call: Call, stage: Stage, values: Values, done: list[dict[Port, Tensor]], auto: bool
+        self, call: Call, stage: Stage, values: Values, done: list[dict[Port, Tensor]], backend: str
     ) -> Result | None:
         """Return the scan's results, or None if a kernel does not pay. Real steps go to `done`."""
         wiring, line, roots = self._wiring(call, stage), values.line, _layers(call, stage)
-        dispatch.check_mode([call.prototype.new_empty(1)])
+        auto = backend == "auto"
+        dispatch.check_mode([call.prototype.new_empty(1)], backend)
         _check(call, stage)
 
         def real_step(carry: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
@@ -152,7 +158,7 @@ class Fusion:
 
         xs = [line.unpack(rows, padded=False) for rows in wiring.inputs(call, values)]
         real = _scan_call(call, wiring, real_step, xs, line)
-        dispatch.check_mode([*real.init, *real.xs])
+        real = real._replace(target=dispatch.check_mode([*real.init, *real.xs], backend))
         if line.lengths is None:
             if (handover := dispatch.settle(loop := PlainLoop(real), roots)) is None:
                 return loop.finish()
@@ -160,16 +166,18 @@ class Fusion:
             handover = _ragged(
                 real, real._replace(step=partial(wiring.step, call)), line, roots, auto
             )
+        if handover:
+            dispatch.check_on_gpu(handover.fusable)
         turns = line.steps // abs(stage.stride)
         if handover and (
             not auto or costs.is_worth_fusing(id(wiring), handover.fusable, len(done), turns)
         ):
-            with suppress(BrokenAssumption):
-                return run_fused(real, handover, takes_over=line.lengths is None)
+            with suppress(BrokenAssumption, NotTrusted):
+                return run_fused(real, handover, auto, takes_over=line.lengths is None)
         return None
 
     def _may_pay(self, call: Call, stage: Stage, line: Timeline) -> bool:
-        if line.steps < FEWEST_TURNS * abs(stage.stride) or not call.prototype.is_cpu:
+        if line.steps < FEWEST_TURNS * abs(stage.stride) or not has_kernels(call.prototype.device):
             return False
         wiring = self._wiring(call, stage)
         sizes = (
@@ -181,31 +189,32 @@ class Fusion:
             id(wiring), line.steps // abs(stage.stride)
         )
 
-    def _run(self, call: Call, stage: Stage, values: Values, auto: bool) -> dict[Port, Tensor]:
-        done: list[dict[Port, Tensor]] = []
+    def _run(self, call: Call, stage: Stage, values: Values, backend: str) -> dict[Port, Tensor]:
+        done, auto = list[dict[Port, Tensor]](), backend == "auto"
         if recording() or (auto and not self._may_pay(call, stage, values.line)):
             return run_cycle(call, stage, values)
         try:
-            if results := self._attempt(call, stage, values, done, auto):
+            if results := self._attempt(call, stage, values, done, backend):
                 return _kept(self._wiring(call, stage), values, results[0], results[2])
         except Unsupported as refusal:
             if not auto:
                 raise BackendError(
-                    f'backend="fused" cannot run the cycle through {stage.steps[0].layer!r}: '
+                    f'backend="{backend}" cannot run the cycle through {stage.steps[0].layer!r}: '
                     f'{refusal}. Use backend="auto", which runs such a cycle stepped.'
                 ) from None
             costs.note_refusal(id(self._wiring(call, stage)), len(done))
         return run_cycle(call, stage, values, done)
 
-    def loop(self, insist: bool, fusable: tuple[str, ...] = ()) -> Loop:
+    def loop(self, backend: str, fusable: tuple[str, ...] = ()) -> Loop:
         """Return what runs each cycle.
 
         Args:
-            insist: Whether a cycle that has no kernel is an error.
+            backend: With any but `"auto"`, a cycle that has no kernel is an error.
             fusable: Under `torch.compile`, the first layers of the cycles that have one.
         """
         if not torch.compiler.is_dynamo_compiling():
-            return partial(self._run, auto=not insist)
+            return partial(self._run, backend=backend)
+        insist = backend != "auto"
 
         def compiled(call: Call, stage: Stage, values: Values) -> dict[Port, Tensor]:
             line = values.line
@@ -217,10 +226,10 @@ class Fusion:
                 return _kept(
                     wiring,
                     values,
-                    *compiled_scan(scanned, "fused" if insist else "auto", warn=False),
+                    *compiled_scan(scanned, backend, warn=False),
                 )
             if insist:
-                return torch.compiler.disable(self._run)(call, stage, values, auto=False)
+                return torch.compiler.disable(self._run)(call, stage, values, backend)
             return run_cycle(call, stage, values)
 
         return compiled

@@ -91,7 +91,9 @@ class Graph:
         }
         self.outputs = self._edges(outputs, "outputs")
         self.groups = [self._group(members) for members in self._components()]
-        self.reach = sum(abs(edge.delay) for _, edge in self.edges())
+        by_length = sorted((edge for _, edge in self.edges()), key=lambda edge: abs(edge.delay))
+        # Such a path leaves each port once at the most.
+        self.reach = sum({edge.port: abs(edge.delay) for edge in by_length}.values())
         self.history: dict[Port, int] = {}
         for _, edge in self.edges():
             if edge.delay < 0:

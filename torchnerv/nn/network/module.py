@@ -22,7 +22,7 @@ from torchnerv.ops.checks import require_lengths
 from torchnerv.ops.library import exporting_onnx
 from torchnerv.ops.transfer import on_host
 
-BACKENDS = ("auto", "reference", "stepped", "fused")
+BACKENDS = ("auto", "reference", "stepped", "fused", "triton")
 Size = int | Sequence[int]
 
 
@@ -64,7 +64,8 @@ class Network(Nested):
         sizes: Widths on a cycle that cannot be inferred.
         fill: The value that a delayed edge reads where there is no such step.
         backend: `"reference"` is the definition. `"stepped"` runs the schedule that `plan()` shows.
-            `"fused"` also compiles each cycle into a CPU kernel, and `"auto"` does where it can.
+            `"fused"` also compiles each cycle into kernels, `"triton"` into those for a GPU or for
+            Triton's interpreter, and `"auto"` does so where it can.
 
     Raises:
         UserError: A source is unknown, a cycle has no delay or has delays in both directions, or a
@@ -260,7 +261,7 @@ class Network(Nested):
         Raises:
             UserError: The inputs or the state do not have this network's names and shapes.
             ValueError: `lengths` or `resets` do not fit the inputs.
-            BackendError: `backend="fused"` cannot serve the call.
+            BackendError: `backend="fused"` or `"triton"` cannot serve the call.
 
         Example:
             >>> from torchnerv.nn import Add
@@ -310,9 +311,7 @@ class Network(Nested):
             outputs, after = stepped.run(call, stages)
         else:
             fusable = _fusable_cycles(self) if torch.compiler.is_dynamo_compiling() else ()
-            outputs, after = stepped.run(
-                call, stages, fusion.loop(self.backend == "fused", fusable)
-            )
+            outputs, after = stepped.run(call, stages, fusion.loop(self.backend, fusable))
         return self._reaching_all(outputs) if longest <= self.graph.reach else outputs, after
 
     def _reaching_all(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -329,7 +328,7 @@ class Network(Nested):
         call = Call(
             self.graph, self.layers, traits, self.fill, self._prototype(), {}, {}, None, None
         )
-        return {k: fusion.kernels(call, s) for k, s in enumerate(stages) if s.stride}
+        return {k: fusion.kernels(call, s, self.backend) for k, s in enumerate(stages) if s.stride}
 
     def plan(self) -> str:
         """Describe the schedule by which the layers run.
@@ -347,7 +346,7 @@ class Network(Nested):
             state: sum@-1
         """
         traits, stages, *_ = self._analyse()
-        graph, fused = self.graph, self._fused() if self.backend in ("auto", "fused") else {}
+        graph, fused = self.graph, {} if self.backend in ("reference", "stepped") else self._fused()
         if self.backend == "reference":
             stages = [
                 Stage(tuple(Step(n, graph.arguments[n]) for n in layers), (delay < 0) - (delay > 0))

@@ -81,16 +81,22 @@ class Timeline:
             resets = resets & (times < self._sent(self.lengths))
         return torch.where(resets, times, _LONG_AGO).cummax(0).values
 
+    @cached_property
+    def _since(self) -> Tensor:
+        """`[steps, B]`: how many steps ago that was."""
+        return torch.arange(self.steps, device=self._device)[:, None] - self._began
+
     def unbroken(self, delay: int) -> Tensor | None:
         """For each row, whether no reset lies between it and `delay` steps on. None if all are."""
         if self.resets is None:
             return None
         if delay not in self._valid:
-            times = torch.arange(self.steps, device=self._device)
-            later = (
-                self._began[(times + delay).clamp(max=self.steps - 1)] if delay > 0 else self._began
-            )
-            self._valid[delay] = self.pack(later <= times[:, None] + min(delay, 0))
+            since = self._since
+            if delay > 0:
+                times = torch.arange(self.steps, device=self._device)
+                later = (times + delay).clamp(max=self.steps - 1)
+                since = times[:, None] - self._began[later]
+            self._valid[delay] = self.pack(since >= max(-delay, 0))
         return self._valid[delay]
 
     def _beyond(self, rows: Tensor, delay: int, history: Tensor | None, fill: float) -> Tensor:

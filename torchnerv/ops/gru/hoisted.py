@@ -15,7 +15,7 @@ from torchnerv.ops.rnn.reference import project
 
 
 class Hoisted:
-    """The same two functions as `rnn.cpu`, for a loop.
+    """The same two functions as `rnn.kernels.Kernels`, for a loop.
 
     Args:
         products: A narrower dtype for the factors of every product. The loop gets `w_hh` in it.

@@ -4,8 +4,8 @@
 - `call`, `stack`, `packing`, `tokens`: a call's standard form, its layers, and kinds of input
 - `reference`: the plain loop, which is the meaning of all else
 - `dispatch`: which backend serves a call
-- `lowered`, `cpu`, `stream`: a step in the form of `scan`'s compiler, and its kernels for a long
-  call and for a few frames
+- `lowered`, `kernels`, `stream`: a step in the form of `scan`'s compiler, and its kernels for a
+  long call and for a few frames
 - `builtin`, `cudnn`, `onnx`: torch's, cuDNN's and ONNX's own operators
 - `operator`: one layer as a custom operator, for torch's compiler and exporter
 """

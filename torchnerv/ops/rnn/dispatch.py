@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
 from torchnerv._aliases import moved_from
-from torchnerv._compat import constant_when_compiled, counting_flops, transforms_active
+from torchnerv._compat import counting_flops, transforms_active
 from torchnerv.errors import BackendError
 from torchnerv.ops.library import exporting_onnx, product_dtype, recording
 from torchnerv.ops.rnn import builtin, onnx, operator, reference, stream
@@ -16,13 +15,14 @@ from torchnerv.ops.rnn.call import Call
 from torchnerv.ops.rnn.cudnn import gradients, support
 from torchnerv.ops.rnn.cudnn import run as cudnn
 from torchnerv.ops.rnn.stack import run_stack
+from torchnerv.ops.scan.backends.triton import chip
 from torchnerv.ops.transfer import capturing, traced
 
-BACKENDS = ("auto", "reference", "cpu", "cudnn", "triton", "stepped")
+BACKENDS = ("auto", "reference", "cpu", "cudnn", "triton", "triton_tiled", "stepped")
 
-# What "auto" tries. Triton's kernels may join once they have passed on a GPU.
+# What "auto" tries. cuDNN comes first until a measurement says otherwise.
 _FASTEST_FIRST = {"cpu": ("cpu",)}
-_ON_ACCELERATORS = ("cudnn", "torch", "stepped")
+_ON_ACCELERATORS = ("cudnn", "torch", "triton", "stepped")
 
 STEPS_WORTH_A_WAIT = 16
 """Counted over layers and directions. The stepped loop takes about 14 launches for each."""
@@ -61,29 +61,20 @@ def _cudnn(call: Call) -> tuple[Tensor, Tensor]:
     return _by_operator("cudnn", call) if traced() else gradients.differentiable(call)
 
 
+def _in_triton(backend: str, call: Call, checks: bool = False) -> tuple[Tensor, Tensor]:
+    layer = partial(operator.layer, backend=backend, checks=checks)
+    return run_stack(layer, call.to(_autocast_dtype(call)))
+
+
 _RUN: dict[str, Callable[[Call], tuple[Tensor, Tensor]]] = {
     "reference": partial(run_stack, reference.layer),
     "cpu": partial(_in_full_precision, "cpu"),
     "stepped": _stepped,
     "cudnn": _cudnn,
-    "triton": lambda call: _by_operator("triton", call.to(_autocast_dtype(call))),
+    "triton": partial(_in_triton, "triton"),
+    "triton_tiled": partial(_in_triton, "triton_tiled"),
     "torch": builtin.run,
 }
-
-
-@constant_when_compiled
-def _triton_objection(device: torch.device) -> str | None:
-    if find_spec("triton") is None:
-        return "Triton is not installed (it comes with torch's CUDA builds for Linux)"
-    import triton
-
-    if triton.knobs.runtime.interpret:
-        return None
-    if device.type != "cuda" or torch.version.hip:
-        return f"it needs an NVIDIA GPU or TRITON_INTERPRET=1, and the tensors are on {device}"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "it needs a GPU of compute capability 8.0 or later"
-    return None
 
 
 def _objection(backend: str, call: Call) -> str | None:
@@ -96,8 +87,10 @@ def _objection(backend: str, call: Call) -> str | None:
         return f"it does not compute in {call.hx.dtype}"
     if backend == "cpu" and not call.hx.is_cpu:
         return f"the tensors are on {call.hx.device}"
-    if backend == "triton":
-        return _triton_objection(call.hx.device) if call.mode == "GRU" else "it has only the GRU"
+    if backend == "triton_tiled" and call.mode != "GRU":
+        return "it has only the GRU"
+    if backend.startswith("triton"):
+        return chip.unsupported_reason(call.hx.device)
     if backend == "cudnn":
         if call.resets is not None and not traced() and capturing(call.hx.device):
             return "the host plans for resets, and a CUDA graph cannot capture that"
@@ -141,6 +134,14 @@ def _serves_in_torch(call: Call) -> bool:
     return plain and not operator.keeps_values("stepped", call.cell)
 
 
+def _serves_in_triton(call: Call) -> bool:
+    """Whether cuDNN cannot run the call, and Triton's kernels can check themselves first."""
+    possible = not traced() and chip.is_default_on(call.hx.device)
+    return possible and bool(
+        _objection("cudnn", call) or support.objection(call.hx.device, _autocast_dtype(call))
+    )
+
+
 def choose(backend: str, call: Call) -> tuple[str, str]:
     """The backend that will run and the reason. A named one that cannot is an error."""
     if backend == "auto":
@@ -149,6 +150,8 @@ def choose(backend: str, call: Call) -> tuple[str, str]:
         reason = "the fastest on this device that is known to be right"
         for candidate in _FASTEST_FIRST.get(call.hx.device.type, _ON_ACCELERATORS):
             if candidate == "torch" and not _serves_in_torch(call):
+                continue
+            if candidate == "triton" and not _serves_in_triton(call):
                 continue
             if (objection := _objection(candidate, call) or _drawback(candidate, call)) is None:
                 return candidate, reason
@@ -181,7 +184,10 @@ def run(backend: str, call: Call) -> tuple[Tensor, Tensor]:
     if exporting_onnx():
         return run_stack(onnx.layer, call)
     chosen, _ = choose(backend, call)
-    return _RUN["reference" if recording() or counting_flops() else chosen](call)
+    chosen = "reference" if recording() or counting_flops() else chosen
+    if (backend, chosen) == ("auto", "triton"):
+        return _in_triton(chosen, call, checks=True)
+    return _RUN[chosen](call)
 
 
 __getattr__ = moved_from(__name__)

@@ -11,6 +11,7 @@ import torch
 from torchnerv.ops.rnn.cells import CELLS, Weights
 from torchnerv.ops.scan import ir
 from torchnerv.ops.scan.ir import Block, Loop, Value
+from torchnerv.ops.scan.passes.sums import wide
 
 Shapes = tuple[tuple[int, ...] | None, ...]
 """Those of one layer's `Weights`, with None for one that is absent."""
@@ -18,6 +19,11 @@ Shapes = tuple[tuple[int, ...] | None, ...]
 
 def shapes_of(weights: Weights) -> Shapes:
     return tuple(None if tensor is None else tuple(map(int, tensor.shape)) for tensor in weights)
+
+
+def _widened(x: Value) -> Value:
+    """In half precision, only the products are. The gates and the state are in float32."""
+    return x.cast(wide(x.dtype))
 
 
 class LoweredMath:
@@ -45,8 +51,9 @@ class LoweredMath:
         x: Value, weight: Value, bias: Value | None = None, rows: Any = slice(None)
     ) -> Value:
         own = range(weight.shape[0])[rows]
-        product = ir.matmul(x, weight, Block(own, range(weight.shape[1]), transposed=True))
-        return product if bias is None else product + bias.slice(0, own.start, own.stop)
+        block = Block(own, range(weight.shape[1]), transposed=True)
+        product = _widened(ir.matmul(x.cast(weight.dtype), weight, block))
+        return product if bias is None else product + _widened(bias.slice(0, own.start, own.stop))
 
 
 class Stack(NamedTuple):
@@ -82,7 +89,7 @@ def _first_projection(stack: Stack, w: Any) -> tuple[Value, Value]:
     """Return the leaf of the input, and `W_i x`."""
     if stack.input in ("features", "projected"):
         x = ir.make("input", (), (1, w.w_ih.shape[stack.input == "features"]), stack.dtype, 0)
-        return x, LoweredMath.linear(x, w.w_ih) if stack.input == "features" else x
+        return x, LoweredMath.linear(x, w.w_ih) if stack.input == "features" else _widened(x)
     x = ir.make("input", (), (1, 1), torch.int64, 0)
     return x, ir.gather(w.w_ih, x, int(stack.input == "ids")).reshape((1, w.w_hh.shape[0]))
 
@@ -102,11 +109,12 @@ def lower(stack: Stack) -> Lowered:
         else:
             x = LoweredMath.linear(x, w.w_ih)
         state = [
-            ir.make("carry", (), (1, width), stack.dtype, len(carries) + i)
+            ir.make("carry", (), (1, width), wide(stack.dtype), len(carries) + i)
             for i, width in enumerate(cell.widths(w.w_hh.shape))
         ]
         entering = [ir.where(fresh, 0, part) if fresh else part for part in state]
-        after = cell.step(LoweredMath, x + w.b_ih if w.b_ih else x, w, *entering)
+        after = cell.step(LoweredMath, x + _widened(w.b_ih) if w.b_ih else x, w, *entering)
         carries.update(zip(state, after, strict=True))
         x = after[0]
+    x = x.cast(stack.dtype)
     return Lowered(Loop(carries, {ir.leaf("output", 0, x): x}), input, fresh, layers)

@@ -4,7 +4,6 @@ A backend either keeps what its own backward pass needs, or has its forward pass
 autograd. What cuDNN keeps has a size that a compiler cannot know.
 """
 
-from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -12,13 +11,20 @@ import torch
 from torch import Tensor
 
 from torchnerv._aliases import moved_from
-from torchnerv._compat import autograd_within_operator, has_storage, transforms_active
+from torchnerv._compat import (
+    autograd_within_operator,
+    has_storage,
+    rnns_may_use_tf32,
+    transforms_active,
+)
 from torchnerv.ops.gru import slots, stepped
 from torchnerv.ops.gru.hoisted import Hoisted
 from torchnerv.ops.library import LIBRARY, define, recomputed_gradients
-from torchnerv.ops.rnn import cpu, reference
+from torchnerv.ops.rnn import reference
 from torchnerv.ops.rnn.cells import CELLS, Weights
 from torchnerv.ops.rnn.cudnn import run as cudnn
+from torchnerv.ops.rnn.kernels import Kernels
+from torchnerv.ops.scan.target import CPU, on_triton
 from torchnerv.ops.transfer import is_eager
 
 __getattr__ = moved_from(__name__)
@@ -26,20 +32,22 @@ __getattr__ = moved_from(__name__)
 STEPPED_IN = {torch.bfloat16: "stepped_bfloat16", torch.float16: "stepped_float16"}
 """The operator's names for the stepped loop on float32 tensors with products in half precision."""
 _NARROW_PRODUCTS = {name: dtype for dtype, name in STEPPED_IN.items()}
+_COMPILED = "cpu", "triton"
 _FLOATS = 2 + len(Weights._fields)  # the arguments that can have a gradient
 
 
 def keeps_values(backend: str, cell: str) -> bool:
     """Whether a backend has a backward pass of its own for the cell."""
-    return backend == "cpu" or (backend != "cudnn" and cell.startswith("GRU"))
+    return backend in _COMPILED or (backend != "cudnn" and cell.startswith("GRU"))
 
 
-@cache
-def _kernels(backend: str) -> Any:
+def kernels_of(backend: str, device: torch.device) -> Any:
     """Return a backend's `forward` and `backward`. Triton loads at its first use."""
-    if backend == "triton":
+    if backend in _COMPILED:
+        return Kernels(CPU if backend == "cpu" else on_triton(device, rnns_may_use_tf32()))
+    if backend == "triton_tiled":
         return Hoisted(import_module("torchnerv.ops.gru.triton.launch"))
-    return cpu if backend == "cpu" else Hoisted(stepped, _NARROW_PRODUCTS.get(backend))
+    return Hoisted(stepped, _NARROW_PRODUCTS.get(backend))
 
 
 def _differentiable(backend: str, input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -104,8 +112,8 @@ def _forward(
     arguments = input, hx, Weights(w_ih, w_hh, b_ih, b_hh, w_hr), lengths, resets
     _check(*arguments, cell, backend)
     if keeps_values(backend, cell):
-        how = cell if backend == "cpu" else cell == "GRU"
-        output, h_n, saved = _kernels(backend).forward(*arguments, reverse, how, save)
+        how = cell if backend in _COMPILED else cell == "GRU"
+        output, h_n, saved = kernels_of(backend, hx.device).forward(*arguments, reverse, how, save)
         return output, h_n, saved.view(-1)
     with torch.no_grad():
         output, h_n = _differentiable(backend, *arguments, reverse, cell)
@@ -113,8 +121,8 @@ def _forward(
 
 
 def _saved_size(input: Tensor, weights: Weights, resets: Any, cell: str, backend: str) -> int:
-    if backend == "cpu":
-        return cpu.saved_size(input, weights, resets, cell)
+    if backend in _COMPILED:
+        return kernels_of(backend, input.device).saved_size(input, weights, resets, cell)
     frames = input.shape[0] * input.shape[1] * keeps_values(backend, cell)
     return frames * slots.SAVED * weights.w_hh.shape[1]
 
@@ -153,10 +161,10 @@ def _backward(
         (saved, (_saved_size(input, weights, resets, cell, backend),), None),
     )
     if keeps_values(backend, cell):
-        how = cell if backend == "cpu" else cell == "GRU"
-        if backend != "cpu":
+        how = cell if backend in _COMPILED else cell == "GRU"
+        if backend not in _COMPILED:
             saved = saved.view(*frames, slots.SAVED, w_hh.shape[1])
-        d_input, d_hx, d_weights = _kernels(backend).backward(
+        d_input, d_hx, d_weights = kernels_of(backend, hx.device).backward(
             d_output, d_h_n, saved, input, weights,
             lengths, resets, reverse, how, needs[0], any(needs[2:]),
         )  # fmt: skip
@@ -234,10 +242,18 @@ def layer(
     reverse: bool,
     cell: str,
     backend: str,
+    checks: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Compute `reference.layer` by a backend's operator."""
+    """Compute `reference.layer` by a backend's operator.
+
+    Args:
+        checks: Whether the reference takes the place of kernels that have not agreed with it.
+    """
     tensors, cell = [input, hx, *weights], CELLS[cell].name
     wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     save = wanted and not torch.jit.is_tracing()  # a trace is checked against one without gradients
+    arguments = input, hx, weights, lengths, resets, reverse, cell
+    if checks and not kernels_of(backend, hx.device).is_trusted(*arguments, save):
+        return reference.layer(*arguments)
     run: Any = (_Eager.apply if save else _forward) if is_eager(tensors) else rnn_layer
     return run(*tensors, lengths, resets, reverse, cell, save, backend)[:2]

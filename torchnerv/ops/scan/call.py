@@ -10,7 +10,9 @@ from torchnerv.errors import UserError
 from torchnerv.ops.arguments import Lengths, as_lengths, as_resets, at_least
 from torchnerv.ops.library import autocasting
 from torchnerv.ops.masks import step_masks, where
+from torchnerv.ops.scan.target import CPU, Target
 from torchnerv.ops.scan.trees import Tree
+from torchnerv.ops.transfer import to_device
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 RETURNED = "the carry that the step returns"
@@ -23,6 +25,7 @@ class Call(NamedTuple):
         xs: With time first. If there are resets, the last is the mask of the rows to reset.
         reset_to: None if there are no resets.
         rows: The size of the batch, if lengths or resets give it.
+        target: What its kernels would be for.
     """
 
     step: Step
@@ -36,6 +39,7 @@ class Call(NamedTuple):
     lengths: Tensor | None = None
     reset_to: list[Tensor] | None = None
     rows: int | None = None
+    target: Target = CPU
 
     def apply(self, carry: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
         """Run one step with its resets, and return the next carry's tensors and the tree `y`."""
@@ -174,7 +178,7 @@ def checked(
     if resets is None:
         return call
     mask = as_resets(resets, (rows, steps) if dim else (steps, rows), device)
-    ends = None if call.lengths is None else call.lengths.to(device)
+    ends = None if call.lengths is None else to_device(call.lengths, device)
     fresh: Any = step_masks(ends, mask.t() if dim else mask, steps, call.reverse).fresh
     return call._replace(
         xs=[*sequences, fresh.clone()], reset_to=_reset_values(carry_tree, carry, reset_to)

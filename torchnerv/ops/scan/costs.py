@@ -18,6 +18,7 @@ FEWEST_STEPS = 4
 
 _PLAIN, _WITH_GRADIENTS, _RECORDED, _LAUNCH = 1.5, 5.0, 14.0, 150.0  # the first three an operation
 _PLAIN_ELEMENT, _KERNEL_ADDITION = 1.5e-4, 2e-4
+_WITH_A_LAUNCH = 3  # times the time of an operation on the host, which is an estimate
 _RETRY_EVERY = 256
 
 
@@ -55,13 +56,14 @@ def fewest_steps(fusable: Fusable, records: int) -> float:
         if slots and not operator.is_view
     ]
     learning = torch.is_grad_enabled() and any(x.requires_grad for x in results)
-    elements = sum(map(Tensor.numel, results)) * _PLAIN_ELEMENT
-    plain = (len(trace.operations) + 1) * (_WITH_GRADIENTS if learning else _PLAIN) + elements * (
-        1 + 2 * learning
-    )
-    kernel = (
-        fusable.lowered.rows * fusable.program.frame_cost * _KERNEL_ADDITION * (1 + 2 * learning)
-    )
+    each = _WITH_GRADIENTS if learning else _PLAIN
+    if fusable.target.chip:  # where the plain loop is bound by its launches
+        each, elements, kernel = each * _WITH_A_LAUNCH, 0.0, 0.0
+    else:
+        elements = sum(map(Tensor.numel, results)) * _PLAIN_ELEMENT
+        kernel = fusable.lowered.rows * fusable.program.frame_cost * _KERNEL_ADDITION
+    plain = (len(trace.operations) + 1) * each + elements * (1 + 2 * learning)
+    kernel *= 1 + 2 * learning
     overhead = records * (len(trace.operations) * _RECORDED + elements + _LAUNCH / 2) + _LAUNCH * (
         0.5 + learning
     )

@@ -23,6 +23,8 @@ from torchnerv.ops.scan.frontend.trace import check_tensor
 from torchnerv.ops.scan.handover import Handover
 from torchnerv.ops.scan.record import Fusable, Record, side_effect
 from torchnerv.ops.scan.reference import PlainLoop
+from torchnerv.ops.scan.target import Target, device_of, target_of
+from torchnerv.ops.transfer import capturing
 
 MOST_RECORDS = 4
 """A step that still changes something, or differs from the one before, goes on doing so."""
@@ -32,29 +34,46 @@ def is_traced() -> bool:
     return torch.jit.is_tracing() or tracing_with_proxies() or tracing_with_fakes()
 
 
-def check_mode(tensors: Sequence[Tensor]) -> None:
-    """Raise `Unsupported` if no step could be fused here and now, given its first tensors."""
+def check_mode(tensors: Sequence[Tensor], backend: str) -> Target:
+    """Return the target for a call's first tensors, or raise `Unsupported` if no step fuses."""
     if transforms_active():
         raise Unsupported(
             "runs under torch.func or forward-mode gradients, which need plain torch operations"
         )
     if is_traced():
         raise Unsupported("is being traced, which needs plain torch operations")
+    target = target_of(backend, device_of(tensors))
     for tensor in tensors:
         check_tensor(tensor)
-        check_dtype(tensor.dtype)
+        check_dtype(tensor.dtype, target.dtypes)
         if not tensor.numel():
             raise Unsupported("has a tensor with no elements")
-    if torch.is_autocast_enabled("cpu") and not any(x.dtype == torch.float64 for x in tensors):
+    autocasts = not target.chip and torch.is_autocast_enabled("cpu")
+    if autocasts and not any(x.dtype == torch.float64 for x in tensors):
         cure = 'Call it under torch.autocast("cpu", enabled=False)'
         raise Unsupported("runs under autocast, which the kernels do not follow", cure)
+    return target
 
 
-def check_tests(call: Call, handover: Handover | None) -> None:
-    """Refuse tests on which a kernel, that skips the padding, and the plain loop could differ."""
-    if handover and call.lengths is not None and handover.fusable.trace.may_spot_first_step:
+def check_kernel(call: Call, handover: Handover | None) -> None:
+    """Refuse a kernel that this call could not check, or that could differ from its plain loop."""
+    if handover is None:
+        return
+    fusable = handover.fusable
+    if call.lengths is not None and fusable.trace.may_spot_first_step:
         deed = "tests values in Python, which with lengths include the padding's"
         raise Unsupported(deed, "Use torch.where")
+    check_on_gpu(fusable)
+
+
+def check_on_gpu(fusable: Fusable) -> None:
+    """Refuse a kernel that a capture or torch's deterministic mode rules out."""
+    if capturing(fusable.target.device) and not fusable.lowered.assumed.are_errors:
+        raise Unsupported("has assumptions that the host checks, which a CUDA graph cannot capture")
+    if fusable.target.chip and torch.are_deterministic_algorithms_enabled():
+        indexed = (v for v in fusable.program.forward.values() if v.op in ("gather", "scatter"))
+        if any(value.dtype.is_floating_point for value in indexed):
+            raise Unsupported("indexes floats, whose atomic sums are not deterministic")
 
 
 def _repeats(earlier: Handover, later: Handover) -> bool:
@@ -139,7 +158,7 @@ def leaving_no_mark(roots: Sequence[Any]) -> Iterator[None]:
 def tried(call: Call, roots: Sequence[Any]) -> Handover:
     """Return the kernel that a long call like this one would use, and leave no mark on its step."""
     if call.steps <= MOST_RECORDS:
-        order = torch.arange(MOST_RECORDS + 1, device="cpu") % call.steps
+        order = torch.arange(MOST_RECORDS + 1, device=call.target.device) % call.steps
         call = call._replace(xs=[x[order] for x in call.xs], steps=len(order))
     with leaving_no_mark(roots):
         handover = settle(PlainLoop(call), roots, harmless=True)

@@ -1,6 +1,7 @@
 """Joins a program's kernels to autograd."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,20 +9,16 @@ from torch import Tensor
 
 from torchnerv._compat import has_storage, saving_with_hooks, version
 from torchnerv.ops.library import recomputed_gradients
-from torchnerv.ops.scan.backends import Extent
-from torchnerv.ops.scan.backends.interpreter import interpret
+from torchnerv.ops.scan import check
 from torchnerv.ops.scan.frontend.lower import Lowered
 from torchnerv.ops.scan.ir import Value
 from torchnerv.ops.scan.launch import Launch
-from torchnerv.ops.scan.program import Program
 
 
 def _recomputed(
     ctx: Any, tensors: list[Any], cotangents: dict[Value, Tensor]
 ) -> list[Tensor | None]:
     """Return the gradients by the interpreter, which has derivatives of them and takes batches."""
-    launch: Launch = ctx.launch
-    loop = launch.program.loop
     for k, (tensor, then) in ctx.unsaved.items():
         if not tensor.is_inference() and version(tensor) != then:
             raise RuntimeError(
@@ -30,24 +27,18 @@ def _recomputed(
             )
         tensors[k] = tensor
 
-    def plainly(*tensors: Tensor) -> list[Tensor]:
-        results = interpret(
-            loop, launch.extent, dict(zip(launch.leaves, tensors, strict=True)), launch.numbers
-        )
-        by_place = dict(zip((*loop.carries, *loop.results), results, strict=True))
-        return [by_place[place].reshape(g.shape) for place, g in cotangents.items()]
-
+    needs = ctx.needs_input_grad[2:]
     return recomputed_gradients(
-        plainly, tensors, ctx.needs_input_grad[1:], list(cotangents.values())
+        partial(check.plainly, ctx.launch, cotangents), tensors, needs, [*cotangents.values()]
     )
 
 
 class FusedScan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, launch: Launch, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, launch: Launch, checks: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         passes, loop = launch.passes, launch.program.loop
         results, ctx.plan, kept = launch.forward(tensors)
-        ctx.launch, repeats = launch, ctx.plan is None
+        ctx.launch, ctx.checks, repeats = launch, checks, ctx.plan is None
         # As in the plain loop, what the backward pass does not read may be changed before it.
         everything, saved, ctx.unsaved = saving_with_hooks(), list[Tensor | None](), {}
         for k, (leaf, tensor) in enumerate(zip(launch.leaves, tensors, strict=True)):
@@ -80,14 +71,18 @@ class FusedScan(torch.autograd.Function):
         places = zip((*loop.carries, *loop.results), given, strict=True)
         cotangents = {place: g for place, g in places if g is not None}
         if not cotangents:
-            return (None,) * (1 + len(tensors))
-        if torch.is_grad_enabled() or not all(map(has_storage, cotangents.values())):
-            return None, *_recomputed(ctx, tensors, cotangents)
-        return None, *ctx.launch.backward(ctx.plan, kept, tensors, ctx.shapes, cotangents)
+            return (None,) * (2 + len(tensors))
+        plain = torch.is_grad_enabled() or not all(map(has_storage, cotangents.values()))
+        if ctx.checks and not plain:
+            whole = [ctx.unsaved[k][0] if x is None else x for k, x in enumerate(tensors)]
+            plain = not check.is_trusted(ctx.launch, lambda: whole, frozenset(cotangents))
+        if plain:
+            return None, None, *_recomputed(ctx, tensors, cotangents)
+        return None, None, *ctx.launch.backward(ctx.plan, kept, tensors, ctx.shapes, cotangents)
 
 
 def leaf_tensors(
-    lowered: Lowered, given: Sequence[Tensor], outside: Sequence[Tensor]
+    lowered: Lowered, given: Sequence[Tensor], outside: Sequence[Tensor], device: torch.device
 ) -> dict[Value, Tensor]:
     """Return the tensor of each leaf, given the first carries and `xs`, and those from outside."""
     rows, layouts = lowered.rows, lowered.given
@@ -95,29 +90,23 @@ def leaf_tensors(
     tensors |= {leaf: layouts[k].enter(given[k], rows, 1) for leaf, k in lowered.inputs.items()}
     tensors |= zip(lowered.sources, outside, strict=True)
     if lowered.row_numbers:
-        tensors[lowered.row_numbers] = torch.arange(rows, device="cpu")
+        tensors[lowered.row_numbers] = torch.arange(rows, device=device)
     return tensors
 
 
 def run_kernels(
-    lowered: Lowered,
-    program: Program,
-    extent: Extent,
-    tensors: dict[Value, Tensor],
-    numbers: Mapping[int, float],
-    batch_major: bool,
+    lowered: Lowered, launch: Launch, tensors: list[Tensor], checks: bool
 ) -> list[Tensor]:
-    """Return the last carries, the outputs, and then those that show what the kernel assumed."""
-    carries, rows = len(program.loop.carries), extent.batch
-    pairs = tensors.items() if torch.is_grad_enabled() else ()
-    passes = program.passes(frozenset(leaf for leaf, tensor in pairs if tensor.requires_grad))
-    shapes = [layout.kernel_shape(rows) for layout in lowered.results]
-    shapes += ((rows, *value.shape) for value in lowered.assumed.outputs)
-    launch = Launch(program, passes, list(tensors), shapes, extent, numbers, batch_major)
-    if passes.active:
-        results = list(FusedScan.apply(launch, *tensors.values()))
+    """Return the last carries, the outputs, and then those that show what the kernel assumed.
+
+    Args:
+        checks: Whether a backward kernel is used only once it has agreed with the plain loop.
+    """
+    carries, rows = len(lowered.loop.carries), lowered.rows
+    if launch.passes.active:
+        results = list(FusedScan.apply(launch, checks, *tensors))
     else:
-        results = launch.forward(list(tensors.values()))[0]
+        results = launch.forward(tensors)[0]
     for k, layout in enumerate(lowered.results):
         results[k] = layout.leave(results[k], rows, int(k >= carries))
     return results

@@ -10,12 +10,16 @@ from torchnerv._compat import no_longer_a_view
 from torchnerv.ops.scan.backends import Extent
 from torchnerv.ops.scan.backends.interpreter import evaluate, outside_values
 from torchnerv.ops.scan.call import Call
+from torchnerv.ops.scan.check import is_trusted
 from torchnerv.ops.scan.frontend.held import Held
 from torchnerv.ops.scan.function import leaf_tensors, run_kernels
 from torchnerv.ops.scan.ir import Value, ancestors
+from torchnerv.ops.scan.launch import Launch
 from torchnerv.ops.scan.record import Fusable
 from torchnerv.ops.scan.reference import PlainLoop, Result
 from torchnerv.ops.scan.takeover import Replay, steps_that_held
+
+_LEAST_NORMAL = torch.finfo(torch.float32).tiny
 
 
 class Handover(NamedTuple):
@@ -32,12 +36,20 @@ class Handover(NamedTuple):
     held: Held
 
 
-def _noise(fusable: Fusable, steps: int) -> dict[Value, Tensor]:
-    """Draw the random numbers of all steps, and return them by their leaves."""
-    lowered, values = fusable.lowered, fusable.trace.values
+def _noise(fusable: Fusable, steps: int, made_up: bool = False) -> dict[Value, Tensor]:
+    """Draw the random numbers of all steps, and return them by their leaves.
+
+    Args:
+        made_up: Whether to leave the step's generators alone, and to take one of our own.
+    """
+    lowered, values, device = fusable.lowered, fusable.trace.values, fusable.target.device
+    private = torch.Generator(device) if made_up else None
     drawn = [
         function(
-            (steps, *shape), dtype=dtype, device="cpu", generator=own and values[own.slot.number]
+            (steps, *shape),
+            dtype=dtype,
+            device=device,
+            generator=private or (own and values[own.slot.number]),
         )
         for function, shape, dtype, own in lowered.draws
     ]
@@ -49,16 +61,22 @@ def _noise(fusable: Fusable, steps: int) -> dict[Value, Tensor]:
     }
 
 
-def _launched(
-    call: Call, fusable: Fusable, state: Sequence[Tensor], noise: dict[Value, Tensor]
-) -> list[Tensor]:
-    lengths = None if call.lengths is None else tuple(call.lengths.tolist())
-    padded = lengths if lengths and min(lengths) < call.steps else None
-    extent = Extent(call.steps, fusable.lowered.rows, padded, call.reverse)
-    tensors = leaf_tensors(fusable.lowered, [*state, *call.xs], fusable.tensors) | noise
-    return run_kernels(
-        fusable.lowered, fusable.program, extent, tensors, fusable.numbers, call.dim != 0
+def _launch(call: Call, fusable: Fusable, state: Sequence[Tensor]) -> tuple[Launch, list[Tensor]]:
+    """Return a call's launch, and the tensors of all its leaves but the random numbers."""
+    lowered, target, numbers = fusable.lowered, fusable.target, fusable.numbers
+    tensors = leaf_tensors(lowered, [*state, *call.xs], fusable.tensors, target.device)
+    pairs = tensors.items() if torch.is_grad_enabled() else ()
+    if not target.chip and any(0 < abs(number) < _LEAST_NORMAL for number in numbers.values()):
+        target = target._replace(keeps_subnormals=True)
+    passes = fusable.program.passes(frozenset(leaf for leaf, x in pairs if x.requires_grad), target)
+    shapes = [layout.kernel_shape(lowered.rows) for layout in lowered.results]
+    shapes += ((lowered.rows, *value.shape) for value in lowered.assumed.outputs)
+    extent = Extent(
+        call.steps, lowered.rows, target.lengths(call.lengths, call.steps), call.reverse
     )
+    leaves = [*tensors, *lowered.noises]
+    launch = Launch(fusable.program, passes, leaves, shapes, extent, numbers, call.dim != 0)
+    return launch, [*tensors.values()]
 
 
 def _script(
@@ -66,7 +84,8 @@ def _script(
 ) -> list[Tensor | bool | None]:
     """Return the random draws and the answers that the kernel has had in a call's only step."""
     lowered, script = fusable.lowered, list[Tensor | bool | None]()
-    tensors = leaf_tensors(lowered, [*state, *call.xs], fusable.tensors) | noise
+    device = fusable.target.device
+    tensors = leaf_tensors(lowered, [*state, *call.xs], fusable.tensors, device) | noise
     for entry in lowered.script:
         if not isinstance(entry, tuple):
             script.append(entry)
@@ -78,7 +97,9 @@ def _script(
             leaf: x.narrow(int(leaf.op == "input"), 0, rows) if leaf.batched else x
             for leaf, x in read.items()
         }
-        evaluate([value], known := outside_values([value], read, fusable.numbers, rows), rows)
+        evaluate(
+            [value], known := outside_values([value], read, fusable.numbers, rows, device), rows
+        )
         frames = known[value].expand(rows, *value.shape).reshape(layout.kernel_shape(rows))
         script.append(layout.leave(frames, rows, 0))
     return script
@@ -88,16 +109,26 @@ class BrokenAssumption(Exception):
     """A kernel's results are of no use, and nothing has been changed."""
 
 
-def run_fused(call: Call, handover: Handover, takes_over: bool = True) -> Result:
+class NotTrusted(Exception):
+    """A kernel has not agreed with the plain loop, and nothing has been changed."""
+
+
+def run_fused(call: Call, handover: Handover, checks: bool, takes_over: bool = True) -> Result:
     """Return the results of the whole call.
 
     Args:
+        checks: Whether a GPU's kernel must have agreed with the plain loop. Else that raises.
         takes_over: Whether the plain loop goes on where an assumption fails. Else that raises.
     """
     fusable, done, state, loop, held = handover
     lowered, carries, rest = fusable.lowered, len(call.init), call.part(done, call.steps)
+    (launch, tensors), checks = _launch(rest, fusable, state), checks and bool(call.target.chip)
+    if checks and not is_trusted(
+        launch, lambda: [*tensors, *_noise(fusable, rest.steps, True).values()]
+    ):
+        raise NotTrusted
     noise, stop = _noise(fusable, rest.steps), len(lowered.results)
-    results = _launched(rest, fusable, state, noise)
+    results = run_kernels(lowered, launch, [*tensors, *noise.values()], checks)
     good = steps_that_held(lowered.assumed, results[stop:], call.reverse)
 
     if good is not None and not takes_over:
@@ -109,8 +140,10 @@ def run_fused(call: Call, handover: Handover, takes_over: bool = True) -> Result
         }
 
     if good is not None:  # what came after may hold anything, which a backward pass would meet
-        before, own = part(0, good)
-        results = _launched(before, fusable, state, own) if good else state
+        (before, own), results = part(0, good), state
+        if good:
+            launch, tensors = _launch(before, fusable, state)
+            results = run_kernels(lowered, launch, [*tensors, *own.values()], checks)
     ys = [
         no_longer_a_view(y.movedim(0, call.dim) if call.dim else y)
         for y in results[len(state) : stop]

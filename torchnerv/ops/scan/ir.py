@@ -34,6 +34,9 @@ DTYPES = {
     *(torch.float32, torch.float64, torch.bool),
     *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 }
+HALVES = {torch.bfloat16, torch.float16}
+"""Further dtypes, which only some backends have."""
+
 MOVES = {"reshape", "transpose", "broadcast", "slice", "flip"}
 REDUCTIONS = {"sum", "max"}
 COMPARISONS = {"less", "less_equal", "equal", "not_equal"}
@@ -81,6 +84,9 @@ class Value:
     def name(self) -> str:
         """The name of a leaf, such as `weight2`."""
         return f"{self.op}{self.attr}"
+
+    def with_args(self, args: Sequence["Value"]) -> "Value":
+        return make(self.op, args, self.shape, self.dtype, self.attr)
 
     def _derived(self, op: str, shape: Iterable[int], attr: Any = None) -> "Value":
         return make(op, (self,), tuple(shape), self.dtype, attr)
@@ -351,7 +357,7 @@ def rewrite(
         if value not in new:
             args = tuple(new[arg] for arg in value.args)
             replacement = rule and rule(value, args)
-            new[value] = replacement or make(value.op, args, value.shape, value.dtype, value.attr)
+            new[value] = replacement or value.with_args(args)
     return new
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchnerv._compat import for_each
 from torchnerv.ops.scan.backends import Extent, Kernel
 from torchnerv.ops.scan.ir import Value
 from torchnerv.ops.scan.passes.differentiate import flag_of
@@ -57,6 +58,10 @@ class Launch(NamedTuple):
     numbers: Mapping[int, float]
     batch_major: bool
 
+    @property
+    def device(self) -> torch.device:
+        return self.passes.target.device
+
     def segments(self) -> list[slice]:
         """Return the spans of time, in the order of the forward pass, if there is to be no tape."""
         steps, batch, _, reverse = self.extent
@@ -73,10 +78,8 @@ class Launch(NamedTuple):
 
     def _frames(self, shape: Sequence[int], dtype: torch.dtype, steps: int = 0) -> Tensor:
         """Return memory for a value of each frame, with zeros in the padding."""
-        from torchnerv.ops.cpu import memory
-
         (rows, *rest), steps = shape, steps or self.extent.steps
-        tensor = memory.empty(
+        tensor = self.passes.target.empty(
             (rows, steps, *rest) if self.batch_major else (steps, rows, *rest), dtype
         )
         if self.batch_major:
@@ -93,7 +96,8 @@ class Launch(NamedTuple):
     def _last(self) -> Named:
         pairs = zip(self.program.loop.carries, self.shapes, strict=False)
         return {
-            f"last{c.attr}": torch.empty(shape, dtype=c.dtype, device="cpu") for c, shape in pairs
+            f"last{c.attr}": torch.empty(shape, dtype=c.dtype, device=self.device)
+            for c, shape in pairs
         }
 
     def _outputs(self, steps: int = 0) -> Named:
@@ -124,7 +128,7 @@ class Launch(NamedTuple):
                 self.passes.forward, self.extent, named | last | outputs, taped, tape
             )
             return [*last.values(), *outputs.values()], plan, [] if tape is None else [tape]
-        kernel = self.program.passes(frozenset()).forward
+        kernel = self.program.passes(frozenset(), self.passes.target).forward
         for span in segments:
             kept += (named[f"first{carry.attr}"] for carry in self.program.loop.carries)
             last = self._last()
@@ -150,7 +154,7 @@ class Launch(NamedTuple):
             wanted: The leaves that get one, if not all for which the forward pass has prepared.
         """
         loop, kernel = self.passes.backward(frozenset(cotangents), wanted)
-        named, gradients = self._named(tensors), list[Tensor | None]()
+        named, gradients, sums = self._named(tensors), list[Tensor | None](), list[Tensor]()
         own = {
             f"cotangent{y.attr}": _dense(g, 2) for y, g in cotangents.items() if y.op == "output"
         }
@@ -160,14 +164,15 @@ class Launch(NamedTuple):
             if name in made and leaf.op == "input":
                 gradient = own[name] = self._frames(shape[1:], leaf.dtype)
             elif name in made:
-                gradient = torch.zeros(shape, dtype=leaf.dtype, device="cpu")
+                sums.append(gradient := torch.empty(shape, dtype=leaf.dtype, device=self.device))
                 if leaf.op == "carry":  # a row's first value is read before its last is written
                     own[f"first{leaf.attr}"] = _dense(cotangents.get(leaf, gradient), 1)
                 own[f"last{leaf.attr}" if leaf.op == "carry" else name] = gradient
             gradients.append(gradient)
+        for_each("zero_", sums)
         for carry in self.program.loop.carries:
             if (flag := flag_of(self.program.loop, carry)) in loop.carries:
-                state = torch.full((self.extent.batch,), carry in cotangents, device="cpu")
+                state = torch.full((self.extent.batch,), carry in cotangents, device=self.device)
                 own[f"first{flag.attr}"] = own[f"last{flag.attr}"] = state
         if plan is not None:
             kernel(plan, named | own, self.numbers, kept[0].contiguous())

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv.errors import BackendError, UserError
+from torchnerv.errors import UserError
 from torchnerv.ops.arguments import Lengths
 from torchnerv.ops.scan import costs, describe, dispatch
 from torchnerv.ops.scan.call import Call, Step, checked
@@ -16,12 +16,10 @@ from torchnerv.ops.scan.frontend.recorder import Recorder, Unsupported
 from torchnerv.ops.scan.run import in_full, run
 from torchnerv.ops.scan.trees import Tree
 
-BACKENDS = ("auto", "fused", "stepped")
+BACKENDS = ("auto", "fused", "triton", "stepped")
 
 
 def _check_backend(backend: str) -> None:
-    if backend == "triton":
-        raise BackendError('backend="triton" cannot run a scan yet. Use backend="auto".')
     if backend not in BACKENDS:
         raise UserError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
 
@@ -84,8 +82,9 @@ def scan(
             either direction, and `reset_to` takes its place.
         reset_to: A tree like `init`, or one tensor or number for all of it, which is broadcast.
             Zeros by default.
-        backend: `"stepped"` is the plain loop and `"fused"` is a CPU kernel. `"auto"` takes the
-            kernel where there is one and it pays, and gives a `FusionWarning` where there is none.
+        backend: `"stepped"` is the plain loop, `"fused"` a kernel for the tensors' device, and
+            `"triton"` one for a GPU or for Triton's interpreter. `"auto"` takes a kernel where
+            there is one and it pays, and gives a `FusionWarning` where there is none.
 
     Returns:
         The last carry, and each `y` stacked along `dim`. With no steps the carry is `init`.
@@ -99,7 +98,7 @@ def scan(
     Raises:
         ValueError: The carry changes its structure, shape or dtype, or the sequences differ in
             length. The message names the leaf.
-        BackendError: `backend="fused"` cannot serve the call.
+        BackendError: `backend="fused"` or `"triton"` cannot serve the call.
 
     Example:
         >>> cell, xs = nn.GRUCell(3, 8), torch.randn(100, 4, 3)
@@ -163,8 +162,8 @@ def explain(
     if call.steps == 0:
         return "stepped: there are no steps"
     try:
-        dispatch.check_mode([*call.init, *call.xs])
-        dispatch.check_tests(call, handover := dispatch.tried(call, [step]))
+        call = call._replace(target=dispatch.check_mode([*call.init, *call.xs], backend))
+        dispatch.check_kernel(call, handover := dispatch.tried(call, [step]))
         fusable, done, *_ = handover
     except Unsupported as refusal:
         return f"{'stepped' if backend == 'auto' else 'refused'}: {in_full(refusal, step)}"
@@ -175,5 +174,7 @@ def explain(
     steps, rows = call.steps - done, fusable.lowered.rows
     frames = f"{describe.counted(steps, 'step')} of {describe.counted(rows, 'row')}"
     start = f"{describe.counted(done, 'plain step')}, then " * bool(done)
-    title = f"fused: {start}{frames} in one kernel, with {describe.products_of(fusable)}"
+    title = (
+        f"fused: {start}{frames} {describe.way_of(fusable)}, with {describe.products_of(fusable)}"
+    )
     return f"{title}\n{textwrap.indent(fusable.program.text, '  ')}"

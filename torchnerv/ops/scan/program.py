@@ -1,6 +1,5 @@
 """The kernels for one loop of the lowered form, each made when it is first needed."""
 
-from collections.abc import Callable
 from functools import cache, cached_property
 
 from torchnerv.ops.scan.backends import Kernel
@@ -16,9 +15,8 @@ from torchnerv.ops.scan.passes.schedule import Schedule, schedule
 from torchnerv.ops.scan.passes.subnormals import may_flush
 from torchnerv.ops.scan.passes.tape import choose_tape, with_tape
 from torchnerv.ops.scan.printing import text_of
+from torchnerv.ops.scan.target import CPU, Target
 from torchnerv.utils.recent import Recent
-
-Backend = Callable[[Schedule], Kernel]
 
 
 class Passes:
@@ -32,10 +30,8 @@ class Passes:
         is_tape_large: Whether that is many times a frame's inputs and outputs, and cheap to redo.
     """
 
-    def __init__(
-        self, loop: Loop, wanted: frozenset[Value], narrow: bool, backend: Backend
-    ) -> None:
-        self._loop, self._wanted, self._narrow, self._backend = loop, wanted, narrow, backend
+    def __init__(self, loop: Loop, wanted: frozenset[Value], narrow: bool, target: Target) -> None:
+        self._loop, self.wanted, self._narrow, self.target = loop, wanted, narrow, target
         self.active, self._forward = ever_active(loop, wanted), without_gradient_rules(loop)
         results = (loop.carries | loop.results).items()
         self.differentiable = {place for place, value in results if value in self.active}
@@ -43,17 +39,19 @@ class Passes:
         self._taped = choose_tape(self._forward, whole)
         self._tape = [leaf("tape", k, value) for k, value in enumerate(self._taped)]
         forward, backward = with_tape(self._forward, whole, self._taped)
-        self._flushes = may_flush(self._forward)
-        self.forward = backend(schedule(forward, self._tape, False, narrow, self._flushes))
+        self._flushes = not target.keeps_subnormals and may_flush(self._forward)
+        self.forward = target.kernel(schedule(forward, self._tape, False, narrow, self._flushes))
         self.read_back = frozenset(backward.values())
         frames = {*forward.values(), *forward.results}
         passed = sum(value.size for value in frames if value.op in ("input", "output"))
         self.tape_bytes = sum(value.size * value.dtype.itemsize for value in self._taped)
-        self.is_tape_large = not self.forward.schedule.products() and self.tape_bytes > 16 * passed
+        # On a GPU each segment of time would take launches of its own.
+        is_cheap = not (target.chip or self.forward.schedule.products())
+        self.is_tape_large = is_cheap and self.tape_bytes > 16 * passed
         self.backward = cache(self._backward)
 
     def _derived(self, given: frozenset[Value], wanted: frozenset[Value] | None = None) -> Loop:
-        loop = without_gradient_rules(differentiate(self._loop, wanted or self._wanted, given))
+        loop = without_gradient_rules(differentiate(self._loop, wanted or self.wanted, given))
         return without_products(loop) if self._narrow else loop  # a custom gradient may have some
 
     def _backward(
@@ -65,13 +63,9 @@ class Passes:
             wanted: Those of the wanted leaves that it is for, if not all.
         """
         _, loop = with_tape(self._forward, self._derived(given, wanted), self._taped)
-        return loop, self._backend(schedule(loop, self._tape, True, self._narrow, self._flushes))
-
-
-def cpu_backend(schedule: Schedule) -> Kernel:
-    from torchnerv.ops.scan.backends.cpu.kernel import CpuKernel
-
-    return CpuKernel(schedule)
+        return loop, self.target.kernel(
+            schedule(loop, self._tape, True, self._narrow, self._flushes)
+        )
 
 
 class Program:
@@ -101,11 +95,13 @@ class Program:
         """The time of a frame's work besides its products, counted in additions of vectors."""
         return row_cost(self.schedule)
 
-    def _passes(self, wanted: frozenset[Value], within_rows: bool = False) -> Passes:
+    def _passes(
+        self, wanted: frozenset[Value], target: Target = CPU, within_rows: bool = False
+    ) -> Passes:
         """With `within_rows`, vectors never go across rows, so each frame has its own tape."""
-        narrow = not within_rows and self.is_narrow
+        narrow = not (within_rows or target.chip) and self.is_narrow
         loop = without_products(self.loop) if narrow else self._split
-        return Passes(loop, wanted, narrow, cpu_backend)
+        return Passes(loop, wanted, narrow, target)
 
 
 _PROGRAMS = Recent[str, Program](128)

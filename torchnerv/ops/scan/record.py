@@ -17,6 +17,7 @@ from torchnerv.ops.scan.frontend.recorder import Recorder, Unsupported, batch_st
 from torchnerv.ops.scan.frontend.state import Change, Snapshot
 from torchnerv.ops.scan.frontend.trace import Slot, Trace, check_tensor
 from torchnerv.ops.scan.program import Program, program_of
+from torchnerv.ops.scan.target import Target
 from torchnerv.utils.recent import Recent
 
 _KNOWN = Recent[Hashable, tuple[Lowered, Program] | tuple[str, str, Slot | None]](256)
@@ -42,6 +43,7 @@ class Fusable(NamedTuple):
     strangers: dict[int, Tensor]
     is_doubtful: bool
     is_settled: bool
+    target: Target
 
     def computes_as(self, other: "Fusable", gradients: bool) -> bool:
         """Whether two steps are the same function. Unless `gradients`, their rules may differ."""
@@ -56,15 +58,28 @@ class Fusable(NamedTuple):
             )
             and self.strangers.keys() == other.strangers.keys()
             and len(self.tensors) == len(other.tensors)
-            and all(map(_alike, self.tensors, other.tensors))
+            and _alike(self.tensors, other.tensors)
         )
 
 
-def _alike(a: Tensor, b: Tensor) -> bool:
-    same_kind = (a.shape, a.dtype, a.requires_grad) == (b.shape, b.dtype, b.requires_grad)
-    return a is b or (
-        same_kind and (torch.equal(a, b) or torch.equal(a.nan_to_num(), b.nan_to_num()))
-    )
+def _alike(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
+    """On a GPU this waits once at the most, and not at all for views of the same memory."""
+    equal = []
+    for a, b in zip(these, those, strict=True):
+        if (a.shape, a.dtype, a.requires_grad) != (b.shape, b.dtype, b.requires_grad):
+            return False
+        if (a.data_ptr(), a.stride()) != (b.data_ptr(), b.stride()):
+            equal.append(((a == b) | (a.isnan() & b.isnan())).all())
+    return not equal or bool(torch.stack(equal).all())
+
+
+def _check_devices(trace: Trace, device: torch.device) -> None:
+    """Only a scalar from outside may be elsewhere, namely on the host."""
+    for k, x in enumerate(trace.values):
+        elsewhere = isinstance(x, Tensor) and x.device != device
+        if elsewhere and not (x.is_cpu and not x.dim() and k in (s.number for s in trace.outside)):
+            kernel = "a CPU kernel" if device.type == "cpu" else f"a kernel on {device}"
+            raise Unsupported(f"cannot run in {kernel}, since a tensor is on {x.device}")
 
 
 def side_effect(changes: Sequence[Change]) -> Unsupported:
@@ -162,9 +177,10 @@ class Record:
     def fusable(self, trace: Trace, held: Held, ys: list[Tensor]) -> Fusable:
         """Return the program of a step that has changed only what it holds, or raise."""
         snapshot, events, carry = self._snapshot, self._recorder.events, [*self.carry, *held.after]
+        target = self._call.target
         for tensor in held.before:
             check_tensor(tensor)
-            check_dtype(tensor.dtype)
+            check_dtype(tensor.dtype, target.dtypes)
         results = tuple(map(trace.slot, (*carry, *ys)))
         strangers = dict(trace.strangers)
         if held.written:
@@ -179,12 +195,21 @@ class Record:
                 held.put(held.after)
         if changes:
             raise side_effect(changes)
+        _check_devices(trace, target.device)
         types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
         options = len(carry), tuple(trace.state.items()), self._call.rows, torch.get_default_dtype()
-        key = types, tuple(trace.outside.items()), trace.operations, customs, results, options
+        key = (
+            types,
+            tuple(trace.outside.items()),
+            trace.operations,
+            customs,
+            results,
+            options,
+            bool(target.chip),
+        )
         if (known := _KNOWN.get(key)) is None:
             try:
-                lowered = lower(trace, customs, results, len(carry), self._call.rows)
+                lowered = lower(trace, customs, results, len(carry), self._call.rows, target.dtypes)
                 known = _KNOWN.put(key, (lowered, program_of(lowered.loop)))
             except Unsupported as refusal:
                 at = next(
@@ -203,7 +228,8 @@ class Record:
         hidden = trace.reads_layout or not shows_all_functions(trace, events)
         laid_out = trace.reads_layout or trace.writes
         settled = all(
-            not (hidden and old.requires_grad != new.requires_grad)
+            old.dtype == new.dtype
+            and not (hidden and old.requires_grad != new.requires_grad)
             and not (laid_out and old.stride() != new.stride())
             for old, new in zip(self._given, carry, strict=False)
         )
@@ -214,7 +240,7 @@ class Record:
             lowered,
             program,
             trace,
-            [source.take(values) for source in lowered.sources.values()],
+            [source.take(values, target.device) for source in lowered.sources.values()],
             {
                 k: values[x.slot.number] if isinstance(x, Scalar) else x
                 for k, x in lowered.numbers.items()
@@ -222,4 +248,5 @@ class Record:
             strangers,
             snapshot.reach.is_partial or trace.may_spot_first_step or bool(unknown),
             settled,
+            target,
         )

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchnerv.ops.masks import step_masks, where
 from torchnerv.ops.scan.call import Call
 from torchnerv.ops.scan.trees import Tree
+from torchnerv.ops.transfer import to_device
 
 Result = tuple[list[Tensor], Tree, list[Tensor]]
 """The last carry's tensors, the structure of `y`, and the outputs with time at the call's axis."""
@@ -18,7 +19,7 @@ def real_frames(call: Call) -> Tensor:
     """Return a `[steps, rows]` mask of the frames within their row's length."""
     assert call.lengths is not None
     device = next(iter(call.init + call.xs)).device
-    return step_masks(call.lengths.to(device), None, call.steps, False).real  # type: ignore[return-value]
+    return step_masks(to_device(call.lengths, device), None, call.steps, False).real  # type: ignore[return-value]
 
 
 def without_padding(call: Call, real: Tensor, xs: Sequence[Tensor]) -> list[Tensor]:
@@ -28,7 +29,7 @@ def without_padding(call: Call, real: Tensor, xs: Sequence[Tensor]) -> list[Tens
         real: The mask of those steps.
     """
     assert call.lengths is not None
-    lengths, filled = call.lengths.to(real.device), []
+    lengths, filled = to_device(call.lengths, real.device), []
     donors = torch.where(
         lengths > 0, torch.arange(lengths.shape[0], device=real.device), lengths.argmax()
     )
@@ -69,7 +70,7 @@ class PlainLoop:
     def frame(self) -> list[Tensor]:
         """Return the next step's part of each sequence."""
         time, xs = self._time(), self.call.xs
-        if self._real is None or self._real[time].all():
+        if self._real is None or (self._real.is_cpu and self._real[time].all()):
             return [x[time] for x in xs]
         now = slice(time, time + 1)
         return [x[0] for x in without_padding(self.call, self._real[now], [x[now] for x in xs])]

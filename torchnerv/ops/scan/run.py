@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from torchnerv.ops.library import recording
 from torchnerv.ops.scan import costs, dispatch
 from torchnerv.ops.scan.call import Call, Step
 from torchnerv.ops.scan.frontend.recorder import Unsupported
-from torchnerv.ops.scan.handover import run_fused
+from torchnerv.ops.scan.handover import NotTrusted, run_fused
 from torchnerv.ops.scan.reference import PlainLoop, Result
+from torchnerv.ops.scan.target import device_of, has_kernels
 from torchnerv.utils.recent import Recent
 
 _WARNED = Recent[Hashable, bool](1024)
@@ -52,18 +54,19 @@ def run(
         return loop.finish()
     identity, tensors = identity or _identity(call.step), [*call.init, *call.xs]
     if auto and not (
-        all(x.is_cpu and x.numel() for x in tensors)
+        has_kernels(device_of(tensors))
+        and all(x.numel() for x in tensors)
         and costs.is_worth_recording(identity, call.steps)
     ):
         return loop.finish()
     try:
-        dispatch.check_mode(tensors)
+        loop.call = call = call._replace(target=dispatch.check_mode(tensors, backend))
         handover = dispatch.settle(loop, roots)
-        dispatch.check_tests(call, handover)
+        dispatch.check_kernel(call, handover)
     except Unsupported as refusal:
         if not auto:
             raise BackendError(
-                f'backend="fused" cannot run this scan: {in_full(refusal, call.step)} '
+                f'backend="{backend}" cannot run this scan: {in_full(refusal, call.step)} '
                 'With backend="auto", such a step runs in the plain loop.'
             ) from None
         handover = None
@@ -77,5 +80,6 @@ def run(
     if handover and (
         not auto or costs.is_worth_fusing(identity, handover.fusable, len(loop.outputs), call.steps)
     ):
-        return run_fused(call, handover)
+        with suppress(NotTrusted):
+            return run_fused(call, handover, checks=auto)
     return loop.finish()

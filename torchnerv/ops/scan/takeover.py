@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv._compat import DispatchMode
+from torchnerv._compat import DispatchMode, assert_on_device
 from torchnerv.ops.scan.backends.interpreter import evaluate
 from torchnerv.ops.scan.frontend.assumed import Assumptions
 from torchnerv.ops.scan.frontend.recorder import operator_of
@@ -14,7 +14,14 @@ from torchnerv.ops.scan.frontend.recorder import operator_of
 
 def steps_that_held(assumed: Assumptions, outputs: Sequence[Tensor], reverse: bool) -> int | None:
     """Return the number of steps before the first that breaks an assumption, if one does."""
-    if not assumed.tests and (assumed.broken is None or not outputs[-1].any()):
+    if not assumed.tests and (
+        assumed.broken is None or (outputs[-1].is_cpu and not outputs[-1].any())
+    ):
+        return None
+    if assumed.are_errors and not outputs[-1].is_cpu:  # which torch finds on the device too
+        assert_on_device(
+            ~outputs[-1].any(), "a scan's step has an index, a divisor or odds out of range"
+        )
         return None
     steps = len(outputs[0])
     known = {
@@ -24,7 +31,7 @@ def steps_that_held(assumed: Assumptions, outputs: Sequence[Tensor], reverse: bo
     evaluate(assumed.tests, known, steps)
     failures = [~known[test].flatten() for test in assumed.tests]
     failures += [outputs[-1].any(1)] if assumed.broken else []
-    failed = torch.stack(failures).any(0).nonzero()
+    failed = torch.stack(failures).any(0).cpu().nonzero()
     if not len(failed):
         return None
     return steps - 1 - int(failed[-1]) if reverse else int(failed[0])
@@ -52,7 +59,10 @@ class Replay(DispatchMode):
         result = op(*args, **kwargs)
         if self._script and (operator.is_random or (operator.is_test and isinstance(result, bool))):
             expected = self._script.pop()
-            if (
+            if isinstance(expected, Tensor) and operator.name == "native_dropout":
+                result[0].copy_(expected)
+                result[1].copy_((expected != 0) | (result[1] & (args[0] == 0)))
+            elif (
                 isinstance(expected, Tensor)
                 and operator.is_random
                 and expected.shape == result.shape

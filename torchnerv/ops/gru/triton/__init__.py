@@ -1,8 +1,7 @@
-"""The GRU's time loop in Triton. Importing any module here loads Triton.
+"""The GRU's time loop in tiles, whose programs meet at barriers. Any module here loads Triton.
 
-- `plan`: which kernel runs, on what tiles and how many programs
-- `small`: the kernels for a hidden size whose weights fit one program
-- `tiled`: the kernels for every other size
-- `gates`, `blocks`: the element-wise equations, and products and barriers, which both are made of
+- `plan`: on what tiles and how many programs
+- `tiled`: the kernels
+- `gates`, `blocks`: the element-wise equations, and products and barriers, which they are made of
 - `launch`: the arguments of a launch
 """

@@ -3,16 +3,9 @@
 import triton
 import triton.language as tl
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from torchnerv.ops.scan.backends.triton.functions import INTERPRETED, dot
 
-
-@triton.jit
-def dot(a: tl.tensor, w: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """`total + a @ w`, with `a` rounded to the type of `w`."""
-    a = a.to(w.dtype)
-    if INTERPRETED:  # the interpreter would multiply the bits of a bfloat16 as an integer
-        a, w = a.to(total.dtype), w.to(total.dtype)
-    return tl.dot(a, w, total, input_precision=PRECISION, out_dtype=total.dtype)
+__all__ = ["INTERPRETED", "dot", "meet", "products"]
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from torchnerv._compat import rnns_may_use_tf32
 from torchnerv.ops.gru import slots
-from torchnerv.ops.gru.triton import small, tiled
+from torchnerv.ops.gru.triton import tiled
 from torchnerv.ops.gru.triton.blocks import INTERPRETED
 from torchnerv.ops.gru.triton.plan import Chip, plan
 from torchnerv.ops.masks import Masks
@@ -44,16 +44,13 @@ def _launch(name: str, output: Tensor, masks: Masks, arguments: dict[str, Any]) 
     # `torch.backends.cudnn.rnn.fp32_precision`, which a submodule of that name can hide.
     tf32 = dtype == torch.float32 and rnns_may_use_tf32()
     chosen = plan(batch, hidden, dtype.itemsize, dtype.itemsize > 2 and not tf32, _chip(device))
-    if chosen.depth is not None:
-        arguments |= {
-            "counters": output.new_zeros(
-                chosen.grid[0] * tiled.COUNTER_STRIDE.value, dtype=torch.long
-            ),
-            "BLOCK_K": chosen.depth,
-            "launch_cooperative_grid": True,  # all programs start together, or the launch fails
-        }
+    arguments |= {
+        "counters": output.new_zeros(chosen.grid[0] * tiled.COUNTER_STRIDE.value, dtype=torch.long),
+        "BLOCK_K": chosen.depth,
+        "launch_cooperative_grid": True,  # all programs start together, or the launch fails
+    }
     with torch.cuda.device(device) if output.is_cuda else nullcontext():
-        getattr(small if chosen.depth is None else tiled, name)[chosen.grid](
+        getattr(tiled, name)[chosen.grid](
             **arguments,
             real_steps=_widened(masks.real),
             fresh_steps=_widened(masks.fresh),

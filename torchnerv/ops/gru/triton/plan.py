@@ -1,4 +1,4 @@
-"""Which kernel runs, on what tiles and how many programs.
+"""On what tiles and how many programs the kernels run.
 
 Nothing is autotuned: that would wait for the host, and could not be captured in a CUDA graph.
 """
@@ -7,8 +7,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 _TILES = ((16, 16), (32, 16), (64, 32))  # rows and units, each a compile of its own
-_SPARE_BYTES = 32_768  # shared memory beside the weights, for the state and changes of layout
-_MAX_RESIDENT = 128  # units
 _STAGES = 3  # blocks of each factor that are in shared memory or on their way
 
 
@@ -21,7 +19,7 @@ class Plan(NamedTuple):
     grid: tuple[int, ...]
     rows: int
     units: int
-    depth: int | None  # of a streamed block of weights; None if they stay in the program
+    depth: int  # of a streamed block of weights
     warps: int
     stages: int
 
@@ -34,10 +32,6 @@ def _count(total: int, each: int) -> int:
 def plan(batch: int, hidden: int, itemsize: int, exact: bool, chip: Chip) -> Plan:
     """`exact` products do without the matrix units, and are unrolled into far more registers."""
     padded = max(16, 1 << (hidden - 1).bit_length())
-    fits = 3 * padded**2 * itemsize + _SPARE_BYTES <= chip.shared_bytes
-    if fits and padded <= (32 if exact else _MAX_RESIDENT):
-        return Plan((_count(batch, 16),), 16, padded, None, max(4, padded // 16), 1)
-
     # The smallest tile that leaves each program one, since a step takes as long as its slowest.
     for rows, units in _TILES:
         down, across = _count(batch, rows), _count(hidden, units)

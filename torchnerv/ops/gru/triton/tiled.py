@@ -25,7 +25,8 @@ from torchnerv.ops.gru.triton.gates import (
     retreat,
     retreat_through_reset,
 )
-from torchnerv.ops.gru.triton.small import SIZES
+
+SIZES = ["steps", "batch", "reverse"]  # never a reason to compile again
 
 COUNTER_STRIDE = tl.constexpr(16)  # a cache line for each group
 

@@ -17,12 +17,13 @@ class Extent(NamedTuple):
 
     Attributes:
         lengths: Of each row, or None if all have `steps`. A kernel never touches the padding.
+            For a CPU kernel they are numbers, and for any other a tensor on its device.
         reverse: Whether the forward pass runs from the last step to the first.
     """
 
     steps: int
     batch: int
-    lengths: tuple[int, ...] | None
+    lengths: Any
     reverse: bool
 
     def during(self, span: slice) -> "Extent":
@@ -41,10 +42,10 @@ class Kernel(Protocol):
     """
 
     schedule: Schedule
-    source: str
     tape_bytes: int
 
-    def __init__(self, schedule: Schedule) -> None: ...
+    @property
+    def source(self) -> str: ...
 
     def plan(self, extent: Extent, threads: int | None = None) -> Any:
         """Return how a call's work is divided. Its backward pass is given the same plan.

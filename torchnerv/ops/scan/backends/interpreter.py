@@ -53,8 +53,6 @@ def _shifted(axes: Sequence[int]) -> list[int]:
 
 
 _RULES: dict[str, Callable[..., Tensor]] = {
-    "constant": lambda v: torch.tensor([v.attr], dtype=v.dtype, device="cpu"),
-    "index": lambda v: torch.arange(v.size, device="cpu").view(1, *v.shape),
     "reshape": lambda v, x: x.reshape(len(x), *v.shape),
     "transpose": lambda v, x: x.permute(0, *_shifted(v.attr)),
     "broadcast": lambda v, x: _aligned(v, x).expand(len(x), *v.shape),
@@ -72,9 +70,20 @@ _RULES: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def _scalar(number: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Unlike `torch.tensor`, this does not wait for a GPU."""
+    exact = torch.tensor(number, dtype=dtype, device="cpu").item()
+    return torch.full([1], exact, dtype=dtype, device=device)
+
+
 def evaluate(values: Iterable[Value], known: dict[Value, Tensor], batch: int) -> None:
     """Add the tensors of these values, and of all that they are made of, to `known`."""
+    device = next((x.device for x in known.values()), torch.device("cpu"))
     for value in ancestors(values, known.__contains__):
+        if value.op == "constant" and value not in known:
+            known[value] = _scalar(value.attr, value.dtype, device)
+        elif value.op == "index" and value not in known:
+            known[value] = torch.arange(value.size, device=device).view(1, *value.shape)
         if value in known:
             continue
         args = [known[arg] for arg in value.args]
@@ -91,14 +100,16 @@ def outside_values(
     tensors: Mapping[Value, Tensor],
     numbers: Mapping[int, float],
     batch: int,
+    device: torch.device,
 ) -> dict[Value, Tensor]:
     """Return what `evaluate` must know of some leaves' tensors, and of the numbers in `values`."""
     known = {
         leaf: x.reshape(batch if leaf.batched else 1, *leaf.shape) for leaf, x in tensors.items()
     }
     for leaf in ancestors(values):
-        if leaf.op == "number":
-            known[leaf] = torch.tensor([numbers[leaf.attr]], dtype=leaf.dtype, device="cpu")
+        if leaf.op in ("number", "constant"):
+            number = numbers[leaf.attr] if leaf.op == "number" else leaf.attr
+            known[leaf] = _scalar(number, leaf.dtype, device)
     return known
 
 
@@ -108,7 +119,8 @@ def interpret(
     """Return a forward loop's last carries and its outputs, given the tensor of each leaf."""
     batch, inputs = extent.batch, [leaf for leaf in tensors if leaf.op == "input"]
     constant = {leaf: x for leaf, x in tensors.items() if leaf.op in ("weight", "row")}
-    outside = outside_values(loop.roots, constant, numbers, batch)
+    device = next((x.device for x in tensors.values()), torch.device("cpu"))
+    outside = outside_values(loop.roots, constant, numbers, batch, device)
 
     def step(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         given = zip((*loop.carries, *inputs), (*carry, *x), strict=True)
@@ -118,7 +130,8 @@ def interpret(
         return results[: len(carry)], results[len(carry) :]
 
     init = [tensors[leaf].reshape(batch, *leaf.shape) for leaf in loop.carries]
-    lengths = None if extent.lengths is None else torch.tensor(extent.lengths, device="cpu")
+    lengths = extent.lengths
+    lengths = torch.tensor(lengths, device="cpu") if isinstance(lengths, tuple) else lengths
     xs = [tensors[leaf] for leaf in inputs]
     call = checked(step, init, xs, extent.steps, 0, extent.reverse, lengths)
     last, _, ys = PlainLoop(call).finish()

@@ -16,11 +16,13 @@ class Assumptions(NamedTuple):
         tests: Booleans that must be true at every step, in terms of `pools` and constants.
         pools: For each `pooled` leaf, the reduction over the batch that gives it, and of what.
         broken: Whether a frame breaks what each row must keep to by itself.
+        are_errors: Whether the plain loop would raise an error wherever an assumption fails.
     """
 
     tests: tuple[Value, ...] = ()
     pools: dict[Value, tuple[str, Value]] = {}  # noqa: RUF012
     broken: Value | None = None
+    are_errors: bool = True
 
     @property
     def outputs(self) -> list[Value]:
@@ -51,4 +53,5 @@ def assumptions(tests: Iterable[tuple[Value, bool]], leaves: Leaves) -> Assumpti
     used = set(ancestors(across))
     faults = [(~own).max(range(len(own.shape))).reshape(()) for own in leaves.required]
     pools = {leaf: pool for leaf, pool in leaves.pools.items() if leaf in used}
-    return Assumptions(tuple(across), pools, reduce(operator.or_, faults) if faults else None)
+    broken = reduce(operator.or_, faults) if faults else None
+    return Assumptions(tuple(across), pools, broken, not across and all(leaves.required.values()))

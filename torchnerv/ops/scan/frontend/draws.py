@@ -41,7 +41,7 @@ def _normal(site: Site, *args: Any, generator: Any = None, **_: Any) -> Rows:
     like, mean, deviation = given if site.in_place else (given[2], *given[:2])
     mean, deviation = site.tensor(mean), site.tensor(deviation)
     like = broadcast_shape([mean.shape, deviation.shape]) if like is None else like
-    site.leaves.require(deviation.value >= 0)
+    site.leaves.require(deviation.value >= 0, or_fail=True)
 
     def formula(z: Value, mean: Value, deviation: Value) -> Value:
         return f.flat((mean + z * deviation).detach(), mean + deviation)
@@ -54,7 +54,7 @@ def _bernoulli(site: Site, x: Rows, chance: Any = None, generator: Any = None) -
     precise = isinstance(chance, Rows) and chance.dtype == torch.float64
     site = site._replace(dtype=torch.float64 if precise else torch.float32)
     own = site.tensor(chance)
-    site.leaves.require((own.value >= 0) & (own.value <= 1))
+    site.leaves.require((own.value >= 0) & (own.value <= 1), or_fail=True)
     return site.map(
         lambda u, p: f.flat((u < p).cast(u.dtype), p), _noise(site, torch.rand, x, generator), own
     )
@@ -86,8 +86,8 @@ def _multinomial(
     if samples > 1 and not replacement:
         raise f.NoFusedForm
     total = x.value.sum(x.own_axes(-1))
-    site.leaves.require(x.value >= 0)
-    site.leaves.require((total > 0) & (total < torch.inf))
+    site.leaves.require(x.value >= 0, or_fail=True)
+    site.leaves.require((total > 0) & (total < torch.inf), or_fail=True)
     weights = x.unsqueeze(-2).expand((*x.shape[:-1], samples, -1))
     waits = _exponential(site._replace(dtype=x.dtype), weights, generator=generator).value
     speeds, axes = where(weights.value > 0, weights.value / waits, -1).detach(), [x.rank]

@@ -28,7 +28,7 @@ def _checked(site: Site, positions: Value, size: int, wraps: bool = False) -> Va
     positions = positions.cast(torch.int64)
     positions = where(positions < 0, positions + size, positions) if wraps else positions
     safe = minimum(maximum(positions, 0), size - 1)
-    site.leaves.require(equal(safe, positions))
+    site.leaves.require(equal(safe, positions), or_fail=True)
     return safe
 
 

@@ -38,8 +38,15 @@ class Source(NamedTuple):
     layout: Outside
     batch: Batch | None = None
 
-    def take(self, values: list[Any]) -> Tensor:
+    def take(self, values: list[Any], device: torch.device) -> Tensor:
         tensor: Tensor = values[self.slot.number]
+        if tensor.device != device:  # a scalar on the host, which torch lets any device read
+            known = not tensor.requires_grad
+            tensor = (
+                torch.full_like(tensor, tensor.item(), device=device)
+                if known
+                else tensor.to(device)
+            )
         for axis in self.layout.repeated:
             tensor = tensor.narrow(axis, 0, 1)
         tensor = tensor.mT if self.layout.transposed else tensor
@@ -67,7 +74,8 @@ class Leaves:
         noises: For each leaf of random numbers, the number of its draw and where that has rows.
         row_numbers: The leaf that holds each row's place in the batch.
         pools: For each `pooled` leaf, the reduction over the batch that it is, and of what.
-        required: All that must hold at every frame, or the plain loop takes over.
+        required: All that must hold at every frame, or the plain loop takes over. With each is
+            whether that loop would then raise an error.
         may_sum_rows: Whether a sum over the batch may be left to the sum over all frames.
         has_summed_rows: Whether one was.
     """
@@ -77,7 +85,7 @@ class Leaves:
         self.draws: list[Draw] = []
         self.noises: dict[Value, tuple[int, Batch | None]] = {}
         self.pools: dict[Value, tuple[str, Value]] = {}
-        self.required: dict[Value, None] = {}
+        self.required: dict[Value, bool] = {}
         self.sources: dict[Value, Source] = {}
         self.numbers: dict[int, Scalar | float] = {}
         self.in_backward, self._counts = False, [0, 0]
@@ -125,8 +133,8 @@ class Leaves:
         self.pools[result := leaf("pooled", len(self.pools), value)] = how, value.detach()
         return result
 
-    def require(self, condition: Value) -> None:
-        self.required[condition] = None
+    def require(self, condition: Value, or_fail: bool = False) -> None:
+        self.required[condition] = or_fail
 
     def number(self, number: Scalar | float, dtype: torch.dtype) -> Value:
         if isinstance(number, bool):

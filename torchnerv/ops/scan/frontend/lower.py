@@ -1,7 +1,7 @@
 """From a trace to a loop of the lowered form. It is done once for each key."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,13 +13,13 @@ from torchnerv.ops.scan.frontend.assumed import Assumptions, assumptions
 from torchnerv.ops.scan.frontend.formulas import NoFusedForm
 from torchnerv.ops.scan.frontend.functions import Custom, is_linear, nonlinear_refusal
 from torchnerv.ops.scan.frontend.leaves import Batch, Draw, Leaves, Scalar, Source
-from torchnerv.ops.scan.frontend.operations import OPERATIONS
+from torchnerv.ops.scan.frontend.operations import KEEPING_HALVES, OPERATIONS
 from torchnerv.ops.scan.frontend.recorder import Unsupported
 from torchnerv.ops.scan.frontend.rows import MixesRows, Rows, aligned
 from torchnerv.ops.scan.frontend.site import Site, common_dtype
 from torchnerv.ops.scan.frontend.trace import Literal, Operation, Slot, Trace
 from torchnerv.ops.scan.frontend.views import VIEWS, Move, View, viewed, written
-from torchnerv.ops.scan.ir import DTYPES, Loop, Shape, Value
+from torchnerv.ops.scan.ir import HALVES, Loop, Shape, Value
 
 _DETACH = Move("detach")
 _SUMMING = {"sum", "mean", "mm", "bmm", "mv", "dot"}
@@ -86,15 +86,25 @@ class Lowered(NamedTuple):
     script: list[tuple[Value, Layout] | bool | None]
 
 
-def check_dtype(dtype: torch.dtype) -> None:
-    if dtype not in DTYPES:
-        raise Unsupported(f"needs kernels that compute in float32 or float64, not in {dtype}")
+def check_dtype(dtype: torch.dtype, dtypes: Collection[torch.dtype]) -> None:
+    if dtype not in dtypes:
+        floats = "real floats" if HALVES.issubset(dtypes) else "float32 or float64"
+        raise Unsupported(f"needs kernels that compute in {floats}, not in {dtype}")
+
+
+def _widened(item: Any) -> Any:
+    if isinstance(item, Rows) and item.dtype in HALVES:
+        return item.like(item.value.cast(torch.float32))
+    return item
 
 
 class _Lowering:
     """The value of each slot so far. A view is read through its base, which a write replaces."""
 
-    def __init__(self, trace: Trace, rows: int, inputs: int) -> None:
+    def __init__(
+        self, trace: Trace, rows: int, inputs: int, dtypes: Collection[torch.dtype]
+    ) -> None:
+        self._dtypes = dtypes
         self.leaves, self._trace, self._rows = Leaves(inputs), trace, rows
         self.tests: list[tuple[Value, bool]] = []
         self.script: list[tuple[Value, Layout] | bool | None] = []
@@ -107,7 +117,7 @@ class _Lowering:
     def read(self, slot: Slot) -> Rows:
         base, view = self._views.get(slot, (slot, ()))
         if base not in self.bases:
-            check_dtype((layout := self._trace.outside[base]).dtype)
+            check_dtype((layout := self._trace.outside[base]).dtype, self._dtypes)
             self.bases[base] = Rows(self.leaves.outside(base, layout), None, self.leaves)
         if (rows := self.bases[base]) is None:
             raise NoFusedForm
@@ -155,16 +165,19 @@ class _Lowering:
         args = self._decoded(encoded, read)
         kwargs = {key: self._decoded(x, read) for key, x in named if key != "out"}
         example = self._trace.values[results[0].number]
-        check_dtype(example.dtype)
+        check_dtype(example.dtype, self._dtypes)
         is_view = operator.is_view or operator.restrides
         entry = VIEWS.get(operator.pure) if is_view else OPERATIONS.get(operator.pure)
-        if entry is None or len(operator.writes) > 1 or not example.is_cpu:
+        if entry is None or len(operator.writes) > 1:
             raise NoFusedForm
         site = Site(self.leaves, example.dtype, operator.name != operator.pure)
         if operator.writes and operator.pure in _PROMOTING and example.is_floating_point():
             site = site._replace(dtype=torch.promote_types(example.dtype, common_dtype(*args[:2])))
         if is_view and args[0].dtype != example.dtype:
             raise NoFusedForm
+        if site.dtype in HALVES and not is_view and operator.pure not in KEEPING_HALVES:
+            # Like torch, compute in float32 and round once.
+            site, args = site._replace(dtype=torch.float32), tuple(map(_widened, args))
         arguments = (args[0].shape, *args[1:]) if is_view else (site, *args)
         self._follow_sums(operation, read)
         try:
@@ -272,9 +285,10 @@ def _lower(
     results: Sequence[Slot],
     carries: int,
     masked: bool,
+    dtypes: Collection[torch.dtype],
     rows: int,
 ) -> Lowered:
-    lowering, given, leaves = _Lowering(trace, rows, len(trace.given) - carries), [], []
+    lowering, given, leaves = _Lowering(trace, rows, len(trace.given) - carries, dtypes), [], []
     for k, slot in enumerate(trace.given):
         tensor = trace.values[slot.number]
         shape = tuple(tensor.shape)
@@ -306,7 +320,8 @@ def _lower(
     own = lowering.leaves
     assumed = assumptions(lowering.tests, own)
     ys = *(y.value for y in made[carries:]), *assumed.outputs
-    after = {leaf: rows.value for leaf, rows in zip(leaves[:carries], made, strict=False)}
+    # Autocast may change a carry's dtype, and such a step then does not stand for the next.
+    after = {c: new.value.cast(c.dtype) for c, new in zip(leaves[:carries], made, strict=False)}
     loop = Loop(after, {ir.leaf("output", k, y): y for k, y in enumerate(ys)})
     drawn = (entry[0] for entry in lowering.script if isinstance(entry, tuple))
     used = set(ir.ancestors([*loop.roots, *(drawn if assumed.outputs else ())]))
@@ -331,17 +346,23 @@ def _lower(
 
 
 def lower(
-    trace: Trace, customs: Sequence[Custom], results: Sequence[Slot], carries: int, rows: int | None
+    trace: Trace,
+    customs: Sequence[Custom],
+    results: Sequence[Slot],
+    carries: int,
+    rows: int | None,
+    dtypes: Collection[torch.dtype],
 ) -> Lowered:
     """Return the loop for a step whose first results and first arguments are so many `carries`.
 
     Args:
         rows: The size of the batch. If it is None, that is the first tensor's first axis, unless
             the step mixes those rows and may well have no batch.
+        dtypes: Those that the backend has.
     """
     shapes = [trace.values[slot.number].shape for slot in trace.given]
     sizes = [shape[0] for shape in shapes if shape]
-    lowered_for = partial(_lower, trace, customs, results, carries, rows is not None)
+    lowered_for = partial(_lower, trace, customs, results, carries, rows is not None, dtypes)
     try:
         lowered = lowered_for(rows or next(iter(sizes), 1))
         if rows and any(own.batch and own.batch[:2] != (0, 1) for own in lowered.results):

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torchnerv.ops.scan.frontend import draws, indexing, linalg, running
+from torchnerv.ops.scan.frontend import draws, indexing, linalg, on_gpus, running
 from torchnerv.ops.scan.frontend import formulas as f
 from torchnerv.ops.scan.frontend.formulas import NoFusedForm, times
 from torchnerv.ops.scan.frontend.products import product
@@ -78,7 +78,7 @@ def _divide(site: Site, a: Any, b: Any, rounding_mode: str | None = None) -> Row
 def _divisor(site: Site, x: Any) -> Rows:
     x = site.tensor(x)
     if not site.dtype.is_floating_point:
-        site.leaves.require(f.unequal(x.value, 0))
+        site.leaves.require(f.unequal(x.value, 0), or_fail=True)
     return x
 
 
@@ -208,6 +208,22 @@ def _attention(
     return product(scores.like(f.safe_softmax(own, [across])), value, with_weights=False), None
 
 
+def _efficient_attention(
+    site: Site,
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    bias: Any,
+    _: bool,
+    dropout: Any = None,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    if dropout:
+        raise NoFusedForm
+    return *_attention(site, q, k, v, 0, *args, attn_mask=bias, **options), None, None
+
+
 def _depthwise(site: Site, x: Rows, weight: Rows, bias: Rows | None, *options: Any) -> Rows:
     """Lower a convolution along one axis in which each channel has a filter of its own."""
     stride, padding, dilation, transposed, _, groups = options
@@ -280,6 +296,7 @@ OPERATIONS: dict[str, Entry] = {
     **each(_matrices, "mm bmm"),
     **each(_added(_matrices), "addmm baddbmm"),
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_scaled_dot_product_efficient_attention": _efficient_attention,
     "convolution": _depthwise,
     "mv": _matrix_vector,
     "addmv": _added(_matrix_vector),
@@ -387,6 +404,7 @@ OPERATIONS: dict[str, Entry] = {
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
+    "cudnn_batch_norm": lambda *args: (*_batch_norm(*args), None),
     # Copies
     **each(lambda site, x, **_: site.tensor(x), "clone _to_copy"),
     **each(_filled, "copy fill"),
@@ -405,6 +423,7 @@ OPERATIONS: dict[str, Entry] = {
     **running.ENTRIES,
     **linalg.ENTRIES,
     **draws.ENTRIES,
+    **on_gpus.ENTRIES,
     # Constants
     "full_like": _like,
     **each(partial(_like, value=0.0), "zeros_like empty_like"),
@@ -416,3 +435,10 @@ OPERATIONS: dict[str, Entry] = {
     **each(lambda site, _, shape, **options: site.full(shape, 0), "new_zeros new_empty"),
     "new_ones": lambda site, _, shape, **options: site.full(shape, 1),
 }
+
+KEEPING_HALVES = {
+    *"mm bmm addmm baddbmm mv addmv nan_to_num rand rand_like uniform".split(),  # noqa: SIM905
+    *"clone _to_copy copy cat stack flip roll repeat where masked_fill".split(),  # noqa: SIM905
+    *indexing.ENTRIES,
+}
+"""The operations whose arguments in half precision are not widened to float32 first."""

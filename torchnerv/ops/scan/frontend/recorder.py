@@ -72,7 +72,8 @@ class Operator:
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.is_foreign = op.namespace not in ("aten", "torchnerv")
         self.is_test = self.name == "_local_scalar_dense"
-        self.is_suspect = self.is_foreign or self.name == "native_batch_norm"
+        self.is_batch_norm = self.name in ("native_batch_norm", "cudnn_batch_norm")
+        self.is_suspect = self.is_foreign or self.is_batch_norm
         is_inert = op.namespace in ("profiler", "prim")  # these compute nothing
         self.is_composite = not is_inert and is_composite(op)
         self.is_special = self.is_composite or is_inert or self.name == "lift_fresh"
@@ -135,6 +136,14 @@ def outside_write(operator: Operator, tensor: Tensor, place: Place) -> Unsupport
 
 def batch_statistics(place: Place | None) -> Unsupported:
     return Unsupported("uses batch statistics", "Layer normalisation does fuse", place)
+
+
+def _default_generator(args: Any, kwargs: dict[str, Any]) -> torch.Generator:
+    """Return the one from which an operation with these arguments draws."""
+    device = kwargs.get("device") or next((x.device for x in tensors_in(args)), None)
+    if device is None or device.type != "cuda":
+        return torch.default_generator
+    return torch.cuda.default_generators[torch.empty(0, device=device).device.index]
 
 
 class _Calls(TorchFunctionMode):
@@ -269,7 +278,7 @@ class Recorder(DispatchMode):
         )
 
     def _protect(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> None:
-        if operator.name == "native_batch_norm" and args[5]:  # its schema hides the writes
+        if operator.is_batch_norm and args[5]:  # its schema hides the writes
             raise batch_statistics(self.place)
         for tensor in operator.written(args, kwargs):
             whole = tensor if (base := base_of(tensor)) is None else base
@@ -280,7 +289,7 @@ class Recorder(DispatchMode):
             self._backups[whole] = whole.clone()
         if operator.is_random:
             own = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
-            generator = next(own, torch.default_generator)
+            generator = next(own, None) or _default_generator(args, kwargs)
             self._generators.setdefault(generator, generator.get_state())
 
 

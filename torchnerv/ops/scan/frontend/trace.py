@@ -28,6 +28,7 @@ from torchnerv.ops.scan.frontend.recorder import (
 
 _PLAIN_POWERS = {0, 0.5, 1, 2, 3, 4, -0.5, -1, -2}
 _WITH_LITERALS = {"linalg_vector_norm", "norm", "var", "std", "var_mean", "std_mean"}
+_WITH_LITERALS |= {"_scaled_dot_product_efficient_attention"}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _UNIFORM = {"zero_", "fill_", "zeros", "ones", "full", "new_zeros", "new_ones", "new_full"}
 _UNIFORM |= {"zeros_like", "ones_like", "full_like"}
@@ -72,8 +73,6 @@ class Outside(NamedTuple):
 
 def check_tensor(tensor: Tensor) -> None:
     """Raise `Unsupported` unless a kernel can read the tensor's memory."""
-    if not tensor.is_cpu:
-        raise Unsupported(f"cannot run in a CPU kernel, since a tensor is on {tensor.device}")
     if (
         type(tensor) not in (Tensor, nn.Parameter)
         or tensor.layout != torch.strided
@@ -272,7 +271,7 @@ class Trace:
         operator, place = event.operator, event.place
         if operator.is_foreign:
             raise Unsupported(f"uses an operator that is not torch's ({operator.op})", place=place)
-        if operator.name == "native_batch_norm" and event.args[5]:
+        if operator.is_batch_norm and event.args[5]:
             raise batch_statistics(place)
         if event.grad_enabled and not self._grad_enabled:
             raise Unsupported("switches gradients on", place=place)

@@ -5,8 +5,11 @@
 - `subnormals`: whether those may be flushed to zero
 - `differentiate`: the backward pass
 - `tape`: what the forward pass keeps for it
+- `products`: other forms for the products within the loop
+- `sums`: how wide the numbers are in which sums are built up
 - `stores`: which values are written to memory, and the formula for one element of each
 - `nests`: which of those share their loops
 - `schedule`: the order of all work, and the place of each value
 - `columns`: whether workers can each keep to some features
+- `parts`: whether they can do so without ever waiting for each other
 """

@@ -5,13 +5,25 @@ from enum import IntEnum
 from functools import reduce
 from itertools import groupby
 
-from torchnerv.ops.scan.ir import Loop, Value, ancestors, concat, dependents, matmul
+from torchnerv.ops.scan.ir import Block, Loop, Value, ancestors, concat, dependents, make, matmul
 
 
 class Phase(IntEnum):
     BEFORE = 0
     LOOP = 1
     AFTER = 2
+
+
+def copy_in(phase: Phase, value: Value) -> Value:
+    """Return a copy of a value in memory of its own, which is made no earlier than that phase."""
+    return make("copy", (value,), value.shape, value.dtype, phase)
+
+
+def narrowed(block: Block, start: int, stop: int, in_depth: bool) -> Block:
+    """Return the block for a part of a product's depth, or else of its width."""
+    if in_depth == block.transposed:
+        return block._replace(columns=block.columns[start:stop])
+    return block._replace(rows=block.rows[start:stop])
 
 
 def split_products(loop: Loop) -> Loop:
@@ -27,10 +39,8 @@ def split_products(loop: Loop) -> Loop:
             parts = [operand.slice(axis, at, at + part.shape[axis]) for at, part in [*run]]
             start = sum(len(term.attr.depth) for term in terms)
             joined = concat(parts, axis)
-            depth = {
-                "columns" if block.transposed else "rows": block.depth[start:][: joined.shape[axis]]
-            }
-            terms.append(matmul(joined, weight, block._replace(**depth)))
+            own = narrowed(block, start, start + joined.shape[axis], True)
+            terms.append(matmul(joined, weight, own))
         return reduce(operator.add, terms)
 
     return loop.rewritten({}, split)
@@ -50,7 +60,9 @@ def phases(loop: Loop) -> dict[Value, Phase]:
     products = [value for value in values if value.op == "matmul"]
     early = [value for value in products if value not in recurrent]
     before = {*ancestors(early), *dependents(values, early)} - recurrent
-    after = dependents(values, (v for v in products if v in recurrent and v not in feeding))
+    late = [value for value in products if value in recurrent and value not in feeding]
+    late += (value for value in values if value.op == "copy" and value.attr == Phase.AFTER)
+    after = dependents(values, late)
 
     in_loop = {*loop.carries.values(), *loop.results.values()}
     for value in reversed(values):

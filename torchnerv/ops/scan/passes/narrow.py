@@ -4,29 +4,32 @@ The choice does not depend on the batch, so that no other batch size needs other
 """
 
 import math
+from collections.abc import Container
 
 from torchnerv.ops.scan.ir import Loop, Value
 from torchnerv.ops.scan.passes.nests import vector_axis
 from torchnerv.ops.scan.passes.schedule import Schedule
+from torchnerv.ops.scan.passes.sums import wide
 
 _LANES = 16
 _BREAK_EVEN = 4  # rows, from which vectors across them must be the faster
 _NEST, _PRODUCT = 6, 150  # the cost of starting one, counted in additions
 
 
-def without_products(loop: Loop) -> Loop:
-    """Return the loop with a sum of element-wise products for each `matmul`."""
+def without_products(loop: Loop, only: Container[Value] | None = None) -> Loop:
+    """Return the loop with a sum of element-wise products for each `matmul`, or `only` for some."""
 
     def expanded(value: Value, args: tuple[Value, ...]) -> Value | None:
-        if value.op != "matmul":
+        if value.op != "matmul" or (only is not None and value not in only):
             return None
         (x, weight), (rows, columns, transposed), rank = args, value.attr, len(value.shape)
         weight = weight.slice(rank - 2, rows.start, rows.stop)
         weight = weight.slice(rank - 1, columns.start, columns.stop)
         if transposed:
             weight = weight.transpose((*range(rank - 2), rank - 1, rank - 2))
+        x, weight = x.cast(wide(x.dtype)), weight.cast(wide(x.dtype))
         terms = x.reshape((*x.shape, 1)) * weight.reshape((*x.shape[:-2], 1, *weight.shape[-2:]))
-        return terms.sum([rank - 1]).reshape(value.shape)
+        return terms.sum([rank - 1]).reshape(value.shape).cast(value.dtype)
 
     return loop.rewritten({}, expanded)
 

@@ -49,6 +49,7 @@ class Schedule(NamedTuple):
     """All that a backend needs to make a kernel of a loop.
 
     Attributes:
+        loop, tape: What it has been made of.
         backward: Whether the steps run from the last to the first.
         narrow: Whether vectors go across the rows. There are then no products.
         flushes: Whether subnormal numbers may count as zero.
@@ -56,6 +57,8 @@ class Schedule(NamedTuple):
         widths: The bytes in a row of each of the kernel's own buffers.
     """
 
+    loop: Loop
+    tape: Sequence[Value]
     backward: bool
     narrow: bool
     flushes: bool
@@ -70,8 +73,10 @@ class Schedule(NamedTuple):
         segments = (segment for phase in phases or Phase for segment in self.phases[phase])
         return [product for segment in segments for product in segment.products]
 
-    def nests(self) -> list[Nest]:
-        return [nest for phase in Phase for segment in self.phases[phase] for nest in segment.nests]
+    def nests(self, *phases: Phase) -> list[Nest]:
+        """Return the nests of these phases, or of all."""
+        segments = (segment for phase in phases or Phase for segment in self.phases[phase])
+        return [nest for segment in segments for nest in segment.nests]
 
     def multiply_adds(self, *phases: Phase) -> int:
         """Return those of one frame's products in these phases, or in all."""
@@ -188,6 +193,8 @@ def schedule(
             memory.take("step" if {p for p, _ in times} == {Phase.LOOP} else "chunk", [value])
     by_phase = {p: [segment for (own, _), segment in segments.items() if own == p] for p in Phase}
     return Schedule(
+        loop,
+        tape,
         backward,
         narrow,
         flushes,

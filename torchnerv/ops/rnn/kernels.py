@@ -1,0 +1,210 @@
+"""One layer by the kernels that the compiler of `scan` makes of its step."""
+
+from functools import lru_cache
+from types import EllipsisType
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchnerv.ops.checks import require_ids, require_lengths
+from torchnerv.ops.masks import step_masks, without_padding
+from torchnerv.ops.rnn.cells import CELLS, Weights, joined
+from torchnerv.ops.rnn.lowered import Lowered, Stack, lower, shapes_of
+from torchnerv.ops.scan import check
+from torchnerv.ops.scan.backends import Extent
+from torchnerv.ops.scan.ir import Value
+from torchnerv.ops.scan.launch import Launch
+from torchnerv.ops.scan.program import Passes, Program, program_of
+from torchnerv.ops.scan.target import Target
+
+_LARGEST_TABLE = 256  # ids. The kernel goes over a table's whole gradient after each chunk.
+
+
+class _Layer(NamedTuple):
+    lowered: Lowered
+    program: Program
+    leaves: list[Value | None]  # of the state's parts, the input, the mask and the weights
+
+    def passes(self, training: bool, target: Target) -> Passes:
+        floats = (leaf for leaf in self.leaves if leaf and leaf.dtype.is_floating_point)
+        return self.program.passes(frozenset(floats if training else ()), target, within_rows=True)
+
+
+@lru_cache(maxsize=256)
+def _compiled(stack: Stack) -> _Layer:
+    lowered = lower(stack)
+    (w_ih, *others), used = lowered.weights[0], stack.input != "projected"
+    leaves = [*lowered.loop.carries, lowered.input, lowered.fresh, w_ih if used else None, *others]
+    return _Layer(lowered, program_of(lowered.loop), leaves)
+
+
+def _table_gradient(w_ih: Tensor, ids: Tensor, d_projected: Tensor) -> Tensor:
+    if not ids.is_cpu:  # where this neither waits nor depends on the order of atomic sums
+        sums = torch.ops.aten.embedding_dense_backward(d_projected, ids, w_ih.shape[1], -1, False)
+        return sums.t().contiguous()
+    columns: Tensor | EllipsisType = ...
+    if ids.numel() < (count := w_ih.shape[1]):
+        present, ids = ids.unique(return_inverse=True)
+        columns, count = present, len(present)
+    sums = w_ih.new_zeros(count, len(w_ih)).index_add_(0, ids.flatten(), d_projected.flatten(0, 1))
+    gradient = w_ih.new_zeros(w_ih.shape)
+    gradient.t()[columns] = sums
+    return gradient
+
+
+class Kernels(NamedTuple):
+    """Both passes of a layer, on a CPU or in Triton."""
+
+    target: Target
+
+    def _stack(self, input: Tensor, weights: Weights, resets: Tensor | None, cell: str) -> Stack:
+        shapes, kind = shapes_of(weights), "features"
+        if input.dim() == 2:
+            gates, ids = map(int, weights.w_ih.shape)
+            kind = "table" if ids <= _LARGEST_TABLE and not self.target.chip else "projected"
+            shapes = (ids, gates) if kind == "table" else (gates, 1), *shapes[1:]
+        return Stack(cell, weights.w_hh.dtype, (shapes,), kind, resets is not None)
+
+    def saved_size(self, input: Tensor, weights: Weights, resets: Tensor | None, cell: str) -> int:
+        """Return how many numbers `forward` keeps: its tape, and then the number of its threads."""
+        layer = _compiled(self._stack(input, weights, resets, cell))
+        each = layer.passes(True, self.target).forward.tape_bytes // weights.w_hh.itemsize
+        return input.shape[0] * input.shape[1] * each + 1
+
+    def _prepared(
+        self,
+        input: Tensor,
+        hx: Tensor,
+        weights: Weights,
+        lengths: Tensor | None,
+        resets: Tensor | None,
+        reverse: bool,
+        cell: str,
+        training: bool,
+        backward: bool = False,
+    ) -> tuple[Launch, list[Any]]:
+        """Return a launch, and the tensor of each of its leaves."""
+        stack, (steps, batch) = self._stack(input, weights, resets, cell), input.shape[:2]
+        layer, w_ih = _compiled(stack), weights.w_ih
+        passes = layer.passes(training, self.target)
+        if lengths is not None and not backward:
+            require_lengths(lengths, steps)
+        if resets is not None and reverse:
+            resets = step_masks(lengths, resets, steps, reverse).fresh
+        if stack.input != "features":
+            require_ids(input := without_padding(input, lengths), w_ih.shape[1])
+            if stack.input == "table":
+                w_ih = w_ih.t()
+            elif not backward or layer.lowered.input in passes.read_back:
+                input = F.embedding(input, w_ih.t())
+            else:
+                input = w_ih.new_empty(len(w_ih)).expand(steps, batch, -1)
+        state = CELLS[cell].parts(hx if hx.itemsize >= 4 else hx.float(), weights.w_hh)
+        tensors = *state, input, resets, w_ih, *weights[1:]
+        pairs = [(leaf, x) for leaf, x in zip(layer.leaves, tensors, strict=True) if leaf]
+        loop = layer.program.loop
+        launch = Launch(
+            layer.program,
+            passes,
+            [leaf for leaf, _ in pairs],
+            [(batch, place.size) for place in (*loop.carries, *loop.results)],
+            Extent(steps, batch, self.target.lengths(lengths, steps), reverse),
+            numbers={},
+            batch_major=False,
+        )
+        return launch, [x for _, x in pairs]
+
+    def is_trusted(self, input: Tensor, hx: Tensor, weights: Weights, *rest: Any) -> bool:
+        """Whether Triton's kernels agree with the plain loop. The arguments are `forward`'s."""
+        _, resets, _, cell, training = rest
+        layer = _compiled(self._stack(input, weights, resets, cell))
+        kernel: Any = layer.passes(training, self.target).forward
+        if kernel.verdict is not None or not input.shape[0] * input.shape[1]:
+            return bool(kernel.verdict)
+        with torch.no_grad():
+            launch, tensors = self._prepared(input, hx, weights, *rest)
+        return check.is_trusted(launch, lambda: tensors)
+
+    def forward(
+        self,
+        input: Tensor,
+        hx: Tensor,
+        weights: Weights,
+        lengths: Tensor | None,
+        resets: Tensor | None,
+        reverse: bool,
+        cell: str,
+        save: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the outputs, the last state, and what `backward` needs if `save` is set."""
+        launch, tensors = self._prepared(input, hx, weights, lengths, resets, reverse, cell, save)
+        size = self.saved_size(input, weights, resets, cell) if save else 0
+        saved = self.target.empty((size,), hx.dtype)
+        if save and self.target.chip:
+            has_gaps = launch.passes.forward.tape_bytes > launch.passes.tape_bytes
+            saved[0 if has_gaps else -1 :].zero_()  # no result may depend on what its memory held
+        elif save:
+            saved[-1] = torch.get_num_threads()
+        if not input.shape[0] * input.shape[1]:
+            output = hx.new_empty(*input.shape[:2], weights.w_hh.shape[1])
+            return output, hx.clone(memory_format=torch.contiguous_format), saved
+        *state, output = launch.forward(tensors, saved if save else None)[0]
+        return output, joined(state).to(hx.dtype), saved
+
+    def backward(
+        self,
+        d_output: Tensor,
+        d_h_n: Tensor,
+        saved: Tensor,
+        input: Tensor,
+        weights: Weights,
+        lengths: Tensor | None,
+        resets: Tensor | None,
+        reverse: bool,
+        cell: str,
+        want_input: bool,
+        want_weights: bool,
+    ) -> tuple[Tensor, Tensor, list[Any]]:
+        """Return the gradients of the input (with no features if unwanted), `hx`, and the weights.
+
+        The list has None for a weight that is absent, and is empty if they are not wanted.
+        """
+        (steps, batch), kind, w_ih = input.shape[:2], CELLS[cell], weights.w_ih
+        nothing = d_h_n.new_empty(steps, batch, w_ih.shape[1] * (want_input and not steps * batch))
+        if not steps * batch:
+            d_hx = d_h_n.clone(memory_format=torch.contiguous_format)
+            return (
+                nothing,
+                d_hx,
+                [w if w is None else w.new_zeros(w.shape) for w in weights] * want_weights,
+            )
+        launch, tensors = self._prepared(
+            input, d_h_n, weights, lengths, resets, reverse, cell, True, True
+        )
+        loop, x = launch.program.loop, launch.leaves[kind.states]
+        looked_up = input.dim() == 2 and x.dtype.is_floating_point
+        wanted = {leaf for leaf in launch.leaves if leaf.op == "weight" and want_weights}
+        wanted |= {*loop.carries, *[x] * (want_weights if looked_up else want_input)}
+        cotangents = zip(
+            (*loop.carries, *loop.results), (*tensors[: kind.states], d_output), strict=True
+        )
+        found: list[Any] = launch.backward(
+            launch.passes.forward.plan(launch.extent, None if self.target.chip else int(saved[-1])),
+            [saved],
+            tensors,
+            [tensor.shape for tensor in tensors],
+            dict(cotangents),
+            None if self.target.chip else frozenset(wanted),  # the one kernel that has been checked
+        )
+        d_hx, d_input = joined(found[: kind.states]).to(d_h_n.dtype), found[kind.states]
+        if not want_weights:
+            return d_input if want_input else nothing, d_hx, []
+        d_weights = [g for g in found[kind.states + 1 :] if g is not None]
+        if looked_up:
+            d_weights.insert(0, _table_gradient(w_ih, without_padding(input, lengths), d_input))
+        elif input.dim() == 2:
+            d_weights[0] = d_weights[0].t().contiguous()
+        d_weights = [None if w is None else d_weights.pop(0) for w in weights]
+        return d_input if want_input else nothing, d_hx, d_weights
