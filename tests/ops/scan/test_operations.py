@@ -11,7 +11,7 @@ from tests.ops.scan.cases import compare, leaf, never_taking_over, tensors, vect
 from torchnerv import explain, scan
 from torchnerv._compat import is_composite
 from torchnerv.ops.checks import checked_ids
-from torchnerv.ops.scan.frontend import draws
+from torchnerv.ops.scan.frontend import draws, on_gpus
 from torchnerv.ops.scan.frontend.operations import OPERATIONS
 from torchnerv.ops.scan.frontend.views import VIEWS
 
@@ -263,6 +263,9 @@ def from_schemas(name):
 
 
 REDUCING = {"sum", "mean", "any", "all"}
+ON_GPUS = {*on_gpus.ENTRIES, "_scaled_dot_product_efficient_attention", "cudnn_batch_norm"}
+ON_THE_HOST = [name for name in (*OPERATIONS, *VIEWS) if name not in {*draws.ENTRIES, *ON_GPUS}]
+"""The others have their cases in `test_random.py` and in `tests/device/cases.py`."""
 
 
 def drawn(*shape, dtype, positive):
@@ -278,10 +281,13 @@ def drawn(*shape, dtype, positive):
     [(torch.float64, False), (torch.float32, False), (torch.float64, True)],
     ids=str,
 )
-@pytest.mark.parametrize(
-    "name", [name for name in (*OPERATIONS, *VIEWS) if name not in draws.ENTRIES]
-)
+@pytest.mark.parametrize("name", ON_THE_HOST)
 def test_an_entry(name, dtype, narrow, monkeypatch):
+    with vectors_across_rows(narrow):
+        check_entry(name, dtype, monkeypatch)
+
+
+def check_entry(name, dtype, monkeypatch, backend="fused"):
     table, used = OPERATIONS if name in OPERATIONS else VIEWS, []
     entry, function = table[name], BY_HAND.get(name) or from_schemas(name)
     monkeypatch.setitem(table, name, lambda *a, **k: used.append(1) or entry(*a, **k))
@@ -293,8 +299,8 @@ def test_an_entry(name, dtype, narrow, monkeypatch):
     def step(_, x):
         return None, tensors(function(*x, w))
 
-    with vectors_across_rows(narrow), never_taking_over():
-        compare(step, None, (a, b), [w])
+    with never_taking_over():
+        compare(step, None, (a, b), [w], backend)
     assert used
 
 

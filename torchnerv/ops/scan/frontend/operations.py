@@ -210,18 +210,19 @@ def _attention(
 
 def _efficient_attention(
     site: Site,
-    q: Rows,
-    k: Rows,
-    v: Rows,
-    bias: Any,
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    bias: Rows | None,
     _: bool,
     dropout: Any = None,
-    *args: Any,
-    **options: Any,
+    is_causal: bool = False,
+    scale: Any = None,
 ) -> Any:
+    """Lower the form of `scaled_dot_product_attention` that torch takes on a GPU."""
     if dropout:
         raise NoFusedForm
-    return *_attention(site, q, k, v, 0, *args, attn_mask=bias, **options), None, None
+    return *_attention(site, query, key, value, 0, is_causal, bias, scale), None, None
 
 
 def _depthwise(site: Site, x: Rows, weight: Rows, bias: Rows | None, *options: Any) -> Rows:

@@ -95,8 +95,7 @@ def _candidates(work: Nest | Product, parts: int) -> list[int]:
 
 def divide(schedule: Schedule, parts: int) -> Parts | None:
     """Return the division into so many parts, or None if the largest carry cannot be divided."""
-    segments = schedule.phases[Phase.LOOP]
-    works = [w for nests, products in segments for w in (*nests, *products)]
+    works = [work for segment in schedule.phases[Phase.LOOP] for work in segment.works()]
     uses = {id(work): [*_uses(work)] for work in works}
     every = [use for own in uses.values() for use in own]
     written, read = ({identity(u.access.array) for u in every if u.writes == w} for w in (1, 0))

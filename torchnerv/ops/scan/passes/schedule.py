@@ -44,6 +44,9 @@ class Segment(NamedTuple):
     nests: list[Nest]
     products: list[Product]
 
+    def works(self) -> list[Nest | Product]:
+        return [*self.nests, *self.products]
+
 
 class Schedule(NamedTuple):
     """All that a backend needs to make a kernel of a loop.

@@ -106,7 +106,7 @@ class Memory:
             start = self._lines.once(start, "at", before=not of_step)
         if array.op != "weight" and not (array.op == "weight_grad" and further):
             start = tile.by_row(start)
-        terms = tile.index(access, not self._is_divided(array)) + [further] * bool(further)
+        terms = tile.terms(access, not self._is_divided(array)) + [further] * bool(further)
         return " + ".join([start, *terms])
 
     def holds(self, tile: Tile, access: Access) -> bool:

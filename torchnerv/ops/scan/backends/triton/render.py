@@ -111,7 +111,7 @@ class Renderer:
                 names[value] = lines.once(e.number(number_name(value), value.dtype))
             elif value.op == "position":
                 zero = lines.once(e.constant(0, torch.int64))
-                names[value] = lines.let(" + ".join([zero, *tile.index(value.attr)]))
+                names[value] = lines.let(" + ".join([zero, *tile.terms(value.attr)]))
             elif value.op != "at":
                 names[value] = lines.let(e.formula(value, args))
         return names

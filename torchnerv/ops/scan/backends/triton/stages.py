@@ -96,10 +96,10 @@ class Stages:
         return stages
 
     def _loop(self, segments: list[Segment]) -> list[Stage]:
-        works = [work for nests, products in segments for work in (*nests, *products)]
+        works = [work for segment in segments for work in segment.works()]
         if self.strategy.kind != "graph":
             return [Stage(c, []) for c in self._codes("loop", works, [_through_all_steps(works)])]
-        first, *middle, last = [*segments, *[Segment([], [])] * bool(segments[-1].products)]
+        first, *middle, last = segments + [Segment([], [])] * bool(segments[-1].products)
         writers = [_between_steps(last, first), *map(_within_step, middle)]
         codes = self._codes("step", self.strategy.schedule.nests(Phase.LOOP), writers, True)
         return [Stage(code, s.products) for code, s in zip(codes, [first, *middle], strict=True)]

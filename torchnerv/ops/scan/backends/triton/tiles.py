@@ -55,7 +55,7 @@ class Tile(NamedTuple):
         axis = self.divided
         return 0 if axis is None else access.strides[axis] * self.sizes[axis]
 
-    def index(self, access: Access, by_part: bool = True) -> list[str]:
+    def terms(self, access: Access, by_part: bool = True) -> list[str]:
         """Return the terms of an access's position in its array."""
         terms = [str(access.offset)] * bool(access.offset)
         terms += [f"part * {self.by_part(access)}"] * bool(by_part and self.by_part(access))
