@@ -160,7 +160,10 @@ def results(net, call, run=None):
     outputs, state = (net if run is None else run)(**call)
     found = outputs | {f"state {key}": state[key] for key in sorted(state)}
     generator = torch.Generator().manual_seed(0)
-    loss = sum((v * torch.randn(v.shape, generator=generator).to(v)).sum() for v in found.values())
+    loss = sum(
+        (v * torch.randn(v.shape, generator=generator, device="cpu").to(v)).sum()
+        for v in found.values()
+    )
     leaves = {"x": call["inputs"]["x"]} | (call.get("state") or {}) | dict(net.named_parameters())
     leaves = {key: leaf for key, leaf in leaves.items() if leaf.requires_grad}
     gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)

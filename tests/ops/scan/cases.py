@@ -116,6 +116,7 @@ def by_hand(
         return torch.stack([x if taken else y for taken, x, y in zip(mask, a, b, strict=True)])
 
     steps = length or tensors(xs)[0].shape[dim]
+    lengths = None if lengths is None else torch.as_tensor(lengths)
     resets = resets.t() if dim and resets is not None else resets
     if isinstance(reset_to, int | float):
         reset_to = each(lambda x: x.new_tensor(reset_to), init)
@@ -148,7 +149,10 @@ def outcome(run, step, init, xs, weights=(), order=1, **options):
     scored = tensors(found["results"])
     for k in range(order if torch.is_grad_enabled() else 0):
         generator = torch.Generator().manual_seed(k)
-        loss = sum((y * torch.randn(y.shape, generator=generator).to(y)).sum() for y in scored)
+        loss = sum(
+            (y * torch.randn(y.shape, generator=generator, device="cpu").to(y)).sum()
+            for y in scored
+        )
         if not (leaves and scored and loss.requires_grad):
             scored = found[k] = [*map(torch.zeros_like, leaves)]
             continue

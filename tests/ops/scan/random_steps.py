@@ -170,7 +170,7 @@ def changed(rng, cell):
         SETTINGS[kind] = rng.random()
 
 
-def fuzz_scan(seed, size=10, calls=4):
+def fuzz_scan(seed, size=10, calls=4, backend="fused", most_steps=12):
     """Compare a random step with the loop by hand, in random calls with changes between them."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -187,7 +187,8 @@ def fuzz_scan(seed, size=10, calls=4):
         return torch.randn(shape, dtype=dtype).requires_grad_(rng.random() < 0.8)
 
     for _ in range(calls):
-        steps, batch, dim = rng.randint(1, 12), rng.choice([1, 2, 3, 7, 16, 19]), rng.randint(0, 1)
+        steps, batch = rng.randint(1, most_steps), rng.choice([1, 2, 3, 7, 16, 19])
+        dim = rng.randint(0, 1)
         sizes, options = (batch, steps) if dim else (steps, batch), {"reverse": rng.random() < 0.4}
         if rng.random() < 0.5:
             options["lengths"] = torch.randint(steps + 1, [batch])
@@ -195,8 +196,9 @@ def fuzz_scan(seed, size=10, calls=4):
             options |= {"resets": torch.rand(sizes) < 0.2, "reset_to": tuple(map(drawn, widths))}
         init = tuple(drawn(batch, own) for own in widths)
         with (
-            vectors_across_rows(seed % 3 == 1),
+            vectors_across_rows(seed % 3 == 1 and backend == "fused"),
             divided_as(*(rng.randint(1, 3) for _ in range(3)), chunk=rng.randint(1, 9)),
         ):
-            compare(step, init, drawn(*sizes, width), cell.parameters(), dim=dim, **options)
+            xs = drawn(*sizes, width)
+            compare(step, init, xs, cell.parameters(), backend, dim=dim, **options)
         changed(rng, cell)

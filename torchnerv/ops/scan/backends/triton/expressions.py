@@ -20,8 +20,8 @@ FORMULAS = {
     "div": "divide({0}, {1})",
     "neg": "-{0}",
     "abs": "tl.abs({0})",
-    "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
-    "minimum": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
+    "maximum": "tl.where({0} != {0}, {0}, tl.where({0} > {1}, {0}, {1}))",
+    "minimum": "tl.where({0} != {0}, {0}, tl.where({0} < {1}, {0}, {1}))",
     "where": "tl.where({0}, {1}, {2})",
     "less": "{0} < {1}",
     "less_equal": "{0} <= {1}",
@@ -30,7 +30,7 @@ FORMULAS = {
     "bit_and": "{0} & {1}",
     "bit_or": "{0} | {1}",
     "bit_xor": "{0} ^ {1}",
-    "bit_not": "~{0}",
+    "bit_not": "-{0} - 1",  # the interpreter cannot invert an unsigned integer
     "floor_divide": "floor_divide({0}, {1})",
     "fmod": "library.fmod({0}, {1})",
     "power": "library.pow({0}, {1})",
@@ -42,11 +42,12 @@ FORMULAS = {
 """For each of `primitives.PRIMITIVES` but `cast`."""
 
 _ON_FLOATS = {"neg": "{0} * -1"}  # Triton's own would lose the sign of a zero
-_ON_BOOLS = {
-    **dict.fromkeys(("add", "maximum"), "{0} | {1}"),
-    **dict.fromkeys(("mul", "minimum"), "{0} & {1}"),
-    "less": "({0} == 0) & {1}",
-    "less_equal": "({0} == 0) | {1}",
+_ON_BOOLS = {  # the interpreter takes a comparison of two scalars for a float, which & refuses
+    **dict.fromkeys(("add", "maximum", "bit_or"), "tl.where({0}, {0}, {1})"),
+    **dict.fromkeys(("mul", "minimum", "bit_and"), "tl.where({0}, {1}, {0})"),
+    "bit_xor": "{0} != {1}",
+    "less": "tl.where({0}, False, {1})",
+    "less_equal": "tl.where({0}, {1}, True)",
     "bit_not": "{0} == 0",
     "abs": "{0}",
 }
