@@ -1,20 +1,18 @@
 """The GRU's backends on a GPU beside their peers, with the targets that they should meet.
 
-python scripts/benchmark_gru_gpu.py [--dtype bfloat16]
+python scripts/benchmark_gru_gpu.py [--dtype bfloat16] [--backend triton_tiled]
 """
 
 import argparse
 import sys
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import gru_peers
 import torch
-from measure import interleave, peak_bytes, print_table, verdict
+from measure import gpu_or_rehearsal, interleave, judged, peak_bytes, print_table, surviving
 
 from torchnerv.nn import GRU
 from torchnerv.ops.rnn.cudnn import support
@@ -37,10 +35,11 @@ AIMS = {256: 1.5, 512: 1.5}  # times torch.nn.GRU's speed, by hidden size
 
 
 class Case:
-    """Forward and backward passes with the same weights and data."""
+    """Forward and backward passes with the same weights and data, for one Triton backend."""
 
-    def __init__(self, shape: Shape, device: str, dtype: torch.dtype) -> None:
+    def __init__(self, shape: Shape, device: str, dtype: torch.dtype, backend: str) -> None:
         steps, batch, hidden = shape
+        self.backends = {"auto": "auto", "triton": backend}
         self.place = {"device": device, "dtype": dtype}
         self.stock = torch.nn.GRU(hidden, hidden, **self.place)
         if dtype == torch.bfloat16 and support.objection(torch.device(device), dtype) is None:
@@ -76,11 +75,11 @@ class Case:
 
     def plain(self) -> dict[str, Work]:
         peers = {"torch": self.torch}
-        return self.agreeing(peers | {name: self.ours(name) for name in ("auto", "triton")})
+        return self.agreeing(peers | {name: self.ours(own) for name, own in self.backends.items()})
 
     def special(self, options: dict[str, Any]) -> dict[str, Work]:
         peers = {"loop": gru_peers.step_loop(self.stock, **options)}
-        peers |= {name: self.ours(name, **options) for name in ("auto", "triton")}
+        peers |= {name: self.ours(own, **options) for name, own in self.backends.items()}
         work = self.agreeing(peers)
         if "resets" in options and self.x.is_cuda and find_spec("torchrl"):
             with surviving(failures=[]):  # a rival's failure is not ours
@@ -91,25 +90,11 @@ class Case:
         return work
 
 
-@contextmanager
-def surviving(failures: list[Exception]) -> Iterator[None]:
-    """Report an error and go on, so that it costs one row and not the table."""
-    try:
-        yield
-    except Exception as error:
-        traceback.print_exc()
-        failures.append(error)
-
-
 def gpu_peak_bytes(work: Work) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     work()
     return torch.cuda.max_memory_allocated() - before
-
-
-def judged(ratio: float, met: bool) -> str:
-    return f"{ratio:.2f}x {verdict(met)}"
 
 
 def plain_row(case: Case, timer: Timer, peak: Callable[[Work], int]) -> list[str]:
@@ -137,11 +122,11 @@ def special_row(case: Case, kind: str, timer: Timer, peak: Callable[[Work], int]
     ]
 
 
-def run(shapes: list[Shape], device: str, dtype: torch.dtype, rounds: int) -> bool:
+def run(shapes: list[Shape], device: str, dtype: torch.dtype, backend: str, rounds: int) -> bool:
     """Print the tables, also if interrupted, and say whether every row could be measured."""
     on_gpu = device == "cuda"
-    card = torch.cuda.get_device_name() if on_gpu else "No GPU (a rehearsal: figures mean nothing)"
-    setting = f"{card}, {dtype}, TF32 on, torch {torch.__version__}, forward and backward"
+    card = gpu_or_rehearsal(not on_gpu)
+    setting = f"{card}, {backend}, {dtype}, TF32 on, torch {torch.__version__}, both passes"
     finish = torch.cuda.synchronize if on_gpu else lambda: None
     meters = (
         partial(interleave, rounds=rounds, finish=finish),
@@ -150,7 +135,7 @@ def run(shapes: list[Shape], device: str, dtype: torch.dtype, rounds: int) -> bo
     plain, special, failures = [], [], []
     try:
         for shape in shapes:
-            case = Case(shape, device, dtype)
+            case = Case(shape, device, dtype, backend)
             with surviving(failures):
                 plain.append([shape, *plain_row(case, *meters)])
             for kind in case.kinds:
@@ -170,6 +155,7 @@ def run(shapes: list[Shape], device: str, dtype: torch.dtype, rounds: int) -> bo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--backend", choices=["triton", "triton_tiled"], default="triton")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--rehearse", action="store_true", help="one tiny shape, on the CPU")
     arguments = parser.parse_args()
@@ -177,7 +163,8 @@ def main() -> None:
     torch.backends.cuda.matmul.allow_tf32 = True  # as cuDNN's own products are by default
     dtype = getattr(torch, arguments.dtype)
     shapes, device = ([Shape(3, 2, 8)], "cpu") if arguments.rehearse else (SHAPES, "cuda")
-    sys.exit(not run(shapes, device, dtype, 1 if arguments.rehearse else arguments.rounds))
+    rounds = 1 if arguments.rehearse else arguments.rounds
+    sys.exit(not run(shapes, device, dtype, arguments.backend, rounds))
 
 
 if __name__ == "__main__":

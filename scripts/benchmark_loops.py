@@ -20,7 +20,7 @@ import loops
 import torch
 from measure import Work, interleave, peak_bytes, print_table, processor, verdict
 from torch._higher_order_ops.scan import scan as prototype
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 import torchnerv
 
@@ -59,7 +59,8 @@ def torchs_scan(step, init, xs, length=None, reverse=False):
         carry, y = step(carry, None if xs is None else x)
         return own(carry), [] if y is None else own(y)
 
-    return prototype(wrapped, own(init), torch.zeros(length) if xs is None else xs, reverse=reverse)
+    frames = tree_leaves(init)[0].new_zeros(length, dtype=torch.float32) if xs is None else xs
+    return prototype(wrapped, own(init), frames, reverse=reverse)
 
 
 def compiled_by_torch(case: loops.Loop) -> Work | None:
@@ -67,11 +68,7 @@ def compiled_by_torch(case: loops.Loop) -> Work | None:
     torch.compiler.reset()
     work = partial(loops.run, torch.compile(torchs_scan, fullgraph=True), case)
     try:
-        for found, expected in zip(work(), loops.run(loops.plain_scan, case), strict=True):
-            limit = (
-                torch.inf if case.random else 0.02 * max(1, float(expected.detach().abs().max()))
-            )
-            torch.testing.assert_close(found, expected, atol=limit, rtol=0)
+        loops.assert_agrees(work(), case)
     except Exception:  # the prototype refuses steps in many ways
         return None
     return work

@@ -1,6 +1,8 @@
-"""Runs every GPU test of the project and then the GPU benchmarks, and prints their tables.
+"""Runs the project's GPU tests and benchmarks, in parts that each end within eight minutes.
 
-python scripts/gpu_check.py
+python scripts/gpu_check.py [PART ...] [--list]
+
+Without a name it runs all parts, the most telling first. Each benchmark prints its own tables.
 
 It needs torch, Triton, Lightning, Numba, pytest, pytest-xdist and Hypothesis, but not Hydra,
 data or an installed torchnerv. TorchRL is timed if it is there.
@@ -12,23 +14,37 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import torch
-from measure import print_table
+from benchmark_loops_gpu import ORDER
+from measure import gpu_or_rehearsal, print_table
 
 ROOT = Path(__file__).parents[1]
 TESTS = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", "--ignore", "tests/cli"]
 TESTS += ["--ignore", "tests/data/test_images.py", "-p", "no:hydra_pytest"]
-BENCHMARKS = {
-    "GRU, float32": ["scripts/benchmark_gru_gpu.py"],
-    "GRU, bfloat16": ["scripts/benchmark_gru_gpu.py", "--dtype", "bfloat16"],
-    "Buffers": ["scripts/benchmark_buffers.py", "--device", "cuda"],
-    "Recipes, float32": ["scripts/benchmark_recipes.py"],
-    "Recipes, bfloat16": ["scripts/benchmark_recipes.py", "--precision", "bf16-mixed"],
+OF_SCAN = "tests/ops/scan/triton"
+FIRST = [f"{OF_SCAN}/test_{name}.py" for name in ("gpu", "check")]
+LOOPS, GRU, RECIPES = ([f"scripts/benchmark_{x}.py"] for x in ("loops_gpu", "gru_gpu", "recipes"))
+PARTS = {
+    "loops": [[*LOOPS, *ORDER[:9]]],
+    "graphs-and-streams": [[*TESTS, *FIRST]],
+    "more-loops": [[*LOOPS, *ORDER[9:]]],
+    "scan-tests": [[*TESTS, OF_SCAN, *(f"--ignore={file}" for file in FIRST)]],
+    "other-tests": [[*TESTS, "--ignore", OF_SCAN]],
+    "recipes": [
+        RECIPES,
+        [*RECIPES, "--precision", "bf16-mixed"],
+        ["scripts/benchmark_buffers.py", "--device", "cuda"],
+    ],
+    "gru": [GRU, [*GRU, "--dtype", "bfloat16"], [*GRU, "--backend", "triton_tiled"]],
+    **{f"torch-scan-{k + 1}": [[*LOOPS, "--torch-scan", *ORDER[k::3]]] for k in range(3)},
+    "loops-tf32": [[*LOOPS, "--tf32"]],
 }
-TEST_SECONDS, ALL_SECONDS = 220, 540  # the benchmarks share what the tests leave
+"""The commands of each part, which share its time."""
+SECONDS = 450  # for a part, which leaves a late command time to report
 
 
 def outcome(arguments: list[str], seconds: float, environment: dict[str, str]) -> str:
@@ -47,35 +63,46 @@ def outcome(arguments: list[str], seconds: float, environment: dict[str, str]) -
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rehearse",
-        action="store_true",
-        help="without a GPU: collect the tests, and run tiny benchmarks in Triton's interpreter",
-    )
-    rehearse = parser.parse_args().rehearse
-    if not rehearse and not torch.cuda.is_available():
-        sys.exit("error: torch sees no GPU. --rehearse tries the script itself without one.")
+def run_part(name: str, rehearse: bool) -> Iterator[list[str]]:
+    """Run a part's commands, and yield a row for each."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "TRITON_INTERPRET": str(int(rehearse)),
         "OMP_NUM_THREADS": "2",
     }
     # Several processes, because most of the tests' time goes to compiling kernels.
-    parallel = ["-n", "auto", "--maxprocesses", "8"]
-    stages = {"tests": TESTS + (["--collect-only", "-q"] if rehearse else parallel)}
-    stages |= {name: command + ["--rehearse"] * rehearse for name, command in BENCHMARKS.items()}
+    for_tests = ["--collect-only"] if rehearse else ["-n", "auto", "--maxprocesses", "12"]
+    deadline = time.monotonic() + SECONDS
+    for done, command in enumerate(PARTS[name]):
+        start, is_test = time.monotonic(), "pytest" in command
+        more = for_tests if is_test else ["--rehearse"] * rehearse
+        share = (deadline - start) / (len(PARTS[name]) - done)
+        result = outcome(command + more, share, environment)
+        label = "tests" if is_test else " ".join([Path(command[0]).stem, *command[1:3]])
+        yield [name, label, result, f"{time.monotonic() - start:.0f}"]
 
-    deadline, rows = time.monotonic() + ALL_SECONDS, []
-    for name, arguments in stages.items():
-        start = time.monotonic()
-        share = TEST_SECONDS if name == "tests" else (deadline - start) / (len(stages) - len(rows))
-        result = outcome(arguments, share, environment)
-        rows.append([name, result, f"{time.monotonic() - start:.0f}"])
-    card = "No GPU (a rehearsal)" if rehearse else torch.cuda.get_device_name()
-    print_table(f"{card}, torch {torch.__version__}", ["", "result", "s"], rows)
-    sys.exit(any(result != "ok" for _, result, _ in rows))
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), metavar="PART")
+    parser.add_argument("--list", action="store_true", help="print the parts' names")
+    parser.add_argument(
+        "--rehearse",
+        action="store_true",
+        help="without a GPU: collect the tests, and run tiny benchmarks in Triton's interpreter",
+    )
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        sys.exit(f"error: {min(unknown)} is no part: choose from {', '.join(PARTS)}")
+    if options.list:
+        print(*PARTS, sep="\n")
+        return
+    if not options.rehearse and not torch.cuda.is_available():
+        sys.exit("error: torch sees no GPU. --rehearse tries the script itself without one.")
+    rows = [row for name in options.parts for row in run_part(name, options.rehearse)]
+    title = f"{gpu_or_rehearsal(options.rehearse)}, torch {torch.__version__}"
+    print_table(title, ["part", "command", "result", "s"], rows)
+    sys.exit(any(result != "ok" for *_, result, _ in rows))
 
 
 if __name__ == "__main__":

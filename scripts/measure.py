@@ -8,7 +8,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 
@@ -68,8 +70,28 @@ def processor() -> str:
     return names[0] if names else platform.machine()
 
 
+def gpu_or_rehearsal(rehearsal: bool) -> str:
+    return (
+        "No GPU (a rehearsal: figures mean nothing)" if rehearsal else torch.cuda.get_device_name()
+    )
+
+
 def verdict(met: bool) -> str:
     return "met" if met else "MISSED"
+
+
+def judged(ratio: float, met: bool) -> str:
+    return f"{ratio:.2f}x {verdict(met)}"
+
+
+@contextmanager
+def surviving(failures: list[Exception]) -> Iterator[None]:
+    """Report an error and go on, so that it costs one row and not the table."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        failures.append(error)
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -8,10 +8,13 @@ def test_the_rehearsal_needs_no_hydra_and_no_extras(tmp_path):
     pytest.importorskip("triton")
     for name in ("hydra", "omegaconf", "safetensors", "sgfmill"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")
-    printed = python("scripts/gpu_check.py", "--rehearse", PYTHONPATH=tmp_path).stdout
+    parts = "loops", "graphs-and-streams", "recipes", "gru", "other-tests"
+    printed = python("scripts/gpu_check.py", "--rehearse", *parts, PYTHONPATH=tmp_path).stdout
     assert "tests/ops/rnn/test_gpu.py" in printed
-    assert printed.count("| reset before ") == 2
-    assert printed.count("| ok ") == 6
+    assert "tests/ops/scan/triton/test_gpu.py" in printed
+    assert printed.count("| spiking | one kernel ") == 1
+    assert printed.count("| reset before ") == 3
+    assert printed.count("| ok ") == 9
     assert printed.count("| speech_lstm ") == 2
 
 

@@ -265,7 +265,7 @@ def from_schemas(name):
 REDUCING = {"sum", "mean", "any", "all"}
 ON_GPUS = {*on_gpus.ENTRIES, "_scaled_dot_product_efficient_attention", "cudnn_batch_norm"}
 ON_THE_HOST = [name for name in (*OPERATIONS, *VIEWS) if name not in {*draws.ENTRIES, *ON_GPUS}]
-"""The others have their cases in `test_random.py` and in `tests/device/cases.py`."""
+"""The others have their cases in `test_random.py` and in `tests/device/loops.py`."""
 
 
 def drawn(*shape, dtype, positive):

@@ -1,9 +1,6 @@
 """The table's entries for the operations that torch uses only on a GPU, in the place of several."""
 
-from collections.abc import Sequence
 from typing import Any
-
-import torch
 
 from torchnerv.ops.scan.frontend import draws
 from torchnerv.ops.scan.frontend import formulas as f
@@ -47,17 +44,8 @@ def _dropout(site: Site, x: Rows, chance: Any, train: bool | None) -> Any:
     return site.map(lambda x, kept, scale: x * kept.cast(x.dtype) * scale, x, kept, scale), kept
 
 
-def _rms_norm(site: Site, x: Rows, shape: Sequence[int], gain: Any, eps: Any) -> Any:
-    axes = x.own_axes(range(-len(shape), 0))
-    eps = site.tensor(torch.finfo(site.dtype).eps if eps is None else eps).value
-    total = (x.value * x.value).sum(axes)
-    y = x.like(x.value / f.sqrt(total / (x.value.size // total.size) + eps))
-    return site.map(Value.__mul__, y, gain) if gain else y, None
-
-
 ENTRIES: dict[str, Entry] = {
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
     "native_dropout": _dropout,
-    "_fused_rms_norm": _rms_norm,
 }
