@@ -8,11 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.device.cases import DEVICE, waiting
-from tests.ops.scan.cases import by_hand, compare, leaf, outcome, tensors
+from tests.device.cases import BLOCKS, DEVICE, waiting
+from tests.ops.scan.cases import (
+    by_hand,
+    call_of,
+    check,
+    compare,
+    leaf,
+    looped,
+    outcome,
+    plain,
+    tensors,
+)
 from tests.ops.scan.test_operations import ON_GPUS
 from tests.ops.scan.triton.steps import KINDS, cell
 from torchnerv import scan
+from torchnerv.data import SequenceBuffer, ShuffleBuffer
+from torchnerv.nn import GRU
 from torchnerv.ops.scan.frontend.operations import OPERATIONS
 
 aten = torch.ops.aten
@@ -64,6 +76,20 @@ def test_a_test_in_python_waits_once_for_all_the_kernels_steps():
         )
     assert found[1] == found[2]
     assert found[2].count("takeover.py") == 1
+
+
+@pytest.mark.parametrize("backend", ["stepped", "triton"])
+def test_a_network_where_the_device_is_the_default(backend):
+    net = looped(plain, delay=-2, backend=backend)
+    check(net, call_of(net, lengths=True, resets=True))
+
+
+def test_a_layer_and_the_buffers_where_the_device_is_the_default():
+    gru, options = GRU(5, 4, 2), {"batch_size": 3, "device": DEVICE}
+    with waiting(0):
+        for batch in SequenceBuffer(BLOCKS, chunk_size=20, **options):
+            gru(batch["inputs"], lengths=[20, 9, 1], resets=batch["resets"])
+        assert len(list(ShuffleBuffer(BLOCKS, buffer_size=64, **options))) == 100
 
 
 def attention(query, key, value, bias, _, dropout_p=0.0, is_causal=False, *, scale=None):

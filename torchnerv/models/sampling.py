@@ -57,7 +57,7 @@ def sample(
         # Another model's state may change its shape, which a scan's carry must not.
         chunk = _CHUNK if type(model) is CharRNN and device.type == "cpu" else 1
         while count := min(chunk if done else 1, length - done):
-            waits = torch.empty(count, 1, len(vocabulary), dtype=torch.float64)
+            waits = torch.empty(count, 1, len(vocabulary), dtype=torch.float64, device="cpu")
             for own in waits:
                 own.exponential_(generator=generator)
             carry, found = step(carry, waits[0]) if count == 1 else scan(step, carry, waits)

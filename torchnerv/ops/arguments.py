@@ -46,7 +46,7 @@ def is_integer(tensor: Tensor) -> bool:
 def as_lengths(lengths: Lengths, batch: int, device: torch.device) -> Tensor:
     """One int64 per row, on `device` unless it is on the host. Its values are not looked at."""
     # `as_tensor` would have a compiler take each list of values for another program.
-    tensor = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)
+    tensor = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths, device="cpu")
     if not is_integer(tensor) and tensor.numel() > 0:
         raise TypeError(f"lengths must be integers, got {tensor.dtype}")
     if tensor.dim() > 1 or tensor.numel() != batch:
@@ -60,7 +60,7 @@ def as_lengths(lengths: Lengths, batch: int, device: torch.device) -> Tensor:
 
 def as_resets(resets: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
     """A boolean mask of exactly `shape`, on `device`. What the host knew of it, it still knows."""
-    resets = torch.as_tensor(resets)
+    resets = resets if isinstance(resets, Tensor) else torch.as_tensor(resets, device="cpu")
     if resets.shape != shape:
         swapped = resets.dim() == 2 and resets.t().shape == shape
         raise ValueError(

@@ -143,7 +143,11 @@ class Blocks:
             step = sum(value.nbytes for value in values) // _CHECKSUMMED + 1
             for value in values:
                 if isinstance(sample := value[::step], Tensor):
-                    flat = torch.empty(sample.shape, dtype=sample.dtype).copy_(sample).view(-1)
+                    flat = (
+                        torch.empty(sample.shape, dtype=sample.dtype, device="cpu")
+                        .copy_(sample)
+                        .view(-1)
+                    )
                     sample = flat.view(torch.uint8).numpy()
                 total = zlib.crc32(sample.tobytes(), total)
         return total

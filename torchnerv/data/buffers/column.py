@@ -71,7 +71,7 @@ class Column:
         self._append(value[start - at : stop - at])
 
     def add_zeros(self) -> None:
-        self._append(torch.zeros((1, *self.layout.shape), dtype=self.layout.dtype))
+        self._append(torch.zeros((1, *self.layout.shape), dtype=self.layout.dtype, device="cpu"))
 
     def _check(self, block: Block, value: np.ndarray | Tensor) -> None:
         if (kind := (value.dtype, value.shape[1:])) != self._accepted:
@@ -92,7 +92,9 @@ class Column:
                 # Always a new one: torch's allocator reuses pinned memory once its copy has run.
                 size = min(len(self.data), STAGING_BYTES // max(1, self.layout.row_bytes) or 1)
                 shape, pinned = (size, *self.layout.shape), self.data.is_cuda
-                self._staging = torch.empty(shape, dtype=self.layout.dtype, pin_memory=pinned)
+                self._staging = torch.empty(
+                    shape, dtype=self.layout.dtype, device="cpu", pin_memory=pinned
+                )
             room = len(self._staging) - (self._used - self._sent)
             part, rows = rows[:room], rows[room:]
             _copy(self._staging, self._used - self._sent, part)

@@ -14,8 +14,8 @@ from torchnerv.nn.network.timeline import where
 def run(call: Call) -> Result:
     graph, layers, traits, fill, _, inputs, state, lengths, resets = call
     (steps, batch), device = call.like.shape[:2], call.like.device
-    ends = torch.full([batch], steps) if lengths is None else lengths
-    real = (torch.arange(steps)[:, None] < ends).to(device)
+    ends = torch.full([batch], steps, device="cpu") if lengths is None else lengths
+    real = (torch.arange(steps, device="cpu")[:, None] < ends).to(device)
     starts = real & (False if resets is None else resets)
     sequence = starts.cumsum(0)  # which of its row's sequences a step is in. 0 is the state's.
     values = {Port(name): dict(enumerate(x)) for name, x in inputs.items()}

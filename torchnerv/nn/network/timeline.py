@@ -38,7 +38,7 @@ class Timeline:
         self._valid: dict[int, Tensor] = {}
         if self.lengths is not None:
             ordered, self._order = self.lengths.sort(descending=True, stable=True)
-            real = torch.arange(self.steps)[:, None] < ordered
+            real = torch.arange(self.steps, device="cpu")[:, None] < ordered
             self._counts, (self._times, self._ranks) = real.sum(1), real.nonzero().unbind(1)
             self._offsets, self.counts = (
                 self._counts.cumsum(0) - self._counts,
@@ -137,9 +137,9 @@ class Timeline:
             latest = rows[-min(depth, self.steps) * self.batch :].unflatten(0, (-1, self.batch))
             result = torch.cat([history[self.steps :], latest])
         else:
-            times = self.lengths + torch.arange(-depth, 0)[:, None]
+            times = self.lengths + torch.arange(-depth, 0, device="cpu")[:, None]
             index = self._offsets[times.clamp(min=0)] + self._order.argsort()
-            earlier = (times + depth).clamp(max=depth - 1), torch.arange(self.batch)
+            earlier = (times + depth).clamp(max=depth - 1), torch.arange(self.batch, device="cpu")
             result = where(
                 self._sent(times >= 0),
                 rows[self._sent(index.clamp(max=len(rows) - 1))],

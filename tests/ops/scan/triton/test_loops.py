@@ -147,10 +147,10 @@ def test_sums_in_half_precision_have_32_bits(dtype):
 
 
 @pytest.mark.parametrize("seed", [6, 7])
-def test_random_graphs(seed):
+def test_random_graphs(seed, device):
     net = with_backend(random_network(seed, future=True, mixing=False), "triton")
     with strategies_used() as used:
-        check(net, random_call(net, 5, 3, True, True))
+        check(net, random_call(net, 5, 3, True, True, device))
     assert used
 
 
@@ -158,7 +158,7 @@ def test_random_graphs(seed):
 def test_under_torch_compile(kind):
     torch.compiler.reset()
     step, width, weights = cell(kind)
-    compiled = torch.compile(on_triton, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(scan, fullgraph=True, backend="aot_eager")
     with strategies_used() as used:
         compare(
             step,
