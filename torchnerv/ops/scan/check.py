@@ -6,7 +6,7 @@ its state nor a generator changes.
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from torchnerv.ops.scan.launch import Launch
 from torchnerv.ops.transfer import capturing
 
 _STEPS, _ROWS = 4, 19  # more rows than one program takes through a product
+_LARGE = 5e3  # an entry that may stand for log 0, and must not hide the errors of the others
 
 
 def plainly(launch: Launch, like: Mapping[Value, Tensor], *tensors: Tensor) -> list[Tensor]:
@@ -54,24 +55,41 @@ def _tolerance(launch: Launch) -> float:
     return 0.05 if rounds or dtypes & HALVES else 1e-3 if torch.float32 in dtypes else 1e-8
 
 
-def _agree(pairs: Iterable[tuple[Tensor | None, Tensor | None]], tolerance: float) -> bool:
-    errors, sizes = [], []
-    for found, expected in pairs:
-        if expected is None:
-            continue
-        found = torch.zeros_like(expected) if found is None else found
-        if expected.is_floating_point():
-            known = expected.isfinite()
-            errors.append(torch.where(known, found.double() - expected, 0).norm())
-            sizes.append(torch.where(known, expected.double(), 0).norm())
-        else:
-            errors.append((found != expected).double().mean())
-            sizes.append(torch.ones_like(errors[-1]))
-    if not errors:
+def _gaps(found: Tensor, expected: Tensor, is_gradient: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the errors of a tensor's ordinary and of its large entries, each with its scale."""
+    if not expected.is_floating_point():
+        share = (found != expected).double().mean()
+        yield share, torch.ones_like(share)
+        return
+    found, expected = found.double(), expected.double()
+    ordinary = expected.abs() < _LARGE
+    yield (
+        torch.where(ordinary, found - expected, 0).norm(),
+        torch.where(ordinary, expected, 0).norm(),
+    )
+    # Whether a gradient through an infinity is NaN depends on the form of the derivative.
+    large = ~ordinary & (expected.isfinite() if is_gradient else ~expected.isnan())
+    relative = torch.where(found == expected, 0, found / expected - 1)
+    yield torch.where(large, relative, 0).norm(), large.double().norm()
+
+
+def _agree(
+    found: Sequence[Tensor | None],
+    expected: Sequence[Tensor | None],
+    tolerance: float,
+    are_gradients: bool = False,
+) -> bool:
+    gaps = [
+        gap
+        for own, right in zip(found, expected, strict=True)
+        if right is not None
+        for gap in _gaps(torch.zeros_like(right) if own is None else own, right, are_gradients)
+    ]
+    if not gaps:
         return True
+    errors, sizes = map(torch.stack, zip(*gaps, strict=True))
     # A gradient whose terms cancel is nothing but rounding, so it has a share of the largest size.
-    size = torch.stack(sizes)
-    return bool((torch.stack(errors) <= tolerance * (size + 1e-3 * size.max())).all())
+    return bool((errors <= tolerance * (sizes + 1e-3 * sizes.max())).all())
 
 
 def _disagreement(launch: Launch, tensors: Sequence[Tensor], given: frozenset[Value]) -> str | None:
@@ -79,7 +97,7 @@ def _disagreement(launch: Launch, tensors: Sequence[Tensor], given: frozenset[Va
     loop, tolerance = launch.program.loop, _tolerance(launch)
     results, plan, kept = launch.forward(tensors)
     found = dict(zip((*loop.carries, *loop.results), results, strict=True))
-    if not _agree(zip(results, plainly(launch, found, *tensors), strict=True), tolerance):
+    if not _agree(results, plainly(launch, found, *tensors), tolerance):
         return "gives other results than the plain loop"
     if not given:
         return None
@@ -94,7 +112,7 @@ def _disagreement(launch: Launch, tensors: Sequence[Tensor], given: frozenset[Va
     expected = recomputed_gradients(
         partial(plainly, launch, cotangents), leaves, needs, [*cotangents.values()]
     )
-    agree = _agree(zip(gradients, expected, strict=True), tolerance)
+    agree = _agree(gradients, expected, tolerance, are_gradients=True)
     return None if agree else "gives other gradients than the plain loop"
 
 

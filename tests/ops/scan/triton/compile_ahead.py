@@ -2,7 +2,8 @@
 
 python -m tests.ops.scan.triton.compile_ahead CAPABILITY LOOP[,DTYPE] ...
 
-DTYPE may be tf32. A LOOP is one of `scripts/loops.py`, or `operations`, which has every primitive.
+DTYPE may be tf32. A LOOP is one of `scripts/loops.py`, `resetting`, in which a boolean leads to a
+product, or `operations`, which has every primitive.
 """
 
 import json
@@ -35,8 +36,17 @@ def operations(steps):
     return Loop(step, init, xs, [xs, table])
 
 
+def resetting(steps):
+    mix, xs = torch.rand(32, 32, requires_grad=True), torch.rand(steps, 3, 32, requires_grad=True)
+
+    def step(h, x):
+        return (h := (torch.where(x[1][:, None], 0, h) @ mix + x[0]).tanh()), h
+
+    return Loop(step, xs[0].detach(), (xs, xs[..., 0] < 0.1), [xs, mix])
+
+
 def kernels(name, target):
-    case = (LOOPS | {"operations": operations})[name](steps=8)
+    case = (LOOPS | {"operations": operations, "resetting": resetting})[name](steps=8)
     call = checked(case.step, case.init, case.xs, **case.options)._replace(target=target)
     lowered, program, _, outside, *_ = dispatch.tried(call, [case.step]).fusable
     trained = (leaf for leaf, x in zip(lowered.sources, outside, strict=True) if x.requires_grad)

@@ -63,6 +63,21 @@ def test_a_kernel_that_is_wrong_on_purpose(formula, wrong, message, monkeypatch)
         compare(*arguments)
 
 
+@pytest.mark.parametrize("nothing", [-1e4, -1e30, -torch.inf])
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_number_that_stands_for_log_0_hides_no_fault(nothing, wrong, monkeypatch):
+    def step(scores, x):
+        return torch.logaddexp(scores, scores.roll(1, 1)) + x, None
+
+    scores, xs = torch.full((2, 30), nothing), torch.randn(6, 2, 30)
+    scores[:, 0] = 0
+    if wrong:
+        monkeypatch.setitem(expressions.FORMULAS, "exp", "library.exp({0}) * 1.1")
+        with pytest.warns(FusionWarning, match="other results"):
+            scan(step, scores, xs)
+    assert passes_run(step, scores, xs) == (0 if wrong else 2)
+
+
 def test_a_kernel_that_ignores_the_lengths_fails_in_a_call_without_any(monkeypatch):
     given = buffers.arguments_of
     monkeypatch.setattr(buffers, "arguments_of", lambda *a: given(*a) | {"ragged": 0})

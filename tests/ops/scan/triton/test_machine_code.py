@@ -17,6 +17,7 @@ KINDS = {
     "backtrace": "registers",
     "slstm,tf32": "dot",
     "slstm,bfloat16": "dot",
+    "resetting,float64": "dot",
     "zoneout_lstm": "graph",
 }
 

@@ -1,18 +1,27 @@
 """Which way a loop runs depends on its products and on the chip."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.ops.scan.passes.loops import loop_of, named, times
+from tests.ops.scan.passes.loops import named, times
+from torchnerv.ops.scan.backends.triton import kernel
 from torchnerv.ops.scan.backends.triton.chip import H100, Chip
+from torchnerv.ops.scan.backends.triton.code import Code, Usage
 from torchnerv.ops.scan.backends.triton.replay import rounded_up
 from torchnerv.ops.scan.backends.triton.strategy import strategies
 from torchnerv.ops.scan.ir import Loop, apply
 from torchnerv.ops.scan.passes.schedule import schedule
 
 SMALL = Chip(64 * 1024, 65_536)
+
+
+def elman(width, dtype):
+    h, weight = named("carry", 0, (1, width), dtype), named("weight", 0, (width, width), dtype)
+    return schedule(Loop({h: apply("tanh", times(h, weight))}, {}))
 
 
 @pytest.mark.parametrize(
@@ -29,9 +38,21 @@ SMALL = Chip(64 * 1024, 65_536)
     ],
 )
 def test_the_weights_must_fit(width, dtype, chip, kinds):
-    h, weight = named("carry", 0, (1, width), dtype), named("weight", 0, (width, width), dtype)
-    loop = Loop({h: apply("tanh", times(h, weight))}, loop_of(h).results)
-    assert [strategy.kind for strategy in strategies(schedule(loop), chip)] == kinds
+    assert [strategy.kind for strategy in strategies(elman(width, dtype), chip)] == kinds
+
+
+@pytest.mark.parametrize(
+    ("reports", "kind"),
+    [
+        ([Usage(10**5, 255, 512)], "dot"),
+        ([Usage(10**6, 99, 0), Usage(0, 99, 0)], "registers"),
+        ([RuntimeError("PassManager::run failed"), Usage(0, 255, 520)], "graph"),
+    ],
+)
+def test_machine_code_that_does_not_fit_gives_way(reports, kind, monkeypatch):
+    monkeypatch.setattr(kernel, "is_interpreted", lambda: False)
+    monkeypatch.setattr(Code, "usage", Mock(side_effect=reports))
+    assert kernel.TritonKernel(elman(64, torch.float32), H100, None).stages.strategy.kind == kind
 
 
 @given(st.integers(1, 10**6))

@@ -81,4 +81,6 @@ def dot(a: tl.tensor, w: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
     a = a.to(w.dtype)
     if INTERPRETED:  # the interpreter would multiply the bits of a bfloat16 as an integer
         a, w = a.to(total.dtype), w.to(total.dtype)
+    elif w.dtype == tl.float64:  # which does not compile if Triton sees a boolean lead to it
+        a = tl.inline_asm_elementwise("mov.b64 $0, $1;", "=d,d", [a], tl.float64, False, 1)
     return tl.dot(a, w, total, input_precision=PRECISION, out_dtype=total.dtype)

@@ -59,7 +59,10 @@ class TritonKernel:
     def _fits(self, stages: Stages) -> bool:
         ((code, _),) = stages.phases[Phase.LOOP]
         assert code
-        shared, _, spilled = code.usage()
+        try:
+            shared, _, spilled = code.usage()
+        except RuntimeError:  # from one of Triton's passes, which another strategy may not need
+            return False
         return shared <= self._chip.shared_bytes and spilled <= MOST_SPILLED_BYTES
 
     @cached_property
