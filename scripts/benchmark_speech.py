@@ -1,4 +1,4 @@
-"""The whole `torchnerv train` command for the speech recipes, from an empty cache.
+"""The whole `torchnerv train` command for the speech recipes.
 
 python scripts/benchmark_speech.py fsdd/manifest.csv
 """
