@@ -9,7 +9,8 @@ def test_the_rehearsal_needs_no_hydra_and_no_extras(tmp_path):
     for name in ("hydra", "omegaconf", "safetensors", "sgfmill"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     parts = "loops", "graphs-and-streams", "recipes", "gru", "other-tests"
-    printed = python("scripts/gpu_check.py", "--rehearse", *parts, PYTHONPATH=tmp_path).stdout
+    environment = {"PYTHONPATH": tmp_path, "PYTEST_ADDOPTS": ""}  # -v changes how tests are listed
+    printed = python("scripts/gpu_check.py", "--rehearse", *parts, **environment).stdout
     assert "tests/ops/rnn/test_gpu.py" in printed
     assert "tests/ops/scan/triton/test_gpu.py" in printed
     assert printed.count("| spiking | one kernel ") == 1
