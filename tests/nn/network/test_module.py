@@ -3,7 +3,6 @@
 import copy
 import pickle
 import random
-import warnings
 
 import pytest
 import torch
@@ -311,47 +310,3 @@ def test_size_limits():
         Network({"x": 1}, {f"n{i}": "n0" for i in range(10_001)}, {}, "x")
     with pytest.raises(ValueError, match="over the limit"):
         OneHot(2**24 + 1)
-
-
-class Leaky(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.potential = 0
-
-    def forward(self, x):
-        self.potential = 0.9 * self.potential + x
-        return self.potential
-
-
-class Remembering(nn.Module):
-    def forward(self, x):
-        self.last = x
-        return x
-
-
-def test_a_layer_that_keeps_state_off_a_cycle_gets_a_warning():
-    with pytest.warns(
-        UserWarning, match="layer 'a' keeps state in its attribute potential.*a.1@-1"
-    ):
-        Network({"x": 3}, {"a": Leaky()}, {"a": "x"}, "a")
-    with warnings.catch_warnings(action="error"):
-        Network({"x": 3}, {"a": Remembering()}, {"a": "x"}, "a")
-
-
-def test_a_published_neuron_that_keeps_state_gets_it_too():
-    neuron = pytest.importorskip("snntorch").Leaky(0.9, init_hidden=True)
-    with pytest.warns(UserWarning, match="layer 'a' keeps state in its attribute mem"):
-        Network({"x": 3}, {"a": neuron}, {"a": "x"}, "a")
-
-
-class Difference(nn.Module):
-    before = 0
-
-    def forward(self, x):
-        change, self.before = x - self.before, x
-        return change
-
-
-def test_a_layer_that_remembers_its_input_gets_it_too():
-    with pytest.warns(UserWarning, match="layer 'a' keeps state in an attribute"):
-        Network({"x": 3}, {"a": Difference()}, {"a": "x"}, "a")

@@ -1,13 +1,16 @@
 """One call of a network, checked and in the form that every backend takes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchnerv.errors import UserError
 from torchnerv.nn.network.graph import Graph, Port
-from torchnerv.nn.network.layers import Layers, State
+from torchnerv.nn.network.layers import Layers, State, on_shared_rows
 from torchnerv.nn.network.probe import Traits
+from torchnerv.ops.library import exporting_onnx
 
 
 class Call(NamedTuple):
@@ -24,6 +27,29 @@ class Call(NamedTuple):
     @property
     def like(self) -> Tensor:
         return next(iter(self.inputs.values()))
+
+    def check_kept_state(self) -> None:
+        """Refuse what would have to reach the state that a layer keeps in an attribute."""
+        longest = None if self.lengths is None or not len(self.lengths) else self.lengths.max()
+        if exporting_onnx() or torch.compiler.is_exporting():
+            cause = "an exported graph cannot carry"
+        elif longest is not None and (self.lengths != longest).any():
+            cause = "unequal `lengths` cannot stop at a row's end"
+        elif self.resets is not None and self.resets[:longest].any():
+            cause = "`resets` cannot start anew"
+        else:
+            return
+        name, where = next(iter(self.traits.stateful.items()))
+        raise UserError(
+            f"layer {name!r} keeps state in {where}, which {cause}. Let it take and return its "
+            f'state, and feed that back by an edge such as "{name}.1@-1"'
+        )
+
+    def on_rows(self, name: str, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return a layer's results for rows that others read too."""
+        results = on_shared_rows(self.layers[name], arguments, name in self.traits.in_place)
+        # A result may be the layer's state itself, which its next step changes in place.
+        return [y.clone() for y in results] if name in self.traits.stateful else results
 
     def widened(self, rows: Tensor) -> Tensor:
         """Under autocast too, the state and what a delayed edge gives have the weights' dtype."""

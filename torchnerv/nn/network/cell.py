@@ -9,7 +9,6 @@ from torch import Tensor
 
 from torchnerv.nn.network.call import Call
 from torchnerv.nn.network.graph import Edge, Port
-from torchnerv.nn.network.layers import on_shared_rows
 from torchnerv.nn.network.product import columns_of, outer_sum
 from torchnerv.nn.network.schedule import Part, Product, Stage, Step
 from torchnerv.nn.network.timeline import joined
@@ -103,7 +102,7 @@ class Wiring:
                 results: Any = [F.linear(joined(arguments, 1), weight) + now[name]]
             else:
                 arguments = [joined(arguments, 1)] if product else arguments
-                results = on_shared_rows(layer, arguments, name in call.traits.in_place)
+                results = call.on_rows(name, arguments)
             for i, result in enumerate(results):
                 now[Port(name, i), 0] = made[Port(name, i)] = result
         return made

@@ -10,7 +10,6 @@ from torch import Tensor
 from torchnerv._compat import transforms_active
 from torchnerv.nn.network.call import Call
 from torchnerv.nn.network.graph import Edge, Port
-from torchnerv.nn.network.layers import on_shared_rows
 from torchnerv.nn.network.product import LoopProduct
 from torchnerv.nn.network.schedule import Stage
 from torchnerv.nn.network.timeline import Timeline, joined, where
@@ -77,7 +76,7 @@ def run_cycle(
     cuts = [*range(first), *range(first, stop, stride), *range(stop, line.steps + 1)]
     turns = [range(*ends) for ends in pairwise(cuts)]
     sizes = [sum(line.counts[t] for t in turn) for turn in turns]
-    program: list[tuple[Any, list[Any], list[Port], bool | None]] = []
+    program: list[tuple[Any, list[Any], list[Port]]] = []
     outer: dict[Any, tuple[Tensor, ...]] = {}
     delayed: dict[Any, Edge] = {}
     for name, edges, product in stage.steps:
@@ -95,7 +94,7 @@ def run_cycle(
             elif edge.port.name in members and edge.delay:
                 delayed[slot] = edge
         results = [Port(name, i) for i in range(call.traits.results[name])]
-        program.append((layer, slots, results, None if product else name in call.traits.in_place))
+        program.append((layer if product else name, slots, results))
 
     feedback = _Feedback(call, line, list(delayed.values()), turns)
     kept: dict[Port, list[Any]] = {port: [None] * len(turns) for port in stage.keeps}
@@ -104,12 +103,12 @@ def run_cycle(
         now = {slot: parts[turn] for slot, parts in outer.items()}
         for slot, edge in delayed.items():
             now[slot] = feedback.read(edge, turn)
-        for layer, slots, results, copy in program:
+        for layer, slots, results in program:
             arguments = [now[slot] for slot in slots]
-            if copy is None:
-                now[results[0]] = layer(turn, arguments)
+            if isinstance(layer, str):
+                now.update(zip(results, call.on_rows(layer, arguments), strict=True))
             else:
-                now.update(zip(results, on_shared_rows(layer, arguments, copy), strict=True))
+                now[results[0]] = layer(turn, arguments)
         return now
 
     for k, turn in enumerate(range(len(turns))[:: 1 if stage.stride > 0 else -1]):

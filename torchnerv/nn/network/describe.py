@@ -36,6 +36,8 @@ def _line(step: Step, graph: Graph, layers: Layers, traits: Traits, looping: boo
         notes.append(f"looks up {_names(edges)}")
     if name in traits.in_place:
         notes.append("works in place, on a copy")
+    if name in traits.stateful:
+        notes.append(f"keeps state in {traits.stateful[name]}, so it sees one step at a time")
     if name in traits.mixing:
         notes.append("mixes rows, so it sees one step at a time")
     return [f"  {name} = {type(layers[name]).__name__}({_names(edges)})", "; ".join(notes)]

@@ -20,7 +20,6 @@ from torchnerv.nn.network.layers import (
     is_sequence_layer,
     is_stock,
     on_sequences,
-    on_shared_rows,
 )
 from torchnerv.nn.network.schedule import watched
 from torchnerv.nn.one_hot import OneHot
@@ -65,7 +64,8 @@ class Frame:
             layer = call.layers[name]
             pick = _picker([slots[edge.port, edge.delay] for edge in graph.arguments[name]])
             special = is_sequence_layer(layer) or isinstance(layer, LSTM_CELLS)
-            self._program.append((name, layer, pick, not special and name not in traits.in_place))
+            copies = name in traits.in_place or name in traits.stateful
+            self._program.append((name, layer, pick, not (special or copies)))
             slots |= {(Port(name, i), 0): len(slots) + i for i in range(traits.results[name])}
         self._is_stock = is_stock(call.layers)
         self._keeps_time = all(
@@ -122,7 +122,7 @@ class Frame:
 
     def _special(self, name: str, layer: Any, arguments: Any, state: Any, resets: Any) -> Any:
         if not is_sequence_layer(layer):
-            return on_shared_rows(layer, arguments, name in self._call.traits.in_place)
+            return self._call.on_rows(name, arguments)
         results, own = on_sequences(name, layer, [x[None] for x in arguments], state, None, resets)
         state.update(own)
         return [result[0] for result in results]
@@ -183,6 +183,8 @@ def run(network: Any, call: Call, resets: Any) -> Result | None:
         isinstance(m, OneHot) and m.vocab_size > _WIDEST_ONE_HOT for m in call.layers.children()
     )
     if wide or recording() or autocasting(call.like.device):
+        return None
+    if call.resets is not None and call.traits.stateful:  # their values need a check each time
         return None
     frame, like = _FRAMES.get(network), (call.prototype.dtype, call.prototype.device)
     if frame is None or not frame.holds_for(network) or frame.like != like:

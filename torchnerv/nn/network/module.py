@@ -14,7 +14,14 @@ from torchnerv.nn.network import dense, describe, frame, reference, stepped
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.fusion import Fusion
 from torchnerv.nn.network.graph import Graph
-from torchnerv.nn.network.layers import Layers, Nested, State, flagged_in_place, state_shapes
+from torchnerv.nn.network.layers import (
+    Layers,
+    Nested,
+    State,
+    flagged_in_place,
+    is_stock,
+    state_shapes,
+)
 from torchnerv.nn.network.probe import TOKENS, Row, Traits
 from torchnerv.nn.network.schedule import Stage, Step, schedule, watched
 from torchnerv.ops.arguments import Lengths, as_lengths, as_resets, is_integer, positive
@@ -129,6 +136,13 @@ class Network(Nested):
             "fill": self.fill,
             "backend": self.backend,
         }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._analysis and not hasattr(self._analysis.traits, "stateful"):  # an earlier release
+            self._analysis.traits.stateful = {}
+            if not is_stock(self.layers):
+                self._analysis = None
 
     def _require_backend(self) -> None:
         if self.backend not in BACKENDS:
@@ -259,7 +273,8 @@ class Network(Nested):
             - resets: `[T, B]`.
 
         Raises:
-            UserError: The inputs or the state do not have this network's names and shapes.
+            UserError: The inputs or the state do not have this network's names and shapes, or
+                a layer keeps state in an attribute, which `lengths` or `resets` cannot reach.
             ValueError: `lengths` or `resets` do not fit the inputs.
             BackendError: `backend="fused"` or `"triton"` cannot serve the call.
 
@@ -291,6 +306,8 @@ class Network(Nested):
         call = Call(
             self.graph, self.layers, traits, self.fill, like, inputs, dict(state), lengths, resets
         )
+        if traits.stateful:
+            call.check_kept_state()
         if exporting_onnx() or torch.compiler.is_exporting():
             if torch.jit.is_tracing():
                 raise RuntimeError("a Network exports to ONNX only with dynamo=True")

@@ -1,18 +1,17 @@
 """Tries each layer on a few rows, to learn its results' shapes and how it treats its arguments."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from torchnerv._compat import own_buffers, uncached_weights, version
+from torchnerv._compat import uncached_weights, version
 from torchnerv.errors import UserError
 from torchnerv.nn.network.graph import Edge, Graph, Group, Port
+from torchnerv.nn.network.kept_state import kept_state, undone
 from torchnerv.nn.network.layers import (
     Layers,
     flagged_in_place,
@@ -22,7 +21,6 @@ from torchnerv.nn.network.layers import (
     on_sequences,
 )
 from torchnerv.nn.wiring import Add, Multiply, Scale
-from torchnerv.ops.scan.frontend.state import Snapshot
 
 _ROWS = 3
 
@@ -80,42 +78,11 @@ def _writes(layer: nn.Module, rows: list[Row]) -> bool:
     return any(map(version, arguments))
 
 
-def _held_rows(layer: nn.Module) -> dict[str, Tensor]:
-    """Return copies of the tensors with a row for each sample's that a layer holds."""
-    found = {}
-    for path, module in layer.named_modules():
-        for name, value in (own_buffers(module) | vars(module)).items():
-            values = list(value.values()) if isinstance(value, dict) else value
-            for k, x in enumerate(values if isinstance(values, list | tuple) else [values]):
-                if type(x) is Tensor and x.shape[:1] == (_ROWS,) and not x.is_meta:
-                    found[f"{path}.{name}:{k}".lstrip(".")] = x.clone()
-    return found
-
-
 def _kept_state(layer: nn.Module, rows: list[Row]) -> str | None:
     """Return where a layer keeps something that outlasts a call. Call it `_harmless`."""
-    if is_sequence_layer(layer) or is_stock(layer) or any(map(is_lazy, layer.parameters())):
+    if is_sequence_layer(layer) or is_stock(layer):
         return None
-    snapshot, held = Snapshot([layer]), []
-    tensors = [(x, x.clone()) for x in snapshot.reach.seen.values() if type(x) is Tensor]
-    with suppress(Exception):  # the try proper says what is wrong
-        for scale in (1.0, 3.0, 1.0):
-            arguments = [_sample(row, layer) for row in rows]
-            with torch.random.fork_rng([arguments[0].device] * arguments[0].is_cuda):
-                scaled = [x * scale if x.is_floating_point() else x for x in arguments]
-                results = on_rows(layer, scaled, False)
-            held.append(_held_rows(layer) | {f":{k}": y.clone() for k, y in enumerate(results)})
-    has_changed = bool(snapshot.changes())
-    snapshot.restore()
-    for tensor, before in tensors:
-        if not tensor.is_inference() and version(tensor) and not torch.equal(tensor, before):
-            has_changed = True
-            tensor.copy_(before)
-    first, last = (held[0], held[2]) if len(held) == 3 and has_changed else ({}, {})
-    for key, x in first.items():
-        if key in last and not (x.is_meta or torch.equal(x.nan_to_num(), last[key].nan_to_num())):
-            return f"its attribute {name}" if (name := key.partition(":")[0]) else "an attribute"
-    return None
+    return kept_state(layer, lambda: [_sample(row, layer) for row in rows])
 
 
 class Traits:
@@ -126,6 +93,7 @@ class Traits:
         results: How many each layer or input has.
         in_place: The layers that write to an argument.
         mixing: The layers of cycles for which a row's result depends on the other rows.
+        stateful: The layers that keep state from call to call, and where they keep it.
     """
 
     def __init__(
@@ -135,6 +103,7 @@ class Traits:
         self.rows = {Port(name): row for name, row in inputs.items()}
         self.results = dict.fromkeys(inputs, 1)
         self.in_place, self.mixing = set[str](), set[str]()
+        self.stateful: dict[str, str] = {}
         self._sizes = sizes
         for group in graph.groups:
             self._resolve(group)
@@ -144,6 +113,19 @@ class Traits:
             if self.rows.get(port) != row:
                 found = self.rows.get(port, "no such result")
                 raise UserError(f"sizes gives {str(port)!r} {row}, but it has {found}")
+        self._check_shared_state()
+
+    def _check_shared_state(self) -> None:
+        """Only the layers of one cycle take turns, step by step."""
+        first: dict[nn.Module, tuple[str, Group]] = {}
+        for group in self._graph.groups:
+            for name in filter(self.stateful.__contains__, group.layers):
+                other, own = first.setdefault(self._layers[name], (name, group))
+                if own is not group:
+                    raise UserError(
+                        f"layers {other!r} and {name!r} are one module, which keeps state in "
+                        f"{self.stateful[name]}: give each a module of its own"
+                    )
 
     def _check_edge(self, reader: str | None, edge: Edge) -> None:
         where = f"{'outputs' if reader is None else f'layer {reader!r}'} reads {edge.text!r}"
@@ -217,14 +199,10 @@ class Traits:
     def _try(self, name: str, rows: list[Row], delay: int) -> None:
         layer, edges = self._layers[name], self._graph.arguments[name]
         given = ", ".join(f"{edge.text!r} ({row})" for edge, row in zip(edges, rows, strict=True))
-        with _harmless(layer):
-            if not delay and (attribute := _kept_state(layer, rows)):
-                warnings.warn(
-                    f"layer {name!r} keeps state in {attribute}, but it lies on no "
-                    "cycle, so it gets all steps at once as rows of one batch. Let it take and "
-                    f'return its state, and feed that back by an edge such as "{name}.1@-1"',
-                    stacklevel=2,
-                )
+        with _harmless(layer), ExitStack() as afterwards:
+            if attribute := _kept_state(layer, rows):
+                self.stateful[name] = attribute
+                afterwards.enter_context(undone(layer))
             arguments = [_sample(row, layer) for row in rows]
             try:
                 results = self._call(name, arguments)
@@ -243,7 +221,7 @@ class Traits:
             written = any(map(version, arguments))
             if written or any(map(flagged_in_place, layer.modules())) or _writes(layer, rows):
                 self.in_place.add(name)
-            if delay > 1 and self._mixes(name, rows, results):
+            if delay > 1 and not attribute and self._mixes(name, rows, results):
                 self.mixing.add(name)
         self.results[name] = len(results)
         for i, result in enumerate(results):

@@ -49,10 +49,10 @@ def run(call: Call) -> Result:
 
     times = range(int(ends.max()))
     for group in graph.groups:
-        if not group.delay:
+        if not group.delay and group.layers[0] not in traits.stateful:
             apply(group.layers[0], times)
             continue
-        for t in times if group.delay < 0 else reversed(times):
+        for t in times if group.delay <= 0 else reversed(times):
             for name in group.layers:
                 apply(name, [t])
 

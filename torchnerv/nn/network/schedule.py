@@ -132,7 +132,7 @@ def schedule(graph: Graph, layers: Layers, traits: Traits) -> list[Stage]:
         if not (own := tuple(steps[name] for name in group.layers if name in steps)):
             continue
         stride = -group.delay
-        if traits.mixing.intersection(group.layers):
+        if stride and any(n in traits.mixing or n in traits.stateful for n in group.layers):
             stride //= abs(stride)
         made = [Port(step.layer, i) for step in own for i in range(traits.results[step.layer])]
         keeps = tuple(port for port in made if port in later or port in graph.history)

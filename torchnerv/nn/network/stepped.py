@@ -8,9 +8,10 @@ from torch import Tensor
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.cycle import run_cycle
 from torchnerv.nn.network.graph import Port
-from torchnerv.nn.network.layers import is_sequence_layer, on_sequences, on_shared_rows
+from torchnerv.nn.network.layers import is_sequence_layer, on_sequences
 from torchnerv.nn.network.product import outer_sum
 from torchnerv.nn.network.schedule import Stage, Step
+from torchnerv.nn.network.timeline import joined
 from torchnerv.nn.network.values import Values
 
 Loop = Callable[[Call, Stage, Values], dict[Port, Tensor]]
@@ -22,8 +23,12 @@ def _once(call: Call, step: Step, values: Values) -> Sequence[Tensor]:
     if step.product:
         return (outer_sum(layer, step.product, values),)
     arguments, line = [values.read(edge) for edge in step.arguments], values.line
+    if step.layer in call.traits.stateful:
+        steps = zip(*(rows.split(line.counts) for rows in arguments), strict=True)
+        made = [call.on_rows(step.layer, own) for own in steps]
+        return [joined(parts) for parts in zip(*made, strict=True)]
     if not is_sequence_layer(layer):
-        return on_shared_rows(layer, arguments, step.layer in call.traits.in_place)
+        return call.on_rows(step.layer, arguments)
     dense = [line.unpack(rows, padded=False) for rows in arguments]
     results, own = on_sequences(step.layer, layer, dense, call.state, line.lengths, line.resets)
     values.state |= own

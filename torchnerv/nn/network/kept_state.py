@@ -1,0 +1,89 @@
+"""Finds out whether a layer keeps state in its attributes, as a spiking neuron may."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from torchnerv._compat import own_buffers, version
+from torchnerv.nn.network.layers import on_rows
+from torchnerv.ops.scan.frontend.state import Snapshot
+
+_LONGEST_MEMORY = 64  # calls after which the state of a layer, such as a delay line, must show
+
+
+@contextmanager
+def undone(layer: nn.Module) -> Iterator[Callable[[], bool]]:
+    """Put a layer back as it was afterwards. Yield a test of whether it has changed so far."""
+    snapshot = Snapshot([layer])
+    found = (x for x in snapshot.reach.seen.values() if type(x) is Tensor and not x.is_inference())
+    tensors = [(x, version(x), x.clone()) for x in found]
+
+    def written() -> list[tuple[Tensor, Tensor]]:
+        return [(x, before) for x, count, before in tensors if version(x) != count]
+
+    try:
+        yield lambda: bool(snapshot.changes() or written())
+    finally:
+        snapshot.restore()
+        for tensor, before in written():
+            tensor.copy_(before)
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()  # type: ignore[misc]
+
+
+def _size_lazy_modules(layer: nn.Module, arguments: list[Tensor]) -> None:
+    """Call a layer for the sake of its lazy modules, and let the others keep their attributes."""
+    others = [module for module in layer.modules() if not _is_lazy(module)]
+    tables = [own for m in others for own in (vars(m), *vars(m).values()) if type(own) is dict]
+    copies = [*map(dict, tables)]
+    with suppress(Exception):  # the try proper says what is wrong
+        on_rows(layer, arguments, copy=False)
+    for table, before in zip(tables, copies, strict=True):
+        table.clear()
+        table.update(before)
+
+
+def _observed(layer: nn.Module, arguments: list[Tensor]) -> dict[str, Tensor]:
+    """Call a layer. Return copies of its results, and of what it then holds for each row."""
+    with torch.random.fork_rng([arguments[0].device] * arguments[0].is_cuda):
+        results = on_rows(layer, arguments, copy=False)
+    found = {}
+    for path, module in layer.named_modules():
+        for name, value in (own_buffers(module) | vars(module)).items():
+            values = list(value.values()) if isinstance(value, dict) else value
+            for k, x in enumerate(values if isinstance(values, list | tuple) else [values]):
+                if type(x) is Tensor and x.shape[:1] == arguments[0].shape[:1]:
+                    found[f"{path}.{name}:{k}".lstrip(".")] = x.clone()
+    return found | {f":{k}": y.clone() for k, y in enumerate(results)}
+
+
+def kept_state(layer: nn.Module, sample: Callable[[], list[Tensor]]) -> str | None:
+    """Return where a layer keeps something that bears on its next call, or None.
+
+    That is so if it changes, and if the same arguments then give other results, or leave it with
+    other values for its rows. So a layer that only stores its last result keeps no state.
+
+    Args:
+        layer: In evaluation mode, and with gradients off.
+        sample: Returns new arguments for it, with the same values each time.
+    """
+    if any(map(_is_lazy, layer.modules())):
+        _size_lazy_modules(layer, sample())
+    if any(map(_is_lazy, layer.modules())):
+        return None
+    with undone(layer) as has_changed, suppress(Exception):  # the try proper says what is wrong
+        first = _observed(layer, sample())
+        for _ in range(_LONGEST_MEMORY // 3 + 1 if has_changed() else 0):
+            for _ in range(2):
+                _observed(layer, [3 * x if x.is_floating_point() else x + 1 for x in sample()])
+            again = _observed(layer, sample())
+            for key in filter(again.__contains__, first):
+                if not torch.equal(first[key].nan_to_num(), again[key].nan_to_num()):
+                    name = key.partition(":")[0]
+                    return f"its attribute {name}" if name else "an attribute"
+    return None
