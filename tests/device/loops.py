@@ -48,7 +48,7 @@ def test_launches_do_not_grow_and_only_the_check_waits(kind):
     for steps in (12, 12, 17, 17):  # a call of a new length captures its graphs
         arguments = step, leaf(2, width), leaf(steps, 2, width), weights
         masks = {"lengths": torch.tensor([steps, 3]), "resets": torch.rand(steps, 2) < 0.2}
-        with waiting(0 if found else 2):
+        with waiting(0 if found else 4):
             both_passes(*arguments, **masks)
         found.append(+stand_in.launches)
     assert found[1] == found[3]

@@ -1,6 +1,6 @@
 """One layer by the kernels that the compiler of `scan` makes of its step."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import EllipsisType
 from typing import Any, NamedTuple
 
@@ -10,12 +10,15 @@ from torch import Tensor
 
 from torchnerv.ops.checks import require_ids, require_lengths
 from torchnerv.ops.masks import step_masks, without_padding
+from torchnerv.ops.rnn import reference
 from torchnerv.ops.rnn.cells import CELLS, Weights, joined
 from torchnerv.ops.rnn.lowered import Lowered, Stack, lower, shapes_of
 from torchnerv.ops.scan import check
 from torchnerv.ops.scan.backends import Extent
+from torchnerv.ops.scan.backends.interpreter import interpret
 from torchnerv.ops.scan.ir import Value
 from torchnerv.ops.scan.launch import Launch
+from torchnerv.ops.scan.passes.sums import wide
 from torchnerv.ops.scan.program import Passes, Program, program_of
 from torchnerv.ops.scan.target import Target
 
@@ -116,16 +119,52 @@ class Kernels(NamedTuple):
         )
         return launch, [x for _, x in pairs]
 
+    def _lowering_fault(
+        self,
+        input: Tensor,
+        hx: Tensor,
+        weights: Weights,
+        lengths: Tensor | None,
+        resets: Tensor | None,
+        reverse: bool,
+        cell: str,
+        training: bool,
+    ) -> str:
+        """Return how the lowered loop differs from the reference in the call's first frames."""
+
+        def leaf(x: Any) -> Any:
+            is_float = x is not None and x.is_floating_point()
+            return x.detach().clone().requires_grad_(training) if is_float else x
+
+        def widened(x: Any) -> Any:
+            return x.to(wide(x.dtype)) if x is not None and x.is_floating_point() else x
+
+        steps, rows = slice(check.STEPS), slice(check.ROWS)
+        input, hx, *own = leaves = [*map(leaf, (input[steps, rows], hx[rows], *weights))]
+        lengths = None if lengths is None else lengths[rows].clamp(max=len(input))
+        rest = lengths, None if resets is None else resets[steps, rows], reverse, cell
+        with torch.set_grad_enabled(training):
+            launch, tensors = self._prepared(input, hx, Weights(*own), *rest, training)
+            known = dict(zip(launch.leaves, tensors, strict=True))
+            *state, output = interpret(launch.program.loop, launch.extent, known, {})
+            found = output.flatten(2), joined(state).flatten(1)
+            plain = widened(input), widened(hx), Weights(*map(widened, own))
+            expected = reference.layer(*plain, *rest)
+            return check.difference(found, expected, [x for x in leaves if x is not None], launch)
+
     def is_trusted(self, input: Tensor, hx: Tensor, weights: Weights, *rest: Any) -> bool:
-        """Whether Triton's kernels agree with the plain loop. The arguments are `forward`'s."""
+        """Whether Triton's kernels agree with the reference. The arguments are `forward`'s."""
         _, resets, _, cell, training = rest
         layer = _compiled(self._stack(input, weights, resets, cell))
-        kernel: Any = layer.passes(training, self.target).forward
-        if kernel.verdict is not None or not input.shape[0] * input.shape[1]:
-            return bool(kernel.verdict)
+        passes: Any = layer.passes(training, self.target)
+        verdict = passes.forward.verdict and check.lowering_verdict(layer.lowered, passes)
+        if verdict is not None or not input.shape[0] * input.shape[1]:
+            return bool(verdict)
         with torch.no_grad():
             launch, tensors = self._prepared(input, hx, weights, *rest)
-        return check.is_trusted(launch, lambda: tensors)
+        return check.is_trusted(launch, lambda: tensors) and check.is_lowered_right(
+            layer.lowered, launch, partial(self._lowering_fault, input, hx, weights, *rest)
+        )
 
     def forward(
         self,

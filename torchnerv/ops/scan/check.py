@@ -1,12 +1,13 @@
-"""Runs a GPU's kernel beside the plain loop for a few steps, before `"auto"` first relies on it.
+"""The self-check, by which `"auto"` comes to rely on a GPU's kernel. It has two parts.
 
-That loop is the recorded step in torch's operations. So none of the step's Python runs, and neither
+`is_trusted` runs the kernel beside its lowered loop in torch's operations, and `is_lowered_right`
+runs that loop beside the step that it was lowered from. None of the step's Python runs, and neither
 its state nor a generator changes.
 """
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,10 +21,21 @@ from torchnerv.ops.scan.backends import Extent
 from torchnerv.ops.scan.backends.interpreter import interpret
 from torchnerv.ops.scan.ir import HALVES, Value
 from torchnerv.ops.scan.launch import Launch
+from torchnerv.ops.scan.program import Passes
 from torchnerv.ops.transfer import capturing
+from torchnerv.utils.recent import Recent
 
-_STEPS, _ROWS = 4, 19  # more rows than one program takes through a product
+STEPS, ROWS = 4, 19  # more rows than one program takes through a product
 _LARGE = 5e3  # an entry that may stand for log 0, and must not hide the errors of the others
+_OTHER_RESULTS = "gives other results than the plain loop"
+_OTHER_GRADIENTS = "gives other gradients than the plain loop"
+
+_LOWERINGS = Recent[Hashable, tuple[object, bool]](1024)
+"""Each lowered step that has been checked, which is kept so that its id is, and the verdict."""
+
+
+class Undecided(Exception):
+    """A call's first steps do not allow a comparison."""
 
 
 def plainly(launch: Launch, like: Mapping[Value, Tensor], *tensors: Tensor) -> list[Tensor]:
@@ -36,7 +48,7 @@ def plainly(launch: Launch, like: Mapping[Value, Tensor], *tensors: Tensor) -> l
 
 def _sample(launch: Launch, tensors: Sequence[Tensor]) -> tuple[Launch, list[Tensor]]:
     """Return the launch for the first few frames, in which some rows end early."""
-    steps, rows = min(launch.extent.steps, _STEPS), min(launch.extent.batch, _ROWS)
+    steps, rows = min(launch.extent.steps, STEPS), min(launch.extent.batch, ROWS)
     lengths = (steps - torch.arange(rows, device=launch.device) % 3).clamp(min=1)
     if launch.extent.lengths is not None:
         lengths = lengths.minimum(launch.extent.lengths[:rows])
@@ -92,20 +104,20 @@ def _agree(
     return bool((errors <= tolerance * (sizes + 1e-3 * sizes.max())).all())
 
 
-def _disagreement(launch: Launch, tensors: Sequence[Tensor], given: frozenset[Value]) -> str | None:
+def _cotangent(x: Tensor) -> Tensor:
+    return (torch.arange(x.numel(), device=x.device) * math.e).cos().to(x.dtype).view(x.shape)
+
+
+def _disagreement(launch: Launch, tensors: Sequence[Tensor], given: frozenset[Value]) -> str:
     launch, tensors = _sample(launch, tensors)
     loop, tolerance = launch.program.loop, _tolerance(launch)
     results, plan, kept = launch.forward(tensors)
     found = dict(zip((*loop.carries, *loop.results), results, strict=True))
     if not _agree(results, plainly(launch, found, *tensors), tolerance):
-        return "gives other results than the plain loop"
+        return _OTHER_RESULTS
     if not given:
-        return None
-    cotangents = {
-        place: (torch.arange(x.numel(), device=x.device) * math.e).cos().to(x.dtype).view(x.shape)
-        for place, x in found.items()
-        if place in given
-    }
+        return ""
+    cotangents = {place: _cotangent(x) for place, x in found.items() if place in given}
     gradients = launch.backward(plan, kept, tensors, [x.shape for x in tensors], cotangents)
     needs = [leaf in launch.passes.wanted for leaf in launch.leaves]
     leaves = [x.clone().requires_grad_(need) for x, need in zip(tensors, needs, strict=True)]
@@ -113,13 +125,57 @@ def _disagreement(launch: Launch, tensors: Sequence[Tensor], given: frozenset[Va
         partial(plainly, launch, cotangents), leaves, needs, [*cotangents.values()]
     )
     agree = _agree(gradients, expected, tolerance, are_gradients=True)
-    return None if agree else "gives other gradients than the plain loop"
+    return "" if agree else _OTHER_GRADIENTS
+
+
+def difference(
+    found: Sequence[Tensor], expected: Sequence[Tensor], tensors: Sequence[Tensor], launch: Launch
+) -> str:
+    """Return how two sets of results differ, or their gradients for `tensors`. "" if they agree."""
+    tolerance = _tolerance(launch)
+    if not _agree([*map(Tensor.detach, found)], [*map(Tensor.detach, expected)], tolerance):
+        return _OTHER_RESULTS
+    leaves = [x for x in tensors if x.requires_grad]
+
+    def gradients(results: Sequence[Tensor]) -> Sequence[Tensor]:
+        live = [y for y in results if y.requires_grad]
+        if not live:
+            return [*map(torch.zeros_like, leaves)]
+        return torch.autograd.grad(live, leaves, [*map(_cotangent, live)], materialize_grads=True)
+
+    agree = _agree(gradients(found), gradients(expected), tolerance, are_gradients=True)
+    return "" if agree else _OTHER_GRADIENTS
+
+
+def _finds_no_fault(launch: Launch, find_fault: Callable[[], str], failure: str) -> bool:
+    """Run one part of the check, and warn if it finds a fault.
+
+    Args:
+        failure: The fault, if that part raises an error.
+    """
+    try:
+        with (
+            torch.no_grad(),
+            torch.autocast(launch.device.type, enabled=False),
+            saved_tensors_hooks(Tensor.detach, lambda saved: saved),  # unseen by checkpointing
+        ):
+            fault = find_fault()
+    except (torch.OutOfMemoryError, Undecided):
+        raise
+    except Exception as error:  # a compiler can fail in any way
+        fault = f"{failure} ({type(error).__name__}: {error})"
+    if fault:
+        message = (
+            f"a time loop runs in torch's operations, since its kernel on {launch.device} {fault}"
+        )
+        warnings.warn(message, FusionWarning, stacklevel=3)
+    return not fault
 
 
 def is_trusted(
     launch: Launch, tensors: Callable[[], Sequence[Tensor]], given: frozenset[Value] | None = None
 ) -> bool:
-    """Whether a launch's kernels are known to be right. The first time, this waits for the device.
+    """Whether a launch's kernels compute its loop. The first time, this waits for the device.
 
     Args:
         tensors: Returns one for each of the launch's leaves, with its first few steps at least.
@@ -130,25 +186,36 @@ def is_trusted(
     kernel: Any = passes.forward if given is None else passes.backward(given, None)[1]
     if kernel.verdict is not None or capturing(launch.device):
         return bool(kernel.verdict)
-    given = frozenset(passes.differentiable) if given is None else given
-    try:
-        with (
-            torch.no_grad(),
-            torch.autocast(launch.device.type, enabled=False),
-            saved_tensors_hooks(Tensor.detach, lambda saved: saved),  # unseen by checkpointing
-        ):
-            fault = _disagreement(launch, tensors(), given)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # a compiler can fail in any way
-        fault = f"cannot be compiled or launched ({type(error).__name__}: {error})"
-    kernel.verdict = fault is None
-    if given and not fault:
-        backward: Any = passes.backward(given, None)[1]
+    scored = frozenset(passes.differentiable) if given is None else given
+    kernel.verdict = _finds_no_fault(
+        launch, lambda: _disagreement(launch, tensors(), scored), "cannot be compiled or launched"
+    )
+    if scored and kernel.verdict:
+        backward: Any = passes.backward(scored, None)[1]
         backward.verdict = True
-    if fault:
-        message = (
-            f"a time loop runs in torch's operations, since its kernel on {launch.device} {fault}"
-        )
-        warnings.warn(message, FusionWarning, stacklevel=2)
     return kernel.verdict
+
+
+def lowering_verdict(lowered: object, passes: Passes) -> bool | None:
+    """Return what `is_lowered_right` has found, or None if it has not been asked."""
+    known = _LOWERINGS.get((id(lowered), passes.wanted, passes.target))
+    return known and known[1]
+
+
+def is_lowered_right(lowered: object, launch: Launch, find_fault: Callable[[], str]) -> bool:
+    """Whether a launch's loop computes its step. The first time, this waits for the device.
+
+    Args:
+        lowered: What the step was lowered to. The verdict stays with it and not with the kernel,
+            since a step that is lowered wrongly may get the kernel of another.
+        find_fault: Runs both forms, and returns their `difference`.
+    """
+    passes = launch.passes
+    if (verdict := lowering_verdict(lowered, passes)) is not None or capturing(launch.device):
+        return bool(verdict)
+    try:
+        verdict = _finds_no_fault(launch, find_fault, "cannot be compared with the step")
+    except Undecided:
+        return False
+    _LOWERINGS.put((id(lowered), passes.wanted, passes.target), (lowered, verdict))
+    return verdict

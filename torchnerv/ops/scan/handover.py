@@ -1,6 +1,7 @@
 """Runs the steps that a kernel takes over, and joins them to those of the plain loop."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,11 +11,13 @@ from torchnerv._compat import no_longer_a_view
 from torchnerv.ops.scan.backends import Extent
 from torchnerv.ops.scan.backends.interpreter import evaluate, outside_values
 from torchnerv.ops.scan.call import Call
-from torchnerv.ops.scan.check import is_trusted
+from torchnerv.ops.scan.check import is_lowered_right, is_trusted
+from torchnerv.ops.scan.check_step import lowering_fault
 from torchnerv.ops.scan.frontend.held import Held
 from torchnerv.ops.scan.function import leaf_tensors, run_kernels
 from torchnerv.ops.scan.ir import Value, ancestors
 from torchnerv.ops.scan.launch import Launch
+from torchnerv.ops.scan.noise import draw_noise
 from torchnerv.ops.scan.record import Fusable
 from torchnerv.ops.scan.reference import PlainLoop, Result
 from torchnerv.ops.scan.takeover import Replay, steps_that_held
@@ -34,31 +37,6 @@ class Handover(NamedTuple):
     state: list[Tensor]
     loop: PlainLoop
     held: Held
-
-
-def _noise(fusable: Fusable, steps: int, made_up: bool = False) -> dict[Value, Tensor]:
-    """Draw the random numbers of all steps, and return them by their leaves.
-
-    Args:
-        made_up: Whether to leave the step's generators alone, and to take one of our own.
-    """
-    lowered, values, device = fusable.lowered, fusable.trace.values, fusable.target.device
-    private = torch.Generator(device) if made_up else None
-    drawn = [
-        function(
-            (steps, *shape),
-            dtype=dtype,
-            device=device,
-            generator=private or (own and values[own.slot.number]),
-        )
-        for function, shape, dtype, own in lowered.draws
-    ]
-    return {
-        leaf: batch.rows_first(drawn[k], 1)
-        if batch
-        else drawn[k][:, None].expand(steps, lowered.rows, *leaf.shape)
-        for leaf, (k, batch) in lowered.noises.items()
-    }
 
 
 def _launch(call: Call, fusable: Fusable, state: Sequence[Tensor]) -> tuple[Launch, list[Tensor]]:
@@ -123,11 +101,13 @@ def run_fused(call: Call, handover: Handover, checks: bool, takes_over: bool = T
     fusable, done, state, loop, held = handover
     lowered, carries, rest = fusable.lowered, len(call.init), call.part(done, call.steps)
     (launch, tensors), checks = _launch(rest, fusable, state), checks and bool(call.target.chip)
-    if checks and not is_trusted(
-        launch, lambda: [*tensors, *_noise(fusable, rest.steps, True).values()]
+    draw = partial(draw_noise, lowered, fusable.trace.values, launch.device, rest.steps)
+    if checks and not (
+        is_trusted(launch, lambda: [*tensors, *draw(made_up=True).values()])
+        and is_lowered_right(lowered, launch, partial(lowering_fault, rest, fusable, state, launch))
     ):
         raise NotTrusted
-    noise, stop = _noise(fusable, rest.steps), len(lowered.results)
+    noise, stop = draw(), len(lowered.results)
     results = run_kernels(lowered, launch, [*tensors, *noise.values()], checks)
     good = steps_that_held(lowered.assumed, results[stop:], call.reverse)
 

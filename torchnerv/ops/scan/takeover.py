@@ -10,6 +10,7 @@ from torchnerv._compat import DispatchMode, assert_on_device
 from torchnerv.ops.scan.backends.interpreter import evaluate
 from torchnerv.ops.scan.frontend.assumed import Assumptions
 from torchnerv.ops.scan.frontend.recorder import operator_of
+from torchnerv.ops.scan.frontend.rerun import dropped
 
 
 def steps_that_held(assumed: Assumptions, outputs: Sequence[Tensor], reverse: bool) -> int | None:
@@ -44,7 +45,7 @@ class Replay(DispatchMode):
 
     Args:
         script: The result of each random operation and the answer of each test, in their order.
-            A test of a tensor that is the same at every step is None.
+            That of dropout is its mask. A test of a tensor that is the same at every step is None.
     """
 
     def __init__(self, script: Sequence[Tensor | bool | None]) -> None:
@@ -60,8 +61,8 @@ class Replay(DispatchMode):
         if self._script and (operator.is_random or (operator.is_test and isinstance(result, bool))):
             expected = self._script.pop()
             if isinstance(expected, Tensor) and operator.name == "native_dropout":
-                result[0].copy_(expected)
-                result[1].copy_((expected != 0) | (result[1] & (args[0] == 0)))
+                result[0].copy_(dropped(args[0], args[1], expected))
+                result[1].copy_(expected)
             elif (
                 isinstance(expected, Tensor)
                 and operator.is_random

@@ -1,19 +1,27 @@
 """`"auto"` relies on a kernel only once it has agreed with the plain loop."""
 
 import warnings
+from functools import cache
 from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from tests.ops.scan.cases import call_of, check, leaf, looped, plain
+from tests.ops.scan.cases import Sloped, call_of, check, leaf, looped, plain
 from tests.ops.scan.triton.conftest import compare, strategies_used
 from tests.ops.scan.triton.steps import KINDS, cell
 from torchnerv import explain, scan
 from torchnerv.errors import FusionWarning
+from torchnerv.nn import GRU, LSTM
+from torchnerv.ops.rnn import dispatch as layers
+from torchnerv.ops.rnn import kernels
+from torchnerv.ops.rnn.lowered import LoweredMath
 from torchnerv.ops.scan import check as checks
-from torchnerv.ops.scan import costs, dispatch, target
+from torchnerv.ops.scan import costs, dispatch, ir, target
 from torchnerv.ops.scan.backends.triton import buffers, expressions
+from torchnerv.ops.scan.frontend.operations import OPERATIONS
+from torchnerv.ops.scan.frontend.site import elementwise
 
 pytestmark = pytest.mark.usefixtures("device", "new_kernels")
 
@@ -100,6 +108,89 @@ def test_a_network_with_a_wrong_kernel(monkeypatch):
     net = looped(plain, backend="auto")
     with pytest.warns(FusionWarning, match="other results"):
         check(net, call_of(net, lengths=True, resets=True))
+
+
+def sine(x):
+    return ir.apply("sin", x)
+
+
+def steep_tanh(x):
+    return ir.custom(ir.apply("tanh", x), [x], lambda g, _: [g])
+
+
+@pytest.mark.parametrize(("wrong", "message"), [(sine, "results"), (steep_tanh, "gradients")])
+def test_a_lowering_that_is_wrong_on_purpose(wrong, message, monkeypatch):
+    monkeypatch.setitem(OPERATIONS, "tanh", elementwise(wrong))
+    arguments = call()
+    with pytest.warns(FusionWarning, match=f"other {message}") as caught:
+        compare(*arguments, backend="auto", lengths=[5, 2], reverse=True)
+    assert len(caught) == 1
+    assert passes_run(*arguments, lengths=[5, 2]) == 0
+
+
+def test_a_wrong_lowering_that_gets_the_checked_kernel_of_another_step(monkeypatch):
+    monkeypatch.setitem(OPERATIONS, "tanh", elementwise(sine))
+    init, xs = torch.zeros(2, 3), torch.randn(5, 2, 3)
+    xs[0] = 0  # at which the two agree
+    assert passes_run(lambda h, x: ((h + x).sin(), h), init, xs) == 2
+    with pytest.warns(FusionWarning, match="other results"):
+        compare(lambda h, x: ((h + x).tanh(), h), init, xs, backend="auto")
+    assert passes_run(lambda h, x: ((h + x).sin(), h), init, xs) == 1
+
+
+def test_a_wrong_lowering_beside_random_draws(monkeypatch):
+    def step(h, x):
+        return F.dropout(h + x + torch.randn(2, 3), 0.2).tanh(), h
+
+    monkeypatch.setitem(OPERATIONS, "tanh", elementwise(sine))
+    with pytest.warns(FusionWarning, match="other results"):
+        scan(step, leaf(2, 3), leaf(5, 2, 3))
+
+
+def test_a_wrong_lowering_within_a_custom_gradient(monkeypatch):
+    def step(h, x):
+        return Sloped.apply(h + x, lambda: 2.0), h
+
+    monkeypatch.setitem(OPERATIONS, "div", OPERATIONS["mul"])
+    with pytest.warns(FusionWarning, match="other gradients"):
+        compare(step, leaf(2, 3), leaf(5, 2, 3), backend="auto")
+
+
+def test_a_network_with_a_wrong_lowering(monkeypatch):
+    monkeypatch.setitem(OPERATIONS, "tanh", elementwise(sine))
+    net = looped(plain, backend="auto")
+    with pytest.warns(FusionWarning, match="other results"):
+        check(net, call_of(net, lengths=True, resets=True))
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrong", "message"),
+    [(GRU, sine, "results"), (LSTM, steep_tanh, "gradients"), (GRU, None, None)],
+)
+def test_a_layers_lowering(kind, wrong, message, monkeypatch):
+    def results(backend):
+        layer.backend = backend
+        output = layer(x, lengths=[5, 2], resets=resets)[0]
+        return output, torch.autograd.grad(output.square().sum(), [x, *layer.parameters()])
+
+    layer, x, resets = kind(3, 4).double(), leaf(5, 2, 3), torch.rand(5, 2) < 0.3
+    expected = results("reference")
+    monkeypatch.setattr(layers, "choose", lambda *_: ("triton", ""))
+    monkeypatch.setattr(kernels, "_compiled", cache(kernels._compiled.__wrapped__))
+    monkeypatch.setattr(LoweredMath, "tanh", wrong or LoweredMath.tanh)
+    quiet = warnings.catch_warnings(action="error")
+    with pytest.warns(FusionWarning, match=f"other {message}") if wrong else quiet:
+        torch.testing.assert_close(results("auto"), expected)
+    with strategies_used() as used:
+        results("auto")
+    assert len(used) == (0 if wrong else 2)
+
+
+def test_spikes_that_half_precision_may_tip_are_no_fault(device):
+    weight, bias = torch.tensor([[1, 0.003]]), torch.tensor([0.003])  # each alone is rounded off
+    with torch.autocast(device.type, torch.bfloat16), strategies_used() as used:
+        scan(lambda _, x: (None, F.linear(x, weight, bias) > 1), None, torch.ones(5, 3, 2))
+    assert len(used) == 2
 
 
 def test_the_check_leaves_generators_and_the_steps_state_alone(device):

@@ -70,6 +70,9 @@ class Lowered(NamedTuple):
         given, results: The layouts of the carries and then of `x`, or of `y`.
         draws, noises, row_numbers: As `Leaves` has them, for the leaves that are read.
         script: In their order, the result of each random operation and the answer of each test.
+            Of dropout's results, it has the mask.
+        leaves: All that were made, also those that the loop does not read.
+        customs, slots: The custom gradients and the results of the step that it was lowered from.
     """
 
     loop: Loop
@@ -84,6 +87,9 @@ class Lowered(NamedTuple):
     row_numbers: Value | None
     assumed: Assumptions
     script: list[tuple[Value, Layout] | bool | None]
+    leaves: Leaves
+    customs: Sequence[Custom]
+    slots: Sequence[Slot]
 
 
 def check_dtype(dtype: torch.dtype, dtypes: Collection[torch.dtype]) -> None:
@@ -153,7 +159,7 @@ class _Lowering:
             raise self.blamed(refusal, operation) from None
         self.pooling |= dict.fromkeys(self.leaves.pools.keys() - self.pooling.keys(), operation)
         if operator.is_random:
-            drawn = self.read(results[0])
+            drawn = self.read(results[1 if operator.name == "native_dropout" else 0])
             self.script.append((drawn.value, Layout(drawn.shape, drawn.batch)))
 
     def _add(self, operation: Operation) -> None:
@@ -342,6 +348,9 @@ def _lower(
         own.row_numbers if own.row_numbers in used else None,
         assumed,
         lowering.script,
+        own,
+        customs,
+        results,
     )
 
 
