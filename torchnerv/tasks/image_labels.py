@@ -1,5 +1,6 @@
 """An image model's labels for files."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ from torchnerv.data.readers.image_folder import decode
 from torchnerv.data.readers.images import shape_of
 from torchnerv.serialization.metadata import ImageFacts
 from torchnerv.tasks.calling import Caller
-from torchnerv.utils.spreadsheet import as_text, csv_rows
+from torchnerv.utils.spreadsheet import csv_rows
 
 
 @torch.no_grad()
@@ -30,4 +31,5 @@ def write_image_labels(
             images = torch.from_numpy(decode(batch := files[start : start + batch_size], shape))
             chances, labels = call(model, {"inputs": images.to(device)}, None)[0].softmax(1).max(1)
             for file, label, chance in zip(batch, labels.tolist(), chances.tolist(), strict=True):
-                writer.writerow([as_text(file), as_text(facts.classes[label]), f"{chance:.4f}"])
+                name = "" if math.isnan(chance) else facts.classes[label]
+                writer.writerow([file, name, f"{chance:.4f}"])

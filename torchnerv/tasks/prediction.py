@@ -16,7 +16,7 @@ from torchnerv.data.readers.kaldi import write_archive
 from torchnerv.data.readers.table import Table
 from torchnerv.data.speech.batching import Batching
 from torchnerv.tasks.calling import Caller
-from torchnerv.utils.spreadsheet import as_text, csv_rows
+from torchnerv.utils.spreadsheet import csv_rows
 
 _WAITING_FRAMES = 2**14
 
@@ -104,19 +104,22 @@ def write_matrices(path: Path, scores: Utterances, width: int) -> None:
 def write_labels(
     path: Path, scores: Utterances, classes: list[str] | None, per_frame: bool
 ) -> None:
-    """Rows of `key,label` or `key,frame,label`, in a file that appears whole or not at all."""
-    names = [as_text(name) for name in classes or ()]
+    """Write rows of `key,label` or `key,frame,label`, in a file that appears whole or not at all.
 
-    def name(label: int) -> str | int:
-        return names[label] if label < len(names) else label
+    Where the scores are NaN, the label is empty.
+    """
+    names = dict(enumerate(classes or ())) | {-1: ""}
+
+    def labels(rows: Tensor) -> list[str | int]:
+        best = rows.argmax(1).masked_fill(rows.isnan().any(1), -1)
+        return [names.get(label, label) for label in best.tolist()]
 
     with csv_rows(path) as writer:
         writer.writerow(["key", "frame", "label"] if per_frame else ["key", "label"])
         for key, frames, parts in scores:
-            cell = as_text(key)
             if per_frame:
-                labels = enumerate(label for part in parts for label in part.argmax(1).tolist())
-                writer.writerows((cell, frame, name(label)) for frame, label in labels)
+                found = enumerate(label for part in parts for label in labels(part))
+                writer.writerows((key, frame, label) for frame, label in found)
             else:
                 total = sum((part.double().sum(0) for part in parts), torch.zeros(()))
-                writer.writerow([cell, name(int(total.argmax())) if frames else ""])
+                writer.writerow([key, labels(total[None])[0] if frames else ""])
