@@ -63,6 +63,18 @@ def test_bad_games_are_skipped_with_file_and_reason(tmp_path):
         SgfReader(tmp_path / "small.sgf")
 
 
+def test_a_game_that_is_cut_off_costs_no_other(tmp_path):
+    cut = "(;GM[1];B[aa](;W[bb])(;W[cc];B[dd])\n"
+    (tmp_path / "a.sgf").write_text(f"{cut}(;DT[2020]PB[x];B[ee])\n{cut}(;FF[4];B[ff];W[gg])")
+    with pytest.warns(UserWarning, match="skipped 2 of 4 games.*from byte 0 to byte 36"):
+        assert SgfReader(tmp_path).block_sizes.tolist() == [1, 2]
+
+
+def test_a_comment_in_an_undeclared_encoding_swallows_no_move(tmp_path):
+    (tmp_path / "a.sgf").write_text("(;B[aa]C[表];W[bb];B[cc]C[\\];W[dd])", "shift_jis")
+    assert [name_of(point) for point in SgfReader(tmp_path)[0]["targets"]] == ["A19", "B18", "C17"]
+
+
 @pytest.mark.parametrize("actual", ["shift_jis", "utf-8"])
 def test_characters_whose_second_byte_is_a_bracket_or_an_escape(actual):
     (tree,) = sgf.games("(;CA[Shift_JIS]PB[江戸];B[pd]C[発表];W[dd];B[pp])".encode(actual))

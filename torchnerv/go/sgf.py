@@ -27,6 +27,11 @@ _DOUBLE_BYTE = {
     **dict.fromkeys(("gb2312", "gbk", "gb18030", "cp936"), "gb18030"),
     **dict.fromkeys(("big5", "cp950"), "cp950"),
 }
+_OPENING = re.compile(rb"\(\s*;")
+_ROOT = re.compile(  # a variation opens in the same way, but has none of these properties
+    rb"\(\s*;(?:\s*[A-Za-z]+(?:\s*\[[^\]]*\])+)*?\s*(?:GM|FF|SZ|CA|AP|PB|PW)\s*\["
+)
+_SECOND_BYTE_AT_THE_END = re.compile(rb"(?<=[\x81-\xfe])\\(?=\]\s*(?:[;()]|[A-Z]+\s*\[))")
 
 
 def is_record(path: Path) -> bool:
@@ -62,8 +67,9 @@ def _transcoded(contents: bytes) -> bytes:
     name = re.sub("[_-]", "", declared[1].decode().lower()) if declared else ""
     try:
         return contents.decode(_DOUBLE_BYTE[name]).encode()
-    except (KeyError, UnicodeError):  # many files declare what they are not
-        return contents
+    except (KeyError, UnicodeError):  # many files declare nothing, or what they are not
+        # Taken for an escape, such a byte would make the next move part of a comment.
+        return _SECOND_BYTE_AT_THE_END.sub(b"", contents)
 
 
 def games(contents: bytes) -> Iterator[Any]:
@@ -79,9 +85,14 @@ def games(contents: bytes) -> Iterator[Any]:
         if start and not tokens:
             return
         if not tokens or tokens.count(("D", b"(")) != tokens.count(("D", b")")):
-            # What follows could be games, or this one's variations.
-            yield ValueError(f"no whole game can be read from byte {start:,} to the file's end")
-            return
+            opening = _OPENING.search(contents, start)
+            following = _ROOT.search(contents, opening.end()) if opening else None
+            until = f"byte {following.start():,}" if following else "the file's end"
+            yield ValueError(f"no whole game can be read from byte {start:,} to {until}")
+            if following is None:
+                return
+            start = following.start()
+            continue
         try:
             yield grammar.parse_sgf_game(contents[start:end])
         except ValueError as error:
