@@ -206,6 +206,25 @@ def test_splits_and_classes(tmp_path):
         ImageDataModule()
 
 
+@pytest.mark.parametrize(("mode", "ink"), [("RGBA", 0), ("LA", 0), ("RGBA", 255)])
+def test_a_drawing_on_a_transparent_ground_stays_visible(tmp_path, mode, ink):
+    (tmp_path / "a").mkdir()
+    stroke, drawing = 255 * np.eye(4, dtype=np.uint8), Image.new("L", (4, 4), ink).convert(mode)
+    drawing.putalpha(Image.fromarray(stroke))
+    drawing.save(tmp_path / "a" / "x.png")
+    found = ImageFolderReader(tmp_path, channels=1)[0]["inputs"][0, 0]
+    np.testing.assert_equal(found, stroke if ink else 255 - stroke)
+
+
+def test_a_picture_that_cannot_be_read_is_not_left_out(tmp_path):
+    write_classes(tmp_path, 1)
+    (tmp_path / "red" / "0.HEIC").touch()  # beside its converted copy
+    assert len(ImageFolderReader(tmp_path).keys) == 3
+    (tmp_path / "red" / "1.HEIC").touch()
+    with pytest.raises(UserError, match=r"1\.HEIC is in a format that cannot be read"):
+        ImageFolderReader(tmp_path)
+
+
 def test_no_images_are_silently_dropped_or_shared(tmp_path):
     for name in ("train", "car"):
         write_classes(tmp_path / name, 1)

@@ -17,6 +17,7 @@ from torchnerv.errors import UserError
 from torchnerv.utils import extras
 
 _SUFFIX = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[bgnp]m)$", re.IGNORECASE)
+_UNREADABLE = re.compile(r"\.(hei[cf]|jp2|j2k|jxl|dcm|tga|exr|dng|cr[23]|nef|arw)$", re.IGNORECASE)
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _PARALLEL_FROM = 2**14  # bytes of an image. Smaller ones take less decoding than Python.
 
@@ -26,7 +27,22 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def image_files(folder: Path) -> list[str]:
-    return [file for file in files_below(folder) if _SUFFIX.search(file)]
+    """Return the images at any depth.
+
+    Raises:
+        UserError: A picture is there only in a format that cannot be read, such as HEIC.
+    """
+    images, others = list[str](), list[str]()
+    for file in files_below(folder):
+        (images if _SUFFIX.search(file) else others).append(file)
+    if unreadable := list(filter(_UNREADABLE.search, others)):
+        converted = {file.rpartition(".")[0] for file in images}
+        if lost := [f for f in unreadable if converted.isdisjoint((f, f.rpartition(".")[0]))]:
+            raise UserError(
+                f"{lost[0]} is in a format that cannot be read ({len(lost):,} in {folder}): "
+                "convert such images to JPEG or PNG, or move them away"
+            )
+    return images
 
 
 def _upright(file: str, at_least: int | None = None) -> Any:

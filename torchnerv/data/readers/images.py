@@ -37,13 +37,24 @@ def shape_of(channels: int, size: int | Sequence[int]) -> Shape:
     return channels, rows, columns
 
 
+def _with_its_shape(image: Any) -> Any:
+    """Put a drawing in one colour, which only its transparency shows, on white or on black."""
+    *colours, (faintest, strongest) = image.getextrema()
+    if faintest == strongest or any(low != high for low, high in colours):
+        return image
+    pillow, is_dark = extras.require("PIL.Image", "images"), sum(c for c, _ in colours) < 384
+    paper = pillow.new("RGBA", image.size, "white" if is_dark else "black")
+    return pillow.alpha_composite(paper, image)
+
+
 def fitted(image: Any, shape: Shape) -> np.ndarray:
     """A Pillow image, scaled until it covers `shape`, and cut to it about its centre."""
     if image.mode.startswith("I"):  # of 16 bits, which `convert` would clip
         image = extras.require("PIL.Image", "images").fromarray(
             (np.asarray(image) >> 8).astype("B")
         )
-    image = image.convert("RGBA") if "transparency" in image.info else image
+    if "transparency" in image.info or image.mode in ("RGBA", "LA", "PA"):
+        image = _with_its_shape(image.convert("RGBA"))
     image = image.convert("L" if shape[0] == 1 else "RGB")
     if image.size != shape[:0:-1]:
         image = extras.require("PIL.ImageOps", "images").fit(image, shape[:0:-1])
