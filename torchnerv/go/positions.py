@@ -68,6 +68,7 @@ class SgfReader(Table):
             )
         super().__init__(path, keys, sizes, self.files)
         self.checksums, self._moves = index["checksums"], index["moves"]
+        self._lease = index.lease
         self._starts, self._file = np.cumsum(sizes) - sizes, folder / "positions"
 
     def _games(self) -> Iterator[tuple[str, Any]]:

@@ -116,9 +116,3 @@ def test_bad_manifests(text, message):
     Path("m.csv").write_text(text, "latin-1")
     with pytest.raises(UserError, match=message):
         AudioReader("m.csv").labels()
-
-
-def test_labels_that_differ_only_in_case_are_pointed_out():
-    Path("m.csv").write_text("path,label\nm.csv,Yes\n./m.csv,yes")
-    with pytest.warns(UserWarning, match="'Yes' and 'yes' count as two labels"):
-        read_manifest("m.csv")

@@ -1,4 +1,6 @@
+import copy
 import errno
+import os
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from torchnerv.data.readers import cache, kaldi
+from tests.speech import write_recordings, write_wave
+from torchnerv.data import AudioReader
+from torchnerv.data.readers import cache, eviction, kaldi
 from torchnerv.data.readers.cache import prepared
 from torchnerv.errors import UserError
 
@@ -42,6 +46,50 @@ def test_one_of_many_prepares_and_a_change_prepares_again():
     assert value("other") == 2
     file.write_text("ab")
     assert (value(), value()) == (3, 3)
+
+
+def test_a_file_that_is_replaced_with_its_size_and_time_is_read_again():
+    file = Path("data")
+    for text in "ab":
+        time.sleep(0.02)  # a file's times move in ticks
+        file.write_text(text)
+        os.utime(file, (0, 0))
+        assert prepared("test", None, [file], lambda _: {"t": file.read_text()})[0]["t"] == text
+
+
+def test_changed_recordings_leave_one_copy_beside_those_in_use():
+    manifest = write_recordings()
+    in_use = copy.deepcopy(AudioReader(manifest))
+    expected = in_use[0]
+    for i in range(5):
+        write_wave("audio/low0.wav", 300, 2000 + i)
+        AudioReader(manifest)
+    assert len(list(Path("cache").glob("fbank-*/features"))) == 2
+    np.testing.assert_equal(in_use[0], expected)
+    del in_use
+    prepared("test", None, [], lambda folder: {})
+    assert len(list(Path("cache").glob("fbank-*/features"))) == 1
+
+
+def test_past_the_limit_the_entries_unused_for_longest_go(monkeypatch):
+    monkeypatch.setattr(eviction, "MAX_BYTES", 35_000)
+
+    def use(name, size=10_000):
+        def prepare(folder):
+            (folder / "features").write_bytes(bytes(size))
+            return {}
+
+        time.sleep(0.02)
+        prepared(name, None, [], prepare)
+        return "".join(sorted(f.parent.name[0] for f in Path("cache").glob("*/features")))
+
+    for folder in ("cache/kernels", "cache/mine.partial", f"cache/killed-{'0' * 32}.partial"):
+        Path(folder).mkdir(parents=True)
+    assert [use(name) for name in "abcad"] == ["a", "ab", "abc", "abc", "acd"]
+    assert [use("e", 100_000), use("f")] == ["acde", "acdef"]  # a large one widens the limit
+    assert [use("g", 100_000), use("h")] == ["fg", "fgh"]
+    assert Path("cache/kernels").exists()
+    assert list(Path("cache").glob("*.partial")) == [Path("cache/mine.partial")]
 
 
 def test_an_interrupted_preparation_leaves_no_entry():
@@ -85,20 +133,9 @@ def test_a_damaged_entry_is_prepared_again_once(name, damage):
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("name", ["index.npz", "features"])
+@pytest.mark.parametrize("name", ["index.npz", "features", "checksums.json"])
 def test_an_entry_that_lost_a_file_is_prepared_again(name):
     (counted_entry(calls := []) / name).unlink()
-    counted_entry(calls)
-    assert len(calls) == 2
-
-
-@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
-def test_an_entry_without_checksums_serves_until_its_index_is_damaged(damage):
-    folder = counted_entry(calls := [])
-    (folder / "checksums.json").unlink()
-    counted_entry(calls)
-    assert len(calls) == 1
-    (folder / "index.npz").write_bytes(damage((folder / "index.npz").read_bytes()))
     counted_entry(calls)
     assert len(calls) == 2
 

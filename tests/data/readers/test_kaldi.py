@@ -10,6 +10,7 @@ from tests.speech import utterances, write_kaldi
 from torchnerv.data import KaldiReader, open_table
 from torchnerv.data.readers import kaldi as kaldi_reader
 from torchnerv.data.readers import kaldi_index
+from torchnerv.data.speech.survey import survey
 from torchnerv.errors import UserError
 
 kaldi = pytest.importorskip("kaldi_native_io")
@@ -167,7 +168,7 @@ def test_text_as_people_save_it():
     assert_holds(open_table("scp,p:data/é.scp"), FEATURES)
 
 
-def test_pipes_run_only_when_switched_on_and_then_once():
+def test_pipes_run_only_when_switched_on():
     write_kaldi("a.ark", {"u": FEATURES["u0"]})
     Path("p.scp").write_text("u echo ran >> log; tail -c +3 a.ark |\n")
     for path in ("p.scp", "ark:echo ran >> log; cat a.ark |"):
@@ -176,12 +177,26 @@ def test_pipes_run_only_when_switched_on_and_then_once():
         assert not Path("log").exists()
         for _ in range(2):
             assert_holds(open_table(path, allow_pipes=True), {"u": FEATURES["u0"]})
-        assert Path("log").read_text() == "ran\n"
+        assert Path("log").read_text() == "ran\n" * 2
         Path("log").unlink()
         with pytest.raises(UserError, match="is a shell command"):
             open_table(path)
     with pytest.raises(UserError, match="ended with status 3"):
         KaldiReader("ark:exit 3 |", allow_pipes=True)
+
+
+@pytest.mark.parametrize("path", ["p.scp", "ark:cat a.ark |"])
+def test_a_pipe_gives_its_inputs_new_features_and_statistics(path):
+    Path("p.scp").write_text("u tail -c +3 a.ark |\n")
+    readers = []
+    for value in (0, 8, 8):
+        rows = np.array([[1], [2], [value], [1]], "f")  # the size and the first row stay
+        write_kaldi("a.ark", {"u": rows})
+        readers.append(reader := KaldiReader(path, allow_pipes=True))
+        assert_holds(reader, {"u": rows})
+        assert survey(reader, None, None).statistics[0, 0] == rows.mean()
+    assert readers[0]["u"]["inputs"][2] == 0
+    assert readers[0].files != readers[1].files == readers[2].files
 
 
 def test_a_file_name_is_never_a_command():

@@ -1,7 +1,9 @@
 """JSON Lines and wav.scp, against the same recordings in a CSV manifest."""
 
+import csv
 import gzip
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -62,8 +64,8 @@ def test_all_three_formats_give_the_same_data():
         np.testing.assert_equal(list(data.val), list(expected.val))
     with pytest.raises(UserError, match=r"wav\.scp has no labels: .* set data\.labels"):
         SpeechDataModule("train/wav.scp")
-    with pytest.warns(UserWarning, match="2 utterances are left out"):
-        SpeechDataModule(["m.jsonl", write_json("more.json", *({"path": p} for p in PATHS))])
+    more = write_json("more.json", *({"path": p, "label": "low"} for p in PATHS))
+    assert SpeechDataModule(["m.jsonl", more]).train.keys == expected.train.keys + PATHS
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,7 @@ def test_offsets_and_durations_pick_the_samples():
         ('{"path": "c.wav", "offset": 0.1, "duration": 0}', "duration is 0"),
         ('{"path": "c.wav", "offset": 0.5}', "from 0.5 s passes the end"),
         ('{"path": "c.wav", "offset": 0.1, "duration": 300}', "to 300.1 s passes the end"),
-        ('{"path": "c.wav", "start": 0.1}', "the field start is not supported"),
+        ('{"path": "c.wav", "start_sample": 800}', "start_sample is not in seconds"),
         ('{"path": "c.wav", "channel": 0}', "the field channel is not supported"),
     ],
 )
@@ -151,10 +153,65 @@ def test_two_labels_for_one_recording_are_refused():
         open_table("m.json", "targets")
 
 
-def test_an_offset_in_csv_is_pointed_out():
-    Path("m.csv").write_text("path,offset\ndata/c.wav,0.1")
-    with pytest.warns(UserWarning, match="`offset` is passed over"):
-        read_manifest("m.csv")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,offset,duration\nF,0,0.3\nF,0.25,0.5\nF,0.6,",
+        "path,start,end\nF,,0.3\nF,0.25,0.75\nF,0.6,-1",
+        "path,begin,stop,duration\nF,0,0.3,0.3\nF,0.25,0.75,0.5\nF,0.6,1.2,0.6",
+        "Path;Start Time (s);End Time (s)\nF;0;0,3\nF;0,25;0,75\nF;0,6;1",
+        "path,start_ms,duration_ms\nF,0,300\nF,250,500\nF,600,400",
+        "path\tonset\toffset\nF\t0\t0.3\nF\t0.25\t0.75\nF\t0.6\t1",
+        "path,startTime,endTime\nF,0:00:00,0:00.3\nF,00:00:00.250,0:00.75\nF,0:00.6,0:00:01",
+    ],
+)
+def test_segments_under_any_of_their_names_in_csv_and_json_lines(text):
+    Path("m.csv").write_text(text := text.replace("F", PATHS[0]))
+    separator = re.search("[,;\t]", text)[0]
+    rows = csv.DictReader(re.sub(r"(?<=;0),", ".", text).splitlines(), delimiter=separator)
+    for table in (open_table("m.csv"), open_table(write_json("m.json", *rows))):
+        assert table.keys == [PATHS[0] + end for end in ("", "@0.25", "@0.6")]
+        np.testing.assert_equal(features(table), cut((0, 2400), (2000, 6000), (4800, None)))
+
+
+@pytest.mark.parametrize(
+    ("cell", "stop"), [("0.25", 2000), ("0.9", None), ("0.90", 7200), ("1 s", None), ("9", None)]
+)
+def test_a_lone_duration_in_csv_cuts_unless_it_is_the_files_own(cell, stop):
+    write_wave(PATHS[0], 500, 7500)
+    Path("m.csv").write_text(f"path,duration\n{PATHS[0]},{cell}")
+    np.testing.assert_equal(features(open_table("m.csv")), cut((0, stop)))
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells", "message"),
+    [
+        ("start;stop", "0;4000", "to 4000 s passes the end.*Times are in seconds"),
+        ("offset;duration", "0;400", "to 400 s passes the end"),
+        ("start;stop;duration", "0;4000;0.5", "is not the duration"),
+        ("start;end", "0.3;0.2", "is not after the start"),
+        ("start;offset", "0.1;0.3", "start and offset give two starts"),
+        ("start;end", "0;1,250", "may be a fraction or thousands"),
+        ("start;end", "0,5;1.250", "may be a fraction or thousands"),
+        ("start_frame;end_frame", "1;20", "is not in seconds"),
+        ("start", "1e300", "passes the end"),
+        ("channel", "1", "the column channel is not supported"),
+    ],
+)
+def test_times_and_channels_in_csv_that_cannot_be_followed(columns, cells, message):
+    write_wave("two.wav", 500, 4000, channels=2)
+    Path("m.csv").write_text(f"path;{columns}\ntwo.wav;{cells}")
+    with pytest.raises(UserError, match=f"line 2: .*{message}"):
+        open_table("m.csv")
+
+
+def test_labels_that_differ_only_in_case_must_be_named_as_classes():
+    manifest = write_recordings()
+    manifest.write_text(manifest.read_text().replace("0.wav,low", "0.wav,Low"))
+    with pytest.raises(UserError, match=r"'Low' and 'low': spell them alike, or .* data\.classes"):
+        SpeechDataModule(manifest)
+    data = SpeechDataModule(manifest, classes=["Low", "low", "mid", "high"])
+    assert data.facts.class_counts[0] == 16
 
 
 @pytest.mark.parametrize("name", ["wav.scp", "train.scp", "feats.scp"])
@@ -211,7 +268,7 @@ def test_segments_cut_the_recordings_of_a_wav_scp():
         ("wav.scp", "a data/a b.wav", "the key 'a' comes twice"),
         ("segments", "v b 0 1", "has no recording 'b'"),
         ("segments", "v a 0 1 0", "and no channel"),
-        ("segments", "v a 0,1 1", "the start is '0,1'"),
+        ("segments", "v a 0,1 1", "start is '0,1'"),
         ("segments", "v a 0.2 0.2", "is not after the start"),
         ("segments", "v a 100 200", "passes the end"),
         ("segments", "u a 0.1 0.2", "the key 'u' 2 times"),

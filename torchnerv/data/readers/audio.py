@@ -13,55 +13,28 @@ from torchnerv.data.readers.cache import prepared, progress
 from torchnerv.data.readers.files import Paths
 from torchnerv.data.readers.labels import LabelReader
 from torchnerv.data.readers.manifest import Recording, manifest_files, read_manifest
+from torchnerv.data.readers.segments import Segment
+from torchnerv.data.readers.sound import Sound
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
 from torchnerv.ops.arguments import positive
 from torchnerv.utils import extras
 
 _FULL_SCALE = 32768  # Kaldi works on 16-bit values
-_SAMPLES_AT_ONCE = 2**20
-_OVERSHOOT = 0.5  # seconds by which a segment may pass the end of its file, as in Kaldi
 
 
-def _seek(sound: Any, offset: float, duration: float | None) -> int:
-    """Go to the start of a segment of an open file, and return its number of samples."""
-    rate, length = sound.samplerate, sound.frames / sound.samplerate
-    if offset:  # without one, too long a duration can only mean the whole file
-        if offset >= length or offset + (duration or 0) > length + _OVERSHOOT:
-            end = "" if duration is None else f" to {offset + duration:g} s"
-            raise UserError(
-                f"the segment from {offset:g} s{end} passes the end of {sound.name}, which is "
-                f"{length:g} s long"
-            )
-        sound.seek(round(offset * rate))
-    return sound.frames if duration is None else round(min(duration, length) * rate)
-
-
-def filterbanks(
-    file: Path, num_bins: int, offset: float = 0.0, duration: float | None = None
-) -> tuple[np.ndarray, int]:
-    """Return a frame of 25 ms every 10 ms, without dither, and the sample rate.
-
-    Channels are averaged. `offset` and `duration` pick a segment, in seconds.
-    """
-    soundfile, kaldi = (
-        extras.require(name, "audio") for name in ("soundfile", "kaldi_native_fbank")
-    )
-    try:
-        with soundfile.SoundFile(file) as sound:
-            options, rate = kaldi.FbankOptions(), sound.samplerate
-            options.frame_opts.samp_freq, options.frame_opts.dither = rate, 0
-            options.mel_opts.num_bins = num_bins
-            if rate < 4000:
-                raise UserError(f"{file} is sampled at {rate} Hz, and speech needs 4,000 or more")
-            bank, left = kaldi.OnlineFbank(options), _seek(sound, offset, duration)
-            while len(
-                samples := sound.read(min(left, _SAMPLES_AT_ONCE), "float32", always_2d=True)
-            ):
-                bank.accept_waveform(rate, samples.mean(1) * _FULL_SCALE)
-                left -= len(samples)
-    except soundfile.SoundFileError as error:
-        raise UserError(f"{file} cannot be read as audio: {error}") from error
+def filterbanks(file: Path, num_bins: int, segment: Segment) -> tuple[np.ndarray, int]:
+    """Return a frame of 25 ms every 10 ms of a segment, without dither, and the sample rate."""
+    kaldi = extras.require("kaldi_native_fbank", "audio")
+    with Sound.open(file) as sound:
+        options, rate = kaldi.FbankOptions(), sound.rate
+        options.frame_opts.samp_freq, options.frame_opts.dither = rate, 0
+        options.mel_opts.num_bins = num_bins
+        if rate < 4000:
+            raise UserError(f"{file} is sampled at {rate} Hz, and speech needs 4,000 or more")
+        bank = kaldi.OnlineFbank(options)
+        for samples in sound.samples(segment):
+            bank.accept_waveform(rate, samples * _FULL_SCALE)
     bank.input_finished()
     frames = [bank.get_frame(i) for i in range(bank.num_frames_ready)]
     return np.array(frames, "<f4").reshape(-1, num_bins), rate
@@ -93,7 +66,8 @@ def _require_distinct_keys(recordings: list[Recording]) -> None:
 class AudioReader(Table):
     """Reads the filterbanks of the recordings in a manifest, which are computed once and cached.
 
-    A key is a recording's path as the manifest has it, or its id in a `wav.scp`.
+    A key is a recording's path as the manifest has it, with `@OFFSET` for a segment that starts
+    after 0, or its id in a `wav.scp`.
 
     Args:
         path, encoding: As for `read_manifest`.
@@ -115,9 +89,9 @@ class AudioReader(Table):
         audio, keys = [r.file for r in recordings], [r.key for r in recordings]
         _require_distinct_keys(recordings)
         super().__init__(path, keys, [], [*manifest_files(path), *audio])
-        segments = [(r.offset, r.duration) for r in recordings]
-        settings = [num_bins, segments] if any(map(any, segments)) else num_bins
+        settings = [num_bins, [r.segment for r in recordings]]
         index, folder = prepared("fbank", settings, audio, self._prepare)
+        self._lease = index.lease
         self.block_sizes, self.sample_rate = index["rows"], int(index["rate"])
         self._starts, self._features = np.cumsum(index["rows"]) - index["rows"], folder / "features"
         self.splits: dict[str, list[int]] = {}
@@ -131,7 +105,7 @@ class AudioReader(Table):
 
     def _filterbanks(self, recording: Recording) -> tuple[np.ndarray, int]:
         try:
-            return filterbanks(recording.file, self.num_bins, recording.offset, recording.duration)
+            return filterbanks(recording.file, self.num_bins, recording.segment)
         except UserError as error:
             raise UserError(f"{recording.where}: {error}") from error
 

@@ -2,13 +2,14 @@
 
 import errno
 import hashlib
-import io
 import json
 import os
+import secrets
 import shutil
 import sys
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,23 +17,34 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
+from torchnerv.data.readers.eviction import INDEX, STATE_DIGITS, Lease, evict
 from torchnerv.errors import UserError
 from torchnerv.utils.atomic import partial_of, replacing
 from torchnerv.utils.cache import cache_folder
 
 T = TypeVar("T")
 _VERSION = 1  # of everything in the cache. Another leaves the old entries unused.
-_INDEX, _CHECKSUMS = "index.npz", "checksums.json"
+_CHECKSUMS = "checksums.json"
 _BLOCK_BYTES, _CHECKED_BLOCKS = 2**20, 256  # every process checks an entry when it starts
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
-def _digest(settings: Any, files: Iterable[Path]) -> str:
-    digest = hashlib.sha256(json.dumps([_VERSION, settings]).encode())
+class Index(dict[str, np.ndarray]):
+    """An entry's arrays by name. Whoever reads the entry's other files later keeps its `lease`."""
+
+    lease: Lease
+
+
+def _digest(settings: Any, files: Iterable[Path], version: Any) -> str:
+    """Return the digits of an entry's name: what it is made of, and then in which state."""
+    subject = hashlib.sha256(json.dumps([_VERSION, settings]).encode())
+    state = hashlib.sha256(json.dumps(version).encode())
     for file in files:
         status = file.stat()
-        digest.update(os.fsencode(f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0"))
-    return digest.hexdigest()[:32]
+        subject.update(os.fsencode(file) + b"\0")
+        # `cp -p`, `tar` and `rsync` can replace a file and keep its size and its modification time.
+        state.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} ".encode())
+    return subject.hexdigest()[:STATE_DIGITS] + state.hexdigest()[:STATE_DIGITS]
 
 
 def _checksum(file: Path) -> list[int]:
@@ -46,23 +58,22 @@ def _checksum(file: Path) -> list[int]:
     return [size, crc]
 
 
-def _arrays(entry: Path) -> dict[str, np.ndarray] | None:
+def _index(entry: Path, lease: Lease) -> Index:
+    with np.load(entry / INDEX) as arrays:
+        index = Index(arrays)
+    index.lease = lease
+    return index
+
+
+def _arrays(entry: Path) -> Index | None:
     """Return the arrays of an entry, or None if it is absent or damaged."""
+    lease = Lease(entry)
     try:
-        if (entry / _CHECKSUMS).exists():  # the first release wrote none
-            checksums = json.loads((entry / _CHECKSUMS).read_bytes())
-            if any(_checksum(entry / name) != value for name, value in checksums.items()):
-                return None
-        # Read last, or an entry that is removed meanwhile would pass for one without checksums.
-        stored = io.BytesIO((entry / _INDEX).read_bytes())
+        checksums = json.loads((entry / _CHECKSUMS).read_bytes())
+        if any(_checksum(entry / name) != value for name, value in checksums.items()):
+            return None
+        return _index(entry, lease)
     except (FileNotFoundError, NotADirectoryError, ValueError):
-        return None
-    try:
-        with np.load(stored) as arrays:
-            return dict(arrays) if arrays.zip.testzip() is None else None
-    except MemoryError:
-        raise
-    except Exception:  # a damaged archive fails in many ways, and no disk is involved here
         return None
 
 
@@ -82,7 +93,7 @@ def _write(entry: Path, prepare: Callable[[Path], dict[str, Any]]) -> None:
     try:
         with replacing(entry, sole_writer=True) as partial:
             partial.mkdir()
-            np.savez(partial / _INDEX, **prepare(partial))
+            np.savez(partial / INDEX, **prepare(partial))
             checksums = {file.name: _checksum(file) for file in partial.iterdir()}
             (partial / _CHECKSUMS).write_text(json.dumps(checksums))
     except OSError as error:
@@ -92,14 +103,19 @@ def _write(entry: Path, prepare: Callable[[Path], dict[str, Any]]) -> None:
 
 
 def prepared(
-    name: str, settings: Any, files: Iterable[Path], prepare: Callable[[Path], dict[str, Any]]
-) -> tuple[dict[str, np.ndarray], Path]:
+    name: str,
+    settings: Any,
+    files: Iterable[Path],
+    prepare: Callable[[Path], dict[str, Any]],
+    version: Any = None,
+) -> tuple[Index, Path]:
     """Return the arrays that `prepare` returned, and the folder that it may have written more to.
 
-    It runs again only if `settings` or one of `files` has changed, or if the entry is damaged. Of
-    several processes one runs it, while the others wait. An entry appears whole or not at all.
+    It runs again only if `settings`, `version` or one of `files` has changed, or if the entry is
+    damaged. Of several processes one runs it, while the others wait. An entry appears whole or not
+    at all, and takes the place of those that differ only in `version` or the files' contents.
     """
-    key = f"{name}-{_digest(settings, files)}"
+    key = f"{name}-{_digest(settings, files, version)}"
     try:
         entry = cache_folder() / key
         if (arrays := _arrays(entry)) is not None:
@@ -111,9 +127,25 @@ def prepared(
     with lock:
         if (arrays := _arrays(entry)) is None:
             _write(entry, prepare)
-            with np.load(entry / _INDEX) as written:
-                arrays = dict(written)
+            arrays = _index(entry, Lease(entry))
+    evict(entry.parent)
     return arrays, entry
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield an empty folder in the cache, from which files can be moved into an entry."""
+    with ExitStack() as stack:
+        try:
+            entry = cache_folder() / f"scratch-{secrets.token_hex(STATE_DIGITS)}"
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            stack.callback(entry.with_suffix(".lock").unlink, missing_ok=True)
+            stack.enter_context(FileLock(entry.with_suffix(".lock")))
+            (folder := partial_of(entry)).mkdir()
+        except OSError as error:
+            raise _unwritable(error) from error
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
 
 
 def packed(values: list[Any]) -> np.ndarray:

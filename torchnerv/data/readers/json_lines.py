@@ -7,18 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from torchnerv.data.readers.files import lines
-from torchnerv.data.readers.recording import Recording, seconds, split_named
+from torchnerv.data.readers.recording import Recording, split_named
+from torchnerv.data.readers.segments import key_of, segment_of, time_name
 from torchnerv.errors import UserError
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 _PATHS = ("audio_filepath", "path")
-_TIMES = ("start", "begin", "end", "stop", "start_time", "end_time")
-_REFUSED = {  # other tools pick part of a recording by these, in units that differ between them
-    **dict.fromkeys(_TIMES, "give offset and duration in seconds"),
-    **dict.fromkeys(("channel", "channel_selector"), "save that channel as a file of its own"),
-}
-_READ = (*_PATHS, "label", "split", "offset", "duration")
+_CHANNELS = ("channel", "channel_selector")
+_READ = (*_PATHS, "label", "split")
 
 
 def _fields(line: str, where: str) -> dict[str, Any]:
@@ -36,14 +33,15 @@ def _fields(line: str, where: str) -> dict[str, Any]:
     for spelling, value in pairs:
         if value in (None, "") or (isinstance(value, float) and math.isnan(value)):
             continue
-        if (name := spelling.strip().lower()) in _REFUSED:
+        if (name := spelling.strip().lower()) in _CHANNELS:
             raise UserError(
-                f"{where}: the field {name} is not supported: {_REFUSED[name]}, or rename the "
-                "field if the whole file is meant"
+                f"{where}: the field {name} is not supported: save that channel as a file of its "
+                "own, or rename the field if the whole file is meant"
             )
-        if name in _READ and name in fields:
+        read = name in _READ or time_name(name)
+        if read and name in fields:
             raise UserError(f"{where} has two fields named {name}")
-        if name in _READ and isinstance(value, list | tuple):
+        if read and isinstance(value, list | tuple):
             raise UserError(f"{where}: {name} must be one value, not a list or an object")
         fields[name] = value
     return fields
@@ -65,14 +63,6 @@ def _label(value: Any) -> str:
     return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _segment(fields: dict[str, Any], where: str) -> tuple[float, float | None]:
-    offset = seconds(fields.get("offset", 0), "offset", where)
-    duration = seconds(fields["duration"], "duration", where) if "duration" in fields else None
-    if offset and duration == 0:
-        raise UserError(f"{where}: duration is 0: leave it out to read to the end of the file")
-    return offset, duration or None  # tools write 0 for a file whose length they do not know
-
-
 def _folder_of(path: str, manifest: Path) -> Path:
     """Return the folder that a relative path starts from: the manifest's, or the working one."""
     found = (folder for folder in (manifest.parent, Path.cwd()) if os.path.isfile(folder / path))  # noqa: PTH113
@@ -80,7 +70,7 @@ def _folder_of(path: str, manifest: Path) -> Path:
 
 
 def read_json_lines(manifest: Path, encoding: str = "utf-8") -> list[Recording]:
-    """Read the fields `audio_filepath` or `path`, `label`, `split`, `offset` and `duration`.
+    """Read the fields `audio_filepath` or `path`, `label`, `split`, and a segment's times.
 
     The first relative path decides where all of them start from, so that a missing file is never
     replaced by one of the same name elsewhere. A segment's key is `PATH@OFFSET`, unless it starts
@@ -99,7 +89,6 @@ def read_json_lines(manifest: Path, encoding: str = "utf-8") -> list[Recording]:
         if recordings and (split is None) != (recordings[0].split is None):
             raise UserError(f"{where}: either every line has a split, or none has")
         label = _label(fields["label"]) if "label" in fields else None
-        offset, duration = _segment(fields, where)
-        key = f"{key}@{offset}" if offset else key
-        recordings.append(Recording(key, file, label, split, offset, duration, where))
+        segment = segment_of(fields, where)
+        recordings.append(Recording(key_of(key, segment), file, label, split, segment, where))
     return recordings

@@ -32,13 +32,14 @@ class KaldiReader(Table):
         path: Archives (binary, text or compressed; gzipped if they end in `.gz`) and `.scp` files.
             `ark:` or `scp:` in front says which, whatever the name.
         field: The name of the blocks' one field.
-        allow_pipes: Run entries that end in `|` in a shell, once, and cache what they print.
+        allow_pipes: Run entries that end in `|` in a shell, whenever a reader is made.
     """
 
     def __init__(self, path: Paths, field: str = "inputs", *, allow_pipes: bool = False) -> None:
         _library()
         index = index_of(path, allow_pipes)
         self.field, self._places, self._files = field, index.places, index.files
+        self._lease = index.lease
         super().__init__(path, index.keys, index.places[:, 3], index.inputs)
 
     def read_rows(self, index: int, start: int, stop: int) -> Arrays:

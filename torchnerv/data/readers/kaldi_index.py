@@ -1,6 +1,7 @@
 """The index of Kaldi archives and scripts: for each key, a file, an offset and a range of rows."""
 
 import gzip
+import hashlib
 import re
 import shutil
 import subprocess
@@ -11,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchnerv.data.readers.cache import packed, prepared, progress, unpacked
+from torchnerv.data.readers.cache import packed, prepared, progress, scratch_folder, unpacked
+from torchnerv.data.readers.eviction import Lease
 from torchnerv.data.readers.files import SPECIFIER as SPECIFIER
 from torchnerv.data.readers.files import Paths, Referents, expand, gzipped, kind, lines
 from torchnerv.data.readers.kaldi_archive import entries, read_header
@@ -37,7 +39,8 @@ class Index(NamedTuple):
     keys: list[str]
     places: np.ndarray  # a `Place` in each row
     files: list[Path]  # the copy comes last
-    inputs: list[Path]
+    inputs: list[Path]  # whatever is derived from the contents holds until one of these changes
+    lease: Lease  # of the copy
 
 
 def _run(command: str, output: Any, where: str) -> None:
@@ -52,6 +55,7 @@ class _Indexer:
 
     def __init__(self, paths: Paths, allow_pipes: bool) -> None:
         self._allow_pipes, self._referents = allow_pipes, Referents()
+        self.commands: list[str] = []
         self.archives: list[Path | str] = []  # a string is a command
         self.scripts: list[Path] = []
         for path in paths if isinstance(paths, list | tuple) else [paths]:
@@ -67,8 +71,8 @@ class _Indexer:
             if lists_audio(script):
                 read_wav_scp(script)  # which refuses a command by its line
                 raise UserError(f"{script} lists audio, not features: it is for an AudioReader")
-            for _ in self._listed(script):
-                pass
+            self.commands += [command for *_, command in self._listed(script) if command]
+        self.commands += [a for a in self.archives if isinstance(a, str)]
         self.files = self._referents.files + [a for a in self.archives if isinstance(a, Path)]
         counts = (self._counts_file(script) for script in self.scripts)
         self.inputs = [*self.scripts, *self.files, *filter(None, counts)]
@@ -166,8 +170,23 @@ class _Indexer:
 
 def index_of(paths: Paths, allow_pipes: bool) -> Index:
     indexer = _Indexer(paths, allow_pipes)
-    # What a command prints cannot be known without running it, so its text stands for that.
-    settings = [list(map(str, indexer.archives)), str(Path.cwd()) if allow_pipes else None]
-    arrays, folder = prepared("kaldi", settings, indexer.inputs, indexer.prepare)
+    settings, inputs = list(map(str, indexer.archives)), indexer.inputs
+    if indexer.commands:
+        # What a command reads cannot be known, so it runs, and what it prints names the entry.
+        with scratch_folder() as scratch:
+            found = indexer.prepare(scratch)
+            with (scratch / _COPY).open("rb") as copy:
+                digest = hashlib.file_digest(copy, "sha256")
+            digest.update(found["places"].tobytes())
+
+            def keep(folder: Path) -> dict[str, Any]:
+                (scratch / _COPY).rename(folder / _COPY)
+                return found
+
+            subject = [settings, str(Path.cwd())]
+            arrays, folder = prepared("kaldi", subject, inputs, keep, digest.hexdigest())
+        inputs = [*inputs, folder / _COPY]
+    else:
+        arrays, folder = prepared("kaldi", settings, inputs, indexer.prepare)
     files = [*indexer.files, folder / _COPY]
-    return Index(unpacked(arrays["keys"]), arrays["places"], files, indexer.inputs)
+    return Index(unpacked(arrays["keys"]), arrays["places"], files, inputs, arrays.lease)

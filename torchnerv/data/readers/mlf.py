@@ -60,7 +60,7 @@ class MlfReader(Table):
         self.classes = in_natural_order(names)
         ids = {name: number for number, name in enumerate(self.classes)}
         self._ids = np.array([*(ids[name] for name in names), IGNORED])
-        self._borders, self._runs = index["borders"], folder / "runs"
+        self._borders, self._runs, self._lease = index["borders"], folder / "runs", index.lease
 
     def _segments(self, file: Path, found: Lines) -> Iterator[tuple[int, str | None]]:
         """The frame at which each run of one label ends. A gap has None."""

@@ -1,9 +1,9 @@
 """One row of a manifest of audio, whatever the manifest's format."""
 
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from torchnerv.data.readers.segments import Segment
 from torchnerv.errors import UserError
 
 SPLITS = {
@@ -21,7 +21,7 @@ class Recording:
         key: Its name in the manifest, which is its path unless the format has ids.
         label: None if the manifest has no labels.
         split: `"train"`, `"val"` or `"test"`, if the manifest says.
-        offset, duration: The segment, in seconds. A duration of None runs to the end of the file.
+        segment: The part of the file that is meant.
         where: The manifest and the line, for messages.
     """
 
@@ -29,8 +29,7 @@ class Recording:
     file: Path
     label: str | None
     split: str | None
-    offset: float = 0.0
-    duration: float | None = None
+    segment: Segment = Segment()  # noqa: RUF009, since it is immutable
     where: str = field(default="", compare=False)
 
 
@@ -39,13 +38,3 @@ def split_named(name: object, where: str) -> str:
     if (split := SPLITS.get(str(name).strip().lower())) is None:
         raise UserError(f"{where}: split is {name!r}, not train, val or test")
     return split
-
-
-def seconds(value: object, name: str, where: str) -> float:
-    """Return a time that a manifest gives as a number or as text."""
-    try:
-        if 0 <= (time := float(str(value))) < math.inf:
-            return time
-    except ValueError:
-        pass
-    raise UserError(f"{where}: {name} is {value!r}, not a number of seconds from 0 up")

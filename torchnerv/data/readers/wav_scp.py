@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchnerv.data.readers.files import Referents, lines
-from torchnerv.data.readers.recording import Recording, seconds
+from torchnerv.data.readers.recording import Recording
+from torchnerv.data.readers.segments import segment_of
 from torchnerv.errors import UserError
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".sph", ".aif", ".aiff", ".m4a")
@@ -92,11 +93,8 @@ def _segment(line: str, where: str, recordings: dict[str, Recording]) -> Recordi
     key, name, start, end = words
     if name not in recordings:
         raise UserError(f"{where}: wav.scp has no recording {name!r}")
-    offset, to_the_end = seconds(start, "the start", where), re.fullmatch(r"-1(\.0*)?", end)
-    duration = None if to_the_end else seconds(end, "the end", where) - offset
-    if duration is not None and duration <= 0:
-        raise UserError(f"{where}: the end, {end}, is not after the start, {start}")
-    return replace(recordings[name], key=key, offset=offset, duration=duration, where=where)
+    segment = segment_of({"start": start, "end": end}, where)._replace(must_fit=False)
+    return replace(recordings[name], key=key, segment=segment, where=where)
 
 
 def read_wav_scp(script: Path) -> list[Recording]:

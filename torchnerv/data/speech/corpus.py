@@ -1,6 +1,5 @@
 """Opening features and labels, and choosing the utterances of training and validation."""
 
-import warnings
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +42,15 @@ class Part:
             raise UserError(f"{self.whole.source} has no row whose split is {name}")
         rows = Subset(self.whole, self.splits[name])
         return Part(self.whole, rows, f"the {name} rows of {self.whole.source}")
+
+    def for_training(self) -> "Part":
+        """Return the `train` rows, and those of any manifest among the files that has no splits."""
+        if not self.splits:
+            return self
+        apart = {row for name in ("val", "test") for row in self.splits.get(name, ())}
+        if not (rest := [row for row in range(len(self.whole)) if row not in apart]):
+            raise UserError(f"{self.whole.source} has no row whose split is train")
+        return Part(self.whole, Subset(self.whole, rest), f"the train rows of {self.whole.source}")
 
     def split_or_all(self, *names: str) -> "Part":
         """The first of those splits that it has."""
@@ -100,13 +108,7 @@ class Corpus:
         self, path: Paths, val_path: Paths | None, fraction: float
     ) -> tuple[Part, Part]:
         given = self.features(path)
-        if given.splits and (left := len(given.whole) - sum(map(len, given.splits.values()))):
-            warnings.warn(
-                f"{given.name}: {left:,} utterances are left out, since they have no split and "
-                "the others have one",
-                stacklevel=3,
-            )
-        train = given.split("train") if given.splits else given
+        train = given.for_training()
         if val_path is not None:
             return train, self.features(val_path).split_or_all("val", "test")
         return (train, given.split("val")) if "val" in given.splits else train.hold_out(fraction)

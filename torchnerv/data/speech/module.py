@@ -1,6 +1,7 @@
 """Features and labels as training and validation batches."""
 
 import os
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -191,7 +192,22 @@ def _class_names(
     if given is not None:
         return read_classes(given)
     ids = num_classes is not None and all(name.isdecimal() for name in labels.classes or ())
-    return None if regression or ids else labels.classes
+    if regression or ids:
+        return None
+    if isinstance(labels, LabelReader):  # an MLF's phones often differ by case alone
+        _require_one_spelling(labels)
+    return labels.classes
+
+
+def _require_one_spelling(labels: LabelReader) -> None:
+    spellings: dict[str, str] = {}
+    for name in labels.classes or ():
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+        if (other := spellings.setdefault(plain, name)) != name:
+            raise UserError(
+                f"{labels.source} has the labels {other!r} and {name!r}: spell them alike, or "
+                "name all classes in data.classes if they are two"
+            )
 
 
 def _facts_of(
