@@ -147,7 +147,7 @@ def test_fast_dev_run_tries_everything_and_saves_nothing(make, tmp_path):
     (fitting := trainer(Checkpoints(), Progress(), fast_dev_run=2)).fit(*(pair := make()))
     assert fitting.global_step == 2
     assert "val/loss" in fitting.callback_metrics
-    assert "test/loss" in fitting.test(*pair, verbose=False)[0]
+    assert "test/loss" in fitting.test(pair[0], pair[1].val_dataloader(), verbose=False)[0]
     assert not (tmp_path / "checkpoints").exists()
 
 
@@ -224,21 +224,28 @@ def test_overfitting_resumes_in_the_middle():
 @ALL
 def test_testing_scores_as_validation_does(make):
     task, data = make()
-    (tested,) = trainer().test(task, data, verbose=False)
-    (validated,) = trainer().validate(task, data.test_dataloader(), verbose=False)
+    (tested,) = trainer().test(task, data.val_dataloader(), verbose=False)
+    (validated,) = trainer().validate(task, data, verbose=False)
     assert tested == {name.replace("val/", "test/"): value for name, value in validated.items()}
     assert len(trainer().predict(task, data)) == len(data.predict_dataloader())
 
 
-def test_the_test_set_is_used_whole_or_its_absence_is_told():
+def test_the_test_set_is_used_whole():
     task, data = own()
     rows = {name: torch.cat([block[name] for block in table(20)]) for name in table()[0]}
     logits = task.eval()(rows["inputs"])
     (tested,) = trainer().test(task, data, verbose=False)
     assert tested["test/loss"] == pytest.approx(F.cross_entropy(logits, rows["targets"]).item())
     torch.testing.assert_close(torch.cat(trainer().predict(task, data)), logits)
-    with pytest.warns(UserWarning, match="no test set"):
-        trainer().test(*text(), verbose=False)
+
+
+@ALL
+def test_data_without_a_test_set_is_refused(make):
+    task, data = make()
+    if make is own:
+        data = ShuffleBufferDataModule(table(), table(), batch_size=8, buffer_size=64)
+    with pytest.raises(UserError, match=r"no test set.*trainer\.validate"):
+        trainer().test(task, data, verbose=False)
 
 
 def test_a_manifests_test_rows():

@@ -56,6 +56,8 @@ class TextDataModule(BufferDataModule):
         buffer_device: As for `SequenceBufferDataModule`.
     """
 
+    _PREDICTS_WHOLE_BLOCKS = False  # the one block is the text, and its pieces fill the lanes
+
     def __init__(
         self,
         path: str | os.PathLike[str] | None = None,

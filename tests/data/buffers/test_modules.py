@@ -116,6 +116,15 @@ def test_evaluation_counts_every_row_once(make):
     assert model.evaluated == [0, 1, 2]
 
 
+def test_prediction_has_no_reset_within_a_block():
+    data = MODULES["lanes"](blocks(SIZES), blocks([11, 3]), max_block_rows=4)
+    for loader, starts in (
+        (data.predict_dataloader(), [0, 11]),
+        (data.val_dataloader(), [0, 4, 8, 11]),
+    ):
+        assert sorted(row for b in loader for row in b["row"][b["resets"]].tolist()) == starts
+
+
 def test_a_rank_without_rows_gets_an_empty_batch(make):
     data = make(blocks(SIZES), blocks([1]), rank=1, world_size=3)
     (batch,) = loader = data.val_dataloader()

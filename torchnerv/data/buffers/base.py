@@ -262,6 +262,13 @@ class Buffer(ABC):
             iteration.close()
         self._forget_memory()
 
+    def for_prediction(self) -> None:
+        """Give every row once from here on, in the readers' order, with no cut within a block."""
+        self.close()
+        self.shuffle = self.even_ranks = False
+        self._source = Source([blocks.reader for blocks in self._source.readers], None)
+        self._position, self._restored, self._peeked_from = (0, 0), False, None
+
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | dict.fromkeys(("_spare", "_iterations", "_resident"))
 

@@ -1,6 +1,5 @@
 """The buffers as Lightning DataModules."""
 
-import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -24,6 +23,8 @@ class BufferDataModule(LightningDataModule):
 
     A subclass says in `_buffer` what each stage reads.
     """
+
+    _PREDICTS_WHOLE_BLOCKS = True
 
     _shared_seed: int | None = None
     _tuned = False  # whether the trainer has a batch-size finder
@@ -95,17 +96,29 @@ class BufferDataModule(LightningDataModule):
         """Return a loader of every validation row once, in order, or `[]` if there are none."""
         return self._evaluation("val")
 
-    def test_dataloader(self) -> EvaluationLoader | list[Any]:
-        """Return a loader of the test set, or with a warning of the validation set instead."""
-        loader = self._evaluation("test")
-        if isinstance(loader, list) and not isinstance(loader := self._evaluation("val"), list):
-            warnings.warn("the data has no test set, so this is its validation set", stacklevel=2)
+    def test_dataloader(self) -> EvaluationLoader:
+        """Return a loader of every test row once, in order.
+
+        Raises:
+            UserError: The data has no test set.
+        """
+        if isinstance(loader := self._evaluation("test"), list):
+            raise UserError(
+                f"this {type(self).__name__} has no test set. To score its validation set, call "
+                "trainer.validate in place of trainer.test"
+            )
         return loader
 
     def predict_dataloader(self) -> EvaluationLoader | list[Any]:
-        """Return a loader of the test set, or else of the validation set."""
-        loader = self._evaluation("test")
-        return self._evaluation("val") if isinstance(loader, list) else loader
+        """Return a loader of the test set, or else of the validation set, with each block whole."""
+        if not self._has_loader("predict"):
+            options = {"shuffle": False, "even_ranks": False}
+            if not (buffer := self._placed("test", **options) or self._placed("val", **options)):
+                return []
+            if self._PREDICTS_WHOLE_BLOCKS:
+                buffer.for_prediction()
+            self._keep("predict", EvaluationLoader(buffer))
+        return self._loaders["predict"]
 
     def setup(self, stage: str) -> None:
         """A trainer that has made no step starts at the beginning, or at a position just loaded."""
@@ -192,7 +205,8 @@ class _OfReaders(BufferDataModule):
             raise UserError(f"{min(own)} is the trainer's. To move the buffer, set buffer_device")
         self._splits, self._options = {"train": train, "val": val, "test": test}, options
         for stage in self._splits:
-            if self._buffer(stage) is None:  # a mistake shows now, and nothing is read
+            # A mistake shows here, and nothing is read.
+            if self._buffer(stage) is None and stage != "test":
                 setattr(self, f"{stage}_dataloader", None)  # so Lightning knows there is none
 
     @property

@@ -81,6 +81,10 @@ class SequenceBuffer(Buffer):
         self._plans: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._last_ends: np.ndarray | None = None
 
+    def for_prediction(self) -> None:
+        super().for_prediction()
+        self._plans, self._last_ends = {}, None
+
     def _own_settings(self) -> dict[str, Any]:
         return {"chunk_size": self.chunk_size}
 

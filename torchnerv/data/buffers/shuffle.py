@@ -98,6 +98,10 @@ class ShuffleBuffer(Buffer):
         rows = self._source.rows
         return min(self.buffer_size, rows // self.world_size) if rows else self.buffer_size
 
+    def for_prediction(self) -> None:
+        super().for_prediction()
+        self.drop_last = False
+
     def _forget_memory(self) -> None:
         super()._forget_memory()
         self._resident: tuple[tuple[int, int], Fill] | None = None
