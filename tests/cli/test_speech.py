@@ -241,8 +241,8 @@ def test_the_recipe_learns_spoken_digits(cli, real_data):
     assert metrics("run")["val/utterance_accuracy"] > 0.9
 
 
-def test_a_network_needs_lanes_and_warns_of_future_edges(cli, refused):
+def test_a_network_needs_lanes_and_past_edges(cli, refused):
     write_recordings()
     assert "set data.chunk_size" in refused(cli, "train", *TINY_LSTM, "data.chunk_size=null")
-    with pytest.warns(UserWarning, match="depend on the chunk size"):
-        cli("train", *TINY_LSTM, "model.connections.near=[norm,norm@+1]", "trainer.max_steps=2")
+    ahead = ("model.connections.near=[norm,norm@+1]", "trainer.max_steps=2")
+    assert "data.label_delay" in refused(cli, "train", *TINY_LSTM, *ahead)

@@ -46,9 +46,23 @@ def resized(inputs: Sequence[Tensor], sizes: Mapping[int, int]) -> list[Tensor]:
     return [x.contiguous() for x in inputs]
 
 
+def state_argument(model: nn.Module) -> str | None:
+    """Return the name under which the model's `forward` takes a recurrent state, if it does."""
+    names = inspect.signature(uncompiled(model).forward).parameters
+    return next((name for name in names if name in ("state", "hx")), None)
+
+
 def takes_state(model: nn.Module) -> bool:
     """Whether the model is recurrent, which is to say that its `forward` has `state` or `hx`."""
-    return bool({"state", "hx"} & inspect.signature(uncompiled(model).forward).parameters.keys())
+    return state_argument(model) is not None
+
+
+def state_keyword(model: nn.Module, given: int) -> str | None:
+    """Return the state's name, or None if it is simply the next after `given` positional ones."""
+    parameters = [*inspect.signature(uncompiled(model).forward).parameters.values()]
+    name = state_argument(model)
+    following = [p.name for p in parameters[given : given + 1] if p.kind is not p.KEYWORD_ONLY]
+    return None if following == [name] else name
 
 
 class FlatModel(nn.Module):
@@ -66,6 +80,7 @@ class FlatModel(nn.Module):
         super().__init__()
         self.model, self.training = uncompiled(model), False
         self._arguments, self._recurrent = arguments, recurrent
+        self._state_keyword = state_keyword(model, len(arguments))
         self._state: Any = None  # an example, for its containers
         rest = [*inspect.signature(self.model.forward).parameters.values()][len(arguments) :]
         self._masks = [
@@ -85,7 +100,9 @@ class FlatModel(nn.Module):
 
     def _call(self, inputs: Sequence[Tensor], state: Any) -> tuple[list[Tensor], Any]:
         arguments, options = _filled(self._arguments, inputs), self._options(inputs[0])
-        if self._recurrent:
+        if self._recurrent and self._state_keyword:
+            outputs, state = self.model(*arguments, **{self._state_keyword: state}, **options)
+        elif self._recurrent:
             outputs, state = self.model(*arguments, state, **options)
         else:
             outputs = self.model(*arguments, **options)

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnerv.ops.masks import real_steps
+from torchnerv.ops.masks import real_steps, where
 from torchnerv.ops.transfer import host_copy, on_host, to_device
+from torchnerv.serialization.torch_losses import loss_option, torch_class
 from torchnerv.tasks.calling import Batch
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+Loss = Callable[..., Tensor]
 
 _OF_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 _OF_ELEMENTS = (
@@ -28,16 +29,42 @@ def are_classes(targets: Tensor) -> bool:
     return not targets.is_floating_point() and targets.dim() == 1
 
 
-def counting_mask(batch: Batch) -> Tensor | None:
+def scores_classes(outputs: Tensor, targets: Tensor) -> bool:
+    """Whether the targets are the ids of classes that the outputs' last axis scores."""
+    ids = not targets.is_floating_point() and targets.shape == outputs.shape[:-1]
+    return ids and outputs.dim() > 1 and outputs.shape[-1] > 1
+
+
+def ignored_class(loss: Loss) -> int:
+    """Return the id that marks a target as not counting, which by default is torch's."""
+    return loss_option(loss, "ignore_index", -100)
+
+
+def divisor(loss: Loss, outputs: Tensor, targets: Tensor, rows: int) -> Tensor | int:
+    """Return what a mean loss divides by: the rows, or the summed weights of their classes."""
+    if not scores_classes(outputs, targets):
+        return rows
+    counts, weights = targets != ignored_class(loss), None
+    if isinstance(loss, _OF_CLASSES) or torch_class(loss) in _OF_CLASSES:
+        weights = loss_option(loss, "weight")
+    return counts.sum() if weights is None else (weights[targets * counts] * counts).sum()
+
+
+def counting_mask(batch: Batch, targets: Tensor) -> Tensor | None:
     """Return which targets count, if the batch says so. It is on the host if that takes no wait."""
     given = {name: batch[name] for name in ("mask", "lengths") if name in batch}
     known: dict[str, Any] = {name: host_copy(value) for name, value in given.items()}
     if any(value is None for value in known.values()):
-        known = {name: to_device(value, batch["targets"].device) for name, value in given.items()}
+        known = {name: to_device(value, targets.device) for name, value in given.items()}
     mask = known["mask"].bool() if "mask" in known else None
+    if mask is not None and mask.dim() > 2 and mask.shape[2:].numel() == 1:
+        mask = mask.flatten(1)  # it has an axis for the features only to broadcast over them
     if "lengths" in known:
-        real = real_steps(known["lengths"], len(batch["targets"]))
-        mask = real if mask is None else mask & real
+        real = real_steps(known["lengths"], len(targets))
+        if mask is None:
+            return real
+        require_shape(real, mask)
+        mask = where(real, mask, False)
     return mask
 
 
@@ -50,7 +77,7 @@ def counted_rows(outputs: Tensor, fields: Batch, mask: Tensor | None) -> tuple[T
     last = max(0, outputs.dim() - 2) if mask is None else mask.dim() - 1
     index = None
     if mask is not None and not mask.all():
-        _require_shape(mask, outputs, *fields.values())
+        require_shape(mask, outputs, *fields.values())
         index = to_device(mask.flatten().nonzero()[:, 0], outputs.device)
 
     def rows(tensor: Tensor) -> Tensor:
@@ -60,7 +87,7 @@ def counted_rows(outputs: Tensor, fields: Batch, mask: Tensor | None) -> tuple[T
     return rows(outputs), {name: rows(value) for name, value in fields.items()}
 
 
-def _require_shape(mask: Tensor, *tensors: Tensor) -> None:
+def require_shape(mask: Tensor, *tensors: Tensor) -> None:
     for tensor in tensors:
         if tensor.shape[: mask.dim()] != mask.shape:
             raise IndexError(
@@ -69,23 +96,24 @@ def _require_shape(mask: Tensor, *tensors: Tensor) -> None:
             )
 
 
-def mean_loss(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
+def mean_loss(loss: Loss, outputs: Tensor, targets: Tensor, /, **fields: Any) -> Tensor:
     """Return the loss of rows. That of none is a zero that reaches all parameters, for DDP."""
     if not len(targets):
         return outputs.sum()
-    if are_classes(targets) and hasattr(loss, "ignore_index"):
-        ignored = (targets == loss.ignore_index).all()  # their mean would be 0 / 0
-        return loss(outputs, targets.masked_fill(ignored, 0)) * ~ignored
-    return loss(outputs, targets)
+    ignores = hasattr(loss, "ignore_index") or torch_class(loss) in _OF_CLASSES
+    if ignores and not targets.is_floating_point():
+        ignored = (targets == ignored_class(loss)).all()  # their mean would be 0 / 0
+        return loss(outputs, targets.masked_fill(ignored, 0), **fields) * ~ignored
+    return loss(outputs, targets, **fields)
 
 
 def _masked_loss(loss: Any, outputs: Tensor, targets: Tensor, mask: Tensor) -> Tensor | None:
     """Return the loss with all rows kept in place, or None if this loss cannot leave any out."""
-    _require_shape(mask, outputs, targets)
+    require_shape(mask, outputs, targets)
     outputs, targets = outputs.flatten(0, mask.dim() - 1), targets.flatten(0, mask.dim() - 1)
     left_out = ~mask.view(-1, *[1] * (outputs.dim() - 1))
-    if type(loss) in _OF_CLASSES and are_classes(targets):
-        targets = targets.masked_fill(left_out.flatten(), loss.ignore_index)
+    if torch_class(loss) in _OF_CLASSES and are_classes(targets):
+        targets = targets.masked_fill(left_out.flatten(), ignored_class(loss))
         return mean_loss(loss, outputs.masked_fill(left_out, 0), targets)
     if type(loss) in _OF_ELEMENTS and loss.reduction == "mean" and outputs.shape == targets.shape:
         each = copy.copy(loss)
@@ -98,7 +126,7 @@ def _masked_loss(loss: Any, outputs: Tensor, targets: Tensor, mask: Tensor) -> T
 
 
 def counted_loss(loss: Loss, outputs: Tensor, targets: Tensor, mask: Tensor | None) -> Tensor:
-    """Return the loss of the rows that count.
+    """Return one of torch's losses of the rows that count.
 
     It waits for the device only if the host does not know the mask and the loss is not one of
     torch's usual ones.

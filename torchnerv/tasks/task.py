@@ -25,14 +25,9 @@ from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY, Checkpoint
 from torchnerv.tasks.bare_buffers import finish_passes, restore_positions
 from torchnerv.tasks.batch_norm import running_statistics_for_single_values
 from torchnerv.tasks.calling import Batch, Caller
-from torchnerv.tasks.counted import (
-    are_classes,
-    counted_loss,
-    counted_rows,
-    counting_mask,
-    mean_loss,
-)
+from torchnerv.tasks.counted import Loss, scores_classes
 from torchnerv.tasks.loading import described_parts, rebuilt
+from torchnerv.tasks.objective import Objective
 from torchnerv.tasks.rate import TunableRate
 from torchnerv.tasks.resuming import close_finished_epoch, rank_state, restore_rank
 from torchnerv.tasks.schedule import FollowValidation, make_scheduler, plateau_schedulers
@@ -56,8 +51,8 @@ class Task(BeforeTransfer, TunableRate):
 
     A model whose `forward` has an argument `state` (or `hx`) is recurrent. It returns its outputs
     and its next state: tensors, in any container, with the batch on axis 1. Each rank carries its
-    own state, and validation another. `lengths` and `resets` go to a model that takes them.
-    Of a dict of outputs, as a `Network` gives, the first is scored.
+    own state, and validation another. Any other argument of `forward` gets the batch's field of
+    that name. Of a dict of outputs, as a `Network` gives, the first is scored.
 
     Logs `train/loss`, `val/loss` (the mean over all targets that count) and, for integer targets,
     `val/accuracy`. The dot penalties of `Conv2d` layers are added in training, and logged apart as
@@ -67,7 +62,9 @@ class Task(BeforeTransfer, TunableRate):
         optimizer: Called with the parameters.
         scheduler: Called with the optimizer, and stepped after every update. If it needs
             `total_steps`, it gets the trainer's. A `ReduceLROnPlateau` follows `val/loss`.
-        loss: The mean loss of rows of outputs and their targets. Cross-entropy by default.
+        loss: Returns the mean loss of outputs and their targets. Cross-entropy by default. Torch's
+            losses get rows. One of your own gets sequences as `[T, B, ...]`, without their padding,
+            and the batch's fields that it names.
         config: Plain values, stored in checkpoints. `torchnerv.load` builds `config["model"]`.
 
     Example:
@@ -81,6 +78,8 @@ class Task(BeforeTransfer, TunableRate):
 
     _single = False  # whether batch norm got one value in the training batch before
     _testing = False
+    _loss_chosen = True  # False where it may be a default
+    _applied: Objective | None = None
     _positions: list[dict[str, Any]] | None = None  # of the loaders, until training resumes
 
     def __init__(
@@ -88,18 +87,26 @@ class Task(BeforeTransfer, TunableRate):
         model: nn.Module,
         optimizer: Callable[..., Optimizer] = torch.optim.AdamW,
         scheduler: Callable[..., LRScheduler] | None = None,
-        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        loss: Loss | None = None,
         config: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         self.loss = nn.CrossEntropyLoss() if loss is None else loss
+        self._loss_chosen = loss is not None and "loss" not in (config or {})
         self.config = config
         self._optimizer, self._scheduler = optimizer, scheduler
         self._call = Caller(model)
         # Not buffers: DDP would overwrite those with rank 0's.
         self._states: dict[str, Any] = {"train": None, "val": None}
         self._restored: dict[str, Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_applied": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._call = Caller(self.model)  # what an older pickle knows of the model is less
 
     @_on_class_only
     def load_from_checkpoint(
@@ -140,6 +147,13 @@ class Task(BeforeTransfer, TunableRate):
         outputs, self._states[stage] = self._call(self.model, batch, self._states.get(stage))
         return outputs
 
+    def _objective(self) -> Objective:
+        if self._applied is None or self._applied.loss is not self.loss:
+            batch_first = any(getattr(m, "batch_first", False) for m in self.model.modules())
+            time_major = self._call.recurrent and not batch_first
+            self._applied = Objective(self.loss, self._loss_chosen, time_major)
+        return self._applied
+
     def _training_outputs(self, batch: Batch) -> Tensor:
         inputs, was_single, self._single = batch["inputs"], self._single, False
         if not isinstance(inputs, Tensor) or len(inputs) != 1:
@@ -154,7 +168,7 @@ class Task(BeforeTransfer, TunableRate):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         with collect_penalties(self.model) as penalties:
             outputs = self._training_outputs(batch)
-        loss = counted_loss(self.loss, outputs, _targets(batch), counting_mask(batch))
+        loss = self._objective()(outputs, _targets(batch), batch)
         self.log("train/loss", loss, batch_size=1)
         # With `prog_bar=True`, Lightning would wait for the device at every batch.
         trainer = attached_trainer(self)
@@ -170,21 +184,17 @@ class Task(BeforeTransfer, TunableRate):
         self._sums = torch.zeros(4, dtype=torch.float64)  # loss, its weight, right classes, classes
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        fields = {"targets": _targets(batch)} | {n: batch[n] for n in ["utterances"] if n in batch}
-        outputs, rows = counted_rows(self._outputs(batch, "val"), fields, counting_mask(batch))
-        if are_classes(rows["targets"]) and hasattr(self.loss, "ignore_index"):
-            outputs, rows = counted_rows(outputs, rows, rows["targets"] != self.loss.ignore_index)
-        self._score(outputs, rows)
+        outputs = self._outputs(batch, "val")
+        loss, weight, rows = self._objective().evaluate(outputs, _targets(batch), batch)
+        self._sums[:2] += torch.tensor([loss, weight], dtype=torch.float64)
+        if rows is not None:
+            self._score(*rows)
 
     def _score(self, outputs: Tensor, rows: Batch) -> None:
-        targets = rows["targets"]
-        weight, right, classes = float(len(targets)), 0, 0
-        if are_classes(targets):
-            right, classes = int((outputs.argmax(-1) == targets).sum()), len(targets)
-            if isinstance(weights := getattr(self.loss, "weight", None), Tensor):
-                weight = float(weights[targets].sum())  # what the loss divides by
-        loss = float(mean_loss(self.loss, outputs, targets)) * weight if weight else 0
-        self._sums += torch.tensor([loss, weight, right, classes], dtype=torch.float64)
+        """Add the rows that count to the metrics other than the loss."""
+        if scores_classes(outputs, targets := rows["targets"]):
+            right = int((outputs.argmax(-1) == targets).sum())
+            self._sums[2:] += torch.tensor([right, len(targets)], dtype=torch.float64)
 
     def log(self, name: str, *args: Any, **kwargs: Any) -> None:
         """Log as Lightning does. Where validation's code scores a test, `val/*` is `test/*`."""
