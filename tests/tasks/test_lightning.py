@@ -418,8 +418,7 @@ def test_what_a_checkpoint_cannot_describe_is_asked_for():
     trainer(Checkpoints(), max_steps=1).fit(Task(Doubled(3, 3), loss=F.nll_loss), data)
     with pytest.raises(UserError, match="does not describe its model: pass model="):
         Task.load_from_checkpoint(".")
-    with pytest.warns(UserWarning, match="gets the default loss"):
-        assert type(Task.load_from_checkpoint(".", model=Doubled(3, 3)).model) is Doubled
+    assert type(Task.load_from_checkpoint(".", model=Doubled(3, 3)).model) is Doubled
 
     changed.output = nn.Sequential(nn.Tanh(), changed.output)
     trainer(Checkpoints(), max_steps=1).fit(Task(changed), text()[1])
@@ -449,30 +448,6 @@ def test_a_model_that_would_come_back_otherwise_is_asked_for(change):
     trainer(Checkpoints(), max_steps=1).fit(task, data)
     with pytest.raises(UserError, match="pass model="):
         Task.load_from_checkpoint(".")
-
-
-class WithOptions(Task):
-    def __init__(self, model, **options):
-        super().__init__(model, **options)
-
-
-class WithDefaults(Task):
-    def __init__(self, model, loss=None, optimizer=torch.optim.AdamW):
-        super().__init__(model, optimizer, loss=loss)
-
-
-@pytest.mark.parametrize("kind", [WithOptions, WithDefaults])
-@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(label_smoothing=0.5), F.nll_loss], ids=type)
-def test_a_subclass_is_warned_of_the_parts_that_it_loses(kind, loss):
-    (task, data), parts = own(), OPTIONS | {"loss": loss}
-    trainer(Checkpoints(), max_steps=1).fit(kind(task.model, **parts), data)
-    with pytest.warns(UserWarning, match="gets the default loss, optimizer, which"):
-        kind.load_from_checkpoint(".")
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        assert kind.load_from_checkpoint(".", **parts).loss is loss
-    trainer(Checkpoints(), max_steps=1).fit(kind(task.model), data)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        assert kind.load_from_checkpoint(".").loss.label_smoothing == 0
 
 
 def test_a_subclass_loads_by_its_own_hyperparameters():

@@ -8,6 +8,7 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn
 
 from tests.tasks.test_lightning import own, trainer
+from torchnerv.errors import UserError
 from torchnerv.tasks import Task
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -50,11 +51,10 @@ def test_it_counts_once_the_finder_has_set_it(name):
     assert [find(task)] == rates(task)
 
 
-def test_a_rate_that_no_finder_has_set_gives_a_warning():
-    task = Task(nn.Linear(3, 3), SGD)
-    task.lr = 0.5
-    with pytest.warns(UserWarning, match="only after lr_find"):
-        assert rates(task) == [1e-3]
+@pytest.mark.parametrize("name", ["lr", "learning_rate"])
+def test_a_rate_set_by_hand_counts(name):
+    setattr(task := Task(nn.Linear(3, 3), SGD), name, 0.5)
+    assert rates(task) == [0.5]
 
 
 def test_parameter_groups_keep_their_proportions():
@@ -81,8 +81,8 @@ def test_a_stored_rate_goes_with_the_stored_optimizer():
     assert rates(load(optimizer=partial(SGD, lr=0.25))) == [0.25]
     assert rates(load(lr=0.125)) == rates(load(optimizer=SGD, lr=0.125)) == [0.125]
     saved(lambda parameters: SGD(parameters))
-    with pytest.warns(UserWarning, match="default optimizer"):
-        assert rates(load()) == [1e-3]
+    with pytest.raises(UserError, match="pass optimizer="):
+        rates(load())
 
 
 def test_a_trainer_takes_a_stored_rate_only_to_resume():

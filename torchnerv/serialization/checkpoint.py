@@ -7,6 +7,10 @@ Version 1 of that entry holds plain values only:
 - `vocabulary`: for a language model, its characters in the order of their ids
 - `speech`: for a speech model, the fields of its `SpeechFacts`
 - `images`: for an image model, the fields of its `ImageFacts`
+- `parts`: the specs of the model, loss, optimizer and scheduler that `config` does not build
+- `arguments`: what a task's constructor was called with, if it is the user's own
+- `dtype`: that of the model's weights, unless it is float32 or was the trainer's choice
+- `lr`: the rate that the task's attribute `lr` gave the optimizer
 - `ranks`: for each rank, the carried recurrent `state` and the random generators' states `rng`
 """
 
@@ -115,7 +119,9 @@ class Checkpoint:
                 f"{self.path} does not describe its model: give the task a `config`, or build the "
                 "model yourself and load `Checkpoint.read(path).weights`"
             )
-        section = config.get(name)
+        parts = self.contents[KEY].get("parts") or {}  # which the configuration does not build
+        if (section := parts.get(name, config.get(name))) == "unknown" and name in parts:
+            raise UserError(f"{self.path} does not describe its {name}: name it in the `config`")
         if trust is True:
             return section
         specs.require_known(section, specs.MODULES if name == "model" else specs.RECIPES)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -86,13 +87,15 @@ _ARGUMENTS: dict[type, Callable[[Any], dict[str, Any]]] = {
 def _spec(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if isinstance(value, np.bool_ | np.integer | np.floating):
+        return value.item()
     if type(value) is Tensor:
         return value.detach().cpu()
     if type(value) in (list, tuple):
         items = [_spec(item) for item in value]
         return items if any(isinstance(item, dict) for item in items) else type(value)(items)
     if type(value) is dict:
-        return {key: _spec(item) for key, item in value.items()}
+        return {_spec(key): _spec(item) for key, item in value.items()}
     if isinstance(value, nn.Module):
         arguments = _ARGUMENTS.get(type(value), _from_attributes)(value)
         return {"_target_": _names()[type(value)]} | _spec(arguments)

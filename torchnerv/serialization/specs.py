@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Iterator
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -12,6 +12,7 @@ import torchnerv.models
 import torchnerv.nn
 from torchnerv._aliases import current_path
 from torchnerv.errors import UserError
+from torchnerv.serialization.torch_losses import FUNCTIONS
 
 
 def _classes(module: ModuleType, base: type) -> set[str]:
@@ -38,24 +39,31 @@ RECIPES = MODULES | frozenset(
         f"torchnerv.tasks.{name}"
         for name in ("FrameClassifier", "ImageClassifier", "LanguageModel")
     }
+    | {f"torch.nn.functional.{name}" for name in FUNCTIONS}
     | {"torchnerv.go.GoDataModule", "torchnerv.tasks.Task", "torchnerv.tasks.WarmupCosine"}
 )
 """Likewise for the rest of its run: the data, the task, the loss and the optimizer."""
 
 
-def _targets(spec: Any) -> Iterator[Any]:
+def is_spec(entry: Any) -> TypeGuard[dict[str, Any]]:
+    """Whether it names something to build, unlike a plain value of a configuration."""
+    return isinstance(entry, dict) and isinstance(entry.get("_target_"), str)
+
+
+def targets(spec: Any) -> Iterator[Any]:
+    """Yield all that a spec names, at any depth."""
     if isinstance(spec, dict):
         if "_target_" in spec:
             yield spec["_target_"]
         spec = list(spec.values())
     if isinstance(spec, list | tuple):
         for item in spec:
-            yield from _targets(item)
+            yield from targets(item)
 
 
 def require_known(spec: Any, known: frozenset[str]) -> None:
     """Refuse a spec from a checkpoint that names anything outside `known`, at any depth."""
-    for target in _targets(spec):
+    for target in targets(spec):
         if not isinstance(target, str) or not {target, current_path(target)} & known:
             raise UserError(
                 f"the checkpoint asks to run {target!r}, which is not one of torchnerv's or "
@@ -104,4 +112,11 @@ def build_loss(spec: Any) -> Any:
         weights = {key: torch.tensor(spec[key], dtype=torch.float32) for key in lists}
     except (TypeError, ValueError) as error:
         raise UserError(f"loss.{lists[0]} must be a list of numbers") from error
-    return build(spec, **weights)
+    loss = build(spec, **weights)
+    bare = isinstance(loss, partial) and not (loss.args or loss.keywords)
+    return loss.func if bare else loss
+
+
+def build_part(name: str, spec: Any) -> Any:
+    """Build a task's argument of this name."""
+    return build_loss(spec) if name == "loss" and is_spec(spec) else build(spec)

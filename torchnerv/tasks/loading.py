@@ -1,28 +1,22 @@
-"""A task's arguments on their way into a checkpoint, and out of it."""
+"""A task from a checkpoint, with the arguments that it was trained with."""
 
 import inspect
-import pprint
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
+from torch import nn
 
 from torchnerv.errors import UserError
 from torchnerv.serialization import specs
 from torchnerv.serialization.checkpoint import KEY, Checkpoint
 from torchnerv.serialization.describe import describe
+from torchnerv.tasks.arguments import PARTS, STORED_APART, Missing, alike, has_our_constructor
 
-PARTS = ("model", "loss", "optimizer", "scheduler")
-
-
-def described_parts(values: Sequence[Any], config: dict[str, Any] | None) -> dict[str, Any]:
-    """Return specs for the values of `PARTS` that `config` does not name, where they have any."""
-    parts = {k: v for k, v in zip(PARTS, values, strict=True) if k not in (config or {})}
-    found = {name: describe(value) for name, value in parts.items()}
-    return {name: spec for name, spec in found.items() if spec or parts[name] is None}
+_LIGHTNINGS = ("map_location", "hparams_file", "strict", "weights_only")
+_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float64": torch.float64}
 
 
 def _read(file: Any, weights_only: bool | None) -> Checkpoint:
@@ -38,100 +32,139 @@ def _read(file: Any, weights_only: bool | None) -> Checkpoint:
     return Checkpoint(Path(str(file)), contents)
 
 
-def _built(checkpoint: Checkpoint, name: str, trust: bool) -> Any:
-    entry = checkpoint.contents[KEY]
-    described = (entry.get("parts") or {}) | (entry.get("config") or {})
-    if name not in described:
-        raise UserError(f"{checkpoint.path} does not describe its {name}: pass {name}=...")
-    if trust is not True:
-        specs.require_known(described[name], specs.MODULES if name == "model" else specs.RECIPES)
-    return (specs.build_loss if name == "loss" else specs.build)(described[name])
+def _spec_of(value: Any) -> list[Any]:
+    """Return a part's spec in a list, which is empty if it has none. None is a spec too."""
+    return [spec] if (spec := describe(value)) or value is None else []
 
 
-def _is_ours(task: type) -> bool:
-    """Whether a class has one of torchnerv's constructors."""
-    owner = next(kind for kind in task.__mro__ if "__init__" in vars(kind))
-    return owner.__module__.startswith("torchnerv.")
+class _Stored:
+    """The arguments that a checkpoint can give to a class of task."""
 
+    def __init__(self, kind: type, checkpoint: Checkpoint, trust: bool) -> None:
+        self._checkpoint, self._trust, self.entry = checkpoint, trust, checkpoint.contents[KEY]
+        self._ours = has_our_constructor(kind)
+        self._parameters = [*inspect.signature(kind.__init__).parameters.values()][1:]  # type: ignore[misc]
+        self._hyperparameters = {*checkpoint.contents.get("hyper_parameters", ())}
 
-def _left_to_us(task: type) -> set[str]:
-    """Return the arguments that a class takes. Of a user's `**options` nothing is known: its
-    constructor may pass a loss of its own beside them."""
-    parameters = inspect.signature(task).parameters.values()
-    names = {p.name for p in parameters}
-    if _is_ours(task):
-        return names | {*PARTS, "config"}
-    return {p.name for p in parameters if p.default is p.empty}
+    def takes(self, name: str) -> bool:
+        """Whether the constructor has this argument, or may have it among its `**options`."""
+        if any(p.name == name for p in self._parameters):
+            return True
+        has_options = any(p.kind is p.VAR_KEYWORD for p in self._parameters)
+        return has_options and (not self._ours or name in (*PARTS, "config"))
 
+    def _lacks(self, name: str) -> str:
+        return (
+            f"{self._checkpoint.path} does not describe its {name}: pass {name}=... to "
+            "load_from_checkpoint"
+        )
 
-def _stored_arguments(
-    task: type, checkpoint: Checkpoint, given: Mapping[str, Any], trust: bool
-) -> tuple[dict[str, Any], list[str]]:
-    """Return the arguments that the caller left to the checkpoint, and the parts it lacks."""
-    wanted = _left_to_us(task) - {*given, *checkpoint.contents.get("hyper_parameters", ())}
-    found = {
-        "config": checkpoint.contents[KEY].get("config"),
-        "vocabulary": checkpoint.vocabulary,
-        "facts": checkpoint.speech or checkpoint.images,
-    }
-    if "model" not in wanted:  # so the stored configuration may not be that of the model
-        del found["config"]
-    defaults = []
-    for name in (name for name in PARTS if name in wanted):
+    def _built(self, name: str, spec: Any) -> Any:
+        if self._trust is not True:
+            specs.require_known(spec, specs.MODULES if name == "model" else specs.RECIPES)
+        return specs.build_part(name, spec)
+
+    def _part(self, name: str) -> Any:
+        """Build one of `PARTS`. Only the model is needed at once, so the others may be missing."""
+        parts = self.entry.get("parts") or {}
+        spec = ((self.entry.get("config") or {}) | parts).get(name, "")
+        described = spec is None or specs.is_spec(spec)
+        if name == "model":
+            if not (described and spec):
+                raise UserError(self._lacks(name))
+            model, dtype = self._built(name, spec), _DTYPES.get(self.entry.get("dtype"))
+            return model if dtype is None else model.to(dtype)
+        if not described:
+            return Missing(self._lacks(name))
         try:
-            found[name] = _built(checkpoint, name, trust)
-        except UserError:
-            if name == "model":
-                raise
-            defaults.append(name)
-    return {name: value for name, value in found.items() if name in wanted}, defaults
+            return self._built(name, spec)
+        except UserError as error:
+            return Missing(f"{error}. Or pass {name}=... to load_from_checkpoint", configured=True)
 
+    def _argument(self, name: str, record: Any) -> Any:
+        """Build one argument from its record, as `KeepsArguments` writes those."""
+        if isinstance(record, dict):
+            return self._built(name, record["value"])
+        if record == "function":
+            return Missing(self._lacks(name))
+        if record == "object":
+            raise UserError(self._lacks(name))
+        if name in PARTS:
+            return self._part(name)
+        found = {
+            "config": self.entry.get("config"),
+            "facts": self._checkpoint.speech or self._checkpoint.images,
+            "vocabulary": self._checkpoint.vocabulary,
+        }[name]
+        if not found and not self._ours and name in self.entry.get("arguments", {}):
+            raise UserError(self._lacks(name))  # the constructor did not pass it on to ours
+        return found
 
-def _changed_parts(task: Any, checkpoint: Checkpoint, names: set[str], trust: bool) -> list[str]:
-    """Return those parts that a user's constructor has made otherwise than they were stored."""
-    entry, changed = checkpoint.contents[KEY], []
-    now = described_parts(task._parts(), None)
-    for name in (name for name in PARTS[1:] if name in names):
-        if "parts" not in entry and name not in (entry.get("config") or {}):
-            continue  # version 0.1 stored no parts
-        try:
-            then = [describe(_built(checkpoint, name, trust))]
-        except UserError:
-            then = []
-        pair = [then, [now[name]] if name in now else []]
-        if name == "optimizer" and "lr" in entry:  # a constructor may pass the found rate on
-            pair = [[spec | {"lr": None} for spec in each if spec] for each in pair]
-        if pprint.pformat(pair[0]) != pprint.pformat(pair[1]):  # `==` cannot compare tensors
-            changed.append(name)
-    return changed
+    def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return those that neither the caller nor Lightning's hyperparameters give.
 
+        A constructor of the user's own gets those that it requires and those that it got in
+        training. It may pass a loss of its own beside its `**options`, so it gets no others.
+        """
+        known = {*PARTS, *STORED_APART}
+        required = {p.name for p in self._parameters if p.default is p.empty}
+        if self._ours:
+            records = dict.fromkeys(known, "stored")
+        else:
+            records = dict.fromkeys(known & required, "stored") | self.entry.get("arguments", {})
+        wanted = {*filter(self.takes, records)} - {*given, *self._hyperparameters}
+        if "model" in given and self._ours:
+            wanted.discard("config")  # it may not be this model's
+        return {name: self._argument(name, records[name]) for name in sorted(wanted)}
 
-def _takes_lr(task: type) -> bool:
-    """Whether `lr` is, or may be, an argument of a user's constructor."""
-    parameters = inspect.signature(task).parameters.values()
-    return not _is_ours(task) and any(p.name == "lr" or p.kind is p.VAR_KEYWORD for p in parameters)
+    def _other_part(self, name: str, made: Any, asked: set[str]) -> list[Any]:
+        """Return, in a list, what must replace a part that a user's constructor has made itself.
+
+        `asked` are the constructor's own arguments that the caller gave, perhaps to change it.
+        """
+        default = {"loss": nn.CrossEntropyLoss(), "optimizer": torch.optim.AdamW}.get(name)
+        stored = self._part(name)
+        now, then = _spec_of(made), _spec_of(default if stored is None else stored)
+        is_default = alike(now, _spec_of(default))
+        if "parts" not in self.entry and name not in (self.entry.get("config") or {}):
+            return [stored] if is_default and self.takes(name) else []  # version 0.1 stored none
+        if name == "optimizer" and "lr" in self.entry:  # a constructor may pass the found rate on
+            now, then = ([spec | {"lr": None} for spec in each] for each in (now, then))
+        if alike(now, then) or not asked.isdisjoint({"lr", *self._hyperparameters}):
+            return []
+        if is_default and not asked:
+            return [default if stored is None else stored]
+        if "arguments" in self.entry:  # the constructor got all that it did in training
+            return []
+        return [
+            Missing(
+                f"the task's constructor has made another {name} than {self._checkpoint.path} was "
+                f"trained with: pass {name}=..., or training's arguments, to load_from_checkpoint"
+            )
+        ]
+
+    def complete(self, task: Any, arguments: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+        """Give the task those of its parts that did not get through its constructor."""
+        asked = given.keys() - {*PARTS, *STORED_APART, *_LIGHTNINGS}
+        for name, made in zip(PARTS[1:], task._parts()[1:], strict=True):
+            if name not in arguments:
+                for part in self._other_part(name, made, asked):
+                    task._set_part(name, part)
+            elif not self.takes(name):  # Lightning has dropped it
+                task._set_part(name, arguments[name])
 
 
 def rebuilt(
     kind: type, file: Any, given: dict[str, Any], trust: bool, load: Callable[..., Any]
 ) -> Any:
     """Return the task that `load` makes from the given arguments and the checkpoint's."""
-    checkpoint = _read(file, given.get("weights_only"))
-    arguments, lost = _stored_arguments(kind, checkpoint, given, trust)
-    arguments |= given
-    rate = None if _takes_lr(kind) else arguments.pop("lr", None)
+    stored = _Stored(kind, _read(file, given.get("weights_only")), trust)
+    arguments = stored.arguments(given) | given
+    rate = None if stored.takes("lr") else arguments.pop("lr", None)
     task = load(**arguments)
-    # Other hyperparameters than the stored ones are meant to change the task.
-    if given.keys().isdisjoint({"lr", *checkpoint.contents.get("hyper_parameters", ())} - {*PARTS}):
-        lost += _changed_parts(task, checkpoint, {*PARTS} - {*arguments, *lost}, trust)
-    if lost:
-        warnings.warn(
-            f"the task gets the default {', '.join(lost)}, which may not be training's: "
-            f"pass {lost[0]}=..., or trust_checkpoint=True if its config names your own class",
-            stacklevel=3,
-        )
-    if {"optimizer", "lr", "learning_rate"}.isdisjoint([*given, *lost]):
-        rate = checkpoint.contents[KEY].get("lr")  # it was found for the stored optimizer alone
+    stored.complete(task, arguments, given)
+    if {"optimizer", "lr", "learning_rate"}.isdisjoint(given):
+        rate = stored.entry.get("lr")  # it was found for the stored optimizer alone
     if rate is not None:
         task._take_rate(rate)
     return task

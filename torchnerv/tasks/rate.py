@@ -1,6 +1,5 @@
 """The learning rate that Lightning's finder gives a task."""
 
-import warnings
 from typing import Any
 
 from lightning import LightningModule
@@ -15,8 +14,8 @@ _NAMES = ("lr", "learning_rate")  # in the order in which the finder looks for t
 class TunableRate(LightningModule):
     """Lets `Tuner.lr_find` set the optimizer's rate, through the attribute `lr`.
 
-    A subclass may keep an `lr` for another use. So the attribute counts only once a finder has
-    run, and only if it has changed since.
+    On torchnerv's own tasks it may also be set by hand. A user's subclass may keep an `lr` for
+    another use, so there it counts only once a finder has run, and only if it has changed since.
     """
 
     _before_search: tuple[str, Any] | None = None  # the attribute's name, and its value then
@@ -35,6 +34,9 @@ class TunableRate(LightningModule):
         return self._before_search[0]
 
     def _found_rate(self) -> float | None:
+        if type(self).__module__.startswith("torchnerv."):
+            rates = (getattr(self, name, None) for name in _NAMES)
+            return next((float(rate) for rate in rates if rate is not None), None)
         if self._before_search is None:
             return None
         name, before = self._before_search
@@ -52,12 +54,6 @@ class TunableRate(LightningModule):
         callbacks = getattr(attached_trainer(self), "callbacks", ())
         if any(isinstance(callback, LearningRateFinder) for callback in callbacks):
             self._open_rate()
-        ours = type(self).__module__.startswith("torchnerv.")
-        if ours and self._before_search is None and hasattr(self, "lr"):
-            warnings.warn(
-                "task.lr counts only after lr_find: pass optimizer=partial(..., lr=...) instead",
-                stacklevel=2,
-            )
         if (rate := self._found_rate()) is None:
             return
         rates = [float(group["lr"]) for group in optimizer.param_groups]

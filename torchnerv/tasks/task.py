@@ -22,11 +22,17 @@ from torchnerv.errors import UserError
 from torchnerv.nn import collect_penalties
 from torchnerv.ops.transfer import mirrored
 from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY, Checkpoint
+from torchnerv.tasks.arguments import (
+    KeepsArguments,
+    Missing,
+    described_parts,
+    own_dtype,
+)
 from torchnerv.tasks.bare_buffers import finish_passes, restore_positions
 from torchnerv.tasks.batch_norm import running_statistics_for_single_values
 from torchnerv.tasks.calling import Batch, Caller
 from torchnerv.tasks.counted import Loss, scores_classes
-from torchnerv.tasks.loading import described_parts, rebuilt
+from torchnerv.tasks.loading import rebuilt
 from torchnerv.tasks.objective import Objective
 from torchnerv.tasks.rate import TunableRate
 from torchnerv.tasks.resuming import close_finished_epoch, rank_state, restore_rank
@@ -38,12 +44,14 @@ if TYPE_CHECKING:
 else:  # Lightning's own kind of class method, which refuses a call on an instance
     _on_class_only = type(vars(LightningModule)["load_from_checkpoint"])
 
+_CASTING = ("16-true", "bf16-true", "64-true")  # the precisions that convert the weights
+
 
 def _targets(batch: Batch) -> Tensor:
     return batch["targets"] if batch["targets"].is_floating_point() else batch["targets"].long()
 
 
-class Task(BeforeTransfer, TunableRate):
+class Task(BeforeTransfer, TunableRate, KeepsArguments):
     """Fits a model's outputs to targets, by truncated backpropagation through time if it has state.
 
     A batch has `"inputs"` and `"targets"`. Where they apply, it also has `"lengths"`, `"resets"`
@@ -122,7 +130,8 @@ class Task(BeforeTransfer, TunableRate):
 
         Raises:
             UserError: The model is of the user's own class, and neither `model` nor a `config` is
-                there to build it from.
+                there to build it from. A loss, optimizer or scheduler that cannot be rebuilt is
+                refused only when it is first needed.
         """
         if isinstance(checkpoint_path, str | os.PathLike) and Path(checkpoint_path).is_dir():
             checkpoint_path = Checkpoint.read(checkpoint_path).path
@@ -257,20 +266,34 @@ class Task(BeforeTransfer, TunableRate):
     def _parts(self) -> tuple[Any, ...]:
         return self.model, self.loss, self._optimizer, self._scheduler
 
+    def _set_part(self, name: str, part: Any) -> None:
+        """Replace the loss, the optimizer or the scheduler."""
+        if name == "loss":
+            del self.loss  # or else a module could be replaced only by a module
+            self.loss = nn.CrossEntropyLoss() if part is None else part
+        else:
+            setattr(self, f"_{name}", part)
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         own = rank_state(self._states["train"], self.device)
         checkpoint[KEY] = {
             "format_version": FORMAT_VERSION,
             "config": self.config,
             "ranks": self._from_all_ranks(own),
+            "arguments": self._described_arguments(),
         }
-        if parts := described_parts(self._parts(), self.config):
+        if parts := described_parts(self, self.config):
             checkpoint[KEY]["parts"] = parts
+        if self.trainer.precision not in _CASTING and (dtype := own_dtype(self.model)):
+            checkpoint[KEY]["dtype"] = dtype
         if (rate := self._found_rate()) is not None:
             checkpoint[KEY]["lr"] = rate
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        ranks = checkpoint[KEY]["ranks"]
+        ranks, weights = checkpoint[KEY]["ranks"], checkpoint.get("state_dict", {})
+        if isinstance(self.loss, Missing):  # which has no place for the stored loss's weights
+            for name in [name for name in weights if name.startswith("loss.")]:
+                del weights[name]
         trainer = attached_trainer(self)
         resuming = trainer is not None and trainer.state.fn == "fit"
         if resuming and "lr" in checkpoint[KEY]:  # the optimizer's state has that rate too
