@@ -153,8 +153,6 @@ def test_dropout(target):
     x = torch.randn(6, 3, 4, device=target.device)
     with torch.no_grad():
         assert not torch.allclose(gru(x)[0], gru(x)[0])
-    with pytest.raises(RuntimeError, match='backend="stepped"'):
-        torch.autograd.grad(gru(x)[0].sum(), gru.weight_hh_l0, create_graph=True)
     check_against_reference(gru.eval(), {"input": x})
 
 
@@ -236,9 +234,10 @@ def test_a_reset_discards_a_state_that_is_nan(target):
         assert all(value.isfinite().all() for value in results(gru, call).values())
 
 
-def test_with_resets_dropout_is_torchs_own(target):
+@pytest.mark.parametrize("masks", ["", "lengths", "lengths resets"])
+def test_dropout_is_torchs_own(target, masks):
     """So a seed repeats it, a checkpoint restores it, and it has second derivatives."""
-    gru, call = target.build(replace(STACK, layers=3, lengths=True, resets=True))
+    gru, call = target.build(replace(STACK, layers=3, **dict.fromkeys(masks.split(), True)))
     gru.dropout, found = 0.4, []
     assert gru.explain(**call).endswith("with torch's dropout between them")
     for gru.backend in ("cudnn", "reference"):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchnerv.ops.rnn.call import Call, Weights
 from torchnerv.ops.rnn.cells import CELLS, joined
+from torchnerv.ops.rnn.stack import with_dropout
 
 
 def is_one_step(call: Call) -> bool:
@@ -27,13 +28,12 @@ def _state(call: Call, hx: Tensor) -> Any:
 def whole(
     call: Call, weights: list[Tensor], has_biases: bool, batch_sizes: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Run all layers and directions in one call, of full rows or else of packed frames."""
+    """Run all layers and directions without dropout, on full rows or else on packed frames."""
     function, hx = getattr(torch, str(CELLS[call.cell].builtin)), _state(call, call.hx)
     # The training mode is what keeps values for backward, whatever the module's mode.
-    train = call.dropout > 0 or (
-        torch.is_grad_enabled() and any(t.requires_grad for t in (call.input, call.hx, *weights))
-    )
-    options = weights, has_biases, call.layers, call.dropout, train, call.directions == 2
+    tensors = call.input, call.hx, *weights
+    train = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    options = weights, has_biases, call.layers, 0.0, train, call.directions == 2
     if batch_sizes is None:
         output, *state = function(call.input, hx, *options, False)
     else:
@@ -59,11 +59,15 @@ def _one_step(call: Call) -> tuple[Tensor, Tensor]:
     return x.unsqueeze(0), torch.stack(states)
 
 
+def _all_steps(call: Call) -> tuple[Tensor, Tensor]:
+    weights = [w for layer in call.weights for w in _with_both_biases(layer) if w is not None]
+    return whole(call, weights, call.weights[0].b_ih is not None)
+
+
 def run(call: Call) -> tuple[Tensor, Tensor]:
     """Run a call that `can_run`."""
     if call.resets is not None:
         call = call._replace(hx=torch.where(call.resets[..., None], 0, call.hx))
     if is_one_step(call) and call.weights[0].w_hr is None:
         return _one_step(call)
-    weights = [w for layer in call.weights for w in _with_both_biases(layer) if w is not None]
-    return whole(call, weights, call.weights[0].b_ih is not None)
+    return with_dropout(_all_steps, call)

@@ -39,3 +39,20 @@ def run_stack(layer: Layer, call: Call) -> tuple[Tensor, Tensor]:
             states.append(state)
         x = outputs[0] if call.directions == 1 else torch.cat(outputs, dim=-1)
     return x, torch.stack(states)
+
+
+def with_dropout(run: Callable[[Call], tuple[Tensor, Tensor]], call: Call) -> tuple[Tensor, Tensor]:
+    """Run a call by a function for whole stacks, which never sees any dropout.
+
+    That of cuDNN and its like has a random state that nothing saves. A run would not resume as it
+    was, and activation checkpointing would give the gradients of another mask.
+    """
+    if not call.dropout:
+        return run(call)
+    x, states = call.input, list[Tensor]()
+    for first in range(0, len(call.weights), call.directions):
+        own = slice(first, first + call.directions)
+        x = F.dropout(x, call.dropout) if first else x
+        x, h_n = run(call._replace(input=x, hx=call.hx[own], weights=call.weights[own], dropout=0))
+        states.append(h_n)
+    return x, states[0] if len(states) == 1 else torch.cat(states)

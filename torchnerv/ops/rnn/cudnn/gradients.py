@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchnerv._aliases import moved_from
@@ -12,7 +11,7 @@ from torchnerv.ops.library import recomputed_gradients
 from torchnerv.ops.rnn import reference
 from torchnerv.ops.rnn.call import Call, Weights
 from torchnerv.ops.rnn.cudnn import run
-from torchnerv.ops.rnn.stack import run_stack
+from torchnerv.ops.rnn.stack import run_stack, with_dropout
 
 
 class _Differentiable(torch.autograd.Function):
@@ -31,10 +30,6 @@ class _Differentiable(torch.autograd.Function):
         needs = ctx.needs_input_grad[3:]
         if not torch.is_grad_enabled() and not transforms_active():
             return None, *cotangents, *[None] * len(needs)
-        if ctx.options["dropout"]:
-            raise RuntimeError(
-                'cuDNN has no double backward with dropout between layers: use backend="stepped"'
-            )
 
         def stack(input: Tensor, hx: Tensor, lengths: Any, resets: Any, *tensors: Any) -> Any:
             each = len(Weights._fields)
@@ -49,26 +44,17 @@ def _differentiable(call: Call) -> tuple[Tensor, Tensor]:
     output, h_n = run.layers(call)
     if not output.requires_grad and not h_n.requires_grad:
         return output, h_n
-    dropout = call.dropout if call.layers > 1 else 0.0
-    options = {"directions": call.directions, "dropout": dropout, "mode": call.mode}
+    options = {"directions": call.directions, "mode": call.mode}
     weights = [tensor for layer in call.weights for tensor in layer]
     tensors = call.input, call.hx, call.lengths, call.resets, *weights
     return _Differentiable.apply(options, output, h_n, *tensors)
 
 
 def differentiable(call: Call) -> tuple[Tensor, Tensor]:
-    """Do what `run.layers` does, with second derivatives."""
-    if not run.needs_torchs_dropout(call):
-        return _differentiable(call)
-    call, x, states = run.with_host_masks(call), call.input, list[Tensor]()
-    for first in range(0, len(call.weights), call.directions):
-        own = slice(first, first + call.directions)
-        x = F.dropout(x, call.dropout) if first else x
-        x, h_n = _differentiable(
-            call._replace(input=x, hx=call.hx[own], weights=call.weights[own], dropout=0.0)
-        )
-        states.append(h_n)
-    return x, torch.cat(states)
+    """Do what `run.layers` does, with dropout and second derivatives."""
+    if call.dropout and call.resets is not None:  # so that one wait serves all layers
+        call = run.with_host_masks(call)
+    return with_dropout(_differentiable, call)
 
 
 __getattr__ = moved_from(__name__)

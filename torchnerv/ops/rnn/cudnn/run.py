@@ -148,7 +148,7 @@ def _planned(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def layers(call: Call) -> tuple[Tensor, Tensor]:
-    """Run a whole call. It waits for the device only for resets that the host does not know."""
+    """Run a call without dropout. It waits only for resets that the host does not know."""
     if call.input.numel() == 0:
         return run_stack(reference.layer, call)
     if call.lengths is None and call.resets is None:
@@ -158,22 +158,13 @@ def layers(call: Call) -> tuple[Tensor, Tensor]:
     return run_stack(partial(layer, flat=call.flat), call)
 
 
-def needs_torchs_dropout(call: Call) -> bool:
-    """Whether the layers run one by one, with torch's dropout between them.
-
-    cuDNN's own has a random state that no checkpoint restores, and truncated backpropagation, which
-    is what resets are for, must resume exactly.
-    """
-    return call.resets is not None and call.dropout > 0 and call.layers > 1
-
-
 def why_copied(call: Call, dtype: torch.dtype) -> str | None:
     """Why `layers` cannot read the weights where they lie, if it cannot."""
     if dtype != call.hx.dtype:
         return f"to compute in {dtype}"
     if not call.input.is_floating_point() and looks_up(call.weights[: call.directions]):
         return "to look the ids up"
-    if needs_torchs_dropout(call):
+    if call.dropout and call.layers > 1:
         return "to run each layer alone, with torch's dropout between them"
     if (
         (len(call.weights) > 1 or call.mode in _IN_PADDING)
