@@ -68,6 +68,14 @@ def test_graphs_serve_other_lengths_and_other_tensors():
         assert_close(case(), case(by_hand))
 
 
+def test_a_graph_replays_after_others_are_dropped_and_their_memory_is_released():
+    for batch in (*range(30, 36), 35, 33):
+        case = Case("graph", batch=batch)
+        assert_close(case(), case(by_hand))
+        torch._C._cuda_clearCublasWorkspaces()  # as torch.compile's own CUDA graphs do
+        torch.cuda.empty_cache()
+
+
 @pytest.mark.usefixtures("new_kernels")
 @pytest.mark.parametrize("checked", [False, True])
 @pytest.mark.parametrize("kind", KINDS)

@@ -5,8 +5,7 @@ one graph serves any tensors and several lengths. Only the weights are copied to
 """
 
 import threading
-from collections.abc import Callable, Hashable, Mapping
-from functools import cache
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from torchnerv._compat import for_each, products_may_use_tf32
 from torchnerv.ops.scan.backends.triton import buffers
+from torchnerv.ops.scan.backends.triton.capture import captured
 from torchnerv.ops.scan.backends.triton.code import Code
 from torchnerv.ops.scan.backends.triton.stages import Stages
 from torchnerv.ops.scan.passes.hoist import Phase
@@ -30,33 +30,12 @@ def rounded_up(steps: int) -> int:
     return steps + -steps % unit
 
 
-@cache
-def _side_stream(stream: torch.cuda.Stream) -> torch.cuda.Stream:
-    """cuBLAS has a workspace for each stream, so graphs for two streams must not share one."""
-    return torch.cuda.Stream(stream.device)
-
-
 def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda" and not capturing(device)
 
 
 def stream_of(device: torch.device) -> Hashable:
     return torch.cuda.current_stream(device)
-
-
-def captured(device: torch.device, warm_up: Callable[[], None], work: Callable[[], None]) -> Any:
-    """Return a graph of the work. Unlike `torch.cuda.graph`, this does not wait for the device."""
-    graph, side = torch.cuda.CUDAGraph(), _side_stream(stream := torch.cuda.current_stream(device))
-    side.wait_stream(stream)
-    with torch.cuda.stream(side):
-        warm_up()
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            work()
-        finally:
-            graph.capture_end()
-    stream.wait_stream(side)
-    return graph
 
 
 class _Fixed:
