@@ -46,6 +46,13 @@ def on(device, *backends, kind="GRU"):
     ]
 
 
+@pytest.fixture
+def plans_for_tf32(monkeypatch):
+    """Triton's interpreter runs the kernels for TF32, but computes them in full float32."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+    monkeypatch.setattr("torchnerv.ops.scan.backends.triton.functions.to_tf32", lambda x: x)
+
+
 def _matrices_then_biases(tensors):
     offsets, size = {}, 0
     for i in sorted(range(len(tensors)), key=lambda i: tensors[i].dim() == 1):
@@ -80,6 +87,7 @@ def cudnn_on_the_cpu(monkeypatch):
     monkeypatch.setattr(support, "_dtypes", lambda device: floats)
     monkeypatch.setattr(flat, "_ask", flat._ask.__wrapped__)
     monkeypatch.setattr(torch, "_cudnn_rnn_flatten_weight", flatten_weight)
+    torch.overrides.get_overridable_functions()  # which Dynamo needs, and reads only once
     for name in BUILTINS:
         monkeypatch.setattr(torch, name, partial(checked, getattr(torch, name)))
 

@@ -35,8 +35,9 @@ def test_any_options(target, dtype):
 
 @DTYPES
 @pytest.mark.parametrize("hidden", [1, 7, 257])
-def test_awkward_sizes(target, dtype, hidden):
-    torch.backends.cudnn.allow_tf32 = target.simulated  # deeper blocks, but no rounding
+def test_awkward_sizes(target, dtype, hidden, request):
+    if target.simulated and target.backend.startswith("triton"):
+        request.getfixturevalue("plans_for_tf32")  # which have deeper blocks
     for batch in (1, 3, 17):
         target.check(Case(steps=2, batch=batch, hidden=hidden), dtype)
 

@@ -107,9 +107,8 @@ def test_side_by_side_they_need_their_barrier(target, grids, monkeypatch):
 
 @INTERPRETED
 @pytest.mark.parametrize("hidden", [100, 130])
+@pytest.mark.usefixtures("plans_for_tf32")
 def test_the_plans_for_tf32(target, hidden):
-    """The interpreter computes them in full float32."""
-    torch.backends.cudnn.allow_tf32 = True
     target.check(replace(MASKED, hidden=hidden, batch=3), torch.float32)
 
 

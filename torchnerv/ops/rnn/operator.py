@@ -14,7 +14,7 @@ from torchnerv._aliases import moved_from
 from torchnerv._compat import (
     autograd_within_operator,
     has_storage,
-    rnns_may_use_tf32,
+    products_may_use_tf32,
     transforms_active,
 )
 from torchnerv.ops.gru import slots, stepped
@@ -44,7 +44,7 @@ def keeps_values(backend: str, cell: str) -> bool:
 def kernels_of(backend: str, device: torch.device) -> Any:
     """Return a backend's `forward` and `backward`. Triton loads at its first use."""
     if backend in _COMPILED:
-        return Kernels(CPU if backend == "cpu" else on_triton(device, rnns_may_use_tf32()))
+        return Kernels(CPU if backend == "cpu" else on_triton(device, products_may_use_tf32()))
     if backend == "triton_tiled":
         return Hoisted(import_module("torchnerv.ops.gru.triton.launch"))
     return Hoisted(stepped, _NARROW_PRODUCTS.get(backend))

@@ -76,9 +76,18 @@ def add_to(address: tl.tensor, x: tl.tensor, mask: tl.tensor, zeros: tl.tensor) 
 
 
 @triton.jit
+def to_tf32(x: tl.tensor) -> tl.tensor:
+    """Round float32 to the nearest TF32. The matrix units would cut it off, towards zero."""
+    bits = (x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), float("nan"))
+
+
+@triton.jit
 def dot(a: tl.tensor, w: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """Return `total + a @ w`, with `a` rounded to the type of `w`."""
+    """Return `total + a @ w`, with `a` rounded to the type of `w`, or both to TF32."""
     a = a.to(w.dtype)
+    if PRECISION == "tf32":
+        a, w = to_tf32(a), to_tf32(w)
     if INTERPRETED:  # the interpreter would multiply the bits of a bfloat16 as an integer
         a, w = a.to(total.dtype), w.to(total.dtype)
     elif w.dtype == tl.float64:  # which does not compile if Triton sees a boolean lead to it
