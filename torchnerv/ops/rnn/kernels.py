@@ -130,7 +130,7 @@ class Kernels(NamedTuple):
         cell: str,
         training: bool,
     ) -> str:
-        """Return how the lowered loop differs from the reference in the call's first frames."""
+        """Return how the lowered loop differs from the reference on a few frames."""
 
         def leaf(x: Any) -> Any:
             is_float = x is not None and x.is_floating_point()
@@ -140,7 +140,9 @@ class Kernels(NamedTuple):
             return x.to(wide(x.dtype)) if x is not None and x.is_floating_point() else x
 
         steps, rows = slice(check.STEPS), slice(check.ROWS)
-        input, hx, *own = leaves = [*map(leaf, (input[steps, rows], hx[rows], *weights))]
+        input, hx = input[steps, rows], check.made_up(hx[rows])  # zeros would hide many faults
+        input = check.made_up(input) if input.is_floating_point() else input
+        input, hx, *own = leaves = [*map(leaf, (input, hx, *weights))]
         lengths = None if lengths is None else lengths[rows].clamp(max=len(input))
         rest = lengths, None if resets is None else resets[steps, rows], reverse, cell
         with torch.set_grad_enabled(training):

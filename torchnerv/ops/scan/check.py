@@ -104,7 +104,8 @@ def _agree(
     return bool((errors <= tolerance * (sizes + 1e-3 * sizes.max())).all())
 
 
-def _cotangent(x: Tensor) -> Tensor:
+def made_up(x: Tensor) -> Tensor:
+    """Return a tensor like `x` of unlike numbers between -1 and 1, which takes no generator."""
     return (torch.arange(x.numel(), device=x.device) * math.e).cos().to(x.dtype).view(x.shape)
 
 
@@ -117,7 +118,7 @@ def _disagreement(launch: Launch, tensors: Sequence[Tensor], given: frozenset[Va
         return _OTHER_RESULTS
     if not given:
         return ""
-    cotangents = {place: _cotangent(x) for place, x in found.items() if place in given}
+    cotangents = {place: made_up(x) for place, x in found.items() if place in given}
     gradients = launch.backward(plan, kept, tensors, [x.shape for x in tensors], cotangents)
     needs = [leaf in launch.passes.wanted for leaf in launch.leaves]
     leaves = [x.clone().requires_grad_(need) for x, need in zip(tensors, needs, strict=True)]
@@ -141,7 +142,7 @@ def difference(
         live = [y for y in results if y.requires_grad]
         if not live:
             return [*map(torch.zeros_like, leaves)]
-        return torch.autograd.grad(live, leaves, [*map(_cotangent, live)], materialize_grads=True)
+        return torch.autograd.grad(live, leaves, [*map(made_up, live)], materialize_grads=True)
 
     agree = _agree(gradients(found), gradients(expected), tolerance, are_gradients=True)
     return "" if agree else _OTHER_GRADIENTS
@@ -200,6 +201,12 @@ def lowering_verdict(lowered: object, passes: Passes) -> bool | None:
     """Return what `is_lowered_right` has found, or None if it has not been asked."""
     known = _LOWERINGS.get((id(lowered), passes.wanted, passes.target))
     return known and known[1]
+
+
+def has_failed(lowered: object, passes: Passes) -> bool:
+    """Whether either part of the check has found a fault so far."""
+    kernel: Any = passes.forward
+    return False in (kernel.verdict, lowering_verdict(lowered, passes))
 
 
 def is_lowered_right(lowered: object, launch: Launch, find_fault: Callable[[], str]) -> bool:

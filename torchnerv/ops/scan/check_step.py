@@ -97,9 +97,14 @@ def lowering_fault(call: Call, fusable: Fusable, state: Sequence[Tensor], launch
         check.Undecided: None of those steps has kept to what the kernel assumes.
     """
     step, steps, active = _Step(fusable), min(call.steps, check.STEPS), launch.passes.active
-    lowered, xs = step.lowered, [x[:steps] for x in call.xs]
+    lowered = step.lowered
+    # A sequence may start with zeros, which hide many faults. But if steps are left out, an index
+    # could leave its range.
+    stride = 1 if lowered.assumed.broken else max(1, (call.steps - 1) // max(1, steps - 1))
+    times = slice(0, steps * stride, stride)
+    xs = [x[times] for x in call.xs]
     if call.lengths is not None:
-        xs = without_padding(call, real_frames(call)[:steps], xs)
+        xs = without_padding(call, real_frames(call)[times], xs)
     noise = draw_noise(lowered, fusable.trace.values, launch.device, steps, made_up=True)
     places = dict(enumerate(lowered.loop.carries)) | {k: v for v, k in lowered.inputs.items()}
     outside, leaves = step.outside(), list[Tensor]()

@@ -2,7 +2,11 @@
 
 from typing import Any
 
+import torch
+
+from torchnerv.ops.scan.check import has_failed
 from torchnerv.ops.scan.passes.hoist import Phase
+from torchnerv.ops.scan.program import Passes
 from torchnerv.ops.scan.record import Fusable
 
 
@@ -18,15 +22,37 @@ def products_of(fusable: Fusable) -> str:
     return f"{counted(within, 'product')} in the loop{outside}"
 
 
-def way_of(fusable: Fusable) -> str:
-    """Return text such as "in one kernel"."""
-    if not fusable.target.chip:
-        return "in one kernel"
-    kernel: Any = fusable.program.passes(frozenset(), fusable.target).forward
-    kind, _, parts = kernel.likely.strategy
+def _passes(fusable: Fusable) -> Passes:
+    """Return the kernels that a call takes whose tensors are like those of the recorded step."""
+    lowered, trace = fusable.lowered, fusable.trace
+    given = [trace.values[slot.number] for slot in trace.given]
+    tensors = dict(zip(lowered.loop.carries, given, strict=False))
+    tensors |= {leaf: given[k] for leaf, k in lowered.inputs.items()}
+    tensors |= zip(lowered.sources, fusable.tensors, strict=True)
+    wanted = (leaf for leaf, x in tensors.items() if x.requires_grad and torch.is_grad_enabled())
+    return fusable.program.passes(frozenset(wanted), fusable.target)
+
+
+def has_failed_check(fusable: Fusable) -> bool:
+    """Whether `"auto"` has found a GPU's kernel for the step to be wrong."""
+    return bool(fusable.target.chip) and has_failed(fusable.lowered, _passes(fusable))
+
+
+def _form(kernel: Any) -> str:
+    kind, _, parts = kernel.strategy
     if kind == "graph":
         return "in a CUDA graph of products and Triton kernels"
     return "in one Triton kernel" + f", each row in {parts.number} parts" * (parts.number > 1)
+
+
+def way_of(fusable: Fusable) -> str:
+    """Return text such as "in one kernel". On a GPU, only compiling may show which form fits."""
+    if not fusable.target.chip:
+        return "in one kernel"
+    passes = _passes(fusable)
+    forward, scored = _form(passes.forward), frozenset(passes.differentiable)
+    backward = _form(passes.backward(scored, None)[1]) if scored else forward
+    return forward if backward == forward else f"{forward} (backward {backward})"
 
 
 def sources_of(fusable: Fusable) -> dict[str, str]:

@@ -13,7 +13,7 @@ import torch
 import triton
 
 from scripts.loops import LOOPS, Loop
-from tests.ops.rnn.compile_ahead import CHIPS, Driver
+from tests.ops.rnn.compile_ahead import CHIPS, Driver, describe
 from torchnerv.ops.scan import dispatch
 from torchnerv.ops.scan.backends.triton.chip import Chip
 from torchnerv.ops.scan.backends.triton.replay import Replay
@@ -71,7 +71,11 @@ def main(capability, *variants):
             )
             machine_code = "".join(code.compiled().asm["ptx"] for code in codes)
             found = {"variant": variant, "pass": way, "kind": kind, "limit": chip.shared_bytes}
-            found |= {"likely": kernel.likely.strategy.kind, "matrix_units": "mma" in machine_code}
+            found |= {"matrix_units": "mma" in machine_code}
+            reports = [describe(code.compiled()) for code in codes]
+            found["by_cuobjdump"] = [
+                max(r[key] for r in reports) for key in ("registers", "spilled")
+            ]
             print(json.dumps(found | {key: max(values) for key, *values in usage}), flush=True)
 
 

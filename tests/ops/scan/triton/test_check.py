@@ -130,8 +130,8 @@ def test_a_lowering_that_is_wrong_on_purpose(wrong, message, monkeypatch):
 
 def test_a_wrong_lowering_that_gets_the_checked_kernel_of_another_step(monkeypatch):
     monkeypatch.setitem(OPERATIONS, "tanh", elementwise(sine))
-    init, xs = torch.zeros(2, 3), torch.randn(5, 2, 3)
-    xs[0] = 0  # at which the two agree
+    init, xs = torch.zeros(2, 3), torch.randn(10, 2, 3)
+    xs[:6] = 0  # at which the two agree
     assert passes_run(lambda h, x: ((h + x).sin(), h), init, xs) == 2
     with pytest.warns(FusionWarning, match="other results"):
         compare(lambda h, x: ((h + x).tanh(), h), init, xs, backend="auto")

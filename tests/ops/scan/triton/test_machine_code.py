@@ -35,6 +35,7 @@ def test_each_strategy_and_dtype(capability, oldest):
     passes = [json.loads(line) for line in lines]
     assert {(own["variant"], own["kind"]) for own in passes} == set(KINDS.items())
     for own in passes:
+        assert [own["registers"], own["spilled"]] == own["by_cuobjdump"], own
         assert own["shared"] <= own["limit"], own
         assert own["spilled"] <= MOST_SPILLED_BYTES or "operations" in own["variant"], own
         assert own["matrix_units"] == (own["kind"] == "dot"), own

@@ -7,7 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.ops.scan.cases import leaf
 from tests.ops.scan.passes.loops import named, times
+from tests.ops.scan.triton.conftest import compare, strategies_used
+from tests.ops.scan.triton.steps import cell
+from torchnerv import explain
 from torchnerv.ops.scan.backends.triton import kernel
 from torchnerv.ops.scan.backends.triton.chip import H100, Chip
 from torchnerv.ops.scan.backends.triton.code import Code, Usage
@@ -41,18 +45,47 @@ def test_the_weights_must_fit(width, dtype, chip, kinds):
     assert [strategy.kind for strategy in strategies(elman(width, dtype), chip)] == kinds
 
 
+def ptxas_error():
+    return pytest.importorskip("triton.runtime.errors").PTXASError("too much local memory")
+
+
 @pytest.mark.parametrize(
     ("reports", "kind"),
     [
         ([Usage(10**5, 255, 512)], "dot"),
         ([Usage(10**6, 99, 0), Usage(0, 99, 0)], "registers"),
         ([RuntimeError("PassManager::run failed"), Usage(0, 255, 520)], "graph"),
+        ([ptxas_error, Usage(0, 99, 0)], "registers"),
     ],
 )
 def test_machine_code_that_does_not_fit_gives_way(reports, kind, monkeypatch):
     monkeypatch.setattr(kernel, "is_interpreted", lambda: False)
+    monkeypatch.setattr(
+        Code, "usage", Mock(side_effect=[r() if callable(r) else r for r in reports])
+    )
+    own = kernel.TritonKernel(elman(64, torch.float32), H100, None)
+    assert own.stages.strategy.kind == kind
+
+
+@pytest.mark.usefixtures("device", "new_kernels")
+@pytest.mark.parametrize(
+    ("failures", "way"),
+    [
+        ([False, False], "in one Triton kernel, with"),
+        ([True] * 4, "in a CUDA graph of products and Triton kernels, with"),
+        ([False, True, True], "in one Triton kernel (backward in a CUDA graph"),
+    ],
+)
+def test_explain_names_the_form_that_runs(failures, way, monkeypatch):
+    reports = [ptxas_error() if fails else Usage(0, 99, 0) for fails in failures]
+    monkeypatch.setattr(kernel, "is_interpreted", lambda: False)
     monkeypatch.setattr(Code, "usage", Mock(side_effect=reports))
-    assert kernel.TritonKernel(elman(64, torch.float32), H100, None).stages.strategy.kind == kind
+    step, width, weights = cell("dot")
+    arguments = step, leaf(2, width), leaf(3, 2, width)
+    assert way in explain(*arguments, backend="triton")
+    with strategies_used() as used:
+        compare(*arguments, weights)
+    assert [own.kind == "graph" for own in used] == [failures[0], failures[-1]]
 
 
 @given(st.integers(1, 10**6))

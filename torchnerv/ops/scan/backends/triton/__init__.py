@@ -6,9 +6,10 @@
 - `render`: a kernel's source, for which it has `lines`, `tiles`, `expressions` and `memory`
 - `functions`: what that source calls
 - `code`, `stages`: compiling and launching that source, and which kernels a strategy has
+- `cubin`: the registers and the stack that the machine code takes
 - `buffers`: a call's memory, and the products that torch does on it
 - `kernel`: one pass of a loop
-- `replay`: the steps of a wide loop as a CUDA graph
+- `replay`, `capture`: the steps of a wide loop as a CUDA graph, and how that is captured
 
 Only `functions` imports Triton.
 """

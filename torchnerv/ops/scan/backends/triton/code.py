@@ -3,16 +3,14 @@
 import hashlib
 import linecache
 import re
-import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from torchnerv.ops.scan.backends.triton import cubin
 from torchnerv.ops.scan.backends.triton.expressions import in_memory
 from torchnerv.ops.scan.backends.triton.render import Source
 
@@ -85,15 +83,11 @@ class Code:
 
     def usage(self) -> Usage:
         """Compile it, and return what it takes of the chip."""
-        import triton
-
         kernel = self.compiled()
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", path]
-            report = subprocess.check_output(command, text=True)
-        registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", report)[0]
-        return Usage(kernel.metadata.shared, int(registers), int(stack))
+        registers, stack = (
+            cubin.largest(kernel.asm["cubin"], own) for own in (cubin.REGISTERS, cubin.STACK_BYTES)
+        )
+        return Usage(kernel.metadata.shared, registers, stack)
 
     def launch(self, grid: Sequence[int], arguments: Mapping[str, Any]) -> None:
         """Queue it on the current stream of the current device."""

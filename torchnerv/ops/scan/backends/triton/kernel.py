@@ -14,7 +14,7 @@ from torchnerv.ops.scan.backends.triton.chip import Chip, is_interpreted
 from torchnerv.ops.scan.backends.triton.layout import bytes_of, row_of
 from torchnerv.ops.scan.backends.triton.replay import Replay
 from torchnerv.ops.scan.backends.triton.stages import Stages
-from torchnerv.ops.scan.backends.triton.strategy import strategies
+from torchnerv.ops.scan.backends.triton.strategy import Strategy, strategies
 from torchnerv.ops.scan.passes.hoist import Phase
 from torchnerv.ops.scan.passes.schedule import Schedule
 
@@ -47,29 +47,31 @@ class TritonKernel:
         self.tape_bytes = row_of({leaf: bytes_of(leaf) for leaf in schedule.tape}).width
         self.verdict: bool | None = None
 
-    @cached_property
-    def likely(self) -> Stages:
-        """The first choice, which is made without compiling anything."""
-        return Stages(next(strategies(self.schedule, self._chip)), self._chip)
+    @property
+    def strategy(self) -> Strategy:
+        """The one that runs, which it may take compiling to find."""
+        with _on(self._device):
+            return self.stages.strategy
 
     @property
     def source(self) -> str:
-        return "\n".join(code.text for code in self.likely.codes())
+        with _on(self._device):
+            return "\n".join(code.text for code in self.stages.codes())
 
     def _fits(self, stages: Stages) -> bool:
         ((code, _),) = stages.phases[Phase.LOOP]
         assert code
         try:
             shared, _, spilled = code.usage()
-        except RuntimeError:  # from one of Triton's passes, which another strategy may not need
+        except Exception:  # each part of the compiler has its own, and another strategy may pass
             return False
         return shared <= self._chip.shared_bytes and spilled <= MOST_SPILLED_BYTES
 
     @cached_property
     def stages(self) -> Stages:
-        """The first choice whose machine code fits the chip."""
+        """The first choice whose machine code fits, when it is compiled for the current device."""
         if is_interpreted():
-            return self.likely
+            return Stages(next(strategies(self.schedule, self._chip)), self._chip)
         *hopeful, sure = strategies(self.schedule, self._chip)
         tries = (Stages(strategy, self._chip) for strategy in hopeful)
         return next(filter(self._fits, tries), None) or Stages(sure, self._chip)
