@@ -136,7 +136,7 @@ def explain(
     """Say what `scan` would run with the same arguments, and why.
 
     It tries a few steps, and leaves the step's state and the random generators as they were. It
-    compiles nothing.
+    compiles only a GPU's kernels with products in the loop, to see which form fits the chip.
 
     Returns:
         Text that starts with `fused` or `stepped`. For a fused loop, the step follows in the
@@ -171,6 +171,8 @@ def explain(
         if fewest == float("inf"):
             return "stepped: torch's own operations are likely to be faster than this step's kernel"
         return f"stepped: the step can be fused, but that pays only from about {fewest:.0f} steps"
+    if backend == "auto" and describe.has_failed_check(fusable):
+        return "stepped: the step's kernel has failed its self-check"
     steps, rows = call.steps - done, fusable.lowered.rows
     frames = f"{describe.counted(steps, 'step')} of {describe.counted(rows, 'row')}"
     start = f"{describe.counted(done, 'plain step')}, then " * bool(done)

@@ -126,6 +126,9 @@ def test_a_lowering_that_is_wrong_on_purpose(wrong, message, monkeypatch):
         compare(*arguments, backend="auto", lengths=[5, 2], reverse=True)
     assert len(caught) == 1
     assert passes_run(*arguments, lengths=[5, 2]) == 0
+    monkeypatch.setattr(costs, "fewest_steps", lambda *_: 1)
+    assert "failed its self-check" in explain(*arguments[:3], lengths=[5, 2])
+    assert explain(*arguments[:3], lengths=[5, 2], backend="triton").startswith("fused")
 
 
 def test_a_wrong_lowering_that_gets_the_checked_kernel_of_another_step(monkeypatch):
@@ -191,6 +194,18 @@ def test_spikes_that_half_precision_may_tip_are_no_fault(device):
     with torch.autocast(device.type, torch.bfloat16), strategies_used() as used:
         scan(lambda _, x: (None, F.linear(x, weight, bias) > 1), None, torch.ones(5, 3, 2))
     assert len(used) == 2
+
+
+def test_autocast_without_gradients(device):
+    layer, xs = torch.nn.Linear(3, 3), torch.randn(5, 2, 3)
+    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16), strategies_used() as used:
+        found = [
+            scan(lambda h, x: (h + layer(x).tanh(), h), xs[0], xs, backend=own)
+            for own in ("auto", "stepped")
+        ]
+    assert len(used) == 2
+    assert not found[0][1].requires_grad
+    torch.testing.assert_close(*found, rtol=0, atol=0.05)
 
 
 def test_the_check_leaves_generators_and_the_steps_state_alone(device):

@@ -273,7 +273,9 @@ class Trace:
             raise Unsupported(f"uses an operator that is not torch's ({operator.op})", place=place)
         if operator.is_batch_norm and event.args[5]:
             raise batch_statistics(place)
-        if event.grad_enabled and not self._grad_enabled:
+        # Autocast switches them on for its cached copy of a weight.
+        is_cast = operator.name == "_to_copy" and id(event.args[0]) not in self.varying
+        if event.grad_enabled and not self._grad_enabled and not is_cast:
             raise Unsupported("switches gradients on", place=place)
 
     def _written_late(self, events: list[Event]) -> set[int]:
