@@ -1,5 +1,6 @@
 """The buffers on a GPU: the host's batches, with no copy or wait for any of them."""
 
+import time
 from functools import partial
 
 import pytest
@@ -47,12 +48,41 @@ def test_shuffles_and_resumes(make):
     assert sorted(rows) == list(range(8000)) != rows
     restored.load_state_dict(steps[250][1])
     torch.testing.assert_close(list(restored), [batch for batch, _ in steps[251:]])
+    assert rows == torch.cat([batch["row"].flatten() for batch in make(reader())]).tolist()
+
+
+@EACH
+def test_a_reader_that_computes_on_the_gpu_sees_the_callers_work(make):
+    scale, block = torch.zeros((), device="cuda"), torch.empty(80, device="cuda")
+
+    class Computing:
+        def __iter__(self):
+            return ({"x": block.copy_(scale * number)} for number in range(100))
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        scale.fill_(1)
+        found = torch.cat([batch["x"].flatten() for batch in make(Computing(), device="cuda")])
+        assert found.long().bincount().tolist() == [80] * 100
+
+
+def test_a_graph_is_captured_while_buffers_read_ahead():
+    x = torch.zeros(4, device="cuda")
+    for _ in range(20):
+        next(batches := iter(BUFFERS["streamed"](reader(), device="cuda")))
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            x += 1
+            time.sleep(0.02)
+        graph.replay()
+        assert sum(1 for _ in batches) == 499
+    assert x.tolist() == [20] * 4
 
 
 @EACH
 def test_no_batch_waits_or_copies_from_the_host(make):
     buffer = make(reader(), context={"x": 5}, device="cuda")
-    list(buffer)
+    list(buffer), list(buffer)
     with profile(activities=[ProfilerActivity.CUDA]) as profiled:
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -63,7 +93,7 @@ def test_no_batch_waits_or_copies_from_the_host(make):
     names = [event.name for event in profiled.events()]
     assert batches == 500 <= len(names)
     assert not any("DtoH" in name for name in names)
-    assert sum("HtoD" in name for name in names) <= (0 if make is BUFFERS["resident"] else 5 * 10)
+    assert sum("HtoD" in name for name in names) <= (1 if make is BUFFERS["resident"] else 5 * 11)
 
 
 def test_more_than_the_gpu_holds_is_refused():

@@ -4,7 +4,7 @@ import lightning
 import pytest
 import torch
 from lightning import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from tests.data.buffers.readers import KINDS, blocks, reading_threads
 from tests.helpers import QUIET
@@ -106,6 +106,37 @@ def test_edited_data_restarts_the_whole_epoch(make, tmp_path):
         model = fit(make(blocks([16, 16])), tmp_path / "step=14.ckpt", max_epochs=3)
     assert sum("restarts" in str(warning.message) for warning in warned) == 1
     assert [sorted(model.epoch(n)) for n in (1, 2)] == [list(range(32))] * 2
+
+
+@pytest.mark.filterwarnings("error:the epoch restarts")
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
+@pytest.mark.parametrize("kind", ["list", "lazy"])
+def test_each_epoch_has_all_rows_of_data_that_grows_and_shrinks(make, hook, kind):
+    counts, train, val, validated = [2, 5, 1, 3, 3], blocks([8] * 2), blocks([8] * 2), []
+
+    def resize(trainer, _):
+        train[:] = val[:] = blocks([8] * counts[trainer.current_epoch + hook.endswith("end")])
+
+    def note(_, model):
+        validated.append(sorted(model.evaluated))
+        model.evaluated = []
+
+    splits = (train, val) if kind == "list" else (KINDS[kind](train), KINDS[kind](val))
+    callback = LambdaCallback(**{hook: resize}, on_validation_end=note)
+    model = fit(make(*splits), max_epochs=4, callbacks=[callback])
+    expected = [list(range(8 * count)) for count in counts[:4]]
+    assert [sorted(model.epoch(n)) for n in range(4)] == validated == expected
+
+
+@pytest.mark.filterwarnings("error:the epoch restarts")
+def test_a_write_to_the_data_keeps_the_position_under_a_limit(make):
+    def write(*_):
+        for block in found:
+            block["row"] += 100
+
+    found, options = blocks(SIZES), {"max_epochs": 4, "limit_train_batches": 2}
+    model = fit(make(found), callbacks=[LambdaCallback(on_train_epoch_end=write)], **options)
+    assert sorted(row - 100 * n for n in range(4) for row in model.epoch(n)) == list(range(64))
 
 
 def test_evaluation_counts_every_row_once(make):

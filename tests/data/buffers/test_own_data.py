@@ -79,15 +79,8 @@ def test_a_peek_at_a_data_module_keeps_its_position():
 
 
 @pytest.mark.parametrize("reader", [TABLE, Lazy(TABLE, sized=False)], ids=["sized", "unsized"])
-@pytest.mark.parametrize(
-    "make",
-    [
-        partial(ShuffleBuffer, batch_size=64, buffer_size=256),
-        partial(SequenceBuffer, batch_size=8, chunk_size=25),
-    ],
-    ids=["sorted", "padded"],
-)
-def test_one_warning_names_a_max_block_rows_that_helps(make, reader):
+def test_one_warning_of_padding_names_a_max_block_rows_that_helps(reader):
+    make = partial(SequenceBuffer, batch_size=8, chunk_size=25)
     buffer = make(reader)
     with pytest.warns(UserWarning, match="max_block_rows=") as caught:
         assert rows(buffer) + rows(buffer)
@@ -107,7 +100,7 @@ class Windows(Dataset):
 
 @pytest.mark.parametrize("buffer_size", [16, 64])
 def test_a_datasets_items_as_rows(buffer_size):
-    with pytest.warns(UserWarning, match="DatasetReader"):
+    with pytest.raises(UserError, match="DatasetReader"):
         ShuffleBuffer(Windows(), batch_size=8, buffer_size=64)
     reader = DatasetReader(Windows(), block_rows=3)
     batches = list(ShuffleBuffer(reader, batch_size=8, buffer_size=buffer_size))

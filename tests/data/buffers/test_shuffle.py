@@ -17,7 +17,7 @@ from tests.data.buffers.readers import (
     spliced,
     two_cuttings,
 )
-from torchnerv.data import ShuffleBuffer
+from torchnerv.data import NumpyReader, ShuffleBuffer
 from torchnerv.data.buffers import column
 from torchnerv.errors import UserError
 
@@ -92,11 +92,11 @@ def test_no_row_is_left_out_for_good(options, size):
 
 
 @pytest.mark.parametrize("kind", [k for k in KINDS if k != "list"])
-def test_data_that_fits_is_read_once(kind):
+def test_data_that_fits_stays_once_two_readings_agree(kind):
     reader = KINDS[kind](blocks([10] * 6))
     buffer = ShuffleBuffer(reader, batch_size=4, buffer_size=60)
-    assert len({tuple(rows_of(buffer)) for _ in range(3)}) == 3
-    assert reader.read == 60
+    assert len({tuple(rows_of(buffer)) for _ in range(5)}) == 5
+    assert reader.read == 2 * 60 + 3 * 10  # and one block in each later epoch
 
 
 @pytest.mark.parametrize("size", [40, 1000])
@@ -113,6 +113,27 @@ def test_sorted_utterances_mix_from_the_first_batch():
     ]
     assert distinct[0] > 54
     assert np.mean(distinct) == pytest.approx(100 * (1 - 0.99**100), abs=1.5)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_block_longer_than_the_buffer_is_mixed_throughout(kind):
+    reader = KINDS[kind](blocks([10_000]))
+    rows = rows_of(ShuffleBuffer(reader, batch_size=100, buffer_size=1000))
+    assert sorted(rows) == list(range(10_000))
+    assert {row // 2000 for row in rows[:100]} == set(range(5))
+    assert getattr(reader, "read", 10_000) == 10_000
+
+
+@pytest.mark.parametrize("save", [None, np.savez, np.savez_compressed])
+def test_long_blocks_mix_with_each_other_unless_each_piece_would_unpack_one(save, tmp_path):
+    reader = found = blocks([6000] * 3)
+    if save:
+        save(tmp_path / "rows.npz", *(block["row"] for block in found))
+        reader = NumpyReader(tmp_path / "rows.npz", "row")
+    rows = rows_of(ShuffleBuffer(reader, batch_size=100, buffer_size=5000))
+    assert sorted(rows) == list(range(18_000))
+    assert len({row // 6000 for row in rows[:100]}) == (1 if save is np.savez_compressed else 3)
 
 
 def test_a_fill_is_whole_batches_and_only_a_sequence_changes_its_order():

@@ -65,3 +65,12 @@ def test_bad_files():
     ):
         with pytest.raises(UserError, match=message):
             NumpyReader(name)
+
+
+def test_a_file_that_is_written_anew_is_not_read_by_its_old_shape(tmp_path):
+    np.save(file := tmp_path / "rows.npy", np.zeros((4, 2)))
+    reader = NumpyReader(file)
+    np.save(file, np.ones((6, 3)))
+    with pytest.raises(UserError, match="has changed while it was in use"):
+        reader[0]
+    assert NumpyReader(file)[0]["inputs"].shape == (6, 3)

@@ -3,8 +3,9 @@
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from inspect import GEN_SUSPENDED, getgeneratorstate
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,15 @@ from torchnerv.data.buffers.blocks import Reader
 from torchnerv.data.buffers.read_ahead import Fill, Fills
 from torchnerv.data.buffers.seeds import RUN_SEED, run_seed
 from torchnerv.data.buffers.source import Piece, Source
-from torchnerv.data.buffers.store import Batch, Layouts, Store, layouts_of, require_room
+from torchnerv.data.buffers.store import (
+    Batch,
+    Layouts,
+    Store,
+    layouts_of,
+    reach_of,
+    require_batch_room,
+    require_room,
+)
 from torchnerv.errors import UserError
 from torchnerv.ops.arguments import at_least, positive, switch
 from torchnerv.ops.transfer import mirrored, to_device
@@ -57,7 +66,7 @@ class Buffer(ABC):
     _peeked = False  # whether a peek has been undone, and no pass has gone further since
     _seedless = False
     _unshared_seed: int | None = None  # the seed, if each rank may have been given another
-    _advised = False
+    resizings = 0  # how often the readers' blocks have changed in size or number
 
     def __init__(
         self,
@@ -90,7 +99,7 @@ class Buffer(ABC):
         if self.rank >= self.world_size:
             raise UserError(f"rank {self.rank} is not among world_size={self.world_size} ranks")
         longest = None if max_block_rows is None else positive("max_block_rows", max_block_rows)
-        self._source = Source(readers, longest)
+        self._source = Source(readers, longest, reach_of(self.context))
         self._layouts: Layouts | None = None
         self._position = (0, 0)  # the epoch, and its batches handed out
         self._restored = False
@@ -99,6 +108,34 @@ class Buffer(ABC):
     def _forget_memory(self) -> None:
         self._spare: list[Store] = []  # from the epoch before, whose pages are mapped already
         self._iterations = weakref.WeakSet[Generator[Batch, None, None]]()
+
+    def _survey(self, max_block_rows: int | None) -> None:
+        """Look at the readers anew, and forget what followed from their blocks."""
+        readers = [blocks.given for blocks in self._source.readers]
+        before, self._source = self._source, Source(readers, max_block_rows, reach_of(self.context))
+        self._layouts = None
+        if not self._source.has_sizes_of(before):
+            self.resizings += 1
+            self._peeked_from = self._peeked_from and (self._peeked_from[0], 0)
+            if self._restored and self._position[1] > 0:
+                self._restart("data")
+
+    def _follow_readers(self) -> None:
+        """Take in blocks that were added, removed or replaced."""
+        if any(blocks.outdated() for blocks in self._source.readers):
+            self._survey(self._source.max_block_rows)
+
+    def _current_source(self) -> Source:
+        """Return the readers as they are, or within an epoch as they were at its start."""
+        suspended = (getgeneratorstate(each) == GEN_SUSPENDED for each in self._iterations)
+        if self._position[1] == 0 or not any(suspended):
+            self._follow_readers()
+        return self._source
+
+    def _look_at_contents(self) -> None:
+        self._follow_readers()
+        for blocks in self._source.readers:
+            blocks.look()
 
     @staticmethod
     def _distributed() -> bool:
@@ -149,9 +186,9 @@ class Buffer(ABC):
         self._chosen, self._peeked = True, False
 
     def __len__(self) -> int:
-        if self._source.rows is None:
+        if (rows := self._current_source().rows) is None:
             raise TypeError("the number of batches is unknown: give the reader `block_sizes`")
-        return self._length(self._source.rows)
+        return self._length(rows)
 
     def __bool__(self) -> bool:
         return True
@@ -189,6 +226,7 @@ class Buffer(ABC):
 
     def _iterate(self) -> Generator[Batch, None, None]:
         while True:
+            self._look_at_contents()
             epoch, done = self._position = self._first_position()
             self._peeked_from = (epoch, done) if self._restored or self._chosen else None
             self._restored = self._chosen = False
@@ -235,21 +273,39 @@ class Buffer(ABC):
             self._layouts = layouts_of(piece, self.context, self._RESERVED)
         return self._layouts
 
+    def _require_room(self, rows: int, fills: int, piece: Piece | None) -> None:
+        layouts = self._learn_layouts(piece)
+        require_room(layouts, rows, fills, self.device, self._CURE)
+        require_batch_room(layouts, self._batch_rows(rows), self.context, self.device)
+
+    def _with_room(self, pieces: Iterable[Piece], rows: int, fills: int) -> Iterator[Piece]:
+        """The pieces, but only one of them if there is no room for that many fills of rows."""
+        for number, piece in enumerate(pieces):
+            if number == 0 and not self._has_spare(rows, piece):
+                self._require_room(rows, fills, piece)
+            yield piece
+
+    def _has_spare(self, rows: int, piece: Piece | None) -> bool:
+        """Whether a store of an earlier epoch will do. Any that will not are freed."""
+        layouts = self._learn_layouts(piece)
+        self._spare = [s for s in self._spare if s.capacity >= rows and s.layouts == layouts]
+        return bool(self._spare)
+
     def _store(self, taken: list[Store], rows: int, fills: int, piece: Piece | None) -> Store:
         """The store for an iteration's next fill. `taken` lists the two that it alternates."""
         if len(taken) == 2:
             taken.reverse()
-        elif self._spare and self._spare[-1].capacity >= rows:
+        elif self._has_spare(rows, piece):
             taken.append(self._spare.pop())
         else:
-            layouts, self._spare = self._learn_layouts(piece), []
             if not taken:
-                require_room(layouts, rows, fills, self.device, self._CURE)
-            taken.append(Store(layouts, rows, self.context, self.device))
+                self._require_room(rows, fills, piece)
+            taken.append(Store(self._learn_layouts(), rows, self.context, self.device))
         return taken[-1]
 
     def empty_batch(self) -> Batch:
         """Return a batch with the usual fields and no row that counts."""
+        self._current_source()
         store = Store(self._learn_layouts(), 1, self.context, self.device)
         with store.filling():
             store.add_zeros()
@@ -266,8 +322,8 @@ class Buffer(ABC):
         """Give every row once from here on, in the readers' order, with no cut within a block."""
         self.close()
         self.shuffle = self.even_ranks = False
-        self._source = Source([blocks.reader for blocks in self._source.readers], None)
         self._position, self._restored, self._peeked_from = (0, 0), False, None
+        self._survey(None)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | dict.fromkeys(("_spare", "_iterations", "_resident"))
@@ -278,10 +334,11 @@ class Buffer(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position, and what the order depends on, as plain values that ranks share."""
+        source = self._current_source() if self._position[1] == 0 else self._source
         return {
             "epoch": self._position[0],
             "batch": self._position[1],
-            "data": [reader.checksum for reader in self._source.readers],
+            "data": [reader.checksum for reader in source.readers],
             "world_size": self.world_size,
             "batch_size": self.batch_size,
             "seed": self._common_seed if self.shuffle else None,
@@ -308,19 +365,18 @@ class Buffer(ABC):
             >>> [b["inputs"].tolist() for b in second] == [b["inputs"].tolist() for b in batches]
             True
         """
-        self._position, self._restored = (state.get("epoch", 0), state.get("batch", 0)), True
-        self._peeked = False
+        self._restored = False
+        self._look_at_contents()
+        self.seek(state.get("epoch", 0), state.get("batch", 0))
         if self._seedless and state.get("seed") not in (None, self._common_seed):
             self.seed, self._unshared_seed = state["seed"], None
         changed = [key for key, value in self.state_dict().items() if state.get(key) != value]
         if changed:
             self._restart(", ".join(changed))
 
-    def _advise(self, message: str) -> None:
-        """Warn of a layout of the data that trains badly, once for each buffer."""
-        if not self._advised:
-            self._advised = True
-            warnings.warn(message, stacklevel=2)
+    def seek(self, epoch: int, batch: int) -> None:
+        """Make that batch of that epoch the next one to be drawn."""
+        self._position, self._restored, self._peeked = (epoch, batch), True, False
 
     def _restart(self, cause: str) -> None:
         self._position = (self.epoch, 0)
@@ -334,6 +390,10 @@ class Buffer(ABC):
 
     @abstractmethod
     def _length(self, rows: int) -> int: ...
+
+    @abstractmethod
+    def _batch_rows(self, stored: int) -> int:
+        """The most rows in a batch, padding included, from a store of that many."""
 
     @abstractmethod
     def _own_settings(self) -> dict[str, Any]: ...

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchnerv.data.buffers.blocks import Block
+from torchnerv.data.buffers.memory import require_free
 from torchnerv.errors import UserError
 from torchnerv.ops.transfer import copies_in_background, to_device
 
@@ -189,8 +190,10 @@ class SplicedColumn(Column):
 
     def _append(self, rows: np.ndarray | Tensor) -> None:
         if (needed := self._used + len(rows)) > len(self.data):  # by the neighbours of many cuts
-            old = self.data
-            self.data = self.layout.empty(needed + needed // 32, old.device)
+            old, grown = self.data, needed + needed // 32
+            what, cure = f"{grown:,} rows, with the context of each cut", "raise max_block_rows"
+            require_free(grown * self.layout.row_bytes, old.device, what, cure)
+            self.data = self.layout.empty(grown, old.device)
             self.data[: self._sent] = old[: self._sent]
         super()._append(rows)
 

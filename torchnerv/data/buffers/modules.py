@@ -89,7 +89,7 @@ class BufferDataModule(LightningDataModule):
         if not self._has_loader(stage):
             if (buffer := self._placed(stage, shuffle=False, even_ranks=False)) is None:
                 return []
-            self._keep(stage, EvaluationLoader(buffer))
+            self._keep(stage, EvaluationLoader(buffer, self.trainer))
         return self._loaders[stage]
 
     def val_dataloader(self) -> EvaluationLoader | list[Any]:

@@ -1,6 +1,7 @@
 """Sequences side by side, in chunks for truncated backpropagation through time."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
@@ -14,11 +15,16 @@ import torch
 from torchnerv.data.buffers.base import Buffer, ContextOption, Device
 from torchnerv.data.buffers.blocks import Reader
 from torchnerv.data.buffers.lanes import Dealer, lanes_in_turn, shuffled
+from torchnerv.data.buffers.memory import HOST, require_free
 from torchnerv.data.buffers.read_ahead import Fill, Fills, read_ahead
 from torchnerv.data.buffers.source import Piece, until
 from torchnerv.data.buffers.store import Batch, Store
+from torchnerv.errors import UserError
 from torchnerv.ops.arguments import positive
 from torchnerv.ops.transfer import unbound
+
+MAX_LANES = 2**20  # of all ranks together
+_PLAN_BYTES = 24  # for each step of a lane in a fill, while its row and masks are worked out
 
 
 class SequenceBuffer(Buffer):
@@ -44,8 +50,9 @@ class SequenceBuffer(Buffer):
         - lengths: `[batch_size]`.
 
     Raises:
-        UserError: There is no reader or no row, the readers end at different rows, or a field is
-            named `resets` or `lengths`. Faults in the data may show only during iteration.
+        UserError: There is no reader or no row, the readers end at different rows, a field is named
+            `resets` or `lengths`, there are over 2**20 lanes, or the sizes need more memory than is
+            free. Faults in the data may show only during iteration.
 
     Example:
         >>> blocks = [{"inputs": torch.tensor([1, 2, 3])}, {"inputs": torch.tensor([4, 5])}]
@@ -57,6 +64,8 @@ class SequenceBuffer(Buffer):
 
     _RESERVED = ("resets", "lengths")
     _CURE = "lower batch_size, chunk_size or read_ahead"
+
+    _warned_of_padding = False
 
     def __init__(
         self,
@@ -80,10 +89,30 @@ class SequenceBuffer(Buffer):
         self.read_ahead = positive("read_ahead", read_ahead)
         self._plans: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._last_ends: np.ndarray | None = None
+        if (lanes := self.batch_size * self.world_size) > MAX_LANES:
+            raise UserError(
+                f"batch_size={self.batch_size:,} on {self.world_size:,} ranks makes {lanes:,} "
+                f"lanes, over the limit of {MAX_LANES:,}: lower batch_size"
+            )
+        self._require_plan_room(1)
 
-    def for_prediction(self) -> None:
-        super().for_prediction()
+    def _require_plan_room(self, batches: int) -> None:
+        steps = batches * self.chunk_size
+        what = f"the masks of {self.batch_size:,} lanes of {steps:,} steps"
+        require_free(steps * self.batch_size * _PLAN_BYTES, HOST, what, self._CURE)
+
+    def _survey(self, max_block_rows: int | None) -> None:
         self._plans, self._last_ends = {}, None
+        super()._survey(max_block_rows)
+
+    def _batch_rows(self, stored: int) -> int:
+        return self.chunk_size * self.batch_size
+
+    @property
+    def _store_rows(self) -> int:
+        """Those of a fill, and one for the padding."""
+        rows = self.read_ahead * self.chunk_size * self.batch_size
+        return min(rows, self._source.rows or rows) + 1
 
     def _own_settings(self) -> dict[str, Any]:
         return {"chunk_size": self.chunk_size}
@@ -116,7 +145,8 @@ class SequenceBuffer(Buffer):
 
         Without block sizes it is that of the last epoch, and at first None.
         """
-        if (ends := self._plan()[1] if self.sized else self._last_ends) is None:
+        sized = self._current_source().rows is not None
+        if (ends := self._plan()[1] if sized else self._last_ends) is None:
             return None
         places = self._batches_for(ends) * self.chunk_size * self.batch_size
         return 1 - int(self._own(ends).sum()) / places if places else 0.0
@@ -130,7 +160,7 @@ class SequenceBuffer(Buffer):
                 yield step, lane, int(sizes[number]), number
         else:
             dealer = Dealer(self.batch_size * self.world_size)
-            for piece in self._source.walk(rng, whole=True):
+            for piece in self._with_room(self._source.walk(rng, whole=True), self._store_rows, 2):
                 yield *dealer.deal(piece.rows), piece.rows, piece
 
     def _fills(self, epoch: int, first: int, taken: list[Store]) -> Fills:
@@ -146,16 +176,20 @@ class SequenceBuffer(Buffer):
     def _check_padding(self, ends: np.ndarray) -> None:
         """Evaluation, whose ranks are not evened, only takes longer for its padding."""
         share = 1 - ends.mean() / ends.max()
-        if self.even_ranks and share > 0.5 and ends.max() > self.chunk_size:
-            self._advise(
+        poor = self.even_ranks and share > 0.5 and ends.max() > self.chunk_size
+        if poor and not self._warned_of_padding:
+            self._warned_of_padding = True
+            warnings.warn(
                 f"{share:.0%} of an epoch is padding, because long blocks outlast the others in "
                 f"{len(ends):,} lanes: lower batch_size, or set max_block_rows="
-                f"{max(self.chunk_size, math.ceil(ends.mean()))} or less"
+                f"{max(self.chunk_size, math.ceil(ends.mean()))} or less",
+                stacklevel=2,
             )
 
     @property
     def largest_batch(self) -> int | None:
-        return (len(self._source.borders) - 1) // self.world_size if self.sized else None
+        source = self._current_source()
+        return (len(source.borders) - 1) // self.world_size if self.sized else None
 
     def _read(self, epoch: int, first: int, taken: list[Store], stop: Event) -> Fills:
         rank, world_size, size = self.rank, self.world_size, self.batch_size
@@ -179,10 +213,12 @@ class SequenceBuffer(Buffer):
             if left <= 0:
                 return
             some = next((pieces[0][1] for pieces in lanes if pieces), None)
-            store = self._store(
-                taken, min(span * size, self._source.rows or span * size) + 1, 2, some
+            store, batches = (
+                self._store(taken, self._store_rows, 2, some),
+                min(left, self.read_ahead),
             )
-            batches = min(left, self.read_ahead)
+            if batch == first:
+                self._require_plan_room(batches)
             with store.filling():
                 plan = self._lay_out(store, lanes, begin, batches)
             yield Fill(store, batch, batches, left == batches, plan=plan)

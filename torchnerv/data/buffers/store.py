@@ -1,13 +1,15 @@
 """The rows of one fill: written by the reading thread, then gathered by the consumer."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
 from torchnerv.data.buffers.column import Column, Layout, SplicedColumn
+from torchnerv.data.buffers.memory import HOST, require_free
 from torchnerv.data.buffers.source import Piece
 from torchnerv.errors import UserError
 from torchnerv.ops.transfer import mirrored
@@ -18,6 +20,12 @@ Layouts = dict[int, dict[str, Layout]]  # of each reader's fields
 
 MAX_ROWS = 2**30  # of a fill, whose indices have 32 bits
 _INDEX_BYTES = 4
+_ON_THE_HOST = nullcontext()
+
+
+def reach_of(context: Context) -> int:
+    """Return the most rows before or after a row that are given with it."""
+    return max((max(sides) for sides in context.values()), default=0)
 
 
 def layouts_of(piece: Piece, context: Context, reserved: tuple[str, ...]) -> Layouts:
@@ -40,35 +48,53 @@ def layouts_of(piece: Piece, context: Context, reserved: tuple[str, ...]) -> Lay
     return layouts
 
 
-def _free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return psutil.virtual_memory().available
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+def row_bytes(layouts: Layouts, context: Context) -> int:
+    """Return the bytes of a row of all fields, each with its context."""
+    return sum(
+        layout.row_bytes * (1 + sum(context.get(name, ())))
+        for fields in layouts.values()
+        for name, layout in fields.items()
+    )
 
 
 def require_room(layouts: Layouts, rows: int, fills: int, device: torch.device, cure: str) -> None:
-    row_bytes = sum(layout.row_bytes for fields in layouts.values() for layout in fields.values())
-    needed, free = rows * (fills * row_bytes + _INDEX_BYTES), _free_bytes(device)
-    if needed > free:
-        twice = ", twice over to read ahead" if fills > 1 else ""
-        raise UserError(
-            f"the buffer needs {needed:,} bytes on {device} ({rows:,} rows of {row_bytes:,} bytes"
-            f"{twice}), and {free:,} are free: {cure}"
-        )
+    each, twice = row_bytes(layouts, {}), ", twice over to read ahead" if fills > 1 else ""
+    needed = rows * (fills * each + _INDEX_BYTES)
+    require_free(needed, device, f"{rows:,} rows of {each:,} bytes{twice}", cure)
+    if device.type != "cpu":  # it is drawn on the host, and pinned in up to twice its size
+        require_free(rows * 3 * _INDEX_BYTES, HOST, f"the order of {rows:,} rows", cure)
     if rows > MAX_ROWS:
         raise UserError(
             f"the buffer would hold {rows:,} rows, over the limit of {MAX_ROWS:,}: {cure}"
         )
 
 
+def require_batch_room(layouts: Layouts, rows: int, context: Context, device: torch.device) -> None:
+    places = sum(sum(sides) + 1 for sides in context.values()) * 2 * _INDEX_BYTES
+    cure = "lower its size, or the context" if context else "lower its size"
+    needed = rows * (row_bytes(layouts, context) + places)
+    require_free(needed, device, f"one batch of {rows:,} rows", cure)
+
+
+@cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return the one stream on which all stores of a GPU are written.
+
+    torch hands out the 32 streams of each priority in turn. Graphs are captured on those of the
+    usual priority, and a store that shared one would be captured along.
+    """
+    return torch.cuda.Stream(device, priority=-1)
+
+
 class Store:
-    """On a GPU it is written on a stream of its own, which takes turns with the consumer's."""
+    """On a GPU it is written on a side stream, which takes turns with the consumer's."""
 
     def __init__(self, layouts: Layouts, rows: int, context: Context, device: torch.device) -> None:
-        self.device, self.capacity, self.rows = device, rows, 0
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._reach = max((max(sides) for sides in context.values()), default=0)
+        self.layouts, self.device, self.capacity, self.rows = layouts, device, rows, 0
+        self._stream = _upload_stream(device) if device.type == "cuda" else None
+        self._filled: torch.cuda.Event | None = None
+        self._gathered: torch.cuda.Event | None = None
+        self._reach = reach_of(context)
         self._tensors: list[Tensor] = []
 
         def column(name: str, layout: Layout) -> Column:
@@ -76,30 +102,42 @@ class Store:
                 return SplicedColumn(name, layout, rows, device, context[name])
             return Column(name, layout, rows, device)
 
-        with self._on_own_stream():
+        with self._writing():
             self._by_reader = {
                 reader: {name: column(name, layout) for name, layout in fields.items()}
                 for reader, fields in sorted(layouts.items())
             }
         self._columns = [c for columns in self._by_reader.values() for c in columns.values()]
 
+    def _writing(self, values: Iterable[Any] = ()) -> AbstractContextManager[None]:
+        return _ON_THE_HOST if self._stream is None else self._on_stream(self._stream, values)
+
     @contextmanager
-    def _on_own_stream(self) -> Iterator[None]:
-        if self._stream is None:
+    def _on_stream(self, stream: torch.cuda.Stream, values: Iterable[Any]) -> Iterator[None]:
+        """Work within waits for what computes the `values`, and what overwrites them for it."""
+        gpus = {value.device for value in values if isinstance(value, Tensor) and value.is_cuda}
+        readers = [torch.cuda.current_stream(gpu) for gpu in gpus]
+        for reader in readers:
+            stream.wait_stream(reader)
+        # Leaving a stream returns to the device before it, and opens a context there.
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
             yield
-        else:
-            # Leaving a stream returns to the device before it, and opens a context there.
-            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-                yield
+        for reader in readers:
+            reader.wait_stream(stream)
 
     @contextmanager
     def filling(self) -> Iterator[None]:
+        """Rows are added within. Their reader runs there too, so the stream stays the thread's."""
         self.rows, self._tensors = 0, []
         for column in self._columns:
             column.clear()
-        with self._on_own_stream():
-            yield
+        if self._stream is not None and self._gathered is not None:
+            self._stream.wait_event(self._gathered)
+        yield
+        with self._writing():
             self._tensors += [tensor for column in self._columns for tensor in column.finish()]
+        if self._stream is not None:
+            self._filled = self._stream.record_event()
 
     def add(self, piece: Piece) -> None:
         for block in piece.blocks:
@@ -112,37 +150,38 @@ class Store:
                 raise UserError(
                     f"{block} has the fields {list(fields)}, but earlier blocks {list(columns)}"
                 )
-            for name, value in fields.items():
-                if self._stream is not None and isinstance(value, Tensor) and value.is_cuda:
-                    self._stream.wait_stream(torch.cuda.default_stream(value.device))
-                    value.record_stream(self._stream)
-                columns[name].add(block, value, low, start, stop)
+            with self._writing(fields.values()):
+                for name, value in fields.items():
+                    columns[name].add(block, value, low, start, stop)
+            block.unstored -= stop - start
         self.rows += piece.rows
 
     def add_zeros(self) -> None:
         """One row for padding to point at. It must be the last."""
-        for column in self._columns:
-            column.add_zeros()
+        with self._writing():
+            for column in self._columns:
+                column.add_zeros()
 
     def attach(self, tensor: Tensor) -> Tensor:
         """Send a tensor from the host along with the rows. The host keeps a copy."""
-        self._tensors.append(mirrored(tensor, self.device))
+        with self._writing():
+            self._tensors.append(mirrored(tensor, self.device))
         return self._tensors[-1]
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Gathers within wait for the fill, and the next fill for them. The host never waits."""
-        if self._stream is None:
+        if self._filled is None:
             yield
             return
         consumer = torch.cuda.current_stream(self.device)
-        consumer.wait_stream(self._stream)
+        consumer.wait_event(self._filled)
         for tensor in self._tensors:
             tensor.record_stream(consumer)
         try:
             yield
         finally:
-            self._stream.wait_stream(consumer)
+            self._gathered = consumer.record_event()
 
     def gather(self, index: Tensor, alone: bool = False) -> Iterator[Batch]:
         """A batch for each entry on the first axis of `index`.

@@ -49,12 +49,20 @@ class NumpyReader(Table):
         [(5, 3), (2, 3)]
     """
 
+    _file_bytes: list[int] | None = None
+
     def __init__(self, path: Paths, field: str = "inputs", *, array: str | None = None) -> None:
         self.field, self._array, self.files = field, array, expand(path)
         index, _ = prepared("numpy", array, self.files, self._prepare)
         self._places, self._forms = index["places"], unpacked(index["forms"])
         super().__init__(path, unpacked(index["keys"]), self._places[:, 2], self.files)
+        self._file_bytes = [file.stat().st_size for file in self.files]
         self._open_anew()
+
+    @property
+    def seekable(self) -> bool:
+        """Whether any rows can be read without the rest of their array, as none is compressed."""
+        return bool((self._places[:, 1] >= 0).all())
 
     def _open_anew(self) -> None:
         self._mapped = lru_cache(_OPEN_FILES)(_map)
@@ -117,7 +125,10 @@ class NumpyReader(Table):
         number, offset, rows, form = self._places[index].tolist()
         (dtype, shape, order), file = self._forms[form], self.files[number]
         if offset >= 0:
-            array: Any = np.ndarray((rows, *shape), dtype, self._mapped(file), offset, order=order)
+            contents = self._mapped(file)
+            if self._file_bytes is not None and len(contents) != self._file_bytes[number]:
+                raise UserError(f"{file} has changed while it was in use: make its reader anew")
+            array: Any = np.ndarray((rows, *shape), dtype, contents, offset, order=order)
             return {self.field: array[start:stop]}
         try:
             array = self._unpacked(self._zipped(file), self._array or self.keys[index])

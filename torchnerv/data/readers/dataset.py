@@ -1,9 +1,11 @@
 """A map-style dataset as a reader."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate
 
 from torchnerv.errors import UserError
@@ -13,7 +15,7 @@ from torchnerv.ops.arguments import positive
 class DatasetReader(Sequence[dict[str, Any]]):
     """Takes each item of a map-style dataset as one row, as a `DataLoader` does.
 
-    Data that fits a `ShuffleBuffer` is read only once, so a random transform is then drawn once.
+    Random transforms are drawn anew in each epoch, and the dataset may change between epochs.
 
     Args:
         dataset: Has `len()` and `dataset[i]`. An item is a dict of tensors, arrays or numbers, or a
@@ -39,7 +41,16 @@ class DatasetReader(Sequence[dict[str, Any]]):
             )
         self.dataset, self.names = dataset, (names,) if isinstance(names, str) else tuple(names)
         self._starts = range(0, len(dataset), positive("block_rows", block_rows))
-        self.block_sizes = np.diff([*self._starts, len(dataset)])
+
+    @property
+    def block_rows(self) -> int:
+        return self._starts.step
+
+    @property
+    def block_sizes(self) -> np.ndarray:
+        """The rows of each block. A buffer asks before an epoch, and the blocks then stay so."""
+        self._starts = range(0, len(self.dataset), self.block_rows)
+        return np.diff([*self._starts, self._starts.stop])
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -53,8 +64,16 @@ class DatasetReader(Sequence[dict[str, Any]]):
         return dict(zip(self.names, parts, strict=False))
 
     def __getitem__(self, index: Any) -> Any:
-        numbers = range(start := self._starts[index], start + self.block_sizes[index])
-        items = [self._named(self.dataset[number]) for number in numbers]
+        start = self._starts[index]
+        return self.items(start, min(start + self.block_rows, self._starts.stop))
+
+    def items(self, start: int, stop: int) -> dict[str, Any]:
+        """Return the items from number `start` to `stop` as the rows of a block."""
+        numbers = range(start, stop)
+        items = [
+            {name: _copied(value) for name, value in self._named(self.dataset[number]).items()}
+            for number in numbers
+        ]
         try:
             if any(item.keys() != items[0].keys() for item in items):
                 raise ValueError("they have different fields")
@@ -63,6 +82,13 @@ class DatasetReader(Sequence[dict[str, Any]]):
             raise UserError(
                 f"items {numbers[0]} to {numbers[-1]} cannot be rows of one batch: {error}"
             ) from error
+
+
+def _copied(value: Any) -> Any:
+    """A dataset may refill the same array for its next item."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return copy.copy(value) if isinstance(value, np.ndarray | list) else value
 
 
 def _stacked(values: list[Any]) -> Any:
