@@ -168,6 +168,30 @@ def test_a_regression_needs_only_another_loss(cli, train, refused):
     )
 
 
+@pytest.mark.parametrize("recipe", [TINY_SPEECH, TINY_LSTM], ids=["dnn", "lstm"])
+def test_a_regression_learns_large_targets_and_gives_their_units(cli, train, recipe):
+    prices = {"low": 80_000, "mid": 100_000, "high": 130_000}
+    rows = [row.split(",") for row in Path("manifest.csv").read_text().split()[1:]]
+    lines = [f"{path},{prices[label]},{split}\n" for path, label, split in rows]
+    Path("manifest.csv").write_text("path,label,split\n" + "".join(lines))
+    command = ("loss._target_=torch.nn.MSELoss", "optimizer.lr=0.03", "trainer.max_epochs=12")
+    cli("train", *recipe, *command)
+    assert 1e3 < metrics("run")["val/loss"] < 8000**2  # the deviation is 20,500
+    assert json.loads(cli("evaluate", "checkpoint=run").out) == pytest.approx(metrics("run"))
+    assert "holds this run, finished" in cli("train", *recipe, *command).err
+
+    cli("export", "checkpoint=run", "output=m.safetensors")
+    for output, level in [("a.csv", "null"), ("a.npy", "null"), ("b.csv", "frame")]:
+        given = (f"output={output}", f"level={level}", "data.path=manifest.csv")
+        cli("predict", "checkpoint=m.safetensors", *given)
+    (header, *found), values = table("a.csv"), np.load("a.npy")
+    assert (header, [key for key, _ in found]) == (["key", "value"], [row[0] for row in rows])
+    np.testing.assert_equal(np.array([row[1:] for row in found], "f"), values)
+    np.testing.assert_allclose(values[:, 0], [prices[row[1]] for row in rows], atol=8000)
+    frames = [float(value) for key, _, value in table("b.csv") if key == rows[0][0]]
+    assert (len(frames), np.mean(frames)) == (16, pytest.approx(values[0, 0]))
+
+
 def test_speakers_in_evaluation_and_prediction(cli, train, refused):
     Path("utt2spk").write_text("".join(f"{key} s{i % 2}\n" for i, key in enumerate(FEATURES)))
     train(*KALDI, "data.utt2spk=utt2spk")

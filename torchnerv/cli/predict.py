@@ -30,6 +30,7 @@ from torchnerv.tasks import row_files
 from torchnerv.tasks.image_labels import write_image_labels
 from torchnerv.tasks.prediction import Predictor, write_labels, write_matrices
 from torchnerv.tasks.row_outputs import RowOutputs
+from torchnerv.tasks.speech_values import write_array, write_values
 
 _READING = ("allow_pipes", "num_bins", "encoding", "array")
 _OPTIONS = ("level", "subtract_priors", "columns")  # each applies to one kind of data
@@ -53,8 +54,8 @@ def _check_options(config: Config, facts: SpeechFacts, output: Path) -> None:
         raise UserError(f"level must be frame or utterance, got {config['level']!r}")
     if config["level"] == "utterance" and output.suffix.lower() == ".ark":
         raise UserError("an archive has a row for each frame: level=utterance is for a .csv")
-    if facts.regression and (output.suffix.lower() == ".csv" or config["subtract_priors"]):
-        raise UserError("a regression has no labels or priors: output=NAME.ark takes its values")
+    if facts.regression and config["subtract_priors"]:
+        raise UserError("a regression has no priors: leave subtract_priors out")
 
 
 def _images(config: Config, checkpoint: Checkpoint, facts: ImageFacts, device: Any) -> None:
@@ -75,7 +76,7 @@ def _images(config: Config, checkpoint: Checkpoint, facts: ImageFacts, device: A
 
 
 def _speech(config: Config, checkpoint: Checkpoint, facts: SpeechFacts, device: Any) -> None:
-    output = output_file(config, {".csv": "labels", ".ark": "posteriors"})
+    output = output_file(config, {".csv": "a table", ".npy": "an array", ".ark": "Kaldi"})
     _check_options(config, facts, output)
     trust = config["trust_checkpoint"]
     given = {key: value for key, value in config["data"].items() if value is not None}
@@ -94,10 +95,14 @@ def _speech(config: Config, checkpoint: Checkpoint, facts: SpeechFacts, device: 
     outputs = Predictor(checkpoint.model(trust), batching, device, finish)(frames)
     scores = progress(outputs, "Predicting", len(frames))
     output.parent.mkdir(parents=True, exist_ok=True)
+    level = config["level"] or ("utterance" if facts.per_utterance else "frame")
     if output.suffix.lower() == ".ark":
         write_matrices(output, scores, facts.outputs)
+    elif output.suffix.lower() == ".npy":
+        write_array(output, scores, facts.outputs, per_frame=level == "frame")
+    elif facts.regression:
+        write_values(output, scores, facts.outputs, per_frame=level == "frame")
     else:
-        level = config["level"] or ("utterance" if facts.per_utterance else "frame")
         write_labels(output, scores, facts.classes, per_frame=level == "frame")
     note(f"Wrote {len(frames):,} utterances of {frames.block_sizes.sum():,} frames to {output}")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from torchnerv.nn.normalize import Normalize
+from torchnerv.nn.normalize import Denormalize, Normalize
 from torchnerv.ops.arguments import positive
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
@@ -23,6 +23,7 @@ class SpeechDNN(nn.Module):
         activation: `"relu"`, `"gelu"`, `"sigmoid"` or `"tanh"`.
         dropout: The probability of dropout after each hidden layer.
         batch_norm: Whether the hidden layers have batch norm, which replaces their bias.
+        denormalize: Whether it ends in a `Denormalize`. For a regression, training adds one.
 
     Shape:
         - input: `[..., frames, input_size]`.
@@ -45,6 +46,7 @@ class SpeechDNN(nn.Module):
         activation: str = "relu",
         dropout: float = 0.0,
         batch_norm: bool = False,
+        denormalize: bool = False,
     ) -> None:
         super().__init__()
         if activation not in _ACTIVATIONS:
@@ -58,10 +60,12 @@ class SpeechDNN(nn.Module):
             norm = nn.BatchNorm1d(size) if batch_norm else nn.Identity()
             layer = nn.Sequential(linear, norm, _ACTIVATIONS[activation](), nn.Dropout(dropout))
             self.hidden.append(layer)
-        self.output = nn.Linear(width, positive("output_size", output_size))
+        self.output: nn.Module = nn.Linear(width, positive("output_size", output_size))
+        if denormalize:
+            self.output = nn.Sequential(self.output, Denormalize(output_size))
 
     def forward(self, spliced: Tensor) -> Tensor:
-        """Return the logits of the classes.
+        """Return the logits of the classes, or a regression's values.
 
         Raises:
             ValueError: The input's shape does not end in `[frames, input_size]`.
@@ -69,4 +73,5 @@ class SpeechDNN(nn.Module):
         if spliced.shape[-2:] != (shape := (self.frames, len(self.normalize.mean))):
             raise ValueError(f"the input must end in {list(shape)}, got {list(spliced.shape)}")
         rows = self.normalize(spliced).reshape(-1, shape[0] * shape[1])
-        return self.output(self.hidden(rows)).view(*spliced.shape[:-2], self.output.out_features)
+        outputs = self.output(self.hidden(rows))
+        return outputs.view(*spliced.shape[:-2], outputs.shape[-1])

@@ -9,7 +9,7 @@ from torchnerv.nn.gru_cell import GRUCell
 from torchnerv.nn.image_input import ImageInput
 from torchnerv.nn.lstm import LSTM
 from torchnerv.nn.network import Network
-from torchnerv.nn.normalize import Normalize
+from torchnerv.nn.normalize import Denormalize, Normalize
 from torchnerv.nn.one_hot import OneHot
 from torchnerv.nn.packed_conv import PackedConv2d
 from torchnerv.nn.recurrent import quantized  # noqa: F401 (it registers its classes with torch)
@@ -24,6 +24,7 @@ __all__ = [
     "Add",
     "Concat",
     "Conv2d",
+    "Denormalize",
     "DuplicateLayer",
     "GRUCell",
     "ImageInput",

@@ -24,6 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv.errors import UserError
+from torchnerv.models.output_units import add_stored_denormalize
 from torchnerv.models.vocabulary import Vocabulary
 from torchnerv.nn import pack_binary
 from torchnerv.serialization import safetensors, specs
@@ -129,6 +130,7 @@ class Checkpoint:
 
     def model(self, trust: bool) -> nn.Module:
         model = specs.build(self.section("model", trust))
+        add_stored_denormalize(model, self.weights)
         model = pack_binary(model) if self.is_export else model
         model.load_state_dict(self.weights, assign=True)
         return model

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from torchnerv._compat import has_gradient_hooks, has_hooks, uncompiled
 from torchnerv.models import CharRNN, ConvNet, GoNet, SpeechDNN
-from torchnerv.nn import Conv2d, ImageInput, Network, Normalize
+from torchnerv.nn import Conv2d, Denormalize, ImageInput, Network, Normalize
 from torchnerv.serialization.specs import RECIPES, build
 
 
@@ -46,9 +46,10 @@ def _char_rnn(model: CharRNN) -> dict[str, Any]:
 
 
 def _speech_dnn(model: Any) -> dict[str, Any]:
+    denormalize = isinstance(model.output, nn.Sequential)
     arguments = {
         "input_size": len(model.normalize.mean),
-        "output_size": model.output.out_features,
+        "output_size": (model.output[0] if denormalize else model.output).out_features,
         "frames": model.frames,
         "hidden_sizes": [layer[0].out_features for layer in model.hidden],
     }
@@ -58,7 +59,7 @@ def _speech_dnn(model: Any) -> dict[str, Any]:
             "dropout": dropout.p,
             "batch_norm": isinstance(norm, nn.BatchNorm1d),
         }
-    return arguments
+    return arguments | {"denormalize": True} if denormalize else arguments
 
 
 def _go_net(model: Any) -> dict[str, Any]:
@@ -75,6 +76,7 @@ _ARGUMENTS: dict[type, Callable[[Any], dict[str, Any]]] = {
     CharRNN: _char_rnn,
     Conv2d: lambda layer: _from_attributes(layer) | {"batch_norm": layer.norm is not None},
     ConvNet: _conv_net,
+    Denormalize: lambda layer: {"size": len(layer.mean)},
     GoNet: _go_net,
     Network: Network.arguments,
     Normalize: lambda layer: {"size": len(layer.mean)},

@@ -19,6 +19,7 @@ class SpeechFacts:
         mean, std: For the model's `Normalize`, in float64: 0 and 1 unless normalisation is global.
         speakers: With normalisation by speaker, each one's mean and deviation as `[2, width]`.
         sample_rate: Of the audio, if the features were computed from it.
+        target_mean, target_std: Of each column of real targets, for the model's `Denormalize`.
     """
 
     width: int
@@ -30,6 +31,8 @@ class SpeechFacts:
     std: Tensor
     speakers: dict[str, Tensor] | None
     sample_rate: int | None
+    target_mean: Tensor | None = None
+    target_std: Tensor | None = None
 
     @property
     def regression(self) -> bool:

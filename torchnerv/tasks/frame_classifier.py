@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv.errors import UserError
+from torchnerv.models.output_units import add_denormalize, add_stored_denormalize, denormalize_of
 from torchnerv.nn import Normalize
 from torchnerv.serialization.checkpoint import KEY, require_same_classes
 from torchnerv.serialization.metadata import SpeechFacts
+from torchnerv.tasks import regression
 from torchnerv.tasks.calling import Batch
 from torchnerv.tasks.task import Task
 
@@ -41,7 +43,9 @@ class FrameClassifier(Task):
 
     Args:
         facts: A `SpeechDataModule`'s. Checkpoints keep them, and training first gives their mean
-            and deviation to the model's first `Normalize`.
+            and deviation to the model's first `Normalize`, and those of real targets to its last
+            `Denormalize`. Under `MSELoss`, `L1Loss`, `HuberLoss` or `SmoothL1Loss`, a `SpeechDNN`,
+            `nn.Sequential` or `Network` that ends in an `nn.Linear` gets that layer added.
     """
 
     def __init__(self, model: nn.Module, facts: SpeechFacts | None = None, **options: Any) -> None:
@@ -59,10 +63,28 @@ class FrameClassifier(Task):
                 "the model has no torchnerv.nn.Normalize to hold the features' mean and variance: "
                 "add one, or set data.normalize=false"
             )
+        # A loaded regression model gives the targets' units as it is.
+        is_trained = getattr(getattr(model, "facts", None), "regression", False)
+        self._scales = bool(facts and facts.target_std is not None)
+        if self._scales and regression.is_distance(self.loss) and not is_trained:
+            add_denormalize(model)
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.facts and self._normalize:
             self._normalize[0].set(self.facts.mean, self.facts.std)
+        if stage == "fit" and self._scales and (layer := denormalize_of(self.model)):
+            facts: Any = self.facts
+            layer.set(facts.target_mean, facts.target_std)
+
+    def _training_outputs(self, batch: Batch) -> Tensor:
+        outputs = super()._training_outputs(batch)
+        if not (self.facts and self.facts.regression and regression.is_distance(self.loss)):
+            return outputs
+        if layer := denormalize_of(self.model):
+            return regression.with_standard_gradient(outputs, layer.std, self.loss)
+        if self._scales and self.global_step == 0:
+            regression.require_within_reach(outputs, self.facts)
+        return outputs
 
     def on_validation_epoch_start(self) -> None:
         super().on_validation_epoch_start()
@@ -99,4 +121,7 @@ class FrameClassifier(Task):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require_same_classes(checkpoint, "speech", self.facts)
+        weights = checkpoint["state_dict"]
+        add_stored_denormalize(self.model, [name.removeprefix("model.") for name in weights])
+        regression.fill_in_denormalize(self.model, weights, "model")
         super().on_load_checkpoint(checkpoint)

@@ -214,6 +214,17 @@ def test_labels_that_differ_only_in_case_must_be_named_as_classes():
     assert data.facts.class_counts[0] == 16
 
 
+def test_whole_numbers_with_a_point_are_the_same_labels():
+    text = write_recordings().read_text()
+    text = text.replace(",low,", ",2.0,").replace(",mid,", ",10.0,").replace(",high,", ",0.0,")
+    Path("m.csv").write_text(text)
+    counts = SpeechDataModule("m.csv", num_classes=11).facts.class_counts
+    assert counts.nonzero()[:, 0].tolist() == [0, 2, 10]
+    Path("m.csv").write_text(text.replace(",2.0,", ",2,", 1))
+    with pytest.raises(UserError, match=r"'2' and '2\.0': spell them alike"):
+        SpeechDataModule("m.csv")
+
+
 @pytest.mark.parametrize("name", ["wav.scp", "train.scp", "feats.scp"])
 def test_a_wav_scp_as_people_save_it(name):
     Path("data/c.wav").rename("data/no suffix")

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from torchnerv.cli.hints import command_for, unused_output
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe, build_loss, filled, try_loss
@@ -14,8 +12,8 @@ from torchnerv.data import SpeechDataModule
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
 from torchnerv.serialization.specs import build
-
-_REGRESSIONS = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
+from torchnerv.serialization.torch_losses import torch_class
+from torchnerv.tasks.regression import is_distance
 
 
 class SpeechRecipe(Recipe):
@@ -31,7 +29,7 @@ class SpeechRecipe(Recipe):
         self.data = build(
             config["data"],
             seed=config["seed"],
-            regression=isinstance(loss, _REGRESSIONS),
+            regression=is_distance(loss),
             facts=start.speech if start and config["checkpoint"] else None,
         )
         facts, self._padding = self.data.facts, self.data.padding_share(world_size)
@@ -44,7 +42,8 @@ class SpeechRecipe(Recipe):
                 raise UserError(f"model.{key} is {model[key]}, but the data needs {size}")
             if key in model:
                 model[key] = size
-        try_loss(loss, facts.outputs, facts.regression)
+        if self.data.batching.chunk_size is None or torch_class(loss):  # another gets whole lanes
+            try_loss(loss, facts.outputs, facts.regression)
 
     def for_evaluation(self, checkpoint: Checkpoint, stored: Config, given: Config) -> str:
         path, labels = given.pop("path", stored["path"]), given.pop("labels", None)
@@ -71,7 +70,7 @@ class SpeechRecipe(Recipe):
         )
 
     def next_command(self, folder: Path) -> str:
-        output = "outputs.ark" if self.data.facts.regression else "labels.csv"
+        output = "values.csv" if self.data.facts.regression else "labels.csv"
         return f"Use it:     {command_for('predict', folder, unused_output(output, folder))}"
 
 

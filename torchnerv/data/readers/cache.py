@@ -23,7 +23,7 @@ from torchnerv.utils.atomic import partial_of, replacing
 from torchnerv.utils.cache import cache_folder
 
 T = TypeVar("T")
-_VERSION = 1  # of everything in the cache. Another leaves the old entries unused.
+_VERSION = 2  # of everything in the cache. Another leaves the old entries unused.
 _CHECKSUMS = "checksums.json"
 _BLOCK_BYTES, _CHECKED_BLOCKS = 2**20, 256  # every process checks an entry when it starts
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)

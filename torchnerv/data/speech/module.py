@@ -19,7 +19,7 @@ from torchnerv.data.readers.table import Table
 from torchnerv.data.speech.batching import Batching
 from torchnerv.data.speech.corpus import Corpus, Part
 from torchnerv.data.speech.frames import Frames
-from torchnerv.data.speech.targets import MAX_CLASSES, Targets, read_classes
+from torchnerv.data.speech.targets import MAX_CLASSES, Targets, read_classes, whole_number
 from torchnerv.errors import UserError
 from torchnerv.ops.arguments import positive
 from torchnerv.serialization.metadata import SpeechFacts
@@ -116,7 +116,7 @@ class SpeechDataModule(BufferDataModule):
         self.val.require_like(first, val.sample_rate)
         self.val_name, self.val_labels_name = val.name, found.source
         self.facts = self._with_outputs(first, facts.outputs if facts else num_classes)
-        self.val.numbered = self.facts.per_utterance and self.val.survey.per_utterance
+        self.val.numbered = _has_votes(self.val, self.facts)
 
     @property
     def batch_size(self) -> int:
@@ -135,7 +135,7 @@ class SpeechDataModule(BufferDataModule):
         found = self._corpus.labels(labels, part)
         frames = self._frames(part, Targets(found, facts.classes, facts.regression), facts)
         frames.require_like(facts, part.sample_rate)
-        frames.numbered = facts.per_utterance and frames.survey.per_utterance
+        frames.numbered = _has_votes(frames, facts)
         return frames
 
     def _frames(self, part: Part, targets: Targets, facts: SpeechFacts | None) -> Frames:
@@ -186,12 +186,17 @@ class SpeechDataModule(BufferDataModule):
         return {"validation": self.val.fingerprint}
 
 
+def _has_votes(frames: Frames, facts: SpeechFacts) -> bool:
+    """Say whether each utterance has one class, on which its frames can vote."""
+    return facts.per_utterance and frames.survey.per_utterance and not facts.regression
+
+
 def _class_names(
     labels: Table, given: Any, num_classes: int | None, regression: bool
 ) -> list[str] | None:
     if given is not None:
         return read_classes(given)
-    ids = num_classes is not None and all(name.isdecimal() for name in labels.classes or ())
+    ids = num_classes is not None and all(whole_number(n) is not None for n in labels.classes or ())
     if regression or ids:
         return None
     if isinstance(labels, LabelReader):  # an MLF's phones often differ by case alone
@@ -203,6 +208,7 @@ def _require_one_spelling(labels: LabelReader) -> None:
     spellings: dict[str, str] = {}
     for name in labels.classes or ():
         plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+        plain = plain.partition(".")[0] if whole_number(plain) is not None else plain
         if (other := spellings.setdefault(plain, name)) != name:
             raise UserError(
                 f"{labels.source} has the labels {other!r} and {name!r}: spell them alike, or "
@@ -217,6 +223,7 @@ def _facts_of(
     mean, std = torch.tensor(found.statistics[0])
     if train.speakers or not normalize:
         mean, std = torch.zeros_like(mean), torch.ones_like(std)
+    target_mean, target_std = torch.tensor(found.target_statistics)
     return SpeechFacts(
         width=train.width,
         outputs=found.target_width or len(found.class_counts),
@@ -227,4 +234,6 @@ def _facts_of(
         std=std,
         speakers=train.speakers or None,
         sample_rate=sample_rate,
+        target_mean=target_mean if found.target_width else None,
+        target_std=target_std if found.target_width else None,
     )

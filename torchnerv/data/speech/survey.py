@@ -22,6 +22,7 @@ class Survey:
     statistics: np.ndarray  # [groups, 2, width]: the mean and deviation of each group's features
     class_counts: np.ndarray  # empty without classes
     target_width: int  # 0 unless the targets are real
+    target_statistics: np.ndarray  # [2, target_width]
     per_utterance: bool
     checksum: int
 
@@ -40,21 +41,23 @@ def features_of(block: Arrays, width: int | None, where: str) -> np.ndarray:
 class _Targets:
     def __init__(self) -> None:
         self.counts, self.width, self.per_utterance = np.zeros(0, np.int64), -1, True
-        self._latest: tuple[int, int] | None = None  # an utterance, and its first class
+        self.moments = Moments(0)
+        self._latest: tuple[int, np.ndarray] | None = None  # an utterance, and its first target
 
     def add(self, index: int, targets: np.ndarray, where: str) -> None:
         width = targets.shape[1] if targets.ndim == 2 else 0
         if self.width not in (-1, width):
             raise UserError(f"{where} has labels of another width or type than those before it")
-        self.width = width
+        if self.width < 0:
+            self.width, self.moments = width, Moments(width)
+        if self._latest is None or self._latest[0] != index:
+            self._latest = index, targets[0]
+        self.per_utterance &= bool((targets == self._latest[1]).all())
         if width:
-            self.per_utterance = False
             if not np.isfinite(targets).all():
                 raise UserError(f"{where} has a target that is NaN or infinite")
+            self.moments.add(targets)
             return
-        if self._latest is None or self._latest[0] != index:
-            self._latest = index, int(targets[0])
-        self.per_utterance &= bool((targets == self._latest[1]).all())
         ids = targets[targets != IGNORED]
         if (odd := ids[(ids < 0) | (ids >= MAX_CLASSES)]).size:
             raise UserError(
@@ -97,10 +100,18 @@ def survey(table: Table, groups: np.ndarray | None, settings: Any) -> Survey:
         return {
             "statistics": [(each.mean, each.std) for each in moments],
             "class_counts": targets.counts,
+            "target_statistics": [targets.moments.mean, targets.moments.std],
             "numbers": [max(0, targets.width), targets.per_utterance, checksum],
         }
 
     layout = [zlib.crc32(array.tobytes()) for array in (table.block_sizes, numbers)]
     found, _ = prepared("survey", [settings, table.fingerprint, layout], table.files, prepare)
     width, per_utterance, checksum = found["numbers"].tolist()
-    return Survey(found["statistics"], found["class_counts"], width, bool(per_utterance), checksum)
+    return Survey(
+        found["statistics"],
+        found["class_counts"],
+        width,
+        found["target_statistics"],
+        bool(per_utterance),
+        checksum,
+    )

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ from torchnerv.data.readers.table import IGNORED, Arrays, Table
 from torchnerv.errors import UserError
 
 MAX_CLASSES = 2**20
+
+_WHOLE = re.compile(r"(\d+)(?:\.0*)?")
 
 
 def read_classes(classes: str | os.PathLike[str] | Sequence[object]) -> list[str]:
@@ -24,6 +27,11 @@ def read_classes(classes: str | os.PathLike[str] | Sequence[object]) -> list[str
         twice = f": {Counter(names).most_common(1)[0][0]!r} comes twice" if names else ""
         raise UserError(f"data.classes must name each class once{twice}")
     return names
+
+
+def whole_number(name: str) -> int | None:
+    """Return the id that a label such as `3` or `3.0` stands for, and else None."""
+    return min(int(match[1]), MAX_CLASSES) if (match := _WHOLE.fullmatch(name)) else None
 
 
 def _number(name: str, source: str) -> float:
@@ -52,7 +60,7 @@ class Targets(Table):
             self._values = np.array([_number(name, self.source) for name in names], np.float32)
         else:
             ids = {name: i for i, name in enumerate(classes or ())}
-            ids = ids or {name: min(int(name), MAX_CLASSES) for name in names if name.isdecimal()}
+            ids = ids or {name: i for name in names if (i := whole_number(name)) is not None}
             self._values = np.array([ids.get(name, -1) for name in names], np.int64)
 
     def _named(self, labels: np.ndarray, where: str) -> np.ndarray:
