@@ -36,10 +36,10 @@ hydra:
                                 For an image model, image files or a folder of them
         +data.KEY=VALUE         any other key of your own data
         data.split=NAME         only a manifest's train, val or test rows
-        output=FILE.csv         labels, or the values of a regression on your own data
-        output=FILE.npy         the raw outputs for your own data
+        output=FILE.csv         labels, or the values of a regression
+        output=FILE.npy         the raw outputs for your own data, or for speech
         output=FILE.ark         log posteriors for each frame, as a Kaldi archive
-        level=frame|utterance   what a CSV row is; by default what the training labels were for
+        level=frame|utterance   what a row is; by default what the training labels were for
         columns=labels|values   what a CSV of your own data has; by default what its loss implies
         subtract_priors=true    less the log priors counted in training, as a decoder needs them
         overwrite=true          replace an output that exists
