@@ -55,12 +55,13 @@ def require_within_reach(outputs: Tensor, facts: SpeechFacts) -> None:
 
 def fill_in_denormalize(model: nn.Module, weights: dict[str, Tensor], prefix: str) -> None:
     """Make weights that were saved before `add_denormalize` fit, with their outputs unchanged."""
-    layer = denormalize_of(model)
+    if (layer := denormalize_of(model)) is None:
+        return
     for name, module in model.named_modules(prefix=prefix):
         if module is layer and f"{name}.std" not in weights:
             parent = name.rpartition(".")[0]
             if f"{parent}.weight" in weights:
                 for key in [key for key in weights if key.startswith(f"{parent}.")]:
                     weights[f"{parent}.0{key.removeprefix(parent)}"] = weights.pop(key)
-                weights[f"{name}.mean"] = torch.zeros_like(module.mean)
-                weights[f"{name}.std"] = torch.ones_like(module.std)
+                weights[f"{name}.mean"] = torch.zeros_like(layer.mean)
+                weights[f"{name}.std"] = torch.ones_like(layer.std)
