@@ -48,6 +48,8 @@ class FrameClassifier(Task):
             `nn.Sequential` or `Network` that ends in an `nn.Linear` gets that layer added.
     """
 
+    _scales = False  # whether `facts` has the statistics of real targets
+
     def __init__(self, model: nn.Module, facts: SpeechFacts | None = None, **options: Any) -> None:
         super().__init__(model, **options)
         self.facts = facts
