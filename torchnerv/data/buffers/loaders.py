@@ -6,26 +6,9 @@ from typing import Any
 
 from lightning import Trainer
 
-from torchnerv._compat import training_fetcher
+from torchnerv._compat import recount_batches, training_fetcher
 from torchnerv.data.buffers.base import Buffer
 from torchnerv.data.buffers.store import Batch
-
-
-def recount_batches(trainer: Any, loader: Any, length: int) -> bool:
-    """Tell the running loop of `fit` its only loader's new length. Returns whether there is one."""
-    fit = trainer.fit_loop
-    loop = fit if trainer.training else fit.epoch_loop.val_loop
-    combined, fetcher = loop._combined_loader, loop._data_fetcher
-    if trainer.sanity_checking or fetcher is None or combined.flattened != [loader]:
-        return False
-    limit = trainer.limit_train_batches if trainer.training else trainer.limit_val_batches
-    count = min(length, limit) if isinstance(limit, int) else max(1, int(length * limit))
-    combined.limits[0] = fetcher.length = count
-    if trainer.training:
-        fit.max_batches = count
-        if isinstance(share := trainer.val_check_interval, float) and trainer.val_check_batch:
-            trainer.val_check_batch = max(1, int(count * share))
-    return True
 
 
 def _batches_into_epoch(trainer: Any) -> int:
