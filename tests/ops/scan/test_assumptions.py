@@ -111,3 +111,19 @@ def test_in_a_network(lengths):
     }
     call["inputs"]["x"].data[5] = 50
     check(net, call)
+
+
+def test_the_step_that_takes_over_has_the_kernels_dropout_mask():
+    def step(count, x):
+        y, kept = torch.ops.aten.native_dropout(x, 0.5, True)  # which `F.dropout` is on a GPU
+        return count + 1, (y, kept) if (count < 3).all() else (-y, kept)
+
+    def run(start):
+        torch.manual_seed(0)
+        return scan(step, torch.full([2], start), xs, backend="fused")[1]
+
+    xs = leaf(6, 2, 50)
+    (_, untested), (ys, kept) = run(-9.0), run(0.0)
+    assert torch.equal(kept[:4], untested[:4])
+    torch.testing.assert_close(ys[3], -2 * xs[3] * kept[3])
+    torch.testing.assert_close(torch.autograd.grad(ys[3].sum(), xs)[0][3], -2.0 * kept[3].double())

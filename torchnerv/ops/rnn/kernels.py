@@ -150,8 +150,9 @@ class Kernels(NamedTuple):
             known = dict(zip(launch.leaves, tensors, strict=True))
             *state, output = interpret(launch.program.loop, launch.extent, known, {})
             found = output.flatten(2), joined(state).flatten(1)
-            plain = widened(input), widened(hx), Weights(*map(widened, own))
-            expected = reference.layer(*plain, *rest)
+            expected = reference.layer(
+                widened(input), widened(hx), Weights(*map(widened, own)), *rest
+            )
             return check.difference(found, expected, [x for x in leaves if x is not None], launch)
 
     def is_trusted(self, input: Tensor, hx: Tensor, weights: Weights, *rest: Any) -> bool:

@@ -45,6 +45,9 @@ def _run(operation: Operation, values: list[Any], drawn: Iterator[Tensor]) -> No
             # A kernel rounds the product before it adds, and that would tip some thresholds.
             product = operator.op(*args, **kwargs | {"beta": 0})
             result = product + args[0] * beta if (beta := kwargs.get("beta", 1)) else product
+        elif operator.name == "_scaled_dot_product_efficient_attention":
+            # The recorded step may have had no gradients, and then kept nothing for them.
+            result = operator.op(*args[:4], True, *args[5:], **kwargs)
         elif operator.name in ("view", "_unsafe_view"):  # these tensors may have other strides
             result = args[0].reshape(args[1])
         else:

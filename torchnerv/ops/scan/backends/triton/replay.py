@@ -94,9 +94,10 @@ class Replay:
             weights = [tensors[name].view(own.shape) for name, own in fixed.weights.items()]
             for_each("copy_", [*fixed.weights.values()], weights)
             if not has_graphs(device):
-                return fixed.run(range(steps + 1))
+                fixed.run(range(steps + 1))
+                return
             if (graph := fixed.graphs.get(length := rounded_up(steps))) is None:
                 idle, real = range(steps + 1, steps + 3), range(length + 1)
                 graph = captured(device, lambda: fixed.run(idle), lambda: fixed.run(real))
                 fixed.graphs.put(length, graph)
-            return graph.replay()
+            graph.replay()
