@@ -214,6 +214,17 @@ def test_labels_that_differ_only_in_case_must_be_named_as_classes():
     assert data.facts.class_counts[0] == 16
 
 
+def test_overlapping_windows_are_held_out_together():
+    def validated_and_trained(hop):
+        rows = [f"{path},{i * hop:g},0.1,{i % 2}" for path in PATHS for i in range(4)]
+        Path("m.csv").write_text("\n".join(["path,offset,duration,label", *rows]))
+        data = SpeechDataModule("m.csv", val_fraction=0.4)
+        return [{key.partition("@")[0] for key in part.keys} for part in (data.val, data.train)]
+
+    assert sorted(map(sorted, validated_and_trained(0.05))) == [[path] for path in PATHS]
+    assert set.intersection(*validated_and_trained(0.09))
+
+
 def test_whole_numbers_with_a_point_are_the_same_labels():
     text = write_recordings().read_text()
     text = text.replace(",low,", ",2.0,").replace(",mid,", ",10.0,").replace(",high,", ",0.0,")

@@ -11,7 +11,7 @@ from torchnerv.errors import UserError
 
 soundfile = pytest.importorskip("soundfile")
 
-FILE = Path("sound")
+FILE = Path("sound.mp3")  # libsndfile goes by the contents
 NOISE = np.random.default_rng(0).normal(0, 0.05, 40_000)
 SIGNAL = NOISE + 0.3 * np.sin(0.01 * np.arange(40_000) ** 1.3)
 
@@ -32,7 +32,9 @@ def assert_segments_are_slices(whole):
         np.testing.assert_allclose(read(start / 8000, 0.1), whole[start : start + 800], atol=1e-6)
     np.testing.assert_allclose(read(4.5), whole[36_000:], atol=1e-6)
     for segment in [(5.5,), (4.9, 1.0)]:
-        with pytest.raises(UserError, match=r"passes the end of sound, which is 5(\.0\d+)? s long"):
+        with pytest.raises(
+            UserError, match=r"end of sound.mp3, which is 5(\.0\d+)? s long"
+        ):
             read(*segment)
 
 
@@ -51,6 +53,13 @@ def test_a_flac_file_of_unknown_length():
     FILE.write_bytes(contents)
     np.testing.assert_equal(read(), whole)
     assert_segments_are_slices(whole)
+
+
+def test_a_format_without_a_header_is_known_by_its_suffix():
+    soundfile.write("a.gsm", SIGNAL, 8000, "GSM610", format="RAW")
+    with Sound.open(Path("a.gsm")) as sound:
+        (samples,) = sound.samples(Segment(1, 0.5))
+    np.testing.assert_equal(samples, soundfile.read("a.gsm", 12_000, dtype="float32")[0][8000:])
 
 
 @pytest.mark.parametrize("size", [0, 4000, 2**32 - 1])
@@ -82,7 +91,7 @@ def test_other_unfinished_files_are_refused(form):
         sound.write(np.tile(SIGNAL, 2))
         unfinished = FILE.read_bytes()
     FILE.write_bytes(unfinished)
-    with pytest.raises(UserError, match=r"^sound .*(counts no samples|gives its length)"):
+    with pytest.raises(UserError, match=r"^sound.mp3 .*(counts no samples|gives its length)"):
         read()
 
 

@@ -13,6 +13,7 @@ from torchnerv.data.readers.cache import prepared, progress
 from torchnerv.data.readers.files import Paths
 from torchnerv.data.readers.labels import LabelReader
 from torchnerv.data.readers.manifest import Recording, manifest_files, read_manifest
+from torchnerv.data.readers.recording import shared_audio
 from torchnerv.data.readers.segments import Segment
 from torchnerv.data.readers.sound import Sound
 from torchnerv.data.readers.table import Arrays, Table
@@ -102,6 +103,10 @@ class AudioReader(Table):
     def labels(self, field: str = "targets") -> LabelReader:
         """The manifest's labels. A row whose label is empty has none."""
         return manifest_labels(self._recordings, self._path, field)
+
+    def shared_audio(self) -> dict[str, str]:
+        """Return, for each key that overlaps much with an earlier one, the first such key."""
+        return shared_audio(self._recordings)
 
     def _filterbanks(self, recording: Recording) -> tuple[np.ndarray, int]:
         try:

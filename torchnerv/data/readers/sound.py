@@ -64,7 +64,11 @@ def _source(file: Path, stream: BinaryIO, stack: ExitStack) -> Any:
     """Return what libsndfile is to read: the file, or a view of it with a mended header."""
     if (unfinished := _unfinished_wave(stream)) is None:
         stream.seek(0)
-        return stream.fileno()
+        is_mp3 = file.suffix.lower() == ".mp3" and stream.read(3).startswith((b"ID3", b"\xff"))
+        # An MP3 is read through the stream, whose position then shows what was left undecoded.
+        # The others need their names, by which libsndfile knows formats without a header.
+        stream.seek(0, os.SEEK_SET if is_mp3 else os.SEEK_END)
+        return stream if is_mp3 else file
     view = stack.enter_context(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY))
     if len(view) >= 2**32:
         raise UserError(f"{file} holds more samples than a WAV header can count: save it as RF64")
@@ -95,7 +99,7 @@ class Sound:
     def _start_decoding(self) -> None:
         self._stream = self._stack.enter_context(self._file.open("rb", buffering=0))
         source = _source(self._file, self._stream, self._stack)
-        self._decoder = self._stack.enter_context(_forward_only()(source, closefd=False))
+        self._decoder = self._stack.enter_context(_forward_only()(source))
 
     @classmethod
     @contextmanager

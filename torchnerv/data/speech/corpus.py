@@ -61,7 +61,9 @@ class Part:
         features = self.features
         if len(features) < 2:
             raise UserError(f"{self.name} has one utterance, so validation needs data.val_path")
-        hashes = [zlib.crc32(key.encode()) for key in features.keys]
+        # Overlapping segments stay together, or validation's audio would be trained on.
+        first = self.whole.shared_audio() if isinstance(self.whole, AudioReader) else {}
+        hashes = [zlib.crc32(first.get(key, key).encode()) for key in features.keys]
         held = held_out(hashes, fraction, f"utterances in {self.name}")
         rest, share = (Subset(features, np.flatnonzero(part)) for part in (~held, held))
         return Part(self.whole, rest, self.name), Part(self.whole, share, f"a share of {self.name}")
