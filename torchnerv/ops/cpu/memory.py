@@ -33,23 +33,31 @@ def empty(shape: Shape, dtype: torch.dtype) -> Tensor:
 
 class _Kept(threading.local):
     block: Tensor | None = None
+    is_free = False
 
 
 _KEPT = _Kept()
 
 
-def workspace(size: int) -> Tensor:
-    """Return so many bytes or more, which are valid until this thread asks again.
+def borrow(size: int) -> Tensor:
+    """Return so many bytes or more, which nothing else uses until `give_back` is called on them.
 
     A block of modest size is kept. Fresh memory would be faulted in on each call, in small pages
     that make poor use of the cache.
     """
     if size > _MOST_KEPT or size < _LEAST_KEPT:
         return empty((size,), torch.uint8)
-    if _KEPT.block is None or _KEPT.block.numel() < size:
+    if not _KEPT.is_free or _KEPT.block is None or _KEPT.block.numel() < size:
         whole = empty((size + 2 * _HUGE_PAGE,), torch.uint8)
         _KEPT.block = whole[-whole.data_ptr() % _HUGE_PAGE :]
+    _KEPT.is_free = False
     return _KEPT.block
+
+
+def give_back(block: Tensor) -> None:
+    """Let this thread's next kernel use a block. A signal's handler may run one before that."""
+    if block is _KEPT.block:
+        _KEPT.is_free = True
 
 
 def zeros(shape: Shape, dtype: torch.dtype) -> Tensor:
@@ -78,9 +86,9 @@ def scratch(
     """Allocate uninitialised float arrays and then int64 arrays, as fields for a job.
 
     Every row starts on a cache line and has room up to the next. The fields lie in the returned
-    block, which is a `workspace`.
+    block, which comes from `borrow`.
     """
     size, arrays = _layout(reals + indices, (dtype.itemsize,) * len(reals) + (8,) * len(indices))
-    block = workspace(size)
+    block = borrow(size)
     start = block.data_ptr()
     return block, [(start + offset, *geometry) for offset, geometry in arrays]

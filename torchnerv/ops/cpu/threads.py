@@ -44,6 +44,13 @@ def _grants(openmp: ctypes.CDLL, threads: int) -> bool:
     )
 
 
+def _lead(function: Callable[[int], None], argument: int, threads: int) -> None:
+    with ThreadPoolExecutor(threads - 1) as pool:
+        for _ in range(threads - 1):
+            pool.submit(function, argument)
+        function(argument)
+
+
 def run(function: Callable[[int], None], argument: int, threads: int) -> None:
     """Call the ctypes `function(argument)` on `threads` concurrent threads, and wait for them."""
     if threads == 1:
@@ -51,7 +58,7 @@ def run(function: Callable[[int], None], argument: int, threads: int) -> None:
     elif _openmp is not None and _grants(_openmp, threads):
         _openmp.GOMP_parallel(function, argument, threads, 0)
     else:
-        with ThreadPoolExecutor(threads - 1) as pool:
-            for _ in range(threads - 1):
-                pool.submit(function, argument)
-            function(argument)
+        # Ctrl-C raises in the main thread alone, and so cannot leave a team short of a member.
+        # Leaving the block waits for the team, whose memory must stay until it has returned.
+        with ThreadPoolExecutor(1) as leader:
+            leader.submit(_lead, function, argument, threads).result()

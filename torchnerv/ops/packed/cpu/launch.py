@@ -86,7 +86,7 @@ def conv2d(input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor, window: Win
     )
     output, (batch, channels, height, width) = memory.empty(plan.output, dtype), input.shape
     if batch:
-        _block, scratch = memory.scratch(dtype, plan.scratch, plan.indices)
+        block, scratch = memory.scratch(dtype, plan.scratch, plan.indices)
         arrays = (
             (input.data_ptr(), batch, height, width, channels),
             (height * width * channels, width * channels, channels, 1),
@@ -96,4 +96,5 @@ def conv2d(input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor, window: Win
             (output.data_ptr(), output.numel() // filters, filters, filters, 1),
         )
         launch_words(plan.kernel, [*chain(plan.numbers, *arrays, *scratch)], dtype, plan.threads)
+        memory.give_back(block)
     return output.permute(0, 3, 1, 2)

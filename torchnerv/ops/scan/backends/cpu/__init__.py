@@ -5,5 +5,6 @@
 - `counters`, `vectors`, `single`, `frames`, `lanes`, `products`, `dots`: what that source calls
 - `routines`: the matrix products, which Numba compiles once for all kernels
 - `plan`: how a call's rows are shared out among threads
+- `pauses`: how a long kernel lets Python handle signals
 - `kernel`: compiling and launching
 """

@@ -1,7 +1,9 @@
 """One thread's way through a call's chunks, steps and frames, and the memory that it uses there."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -11,7 +13,13 @@ from torchnerv.ops.cpu.sync import emit_barrier, increment
 from torchnerv.ops.cpu.target import VECTOR_BYTES
 from torchnerv.ops.cpu.view import I64
 from torchnerv.ops.scan.backends.cpu.counters import Int
-from torchnerv.ops.scan.backends.cpu.layout import COUNTER_WORDS, TENSOR_WORDS, Header
+from torchnerv.ops.scan.backends.cpu.layout import (
+    COUNTER_WORDS,
+    TENSOR_WORDS,
+    Header,
+    counter_words,
+)
+from torchnerv.ops.scan.backends.cpu.pauses import Pauses
 from torchnerv.ops.scan.backends.cpu.vectors import Vector, Vectors
 from torchnerv.ops.scan.passes.columns import SHARE_UNIT
 
@@ -91,9 +99,22 @@ class Frames:
         self._buffers |= {"next": carry, "step": step, "chunk": step + widths["step"] * job.rows}
         self._buffers["tape"] = self._starts.word(job.steps + 2) * widths["tape"] + job.tape
         self.panels = self._buffers["sums"] + 2 * widths["sums"]
-        self._clear(self._buffers["sums"], 2 * widths["sums"])
-        with self.part.when("==", 0):
-            self._clear(self.partials, partials)
+
+        end, progress = (
+            self._counters + 8 * counter_words(job.groups),
+            self._counter(2 * self.group + 2) + 8,
+        )
+        self._pauses = Pauses(end, progress, self.part.compare("==", 0))
+        with self._pauses.at_start():
+            self._clear(self._buffers["sums"], 2 * widths["sums"])
+            with self.part.when("==", 0):
+                self._clear(self.partials, partials)
+
+    def at_start(self) -> AbstractContextManager[Any]:
+        return self._pauses.at_start()
+
+    def at_end(self) -> AbstractContextManager[Any]:
+        return self._pauses.at_end()
 
     def _counter(self, number: Int | int) -> Int:
         return self._counters + 8 * COUNTER_WORDS * (number + 1)
@@ -105,6 +126,9 @@ class Frames:
     def barrier(self, span: Span | None = None) -> None:
         """Wait for the other threads of a span, or for all."""
         threads, counter = (span.parts, span.counter) if span else (self.threads, self._counter(1))
+        self._meet(threads, counter)
+
+    def _meet(self, threads: Int, counter: Int) -> None:
         with threads.when(">", 1):
             emit_barrier(self.builder, counter.pointer(I64), threads.value)
 
@@ -114,13 +138,13 @@ class Frames:
             yield start + stop - 1 - counter if self._backward else counter
 
     def chunks(self) -> Iterator[Span]:
-        job = self.job
-        for number in self._counted(
-            self.zero, (self.zero + job.steps + job.chunk - 1) // job.chunk
-        ):
-            first, counter = number * job.chunk, self._counter(2 * self.group + 2)
+        job, counter = self.job, self._counter(2 * self.group + 2)
+        count, parts = (self.zero + job.steps + job.chunk - 1) // job.chunk, self.zero + job.parts
+        timing = self.zero + job.stretch, self.zero + job.milliseconds
+        for done in self._pauses.chunks(count, *timing, partial(self._meet, parts, counter)):
+            first = (count - 1 - done if self._backward else done) * job.chunk
             stop = (first + job.chunk).at_most(job.steps)
-            yield Span(first, stop, self._starts.word(first), self.zero + job.parts, counter)
+            yield Span(first, stop, self._starts.word(first), parts, counter)
 
     def steps(self, chunk: Span) -> Iterator[Span]:
         assert chunk.stop is not None

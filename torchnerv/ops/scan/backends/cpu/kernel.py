@@ -18,15 +18,16 @@ from torchnerv.ops.cpu.kernel import fingerprint
 from torchnerv.ops.cpu.machine_code import Native, native_function
 from torchnerv.ops.cpu.subnormals import subnormals_flushed
 from torchnerv.ops.scan.backends import Extent
+from torchnerv.ops.scan.backends.cpu import pauses
 from torchnerv.ops.scan.backends.cpu import plan as planning
 from torchnerv.ops.scan.backends.cpu.frames import Array, Frames
 from torchnerv.ops.scan.backends.cpu.lanes import LaneFrames
 from torchnerv.ops.scan.backends.cpu.layout import (
-    COUNTER_WORDS,
     LANES,
     TENSOR_WORDS,
     Header,
     Layout,
+    counter_words,
 )
 from torchnerv.ops.scan.backends.cpu.plan import Cost, Plan
 from torchnerv.ops.scan.backends.cpu.products import Matrix, Operand, Products
@@ -125,17 +126,18 @@ class CpuKernel:
         layouts: Sequence[Sequence[int]],
         numbers: Mapping[int, float],
         tape: int,
-        allocate: Callable[[int], Tensor] = memory.workspace,
+        allocate: Callable[[int], Tensor] = memory.borrow,
     ) -> tuple[array, Tensor]:
         """Return the words for tensors with those addresses and strides, and the scratch memory."""
         layout, (steps, _, _, reverse) = self._layout, plan.extent
-        groups, parts, _, rows, chunk = plan.division
+        groups, parts, _, rows, chunk, _ = plan.division
         sizes = layout.thread_bytes(rows * chunk), layout.group_bytes(rows, rows * chunk)
         total = layout.packed_bytes + groups * (parts * sizes[0] + sizes[1])
         scratch = allocate(total)
         words: list[Any] = [
             *plan.division,
             steps,
+            pauses.MILLISECONDS,
             *plan.addresses,
             *sizes,
             scratch.data_ptr(),
@@ -152,7 +154,7 @@ class CpuKernel:
                 strides[of_frames] * itemsize if of_rows else 0,
             )
         words += *apart, *((float if real else int)(numbers[k]) for k, real in self._numbers)
-        counters = 8 * COUNTER_WORDS * (2 * groups + 4)
+        counters = 8 * counter_words(groups)
         return array("q", struct.pack(f"{self._format}{counters}x", *words)), scratch
 
     def __call__(
@@ -164,13 +166,15 @@ class CpuKernel:
     ) -> None:
         own = [tensors[name] for name in self.tensors]
         places = [x.data_ptr() for x in own], [x.stride() for x in own]
-        job, _scratch = self._job(plan, *places, numbers, 0 if tape is None else tape.data_ptr())
-        threads.run(self._function, job.buffer_info()[0], plan.threads)
+        job, scratch = self._job(plan, *places, numbers, 0 if tape is None else tape.data_ptr())
+        pauses.run_to_the_end(self._function, job, plan.threads)
+        memory.give_back(scratch)
 
     def prepared(self, plan: Plan, layouts: Sequence[Sequence[int]]) -> Callable[..., None]:
         """Return a function that runs forwards, given the addresses of tensors with those strides.
 
-        All else is worked out once. Calls that overlap in time each get a job of their own.
+        All else is worked out once. Calls that overlap in time each get a job of their own. The
+        plan must have a single chunk, so that the kernel never pauses.
         """
         function, count, idle = self._function, plan.threads, list[tuple[array, int, Tensor]]()
         write, at = struct.Struct(f"{len(layouts)}q").pack_into, 8 * len(Header._fields)

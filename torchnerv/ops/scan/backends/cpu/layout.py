@@ -1,12 +1,13 @@
 """Where a kernel finds its arguments and its scratch memory.
 
 A kernel takes the address of int64 words: a `Header`, each tensor's address, each one's strides,
-the numbers, and then zeros that serve as counters. The scratch memory has a part for all threads
-with the packed weights, a part for each thread, and a part for each group of rows.
+the numbers, zeros that serve as counters, and last the two flags of `pauses`. The scratch memory
+has a part for all threads with the packed weights, a part for each thread, and a part for each
+group of rows.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchnerv.ops.cpu.matmul import packed_shape
 from torchnerv.ops.cpu.target import CACHE_LINE, VECTOR_BYTES
@@ -24,7 +25,9 @@ class Header(NamedTuple):
     loop_parts: int  # those of them that take part in the loop
     rows: int  # the most in a group
     chunk: int  # steps
+    stretch: int  # chunks from one look at the clock to the next, which is a power of two
     steps: int
+    milliseconds: int  # after which the kernel pauses
     starts: int  # the address of `Plan.starts`
     members: int  # the address of `Plan.members`
     bounds: int  # the address of `Plan.bounds`
@@ -32,6 +35,11 @@ class Header(NamedTuple):
     group_bytes: int
     scratch: int = 0
     tape: int = 0
+
+
+def counter_words(groups: Any) -> Any:
+    """Return how many words follow the numbers, for so many groups of rows."""
+    return COUNTER_WORDS * (2 * groups + 4)
 
 
 def spaced(size: int) -> int:

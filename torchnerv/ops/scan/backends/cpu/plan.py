@@ -16,6 +16,8 @@ from torchnerv.ops.scan.backends.cpu.layout import LANES
 
 _THREAD_WORK = 400_000  # multiply-adds that pay for waking a thread
 _STEP_WORK = 50_000  # multiply-adds per thread that pay for two barriers in a step
+_MOST_CHUNK_WORK = 2**32  # multiply-adds per thread, since a kernel pauses only between chunks
+_STRETCH_WORK = 2**22  # multiply-adds per thread, beside which a look at the clock costs nothing
 _FEW_ROWS = 3  # fewer take as long, since they wait for the weights
 
 
@@ -34,6 +36,7 @@ class Division(NamedTuple):
     loop_parts: int  # those of them that take part in the loop
     rows: int  # the most in a group
     chunk: int  # steps
+    stretch: int = 1  # chunks from one look at the clock to the next
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,11 @@ def divide(steps: int, batch: int, cost: Cost, threads: int) -> Division:
         steps, batch, threads, cost.weight_bytes, most_parts, full_tiles=False
     )
     loop_parts = max(1, min(parts, max(rows, _FEW_ROWS) * cost.in_loop // _STEP_WORK))
-    return Division(groups, parts, loop_parts, rows, chunk)
+    # A byte of weights that no cache holds takes as long to fetch as two multiply-adds or more.
+    step_work = max(1, max(rows * cost.total, 2 * cost.weight_bytes) // parts)
+    chunk = max(1, min(chunk, _MOST_CHUNK_WORK // step_work))
+    stretch = 1 << (_STRETCH_WORK // (chunk * step_work)).bit_length()
+    return Division(groups, parts, loop_parts, rows, chunk, stretch)
 
 
 def divide_weights(steps: int, batch: int, cost: Cost, threads: int) -> Division:

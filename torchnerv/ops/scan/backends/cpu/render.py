@@ -23,6 +23,10 @@ def _indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line, run in runs for _ in run[: 1 if "barrier" in line else None]]
 
 
+def _within(context: str, lines: Sequence[str]) -> list[str]:
+    return [f"with {context}():", *_indented(lines)] if lines else []
+
+
 def _dtype(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -158,13 +162,15 @@ class _Renderer:
     def source(self) -> str:
         layout = self._layout
         summed = [value for value in self._schedule.places if value.op == "weight_grad"]
-        body = [f"prepare({self._matrix(*key)})" for key in layout.packed]
-        body += [*self._ends("first"), "barrier()", "for chunk in chunks():"]
+        start = [*(f"prepare({self._matrix(*key)})" for key in layout.packed), *self._ends("first")]
+        body = [*_within("at_start", start), "barrier()", "for chunk in chunks():"]
         body += [*_indented(self._chunk(summed)), *self._ends("last")]
+        end = []
         for key in layout.partials:  # two blocks of one gradient may overlap
-            body += ["barrier()", f"collect({self._matrix(*key)})"]
-        body += ["barrier()"] * bool(summed)
-        body += (f"collect_sums({self._tensor(v)}, {self._array(v)}, {v.size})" for v in summed)
+            end += ["barrier()", f"collect({self._matrix(*key)})"]
+        end += ["barrier()"] * bool(summed)
+        end += (f"collect_sums({self._tensor(v)}, {self._array(v)}, {v.size})" for v in summed)
+        body += [*end[:1], *_within("at_end", end[1:])]  # the first barrier is met at a pause too
         sizes = {"backward": self._schedule.backward, "tensors": len(layout.tensors)}
         sizes |= {"numbers": len(layout.numbers), "packed": layout.packed_bytes}
         sizes |= {"partials": layout.partial_bytes, **layout.widths}
