@@ -199,6 +199,11 @@ def for_each(name: str, tensors: Sequence[Tensor], *others: Sequence[Tensor]) ->
         getattr(torch, f"_foreach_{name}")(list(tensors), *map(list, others))
 
 
+def argument_names(operator: Any) -> list[str]:
+    """Return the names of all that an operator takes, in the order of its schema."""
+    return [argument.name for argument in operator._schema.arguments]
+
+
 def written_arguments(operator: Any) -> list[tuple[int, str]]:
     """Return the position and name of each argument that an operator writes to."""
     schema = getattr(operator, "_schema", None)

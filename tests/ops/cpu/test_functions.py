@@ -39,8 +39,7 @@ def test_errors_from_the_smallest_numbers_to_the_largest(dtype):
     y = x.new_empty(len(TWINS), len(x))
     kernel.launch(each, Each(x, y), dtype, 1)
     for found, twin in zip(y, TWINS, strict=True):
-        absolute = 5e-7 if twin is torch.erf and dtype == torch.float32 else info.tiny
         expected = twin(x.double()).to(dtype)
         torch.testing.assert_close(
-            found, expected, rtol=4 * info.eps, atol=absolute, equal_nan=True
+            found, expected, rtol=4 * info.eps, atol=info.tiny, equal_nan=True
         )

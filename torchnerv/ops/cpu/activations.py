@@ -1,7 +1,7 @@
-"""`tanh` and `sigmoid` on vectors, as rational functions: no table, no call and one division.
+"""`tanh`, `sigmoid` and float32's `erf` on vectors, as rational functions with one division.
 
-The absolute error is under 4e-7 in float32 and 1e-15 in float64. Both saturate exactly, so that
-a saturated gate passes no gradient, and both return NaN for NaN.
+The absolute error is under 4e-7 in float32 and 1e-15 in float64. They saturate exactly, so that
+a saturated gate passes no gradient, and they return NaN for NaN.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from torchnerv.ops.cpu.vector import constant, multiply_add
 
 
 class _Rational(NamedTuple):
-    """tanh(x) = x P(x²) / Q(x²), lowest power first. The ratio passes 1 before |x| = `limit`."""
+    """f(x) = x P(x²) / Q(x²), lowest power first. The ratio passes 1 before |x| = `limit`."""
 
     numerator: Sequence[float]
     denominator: Sequence[float]
@@ -40,6 +40,12 @@ _BY_WIDTH = {
     ),
     64: _lambert(terms=29, limit=26.0),
 }
+# The fit of least relative error on [0, 4].
+_ERF = _Rational(
+    (1.12837923, 0.192935348, 0.0530194826, 0.00385641865, 0.000283824193, 1.98987959e-06),
+    (1.0, 0.504317343, 0.115096271, 0.015153937, 0.0011787595, 3.74130468e-05),
+    limit=4.5,
+)
 
 
 def clamp(builder: ir.IRBuilder, x: ir.Value, limit: float) -> ir.Value:
@@ -56,12 +62,21 @@ def polynomial(builder: ir.IRBuilder, coefficients: Sequence[float], x: ir.Value
     return total
 
 
-def emit_tanh(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    numerator, denominator, limit = _BY_WIDTH[32 if x.type.element == ir.FloatType() else 64]
+def _saturating(builder: ir.IRBuilder, function: _Rational, x: ir.Value) -> ir.Value:
+    numerator, denominator, limit = function
     x = clamp(builder, x, limit)
     square = builder.fmul(x, x)
     above = builder.fmul(x, polynomial(builder, numerator, square))
     return clamp(builder, builder.fdiv(above, polynomial(builder, denominator, square)), 1.0)
+
+
+def emit_tanh(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return _saturating(builder, _BY_WIDTH[32 if x.type.element == ir.FloatType() else 64], x)
+
+
+def emit_erf(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """Emit the error function, for float32 alone."""
+    return _saturating(builder, _ERF, x)
 
 
 @intrinsic

@@ -1,7 +1,7 @@
 """Comparisons and elementary functions on vectors, for generated kernels. Truth is 0 or 1.
 
-They treat NaN and infinities as PyTorch does. `exp`, `log` and what is built on them are right to a
-few units in the last place, and float32's `erf` to 5e-7. The rarer ones call the C library.
+They treat NaN and infinities as PyTorch does. They are right to a few units in the last place.
+The rarer ones call the C library.
 """
 
 import math
@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from torchnerv.ops.cpu.activations import clamp, polynomial
+from torchnerv.ops.cpu.activations import clamp, emit_erf, polynomial
 from torchnerv.ops.cpu.vector import (
     Vector,
     broadcast,
@@ -29,8 +29,6 @@ Lanes: TypeAlias = ir.Value
 
 # ln 2 in two parts, the first so short that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
-# Abramowitz and Stegun, Handbook of Mathematical Functions, 7.1.26.
-_ERF_SCALE, _ERF = 0.3275911, (0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
 
 def _on_vectors(arity: int) -> Callable[[Any], Any]:
@@ -189,13 +187,7 @@ def atan(builder: Builder, x: Lanes) -> Lanes:
 
 @_on_vectors(1)
 def erf(builder: Builder, x: Lanes) -> Lanes:
-    if not _is_single(x):
-        return _by_lanes(builder, "erf", x)
-    one = constant(x.type, 1)
-    t = builder.fdiv(one, multiply_add(builder, abs(builder, x), constant(x.type, _ERF_SCALE), one))
-    bell = exp(builder, builder.fneg(builder.fmul(x, x)))
-    size = builder.fsub(one, builder.fmul(polynomial(builder, _ERF, t), bell))
-    return _llvm(builder, "copysign", size, x)
+    return emit_erf(builder, x) if _is_single(x) else _by_lanes(builder, "erf", x)
 
 
 @intrinsic

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from torchnerv.ops.scan.frontend import formulas as f
+from torchnerv.ops.scan.frontend import reductions as r
 from torchnerv.ops.scan.frontend.leaves import Draw
 from torchnerv.ops.scan.frontend.rows import Rows
 from torchnerv.ops.scan.frontend.site import Entry, Site
 from torchnerv.ops.scan.ir import Value, apply, broadcast_shape, where
+from torchnerv.ops.scan.passes.sums import wide
 
 _MOST_INTEGERS = 2**40  # so that a uniform float64 favours none of them by over 2**-13
 
@@ -27,7 +29,7 @@ def _noise(
 
 
 def _plain(function: Callable[..., Tensor]) -> Entry:
-    return lambda site, like, generator=None, **_: _noise(site, function, like, generator)
+    return lambda site, like, generator=None: _noise(site, function, like, generator)
 
 
 def _uniform(site: Site, x: Rows, low: Any = 0, high: Any = 1, generator: Any = None) -> Rows:
@@ -35,7 +37,7 @@ def _uniform(site: Site, x: Rows, low: Any = 0, high: Any = 1, generator: Any = 
     return site.map(lambda u, a, b: a + u * (b - a), noise, site.tensor(low), site.tensor(high))
 
 
-def _normal(site: Site, *args: Any, generator: Any = None, **_: Any) -> Rows:
+def _normal(site: Site, *args: Any, generator: Any = None) -> Rows:
     """Lower `normal(mean, std)`, `normal(mean, std, size)` and `x.normal_(mean, std)`."""
     given: Any = (*args, *((0, 1) if site.in_place else (1, None))[len(args) - 1 :])
     like, mean, deviation = given if site.in_place else (given[2], *given[:2])
@@ -67,7 +69,7 @@ def _exponential(site: Site, x: Rows, rate: Any = 1, generator: Any = None) -> R
     return site.map(lambda u, rate: -f.log(f.maximum(u, least)) / rate, noise, site.tensor(rate))
 
 
-def _integers(site: Site, like: Any, *bounds: int, generator: Any = None, **_: Any) -> Rows:
+def _integers(site: Site, like: Any, *bounds: int, generator: Any = None) -> Rows:
     low, high = (0, *bounds)[-2:]
     if not isinstance(high, int) or high - low > _MOST_INTEGERS:
         raise f.NoFusedForm
@@ -85,13 +87,14 @@ def _multinomial(
     """Each class waits an exponential time at the rate of its weight, and the first one wins."""
     if samples > 1 and not replacement:
         raise f.NoFusedForm
+    x = x.like(x.value.cast(wide(x.dtype)))  # waits in half precision would often be equal
     total = x.value.sum(x.own_axes(-1))
     site.leaves.require(x.value >= 0, or_fail=True)
     site.leaves.require((total > 0) & (total < torch.inf), or_fail=True)
     weights = x.unsqueeze(-2).expand((*x.shape[:-1], samples, -1))
     waits = _exponential(site._replace(dtype=x.dtype), weights, generator=generator).value
     speeds, axes = where(weights.value > 0, weights.value / waits, -1).detach(), [x.rank]
-    return weights.like(f.with_position(speeds, axes, speeds.max(axes))[1]).without(axes)
+    return weights.like(r.with_position(speeds, axes, speeds.max(axes))[1]).without(axes)
 
 
 ENTRIES: dict[str, Entry] = {

@@ -1,21 +1,19 @@
 """The longer entries of the table of operations, in terms of the lowered form's primitives.
 
-Where a function has no derivative, each makes the choice that torch makes. An argument that would
-overflow in the branch that is not taken is replaced first, since 0 times infinity is not 0.
+Where a function has no derivative, each makes the choice that torch makes. A formula has a gradient
+of its own where the chain rule through its parts would overflow, or multiply 0 by infinity.
 """
 
 import math
-from collections.abc import Sequence
 from functools import partial
 
 import torch
 
 from torchnerv.ops.scan.frontend.recorder import Unsupported
-from torchnerv.ops.scan.ir import Value, apply, constant, custom, equal, index, where, zeros
+from torchnerv.ops.scan.ir import Value, apply, constant, custom, equal, where
 from torchnerv.ops.scan.primitives import sign
 
 Operand = Value | float
-Axes = Sequence[int]
 
 absolute, exp, expm1, log, log1p, sqrt, sigmoid, tanh, maximum, minimum = (
     partial(apply, name)
@@ -57,19 +55,34 @@ def fmod(x: Value, y: Value) -> Value:
     return where(unequal(rest, 0) & unequal(rest < 0, x < 0), rest - y, rest)
 
 
+def _has_other_sign(rest: Value, y: Value) -> Value:
+    return unequal(rest, 0) & unequal(rest < 0, y < 0)
+
+
+def _floor_quotient(x: Value, y: Value) -> Value:
+    """Return Python's `x // y`, which is 9 for `1 // 0.1` although `1 / 0.1` rounds to 10."""
+    if not x.dtype.is_floating_point:
+        return apply("floor_divide", x, y)
+    rest = fmod(x, y)
+    near = (x - rest) / y - _has_other_sign(rest, y).cast(x.dtype)
+    whole = apply("floor", near)
+    whole = where(near - whole > 0.5, whole + 1, whole)
+    return where(equal(y, 0), x / y, where(equal(near, 0), x / y * 0, whole))
+
+
 def remainder(x: Value, y: Value) -> Value:
     rest = fmod(x, y)
-    return where(unequal(rest, 0) & unequal(rest < 0, y < 0), rest + y, rest)
+    result = where(_has_other_sign(rest, y), rest + y, rest)
+    return custom(result, [x, y], lambda g, _: [g, -g * _floor_quotient(x, y)])
 
 
 def divide(x: Value, y: Value, mode: str | None) -> Value:
     if mode is None:
         return x / y
     if not x.dtype.is_floating_point:
-        return apply("floor_divide", x if mode == "floor" else x - fmod(x, y), y)
-    if mode == "trunc":
-        return apply("trunc", x / y)
-    return apply("round", where(equal(y, 0), x, x - remainder(x, y)) / y)
+        return _floor_quotient(x if mode == "floor" else x - fmod(x, y), y)
+    result = _floor_quotient(x, y) if mode == "floor" else apply("trunc", x / y)
+    return flat(result, x + y)
 
 
 def atan2(y: Value, x: Value) -> Value:
@@ -84,11 +97,24 @@ def atan2(y: Value, x: Value) -> Value:
     return custom(result, [y, x], lambda g, _: [g * x * scale, -g * y * scale])
 
 
+def asin(x: Value) -> Value:
+    cosine = sqrt((1 - x) * (1 + x))
+    return custom(atan2(x, cosine), [x], lambda g, _: [g / cosine])
+
+
+def acos(x: Value) -> Value:
+    sine = sqrt((1 - x) * (1 + x))
+    return custom(atan2(sine, x), [x], lambda g, _: [-g / sine])
+
+
 def xlogy(x: Value, y: Value) -> Value:
-    result = where(equal(x, 0) & equal(y, y), 0, x * log(y))
-    return custom(
-        result, [x, y], lambda g, _: [where(equal(x, 0) & (y <= 0), 0, g * log(y)), g * x / y]
-    )
+    def times_log(factor: Value) -> Value:
+        return where(equal(factor, 0) & equal(y, y), 0, factor * log(y))
+
+    def rule(g: Value, _: Value) -> list[Value]:
+        return [where(equal(x, 0) & (y <= 0), 0, times_log(g)), g * x / y]
+
+    return custom(times_log(x), [x, y], rule)
 
 
 def finite(
@@ -108,8 +134,13 @@ def power(x: Value, exponent: Operand) -> Value:
         if not x.dtype.is_floating_point:
             raise NoFusedForm
         return apply("power", x, exponent)
-    if exponent < 0:
-        return 1 / power(x, -exponent)
+    if exponent == -1:
+        return 1 / x
+    if exponent == -2:
+        return custom(1 / (x * x), [x], lambda g, y: [g * (y / x * -2)])
+    if exponent == -0.5:
+        slope = where(equal(x, -math.inf), 0, -0.5 / sqrt(x) / x)
+        return custom(1 / sqrt(x), [x], lambda g, _: [g * slope])
     if exponent == 0:
         return flat(constant(1, x.dtype).broadcast(x.shape), x)
     return sqrt(x) if exponent == 0.5 else math.prod([x] * int(exponent - 1), start=x)
@@ -162,9 +193,30 @@ def cosh(x: Value) -> Value:
     return custom(_raw_cosh(x), [x], lambda g, _: [g * _raw_sinh(x)])
 
 
+def prelu(x: Value, slope: Value) -> Value:
+    return where(x > 0, x, where(x > 0, 0, x) * slope)
+
+
 def elu(x: Value, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand = 1) -> Value:
-    below = times(expm1(times(where(x > 0, 0, x), input_scale)), alpha)
-    return times(where(x > 0, x, below), scale)
+    z = times(x, input_scale)
+    result = where(x > 0, x, times(expm1(z), alpha))
+    slope = where(x <= 0, times(times(exp(z), alpha), input_scale), 1)
+    return times(custom(result, [x], lambda g, _: [g * slope]), scale)
+
+
+def silu(x: Value) -> Value:
+    gate = sigmoid(x)
+    return custom(x * gate, [x], lambda g, _: [g * gate * (1 + x * (1 - gate))])
+
+
+def mish(x: Value) -> Value:
+    gate = tanh(log1p(exp(x)))
+    return custom(x * gate, [x], lambda g, _: [g * (gate + x * sigmoid(x) * (1 - gate * gate))])
+
+
+def glu(x: Value, y: Value) -> Value:
+    gate = sigmoid(y)
+    return custom(x * gate, [x, y], lambda g, _: [g * gate, (1 - gate) * gate * x * g])
 
 
 def softplus(x: Value, beta: Operand = 1, threshold: Operand = 20) -> Value:
@@ -179,6 +231,11 @@ def log_sigmoid(x: Value) -> Value:
     return custom(result, [x], lambda g, _: [g * sigmoid(-x)])
 
 
+def binary_cross_entropy(logit: Value, target: Value) -> Value:
+    result = (1 - target) * logit - log_sigmoid(logit)
+    return custom(result, [logit, target], lambda g, _: [g * (sigmoid(logit) - target), -g * logit])
+
+
 def gelu(x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
         return x * 0.5 * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
@@ -191,85 +248,8 @@ def hardsigmoid(x: Value) -> Value:
     return custom(result, [x], lambda g, _: [where(absolute(x) < 3, g * slope, 0)])
 
 
-def count(x: Value, axes: Axes) -> int:
-    return math.prod(x.shape[axis] for axis in axes)
+def hardswish(x: Value) -> Value:
+    def rule(g: Value, _: Value) -> list[Value]:
+        return [where(x <= -3, 0, where(x < 3, g * (x / 3 + 0.5), g))]
 
-
-def mean(x: Value, axes: Axes) -> Value:
-    return x.sum(axes) / count(x, axes)
-
-
-def variance(x: Value, axes: Axes, correction: float | None = None) -> Value:
-    centred = x - mean(x, axes)
-    degrees = count(x, axes) - (1 if correction is None else correction)
-    return (centred * centred).sum(axes) / max(degrees, 0)
-
-
-def root(x: Value) -> Value:
-    """Return a square root whose gradient at zero is zero, as that of a norm is."""
-    return custom(sqrt(x), [x], lambda g, y: [where(equal(y, 0), 0, g / (y + y))])
-
-
-def norm(x: Value, axes: Axes, order: float) -> Value:
-    if order == 2:
-        return root((x * x).sum(axes))
-    if order in (1, math.inf):
-        return absolute(x).sum(axes) if order == 1 else absolute(x).max(axes)
-    if not 1 < order < math.inf:
-        raise NoFusedForm
-    total = apply("power", absolute(x), order).sum(axes)
-    return where(equal(total, 0), 0, apply("power", where(equal(total, 0), 1, total), 1 / order))
-
-
-def softmax(x: Value, axes: Axes) -> Value:
-    raised = exp(x - x.max(axes))
-    result = raised * (1 / raised.sum(axes))
-    return custom(result, [x], lambda g, y: [y * (g - (g * y).sum(axes))])
-
-
-def safe_softmax(x: Value, axes: Axes) -> Value:
-    """Return a softmax that is zero where all is masked out, as attention's is."""
-    masked = equal(x.max(axes), -math.inf)
-    return where(masked, 0, softmax(where(masked, 0, x), axes))
-
-
-def log_softmax(x: Value, axes: Axes) -> Value:
-    shifted = x - x.max(axes)
-    result = shifted - log(exp(shifted).sum(axes))
-    return custom(result, [x], lambda g, y: [g - exp(y) * g.sum(axes)])
-
-
-def logsumexp(x: Value, axes: Axes) -> Value:
-    top = where(equal(absolute(x.max(axes)), math.inf), 0, x.max(axes))
-    return custom(log(exp(x - top).sum(axes)) + top, [x], lambda g, y: [g * exp(x - y)])
-
-
-def normalised(x: Value, axes: Axes, eps: Value) -> Value:
-    """Return `x` with a mean of 0 and a variance of 1, as in layer normalisation."""
-    scale = 1 / sqrt(variance(x, axes, 0) + eps)
-
-    def rule(g: Value, y: Value) -> list[Value]:
-        return [(g - mean(g, axes) - y * mean(g * y, axes)) * scale]
-
-    return custom((x - mean(x, axes)) * scale, [x], rule)
-
-
-def mirrored(x: Value) -> Value:
-    """Return values in the opposite order. Doing so again gives `x`."""
-    return -x if x.dtype.is_floating_point else ~x
-
-
-def smallest(x: Value, axes: Axes) -> Value:
-    return mirrored(mirrored(x).max(axes))
-
-
-def with_position(x: Value, axes: Axes, extreme: Value) -> tuple[Value, Value]:
-    """Return a maximum or minimum and where it first is. Only that element gets a gradient."""
-    if not axes:
-        return x, zeros(x.shape, torch.int64)
-    (axis,) = axes
-    kind = x.dtype if x.dtype.is_floating_point and x.shape[axis] <= 2**24 else torch.int64
-    positions = index(x.shape, axis).cast(kind)  # floats compare as many to a vector as `x` does
-    first = smallest(where(equal(x, extreme) | unequal(x, x), positions, x.shape[axis]), axes)
-    result = custom(extreme, [x], lambda g, _: [where(equal(positions, first), g, 0)])
-    return result, first.cast(torch.int64)
+    return custom(x * hardtanh(x + 3, 0, 6) / 6, [x], rule)

@@ -143,7 +143,13 @@ def _inverse(order: list[int]) -> list[int]:
 
 
 def _put(
-    site: Site, x: Rows, indices: Sequence[Any], value: Rows, accumulate: bool = False
+    site: Site,
+    x: Rows,
+    indices: Sequence[Any],
+    value: Rows,
+    accumulate: bool = False,
+    *,
+    wraps: bool = True,
 ) -> Rows:
     *skipped, mask = indices
     if mask.dtype == torch.bool and not any(skipped):
@@ -158,7 +164,7 @@ def _put(
     batch = next((part.batch for part in (*indices, value) if part and part.batch), None)
     if batch and not x.batch:  # a fresh tensor, such as zeros
         x = x.with_batch(Batch(0, 1, batch.size))
-    table, at, order, result, moved = _indexed(site, x, indices)
+    table, at, order, result, moved = _indexed(site, x, indices, wraps)
     new = site.tensor(value).expand(result.permute(moved).shape).permute(_inverse(moved))
     flat = new.with_batch(result.batch).value.reshape((at.shape[0], *table.shape[1:]))
     written = _written(site, table, at, flat, 0, accumulate, distinct=True)
@@ -172,9 +178,17 @@ def _select(site: Site, x: Rows, dim: int, positions: Rows) -> Rows:
 
 
 def _put_along(
-    site: Site, x: Rows, dim: int, positions: Rows, new: Any, adds: bool = False
+    site: Site,
+    x: Rows,
+    dim: int,
+    positions: Rows,
+    new: Any,
+    *,
+    adds: bool = False,
+    wraps: bool = False,
 ) -> Rows:
-    return _put(site, x, [*[None] * x.axis(dim), positions.reshape([-1])], site.tensor(new), adds)
+    indices = [*[None] * x.axis(dim), positions.reshape([-1])]
+    return _put(site, x, indices, site.tensor(new), adds, wraps=wraps)
 
 
 def _chosen_loss(
@@ -188,16 +202,13 @@ def _chosen_loss(
     return site.map(lambda own, at: where(equal(at, ignored), 0, -own), found, target), None
 
 
-def _search(
-    site: Site, edges: Rows, x: Rows, right: bool = False, out_int32: bool = False, side: Any = None
-) -> Rows:
+def _search(site: Site, edges: Rows, x: Rows, right: bool = False, side: Any = None) -> Rows:
     """Lower `searchsorted`, by counting the edges that lie below each value."""
     own = site._replace(dtype=common_dtype(edges, x))
     edges = edges.unsqueeze(-2) if edges.rank > 1 else edges
     (a, b), batch = aligned([own.tensor(edges), own.tensor(x).unsqueeze(-1)])
-    below = Rows(
-        (~(b < a if right or side == "right" else b <= a)).cast(torch.int32), batch, site.leaves
-    )
+    lies_below = (a <= b if right or side == "right" else a < b) | ~equal(b, b)  # NaN sorts last
+    below = Rows(lies_below.cast(torch.int32), batch, site.leaves)
     return below.sum(below.own_axes(-1)).reshape(x.shape)
 
 
@@ -232,7 +243,8 @@ ENTRIES: dict[str, Entry] = {
     "index": _index,
     "index_put": _put,
     "index_select": _select,
-    **dict.fromkeys(("index_copy", "index_fill"), _put_along),
+    "index_copy": _put_along,
+    "index_fill": partial(_put_along, wraps=True),
     "index_add": partial(_put_along, adds=True),
     "nll_loss_forward": _chosen_loss,
     "searchsorted": _search,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchnerv.ops.scan.frontend import formulas as f
+from torchnerv.ops.scan.frontend import reductions as r
 from torchnerv.ops.scan.frontend.recorder import Unsupported
 from torchnerv.ops.scan.frontend.rows import Rows, aligned
 from torchnerv.ops.scan.frontend.site import Entry, Site
@@ -100,7 +101,7 @@ def _decomposed(site: Site, a: Value) -> list[_Round]:
         sizes = f.absolute(_column(a, 0)).detach()
         first = where(equal(sizes, sizes.max([down])), _positions(a)[0], left)
         upper, below = _exchanged(
-            a, best := f.smallest(first, [down]).detach() if left > 1 else None
+            a, best := r.smallest(first, [down]).detach() if left > 1 else None
         )
         _require_pivot(site, f.absolute(pivot := _column(upper, 0)), _column(scale, k), size)
         rounds.append(_Round(best, upper, _column(below, 0) / pivot))
@@ -168,11 +169,11 @@ def _no_error(a: Rows) -> Rows:
     return a.like(zeros((*a.value.shape[:-2], 1, 1), torch.int32)).reshape(a.shape[:-2])
 
 
-def _invert(site: Site, a: Rows, check_errors: bool = False) -> Any:
+def _invert(site: Site, a: Rows) -> Any:
     return a.like(_inverse(_decomposed(site, _square(a)), a.value)), _no_error(a)
 
 
-def _solve(site: Site, a: Rows, b: Rows, left: bool = True, check_errors: bool = False) -> Any:
+def _solve(site: Site, a: Rows, b: Rows, left: bool = True) -> Any:
     def solve(a: Value, b: Value) -> Value:
         return _solved(_decomposed(site, a), b)
 
@@ -202,7 +203,7 @@ def _log_determinant(site: Site, a: Rows) -> Any:
     return *(a.like(part).reshape(a.shape[:-2]) for part in (sign.detach(), size)), None, None
 
 
-def _cholesky(site: Site, a: Rows, upper: bool = False, check_errors: bool = False) -> Any:
+def _cholesky(site: Site, a: Rows, upper: bool = False) -> Any:
     own = _swapped(_square(a)) if upper else _square(a)
     size, down, across = a.shape[-1], a.rank - 2, a.rank - 1
     # One triangle is read, but the gradient is that for a symmetric matrix.

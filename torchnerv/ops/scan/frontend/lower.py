@@ -16,6 +16,7 @@ from torchnerv.ops.scan.frontend.leaves import Batch, Draw, Leaves, Scalar, Sour
 from torchnerv.ops.scan.frontend.operations import KEEPING_HALVES, OPERATIONS
 from torchnerv.ops.scan.frontend.recorder import Unsupported
 from torchnerv.ops.scan.frontend.rows import MixesRows, Rows, aligned
+from torchnerv.ops.scan.frontend.schemas import entry_arguments
 from torchnerv.ops.scan.frontend.site import Site, common_dtype
 from torchnerv.ops.scan.frontend.trace import Literal, Operation, Slot, Trace
 from torchnerv.ops.scan.frontend.views import VIEWS, Move, View, viewed, written
@@ -170,6 +171,7 @@ class _Lowering:
         read: list[Slot] = []
         args = self._decoded(encoded, read)
         kwargs = {key: self._decoded(x, read) for key, x in named if key != "out"}
+        args, kwargs = entry_arguments(operator, args, kwargs)
         example = self._trace.values[results[0].number]
         check_dtype(example.dtype, self._dtypes)
         is_view = operator.is_view or operator.restrides
@@ -201,7 +203,10 @@ class _Lowering:
             return
         for slot, rows in zip(results, [made] if isinstance(made, Rows) else made, strict=True):
             if rows:
-                value = rows.value.cast(self._trace.values[slot.number].dtype)
+                recorded = self._trace.values[slot.number]
+                if rows.shape != recorded.shape:  # the entry has misread an argument
+                    raise NoFusedForm
+                value = rows.value.cast(recorded.dtype)
                 rows = rows.like(value if grad_enabled else value.detach())
             if operator.writes:
                 self._write(slot, rows, grad_enabled)

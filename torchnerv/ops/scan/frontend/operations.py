@@ -1,8 +1,9 @@
 """The one table of the operations that a fused step may apply to tensors that vary.
 
 Work on other tensors needs no entry, since torch has done it. An entry takes a `Site` and then the
-operation's own arguments, with `Rows` for tensors, and it serves the in-place form too. The
-operations that only give a view stand in `views.VIEWS`.
+operation's own arguments, with `Rows` for tensors, and it serves the in-place form too. It must
+read each of them, since `schemas` has taken out the few that cannot matter. The operations that
+only give a view stand in `views.VIEWS`.
 """
 
 import math
@@ -13,11 +14,12 @@ from typing import Any
 
 import torch
 
-from torchnerv.ops.scan.frontend import draws, indexing, linalg, on_gpus, running
+from torchnerv.ops.scan.frontend import attention, draws, indexing, linalg, on_gpus, running
 from torchnerv.ops.scan.frontend import formulas as f
+from torchnerv.ops.scan.frontend import reductions as r
 from torchnerv.ops.scan.frontend.formulas import NoFusedForm, times
 from torchnerv.ops.scan.frontend.products import product
-from torchnerv.ops.scan.frontend.rows import Rows, concat
+from torchnerv.ops.scan.frontend.rows import MixesRows, Rows, concat
 from torchnerv.ops.scan.frontend.site import Entry, Site, each, elementwise
 from torchnerv.ops.scan.ir import Value, apply, constant, equal, index, where
 from torchnerv.ops.scan.primitives import sign
@@ -36,14 +38,7 @@ def _logical(formula: Callable[..., Value]) -> Entry:
 def reduction(formula: Callable[..., Value]) -> Entry:
     """Return the entry for `formula(value, axes)`, which keeps the axes that it reduces."""
 
-    def entry(
-        site: Site,
-        x: Rows,
-        dim: Any = None,
-        keepdim: bool = False,
-        dtype: Any = None,
-        **options: Any,
-    ) -> Rows:
+    def entry(site: Site, x: Rows, dim: Any = None, keepdim: bool = False, **options: Any) -> Rows:
         axes = x.own_axes(dim)
         result = x.like(formula(site.tensor(x).value, axes, **options))
         return result if keepdim else result.without(axes)
@@ -51,7 +46,7 @@ def reduction(formula: Callable[..., Value]) -> Entry:
     return entry
 
 
-def _sum(site: Site, x: Rows, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Rows:
+def _sum(site: Site, x: Rows, dim: Any = None, keepdim: bool = False) -> Rows:
     result = site.tensor(x).sum(dim)
     return result if keepdim else result.without(x.axes(dim))
 
@@ -61,8 +56,8 @@ def _largest(_: Site, x: Rows, dim: Any = None, keepdim: bool = False) -> Rows:
 
 
 def _smallest(site: Site, x: Rows, *args: Any, **kwargs: Any) -> Rows:
-    result = _largest(site, x.like(f.mirrored(x.value)), *args, **kwargs)
-    return result.like(f.mirrored(result.value))
+    result = _largest(site, x.like(r.mirrored(x.value)), *args, **kwargs)
+    return result.like(r.mirrored(result.value))
 
 
 def _on_truth(entry: Entry) -> Entry:
@@ -88,9 +83,7 @@ def _cross_entropy(
     """Lower `binary_cross_entropy_with_logits`, which is a Bernoulli's `log_prob`."""
     if weight or positive or reduction:
         raise NoFusedForm
-    return site.map(
-        lambda x, y: (1 - y) * x - f.log_sigmoid(x), site.tensor(x), site.tensor(target)
-    )
+    return site.map(f.binary_cross_entropy, site.tensor(x), site.tensor(target))
 
 
 def _mean(site: Site, x: Rows, *args: Any, **kwargs: Any) -> Rows:
@@ -111,7 +104,7 @@ def _extreme(formula: Callable[..., Value], position_only: bool = False) -> Entr
             return (_largest if formula is Value.max else _smallest)(site, x)
         along = x if dim is not None else x.reshape([-1])
         axes = along.own_axes(dim)
-        pair = map(along.like, f.with_position(along.value, axes, formula(along.value, axes)))
+        pair = map(along.like, r.with_position(along.value, axes, formula(along.value, axes)))
         results = [part if keepdim else part.without(axes) for part in pair]
         if dim is None and keepdim:
             return results[1].reshape([1] * x.rank)
@@ -121,7 +114,7 @@ def _extreme(formula: Callable[..., Value], position_only: bool = False) -> Entr
 
 
 def _along(formula: Callable[..., Value]) -> Entry:
-    return lambda site, x, dim, _: x.like(formula(x.value, x.own_axes(dim)))
+    return lambda site, x, dim: x.like(formula(site.tensor(x).value, x.own_axes(dim)))
 
 
 def _affine(site: Site, x: Rows, gain: Rows | None, bias: Rows | None, trailing: int = 0) -> Rows:
@@ -132,19 +125,20 @@ def _affine(site: Site, x: Rows, gain: Rows | None, bias: Rows | None, trailing:
 
 
 def _layer_norm(site: Site, x: Rows, shape: Sequence[int], gain: Any, bias: Any, eps: Any) -> Any:
-    y = f.normalised(x.value, x.own_axes(range(-len(shape), 0)), site.tensor(eps).value)
+    y = r.normalised(x.value, x.own_axes(range(-len(shape), 0)), site.tensor(eps).value)
     return _affine(site, x.like(y), gain, bias), None, None
 
 
-def _group_norm(site: Site, x: Rows, gain: Any, bias: Any, *sizes: Any) -> Any:
-    *_, groups, eps = sizes
+def _group_norm(site: Site, x: Rows, gain: Any, bias: Any, groups: int, eps: Any) -> Any:
     grouped = x.reshape([x.shape[0], groups, -1])
-    y = grouped.like(f.normalised(grouped.value, grouped.own_axes(2), site.tensor(eps).value))
+    y = grouped.like(r.normalised(grouped.value, grouped.own_axes(2), site.tensor(eps).value))
     return _affine(site, y.reshape(x.shape), gain, bias, x.rank - 2), None, None
 
 
 def _batch_norm(site: Site, x: Rows, gain: Any, bias: Any, *statistics: Any) -> Any:
-    *moments, _, _, eps = statistics
+    *moments, training, eps = statistics
+    if training:
+        raise MixesRows
     moments = [site.tensor(part).reshape(part.shape + (1,) * (x.rank - 2)) for part in moments]
     y = site.map(
         lambda x, m, v, e: (x - m.detach()) / f.sqrt(v.detach() + e), x, *moments, site.tensor(eps)
@@ -161,7 +155,7 @@ def _power(site: Site, x: Any, exponent: Any) -> Rows:
 def _glu(site: Site, x: Rows, dim: int = -1) -> Rows:
     (axis,), half = x.own_axes(dim), x.shape[dim] // 2
     halves = x.narrow(axis, 0, half), x.narrow(axis, half, 2 * half)
-    return site.map(lambda a, b: a * f.sigmoid(b), *halves)
+    return site.map(f.glu, *halves)
 
 
 def _added(multiply: Entry) -> Entry:
@@ -185,49 +179,9 @@ def _matrix_vector(_: Site, a: Rows, b: Rows) -> Rows:
     return product(a, b.unsqueeze(1)).without([1])
 
 
-def _attention(
-    site: Site,
-    query: Rows,
-    key: Rows,
-    value: Rows,
-    dropout: Any = 0,
-    is_causal: bool = False,
-    attn_mask: Rows | None = None,
-    scale: Any = None,
-) -> Any:
-    """Lower `scaled_dot_product_attention`, which with dropout never comes here whole."""
-    if query.shape[:2] != key.shape[:2]:
-        raise NoFusedForm
-    factor = site.tensor(query.shape[-1] ** -0.5 if scale is None else scale)
-    scores = site.map(operator.mul, product(query, key.swapped(), with_weights=False), factor)
-    if attn_mask:
-        scores = site.map(operator.add, scores, site.tensor(attn_mask))
-    own, (down, across) = scores.value, scores.own_axes([-2, -1])
-    if is_causal:
-        own = where(index(own.shape, across) <= index(own.shape, down), own, -math.inf)
-    return product(scores.like(f.safe_softmax(own, [across])), value, with_weights=False), None
-
-
-def _efficient_attention(
-    site: Site,
-    query: Rows,
-    key: Rows,
-    value: Rows,
-    bias: Rows | None,
-    _: bool,
-    dropout: Any = None,
-    is_causal: bool = False,
-    scale: Any = None,
-) -> Any:
-    """Lower the form of `scaled_dot_product_attention` that torch takes on a GPU."""
-    if dropout:
-        raise NoFusedForm
-    return *_attention(site, query, key, value, 0, is_causal, bias, scale), None, None
-
-
 def _depthwise(site: Site, x: Rows, weight: Rows, bias: Rows | None, *options: Any) -> Rows:
     """Lower a convolution along one axis in which each channel has a filter of its own."""
-    stride, padding, dilation, transposed, _, groups = options
+    stride, padding, dilation, transposed, groups = options
     if x.rank != 3 or transposed or stride != (1,) or not groups == x.shape[1] == weight.shape[0]:
         raise NoFusedForm
     padded, taps = _pad(site, x, padding * 2), weight.shape[2]
@@ -271,17 +225,17 @@ def _triangle(keeps: Callable[[Value, int], Value]) -> Entry:
     return entry
 
 
-def _filled(site: Site, x: Rows, value: Any, *_: Any, **options: Any) -> Rows:
+def _filled(site: Site, x: Rows, value: Any) -> Rows:
     """Return `value` in the shape of `x`, as `fill_` and `copy_` leave it."""
     return site.map(lambda _, new: new, x, site.tensor(value))
 
 
-def _like(site: Site, x: Rows, value: Any, **_: Any) -> Rows:
+def _like(site: Site, x: Rows, value: Any) -> Rows:
     fill = constant(value, site.dtype) if isinstance(value, float) else site.tensor(value).value
     return x.like(fill.broadcast(x.value.shape))
 
 
-def _new(site: Site, shape: Sequence[int], value: Any, **_: Any) -> Rows:
+def _new(site: Site, shape: Sequence[int], value: Any) -> Rows:
     return site.full(shape, value if isinstance(value, float) else site.tensor(value).value)
 
 
@@ -289,15 +243,14 @@ def _namesakes(names: str) -> dict[str, Entry]:
     return {name: elementwise(partial(apply, name)) for name in names.split()}
 
 
-_variance = reduction(f.variance)
-_deviation = reduction(lambda *args, **options: f.root(f.variance(*args, **options)))
+_variance = reduction(r.variance)
+_deviation = reduction(r.deviation)
 
 OPERATIONS: dict[str, Entry] = {
     # Products
     **each(_matrices, "mm bmm"),
     **each(_added(_matrices), "addmm baddbmm"),
-    "_scaled_dot_product_flash_attention_for_cpu": _attention,
-    "_scaled_dot_product_efficient_attention": _efficient_attention,
+    **attention.ENTRIES,
     "convolution": _depthwise,
     "mv": _matrix_vector,
     "addmv": _added(_matrix_vector),
@@ -325,8 +278,8 @@ OPERATIONS: dict[str, Entry] = {
     "sinh": elementwise(f.sinh),
     "cosh": elementwise(f.cosh),
     "atan2": elementwise(f.atan2),
-    "asin": elementwise(lambda x: f.atan2(x, f.sqrt((1 - x) * (1 + x)))),
-    "acos": elementwise(lambda x: f.atan2(f.sqrt((1 - x) * (1 + x)), x)),
+    "asin": elementwise(f.asin),
+    "acos": elementwise(f.acos),
     "heaviside": elementwise(lambda x, at_zero: where(equal(x, 0), at_zero, (x > 0).cast(x.dtype))),
     "xlogy": elementwise(f.xlogy),
     "binary_cross_entropy_with_logits": _cross_entropy,
@@ -338,10 +291,10 @@ OPERATIONS: dict[str, Entry] = {
     "relu": elementwise(lambda x: where(x <= 0, 0, x)),
     "threshold": elementwise(lambda x, limit, value: where(x <= limit, value, x)),
     "leaky_relu": elementwise(lambda x, slope=0.01: where(x > 0, x, x * slope)),
-    "_prelu_kernel": elementwise(lambda x, slope: where(x > 0, x, x * slope)),
+    "_prelu_kernel": elementwise(f.prelu),
     "hardtanh": elementwise(f.hardtanh),
     "hardsigmoid": elementwise(f.hardsigmoid),
-    "hardswish": elementwise(lambda x: x * f.hardtanh(x + 3, 0, 6) / 6),
+    "hardswish": elementwise(f.hardswish),
     "hardshrink": elementwise(lambda x, limit=0.5: where(f.absolute(x) <= limit, 0, x)),
     "softshrink": elementwise(
         lambda x, limit=0.5: where(f.absolute(x) <= limit, 0, x - sign(x) * limit)
@@ -349,8 +302,8 @@ OPERATIONS: dict[str, Entry] = {
     "elu": elementwise(f.elu),
     "celu": elementwise(lambda x, alpha=1: f.elu(x, alpha, 1, 1 / alpha)),
     "gelu": elementwise(f.gelu),
-    "silu": elementwise(lambda x: x * f.sigmoid(x)),
-    "mish": elementwise(lambda x: x * f.tanh(f.softplus(x, 1, 40))),
+    "silu": elementwise(f.silu),
+    "mish": elementwise(f.mish),
     "softplus": elementwise(f.softplus),
     "log_sigmoid_forward": lambda site, x: (x.like(f.log_sigmoid(x.value)), None),
     "glu": _glu,
@@ -384,9 +337,9 @@ OPERATIONS: dict[str, Entry] = {
     "amax": _largest,
     "amin": _smallest,
     "max": _extreme(Value.max),
-    "min": _extreme(f.smallest),
+    "min": _extreme(r.smallest),
     "argmax": _extreme(Value.max, position_only=True),
-    "argmin": _extreme(f.smallest, position_only=True),
+    "argmin": _extreme(r.smallest, position_only=True),
     **each(_on_truth(_largest), "any _is_any_true"),
     **each(_on_truth(_smallest), "all _is_all_true"),
     "var": _variance,
@@ -394,20 +347,18 @@ OPERATIONS: dict[str, Entry] = {
     "var_mean": _with_mean(_variance),
     "std_mean": _with_mean(_deviation),
     "linalg_vector_norm": lambda site, x, order=2, *args, **options: reduction(
-        partial(f.norm, order=order)
+        partial(r.norm, order=order)
     )(site, x, *args, **options),
-    "logsumexp": reduction(f.logsumexp),
-    "_softmax": _along(f.softmax),
-    "_safe_softmax": lambda site, x, dim, dtype=None: _along(f.safe_softmax)(
-        site, site.tensor(x), dim, False
-    ),
-    "_log_softmax": _along(f.log_softmax),
+    "logsumexp": reduction(r.logsumexp),
+    "_softmax": _along(r.softmax),
+    "_safe_softmax": _along(r.safe_softmax),
+    "_log_softmax": _along(r.log_softmax),
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
     "cudnn_batch_norm": lambda *args: (*_batch_norm(*args), None),
     # Copies
-    **each(lambda site, x, **_: site.tensor(x), "clone _to_copy"),
+    **each(lambda site, x: site.tensor(x), "clone _to_copy"),
     **each(_filled, "copy fill"),
     "zero": lambda site, x: _filled(site, x, False),
     "cat": lambda site, parts, dim=0: concat([*map(site.tensor, parts)], dim),
@@ -429,12 +380,9 @@ OPERATIONS: dict[str, Entry] = {
     "full_like": _like,
     **each(partial(_like, value=0.0), "zeros_like empty_like"),
     "ones_like": partial(_like, value=1.0),
-    "full": _new,
-    **each(partial(_new, value=0.0), "zeros empty"),
-    "ones": partial(_new, value=1.0),
-    "new_full": lambda site, _, *args, **options: _new(site, *args),
-    **each(lambda site, _, shape, **options: site.full(shape, 0), "new_zeros new_empty"),
-    "new_ones": lambda site, _, shape, **options: site.full(shape, 1),
+    **each(_new, "full new_full"),
+    **each(partial(_new, value=0.0), "zeros empty new_zeros new_empty"),
+    **each(partial(_new, value=1.0), "ones new_ones"),
 }
 
 KEEPING_HALVES = {

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -42,6 +43,10 @@ def _split(value: Value, batch: Batch, leaves: Leaves) -> Value:
         for own in ir.ancestors([value])
     ):
         return _split(source, batch, leaves)  # of random numbers alone, which get no gradient
+    if op == "custom":
+        return _split_custom(value, batch, leaves)
+    if op == "placeholder":
+        return ir.make(op, (), shape, value.dtype, value.attr)
     if op == "broadcast":
         varies = bool(source.shape) and source.shape[axis] > 1
         return (_split(source, batch, leaves) if varies else source).broadcast(shape)
@@ -62,6 +67,20 @@ def _split(value: Value, batch: Batch, leaves: Leaves) -> Value:
         args = [_split(arg, batch, leaves) if arg.shape else arg for arg in value.args]
         return ir.make(op, args, shape, value.dtype, value.attr)
     raise MixesRows
+
+
+def _split_custom(value: Value, batch: Batch, leaves: Leaves) -> Value:
+    """Do the same for a value with a gradient of its own, if that is element-wise."""
+    rule: ir.Gradient = value.attr
+    inputs = zip(value.args[1:], rule.formulas, strict=False)
+    pairs = [(x, formula) for x, formula in inputs if x.op not in ("number", "constant")]
+    known = {*rule.captured, rule.cotangent, rule.result}
+    steps = ir.ancestors((formula for _, formula in pairs), known.__contains__)
+    if not all(own in known or own.op in PRIMITIVES for own in steps):
+        raise MixesRows
+    split = partial(_split, batch=batch, leaves=leaves)
+    result, cotangent, itself = map(split, (value.args[0], rule.cotangent, rule.result))
+    return ir.with_gradient(result, cotangent, itself, [(split(x), split(g)) for x, g in pairs])
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,7 @@ VIEWS: dict[str, Callable[..., View | list[View]]] = {
     "alias": lambda _: (),
     "detach": lambda _: (Move("detach"),),
     "diagonal": _diagonal_of,
-    "expand": lambda _, shape, implicit=False: (Move("expand", (shape,)),),
+    "expand": lambda _, shape: (Move("expand", (shape,)),),
     "permute": _permute,
     "select": _select,
     "slice": _slice,

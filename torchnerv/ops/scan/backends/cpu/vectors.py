@@ -171,6 +171,16 @@ class Vectors:
         steps = self._kind(torch.int64)([index.stride * lane for lane in range(self.lanes)])
         return self.apply("add", self.splat(index.value, torch.int64), Vector(steps, torch.int64))
 
+    def _truncated(self, x: Vector, dtype: torch.dtype) -> Vector:
+        """NaN and all that does not fit give the least integer, as in torch on x86.
+
+        So such an index is out of range, and does not pass for 0.
+        """
+        least = torch.iinfo(dtype).min
+        fits = self.apply("less", self.apply("abs", x), self.constant(-float(least), x.dtype))
+        whole = Vector(self.builder.fptosi(x.value, self._kind(dtype)), dtype)
+        return self.apply("where", fits, whole, self.constant(least, dtype))
+
     def cast(self, x: Vector, dtype: torch.dtype) -> Vector:
         builder, kind, wider = self.builder, self._kind(dtype), dtype.itemsize > x.dtype.itemsize
         if dtype == x.dtype:
@@ -178,9 +188,8 @@ class Vectors:
         if dtype == torch.bool:
             return self.apply("not_equal", x, self.constant(0, x.dtype))
         if x.dtype.is_floating_point and not dtype.is_floating_point:
-            name = f"llvm.fptosi.sat.v{self.lanes}i64.v{self.lanes}f{8 * x.dtype.itemsize}"
-            whole = call(builder, name, self._kind(torch.int64), x.value)
-            return self.cast(Vector(whole, torch.int64), dtype)
+            wide = torch.int64 if dtype in (torch.int64, torch.uint8) else torch.int32
+            return self.cast(self._truncated(x, wide), dtype)
         if x.dtype.is_floating_point:
             convert = builder.fpext if wider else builder.fptrunc
         elif dtype.is_floating_point:

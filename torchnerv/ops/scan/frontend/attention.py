@@ -1,0 +1,54 @@
+"""The table's entries for `scaled_dot_product_attention`."""
+
+import math
+import operator
+from typing import Any
+
+from torchnerv.ops.scan.frontend.formulas import NoFusedForm
+from torchnerv.ops.scan.frontend.products import product
+from torchnerv.ops.scan.frontend.reductions import safe_softmax
+from torchnerv.ops.scan.frontend.rows import Rows
+from torchnerv.ops.scan.frontend.site import Entry, Site
+from torchnerv.ops.scan.ir import index, where
+
+
+def _attention(
+    site: Site,
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    dropout: Any = 0,
+    is_causal: bool = False,
+    attn_mask: Rows | None = None,
+    scale: Any = None,
+) -> Any:
+    if dropout or query.shape[:2] != key.shape[:2]:
+        raise NoFusedForm
+    factor = site.tensor(query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = site.map(operator.mul, product(query, key.swapped(), with_weights=False), factor)
+    if attn_mask:
+        scores = site.map(operator.add, scores, site.tensor(attn_mask))
+    own, (down, across) = scores.value, scores.own_axes([-2, -1])
+    if is_causal:
+        own = where(index(own.shape, across) <= index(own.shape, down), own, -math.inf)
+    return product(scores.like(safe_softmax(own, [across])), value, with_weights=False), None
+
+
+def _efficient_attention(
+    site: Site,
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    bias: Rows | None,
+    dropout: Any = 0,
+    is_causal: bool = False,
+    scale: Any = None,
+) -> Any:
+    """Lower the form that torch takes on a GPU."""
+    return *_attention(site, query, key, value, dropout, is_causal, bias, scale), None, None
+
+
+ENTRIES: dict[str, Entry] = {
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_scaled_dot_product_efficient_attention": _efficient_attention,
+}
