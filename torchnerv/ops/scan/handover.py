@@ -18,11 +18,10 @@ from torchnerv.ops.scan.function import leaf_tensors, run_kernels
 from torchnerv.ops.scan.ir import Value, ancestors
 from torchnerv.ops.scan.launch import Launch
 from torchnerv.ops.scan.noise import draw_noise
+from torchnerv.ops.scan.passes.subnormals import numbers_allow_flushing
 from torchnerv.ops.scan.record import Fusable
 from torchnerv.ops.scan.reference import PlainLoop, Result
 from torchnerv.ops.scan.takeover import Replay, steps_that_held
-
-_LEAST_NORMAL = torch.finfo(torch.float32).tiny
 
 
 class Handover(NamedTuple):
@@ -44,7 +43,7 @@ def _launch(call: Call, fusable: Fusable, state: Sequence[Tensor]) -> tuple[Laun
     lowered, target, numbers = fusable.lowered, fusable.target, fusable.numbers
     tensors = leaf_tensors(lowered, [*state, *call.xs], fusable.tensors, target.device)
     pairs = tensors.items() if torch.is_grad_enabled() else ()
-    if not target.chip and any(0 < abs(number) < _LEAST_NORMAL for number in numbers.values()):
+    if not target.chip and not numbers_allow_flushing(fusable.program.thresholds, numbers):
         target = target._replace(keeps_subnormals=True)
     passes = fusable.program.passes(frozenset(leaf for leaf, x in pairs if x.requires_grad), target)
     shapes = [layout.kernel_shape(lowered.rows) for layout in lowered.results]

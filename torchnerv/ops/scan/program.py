@@ -12,7 +12,7 @@ from torchnerv.ops.scan.passes.differentiate import (
 from torchnerv.ops.scan.passes.hoist import split_products
 from torchnerv.ops.scan.passes.narrow import is_narrow, row_cost, without_products
 from torchnerv.ops.scan.passes.schedule import Schedule, schedule
-from torchnerv.ops.scan.passes.subnormals import may_flush
+from torchnerv.ops.scan.passes.subnormals import may_flush, thresholds
 from torchnerv.ops.scan.passes.tape import choose_tape, with_tape
 from torchnerv.ops.scan.printing import text_of
 from torchnerv.ops.scan.target import CPU, Target
@@ -85,6 +85,11 @@ class Program:
     def schedule(self) -> Schedule:
         """That of the forward pass, where no gradient is wanted."""
         return schedule(without_gradient_rules(self._split))
+
+    @cached_property
+    def thresholds(self) -> list[list[int]]:
+        """The numbers by which a call decides whether its kernels may flush subnormals."""
+        return thresholds(self.forward) if may_flush(self.forward) else []
 
     @cached_property
     def is_narrow(self) -> bool:

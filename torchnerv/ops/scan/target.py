@@ -20,7 +20,7 @@ class Target(NamedTuple):
 
     Attributes:
         chip: That of the Triton backend, or None for the CPU's own.
-        keeps_subnormals: Whether the call names such a number, so that none may be flushed.
+        keeps_subnormals: Whether the call's numbers could tell those from zero.
     """
 
     device: torch.device

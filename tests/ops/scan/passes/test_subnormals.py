@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from tests.ops.scan.passes.loops import named
-from torchnerv.ops.scan.ir import Loop, apply
+from torchnerv import scan
+from torchnerv.ops.scan.ir import Loop, apply, where
 from torchnerv.ops.scan.passes.subnormals import may_flush
 
 
@@ -14,8 +15,25 @@ from torchnerv.ops.scan.passes.subnormals import may_flush
         (lambda h, x: h + apply("log", x), torch.float32, False),
         (lambda h, x: h + apply("sqrt", x), torch.float32, False),
         (lambda h, x: h / x, torch.float32, False),
+        (lambda h, x: where(h <= 0, 0, h), torch.float32, True),
+        (lambda h, x: where(h > 0, 1, x), torch.float32, False),
+        (lambda h, x: where(h - 1 > 0, 1, x), torch.float32, True),
+        (lambda h, x: where(h > x, 1, x), torch.float32, False),
     ],
 )
 def test_only_float32_loops_that_magnify_nothing_flush(step, dtype, flushes):
     h, x = named("carry", dtype=dtype), named("input", dtype=dtype)
     assert may_flush(Loop({h: step(h, x)}, {})) == flushes
+
+
+@pytest.mark.parametrize(
+    "read", [lambda h: h > 0, torch.sign, torch.ceil, torch.Tensor.bool, lambda h: h * 1e38]
+)
+def test_a_decayed_state_is_told_from_zero(read):
+    def step(h, _):
+        return h * 0.5, read(h)
+
+    found, expected = (
+        scan(step, torch.ones(2, 3), length=160, backend=own) for own in ("fused", "stepped")
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
