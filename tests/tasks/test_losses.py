@@ -199,6 +199,13 @@ def test_a_last_axis_of_one_is_matched(loss, plain, rows):
         assert scores == pytest.approx({"val/loss": right[0].item()})
 
 
+def test_a_scripted_loss_needs_matching_shapes():
+    loss, (x, y) = torch.jit.script(nn.MSELoss()), torch.randn(2, 6, 1)
+    torch.testing.assert_close(trained(loss, x, y), expected(lambda x: F.mse_loss(x, y), x))
+    with pytest.raises(UserError, match="give them one shape"):
+        trained(loss, x, y[:, 0])
+
+
 def test_integers_are_values_to_a_regression_and_have_no_accuracy():
     x, y = torch.randn(6, 1), torch.tensor([0, 3, -100, 1, 0, 2])
     right = expected(lambda x: F.mse_loss(x[:, 0], y.float()), x)

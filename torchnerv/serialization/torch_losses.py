@@ -34,7 +34,7 @@ _BY_FORWARD = {kind.forward: kind for kind in FUNCTIONS.values()}
 def torch_class(loss: Any) -> type[nn.Module] | None:
     """Return the class of `torch.nn` that computes this loss, or None for one of the user's own."""
     if isinstance(loss, nn.Module):
-        return _BY_FORWARD.get(type(uncompiled(loss)).forward)
+        return _BY_FORWARD.get(inspect.getattr_static(type(uncompiled(loss)), "forward"))
     function = loss.func if isinstance(loss, partial) else loss
     return _BY_FUNCTION.get(function) if inspect.isfunction(function) else None
 

@@ -58,8 +58,8 @@ class Caller:
         self.recurrent = self._state is not None
         self.looks_ahead = self.recurrent and _looks_ahead(model)
         self._names = [name for name in further_arguments(model, 1) if name != self._state]
-        if type(uncompiled(model)).forward.__module__.startswith("torch.nn."):
-            # To torch's transformers, that is which steps attend to which.
+        if isinstance(uncompiled(model), nn.TransformerEncoder):
+            # To torch's transformer, that is which steps attend to which.
             self._names = [name for name in self._names if name != "mask"]
 
     def fields(self, batch: Batch) -> Batch:

@@ -77,6 +77,7 @@ class OwnLoss:
     def __init__(self, loss: Loss, time_major: bool) -> None:
         self._loss, self._time_major = loss, time_major
         self._names = further_arguments(loss, 2)
+        self._scripted = isinstance(loss, torch.jit.ScriptModule | torch.jit.ScriptFunction)
         self._checked = False  # whether a batch has been through the loss under an `AxisWatch`
         self._reshape = False  # whether its targets need the outputs' shape
 
@@ -89,6 +90,11 @@ class OwnLoss:
 
     def __call__(self, outputs: Tensor, targets: Tensor, batch: Batch) -> Tensor:
         """Return the mean loss of what counts."""
+        if self._scripted and differ_by_one_axis(outputs, targets):
+            raise UserError(
+                f"a TorchScript loss could broadcast outputs of {list(outputs.shape)} with targets "
+                f"of {list(targets.shape)} unseen: give them one shape"
+            )
         if self._reshape:
             targets = targets.reshape(outputs.shape)
         try:
