@@ -427,6 +427,27 @@ def recount_batches(trainer: Any, loader: Any, length: int) -> bool:
     return True
 
 
+def trainer_setting_up(loader: object) -> Any:
+    """Return the trainer whose `fit` is at this moment setting up that training loader, or None.
+
+    Lightning tells a loader nothing of its trainer, so this looks among the callers.
+    """
+    frame: Any = sys._getframe()
+    while (frame := frame.f_back) is not None:
+        if frame.f_code.co_qualname == "_FitLoop.setup_data":
+            loop = frame.f_locals["self"]
+            loaders = getattr(loop._combined_loader, "flattened", ())
+            return loop.trainer if any(each is loader for each in loaders) else None
+    return None
+
+
+def take_loader_states(trainer: Any) -> list[dict[str, Any]]:
+    """Return a checkpoint's states of the training loaders, unless Lightning has applied them."""
+    loop = trainer.fit_loop
+    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+    return states
+
+
 def validates_next(trainer: Any) -> bool:
     """Whether a validation follows the training batch that is ending."""
     return trainer.fit_loop.epoch_loop._should_check_val_fx(training_fetcher(trainer))

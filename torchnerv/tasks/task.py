@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torchnerv._compat import BeforeTransfer, attached_trainer, set_logger_step
-from torchnerv.data.buffers.base import Buffer
 from torchnerv.errors import UserError
 from torchnerv.nn import collect_penalties
 from torchnerv.ops.transfer import mirrored
@@ -28,7 +27,6 @@ from torchnerv.tasks.arguments import (
     described_parts,
     own_dtype,
 )
-from torchnerv.tasks.bare_buffers import finish_passes, restore_positions
 from torchnerv.tasks.batch_norm import running_statistics_for_single_values
 from torchnerv.tasks.calling import Batch, Caller
 from torchnerv.tasks.counted import Loss, scores_classes
@@ -88,7 +86,6 @@ class Task(BeforeTransfer, TunableRate, KeepsArguments):
     _testing = False
     _loss_chosen = True  # False where it may be a default
     _applied: Objective | None = None
-    _positions: list[dict[str, Any]] | None = None  # of the loaders, until training resumes
 
     def __init__(
         self,
@@ -299,8 +296,7 @@ class Task(BeforeTransfer, TunableRate, KeepsArguments):
         if resuming and "lr" in checkpoint[KEY]:  # the optimizer's state has that rate too
             self._take_rate(checkpoint[KEY]["lr"])
         if "loops" in checkpoint:
-            close_finished_epoch(loop := checkpoint["loops"]["fit_loop"])
-            self._positions = loop["state_dict"].get("combined_loader") if resuming else None
+            close_finished_epoch(checkpoint["loops"]["fit_loop"])
         if trainer is not None and len(ranks) == trainer.world_size:
             self._restored = ranks[self.global_rank]
 
@@ -314,22 +310,11 @@ class Task(BeforeTransfer, TunableRate, KeepsArguments):
         finders = BatchSizeFinder | LearningRateFinder
         if self.global_step == 0 and any(isinstance(c, finders) for c in trainer.callbacks):
             trainer.strategy.setup_optimizers(trainer)  # for the new rate, or number of steps
-        if self._positions:
-            restore_positions(trainer, self._positions)
-            self._positions = None
         if plateau_schedulers(trainer) and not trainer.enable_validation:
             raise UserError("ReduceLROnPlateau follows val/loss, but this run has no validation")
 
-    def on_train_epoch_start(self) -> None:
-        trainer: Any = self.trainer
-        if trainer.overfit_batches and isinstance(trainer.train_dataloader, Buffer):
-            trainer.train_dataloader.set_epoch(0)
-
-    def on_train_epoch_end(self) -> None:
-        finish_passes(self.trainer)
-
     def teardown(self, stage: str) -> None:
-        self._restored = self._positions = None  # they were loaded for this run alone
+        self._restored = None  # it was loaded for this run alone
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         # The loggers' step falls one behind if a run is resumed from an unscheduled validation.

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from torchnerv._compat import trainer_setting_up
 from torchnerv.data.buffers.blocks import Reader
 from torchnerv.data.buffers.read_ahead import Fill, Fills
 from torchnerv.data.buffers.seeds import RUN_SEED, run_seed
@@ -193,7 +194,15 @@ class Buffer(ABC):
     def __bool__(self) -> bool:
         return True
 
+    def _follow_trainer(self) -> None:
+        """Keep in step with the epochs of a Lightning trainer that has got this buffer bare."""
+        if (trainer := trainer_setting_up(self)) is not None:
+            from torchnerv.data.buffers.bare import BareBuffers  # which imports Lightning
+
+            BareBuffers.attach(trainer)
+
     def __iter__(self) -> Generator[Batch, None, None]:
+        self._follow_trainer()
         self._iterations.add(iteration := self._iterate())
         return iteration
 
@@ -365,6 +374,7 @@ class Buffer(ABC):
             >>> [b["inputs"].tolist() for b in second] == [b["inputs"].tolist() for b in batches]
             True
         """
+        self._follow_trainer()
         self._restored = False
         self._look_at_contents()
         self.seek(state.get("epoch", 0), state.get("batch", 0))
