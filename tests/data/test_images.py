@@ -225,6 +225,14 @@ def test_a_picture_that_cannot_be_read_is_not_left_out(tmp_path):
         ImageFolderReader(tmp_path)
 
 
+def test_a_third_folder_is_the_test_set(tmp_path):
+    write_classes(tmp_path / "train", 1)
+    write_classes(tmp_path / "Test", 2)
+    assert ImageDataModule(tmp_path).test is None  # it validates
+    write_classes(tmp_path / "val", 3)
+    assert [len(batch["targets"]) for batch in ImageDataModule(tmp_path).test_dataloader()] == [6]
+
+
 def test_no_images_are_silently_dropped_or_shared(tmp_path):
     for name in ("train", "car"):
         write_classes(tmp_path / name, 1)

@@ -3,12 +3,13 @@
 import math
 import os
 import zlib
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torchnerv.data.buffers.base import Device
+from torchnerv.data.buffers.base import Buffer, Device
 from torchnerv.data.buffers.modules import SplitDataModule
-from torchnerv.data.images.splits import named_set, splits
+from torchnerv.data.images.splits import named_set, splits, third_split
 from torchnerv.data.moments import Moments
 from torchnerv.data.readers.images import Images, Size
 from torchnerv.data.readers.table import held_out
@@ -47,6 +48,8 @@ class ImageDataModule(SplitDataModule):
     The other arguments are `ShuffleBufferDataModule`'s.
     """
 
+    _path: str | os.PathLike[str] | None = None
+
     def __init__(
         self,
         path: str | os.PathLike[str] | None = None,
@@ -64,6 +67,7 @@ class ImageDataModule(SplitDataModule):
         facts: ImageFacts | None = None,
     ) -> None:
         super().__init__(batch_size, buffer_size, buffer_device, seed)
+        self._path = path
         if normalize not in (True, False, "mean"):
             raise UserError(f"data.normalize is true, false or mean, got {normalize!r}")
         for_training = for_validation = None
@@ -91,3 +95,14 @@ class ImageDataModule(SplitDataModule):
         self.buffer_size = buffer_size or max(
             batch_size, _BUFFER_BYTES // math.prod(self.facts.shape)
         )
+
+    @cached_property
+    def test(self) -> Images | None:
+        """The images of `path`'s folder `test`, unless they are the validation set."""
+        opener = None if self._path is None else third_split(self._path, self.val.source)
+        return opener(**self.facts.form) if opener else None
+
+    def _buffer(self, stage: str, **options: Any) -> Buffer | None:
+        if stage == "test" and self.test is not None:
+            return self._shuffling(self.test, **options)
+        return super()._buffer(stage, **options)

@@ -95,3 +95,14 @@ def splits(path: str | os.PathLike[str]) -> tuple[Opener | None, Opener | None]:
     else:
         reader, (train, val) = ImageFolderReader, _folder_splits(place)
     return partial(reader, train) if train else None, partial(reader, val) if val else None
+
+
+def third_split(path: str | os.PathLike[str], val: str) -> Opener | None:
+    """Return the opener of a folder's `test` set, if the images at `val` validate in its place."""
+    if not (place := Path(path).expanduser()).is_dir():
+        return None
+    for folder in subfolders(place):
+        if folder.name.lower() in ("test", "testing") and not folder.samefile(val):
+            is_a_set = _folder_splits(place)[0] not in (None, place) and subfolders(folder)
+            return partial(ImageFolderReader, folder) if is_a_set else None
+    return None
