@@ -73,6 +73,8 @@ def test_a_game_that_is_cut_off_costs_no_other(tmp_path):
 def test_a_comment_in_an_undeclared_encoding_swallows_no_move(tmp_path):
     (tmp_path / "a.sgf").write_text("(;B[aa]C[表];W[bb];B[cc]C[\\];W[dd])", "shift_jis")
     assert [name_of(point) for point in SgfReader(tmp_path)[0]["targets"]] == ["A19", "B18", "C17"]
+    (tmp_path / "a.sgf").write_text("(;B[aa]C[([表\\]) ];W[bb])", "utf-8")  # a real escape
+    assert SgfReader(tmp_path).block_sizes.tolist() == [2]
 
 
 @pytest.mark.parametrize("actual", ["shift_jis", "utf-8"])

@@ -6,6 +6,7 @@ import re
 import tarfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -65,11 +66,11 @@ def _transcoded(contents: bytes) -> bytes:
     """In these encodings, the second byte of a character can look like a bracket or an escape."""
     declared = re.search(rb"CA\s*\[\s*([\w-]+)", contents)
     name = re.sub("[_-]", "", declared[1].decode().lower()) if declared else ""
-    try:
-        return contents.decode(_DOUBLE_BYTE[name]).encode()
-    except (KeyError, UnicodeError):  # many files declare nothing, or what they are not
-        # Taken for an escape, such a byte would make the next move part of a comment.
-        return _SECOND_BYTE_AT_THE_END.sub(b"", contents)
+    for encoding in (_DOUBLE_BYTE.get(name, "utf-8"), "utf-8"):  # many declare what they are not
+        with suppress(UnicodeError):
+            return contents.decode(encoding).encode()
+    # Taken for an escape, such a byte would make the next move part of a comment.
+    return _SECOND_BYTE_AT_THE_END.sub(b"", contents)
 
 
 def games(contents: bytes) -> Iterator[Any]:
