@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import update_wrapper
+from operator import itemgetter
 from types import FunctionType
 from typing import Any, Self, TypeVar
 
@@ -247,6 +248,14 @@ _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_
 HOOK_TABLES = tuple(f"_{hooks}" for hooks in _HOOKS)
 """The attributes in which a module keeps the hooks that a call runs."""
 
+HOOK_OPTIONS = (
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks_with_kwargs",
+    "_is_full_backward_hook",
+)
+"""The attributes that say how it calls them."""
+
 MEMBER_TABLES = "_parameters", "_buffers", "_modules"
 """The attributes in which a module keeps its members."""
 
@@ -265,6 +274,17 @@ def hook_tables(modules: Sequence[nn.Module]) -> list[dict[int, Any]]:
     """Return the tables that are all empty for as long as calling these modules runs no hook."""
     shared = [getattr(_module, f"_global_{table}") for table in _HOOKS]
     return shared + [getattr(module, table) for module in modules for table in HOOK_TABLES]
+
+
+def override_test(modules: Sequence[nn.Module]) -> Callable[[], bool]:
+    """Return a quick test of whether any of these has a hook or a `forward` set on itself.
+
+    It looks the tables up anew, since programs remove hooks by putting empty ones in their place.
+    """
+    places = [(vars(_module), f"_global_{table}") for table in _HOOKS]
+    places += [(vars(module), name) for module in modules for name in (*HOOK_TABLES, "forward")]
+    owners, names = zip(*places, strict=True)
+    return lambda: any(map(dict.get, owners, names))
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -342,6 +362,65 @@ def name_weights(module: Any, names: list[list[str]]) -> None:
         module._flat_weight_refs = [None if w is None else weakref.ref(w) for w in weights]
 
 
+def current_weights(module: Any) -> list[Tensor]:
+    """Return a recurrent module's weights, in the order of `weight_names`, as torch's reads them.
+
+    A layer keeps them in a list, in which a program may put others. That list holds until one of
+    the attributes that it was made from is another tensor.
+    """
+    if not isinstance(module, nn.RNNBase):
+        return [getattr(module, name) for name in module._all_weights[0]]
+    names = module._flat_weights_names
+    named: list[Any] = [getattr(module, name, None) for name in names]
+    listed: list[Any] = module._flat_weights
+    pairs = zip(named, module._flat_weight_refs, strict=False)
+    if all(w is None or (ref is not None and ref() is w) for w, ref in pairs):
+        found = [*listed]
+    else:
+        found = [own if w is None else w for w, own in zip(named, listed, strict=True)]
+        # No tracer's tensor is to stay in the list, nor one that a parametrization has computed.
+        eager = not (torch.compiler.is_compiling() or transforms_active() or in_dispatch_mode())
+        if eager and all(name in module._parameters or name in vars(module) for name in names):
+            module._flat_weights = [*found]
+            module._flat_weight_refs = [None if w is None else weakref.ref(w) for w in found]
+    for name, weight in zip(names, found, strict=True):
+        if weight is None:
+            raise AttributeError(f"this {type(module).__name__} has no {name}")
+    return found
+
+
+def parameter_picker(module: Any) -> Callable[[Any], Sequence[Tensor]]:
+    """Return a quick `current_weights` for such modules. It gives only parameters, or nothing."""
+    names = [name for own in module._all_weights for name in own]
+    pick, is_layer = itemgetter(*names), isinstance(module, nn.RNNBase)
+
+    def parameters(module: Any) -> Sequence[Tensor]:
+        own = module.__dict__
+        try:
+            found = pick(own["_parameters"])
+            # Lists compare by identity first. Other tensors have no single truth value.
+            is_listed = not is_layer or [*found] == own["_flat_weights"]
+        except (KeyError, RuntimeError):
+            return ()
+        return found if is_listed and own.keys().isdisjoint(names) else ()
+
+    return parameters
+
+
+CALLED_BY_RNN_FORWARD = "permute_hidden", "_update_flat_weights", "_init_flat_weights"
+"""The methods by which a subclass can change what the `forward` of torch's layers computes."""
+
+
+def is_expanded(weight: Tensor | None) -> bool:
+    """Whether it collects per-sample gradients. Importing that class would load the compiler."""
+    return type(weight).__name__ == "ExpandedWeight"
+
+
+def unexpanded(weight: Any) -> Tensor:
+    """Return the parameter that a weight stands for if it `is_expanded`, or else the weight."""
+    return weight.orig_weight if is_expanded(weight) else weight
+
+
 class RecurrentBase(nn.RNNBase):
     """Offers the list of weights that `nn.RNNBase` keeps for torch's own functions."""
 
@@ -353,9 +432,10 @@ class RecurrentBase(nn.RNNBase):
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         super()._apply(*args, **kwargs)
         # What a parametrization has computed could not be copied. torch computes it anew at need.
-        self._flat_weights = [
-            w if w is None or w.is_leaf else w.detach() for w in self._flat_weights
-        ]
+        for k, weight in enumerate(self._flat_weights):
+            if weight is not None and not weight.is_leaf:
+                self._flat_weights[k] = stale = weight.detach()
+                self._flat_weight_refs[k] = weakref.ref(stale)  # type: ignore[arg-type]
         return self
 
 

@@ -135,3 +135,17 @@ def test_a_recurrent_layer_carries_its_state(layer, keys, chunk):
     assert_same(torch.cat(outputs), expected.transpose(*swap))
     assert_same(state, dict(zip(keys, last if len(keys) > 1 else [last], strict=True)))
     assert net.state_shapes(2) == {key: value.shape for key, value in state.items()}
+
+
+@pytest.mark.parametrize("change", ["hook", "forward"])
+@torch.no_grad()
+def test_a_stream_sees_what_is_set_on_a_layer_later(change):
+    layer, x = nn.Identity(), torch.randn(1, 2, 3)
+    net = Network({"x": 3}, {"a": layer}, {"a": "x"}, "a").eval()
+    net(x, {})
+    if change == "hook":
+        layer._forward_hooks = type(layer._forward_hooks)()  # as programs remove all hooks
+        layer.register_forward_hook(lambda layer, args, rows: rows.softmax(1))
+    else:
+        layer.forward = lambda rows: rows.softmax(1)
+    torch.testing.assert_close(net(x, {})[0]["a"], x.softmax(2))

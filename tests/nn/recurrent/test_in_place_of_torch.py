@@ -368,3 +368,48 @@ def test_a_grus_mode_may_be_a_programs_own():
     layer, x = GRU(4, 5), torch.randn(6, 2, 4)
     expected, layer.mode = layer(x), "fast"
     assert_close(layer.double().float()(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+@WITH_THE_CELL
+@pytest.mark.parametrize("with_state", [False, True])
+def test_the_tracing_onnx_exporter_takes_a_bare_layer(name, with_state):
+    onnxruntime, leaves = pytest.importorskip("onnxruntime"), torch.utils._pytree.tree_leaves
+    layer, file = getattr(torchnerv.nn, name)(3, 4).eval(), io.BytesIO()
+    x = torch.randn(2, 3) if name == "GRUCell" else torch.randn(5, 2, 3)
+    with torch.no_grad():
+        arguments = (x, layer(x) if name == "GRUCell" else layer(x)[1]) if with_state else (x,)
+    torch.onnx.export(layer, arguments, file, dynamo=False)
+    session = onnxruntime.InferenceSession(file.getvalue())
+    feed = {i.name: t.numpy() for i, t in zip(session.get_inputs(), leaves(arguments), strict=True)}
+    assert_close([*map(torch.from_numpy, session.run(None, feed))], leaves(layer(*arguments)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "convert"), [(nn.GRU, replace_rnns), (GRU, restore_rnns), (GRU, quantize_dynamic)]
+)
+def test_a_forward_that_is_set_on_a_layer_is_kept(kind, convert):
+    model, x = nn.Sequential(layer := kind(3, 4)).eval(), torch.randn(5, 2, 3)
+    inner = layer.forward
+    layer.forward = lambda x: inner(2 * x)
+    expected = model(x)
+    with pytest.warns(UserWarning, match="a forward of its own"):
+        assert_close(convert(model)(x), expected)
+
+
+def test_a_forward_that_a_wrapper_has_put_back_is_replaced():
+    layer = nn.GRU(3, 4)
+    layer.forward = layer.forward
+    assert not replace_rnns(layer)(torch.randn(5, 2, 3), lengths=[0, 0])[0].any()
+
+
+def test_a_subclass_that_computes_its_list_of_weights_is_left_alone():
+    class Halved(nn.GRU):
+        def _update_flat_weights(self):
+            self._flat_weights = [0.5 * w for w in self.parameters()]
+
+    layer, x = Halved(3, 4), torch.randn(5, 2, 3)
+    expected = Halved(3, 4).requires_grad_(False)
+    expected.load_state_dict(layer.state_dict())
+    with pytest.warns(UserWarning, match="_update_flat_weights of its own"):
+        assert_close(replace_rnns(layer)(x), expected(x))

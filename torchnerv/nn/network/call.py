@@ -11,6 +11,7 @@ from torchnerv.nn.network.graph import Graph, Port
 from torchnerv.nn.network.layers import Layers, State, on_shared_rows
 from torchnerv.nn.network.probe import Traits
 from torchnerv.ops.library import exporting_onnx
+from torchnerv.ops.saved import own_mask, own_values
 
 
 class Call(NamedTuple):
@@ -27,6 +28,15 @@ class Call(NamedTuple):
     @property
     def like(self) -> Tensor:
         return next(iter(self.inputs.values()))
+
+    def with_own_arguments(self) -> "Call":
+        """Return the call with copies of what its caller could refill before the backward pass."""
+        return self._replace(
+            inputs={name: own_values(x) for name, x in self.inputs.items()},
+            state={key: own_values(x) for key, x in self.state.items()},
+            lengths=own_mask(self.lengths),
+            resets=own_mask(self.resets),
+        )
 
     def check_kept_state(self) -> None:
         """Refuse what would have to reach the state that a layer keeps in an attribute."""

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import hook_tables, in_dispatch_mode, own_children, tensor_guard
+from torchnerv._compat import in_dispatch_mode, override_test, own_children, tensor_guard
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.graph import Edge, Port
 from torchnerv.nn.network.layers import (
@@ -26,6 +26,7 @@ from torchnerv.nn.one_hot import OneHot
 from torchnerv.nn.wiring import Add, Concat, Multiply, Scale, Split
 from torchnerv.ops.library import autocasting, recording
 from torchnerv.ops.masks import where
+from torchnerv.ops.saved import own_mask, own_values
 from torchnerv.ops.transfer import traced
 
 _WIDEST_ONE_HOT = 256  # beyond which the schedule's look-up is quicker than building one
@@ -79,7 +80,9 @@ class Frame:
 
         # What the program holds for:
         modules = [*call.layers.modules()]
-        self._hooks = hook_tables([layer for _, layer, _, plain in self._program if plain])
+        self._is_overridden = override_test(
+            [layer for _, layer, _, plain in self._program if plain]
+        )
         self._tables = [own for own in map(own_children, modules) if own]
         self._children = [*map(dict, self._tables)]
         self._flagged = [vars(m) for m in modules if "inplace" in vars(m) or not is_stock(m)]
@@ -128,7 +131,10 @@ class Frame:
         return [result[0] for result in results]
 
     def run(self, inputs: Sequence[Tensor], before: Mapping[str, Tensor], resets: Any) -> Result:
-        call, state, unhooked = self._call, dict(before), not any(self._hooks)
+        call, state, unhooked = self._call, dict(before), not self._is_overridden()
+        if torch.is_grad_enabled():
+            inputs, resets = [*map(own_values, inputs)], own_mask(resets)
+            state = {key: own_values(x) for key, x in state.items()}
         for key, _, depth in self._kept if resets is not None else ():
             state[key] = where(~resets.expand(depth, -1), state[key], call.fill)
         values = [*inputs]

@@ -311,9 +311,10 @@ class Network(Nested):
         if exporting_onnx() or torch.compiler.is_exporting():
             if torch.jit.is_tracing():
                 raise RuntimeError("a Network exports to ONNX only with dynamo=True")
-            return dense.run(call)
+            return dense.run(call.with_own_arguments())
         if batch and (results := frame.run(self, call, given_resets)):
             return results
+        call = call.with_own_arguments()
         if lengths is not None:
             require_lengths(lengths, steps)
         longest = 0 if batch == 0 else steps if lengths is None else int(lengths.max())

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from torchnerv._compat import is_expanded, unexpanded
 from torchnerv.ops.arguments import Lengths, as_lengths, as_resets, is_integer
 from torchnerv.ops.library import autocasting
 from torchnerv.ops.rnn import packing
 from torchnerv.ops.rnn.call import Call, Weights
 from torchnerv.ops.rnn.cells import CELLS, joined
+from torchnerv.ops.saved import own_mask, own_values
 
 
 def _like_weight(name: str, tensor: Tensor, weight: Tensor, tokens: bool = False) -> Tensor:
@@ -43,7 +45,9 @@ def _checked_input(input: Any, size: int, weight: Tensor, axes: int) -> tuple[Te
         raise ValueError(
             f"the last axis of input must be input_size={size}, got {list(input.shape)}"
         )
-    return _like_weight("input", input.long() if tokens else input, weight, tokens), sizes
+    return own_values(
+        _like_weight("input", input.long() if tokens else input, weight, tokens)
+    ), sizes
 
 
 def mode_of(module: Any) -> str:
@@ -75,7 +79,11 @@ def _checked_state(hx: Any, widths: list[int], weight: Tensor, sizes: Sequence[i
             raise ValueError(
                 f"{name} must have shape {list(shape)} for this input, got {list(part.shape)}"
             )
-    return joined([_like_weight(name, part, weight) for name, part in parts.items()])
+    return own_values(joined([_like_weight(name, part, weight) for name, part in parts.items()]))
+
+
+def _is_per_sample(weights: list[Weights]) -> bool:
+    return any(is_expanded(tensor) for layer in weights for tensor in layer)
 
 
 def _reordered(state: Tensor, rows: Tensor | None) -> Tensor:
@@ -121,6 +129,7 @@ def layer_call(
 ) -> tuple[Call, Form]:
     """Check a layer's arguments, whose floats must have the dtype and the device of `like`."""
     packed = places = order = None
+    like = unexpanded(like)
     if isinstance(input, PackedSequence):
         if lengths is not None or resets is not None:
             raise ValueError(
@@ -147,13 +156,14 @@ def layer_call(
         input,
         _reordered(hx, order),
         weights,
-        None if lengths is None else as_lengths(lengths, batch, like.device),
-        resets,
+        None if lengths is None else own_mask(as_lengths(lengths, batch, like.device)),
+        own_mask(resets),
         directions,
         layer.reset_after,
         layer.dropout if layer.training else 0.0,
         layer._flat,
         mode_of(layer),
+        _is_per_sample(weights),
     )
     return call, form
 
@@ -162,12 +172,19 @@ def cell_call(
     cell: Any, weights: list[Weights], like: Tensor, input: Any, hx: Any, resets: Tensor | None
 ) -> tuple[Call, bool]:
     """Check the arguments of a `GRUCell` likewise. Also return whether they are batched."""
+    like = unexpanded(like)
     input, sizes = _checked_input(input, cell.input_size, like, axes=1)
     hx = _checked_state(hx, [cell.hidden_size], like, sizes)
     added = (None,) if sizes else (None, None)
     if resets is not None:
         resets = as_resets(resets, sizes, like.device)[added]
     call = Call(
-        input[added], hx[added], weights, None, resets, 1, cell.reset_after, 0.0, cell._flat
+        input[added],
+        hx[added],
+        weights,
+        resets=own_mask(resets),
+        reset_after=cell.reset_after,
+        flat=cell._flat,
+        per_sample=_is_per_sample(weights),
     )
     return call, bool(sizes)

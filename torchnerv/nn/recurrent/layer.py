@@ -36,7 +36,6 @@ class RecurrentLayer(Recurrent, Scriptable):
         self,
         input: Tensor | PackedSequence,
         hx: Any = None,
-        *,
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
     ) -> tuple[Any, Any]:
@@ -79,6 +78,7 @@ class RecurrentLayer(Recurrent, Scriptable):
             >>> output.any(-1).tolist()  # the padding is zeros
             [[True, True], [True, False], [True, False]]
         """
+        # No argument is keyword-only, since the tracing ONNX exporter passes all by position.
         if lengths is None and (results := streamed(self, input, hx, resets)):
             return results
         node = leaf_call(self, RecurrentLayer, input, hx, lengths=lengths, resets=resets)

@@ -6,7 +6,14 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import FlatParameters, name_weights, own_parameters, weight_names
+from torchnerv._compat import (
+    FlatParameters,
+    current_weights,
+    is_expanded,
+    name_weights,
+    own_parameters,
+    weight_names,
+)
 from torchnerv.nn.recurrent.arguments import mode_of
 from torchnerv.ops.arguments import positive
 from torchnerv.ops.rnn.call import Flat
@@ -115,15 +122,21 @@ def _as_weights(tensors: dict[str, Any]) -> Weights:
 
 
 def _for_all_gates(module: Recurrent, bias: Tensor) -> Tensor:
+    if is_expanded(bias):
+        raise ValueError(
+            f"torch has no per-sample gradient for bias_gates={module.bias_gates!r}: use "
+            "torch.func.vmap with torch.func.grad"
+        )
     present = dict(zip(module.bias_gates, bias.split(module.hidden_size), strict=True))
     return torch.cat([present.get(gate, bias.new_zeros(module.hidden_size)) for gate in GATES])
 
 
 def weights_of(module: Recurrent) -> list[Weights]:
     """Return the weights as they are now, with zeros for the gates that have no bias."""
-    layers = []
+    layers, flat, start = [], current_weights(module), 0
     for names in weight_names(module):
-        tensors = [getattr(module, name) for name in names]
+        tensors = flat[start : start + len(names)]
+        start += len(names)
         if module.bias_gates != GATES:
             tensors[2:] = [b if b is None else _for_all_gates(module, b) for b in tensors[2:]]
         w_hr = tensors.pop() if module.proj_size else None

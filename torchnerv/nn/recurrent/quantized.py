@@ -15,10 +15,11 @@ from torch.ao.quantization.quantization_mappings import get_default_dynamic_quan
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.nn.utils.rnn import PackedSequence
 
-from torchnerv._compat import weight_names
+from torchnerv._compat import current_weights, weight_names
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.gru_cell import GRUCell
 from torchnerv.nn.lstm import LSTM
+from torchnerv.nn.overrides import has_own
 from torchnerv.nn.recurrent.arguments import cell_call, layer_call
 from torchnerv.nn.recurrent.parameters import own_options
 from torchnerv.nn.recurrent.replace import TORCHS, twin
@@ -39,15 +40,20 @@ def _features(x: Tensor, size: int) -> Tensor:
 
 def _quantized(kind: type, quantize: Callable[[Any], Any], module: Any) -> Any:
     """Return a module's quantised form, or a float one if it has none."""
-    lacking = own_options(module) or "proj_size" * bool(module.proj_size)
-    if lacking := lacking or "bias=False" * (not module.bias):
+    obstacles = {
+        "proj_size": module.proj_size,
+        "bias=False": not module.bias,
+        "a forward of its own": has_own(module, "forward"),
+    }
+    if lacking := own_options(module) or " and ".join(filter(obstacles.get, obstacles)):
         warnings.warn(
             f"a {type(module).__name__} stays in float32: torch quantises none with {lacking}",
             stacklevel=2,
         )
         return twin(module, type(module))
     plain = twin(module, TORCHS[type_before_parametrizations(module)])
-    vars(plain).update({n: getattr(module, n) for own in weight_names(module) for n in own})
+    names = [name for own in weight_names(module) for name in own]
+    vars(plain).update(zip(names, current_weights(module), strict=True))
     quantized = quantize(plain)
     quantized.__class__ = kind
     return quantized
@@ -67,7 +73,6 @@ class QuantizedLayer(torch.nn.Module):
         self: Any,
         input: Tensor | PackedSequence,
         hx: Any = None,
-        *,
         lengths: Lengths | None = None,
         resets: Tensor | None = None,
     ) -> tuple[Any, Any]:

@@ -5,16 +5,16 @@ from collections import OrderedDict
 from functools import cache
 from inspect import getattr_static
 from itertools import takewhile
-from types import MethodType
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.utils import parametrize
 
-from torchnerv._compat import HOOK_TABLES
+from torchnerv._compat import CALLED_BY_RNN_FORWARD, HOOK_TABLES
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.gru_cell import GRUCell
 from torchnerv.nn.lstm import LSTM
+from torchnerv.nn.overrides import has_own
 from torchnerv.nn.recurrent.parameters import Recurrent, own_options
 from torchnerv.nn.rnn import RNN
 
@@ -49,6 +49,7 @@ def _combined(subclass: type, ours: type) -> type:
 def _become(layer: nn.Module, kind: type) -> None:
     if parametrize.is_parametrized(layer):  # which has made a subclass, for its properties
         kind = type(type(layer).__name__, (kind,), dict(vars(type(layer))))
+    vars(layer).pop("forward", None)  # the former class's, which a wrapper may have put back there
     layer.__class__ = kind
 
 
@@ -80,8 +81,8 @@ def replace_rnns(model: Model) -> Model:
         if theirs is None or isinstance(layer, Recurrent):
             continue
         kind = parametrize.type_before_parametrizations(layer)
-        if layer.forward != MethodType(theirs.forward, layer):
-            _warn(name, layer, "it has a forward of its own")
+        if own := [n for n in ("forward", *CALLED_BY_RNN_FORWARD) if has_own(layer, n, theirs)]:
+            _warn(name, layer, f"it has a {own[0]} of its own")
             continue
         _become(layer, OURS[theirs] if kind is theirs else _combined(kind, OURS[theirs]))
         if not hasattr(layer, "backend"):
@@ -94,8 +95,8 @@ def restore_rnns(model: Model) -> Model:
     """Turn torchnerv's `GRU`, `LSTM`, `RNN` and `GRUCell` in a model into torch's, in place.
 
     This serves tools that look a layer up by its exact type. The layers then take no token ids,
-    lengths or resets. One that has an option which torch's lacks, that is of a subclass of ours, or
-    that runs over a `Network`'s sequences, is left alone, with a warning.
+    lengths or resets. One that has an option which torch's lacks, that is of a subclass of ours or
+    has its own `forward`, or that runs over a `Network`'s sequences, is left alone, with a warning.
 
     Args:
         model: Any module, which may itself be such a layer.
@@ -114,6 +115,8 @@ def restore_rnns(model: Model) -> Model:
         kind = parametrize.type_before_parametrizations(layer)
         if (theirs := TORCHS.get(kind) or vars(kind).get("_was")) is None:
             _warn(name, layer, "it is of a subclass")
+        elif has_own(layer, "forward"):
+            _warn(name, layer, "it has a forward of its own")
         elif layer in masked and isinstance(layer, nn.RNNBase):
             _warn(name, layer, "a Network cannot run torch's")
         elif options := own_options(layer):

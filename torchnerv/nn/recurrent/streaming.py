@@ -5,7 +5,7 @@ call is remembered, and one native test says whether the next is like it.
 """
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,10 +14,9 @@ from torch.fx import Proxy
 
 from torchnerv._compat import (
     in_dispatch_mode,
-    own_parameters,
+    parameter_picker,
     tensor_guard,
     transforms_active,
-    weight_names,
 )
 from torchnerv.nn.recurrent.parameters import GATES, backend_of, weights_of
 from torchnerv.ops.rnn import dispatch, stream
@@ -46,10 +45,9 @@ def _present(weights: Sequence[Weights]) -> list[Tensor]:
 
 
 def _weight_getter(module: Any, weights: list[Tensor]) -> Callable[[Any], Sequence[Tensor]]:
-    names, own = [name for some in weight_names(module) for name in some], own_parameters(module)
-    if module.bias_gates == GATES and [*map(id, map(own.get, names))] == [*map(id, weights)]:
-        pick = itemgetter(*names)
-        return lambda module: pick(own_parameters(module))
+    pick = parameter_picker(module)
+    if module.bias_gates == GATES and [*map(id, pick(module))] == [*map(id, weights)]:
+        return pick
     return lambda module: _present(weights_of(module))
 
 
@@ -79,7 +77,7 @@ def start_stream(
         input, hx, resets: As the caller has passed them.
         results: Takes an output and a state in the standard form, and returns them in the caller's.
     """
-    if traced() or not stream.is_short(call) or in_dispatch_mode():
+    if traced() or not stream.is_short(call) or in_dispatch_mode() or call.per_sample:
         return None
     if dispatch.choose(backend_of(module), call)[0] != "cpu":
         return None

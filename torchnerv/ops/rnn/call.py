@@ -34,6 +34,7 @@ class Call(NamedTuple):
     dropout: float = 0.0  # between layers; zero outside training
     flat: Flat | None = None
     mode: str = "GRU"
+    per_sample: bool = False  # whether the weights collect a gradient for each row
 
     @property
     def layers(self) -> int:

@@ -10,7 +10,7 @@ from torchnerv._aliases import moved_from
 from torchnerv._compat import counting_flops, transforms_active
 from torchnerv.errors import BackendError
 from torchnerv.ops.library import exporting_onnx, product_dtype, recording
-from torchnerv.ops.rnn import builtin, onnx, operator, reference, stream
+from torchnerv.ops.rnn import builtin, onnx, operator, per_sample, reference, stream
 from torchnerv.ops.rnn.call import Call
 from torchnerv.ops.rnn.cudnn import gradients, support
 from torchnerv.ops.rnn.cudnn import run as cudnn
@@ -83,6 +83,8 @@ def _objection(backend: str, call: Call) -> str | None:
         return None
     if transforms_active():
         return "torch.func and forward-mode gradients need plain torch operations"
+    if call.per_sample:
+        return "per-sample gradients need plain torch operations"
     if call.hx.dtype not in _KERNEL_DTYPES:
         return f"it does not compute in {call.hx.dtype}"
     if backend == "cpu" and not call.hx.is_cpu:
@@ -145,7 +147,7 @@ def _serves_in_triton(call: Call) -> bool:
 def choose(backend: str, call: Call) -> tuple[str, str]:
     """The backend that will run and the reason. A named one that cannot is an error."""
     if backend == "auto":
-        if shortcut := _for_one_step(call):
+        if not call.per_sample and (shortcut := _for_one_step(call)):
             return shortcut
         reason = "the fastest on this device that is known to be right"
         for candidate in _FASTEST_FIRST.get(call.hx.device.type, _ON_ACCELERATORS):
@@ -184,6 +186,8 @@ def run(backend: str, call: Call) -> tuple[Tensor, Tensor]:
     if exporting_onnx():
         return run_stack(onnx.layer, call)
     chosen, _ = choose(backend, call)
+    if call.per_sample:
+        return run_stack(per_sample.layer, call)
     chosen = "reference" if recording() or counting_flops() else chosen
     if (backend, chosen) == ("auto", "triton"):
         return _in_triton(chosen, call, checks=True)

@@ -10,7 +10,7 @@ from torchnerv._aliases import moved_from
 from torchnerv.ops.arguments import is_integer
 from torchnerv.ops.checks import checked_ids
 from torchnerv.ops.masks import step_masks, without_padding
-from torchnerv.ops.rnn.cells import CELLS, TorchMath, Weights, joined
+from torchnerv.ops.rnn.cells import CELLS, Math, TorchMath, Weights, joined
 
 __getattr__ = moved_from(__name__)
 
@@ -33,17 +33,31 @@ def layer(
     cell: str,
 ) -> tuple[Tensor, Tensor]:
     """Run one layer in one direction. Return the outputs `[T, B, P]` and the state `[B, S]`."""
-    steps, kind = input.shape[0], CELLS[cell]
-    real, fresh, _ = step_masks(lengths, resets, steps, reverse)
     projected = project(without_padding(input, lengths), weights.w_ih, weights.b_ih)
+    return recurrence(TorchMath, projected, h, weights, lengths, resets, reverse, cell)
+
+
+def recurrence(
+    math: Math,
+    projected: Tensor,
+    h: Tensor,
+    weights: Weights,
+    lengths: Tensor | None,
+    resets: Tensor | None,
+    reverse: bool,
+    cell: str,
+) -> tuple[Tensor, Tensor]:
+    """Run the time loop of `layer`, given what `project` has made of its input."""
+    steps, kind = projected.shape[0], CELLS[cell]
+    real, fresh, _ = step_masks(lengths, resets, steps, reverse)
     state = kind.parts(h, weights.w_hh)
     if steps == 0:
-        return kind.step(TorchMath, projected, weights, *(x.expand(0, -1, -1) for x in state))[0], h
+        return kind.step(math, projected, weights, *(x.expand(0, -1, -1) for x in state))[0], h
 
     outputs = list(projected.unbind())
     for t in reversed(range(steps)) if reverse else range(steps):
         entering = state if fresh is None else [torch.where(fresh[t, :, None], 0, x) for x in state]
-        after: Sequence[Tensor] = kind.step(TorchMath, outputs[t], weights, *entering)
+        after: Sequence[Tensor] = kind.step(math, outputs[t], weights, *entering)
         after = [x if x.dtype == h.dtype else x.to(h.dtype) for x in after]  # under autocast
         outputs[t] = after[0]
         if real is not None:
