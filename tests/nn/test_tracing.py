@@ -12,6 +12,7 @@ from torch.fx import symbolic_trace
 
 from tests.nn.test_binary import residual_net
 from tests.nn.test_conv import step, two_layers
+from torchnerv.errors import UserError
 from torchnerv.models import ConvNet, GoNet
 from torchnerv.nn import Conv2d, ImageInput, PackedConv2d, binarize_model, pack_binary
 from torchnerv.nn.binary import stored_bytes
@@ -80,8 +81,8 @@ def test_a_traced_model_keeps_its_penalty_and_its_modes_and_packs():
     traced = symbolic_trace(copy.deepcopy(model).eval()).train()
     torch.testing.assert_close(found := step(traced, x), step(model, x), rtol=0, atol=0)
     assert found[1] > 0
-    with pytest.warns(UserWarning, match="collect_penalties"):
-        symbolic_trace(two_layers())(x)
+    with pytest.raises(UserError, match="collect_penalties"):
+        symbolic_trace(two_layers())(x).sum().backward()
     packed = pack_binary(traced)
     assert [type(layer) for layer in packed.children()] == [PackedConv2d] * 2
     torch.testing.assert_close(packed(x), model.eval()(x))
@@ -92,14 +93,24 @@ class Doubled(Conv2d):
         return 2 * super().forward(input)
 
 
-def test_hooks_and_subclasses_apply_once_and_a_lost_penalty_is_reported():
-    hooked, x = Conv2d(2, 2, 1, binary=True, dot=0.1), torch.randn(2, 2, 3, 3)
+def test_hooks_and_subclasses_apply_once_and_keep_their_penalty():
+    hooked, x = Conv2d(2, 2, 1, binary=True, dot=0.1, batch_norm=True), torch.randn(2, 2, 3, 3)
     hooked.register_forward_hook(lambda layer, args, output: output + 1)
-    own = Doubled(2, 2, 1, binary=True, dot=0.1)
-    for model in (nn.Sequential(hooked), nn.Sequential(own), Conv2d(2, 2, 1, dot=0.1)):
-        with pytest.warns(UserWarning, match="leaves out the penalty of dot=0.1"):
-            traced = symbolic_trace(model.eval())
-        torch.testing.assert_close(traced(x), model(x))
+    for model in (nn.Sequential(hooked), nn.Sequential(Doubled(2, 2, 1, binary=True, dot=0.1))):
+        traced = symbolic_trace(copy.deepcopy(model).eval())
+        torch.testing.assert_close(traced(x), model.eval()(x))
+        torch.testing.assert_close(found := step(traced.train(), x), step(model.train(), x))
+        assert found[1] > 0
+        with pytest.raises(UserError, match="collect_penalties"):
+            traced(x).sum().backward()
+
+
+def test_a_layer_that_is_itself_traced_cannot_be_trained_without_its_penalty():
+    layer, x = Conv2d(2, 2, 1, dot=0.1).eval(), torch.randn(2, 2, 3, 3)
+    traced = symbolic_trace(layer)
+    torch.testing.assert_close(step(traced, x), step(layer, x))
+    with pytest.raises(UserError, match=r"dot=0.1.*trace a model that contains the layer"):
+        step(copy.deepcopy(traced).train(), x)
 
 
 def conv_net():

@@ -10,23 +10,29 @@ from typing import Any
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
-from torchnerv._compat import convolves_as_torch
 from torchnerv.nn.conv import Conv2d
-from torchnerv.nn.packed_conv import PackedConv2d
+from torchnerv.nn.overrides import modules_named_by, replaced_methods
+from torchnerv.nn.packed_conv import HOOK_ATTRIBUTES, PackedConv2d, own_code
 from torchnerv.ops.arguments import non_negative
 from torchnerv.ops.packed.reference import words_for
 
 Skip = str | nn.Module | Iterable[str | nn.Module] | Callable[[str, nn.Module], bool] | None
 
-
-def _plain(layer: nn.Module) -> bool:
-    """Whether it is a convolution whose class computes nothing of its own."""
-    own = Conv2d if isinstance(layer, Conv2d) else nn.Conv2d
-    return convolves_as_torch(layer) and type(layer).forward is own.forward
+_OPTIONS = "binary", "dot", "dot_exact", "norm", "activation"
 
 
 def _packable(model: nn.Module) -> list[Conv2d]:
-    return [m for m in model.modules() if isinstance(m, Conv2d) and m.binary and _plain(m)]
+    return [m for m in model.modules() if isinstance(m, Conv2d) and m.binary and not own_code(m)]
+
+
+def _obstacle(layer: nn.Conv2d) -> str | None:
+    """Return why a convolution would lose something, or stay in float, as one of ours."""
+    if isinstance(layer, Conv2d):
+        return None
+    if type(layer) is not nn.Conv2d:
+        return f"a {type(layer).__name__}"
+    own = replaced_methods(layer) + [name for name in _OPTIONS if hasattr(layer, name)]
+    return f"it has its own {own[0]}" if own else None
 
 
 def stored_bytes(model: nn.Module) -> int:
@@ -102,12 +108,13 @@ def binarize_model(
     Their parameters and hooks stay, so the model's state dict and optimizer still fit.
 
     Args:
-        model: Any module. Its `Linear` and other layers stay in float.
+        model: Any module. Its `Linear` and other layers stay in float, and so does a convolution
+            with a `forward` of its own.
         skip: The convolutions that stay in float: modules or their names, which may have wildcards,
             or a function of a convolution's name and the convolution. It replaces the default,
             which is the first convolution. `[]` skips none.
         dot: The dot penalty's factor for every convolution that is not skipped. By default each
-            keeps its own. Train within `collect_penalties` for it to have an effect.
+            keeps its own. Such a model trains only within `collect_penalties`.
         verbose: Print on standard error the size now and after `pack_binary`, and what is left in
             float.
 
@@ -126,14 +133,26 @@ def binarize_model(
     layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Conv2d)}
     skipped, left = _skipped(model, layers, skip), []
     for name, layer in layers.items():
-        if layer not in skipped and (type(layer) is nn.Conv2d or isinstance(layer, Conv2d)):
+        if layer not in skipped and not _obstacle(layer):
             binary = layer if isinstance(layer, Conv2d) else Conv2d.adopt(layer)
             binary.binary, binary.dot = True, binary.dot if dot is None else dot
-        elif not getattr(layer, "binary", False):
-            left.append(name if layer in skipped else f"{name} (a {type(layer).__name__})")
+        elif not (isinstance(layer, Conv2d) and layer.binary):
+            left.append(name if layer in skipped else f"{name} ({_obstacle(layer)})")
     if verbose:
         print(_report(model, len(layers), left), file=sys.stderr)
     return model
+
+
+def _require_copyable(model: nn.Module, packable: list[Conv2d]) -> None:
+    """Refuse a model whose copy would run the original, unpacked or in training mode."""
+    differing = {module for module in model.modules() if module.training}.union(packable)
+    for name, module in model.named_modules():
+        for named in modules_named_by(vars(module).get("forward")):
+            if not differing.isdisjoint(named.modules()):
+                raise ValueError(
+                    f"{name or 'the model'} has a forward of its own that calls the original "
+                    f"{type(named).__name__}, also in a copy: define it in a subclass instead"
+                )
 
 
 def pack_binary(model: nn.Module) -> nn.Module:
@@ -147,11 +166,17 @@ def pack_binary(model: nn.Module) -> nn.Module:
         parameters need no gradients.
 
     Raises:
-        ValueError: A hook computes a binary layer's weight, or its `norm` cannot be folded in.
+        ValueError: A binary layer has a hook, a `forward` or a `norm` that `PackedConv2d` cannot
+            keep, or a `forward` that is set on a module would run the original in the copy.
 
     Example:
         >>> pack_binary(Conv2d(64, 64, 3, binary=True)).bits.nbytes
         4608
     """
-    packed = {id(layer): PackedConv2d(layer) for layer in _packable(model)}
-    return copy.deepcopy(model, packed).eval().requires_grad_(False)
+    layers = _packable(model)
+    copies: dict[int, Any] = {id(layer): PackedConv2d(layer) for layer in layers}
+    _require_copyable(model, layers)
+    packed = copy.deepcopy(model, copies)
+    for own in (vars(copies[id(layer)]) for layer in layers):  # a method's object is copied too
+        own.update({name: copy.deepcopy(own[name], copies) for name in HOOK_ATTRIBUTES})
+    return packed.eval().requires_grad_(False)

@@ -1,6 +1,5 @@
 """darknet's convolution: binary weights, and a penalty on correlated filters."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -10,8 +9,10 @@ from torch.fx import Proxy
 
 from torchnerv._compat import convolve, convolves_as_torch, in_backward, padding_sides
 from torchnerv.nn.functional import binarize, dot_penalty
-from torchnerv.nn.tracing import as_batch, batched_like, leaf_call
+from torchnerv.nn.overrides import has_own
+from torchnerv.nn.tracing import as_batch, batched_like, leaf_call, leaf_function
 from torchnerv.ops.arguments import non_negative, switch
+from torchnerv.ops.penalty.missing import is_stored_graph, untrainable
 
 Pair = int | tuple[int, int]
 
@@ -31,7 +32,8 @@ class Conv2d(nn.Conv2d):
         binary: Whether to convolve with `functional.binarize(weight)`. The optimizer updates the
             real weights, which a forward pass never alters.
         dot: The factor of `functional.dot_penalty` on the output. That is computed in training mode
-            within `collect_penalties`, whose total must be added to the loss.
+            within `collect_penalties`, whose total must be added to the loss. Without that, the
+            backward pass of a call in training mode raises a `UserError`.
         dot_exact: Whether the penalty's gradient also goes through the norms.
         batch_norm: Whether to add a `BatchNorm2d` as `norm`. Its shift is then the only bias.
         activation: A module that is applied to the output, such as `nn.ReLU()`.
@@ -85,7 +87,7 @@ class Conv2d(nn.Conv2d):
         self.activation = activation
 
     def _as_torchs(self) -> None:
-        self.binary, self.dot, self.dot_exact, self._warned = False, 0.0, False, False
+        self.binary, self.dot, self.dot_exact = False, 0.0, False
         self.norm = self.activation = None
         self._collectors: tuple[collect_penalties, ...] = ()  # on the module, so that it compiles
 
@@ -97,6 +99,8 @@ class Conv2d(nn.Conv2d):
             The same object, with the same parameters and all of this class's options off.
         """
         adopted: Any = layer
+        if not has_own(layer, "forward"):  # a wrapper may have put torch's back on the layer
+            vars(layer).pop("forward", None)
         adopted.__class__ = Conv2d
         adopted._as_torchs()
         return adopted
@@ -115,6 +119,9 @@ class Conv2d(nn.Conv2d):
 
     def _output(self, input: Tensor) -> Tensor:
         weight = binarize(self.weight) if self.binary else self.weight
+        # A guard on the weight lets a gradient for the input alone pass, which trains nothing.
+        is_guarded = bool(self.dot) and self.training and self._guards_weight(weight)
+        weight = untrainable(weight, self.dot) if is_guarded else weight
         same = (self.padding, self.padding_mode) == ("same", "zeros")
         if same and torch.jit.is_tracing() and convolves_as_torch(self):
             # It would become ONNX's `auto_pad`, which ONNX Runtime refuses beside a dilation.
@@ -126,35 +133,26 @@ class Conv2d(nn.Conv2d):
             output = self.norm(output)
         if self.activation is not None:
             output = self.activation(output)
-        if self.dot and isinstance(output, Proxy):
-            warnings.warn(
-                f"the traced graph leaves out the penalty of dot={self.dot}. To keep it, trace a "
-                "model that contains the layer, which must have no hooks or `forward` of its own",
-                stacklevel=2,
-            )
-        elif self.dot and self.training and not _recomputing():
-            self._penalize(output)
-        return output
+        if not self.dot or is_guarded:
+            return output
+        if isinstance(output, Proxy) and getattr(tracer := output.tracer, "root", None) is self:
+            # The traced module takes this one's place, and is no layer that could be collected.
+            return _as_root(output, self.dot, tracer.create_proxy("get_attr", "training", (), {}))
+        return _penalized(self, output)
 
-    def _penalize(self, output: Tensor) -> None:
-        if not self._collectors:
-            if not torch.compiler.is_compiling() and torch.is_grad_enabled() and not self._warned:
-                self._warned = True
-                warnings.warn(
-                    f"dot={self.dot} has no effect here: run the model within "
-                    "`with collect_penalties(model) as penalties`, and add `penalties.total()` to "
-                    "the loss",
-                    stacklevel=2,
-                )
-            return
-        if not torch.is_grad_enabled():
-            raise RuntimeError(
-                "the dot penalty is being collected with gradients off, so it would train nothing. "
-                "For activation checkpointing pass use_reentrant=False; to evaluate, call .eval()"
-            )
-        penalty = self.dot * dot_penalty(output, self.dot_exact)
-        for collector in self._collectors:
-            collector.found.append(penalty)
+    def _guards_weight(self, weight: Tensor) -> bool:
+        if isinstance(weight, Proxy) or is_stored_graph():  # whose weights may be frozen later
+            return False
+        return weight.requires_grad and not self._open_collectors()
+
+    def _open_collectors(self) -> list["collect_penalties"]:
+        """Return those that get this application's penalty.
+
+        A graph cannot reach one that was opened outside of it.
+        """
+        if _recomputing():
+            return []
+        return [own for own in self._collectors if own.is_in_graph or not is_stored_graph()]
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_collectors": ()}
@@ -162,6 +160,29 @@ class Conv2d(nn.Conv2d):
     def extra_repr(self) -> str:
         own = {"binary": self.binary, "dot": self.dot, "dot_exact": self.dot_exact}
         return super().extra_repr() + "".join(f", {k}={v}" for k, v in own.items() if v)
+
+
+@leaf_function
+def _penalized(layer: Conv2d, output: Tensor) -> Tensor:
+    """Return a layer's output, and hand its penalty to the collectors."""
+    if not (layer.dot and layer.training):
+        return output
+    if not (collectors := layer._open_collectors()):
+        return untrainable(output, layer.dot)
+    if not torch.is_grad_enabled():
+        raise RuntimeError(
+            "the dot penalty is being collected with gradients off, so it would train nothing. "
+            "For activation checkpointing pass use_reentrant=False; to evaluate, call .eval()"
+        )
+    penalty = layer.dot * dot_penalty(output, layer.dot_exact)
+    for collector in collectors:
+        collector.found.append(penalty)
+    return output
+
+
+@leaf_function
+def _as_root(output: Tensor, dot: float, training: bool) -> Tensor:
+    return untrainable(output, dot, in_graph=True) if training else output
 
 
 class collect_penalties:
@@ -183,9 +204,10 @@ class collect_penalties:
     def __init__(self, model: nn.Module) -> None:
         self._layers = [module for module in model.modules() if isinstance(module, Conv2d)]
         self.found: list[Tensor] = []
+        self.is_in_graph = False
 
     def __enter__(self) -> "collect_penalties":
-        self.found = []
+        self.found, self.is_in_graph = [], is_stored_graph()
         for layer in self._layers:
             layer._collectors = (*layer._collectors, self)
         return self

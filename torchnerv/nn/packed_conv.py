@@ -7,17 +7,52 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchnerv._compat import padding_sides
+from torchnerv._compat import HOOK_OPTIONS, HOOK_TABLES, convolves_as_torch, padding_sides
 from torchnerv.nn.conv import Conv2d
+from torchnerv.nn.overrides import hooks_of, ignores_its_module, name_of, replaced_methods
 from torchnerv.nn.tracing import as_batch, batched_like, leaf_call, leaf_function
 from torchnerv.ops.packed import dispatch, reference
+
+HOOK_ATTRIBUTES = *HOOK_TABLES, *HOOK_OPTIONS
+
+
+def own_code(layer: Conv2d) -> list[str]:
+    """Return the names of the methods by which a layer's class computes something of its own."""
+    kind: Any = type(layer)
+    names = [n for n in ("forward", "__call__") if getattr(kind, n) is not getattr(Conv2d, n)]
+    return names if convolves_as_torch(layer) else [*names, "convolution"]
+
+
+def _require_packable(layer: Conv2d) -> None:
+    """Refuse a layer whose packed form would compute something else."""
+    if "weight" in vars(layer):
+        raise ValueError(
+            f"a hook computes the weight of {layer}, so that may be stale: remove it first, or "
+            "use torch.nn.utils.parametrizations"
+        )
+    if own := own_code(layer) + replaced_methods(layer):
+        raise ValueError(
+            f"{layer} has a {own[0]} of its own, which a packed layer cannot run: remove it, or "
+            "move its work into a module around the layer"
+        )
+    if using := [hook for hook in hooks_of(layer) if not ignores_its_module(hook)]:
+        raise ValueError(
+            f"the hook {name_of(using[0])} uses its module, {layer}, whose weights a packed layer "
+            "does not have: remove it first, or let it use only the input and the output"
+        )
+    if layer.norm is not None and (hooks := hooks_of(layer.norm)):
+        raise ValueError(
+            f"the batch norm of {layer} is folded into it, so its hook {name_of(hooks[0])} could "
+            "not run: remove it first"
+        )
 
 
 class PackedConv2d(nn.Module):
     """Computes what a binary `Conv2d` does in evaluation mode, from one bit for each weight.
 
     `pack_binary` makes these for a whole model. The buffers are the weights' signs as `bits`, and
-    each filter's `scale` and `bias`, with the layer's own batch norm folded in.
+    each filter's `scale` and `bias`, with the layer's own batch norm folded in. It has the
+    layer's hooks.
 
     Args:
         layer: The convolution to pack. It is left as it is.
@@ -27,8 +62,8 @@ class PackedConv2d(nn.Module):
         - output: `[B, out_channels, H_out, W_out]`, as for `layer`.
 
     Raises:
-        ValueError: A hook computes the layer's weight, or its `norm` lacks running statistics or a
-            weight and so cannot be folded in.
+        ValueError: The layer has a `forward` of its own, or a hook that computes its weight or uses
+            the layer. Or its `norm` is no plain batch norm, and so cannot be folded in.
 
     Example:
         >>> conv, x = Conv2d(3, 8, 3, binary=True).eval(), torch.randn(2, 3, 8, 8)
@@ -42,11 +77,8 @@ class PackedConv2d(nn.Module):
 
     def __init__(self, layer: Conv2d) -> None:
         super().__init__()
-        if "weight" in vars(layer):
-            raise ValueError(
-                f"a hook computes the weight of {layer}, so that may be stale: remove it first, or "
-                "use torch.nn.utils.parametrizations"
-            )
+        _require_packable(layer)
+        vars(self).update({name: copy.copy(getattr(layer, name)) for name in HOOK_ATTRIBUTES})
         self.in_channels, self.out_channels = layer.in_channels, layer.out_channels
         self.activation = copy.deepcopy(layer.activation)
         left, right, top, bottom = sides = padding_sides(layer)
@@ -109,9 +141,26 @@ def _conv2d(
 def _folded(layer: Conv2d, scale: Tensor) -> tuple[Tensor, Tensor]:
     bias = torch.zeros_like(scale) if layer.bias is None else layer.bias.double()
     norm: Any = layer.norm
-    if isinstance(norm, nn.Identity | None):
+    if norm is None:
         return scale, bias
-    if getattr(norm, "running_var", None) is None or norm.weight is None:
-        raise ValueError(f"only a batch norm with torch's defaults can be folded in, not {norm}")
-    factor = norm.weight.double() * (norm.running_var.double() + norm.eps).rsqrt()
-    return scale * factor, (bias - norm.running_mean) * factor + norm.bias
+    factor, shift = torch.ones_like(scale), torch.zeros_like(scale)
+    if not isinstance(norm, nn.Identity):
+        if getattr(norm, "running_var", None) is None or norm.weight is None:
+            raise ValueError(
+                f"only a batch norm with torch's defaults can be folded in, not {norm}"
+            )
+        factor = norm.weight.double() * (norm.running_var.double() + norm.eps).rsqrt()
+        shift = norm.bias - norm.running_mean * factor
+    if type(norm) not in (nn.BatchNorm2d, nn.Identity) or replaced_methods(norm):
+        _require_affine(norm, factor, shift)
+    return scale * factor, bias * factor + shift
+
+
+def _require_affine(norm: nn.Module, factor: Tensor, shift: Tensor) -> None:
+    """Refuse a norm whose own code gives other values than a batch norm's."""
+    x = torch.linspace(-100, 100, 11).to(factor).expand(1, len(factor), 1, -1)
+    expected = x * factor[:, None, None] + shift[:, None, None]
+    if replaced_methods(norm) or not (
+        x.is_meta or torch.allclose(copy.deepcopy(norm).double().eval()(x.clone()), expected)
+    ):
+        raise ValueError(f"{norm} has a forward of its own, so it cannot be folded in")

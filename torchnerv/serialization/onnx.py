@@ -1,5 +1,6 @@
 """A model as an ONNX file, with its state as further inputs and outputs."""
 
+import copy
 import io
 import json
 import logging
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv.errors import UserError
-from torchnerv.nn import Network, pack_binary
+from torchnerv.nn import Network, PackedConv2d, pack_binary
 from torchnerv.nn.binary import stored_bytes
 from torchnerv.serialization.flat_model import (
     BATCH,
@@ -136,7 +137,10 @@ def _serialized(program: Any, metadata: Mapping[str, Any]) -> bytes:
 
 def _in_float32(model: nn.Module, example: Any) -> tuple[nn.Module, tuple[Any, ...]]:
     """Return a packed copy of the model on the CPU, and the arguments to call it with."""
-    packed = pack_binary(model)
+    try:
+        packed = pack_binary(model)
+    except ValueError as error:
+        raise UserError(f"the model cannot be exported to ONNX: {error}") from error
     tensors = [*packed.parameters(), *packed.buffers()]
     weights = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
 
@@ -145,6 +149,13 @@ def _in_float32(model: nn.Module, example: Any) -> tuple[nn.Module, tuple[Any, .
 
     arguments = example if type(example) is tuple else (example,)
     return packed.float().cpu(), mapped(converted, Tensor, arguments)
+
+
+def _unpacked(model: nn.Module, flat: FlatModel, arguments: tuple[Any, ...]) -> FlatModel:
+    """Return what the graph must agree with: the model as it was given, in float32 on the CPU."""
+    if not any(isinstance(module, PackedConv2d) for module in flat.modules()):
+        return flat
+    return FlatModel(copy.deepcopy(model).eval().float().cpu(), arguments, takes_state(model))
 
 
 def _checked_axes(axes: Mapping[int, str], rank: int) -> Axes:
@@ -239,7 +250,7 @@ def export_onnx(
 
     graph, file = _serialized(program, dict(metadata or {}) | own), Path(path).expanduser()
     if check:
-        check_graph(graph, flat, inputs, axes)
+        check_graph(graph, _unpacked(model, flat, arguments), inputs, axes)
     file.parent.mkdir(parents=True, exist_ok=True)
     with replacing(file) as partial:
         partial.write_bytes(graph)

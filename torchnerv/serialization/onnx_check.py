@@ -1,6 +1,5 @@
 """Runs an exported graph in ONNX Runtime beside the model, before the file is written."""
 
-import warnings
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -66,8 +65,7 @@ def check_graph(graph: bytes, model: FlatModel, inputs: list[Tensor], axes: Axes
         axes: The axes of that which are free in the graph.
     """
     if find_spec("onnxruntime") is None:
-        warnings.warn("the graph has not been checked: pip install onnxruntime", stacklevel=2)
-        return
+        raise UserError(f"the graph cannot be checked: pip install onnxruntime. {_CURE}")
     runtime = extras.require("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # what goes wrong is raised as well

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from torchnerv._compat import transforms_active
+from torchnerv.ops.penalty.missing import is_stored_graph
 
 
 def _matrices(output: Tensor) -> Tensor:
@@ -79,6 +80,6 @@ def _by_autograd(output: Tensor, exact: bool) -> Tensor:
 
 
 def dot_penalty(output: Tensor, exact: bool) -> Tensor:
-    if transforms_active():
+    if transforms_active() or is_stored_graph():  # which would keep only the forward pass
         return _by_autograd(output, exact)
     return _Penalty.apply(output, exact, output.requires_grad and torch.is_grad_enabled())
