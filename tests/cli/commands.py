@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import lightning
 import torch
 
 from torchnerv.cli.main import main
+from torchnerv.data import TextDataModule
 
 
 class StopAt(lightning.Callback):
@@ -30,6 +32,20 @@ class Witness(lightning.Callback):
     def on_train_start(self, trainer, _):
         seen = [trainer.default_root_dir, self.threads, torch.get_num_threads()]
         Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(seen))
+
+
+class TimeLimit(lightning.Callback):
+    """Gives each rank SIGUSR1 in the middle of another step."""
+
+    def on_before_backward(self, trainer, *_):
+        if trainer.global_step == 2 + trainer.global_rank:
+            signal.raise_signal(signal.SIGUSR1)
+
+
+class DrawingText(TextDataModule):
+    def setup(self, stage):
+        super().setup(stage)
+        Path(f"drawn{self.trainer.global_rank}").write_text(str(torch.rand(3)))
 
 
 WITNESS = "+callbacks.witness._target_=tests.cli.commands.Witness"

@@ -1,6 +1,5 @@
 """Ctrl-C and SIGTERM as requests to stop."""
 
-import os
 import signal
 import sys
 from typing import Any
@@ -20,7 +19,7 @@ class StopOnInterrupt(Callback):
     """
 
     stopped = _asked = False
-    _SIGNAL = signal.SIGINT
+    _SIGNAL: int = signal.SIGINT
 
     def _ask(self, *_: Any) -> None:
         self._asked = True
@@ -71,19 +70,3 @@ class StopOnTermination(StopOnInterrupt):
             self._leave()
         if self.stopped:
             sys.exit(0)  # a launcher kills rank 0 if another fails first
-
-
-class SaveBeforeRequeue(StopOnTermination):
-    """Near a job's time limit, submitit's handler would requeue it at once. This saves first."""
-
-    def __init__(self) -> None:
-        self._SIGNAL = signal.SIGUSR2
-
-    def _leave(self) -> None:
-        self._handler(self._SIGNAL, None)  # type: ignore[misc, operator]
-        super()._leave()
-
-
-def on_signals() -> list[Callback]:
-    submitted = "SUBMITIT_EXECUTOR" in os.environ and callable(signal.getsignal(signal.SIGUSR2))
-    return [StopOnTermination(), *([SaveBeforeRequeue()] if submitted else [])]

@@ -19,11 +19,11 @@ from torchnerv.errors import UserError
 
 
 class StepEnvironment(SLURMEnvironment):
-    """Lightning's environment for Slurm, which requeues at SIGUSR1, with the ranks of a `Step`."""
+    """Lightning's Slurm environment with the ranks of a `Step`, and without its requeueing."""
 
     def __init__(self, step: Step) -> None:
         # The base class would refuse a step that was not started with --ntasks-per-node.
-        self.step, self.auto_requeue, self.requeue_signal = step, True, signal.SIGUSR1
+        self.step, self.auto_requeue, self.requeue_signal = step, False, signal.SIGUSR1
 
     @property
     def main_address(self) -> str:

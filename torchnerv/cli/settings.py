@@ -8,7 +8,7 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from torchnerv.cli import repeat, resume, run_folder
+from torchnerv.cli import repeat, requeue, resume, run_folder
 from torchnerv.cli.overrides import DATA_PATHS, Config, sweeping, typed_keys
 from torchnerv.data.readers.kaldi_index import SPECIFIER
 from torchnerv.errors import UserError
@@ -38,14 +38,16 @@ def absolute(paths: Any) -> Any:
 
 
 def choose_folder(config: Config) -> str:
-    """Return the run folder. Unless one was typed, each call gives a new name."""
+    """Return the run folder. Unless one was typed, it is a new one, or a requeued job's own."""
     if sweeping():
         return HydraConfig.get().runtime.output_dir
     if not isinstance(config["output_dir"], str):
         raise UserError(f"output_dir must be a path, got {config['output_dir']!r}")
+    if "output_dir" in typed_keys():
+        return str(Path(config["output_dir"]).expanduser())
     # Runs that begin in the same second must differ.
-    unique = "" if "output_dir" in typed_keys() else f"_{secrets.token_hex(2)}"
-    return str(Path(config["output_dir"] + unique).expanduser())
+    folder = Path(f"{config['output_dir']}_{secrets.token_hex(2)}").expanduser()
+    return str(requeue.folder_of_job(folder, drawn_seed=config["seed"] is None))
 
 
 def settle(config: Config, output_dir: str | None = None) -> tuple[Config, Checkpoint | None, bool]:
@@ -78,7 +80,9 @@ def settle(config: Config, output_dir: str | None = None) -> tuple[Config, Check
         if given and f"trainer.{other}" not in typed:
             config["trainer"][other] = value
     for key in DATA_PATHS:  # so that the checkpoint finds them from any folder
-        if (paths := config["data"].get(key)) and (key != "classes" or isinstance(paths, str)):
+        if (paths := (config.get("data") or {}).get(key)) and (
+            key != "classes" or isinstance(paths, str)
+        ):
             config["data"][key] = absolute(paths)
     config["output_dir"] = output_dir or choose_folder(config)
     if config["logger"] and "save_dir" in config["logger"]:

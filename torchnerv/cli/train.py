@@ -5,16 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Callback, Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint as SavingCallback
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.strategies import StrategyRegistry
 
 from torchnerv.cli import (
     finished,
+    fit,
     folder_lock,
     ranks,
     repeat,
+    requeue,
     results,
     resume,
     run_folder,
@@ -23,10 +25,11 @@ from torchnerv.cli import (
 from torchnerv.cli.allocator import keep_freed_memory
 from torchnerv.cli.callbacks import build_callbacks, build_loggers, require_able
 from torchnerv.cli.hints import command_to_go_on
-from torchnerv.cli.interrupt import StopOnInterrupt, on_signals
+from torchnerv.cli.interrupt import StopOnInterrupt, StopOnTermination
 from torchnerv.cli.messages import note
 from torchnerv.cli.one_setup import OneSetup
 from torchnerv.cli.overrides import Config, quoted, sweeping
+from torchnerv.cli.plain_loaders import ResumePlainLoaders
 from torchnerv.cli.recipes import Recipe, build_loss, recipe_for
 from torchnerv.cli.trainer import launched_apart, lightnings_refusals, make_trainer, seed_generators
 from torchnerv.errors import UserError
@@ -36,6 +39,17 @@ from torchnerv.tasks import Task
 from torchnerv.tasks.schedule import try_optimizer
 
 _LAYOUT = ("accelerator", "devices", "num_nodes", "strategy", "plugins")
+
+
+class _SeedEachRank(Callback):
+    """Lets each rank draw its own dropout, once the DataModule has been set up alike on all."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and trainer.global_rank:
+            torch.manual_seed(self._seed + trainer.global_rank)
 
 
 def build_task(config: Config, recipe: Recipe) -> Task:
@@ -76,6 +90,7 @@ def _prepare(
 ) -> tuple[Recipe, Task, list[str]]:
     """Make the data and the task, with the weights of `start` and notes on those that differ."""
     resumed = start if config["checkpoint"] else None
+    fit.require_fitting(config)
     recipe = recipe_for(config["data"])
     seed_generators(config["seed"])
     recipe.for_training(config, start, world_size)
@@ -101,10 +116,15 @@ def _begin(config: Config, trainer: Trainer, resumed: Checkpoint | None) -> None
         trainer.logger.save()
 
 
-def _train(config: Config, start: Checkpoint | None, repeated: bool) -> dict[str, float]:
+def _train(
+    config: Config, start: Checkpoint | None, repeated: bool, at_time_limit: list[Callback]
+) -> dict[str, float]:
     resumed, folder = start if config["checkpoint"] else None, Path(config["output_dir"])
     interrupt, last, one_setup = StopOnInterrupt(), results.LastValidation(), OneSetup()
-    trainer = build_trainer(config, interrupt, *on_signals(), last, one_setup)
+    stops = interrupt, *at_time_limit, StopOnTermination()
+    trainer = build_trainer(
+        config, *stops, last, one_setup, ResumePlainLoaders(), _SeedEachRank(config["seed"])
+    )
     ended_by = _ended_by(config, trainer, resumed, repeated)
     recipe, task, notes = _prepare(config, start, trainer.world_size)
     require_able(trainer, task)
@@ -115,7 +135,7 @@ def _train(config: Config, start: Checkpoint | None, repeated: bool) -> dict[str
         notes.append(f"{folder} holds this run, which goes on from step {begun:,}")
     elif resumed and (missing := ", ".join(resume.left_behind(config, resumed))):
         notes.append(f"Not taken over from the checkpoint, unless typed again: {missing}")
-    torch.manual_seed(config["seed"] + trainer.global_rank)  # each rank draws its own dropout
+    torch.manual_seed(config["seed"])  # alike on all ranks, for a `setup` that splits at random
     sys.argv += [quoted("output_dir", str(folder)), f"seed={config['seed']}"]  # for further ranks
 
     if trainer.is_global_zero:
@@ -124,7 +144,7 @@ def _train(config: Config, start: Checkpoint | None, repeated: bool) -> dict[str
         size, device = sum(p.numel() for p in task.parameters()), trainer.strategy.root_device
         notes.append(f"{config['name']}: {size:,} parameters on {device}, {recipe.summary()}")
         note("\n".join(notes))
-    with one_setup.holding(recipe.data):
+    with one_setup.holding(recipe.data), fit.first_step(trainer, task):
         if not ended_by:
             trainer.fit(
                 task, recipe.data, ckpt_path=resumed.path if resumed else None, weights_only=True
@@ -171,8 +191,9 @@ def run(config: Config) -> dict[str, float]:
     if place.world_size > 1 and launched_apart(place) and config["seed"] is None:
         raise UserError("with seed=null each rank would draw its own: give a seed")
     with (
+        requeue.listening(place) as at_time_limit,
         ranks.together(place),
         folder_lock.holding(settings.choose_folder(config), place) as folder,
         lightnings_refusals(),
     ):
-        return _train(*settings.settle(config, folder))
+        return _train(*settings.settle(config, folder), at_time_limit)

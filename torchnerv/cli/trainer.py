@@ -28,6 +28,8 @@ _NOISE = (
     r"The number of training batches .* is smaller than the logging interval",
     r"Experiment logs directory .* exists and is not empty",
     r"It is recommended to use .*sync_dist=True",
+    r"You're resuming from a checkpoint that ended before the epoch ended",
+    r"Be aware that when using `ckpt_path`, callbacks used to create",
     r"GPU available but not used",
     r"The `srun` command is available on your system",
 )
