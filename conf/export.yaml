@@ -8,6 +8,7 @@ output: ???
 overwrite: false
 chunk_size: null
 check: true
+without_task: false
 
 # For your own data, which gives ONNX its example. null keeps the checkpoint's value.
 data:
@@ -26,6 +27,8 @@ hydra:
         chunk_size=N            in ONNX, fix the time axis. A Python loop over time needs
                                 that, and by default takes training's
         check=false             do not compare the ONNX graph with the model
+        without_task=true       export the model even if a task of your own changes its inputs or
+                                outputs
         data.path=PATH          for your own data, where ONNX's example comes from; by default
                                 training's. Any other key of it is +data.KEY=VALUE
         overwrite=true          replace an output that exists

@@ -9,6 +9,7 @@ overwrite: false
 level: null
 subtract_priors: false
 columns: null
+split: null
 
 # null keeps the checkpoint's value.
 data:
@@ -35,6 +36,7 @@ hydra:
         data.path=PATH          a manifest or features, which need no labels; by default training's.
                                 For an image model, image files or a folder of them
         +data.KEY=VALUE         any other key of your own data
+        split=predict|test|val  only that set of your own DataModule
         data.split=NAME         only a manifest's train, val or test rows
         output=FILE.csv         labels, or the values of a regression
         output=FILE.npy         the raw outputs for your own data, or for speech

@@ -1,8 +1,14 @@
+import csv
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+import yaml
 
-from tests.cli.recipes import CORPUS, TINY
+import torchnerv
+from tests.cli.recipes import CORPUS, OWN, TINY, TRUSTED
 from torchnerv.cli.main import main
 
 
@@ -45,5 +51,40 @@ def refused():
         (line,) = stop.value.code.splitlines()
         assert line.startswith("error: ")
         return line
+
+    return run
+
+
+@pytest.fixture
+def fit(cli):
+    """Trains a model of the user's on their data, for two steps, and returns it."""
+
+    def run(model, data, *keys, loss="torch.nn.CrossEntropyLoss", load=True, **options):
+        Path("mine/experiment").mkdir(parents=True, exist_ok=True)
+        experiment = {
+            "defaults": [{"override /model": None}, {"override /data": None}],
+            "model": {"_target_": f"{OWN}.{model}"},
+            "data": {"_target_": data if "." in data else f"{OWN}.{data}", **options},
+            "task": {"_target_": "torchnerv.tasks.Task"},
+            "loss": {"_target_": loss},
+        }
+        Path("mine/experiment/e.yaml").write_text(f"# @package _global_\n{yaml.dump(experiment)}")
+        short = ("trainer.max_steps=2", "trainer.accelerator=cpu", "output_dir=run")
+        cli("train", "--config-dir", "mine", "experiment=e", *short, *keys)
+        return torchnerv.load("run", trust_checkpoint=True).requires_grad_(False) if load else None
+
+    return run
+
+
+@pytest.fixture
+def predict(cli):
+    """Returns the header and the numbers of a table, or an array. Keeps what was said."""
+
+    def run(output, *keys):
+        run.said = cli("predict", *TRUSTED, f"output={output}", "overwrite=true", *keys).err
+        if output.endswith(".npy"):
+            return torch.from_numpy(np.load(output))
+        header, *rows = csv.reader(Path(output).read_text().splitlines())
+        return header, torch.tensor([[float(cell or -1) for cell in row] for row in rows])
 
     return run

@@ -36,6 +36,11 @@ def rows(targets, path=None):
     return ShuffleBufferDataModule(reader, reader, test, batch_size=16, buffer_size=32)
 
 
+def with_knobs():
+    reader = [_block(X, "classes") | {"knobs": X}]
+    return ShuffleBufferDataModule(reader, reader, batch_size=16, buffer_size=32)
+
+
 def sequences(targets, batch_size=3, chunk_size=4):
     reader = [_block(x, targets) for x in X.split(SIZES)]
     return SequenceBufferDataModule(reader, reader, batch_size=batch_size, chunk_size=chunk_size)
@@ -103,6 +108,11 @@ class Bag(nn.Module):
 class Linear(nn.Linear):
     def __init__(self):
         super().__init__(3, 3)
+
+
+class Conditioned(Linear):
+    def forward(self, x, knobs=None):
+        return super().forward(x) * (1 if knobs is None else 2)
 
 
 class Recurrent(nn.Module):

@@ -10,6 +10,8 @@ from torchnerv.serialization.checkpoint import Checkpoint
 WORDS = ["the ", "cat ", "sat ", "on ", "a ", "mat.\n", "añо中🙂 ", "你好, ", "b #1e3 "]
 CORPUS = "".join(random.Random(0).choices(WORDS, k=500))
 
+OWN, TRUSTED = "tests.cli.own", ("checkpoint=run", "trust_checkpoint=true")
+
 TINY = (
     "data.path=text.txt",
     "data.batch_size=6",

@@ -43,13 +43,16 @@ def test_evaluate_scores_all_of_another_text(cli):
     )
 
 
-def test_evaluate_warns_of_an_edited_training_text(cli):
+def test_evaluate_of_an_edited_training_text(cli, refused):
     with Path("text.txt").open("a") as file:
         file.write("the cat")
     for given in ([], ["data.path=text.txt"]):
         said = cli("evaluate", "checkpoint=run", *given).err
         assert "has changed since training" in said
         assert "on the last 109 characters" in said
+    Path("text.txt").write_text(Path("text.txt").read_text("utf-8")[:1000], "utf-8")
+    assert "data that was trained on" in refused(cli, "evaluate", "checkpoint=run")
+    assert "the last 500" in cli("evaluate", "checkpoint=run", "data.val_fraction=0.5").err
 
 
 @pytest.mark.parametrize("prompt", ["你好", "a, b #1", "1e3", " the ", "mat.\nthe", ""])

@@ -1,53 +1,17 @@
 """`predict` and `export` for the user's own model and data."""
 
-import csv
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
-import yaml
 
-import torchnerv
 from tests.cli.own import SIZES, X
+from tests.cli.recipes import OWN, TRUSTED
 from tests.serialization.test_onnx import streamed
 
-OWN, TRUSTED = "tests.cli.own", ("checkpoint=run", "trust_checkpoint=true")
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture
-def fit(cli):
-    def run(model, data, *keys, loss="torch.nn.CrossEntropyLoss", **options):
-        Path("mine/experiment").mkdir(parents=True, exist_ok=True)
-        experiment = {
-            "defaults": [{"override /model": None}, {"override /data": None}],
-            "model": {"_target_": f"{OWN}.{model}"},
-            "data": {"_target_": f"{OWN}.{data}", **options},
-            "task": {"_target_": "torchnerv.tasks.Task"},
-            "loss": {"_target_": loss},
-        }
-        Path("mine/experiment/e.yaml").write_text(f"# @package _global_\n{yaml.dump(experiment)}")
-        short = ("trainer.max_steps=2", "trainer.accelerator=cpu", "output_dir=run")
-        cli("train", "--config-dir", "mine", "experiment=e", *short, *keys)
-        return torchnerv.load("run", trust_checkpoint=True).requires_grad_(False)
-
-    return run
-
-
-@pytest.fixture
-def predict(cli):
-    """Returns the header and the numbers of a table, or an array. Keeps what was said."""
-
-    def run(output, *keys):
-        run.said = cli("predict", *TRUSTED, f"output={output}", "overwrite=true", *keys).err
-        if output.endswith(".npy"):
-            return torch.from_numpy(np.load(output))
-        header, *rows = csv.reader(Path(output).read_text().splitlines())
-        return header, torch.tensor([[float(cell or -1) for cell in row] for row in rows])
-
-    return run
 
 
 def labelled(logits):
@@ -98,7 +62,8 @@ def test_a_regression_in_double_precision(fit, predict, cli):
 
 
 def test_several_binary_labels(fit, predict):
-    yes = fit("Linear", "rows", loss="torch.nn.BCEWithLogitsLoss", targets="flags")(X).sigmoid()
+    loss = "torch.nn.functional.binary_cross_entropy_with_logits"
+    yes = fit("Linear", "rows", "+loss._partial_=true", loss=loss, targets="flags")(X).sigmoid()
     header, table = predict("a.csv")
     assert header[:3] == ["label_0", "probability_0", "label_1"]
     assert torch.equal(table[:, ::2].bool(), yes > 0.5)
@@ -156,3 +121,9 @@ def test_random_ids_are_trainings_and_export_with_any_length(fit, predict, cli):
     (given,) = onnxruntime.InferenceSession("m.onnx").get_inputs()
     assert (given.type, given.shape) == ("tensor(int32)", ["batch", "time"])
     torch.testing.assert_close(next(streamed([ids[:1, :2]])), model(ids[:1, :2]))
+
+
+def test_a_further_field_is_never_left_out_of_a_graph(fit, predict, cli, refused):
+    model = fit("Conditioned", "with_knobs")
+    torch.testing.assert_close(predict("a.npy"), 2 * model(X))
+    assert "also takes the batches' knobs" in refused(cli, "export", *TRUSTED, "output=m.onnx")

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
-from lightning import LightningDataModule, Trainer
+from lightning import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.utils import data as torch_data
 
+from torchnerv.cli.loader_order import in_order
 from torchnerv.cli.overrides import Config
-from torchnerv.cli.trainer import note, seed_generators
+from torchnerv.cli.trainer import seed_generators
 from torchnerv.data.buffers.base import Buffer
 from torchnerv.data.buffers.loaders import EvaluationLoader
 from torchnerv.data.buffers.modules import BufferDataModule
@@ -20,12 +22,13 @@ from torchnerv.serialization.specs import build
 from torchnerv.tasks.calling import Batch
 from torchnerv.utils.trees import mapped
 
-# Each loader's method, the stage that it is set up for, and its name, in the order of preference.
-_SPLITS = (
-    ("predict_dataloader", "predict", "prediction"),
-    ("test_dataloader", "test", "test"),
-    ("val_dataloader", "validate", "validation"),
-)
+SPLITS = ("predict", "test", "val")
+"""Those that can be predicted on, in the order of preference."""
+
+NAMES = {"predict": "prediction", "test": "test", "val": "validation", "train": "training"}
+_STAGES = {"predict": "predict", "test": "test", "val": "validate", "train": "fit"}
+
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 def _merged(stored: Any, given: Any) -> Any:
@@ -44,15 +47,38 @@ def with_overrides(checkpoint: Checkpoint, given: Config, trust: bool) -> Config
 
 
 def like_weights(batches: Iterable[Batch], model: nn.Module) -> Iterator[Batch]:
-    """Give the inputs the type of a model that was trained wholly in 64 or 16 bits."""
+    """Give the batches the type of a model that was trained wholly in 64 or 16 bits."""
     dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()}
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
 
     def converted(x: Tensor) -> Tensor:
-        return x.to(dtype) if x.is_floating_point() and dtype != torch.float32 else x
+        return x.to(dtype) if x.is_floating_point() else x
 
     for batch in batches:
-        yield {**batch, "inputs": mapped(converted, Tensor, batch["inputs"])}
+        yield batch if dtype == torch.float32 else mapped(converted, Tensor, batch)
+
+
+def transferred(
+    batch: Any,
+    device: torch.device,
+    data: LightningDataModule,
+    task: LightningModule | None = None,
+) -> Any:
+    """Pass a batch through Lightning's three hooks. The DataModule's replace the task's."""
+    for hook, arguments in zip(TRANSFER_HOOKS, [(0,), (device, 0), (0,)], strict=True):
+        owner = data if task is None or is_overridden(hook, data) else task
+        batch = getattr(owner, hook)(batch, *arguments)
+    return batch
+
+
+def as_dict(batch: Any) -> Batch:
+    """A loader without targets often gives the inputs alone, or as the first of a tuple."""
+    if isinstance(batch, Mapping) and "inputs" in batch:
+        return dict(batch)
+    if isinstance(batch, Tensor) or (isinstance(batch, list | tuple) and batch):
+        return {"inputs": batch if isinstance(batch, Tensor) else batch[0]}
+    found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
+    raise UserError(f'a batch must be a dict with "inputs", got {found}')
 
 
 def _defines(data: LightningDataModule, method: str) -> bool:
@@ -74,50 +100,6 @@ def _single(loader: Any) -> Any:
     return parts[0]
 
 
-def _in_order(loader: Any) -> Any:
-    """Return a loader that neither shuffles nor drops any rows."""
-    if isinstance(loader, Buffer):
-        loader.close()  # rows that it holds may be in another order
-        loader.shuffle = loader.even_ranks = False
-        if isinstance(loader, ShuffleBuffer):
-            loader.drop_last = False
-    if not isinstance(loader, torch_data.DataLoader):
-        return loader
-    sampler: Any = loader.sampler
-    own_batches = loader.batch_size is None and loader.batch_sampler is not None
-    if isinstance(sampler, torch_data.SubsetRandomSampler):
-        sampler = sampler.indices
-    elif isinstance(loader.dataset, torch_data.IterableDataset):
-        if loader.num_workers < 2 and not loader.drop_last:
-            return loader
-        sampler = None
-    elif isinstance(sampler, torch_data.RandomSampler | torch_data.WeightedRandomSampler):
-        sampler = None
-    elif own_batches or not isinstance(sampler, torch_data.SequentialSampler):
-        note("warning: the loader has a sampler of its own, and the rows are in that one's order")
-        return loader
-    elif not loader.drop_last:
-        return loader
-    return torch_data.DataLoader(
-        loader.dataset,
-        loader.batch_size,
-        sampler=sampler,
-        num_workers=min(1, loader.num_workers) if sampler is None else loader.num_workers,
-        collate_fn=loader.collate_fn,
-        worker_init_fn=loader.worker_init_fn,
-    )
-
-
-def _as_dict(batch: Any) -> Batch:
-    """A loader without targets often gives the inputs alone, or as the first of a tuple."""
-    if isinstance(batch, Mapping) and "inputs" in batch:
-        return dict(batch)
-    if isinstance(batch, Tensor) or (isinstance(batch, list | tuple) and batch):
-        return {"inputs": batch if isinstance(batch, Tensor) else batch[0]}
-    found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
-    raise UserError(f'a batch must be a dict with "inputs", got {found}')
-
-
 class StoredData:
     """Within `with`, iterates over a DataModule's prediction, else test, else validation batches.
 
@@ -127,58 +109,74 @@ class StoredData:
         checkpoint: The run's.
         section: What makes the DataModule, as `with_overrides` returns it.
         trainer: Says on which device the batches are.
+        split: One of `SPLITS`, to take that one alone.
 
     Attributes:
+        module: The DataModule.
+        loader: Gives the batches as they are before the hooks.
         name: Tells the user which split it is.
         by_rows: Whether each batch is known to have its rows on the first axis.
     """
 
-    def __init__(self, checkpoint: Checkpoint, section: Config, trainer: Trainer) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, section: Config, trainer: Trainer, split: str | None = None
+    ) -> None:
         self._seed = checkpoint.section("seed", trust=False) or 0
         seed_generators(self._seed)
-        self._data = data = build(section)
+        self.module = data = build(section)
         if not isinstance(data, LightningDataModule):
             raise UserError("data._target_ must name what makes a LightningDataModule")
         data.trainer, self._device = trainer, trainer.strategy.root_device
         self._state = checkpoint.contents.get(type(data).__qualname__)
-        self._source = section["_target_"]
+        self._source, self._splits = section["_target_"], [split] if split else SPLITS
+        self.loader: Any = None
+        self._stage: str | None = None
+        data.prepare_data()
 
     def _set_up(self, stage: str, method: str) -> Any:
         self._stage = stage
         torch.manual_seed(self._seed)  # as before training's `setup`, which may split at random
-        self._data.setup(stage)
+        self.module.setup(stage)
         if self._state is not None:
-            self._data.load_state_dict(self._state)
-        loader = getattr(self._data, method)
+            self.module.load_state_dict(self._state)
+        loader = getattr(self.module, method)
         ours = getattr(loader, "__func__", None) is BufferDataModule.test_dataloader
-        if ours and isinstance(self._data, BufferDataModule):
-            return self._data._evaluation("test")  # and not the validation set in its place
+        if ours and isinstance(self.module, BufferDataModule):
+            return self.module._evaluation("test")  # which does not refuse where there is none
         return _single(loader())
 
+    def open(self, split: str) -> bool:
+        """Go over to a split, which may also be `"train"`, and return whether the data has it."""
+        if not _defines(self.module, method := f"{split}_dataloader"):
+            return False
+        try:
+            loader = self._set_up(_STAGES[split], method)
+        except AttributeError:
+            if split != "val":
+                raise
+            loader = self._set_up("fit", method)  # many make their validation set only then
+        if loader is None or (isinstance(loader, list | tuple) and not loader):
+            return False
+        self.loader, self.name = in_order(loader), f"the {NAMES[split]} set of {self._source}"
+        self.by_rows = isinstance(self.loader, ShuffleBuffer)
+        return True
+
+    def close(self) -> None:
+        if isinstance(self.loader, Buffer):
+            self.loader.close()
+        if self._stage:
+            self.module.teardown(self._stage)
+
     def __enter__(self) -> Self:
-        self._data.prepare_data()
-        for method, stage, name in _SPLITS:
-            if not _defines(self._data, method):
-                continue
-            try:
-                loader = self._set_up(stage, method)
-            except AttributeError:
-                if stage != "validate":
-                    raise
-                loader = self._set_up("fit", method)  # many make their validation set only then
-            if loader is not None and not (isinstance(loader, list | tuple) and not loader):
-                self._loader, self.name = _in_order(loader), f"the {name} set of {self._source}"
-                self.by_rows = isinstance(getattr(loader, "buffer", loader), ShuffleBuffer)
-                return self
-        raise UserError(f"{self._source} has no prediction, test or validation set")
+        if not any(map(self.open, self._splits)):
+            *others, last = (NAMES[split] for split in self._splits)
+            names = f"{', '.join(others)} or {last}" if others else last
+            raise UserError(f"{self._source} has no {names} set")
+        return self
 
     def __exit__(self, *_: object) -> None:
-        if isinstance(self._loader, Buffer):
-            self._loader.close()
-        self._data.teardown(self._stage)
+        self.close()
 
     def __iter__(self) -> Iterator[Batch]:
-        for batch in self._loader:
-            batch = self._data.on_before_batch_transfer(batch, 0)
-            batch = self._data.transfer_batch_to_device(batch, self._device, 0)
-            yield _as_dict(self._data.on_after_batch_transfer(batch, 0))
+        for batch in self.loader:
+            yield as_dict(transferred(batch, self._device, self.module))

@@ -11,6 +11,7 @@ from torchnerv.data.readers.image_folder import decode
 from torchnerv.data.readers.images import shape_of
 from torchnerv.serialization.metadata import ImageFacts
 from torchnerv.tasks.calling import Caller
+from torchnerv.tasks.row_outputs import Call
 from torchnerv.utils.spreadsheet import csv_rows
 
 
@@ -22,9 +23,10 @@ def write_image_labels(
     facts: ImageFacts,
     batch_size: int,
     device: torch.device,
+    call: Call | None = None,
 ) -> None:
     """Write a CSV file with a row of `path,label,probability` for each image file."""
-    shape, call = shape_of(facts.shape[0], facts.shape[1:]), Caller(model)
+    shape, call = shape_of(facts.shape[0], facts.shape[1:]), call or Caller(model)
     with csv_rows(path) as writer:
         writer.writerow(["path", "label", "probability"])
         for start in progress(range(0, len(files), batch_size), "Predicting", unit="batches"):

@@ -16,6 +16,7 @@ from torchnerv.data.readers.kaldi import write_archive
 from torchnerv.data.readers.table import Table
 from torchnerv.data.speech.batching import Batching
 from torchnerv.tasks.calling import Caller
+from torchnerv.tasks.row_outputs import Call
 from torchnerv.utils.spreadsheet import csv_rows
 
 _WAITING_FRAMES = 2**14
@@ -47,7 +48,9 @@ class Predictor:
         batching: Batching,
         device: torch.device,
         finish: Callable[[Tensor], Tensor],
+        call: Call | None = None,
     ) -> None:
+        self._call = call or Caller(model)
         self._model, self._batching, self._finish = model.eval().to(device), batching, finish
         self._options: dict[str, Any] = {
             "shuffle": False,
@@ -58,9 +61,9 @@ class Predictor:
 
     @torch.no_grad()
     def _run(self, features: Table, **sizes: int) -> Iterator[Tensor]:
-        call, state = Caller(self._model), None
+        state = None
         for batch in replace(self._batching, **sizes).buffer(features, **self._options):
-            outputs, state = call(self._model, batch, state)
+            outputs, state = self._call(self._model, batch, state)
             yield self._finish(outputs).cpu()
 
     def _in_rows(self, features: Table) -> Iterator[_Rows]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv.errors import UserError
+from torchnerv.serialization.torch_losses import torch_class
 from torchnerv.utils.atomic import replacing
 from torchnerv.utils.spreadsheet import csv_rows
 
@@ -26,7 +27,8 @@ _LOSSES: dict[Scores, tuple[type, ...]] = {
 
 def scores_for(loss: Any) -> Scores | None:
     """Return what the outputs are that a task's loss takes, or None for an unknown loss."""
-    return next((scores for scores, kinds in _LOSSES.items() if isinstance(loss, kinds)), None)
+    kind = torch_class(loss) or type(loss)
+    return next((scores for scores, kinds in _LOSSES.items() if issubclass(kind, kinds)), None)
 
 
 def _alike(parts: Iterable[Tensor]) -> Iterator[Tensor]:

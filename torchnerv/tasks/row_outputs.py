@@ -1,7 +1,7 @@
 """Any model's outputs for a task's batches, as one row for each row of the data."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from torchnerv.errors import UserError
 from torchnerv.serialization.flat_model import REFUSALS, tensors_of
 from torchnerv.tasks.calling import Batch, Caller
+
+Call = Callable[[nn.Module, Batch, Any], tuple[Tensor, Any]]
+"""A `Caller`, or what takes its place: from a model, a batch and a state to outputs and a state."""
 
 
 def has_lanes(batch: Batch) -> bool:
@@ -72,6 +75,7 @@ class RowOutputs:
         model: In evaluation mode, on the batches' device.
         batches: A task's, unshuffled. They need no targets.
         by_rows: The batches have their rows on the first axis, whatever else they look like.
+        call: By default the model's `Caller`.
 
     Attributes:
         scores_classes: Whether the latest batch's targets are the ids of classes that the outputs'
@@ -83,9 +87,15 @@ class RowOutputs:
         torch.Size([8, 1])
     """
 
-    def __init__(self, model: nn.Module, batches: Iterable[Batch], by_rows: bool = False) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Iterable[Batch],
+        by_rows: bool = False,
+        call: Call | None = None,
+    ) -> None:
         self._model, self._batches, self._by_rows = model, batches, by_rows
-        self._call = Caller(model)
+        self._call = call or Caller(model)
         self.scores_classes: bool | None = None
 
     @torch.no_grad()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchnerv.cli.messages import note
 from torchnerv.cli.overrides import Config
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
@@ -50,6 +51,23 @@ def filled(spec: Any, values: dict[str, Any]) -> Any:
     if isinstance(spec, list):
         return [filled(value, values) for value in spec]
     return values.get(spec, spec)
+
+
+def report_change(source: object, given: Config, held_out: bool) -> None:
+    """Say that the run's own validation set has changed, or refuse it if training may have seen it.
+
+    Args:
+        source: Where it comes from.
+        given: The keys of `data` that were typed.
+        held_out: Whether it is a share of the training data, which moves when that changes.
+    """
+    if held_out and "val_fraction" not in given:
+        raise UserError(
+            f"{source} has changed since training, so its validation share may have data that was "
+            "trained on: restore it, give other data as data.path, or choose that share all the "
+            "same with data.val_fraction"
+        )
+    note(f"warning: the validation set from {source} has changed since training")
 
 
 def try_loss(loss: Any, width: int, regression: bool = False) -> None:

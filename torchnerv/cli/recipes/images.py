@@ -8,9 +8,8 @@ from matplotlib.figure import Figure
 
 from torchnerv.cli.hints import command_for, is_go_net, unused_output
 from torchnerv.cli.overrides import Config
-from torchnerv.cli.recipes.base import Recipe, build_loss, filled, try_loss
+from torchnerv.cli.recipes.base import Recipe, build_loss, filled, report_change, try_loss
 from torchnerv.cli.settings import absolute
-from torchnerv.cli.trainer import note
 from torchnerv.models.go_points import POINTS
 from torchnerv.serialization.checkpoint import Checkpoint
 from torchnerv.serialization.specs import build
@@ -26,7 +25,8 @@ class _Convolutional(Recipe):
         self.data = data = build(section, **more)
         state = checkpoint.contents.get(type(data).__qualname__)
         if own and state and not data.same_split(state):
-            note(f"warning: the validation set from {data.val.source} is not training's")
+            held_out = data.train is not None and data.train.source == data.val.source
+            report_change(data.val.source, given, held_out)
         return data.val
 
     def write_results(self, folder: Path, task: Any) -> None:

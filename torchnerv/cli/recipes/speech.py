@@ -5,9 +5,8 @@ from typing import Any
 
 from torchnerv.cli.hints import command_for, unused_output
 from torchnerv.cli.overrides import Config
-from torchnerv.cli.recipes.base import Recipe, build_loss, filled, try_loss
+from torchnerv.cli.recipes.base import Recipe, build_loss, filled, report_change, try_loss
 from torchnerv.cli.settings import absolute
-from torchnerv.cli.trainer import note
 from torchnerv.data import SpeechDataModule
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
@@ -54,7 +53,7 @@ class SpeechRecipe(Recipe):
         self.data = data = build(section, facts=checkpoint.speech)
         state = checkpoint.contents.get(type(data).__qualname__)
         if own and state and not data.same_split(state):
-            note(f"warning: {data.val_name} is not as it was in training")
+            report_change(data.val_name, given, held_out=_share_has_moved(data, checkpoint))
         return f"{_amount(data.val)} from {data.val_name}, labelled by {data.val_labels_name}"
 
     def task_options(self) -> dict[str, Any]:
@@ -72,6 +71,18 @@ class SpeechRecipe(Recipe):
     def next_command(self, folder: Path) -> str:
         output = "values.csv" if self.data.facts.regression else "labels.csv"
         return f"Use it:     {command_for('predict', folder, unused_output(output, folder))}"
+
+
+def _share_has_moved(data: SpeechDataModule, checkpoint: Checkpoint) -> bool:
+    """Whether validation is a share of a set whose other part is not the one that was trained on.
+
+    The classes' counts tell. The features' checksum may differ by another machine's rounding.
+    """
+    stored = checkpoint.speech.class_counts if checkpoint.speech else None
+    if stored is None or data.train is None or not data.val_name.startswith("a share of"):
+        return False
+    counts = data.train.survey.class_counts.tolist()
+    return counts != stored.tolist()[: len(counts)]
 
 
 def _amount(frames: Any) -> str:

@@ -1,5 +1,7 @@
 """The character recipes."""
 
+import math
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +9,8 @@ from torch import nn
 
 from torchnerv.cli.hints import command_for
 from torchnerv.cli.overrides import Config
-from torchnerv.cli.recipes.base import Recipe
+from torchnerv.cli.recipes.base import Recipe, report_change
 from torchnerv.cli.settings import absolute
-from torchnerv.cli.trainer import note
 from torchnerv.data import TextDataModule
 from torchnerv.errors import UserError
 from torchnerv.models.sampling import sample
@@ -17,6 +18,15 @@ from torchnerv.serialization.checkpoint import Checkpoint
 from torchnerv.serialization.specs import build
 
 MAX_CHARACTERS = 2**16
+
+
+def _has_only_grown(data: TextDataModule, state: dict[str, Any], val_fraction: float) -> bool:
+    """Whether the text begins with all of training's, whose length follows from its split."""
+    if "split" not in state:
+        return False
+    shortest, longest = ((state["split"] + end) / (1 - val_fraction) for end in (0, 1))
+    lengths = range(math.floor(shortest), math.ceil(longest) + 1)
+    return any(zlib.crc32(data.ids[:n].numpy().data) == state["checksum"] for n in lengths)
 
 
 class TextRecipe(Recipe):
@@ -49,12 +59,11 @@ class TextRecipe(Recipe):
     def for_evaluation(self, checkpoint: Checkpoint, stored: Config, given: Config) -> str:
         options = {"vocabulary": checkpoint.vocabulary, "extend_vocabulary": False}
         self.data = data = build(stored | given, **options)
-        trained_on = checkpoint.contents.get(type(data).__qualname__, {}).get("checksum")
-        if data.state_dict()["checksum"] != trained_on:
+        state = checkpoint.contents.get(type(data).__qualname__, {})
+        if data.state_dict()["checksum"] != state.get("checksum"):
             if "path" not in given or absolute(given["path"]) == stored["path"]:
-                note(
-                    f"warning: {data.source} has changed since training, and its end may not be new"
-                )
+                grown = _has_only_grown(data, state, stored.get("val_fraction", data.val_fraction))
+                report_change(data.source, given, held_out=not grown)
             elif "val_fraction" not in given:
                 data.val_fraction = 1  # the model has seen none of this text
         part = "all" if data.split == 0 else "the last"
