@@ -32,9 +32,7 @@ def assert_segments_are_slices(whole):
         np.testing.assert_allclose(read(start / 8000, 0.1), whole[start : start + 800], atol=1e-6)
     np.testing.assert_allclose(read(4.5), whole[36_000:], atol=1e-6)
     for segment in [(5.5,), (4.9, 1.0)]:
-        with pytest.raises(
-            UserError, match=r"end of sound.mp3, which is 5(\.0\d+)? s long"
-        ):
+        with pytest.raises(UserError, match=r"end of sound.mp3, which is 5(\.0\d+)? s long"):
             read(*segment)
 
 

@@ -170,6 +170,10 @@ def choose(backend: str, call: Call) -> tuple[str, str]:
 
 def explain(backend: str, call: Call) -> str:
     chosen, reason = choose(backend, call)
+    if (backend, chosen) == ("auto", "triton"):
+        kernels = operator.kernels_of(chosen, call.hx.device)
+        if kernels.has_failed_check(call.to(_autocast_dtype(call))):
+            return "reference: not triton, because a kernel has failed its self-check"
     if chosen == "cpu" and stream.is_short(call):
         reason += ". So few frames go through all layers in one native call"
     if chosen == "cudnn" and call.resets is not None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchnerv.ops.checks import require_ids, require_lengths
 from torchnerv.ops.masks import step_masks, without_padding
 from torchnerv.ops.rnn import reference
+from torchnerv.ops.rnn.call import Call
 from torchnerv.ops.rnn.cells import CELLS, Weights, joined
 from torchnerv.ops.rnn.lowered import Lowered, Stack, lower, shapes_of
 from torchnerv.ops.scan import check
@@ -154,6 +155,17 @@ class Kernels(NamedTuple):
                 widened(input), widened(hx), Weights(*map(widened, own)), *rest
             )
             return check.difference(found, expected, [x for x in leaves if x is not None], launch)
+
+    def has_failed_check(self, call: Call) -> bool:
+        """Whether `is_trusted` has found a fault in any of a call's layers."""
+        tensors = call.input, call.hx, *(x for own in call.weights for x in own if x is not None)
+        training = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        for k, weights in enumerate(call.weights):
+            like = call.input if k < call.directions else call.hx  # only its rank counts
+            layer = _compiled(self._stack(like, weights, call.resets, call.cell))
+            if check.has_failed(layer.lowered, layer.passes(training, self.target)):
+                return True
+        return False
 
     def is_trusted(self, input: Tensor, hx: Tensor, weights: Weights, *rest: Any) -> bool:
         """Whether Triton's kernels agree with the reference. The arguments are `forward`'s."""

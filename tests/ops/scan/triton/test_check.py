@@ -187,6 +187,7 @@ def test_a_layers_lowering(kind, wrong, message, monkeypatch):
     with strategies_used() as used:
         results("auto")
     assert len(used) == (0 if wrong else 2)
+    assert layer.explain(x, resets=resets).startswith("reference" if wrong else "triton")
 
 
 def test_spikes_that_half_precision_may_tip_are_no_fault(device):
