@@ -151,3 +151,30 @@ def test_backward_passes_that_cannot_be_fused(function, reason):
     with pytest.raises(BackendError, match=reason):
         scan(lambda h, x: (function.apply(h) + x, h), leaf(2, 3), leaf(6, 2, 3), backend="fused")
     assert not CALLS
+
+
+@pytest.mark.parametrize(
+    ("rule", "fuses"),
+    [
+        (lambda g, y: g * y.cumprod(1), True),
+        (lambda g, y: g.gather(1, (y > 0).long()), True),
+        (lambda g, y: y.gather(1, (g > 0).long()), False),
+    ],
+)
+def test_a_backward_pass_that_assumes_something(rule, fuses):
+    class Ruled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x.tanh())
+            return y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return rule(gradient, *ctx.saved_tensors)
+
+    call = lambda h, x: (h := Ruled.apply(h + x), h), leaf(3, 4), leaf(6, 3, 4)
+    if fuses:
+        compare(*call)
+    else:
+        with pytest.raises(BackendError, match="must check its gradient's values"):
+            compare(*call)

@@ -17,12 +17,11 @@ def _attention(
     query: Rows,
     key: Rows,
     value: Rows,
-    dropout: Any = 0,
     is_causal: bool = False,
     attn_mask: Rows | None = None,
     scale: Any = None,
 ) -> Any:
-    if dropout or query.shape[:2] != key.shape[:2]:
+    if query.shape[:2] != key.shape[:2]:
         raise NoFusedForm
     factor = site.tensor(query.shape[-1] ** -0.5 if scale is None else scale)
     scores = site.map(operator.mul, product(query, key.swapped(), with_weights=False), factor)
@@ -45,7 +44,9 @@ def _efficient_attention(
     scale: Any = None,
 ) -> Any:
     """Lower the form that torch takes on a GPU."""
-    return *_attention(site, query, key, value, dropout, is_causal, bias, scale), None, None
+    if dropout:
+        raise NoFusedForm
+    return *_attention(site, query, key, value, is_causal, bias, scale), None, None
 
 
 ENTRIES: dict[str, Entry] = {

@@ -273,6 +273,11 @@ class _Lowering:
         for operation in custom.operations:
             self.add(operation)
         self.leaves.in_backward = self.leaves.may_sum_rows = False
+        # The forward kernel also checks what the backward pass assumes, such as an index's range.
+        required = self.leaves.required
+        if cotangent in (known := ir.rewrite(required, {result: whole})):
+            raise Unsupported("has a Function that must check its gradient's values", place=place)
+        self.leaves.required = {known[test]: or_fail for test, or_fail in required.items()}
         pairs = [self._gradient(*pair, shared=not results[0].batch) for pair in custom.gradients]
         assign(custom.results, ir.with_gradient(whole, cotangent, result, pairs))
 
