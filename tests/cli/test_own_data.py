@@ -50,6 +50,8 @@ def test_a_file_that_is_divided_is_refused(fit, predict, refused, monkeypatch, m
 def test_a_predict_dataloader_has_every_row_unless_it_is_another_split(fit, predict, refused, cli):
     model = fit("Linear", f"{DATA}.Divided", loss=MSE, path="old.npy")
     assert json.loads(cli("evaluate", *TRUSTED).out) == pytest.approx(metrics("run"))
+    unreadable = "+data.no_such_option=1"  # of the training loader, which may have any of the rows
+    assert "every row" in refused(predict, "a.npy", "data.path=new.npy", unreadable)
     Path("old.npy").unlink()
     whole = predict("a.npy", "data.path=new.npy", "+data.predict=all")
     torch.testing.assert_close(whole, model(2 * X))

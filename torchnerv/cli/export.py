@@ -63,7 +63,7 @@ def _metadata(checkpoint: Checkpoint, data: Config) -> dict[str, Any]:
         return {"classes": images.classes}
     if (speech := checkpoint.speech) is None:
         return {}
-    facts = {"classes": speech.classes, "sample_rate": speech.sample_rate}
+    facts: dict[str, Any] = {"classes": speech.classes, "sample_rate": speech.sample_rate}
     facts |= {"context": _context(data), "label_delay": data.get("label_delay", 0)}
     if not speech.speakers:
         return facts

@@ -47,7 +47,7 @@ class StopOnInterrupt(Callback):
 class StopOnTermination(StopOnInterrupt):
     """Saves at the next update and exits. A scheduler may not leave time for a validation."""
 
-    _SIGNAL = signal.SIGTERM
+    _SIGNAL: int = signal.SIGTERM
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         super().on_train_start(trainer)

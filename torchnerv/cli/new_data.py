@@ -37,13 +37,14 @@ class _Sample:
         rows: How often the inputs with each hash occur.
         whole: Whether those are all of its rows.
         size: The number of all its rows, if it is not whole and the loader tells.
-        error: Why it cannot be read, if it cannot.
+        error: Why it cannot be read, if it cannot. Two such splits are alike only where they lack
+            the same file, which is then not a typed one.
     """
 
     rows: Counter[int]
     whole: bool = False
     size: int | None = None
-    error: str | None = None
+    error: Exception | str | None = None
 
     def covers(self, other: "_Sample") -> bool:
         return self == other or (other.whole and other.rows <= self.rows)
@@ -82,8 +83,10 @@ def _samples(data: StoredData) -> dict[str, _Sample]:
             try:
                 if data.open(split):
                     samples[split] = _sample(data)
+            except FileNotFoundError as error:
+                samples[split] = _Sample(Counter(), error=str(error))
             except Exception as error:  # such as a training set for which the file has no targets
-                samples[split] = _Sample(Counter(), error=f"{type(error).__name__}: {error}")
+                samples[split] = _Sample(Counter(), error=error)
     return {split: sample for split, sample in samples.items() if sample.rows or sample.error}
 
 
