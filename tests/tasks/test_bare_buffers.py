@@ -6,11 +6,12 @@ from functools import partial
 import pytest
 import torch
 from lightning import LightningModule
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 
 from tests.data.buffers.readers import Lazy
 from tests.tasks.test_lightning import Seen, own, table, trainer
 from torchnerv.data import ShuffleBuffer
+from torchnerv.data.buffers.bare import BareBuffers
 from torchnerv.tasks import Checkpoints, WarmupCosine
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -96,3 +97,11 @@ def test_epochs_and_validations_follow_data_that_changes_in_size():
     buffers = [ShuffleBuffer(blocks, batch_size=4, buffer_size=64) for _ in range(2)]
     trainer(max_epochs=5, num_sanity_val_steps=0).fit(Changing(), *buffers)
     assert counts == [[size, size] for size in sizes]
+
+
+def test_the_rate_finder_leaves_whole_epochs_and_the_callback():
+    buffer = ShuffleBuffer(table(), batch_size=8, buffer_size=64)
+    finder = LearningRateFinder(num_training_steps=7)
+    (fitting := trainer(seen := Seen(), finder, max_epochs=2)).fit(task(), buffer)
+    assert [len(rows.unique(dim=0)) for rows in torch.cat(seen.batches).split(40)] == [40, 40]
+    assert sum(isinstance(callback, BareBuffers) for callback in fitting.callbacks) == 1

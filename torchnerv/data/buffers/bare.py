@@ -73,7 +73,7 @@ class BareBuffers(Callback):
     def attach(cls, trainer: Any) -> None:
         """Call this while the trainer sets up its training loaders."""
         if not any(isinstance(callback, cls) for callback in trainer.callbacks):
-            trainer.callbacks = [cls(), *trainer.callbacks]
+            trainer.callbacks = [*trainer.callbacks, cls()]  # `lr_find` needs its own first
         own = next(callback for callback in trainer.callbacks if isinstance(callback, cls))
         own._take_states(trainer)
 
