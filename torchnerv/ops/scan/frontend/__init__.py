@@ -13,7 +13,8 @@ Once for each key:
 
 - `lower`: goes through the operations, with `views` for their aliases and writes
 - `operations`: the table of what each one means, on a `site`. Its longer entries are in
-  `formulas`, `products`, `indexing`, `running`, `linalg` and `draws`.
+  `formulas`, `reductions`, `products`, `attention`, `indexing`, `running`, `linalg` and `draws`.
+- `schemas`: which of an operator's arguments its entry is given
 - `assumed`: the tests of values in Python, as outputs by which a kernel is checked
 - `rows`: follows the batch axis, and `leaves`: ties the result to the caller's tensors
 """
