@@ -373,9 +373,14 @@ def current_weights(module: Any) -> list[Tensor]:
     names = module._flat_weights_names
     named: list[Any] = [getattr(module, name, None) for name in names]
     listed: list[Any] = module._flat_weights
-    pairs = zip(named, module._flat_weight_refs, strict=False)
-    if all(w is None or (ref is not None and ref() is w) for w, ref in pairs):
+    refs = module._flat_weight_refs
+    if all(w is None or (r is not None and r() is w) for w, r in zip(named, refs, strict=False)):
         found = [*listed]
+    elif torch.compiler.is_exporting():  # which has put other tensors into all the attributes
+        found = [
+            own if w is None or (r and r() is not own and not isinstance(own, nn.Parameter)) else w
+            for w, own, r in zip(named, listed, refs, strict=True)
+        ]
     else:
         found = [own if w is None else w for w, own in zip(named, listed, strict=True)]
         # No tracer's tensor is to stay in the list, nor one that a parametrization has computed.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchnerv._compat import has_storage, in_dispatch_mode, transforms_active
-from torchnerv.ops.library import LIBRARY, define, exporting_onnx
+from torchnerv.ops.library import LIBRARY, define, exporting_onnx, recording
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -43,8 +43,10 @@ def own_values(tensor: Tensor) -> Tensor:
     """
     if not torch.is_grad_enabled() or torch.compiler.is_compiling() or transforms_active():
         return tensor
-    if type(tensor) is not Tensor or not tensor.is_cpu or not has_storage(tensor):
+    if type(tensor) is not Tensor or in_dispatch_mode() or recording():
+        return tensor  # a step that looks at a tensor's storage could not be fused
+    if not tensor.is_cpu or not has_storage(tensor):
         return tensor
-    if tensor.untyped_storage().resizable() or in_dispatch_mode() or torch.jit.is_tracing():
+    if tensor.untyped_storage().resizable() or torch.jit.is_tracing():
         return tensor
     return tensor.clone()

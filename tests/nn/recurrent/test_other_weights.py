@@ -104,6 +104,18 @@ def test_the_list_counts_when_compiled():
     assert_close(values_and_gradients(ours, x, compiled), values_and_gradients(stock, x))
 
 
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+def test_the_list_counts_when_exported():
+    class Halving(nn.Sequential):
+        def forward(self, x):
+            self[0]._flat_weights = [0.5 * w for w in self[0].parameters()]
+            return self[0](x)
+
+    (ours, stock), x = twins("GRU"), torch.randn(3, 3, 4)
+    exported = torch.export.export(Halving(ours), (x,)).module()
+    assert_close(values_and_gradients(exported, x), values_and_gradients(Halving(stock), x))
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_list_counts_when_quantised():
     (ours, stock), x = twins("GRU"), torch.randn(3, 3, 4)

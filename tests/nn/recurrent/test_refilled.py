@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
+from torchnerv import explain
 from torchnerv.nn import GRU, LSTM, Concat, GRUCell, Network
 
 
@@ -48,6 +49,12 @@ def test_a_cell():
     assert_refilling_changes_nothing(
         cell, lambda x, h, _, done: cell(x[0], h[0], done[0]), arrays(1)
     )
+
+
+def test_a_step_that_calls_a_cell_is_still_fused():
+    cell, (x, h, _, done) = GRUCell(4, 5), map(torch.from_numpy, arrays(6).values())
+    found = explain(lambda h, xs: (h := cell(xs[0], h, xs[1]), h), h[0], (x, done), backend="fused")
+    assert found.startswith("fused")
 
 
 def test_a_compiled_layer():
