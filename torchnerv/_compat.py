@@ -440,7 +440,7 @@ class RecurrentBase(nn.RNNBase):
         for k, weight in enumerate(self._flat_weights):
             if weight is not None and not weight.is_leaf:
                 self._flat_weights[k] = stale = weight.detach()
-                self._flat_weight_refs[k] = weakref.ref(stale)  # type: ignore[arg-type]
+                self._flat_weight_refs[k] = weakref.ref(stale)
         return self
 
 

@@ -43,7 +43,7 @@ class Call(NamedTuple):
         longest = None if self.lengths is None or not len(self.lengths) else self.lengths.max()
         if exporting_onnx() or torch.compiler.is_exporting():
             cause = "an exported graph cannot carry"
-        elif longest is not None and (self.lengths != longest).any():
+        elif self.lengths is not None and self.lengths.unique().numel() > 1:
             cause = "unequal `lengths` cannot stop at a row's end"
         elif self.resets is not None and self.resets[:longest].any():
             cause = "`resets` cannot start anew"
