@@ -7,7 +7,7 @@ that each still does its job. Importing this loads torch alone.
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import update_wrapper
 from operator import itemgetter
 from types import FunctionType
@@ -132,6 +132,21 @@ def traced_apart(replacement: Callable[..., Any], function: Callable[..., Any], 
     return dynamo_bypassing_wrapper(replacement, function, *args)
 
 
+@constant_when_compiled
+def python_draws() -> int:
+    """Return how many calls of Python's `random` Dynamo has met so far in the graph it traces."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    with suppress(AttributeError):  # outside Dynamo
+        return len(InstructionTranslator.current_tx().output.random_calls)
+    return 0
+
+
+def break_graph(cause: str) -> None:
+    """Have Dynamo give up the function that it traces, which then runs as it is."""
+    torch._dynamo.graph_break(cause)
+
+
 def loop_operator(step: Callable[..., Any], init: Any, xs: Any) -> Any:
     """Apply torch's prototype of `scan`, which its exporters keep as a loop."""
     from torch._higher_order_ops.scan import scan
@@ -156,6 +171,26 @@ EXTENSION_FILE: str = torch._C.__file__
 def version(tensor: Tensor) -> int:
     """Return a number that rises with each write to the tensor. An inference tensor has none."""
     return tensor._version
+
+
+def write_mark(tensor: Tensor) -> int | Tensor:
+    """Return what `is_written` needs: the version, or a copy of a tensor that has none.
+
+    No mode of torch sees this happen.
+    """
+    with torch._C.DisableTorchFunction():
+        if not tensor.is_inference():
+            return tensor._version
+        with _disable_current_modes():
+            return tensor.clone()
+
+
+def is_written(tensor: Tensor, mark: int | Tensor) -> bool:
+    """Whether a tensor has been written to since its `write_mark` was taken."""
+    if isinstance(mark, int):
+        return bool(write_mark(tensor) != mark)
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        return not torch.equal(tensor.nan_to_num(), mark.nan_to_num())
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

@@ -239,8 +239,7 @@ def making_its_gain(cell, x, h):
         lambda c, x, h: x + h if random.random() < 0.8 else x,
     ],
 )
-def test_side_effects_happen_as_in_the_plain_loop(through, function, monkeypatch):
-    monkeypatch.setattr("torchnerv.ops.scan.costs.is_worth_recording", lambda *_: True)
+def test_side_effects_happen_as_in_the_plain_loop(through, function):
     cell, xs, found = through(function, "auto", t=0, log=[], flags=[True]), leaf(200, 2, 3), []
     for plainly in (False, True):
         random.seed(0)

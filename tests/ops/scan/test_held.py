@@ -64,6 +64,10 @@ def in_place(own, x):
     return own.mix(own.v.clone().sin()) / own.count.clone()
 
 
+def counting_in_place(own, x):
+    return x / own.count.add_(1).clone()
+
+
 def in_a_part(own, x):
     own.v[:, :2] = own.v[:, 1:] * 0.5 + x[:, :2]
     return own.v * 2
@@ -147,11 +151,12 @@ def test_state_that_is_written_in_place_and_also_returned_is_refused():
     assert (model.v.requires_grad, model.v.sum(), model.count) == (False, 6, 0)
 
 
-def test_explain_leaves_it_and_lengths_are_refused():
+def test_explain_leaves_it_and_a_count_is_not_fused_with_lengths():
     model = Neuron(in_a_buffer)
     arguments = lambda _, x: (None, model(x)), None, torch.randn(90, 2, 3)
     assert explain(*arguments).startswith("fused: 1 plain step, then 89 steps")
     assert model.v is model.start
+    model.function = counting_in_place
     with pytest.raises(BackendError, match="lengths do not stop"):
         scan(*arguments, lengths=[90, 3], backend="fused")
 

@@ -27,7 +27,7 @@ from torchnerv.ops.scan import call as scans
 from torchnerv.ops.scan import costs, dispatch
 from torchnerv.ops.scan.compiled import compiled_scan
 from torchnerv.ops.scan.frontend.recorder import Unsupported
-from torchnerv.ops.scan.frontend.state import Snapshot
+from torchnerv.ops.scan.frontend.watch import Watch
 from torchnerv.ops.scan.handover import BrokenAssumption, Handover, NotTrusted, run_fused
 from torchnerv.ops.scan.record import Fusable, side_effect
 from torchnerv.ops.scan.reference import PlainLoop, Result
@@ -77,10 +77,13 @@ def _ragged(
 
     The first step runs on its real rows. Only if it changes nothing is it tried on all.
     """
-    time, snapshot = (line.steps - 1) * real.reverse, Snapshot(roots)
+    time = (line.steps - 1) * real.reverse
     first = _on_rows(real, line.running(time), time)
-    first.apply(first.init, [x[0] for x in first.xs])
-    if changes := snapshot.changes():
+    with Watch(roots) as watch:
+        first.apply(first.init, [x[0] for x in first.xs])
+    if watch.effect:
+        raise watch.effect
+    if changes := watch.changes():
         raise side_effect(changes)
     handover = dispatch.tried(trial, roots)
     if handover.done:
@@ -160,7 +163,9 @@ class Fusion:
         real = _scan_call(call, wiring, real_step, xs, line)
         real = real._replace(target=dispatch.check_mode([*real.init, *real.xs], backend))
         if line.lengths is None:
-            if (handover := dispatch.settle(loop := PlainLoop(real), roots)) is None:
+            if (
+                handover := dispatch.settle(loop := PlainLoop(real), partial(Watch, roots))
+            ) is None:
                 return loop.finish()
         else:
             handover = _ragged(
@@ -169,9 +174,7 @@ class Fusion:
         if handover:
             dispatch.check_on_gpu(handover.fusable)
         turns = line.steps // abs(stage.stride)
-        if handover and (
-            not auto or costs.is_worth_fusing(id(wiring), handover.fusable, len(done), turns)
-        ):
+        if handover and (not auto or turns >= costs.fewest_steps(handover.fusable, len(done))):
             with suppress(BrokenAssumption, NotTrusted):
                 return run_fused(real, handover, auto, takes_over=line.lengths is None)
         return None
@@ -185,24 +188,28 @@ class Fusion:
             for port, depth in wiring.depths.items()
             if depth > 1
         )
-        return sum(sizes) <= _MOST_CARRIED and costs.is_worth_recording(
-            id(wiring), line.steps // abs(stage.stride)
-        )
+        return sum(sizes) <= _MOST_CARRIED
 
     def _run(self, call: Call, stage: Stage, values: Values, backend: str) -> dict[Port, Tensor]:
         done, auto = list[dict[Port, Tensor]](), backend == "auto"
         if recording() or (auto and not self._may_pay(call, stage, values.line)):
             return run_cycle(call, stage, values)
+        line, wiring, results = values.line, self._wiring(call, stage), None
+        identity, turns = (id(wiring), line.batch), line.steps // abs(stage.stride)
+        kind = costs.kind_of_call(identity, turns, [call.prototype]) if auto else None
+        if not costs.is_worth_recording(kind):
+            return run_cycle(call, stage, values)
         try:
-            if results := self._attempt(call, stage, values, done, backend):
-                return _kept(self._wiring(call, stage), values, results[0], results[2])
+            results = self._attempt(call, stage, values, done, backend)
         except Unsupported as refusal:
             if not auto:
                 raise BackendError(
                     f'backend="{backend}" cannot run the cycle through {stage.steps[0].layer!r}: '
                     f'{refusal}. Use backend="auto", which runs such a cycle stepped.'
                 ) from None
-            costs.note_refusal(id(self._wiring(call, stage)), len(done))
+        costs.note_way(kind, results is not None)
+        if results:
+            return _kept(wiring, values, results[0], results[2])
         return run_cycle(call, stage, values, done)
 
     def loop(self, backend: str, fusable: tuple[str, ...] = ()) -> Loop:

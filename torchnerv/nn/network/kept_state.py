@@ -9,7 +9,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from torchnerv._compat import own_buffers, version
 from torchnerv.nn.network.layers import on_rows
-from torchnerv.ops.scan.frontend.state import Snapshot
+from torchnerv.ops.scan.frontend.watch import Watch
 
 _LONGEST_MEMORY = 64  # calls after which the state of a layer, such as a delay line, must show
 
@@ -17,17 +17,21 @@ _LONGEST_MEMORY = 64  # calls after which the state of a layer, such as a delay 
 @contextmanager
 def undone(layer: nn.Module) -> Iterator[Callable[[], bool]]:
     """Put a layer back as it was afterwards. Yield a test of whether it has changed so far."""
-    snapshot = Snapshot([layer])
-    found = (x for x in snapshot.reach.seen.values() if type(x) is Tensor and not x.is_inference())
-    tensors = [(x, version(x), x.clone()) for x in found]
+    tensors: list[tuple[Tensor, int, Tensor]] = []
+
+    def remember(x: Tensor) -> None:
+        if type(x) is Tensor and not x.is_inference():
+            tensors.append((x, version(x), x.clone()))
 
     def written() -> list[tuple[Tensor, Tensor]]:
         return [(x, before) for x, count, before in tensors if version(x) != count]
 
+    watch = Watch([layer, *layer.buffers()], on_tensor=remember)
     try:
-        yield lambda: bool(snapshot.changes() or written())
+        with watch:
+            yield lambda: bool(watch.effect or watch.changes() or written())
     finally:
-        snapshot.restore()
+        watch.restore()
         for tensor, before in written():
             tensor.copy_(before)
 

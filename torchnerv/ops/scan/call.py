@@ -8,7 +8,6 @@ from torch import Tensor
 
 from torchnerv.errors import UserError
 from torchnerv.ops.arguments import Lengths, as_lengths, as_resets, at_least
-from torchnerv.ops.library import autocasting
 from torchnerv.ops.masks import step_masks, where
 from torchnerv.ops.scan.target import CPU, Target
 from torchnerv.ops.scan.trees import Tree
@@ -24,6 +23,7 @@ class Call(NamedTuple):
     Attributes:
         xs: With time first. If there are resets, the last is the mask of the rows to reset.
         reset_to: None if there are no resets.
+        reset_number: `reset_to`, if the caller has given one number for all state.
         rows: The size of the batch, if lengths or resets give it.
         target: What its kernels would be for.
     """
@@ -38,6 +38,7 @@ class Call(NamedTuple):
     reverse: bool = False
     lengths: Tensor | None = None
     reset_to: list[Tensor] | None = None
+    reset_number: float | None = None
     rows: int | None = None
     target: Target = CPU
 
@@ -46,7 +47,7 @@ class Call(NamedTuple):
         if self.reset_to is not None:
             *x, fresh = x
             carry = [
-                where(fresh, to.expand_as(own), own)
+                where(fresh, (to if to.dtype == own.dtype else to.to(own)).expand_as(own), own)
                 for own, to in zip(carry, self.reset_to, strict=True)
             ]
         after, y = pair(self.step(self.carry_tree.filled(carry), self.x_tree.filled(x)))
@@ -69,11 +70,10 @@ class Call(NamedTuple):
     def checked_carry(self, carry: Any) -> list[Tensor]:
         tensors = self.carry_tree.tensors(carry, RETURNED)
         for k, (old, new) in enumerate(zip(self.init, tensors, strict=True)):
-            if old.shape != new.shape or (old.dtype != new.dtype and not autocasting(new.device)):
+            if old.shape != new.shape:
                 raise UserError(
                     f"{self.carry_tree.path(k)} is {_type(old)}, but in {RETURNED} it is "
-                    f"{_type(new)}. A carry must keep its shape and dtype: give init those of the "
-                    "step's result"
+                    f"{_type(new)}. A carry must keep its shape: give init that of the result"
                 )
         return tensors
 
@@ -132,7 +132,11 @@ def _reset_values(tree: Tree, init: list[Tensor], reset_to: Any) -> list[Tensor]
     for k, (own, value) in enumerate(zip(init, given, strict=True)):
         if not isinstance(value, Tensor | int | float | None):
             raise tree.mismatch(reset_to, "reset_to")
-        value = value.to(own) if isinstance(value, Tensor) else own.new_full((), value or 0)
+        if isinstance(value, Tensor):
+            value = value.to(own.device)
+        else:  # the carry may turn to float64 later
+            is_exact = not (value and isinstance(value, float) and (own.is_cpu or own.is_cuda))
+            value = own.new_full((), value or 0, dtype=None if is_exact else torch.float64)
         sizes = zip(reversed(value.shape), reversed(own.shape), strict=False)
         if value.dim() > own.dim() or any(a != 1 and a != b for a, b in sizes):
             raise UserError(
@@ -175,11 +179,15 @@ def checked(
     call = call._replace(
         rows=rows, lengths=None if lengths is None else as_lengths(lengths, rows, device)
     )
+    if call.lengths is not None and call.lengths.is_cpu:  # the caller may fill its memory anew
+        call = call._replace(lengths=call.lengths.clone())
     if resets is None:
         return call
     mask = as_resets(resets, (rows, steps) if dim else (steps, rows), device)
     ends = None if call.lengths is None else to_device(call.lengths, device)
     fresh: Any = step_masks(ends, mask.t() if dim else mask, steps, call.reverse).fresh
     return call._replace(
-        xs=[*sequences, fresh.clone()], reset_to=_reset_values(carry_tree, carry, reset_to)
+        xs=[*sequences, fresh.clone()],
+        reset_to=_reset_values(carry_tree, carry, reset_to),
+        reset_number=reset_to if isinstance(reset_to, int | float) else None,
     )

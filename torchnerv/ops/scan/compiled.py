@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchnerv._compat import traced_apart
-from torchnerv.ops.library import define
+from torchnerv._compat import break_graph, python_draws, traced_apart
+from torchnerv.ops.library import autocasting, define
 from torchnerv.ops.scan.call import Call
 from torchnerv.ops.scan.opaque import Body, call_body
+from torchnerv.ops.scan.row_state import masks_of
 from torchnerv.ops.scan.run import run
 from torchnerv.ops.scan.trees import Tree
 
@@ -37,6 +38,7 @@ def _results(
     reverse: bool,
     backend: str,
     warn: bool,
+    masks: str,
 ) -> list[Tensor]:
     stacked = (y.new_empty(steps, *y.shape).movedim(0, dim) for y in ys)
     return [x.new_empty(x.shape) for x in (*carry, *stacked)]
@@ -50,10 +52,16 @@ with torch.inference_mode(False):
 
 
 def _marked(call: Call, backend: str, warn: bool) -> tuple[Any, Any]:
+    draws = python_draws()
     carry, y = call.apply([_CARRY(x, _TRAINED) for x in call.init], [_FRAME(x) for x in call.xs])
+    pairs = zip(call.init, carry, strict=True)
+    turns = any(old.dtype != new.dtype and not autocasting(new.device) for old, new in pairs)
+    if turns or python_draws() > draws:  # then this step does not stand for the others
+        break_graph("scan's step draws random numbers in Python, or changes its carry's dtype")
     tree, ys = Tree.of("y", y)
     call.check_output(tree, ys)
-    results = _RESULTS(carry, ys, call.lengths, call.steps, call.dim, call.reverse, backend, warn)
+    options = call.dim, call.reverse, backend, warn, masks_of(call)
+    results = _RESULTS(carry, ys, call.lengths, call.steps, *options)
     return call.carry_tree.filled(results[: len(carry)]), tree.filled(results[len(carry) :])
 
 

@@ -4,7 +4,8 @@ The figures are microseconds on a desktop processor. Only their ratios matter.
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import count, repeat
 
 import torch
 from torch import Tensor
@@ -16,35 +17,40 @@ from torchnerv.utils.recent import Recent
 FEWEST_STEPS = 4
 """No shorter call is recorded by "auto"."""
 
+SHORT = 16
+"""Up to this length a record costs much beside the plain loop, so a call that has ended there is
+not recorded again each time. A longer call is always recorded. A short one that draws random
+numbers is never fused. So the numbers that a seed gives do not depend on earlier calls."""
+
 _PLAIN, _WITH_GRADIENTS, _RECORDED, _LAUNCH = 1.5, 5.0, 14.0, 150.0  # the first three an operation
 _PLAIN_ELEMENT, _KERNEL_ADDITION = 1.5e-4, 2e-4
 _WITH_A_LAUNCH = 3  # times the time of an operation on the host, which is an estimate
-_RETRY_EVERY = 256
+_RETRY_EVERY = 64
+
+_STEPPED = Recent[Hashable, Iterator[int]](1024)
+"""For each kind of short call that has ended in the plain loop, a count of those since."""
 
 
-class _Hint:
-    def __init__(self, fewest: float) -> None:
-        self.fewest, self.skipped = fewest, 0
+def kind_of_call(identity: Hashable, steps: int, tensors: Sequence[Tensor]) -> Hashable:
+    """Return what a short call shares with those that would take the same way, or else None."""
+    if steps > SHORT:
+        return None
+    types = ((x.shape, x.dtype, x.device, x.requires_grad) for x in tensors)
+    return identity, steps, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), *types
 
 
-_HINTS = Recent[Hashable, _Hint](1024)
-"""For each step's code, the length from which recording it has last been worth the while."""
-
-
-def is_worth_recording(identity: Hashable, steps: int) -> bool:
+def is_worth_recording(kind: Hashable) -> bool:
     """A step may change, so one that has been passed over is tried again now and then."""
-    if steps < FEWEST_STEPS:
-        return False
     # Checkpointing repeats a call, and must then find the same tensors saved.
-    if (hint := _HINTS.get(identity)) is None or steps >= hint.fewest or saving_with_hooks():
+    if kind is None or (calls := _STEPPED.get(kind)) is None or saving_with_hooks():
         return True
-    hint.skipped += 1
-    return hint.skipped % _RETRY_EVERY == 0
+    return next(calls) % _RETRY_EVERY == 0
 
 
-def note_refusal(identity: Hashable, records: int) -> None:
-    """Try that step again only in calls to which its records add under a tenth."""
-    _HINTS.put(identity, _Hint(10 * records * (_RECORDED + _LAUNCH / 4) / _PLAIN))
+def note_way(kind: Hashable, is_fused: bool) -> None:
+    """Remember whether a call that was recorded has gone on with a kernel."""
+    if kind is not None:
+        _STEPPED.put(kind, repeat(0) if is_fused else count(1))
 
 
 def fewest_steps(fusable: Fusable, records: int) -> float:
@@ -64,16 +70,11 @@ def fewest_steps(fusable: Fusable, records: int) -> float:
         kernel = fusable.lowered.rows * fusable.program.frame_cost * _KERNEL_ADDITION
     plain = (len(trace.operations) + 1) * each + elements * (1 + 2 * learning)
     kernel *= 1 + 2 * learning
-    overhead = records * (len(trace.operations) * _RECORDED + elements + _LAUNCH / 2) + _LAUNCH * (
-        0.5 + learning
-    )
-    return max(FEWEST_STEPS, overhead / (plain - kernel)) if plain > kernel else math.inf
-
-
-def is_worth_fusing(identity: Hashable, fusable: Fusable, records: int, steps: int) -> bool:
-    """Whether a call that has been recorded should go on with the kernel."""
-    if (fewest := fewest_steps(fusable, records)) == math.inf:
-        note_refusal(identity, records)
-    elif (hint := _HINTS.get(identity)) is None or hint.fewest != fewest:
-        _HINTS.put(identity, _Hint(fewest))
-    return steps >= fewest
+    if plain <= kernel:
+        return math.inf
+    launch = _LAUNCH * (0.5 + learning)
+    recording = records * (len(trace.operations) * _RECORDED + elements + _LAUNCH / 2)
+    fewest = max(FEWEST_STEPS, (recording + launch) / (plain - kernel))
+    if fewest <= SHORT and not fusable.lowered.draws:
+        return fewest
+    return max(SHORT + 1, records + launch / (plain - kernel))  # it is recorded in any case

@@ -1,12 +1,11 @@
 """Which way a call takes: how many steps run for real before a kernel does the rest, if one can."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from torchnerv._compat import (
     tracing_with_fakes,
@@ -18,8 +17,8 @@ from torchnerv.ops.scan.call import Call
 from torchnerv.ops.scan.frontend.held import Held, held_tensors
 from torchnerv.ops.scan.frontend.lower import check_dtype
 from torchnerv.ops.scan.frontend.recorder import Unsupported
-from torchnerv.ops.scan.frontend.state import Snapshot
 from torchnerv.ops.scan.frontend.trace import check_tensor
+from torchnerv.ops.scan.frontend.watch import Watch
 from torchnerv.ops.scan.handover import Handover
 from torchnerv.ops.scan.record import Fusable, Record, side_effect
 from torchnerv.ops.scan.reference import PlainLoop
@@ -81,42 +80,42 @@ def _repeats(earlier: Handover, later: Handover) -> bool:
     return same and earlier.held.places == later.held.places
 
 
-def _unsettled(fusable: Fusable) -> Unsupported:
-    cause = "something that changes unseen" if fusable.is_settled else "a carry of changing kind"
+def _unsettled(cause: str) -> Unsupported:
     return Unsupported(f"depends on {cause}", "Pass all that changes in xs or in the carry")
 
 
-def settle(loop: PlainLoop, roots: Sequence[Any], harmless: bool = False) -> Handover | None:
+def settle(loop: PlainLoop, new_watch: Callable[[], Watch]) -> Handover | None:
     """Run and record steps until one stands for all that follow, or raise `Unsupported`.
 
     Args:
-        roots: All that the step's Python code starts from.
+        new_watch: Is called before each step, and returns what watches its Python.
 
     Returns:
         None if the loop has ended first, or if its tests keep changing their answers.
     """
-    call, first = loop.call, Snapshot(roots)
+    call, watches = loop.call, list[Watch]()
     earlier: Handover | None = None  # where a kernel could start, if the next step is the same
     refusal: Unsupported | None = None
-    if (iterator := first.reach.iterator) is not None:
-        deed = f"may advance an iterator or a file (a {type(iterator).__name__})"
-        raise Unsupported(deed, "Pass what it yields in xs")
-    if call.steps > 1 and not harmless and any(id(x) in first.reach.seen for x in loop.carry):
-        loop.advance(*call.apply(loop.carry, loop.frame()))  # it could ask whether `h is h0`
-    for done in range(len(loop.outputs), min(MOST_RECORDS, call.steps)):
-        carry, snapshot = loop.carry, Snapshot(roots) if done else first
-        record = Record(call, snapshot, carry, loop.frame(), harmless)
+    for done in range(min(MOST_RECORDS, call.steps)):
+        carry, watch = loop.carry, new_watch()
+        record = Record(call, watch, watches[-1] if watches else None, carry, loop.frame())
+        watches.append(watch)
         ys = loop.outputs_of(record.y)
         loop.advance(record.carry, record.y)
-        held = (
-            held_tensors(record.changes, snapshot, first.reach.seen) if record.changes else Held()
-        )
+        if watch.effect and (done or call.steps == 1):
+            raise watch.effect
+        if any(old.dtype != new.dtype for old, new in zip(carry, record.carry, strict=True)):
+            earlier, refusal = None, _unsettled("a carry of changing kind")
+            continue
+        if watch.effect or record.is_ambiguous:  # which may be so at the first step alone
+            continue
+        held = held_tensors(record.changes, watch, watches[0].seen) if record.changes else Held()
         written = record.written()
         held = held and held.with_written(written)
         try:
             trace = record.traced(held or Held().with_written(written))
         except Unsupported:
-            if held is None and not done and not harmless and call.steps > 1:
+            if held is None and not done and not watch.harmless and call.steps > 1:
                 continue  # it may have been making its state or its weights
             raise
         if held is None:
@@ -136,32 +135,43 @@ def settle(loop: PlainLoop, roots: Sequence[Any], harmless: bool = False) -> Han
                 # what it has drawn.
                 start = Handover(fusable, done + 1, [*loop.carry, *held.now()], loop, held)
             return start if start.done < call.steps else None
-        earlier, refusal = start, None if trace.has_tests else _unsettled(fusable)
+        cause = (
+            "something that changes unseen" if fusable.is_settled else "a carry of changing kind"
+        )
+        earlier, refusal = start, None if trace.has_tests else _unsettled(cause)
     if call.steps < MOST_RECORDS or refusal is None:
         return None
     raise refusal
 
 
 @contextmanager
-def leaving_no_mark(roots: Sequence[Any]) -> Iterator[None]:
-    """Undo what harmless steps change in Python."""
-    snapshot = Snapshot(roots)
-    if any(map(is_lazy, snapshot.reach.seen.values())):
-        raise Unsupported("has a lazy module, which a try would initialise", "Call it once first")
-    try:
-        with uncached_weights():
-            yield
-    finally:
-        snapshot.restore()
+def leaving_no_mark(roots: Sequence[Any]) -> Iterator[Callable[[], Watch]]:
+    """Yield a maker of harmless watches, and undo afterwards all that they have seen change."""
+
+    def new_watch() -> Watch:
+        undo.callback((watch := Watch(roots, harmless=True)).restore)
+        return watch
+
+    with ExitStack() as undo, uncached_weights():
+        yield new_watch
+
+
+def long_enough(call: Call) -> Call:
+    """Return a call with its steps repeated, if they are too few to show all that a step does."""
+    if call.steps > MOST_RECORDS:
+        return call
+    order = [k % call.steps for k in range(MOST_RECORDS + 1)]
+    return call._replace(xs=[torch.stack([x[k] for k in order]) for x in call.xs], steps=len(order))
+
+
+def settled(call: Call, new_watch: Callable[[], Watch]) -> Handover:
+    """Return the kernel that a long call like this one would use, or raise `Unsupported`."""
+    if (handover := settle(PlainLoop(long_enough(call)), new_watch)) is None:
+        raise Unsupported("has a test in Python whose answer keeps changing", "Use torch.where")
+    return handover
 
 
 def tried(call: Call, roots: Sequence[Any]) -> Handover:
-    """Return the kernel that a long call like this one would use, and leave no mark on its step."""
-    if call.steps <= MOST_RECORDS:
-        order = torch.arange(MOST_RECORDS + 1, device=call.target.device) % call.steps
-        call = call._replace(xs=[x[order] for x in call.xs], steps=len(order))
-    with leaving_no_mark(roots):
-        handover = settle(PlainLoop(call), roots, harmless=True)
-    if handover is None:
-        raise Unsupported("has a test in Python whose answer keeps changing", "Use torch.where")
-    return handover
+    """Return that kernel, and leave no mark on the step."""
+    with leaving_no_mark(roots) as new_watch:
+        return settled(call, new_watch)

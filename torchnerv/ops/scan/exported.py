@@ -6,11 +6,12 @@ import warnings
 import torch
 from torch import Tensor
 
-from torchnerv._compat import loop_operator
+from torchnerv._compat import break_graph, loop_operator, python_draws
 from torchnerv.errors import FusionWarning
 from torchnerv.ops.library import exporting_onnx
 from torchnerv.ops.scan.call import Call
 from torchnerv.ops.scan.reference import PlainLoop, Result, masked, real_frames, without_padding
+from torchnerv.ops.scan.row_state import Guard, KeepsState, refuse_state
 
 _HALF = 2**32
 
@@ -35,6 +36,17 @@ def _restored(tensors: list[Tensor], dtypes: list[torch.dtype]) -> list[Tensor]:
     ]
 
 
+def _unrolled(loop: PlainLoop, cause: str) -> Result:
+    if loop.call.rows is not None:
+        try:
+            Guard(loop.call, [loop.call.step]).watch_plain_steps(loop)
+        except KeepsState as found:
+            raise refuse_state(loop.call, found) from None
+    message = f"scan is exported unrolled, which fixes its length, since {cause}"
+    warnings.warn(message, FusionWarning, 5)
+    return loop.finish()
+
+
 def exported_scan(call: Call) -> Result:
     """Return the results of a call that is being exported."""
     xs, device = call.xs, next(iter(call.init + call.xs), torch.empty(0)).device
@@ -44,10 +56,13 @@ def exported_scan(call: Call) -> Result:
     xs = [x.flip(0) if call.reverse else x for x in (*xs, real)]
     loop = PlainLoop(call)
     loop.advance(*call.apply(call.init, [x[0] for x in xs[:-1]]))  # which shows what `y` is
-    tree, onnx, dtypes = loop.y_tree, exporting_onnx(), [x.dtype for x in call.init]
+    tree, onnx, dtypes = loop.y_tree, exporting_onnx(), [x.dtype for x in loop.carry]
 
     def step(state: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        draws = python_draws()
         after, y = call.apply(carry := _restored(state[1:], dtypes), x[:-1])
+        if python_draws() > draws:
+            break_graph("the step draws random numbers in Python")
         ys = tree.tensors(y, "a later step")
         if call.lengths is not None:
             after, ys = masked(x[-1], carry, after, ys)
@@ -57,13 +72,10 @@ def exported_scan(call: Call) -> Result:
         return [*map(_as_floats, (state[0], *after))], [*map(_as_floats, (state[0], *ys))]
 
     try:
-        init = [torch.zeros((), device=device), *map(_as_floats, call.init)]
+        init = [torch.zeros((), device=device), *map(_as_floats, map(Tensor.to, call.init, dtypes))]
         (_, *carry), (_, *ys) = loop_operator(step, init, xs)
     except RuntimeError as error:  # as for a step with side effects
-        cause = textwrap.shorten(str(error), 400)
-        message = f"scan is exported unrolled, which fixes its length, since torch says: {cause}"
-        warnings.warn(message, FusionWarning, 3)
-        return loop.finish()
+        return _unrolled(loop, f"torch says: {textwrap.shorten(str(error), 400)}")
     ys = _restored(ys, [y.dtype for y in loop.outputs[0]])
     ys = [(y.flip(0) if call.reverse else y).movedim(0, call.dim) for y in ys]
     return _restored(carry, dtypes), tree, ys

@@ -123,6 +123,8 @@ def run_fused(call: Call, handover: Handover, checks: bool, takes_over: bool = T
         if good:
             launch, tensors = _launch(before, fusable, state)
             results = run_kernels(lowered, launch, [*tensors, *own.values()], checks)
+    if good != 0:
+        fusable.check_before_backward(results)
     ys = [
         no_longer_a_view(y.movedim(0, call.dim) if call.dim else y)
         for y in results[len(state) : stop]

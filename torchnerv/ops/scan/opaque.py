@@ -22,7 +22,8 @@ from torchnerv.ops.library import define
 from torchnerv.ops.scan.call import checked
 from torchnerv.ops.scan.frontend.recorder import Recorder, Unsupported
 from torchnerv.ops.scan.reference import PlainLoop
-from torchnerv.ops.scan.run import run
+from torchnerv.ops.scan.row_state import refusal
+from torchnerv.ops.scan.run import run_graph
 
 _BODIES: dict[str, "Body"] = {}
 _GRAPHS: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
@@ -47,6 +48,7 @@ class Body:
         reverse: bool,
         backend: str,
         warn: bool,
+        masks: str,
     ) -> None:
         self._module, self._carries, self._own = module, carries, carries + frames
         self._dim, self._reverse, self._backend, self._warn = dim, reverse, backend, warn
@@ -63,8 +65,10 @@ class Body:
             self.writes = any(
                 reading.function is Tensor.register_hook for reading in recorder.readings
             )
-        except Unsupported:
-            self.writes = True
+        except Unsupported as found:
+            self.writes, written = True, found.written
+            if masks and written is not None and written.dim() and not written.requires_grad:
+                raise refusal(masks, "it writes to a tensor in place") from None
         _BODIES[self.name] = self
 
     def reached(self, given: Sequence[bool]) -> list[bool]:
@@ -108,7 +112,7 @@ class Body:
             carry, _, ys = (
                 PlainLoop(call).finish()
                 if unrolled
-                else run(call, self._backend, free, self._warn, self.name)
+                else run_graph(call, self._backend, free, self._warn, self.name)
             )
         return [*carry, *ys]
 

@@ -12,8 +12,11 @@ from torchnerv.ops.scan import costs, describe, dispatch
 from torchnerv.ops.scan.call import Call, Step, checked
 from torchnerv.ops.scan.compiled import compiled_scan
 from torchnerv.ops.scan.exported import exported_scan
+from torchnerv.ops.scan.first_steps import FirstSteps, others_in, with_tensors
 from torchnerv.ops.scan.frontend.recorder import Recorder, Unsupported
-from torchnerv.ops.scan.run import in_full, run
+from torchnerv.ops.scan.record import Fusable
+from torchnerv.ops.scan.row_state import tried_with_state
+from torchnerv.ops.scan.run import decline, in_full, run
 from torchnerv.ops.scan.trees import Tree
 
 BACKENDS = ("auto", "fused", "triton", "stepped")
@@ -28,7 +31,11 @@ def _without_steps(call: Call) -> tuple[Any, Any]:
     """Return `init`, and empty outputs whose shapes a step on zeros has shown, if one can."""
     x = [x.new_zeros(x.shape[1:]) for x in call.xs]
     try:
-        with dispatch.leaving_no_mark([call.step]), Recorder(harmless=True).listening():
+        with (
+            dispatch.leaving_no_mark([call.step]) as new_watch,
+            Recorder(harmless=True).listening(),
+            new_watch(),
+        ):
             _, y = call.apply(call.init, x)
     except UserError:
         raise
@@ -38,6 +45,33 @@ def _without_steps(call: Call) -> tuple[Any, Any]:
     call.check_output(tree, ys)
     empty = [y.unsqueeze(call.dim).narrow(call.dim, 0, 0).clone() for y in ys]
     return call.carry_tree.filled(call.init), tree.filled(empty)
+
+
+def _scan(call: Call, backend: str, roots: list[Any]) -> tuple[Any, Any]:
+    if torch.compiler.is_exporting():
+        carry, tree, ys = exported_scan(call)
+    elif call.steps == 0:
+        compiling = torch.compiler.is_dynamo_compiling()
+        return (torch.compiler.disable(_without_steps) if compiling else _without_steps)(call)
+    elif torch.compiler.is_dynamo_compiling():
+        return compiled_scan(call, backend)
+    else:
+        carry, tree, ys = run(call, backend, roots)
+    return call.carry_tree.filled(carry), tree.filled(ys)
+
+
+def _from_numbers(call: Call, init: Any, backend: str) -> tuple[Any, Any]:
+    """Run a call, given without its carry, whose `init` is not all tensors."""
+    if call.steps == 0:
+        first_y = call._replace(step=lambda _, x: (None, with_tensors(call.step(init, x)[1], call)))
+        return init, _scan(first_y, backend, [])[1]
+    first = FirstSteps(call, init)
+    if first.rest.steps == 0:
+        return first.joined(None)
+    if first.refusal and backend != "stepped":
+        decline(first.refusal, call.step, backend, call.steps >= costs.FEWEST_STEPS)
+        backend = "stepped"
+    return first.joined(_scan(first.rest, backend, first.roots))
 
 
 def scan(
@@ -70,8 +104,8 @@ def scan(
 
     Args:
         step: Any callable that takes `(carry, x)` and returns `(carry, y)`.
-        init: The first carry. Like `xs` and `y`, it is a tensor, or tuples, lists, dicts and named
-            tuples of tensors.
+        init: The first carry. Like `xs` and `y`, it is a tensor, or tuples, lists, dicts and
+            dataclasses of tensors. It may also hold numbers, such as the 0.0 that starts a sum.
         xs: The sequences. Without any, the step gets None for `x`.
         length: The number of steps, which is needed where there is no `xs`.
         dim: The axis of time in each tensor of `xs` and `ys`.
@@ -96,8 +130,9 @@ def scan(
         - resets: `[T, B]`, or `[B, T]` with any other `dim` than 0.
 
     Raises:
-        ValueError: The carry changes its structure, shape or dtype, or the sequences differ in
-            length. The message names the leaf.
+        ValueError: The carry changes its structure or shape, or the sequences differ in length.
+            The message names the leaf. Or `lengths` or `resets` cannot be applied to state that the
+            step keeps in attributes.
         BackendError: `backend="fused"` or `"triton"` cannot serve the call.
 
     Example:
@@ -107,17 +142,26 @@ def scan(
         torch.Size([100, 4, 8])
     """
     _check_backend(backend)
+    if lengths is None and resets is None and others_in(init):
+        return _from_numbers(checked(step, None, xs, length, dim, reverse), init, backend)
     call = checked(step, init, xs, length, dim, reverse, lengths, resets, reset_to)
-    if torch.compiler.is_exporting():
-        carry, tree, ys = exported_scan(call)
-    elif call.steps == 0:
-        compiling = torch.compiler.is_dynamo_compiling()
-        return (torch.compiler.disable(_without_steps) if compiling else _without_steps)(call)
-    elif torch.compiler.is_dynamo_compiling():
-        return compiled_scan(call, backend)
-    else:
-        carry, tree, ys = run(call, backend, [step])
-    return call.carry_tree.filled(carry), tree.filled(ys)
+    return _scan(call, backend, [step])
+
+
+def _kernel(call: Call, init: Any, backend: str) -> tuple[Fusable, int]:
+    """Return the kernel that a call would use and the steps before it, and leave no mark."""
+    roots, done, call = [call.step], 0, dispatch.long_enough(call)
+    with dispatch.leaving_no_mark(roots) as new_watch:
+        if others_in(init):
+            with Recorder(harmless=True).listening(), new_watch():
+                first = FirstSteps(call, init)
+            if first.refusal:
+                raise first.refusal
+            roots[:], done, call = first.roots, call.steps - first.rest.steps, first.rest
+        call = call._replace(target=dispatch.check_mode([*call.init, *call.xs], backend))
+        handover = tried_with_state(call, roots) if call.rows else dispatch.tried(call, roots)
+        dispatch.check_kernel(call, handover)
+    return handover.fusable, done + handover.done
 
 
 def explain(
@@ -156,15 +200,15 @@ def explain(
           next carry0 = v1
     """
     _check_backend(backend)
-    call = checked(step, init, xs, length, dim, reverse, lengths, resets, reset_to)
+    has_numbers = lengths is None and resets is None and bool(others_in(init))
+    options = length, dim, reverse, lengths, resets, reset_to
+    call = checked(step, None if has_numbers else init, xs, *options)
     if backend == "stepped":
         return "stepped: asked for by name"
     if call.steps == 0:
         return "stepped: there are no steps"
     try:
-        call = call._replace(target=dispatch.check_mode([*call.init, *call.xs], backend))
-        dispatch.check_kernel(call, handover := dispatch.tried(call, [step]))
-        fusable, done, *_ = handover
+        fusable, done = _kernel(call, init, backend)
     except Unsupported as refusal:
         return f"{'stepped' if backend == 'auto' else 'refused'}: {in_full(refusal, step)}"
     if backend == "auto" and call.steps < (fewest := costs.fewest_steps(fusable, done + 1)):

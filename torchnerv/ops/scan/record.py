@@ -1,21 +1,28 @@
-"""Runs one real step under the front end's eyes, and finds the program that it stands for."""
+"""Records the operations of one real step, and finds the program that it stands for."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchnerv._compat import base_of
+from torchnerv.errors import BackendError
 from torchnerv.ops.scan.call import Call
-from torchnerv.ops.scan.frontend.functions import record_functions, shows_all_functions
-from torchnerv.ops.scan.frontend.held import Held
+from torchnerv.ops.scan.frontend.functions import Custom, record_functions, shows_all_functions
+from torchnerv.ops.scan.frontend.held import Held, load
 from torchnerv.ops.scan.frontend.leaves import Scalar
 from torchnerv.ops.scan.frontend.lower import Lowered, check_dtype, lower
-from torchnerv.ops.scan.frontend.reach import GENERATORS
-from torchnerv.ops.scan.frontend.recorder import Recorder, Unsupported, batch_statistics, storage_of
-from torchnerv.ops.scan.frontend.state import Change, Snapshot
+from torchnerv.ops.scan.frontend.recorder import (
+    Event,
+    Recorder,
+    Unsupported,
+    batch_statistics,
+    storage_of,
+)
+from torchnerv.ops.scan.frontend.snapshot import GENERATORS, Change, same
 from torchnerv.ops.scan.frontend.trace import Slot, Trace, check_tensor
+from torchnerv.ops.scan.frontend.watch import GraphWatch, Watch
 from torchnerv.ops.scan.program import Program, program_of
 from torchnerv.ops.scan.target import Target
 from torchnerv.utils.recent import Recent
@@ -30,8 +37,9 @@ class Fusable(NamedTuple):
     Attributes:
         tensors, numbers: What the leaves for things from outside stand for.
         strangers: The tensors that it read and did not make, by their ids.
-        is_doubtful: Whether it may depend on state that could not be compared, or on a test that
-            only spots the first step.
+        backward_reads: The entries of Python's objects that its custom gradients have read.
+        is_doubtful: Whether it reads a tensor of unknown origin, or has a test that may only spot
+            the first step.
         is_settled: Whether the next step gets a carry that it cannot tell from this one's.
     """
 
@@ -41,9 +49,26 @@ class Fusable(NamedTuple):
     tensors: list[Tensor]
     numbers: dict[int, float]
     strangers: dict[int, Tensor]
+    backward_reads: list[tuple[Any, Any, Any]]
     is_doubtful: bool
     is_settled: bool
     target: Target
+
+    def check_before_backward(self, results: Sequence[Tensor]) -> None:
+        """Have the backward pass of a kernel's results raise if a custom gradient is stale."""
+        node, reads = next((x.grad_fn for x in results if x.grad_fn), None), self.backward_reads
+
+        def check(_: Any) -> None:
+            for holder, key, value in reads:
+                if not same(now := load(holder, key), value):
+                    raise BackendError(
+                        f"The backward pass of a Function in a scan's step reads "
+                        f"{Change(holder, key, value, now)}, which has changed since the forward "
+                        'pass. Keep it in ctx, change it later, or use backend="stepped"'
+                    )
+
+        if node and reads:
+            node.register_prehook(check)
 
     def computes_as(self, other: "Fusable", gradients: bool) -> bool:
         """Whether two steps are the same function. Unless `gradients`, their rules may differ."""
@@ -90,8 +115,30 @@ def side_effect(changes: Sequence[Change]) -> Unsupported:
     return Unsupported(deed, "Keep state in the carry, and return what you collect as y")
 
 
+def _custom_gradients(
+    trace: Trace, events: list[Event], forward: Watch
+) -> tuple[tuple[Custom, ...], list[tuple[Any, Any, Any]]]:
+    """Record the backward passes of a step's custom Functions, and return what they read too."""
+    if not trace.may_hide_functions:
+        return (), []
+    watch = (GraphWatch if isinstance(forward, GraphWatch) else Watch)(harmless=True)
+    try:
+        with watch:
+            customs = record_functions(trace, events)
+    finally:
+        changes = watch.changes()
+        watch.restore()  # the plain loop has not run that backward pass
+    if changes:
+        raise side_effect(changes)
+    return customs, watch.reads
+
+
 def _alias(tensor: Tensor, copy: bool) -> Tensor:
-    """Return another object for a tensor, so that it is told from the same one in a closure."""
+    """Return another object for a tensor, so that it is told from the same one elsewhere.
+
+    Args:
+        copy: Whether to avoid a view, on which `detach_` would fail.
+    """
     if not tensor.requires_grad:
         return tensor.detach()
     return tensor.clone() if copy else tensor.view_as(tensor)
@@ -101,35 +148,51 @@ class Record:
     """One step that has run.
 
     Args:
-        snapshot: Of the objects that the step can reach, taken just before.
-        harmless: Whether to stop the step before it changes a tensor from outside.
+        watch: A new one. If it is harmless, the step is also stopped before it changes a tensor
+            from outside.
+        previous: The watch of the step before, if there was one.
 
     Attributes:
         carry, y: What it has returned.
         changes: What it has changed in Python.
+        is_ambiguous: Whether it has also found a tensor of its carry elsewhere, so that the record
+            cannot tell which of the two it has used.
     """
 
     def __init__(
-        self, call: Call, snapshot: Snapshot, carry: list[Tensor], x: list[Tensor], harmless: bool
+        self, call: Call, watch: Watch, previous: Watch | None, carry: list[Tensor], x: list[Tensor]
     ) -> None:
-        self._call, self._snapshot, self._recorder = (
-            call,
-            snapshot,
-            Recorder(harmless, snapshot.reach.seen),
-        )
-        copy = "detach_" in snapshot.reach.names  # which a view would refuse
-        self._given = [*(_alias(tensor, copy) for tensor in carry), *x]
+        self._call, self._watch = call, watch
+        self._recorder = recorder = Recorder(watch.harmless, watch.seen)
+        # The first step gets the caller's own objects, since it could ask whether `h is h0`.
+        shared = {*map(id, carry if previous or watch.harmless else call.reset_to or ())}
+        codes = previous.codes if previous else ()
+        copy = watch.harmless or any("detach_" in code.co_names for code in codes)
+        given = []
+        for tensor in carry:
+            given.append(_alias(tensor, copy) if id(tensor) in shared else tensor)
+            shared.add(id(tensor))
+        if not watch.harmless:
+            pairs = zip(given, carry, strict=True)
+            recorder.originals = {id(own): tensor for own, tensor in pairs if own is not tensor}
+        self._given, self._had_attributes = [*given, *x], any(map(vars, carry))
         try:
-            with self._recorder.listening():
-                self.carry, self.y = call.apply(self._given[: len(carry)], x)
+            with recorder.listening(), watch:
+                self.carry, self.y = call.apply(given, x)
         except Unsupported as refusal:
             raise self._named(refusal) from None
-        self.changes = snapshot.changes()
+        self.changes = watch.changes()
+        self.is_ambiguous = not watch.seen.keys().isdisjoint(map(id, given))
 
     def _named(self, refusal: Unsupported) -> Unsupported:
         """Say which attribute holds the tensor that a refused write goes to."""
         if (written := refusal.written) is not None:
-            name = self._snapshot.attribute_name(lambda x: storage_of(x) == storage_of(written))
+            tensors = (own for own in self._watch.places() if isinstance(own[2], Tensor))
+            places = (own for own in tensors if storage_of(own[2]) == storage_of(written))
+            keys = (
+                key for own, key, _ in places if isinstance(own, dict) and "__name__" not in own
+            )
+            name = next((key for key in keys if isinstance(key, str)), None)
             if name == "num_batches_tracked":
                 return batch_statistics(refusal.place)
             if name:
@@ -138,7 +201,7 @@ class Record:
 
     def written(self) -> list[Tensor]:
         """Return the tensors that the step has found in Python's objects, and has written to."""
-        events, seen = self._recorder.events, self._snapshot.reach.seen
+        events, seen = self._recorder.events, self._watch.seen
         writes = (e for e in events if e.operator.writes and not e.operator.restrides)
         targets = (x for e in writes for x in e.operator.written(e.args, e.kwargs))
         bases = (x if id(x) in seen or base_of(x) is None else base_of(x) for x in targets)
@@ -176,8 +239,9 @@ class Record:
 
     def fusable(self, trace: Trace, held: Held, ys: list[Tensor]) -> Fusable:
         """Return the program of a step that has changed only what it holds, or raise."""
-        snapshot, events, carry = self._snapshot, self._recorder.events, [*self.carry, *held.after]
-        target = self._call.target
+        events, carry, target = self._recorder.events, [*self.carry, *held.after], self._call.target
+        if any(vars(new) and new is not old for old, new in zip(self._given, carry, strict=False)):
+            raise Unsupported("keeps something in an attribute of its carry", "Carry a tensor")
         for tensor in held.before:
             check_tensor(tensor)
             check_dtype(tensor.dtype, target.dtypes)
@@ -185,16 +249,7 @@ class Record:
         strangers = dict(trace.strangers)
         if held.written:
             self._check_unshared(held, [*ys, *strangers.values()])
-        try:
-            customs = record_functions(trace, events)
-        finally:
-            changes = snapshot.changes() if trace.has_run_backward else self.changes
-            its = {(id(change.holder), change.key, id(change.after)) for change in self.changes}
-            if changes := [c for c in changes if (id(c.holder), c.key, id(c.after)) not in its]:
-                snapshot.restore()  # the plain loop has not run that backward pass
-                held.put(held.after)
-        if changes:
-            raise side_effect(changes)
+        customs, backward_reads = _custom_gradients(trace, events, self._watch)
         _check_devices(trace, target.device)
         types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
         options = len(carry), tuple(trace.state.items()), self._call.rows, torch.get_default_dtype()
@@ -228,14 +283,11 @@ class Record:
         hidden = trace.reads_layout or not shows_all_functions(trace, events)
         laid_out = trace.reads_layout or trace.writes
         settled = all(
-            old.dtype == new.dtype
-            and not (hidden and old.requires_grad != new.requires_grad)
+            not (hidden and old.requires_grad != new.requires_grad)
             and not (laid_out and old.stride() != new.stride())
             for old, new in zip(self._given, carry, strict=False)
         )
-        unknown = (
-            strangers.keys() - snapshot.reach.seen.keys() - {*map(id, self._call.reset_to or ())}
-        )
+        unknown = strangers.keys() - self._watch.seen.keys() - {*map(id, self._call.reset_to or ())}
         return Fusable(
             lowered,
             program,
@@ -246,7 +298,8 @@ class Record:
                 for k, x in lowered.numbers.items()
             },
             strangers,
-            snapshot.reach.is_partial or trace.may_spot_first_step or bool(unknown),
+            backward_reads,
+            self._had_attributes or trace.may_spot_first_step or bool(unknown),
             settled,
             target,
         )

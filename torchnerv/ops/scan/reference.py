@@ -70,7 +70,8 @@ class PlainLoop:
     def frame(self) -> list[Tensor]:
         """Return the next step's part of each sequence."""
         time, xs = self._time(), self.call.xs
-        if self._real is None or (self._real.is_cpu and self._real[time].all()):
+        is_eager = not torch.compiler.is_compiling()
+        if self._real is None or (is_eager and self._real.is_cpu and self._real[time].all()):
             return [x[time] for x in xs]
         now = slice(time, time + 1)
         return [x[0] for x in without_padding(self.call, self._real[now], [x[now] for x in xs])]

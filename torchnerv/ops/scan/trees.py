@@ -1,6 +1,7 @@
 """The trees of tensors that `scan` takes and gives, with errors that name the leaf."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from torch import Tensor
@@ -9,16 +10,62 @@ from torchnerv._compat import pytree
 from torchnerv.errors import UserError
 
 
+class _Fields:
+    """Stands for a dataclass in torch's trees, so that the user's class need not be registered."""
+
+    def __init__(self, instance: Any) -> None:
+        names = getattr(instance, "__dict__", None) or [own.name for own in fields(instance)]
+        self.context = type(instance), tuple(names)
+        self.values = [_opened(getattr(instance, name)) for name in names]
+
+    def flatten(self) -> tuple[list[Any], Any]:
+        return self.values, self.context
+
+    def flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        keys = map(pytree.GetAttrKey, self.context[1])
+        return [*zip(keys, self.values, strict=True)], self.context
+
+    @staticmethod
+    def unflatten(values: Iterable[Any], context: Any) -> Any:
+        """Return the dataclass itself. Its `__post_init__` has run once already."""
+        instance = object.__new__(context[0])
+        for name, value in zip(context[1], values, strict=True):
+            object.__setattr__(instance, name, value)
+        return instance
+
+
+pytree.register_pytree_node(
+    _Fields, _Fields.flatten, _Fields.unflatten, flatten_with_keys_fn=_Fields.flatten_with_keys
+)
+
+
+def _is_instance_of_dataclass(leaf: Any) -> bool:
+    return not isinstance(leaf, Tensor | type) and is_dataclass(leaf)
+
+
+def _opened(tree: Any) -> Any:
+    """Return a tree with `_Fields` in the place of each dataclass."""
+    return pytree.tree_map(lambda x: _Fields(x) if _is_instance_of_dataclass(x) else x, tree)
+
+
+def flattened(tree: Any) -> tuple[list[Any], Any]:
+    """Return the leaves of a tree and its structure, in which a dataclass is a container."""
+    leaves, structure = pytree.tree_flatten(tree)
+    if any(_is_instance_of_dataclass(leaf) for leaf in leaves):
+        return pytree.tree_flatten(_opened(tree))
+    return leaves, structure
+
+
 def _outline(tree: Any) -> dict[str, str]:
     """Return what a tree has at the path of each leaf."""
-    leaves = pytree.tree_flatten_with_path(tree)[0]
+    leaves = pytree.tree_flatten_with_path(_opened(tree))[0]
     return {
         pytree.keystr(path): "None" if x is None else f"a {type(x).__name__}" for path, x in leaves
     }
 
 
 class Tree:
-    """The structure of tuples, lists, dicts and the like, whose leaves are tensors or None.
+    """The structure of tuples, lists, dicts and dataclasses, whose leaves are tensors or None.
 
     A tensor or a tuple of tensors takes a shorter way, since a plain loop comes here at each step.
     """
@@ -33,12 +80,13 @@ class Tree:
             return cls(name, Tensor, [True]), [tree]
         if type(tree) is tuple and all(isinstance(leaf, Tensor) for leaf in tree):
             return cls(name, tuple, [True] * len(tree)), list(tree)
-        leaves, spec = pytree.tree_flatten(tree)
+        leaves, spec = flattened(tree)
         for k, leaf in enumerate(leaves):
             if leaf is not None and not isinstance(leaf, Tensor):
                 raise UserError(
                     f"{name}{list(_outline(tree))[k]} is of type {type(leaf).__name__}, but scan "
-                    "takes tensors in tuples, lists and dicts. Wrap a number in torch.tensor"
+                    "takes tensors in tuples, lists, dicts and dataclasses here. Wrap a number in "
+                    "torch.tensor"
                 )
         return cls(name, spec, [x is not None for x in leaves]), [
             x for x in leaves if x is not None
@@ -67,7 +115,9 @@ class Tree:
         try:
             leaves = self._spec.flatten_up_to(tree)
         except ValueError:
-            return None
+            leaves, spec = flattened(tree)
+            if spec != self._spec:
+                return None
         if any(x is not None and not there for x, there in zip(leaves, self._present, strict=True)):
             return None
         return [x for x, there in zip(leaves, self._present, strict=True) if there]

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("device", "new_kernels")
 def _auto_as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(dispatch, "target_of", lambda _, on: target.target_of("triton", on))
     monkeypatch.setattr(costs, "is_worth_recording", lambda *_: True)
-    monkeypatch.setattr(costs, "is_worth_fusing", lambda *_: True)
+    monkeypatch.setattr(costs, "fewest_steps", lambda *_: 1)
 
 
 def call(kind="dot", dtype=torch.float64):

@@ -3,7 +3,9 @@
 At every call:
 
 - `recorder`: takes down the operations of a step while it runs
-- `state`: notices what the step changes in Python, among all that `reach` finds
+- `watch`: follows the Python lines that the step runs. `bytecode` says which `paths` each takes,
+  `reach` keeps the objects at their ends, and `snapshot` tells what changes in them. `trust` and
+  `classes` say which code and objects of other packages are known.
 - `held`: tells which of those changes are state that a kernel can carry
 - `trace`: turns the record into a key, and the tensors and numbers that it is run with
 - `readings`: judges what its Python has asked of tensors

@@ -174,8 +174,6 @@ def _custom(
 
 def record_functions(trace: Trace, events: list[Event]) -> tuple[Custom, ...]:
     """Return the step's custom gradients, whose tensors and numbers are added to the `trace`."""
-    if not trace.may_hide_functions:
-        return ()
     customs, place = [], None
     try:
         for node, (place, results) in _nodes(events, trace.varying).items():

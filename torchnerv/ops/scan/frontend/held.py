@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchnerv._compat import pytree
-from torchnerv.ops.scan.frontend.state import Change, Snapshot
+from torchnerv.ops.scan.frontend.snapshot import ABSENT, Change
+from torchnerv.ops.scan.frontend.watch import Watch
 
 
 class Held(NamedTuple):
@@ -47,11 +48,25 @@ class Held(NamedTuple):
         for tensor in self.in_place:
             tensor.copy_(new[id(tensor)])
         for holder, key, before, _ in self.changes:
-            tree = pytree.tree_map(lambda leaf: new.get(id(leaf), leaf), before)
-            if isinstance(holder, CellType):
-                holder.cell_contents = tree
-            else:
-                holder[key] = tree
+            store(holder, key, pytree.tree_map(lambda leaf: new.get(id(leaf), leaf), before))
+
+
+def load(holder: Any, key: Any) -> Any:
+    """Return an entry of a dict, a sequence or a closure cell, or `ABSENT`."""
+    try:
+        return holder.cell_contents if isinstance(holder, CellType) else holder[key]
+    except (LookupError, ValueError):
+        return ABSENT
+
+
+def store(holder: Any, key: Any, value: Any) -> None:
+    """Set such an entry."""
+    if isinstance(holder, CellType):
+        holder.cell_contents = value
+    elif value is ABSENT:
+        holder.pop(key, None)
+    else:
+        holder[key] = value
 
 
 def _flattened(tree: Any) -> tuple[list[Any], Any]:
@@ -65,17 +80,26 @@ def _containers(tree: Any) -> list[Any]:
     return [tree, *(inner for part in parts for inner in _containers(part))]
 
 
-def held_tensors(changes: Sequence[Change], snapshot: Snapshot, old: Container[int]) -> Held | None:
+def _held_elsewhere(changes: Sequence[Change], watch: Watch) -> set[int]:
+    """Return the ids of all that the step may have found in another place than those it changed."""
+    replaced = {id(own) for change in changes for own in _containers(change.before)}
+    changed = {(id(change.holder), change.key) for change in changes}
+    places = (place for place in watch.places() if id(place[0]) not in replaced)
+    found = {id(x) for holder, key, x in places if (id(holder), key) not in changed}
+    tuples = (x for x in watch.seen.values() if isinstance(x, tuple) and id(x) not in replaced)
+    return found | {id(x) for own in tuples for x in own}
+
+
+def held_tensors(changes: Sequence[Change], watch: Watch, old: Container[int]) -> Held | None:
     """Return the state that a step's changes amount to, or None if they are more than that.
 
     A tensor counts only if the step can have found it in no other place.
 
     Args:
-        snapshot: From just before the step.
-        old: The ids of all that could be reached before the first step.
+        watch: Of that step.
+        old: The ids of all that the first step has seen.
     """
-    replaced = {id(own) for change in changes for own in _containers(change.before)}
-    elsewhere = snapshot.held_elsewhere(changes, replaced)
+    elsewhere = _held_elsewhere(changes, watch)
     pairs: dict[int, tuple[Tensor, Tensor]] = {}
     for holder, key, before, after in changes:
         (befores, structure), (afters, other) = _flattened(before), _flattened(after)

@@ -1,312 +1,374 @@
-"""Finds the Python objects that a step can reach, and so might change.
+"""The objects that a step comes to, with the state that each had before the step could change it.
 
-The search starts from the step. It follows closures, containers, and those globals and attributes
-that the code on the way names. The code of torch, NumPy and the standard library is trusted to
-keep no state. This is done at every call, so what is known of a class is worked out only once.
+An object is *seen* once it is known to have been there before the step: all that is found in a
+global, or in another object that is seen. The rest the step has made itself, and may change freely.
+An object is *touched* if a line may do anything with it. Its state then goes into the snapshot,
+with all that it contains.
 """
 
-import dis
 import gc
-import logging
+import operator
 import random
-import sys
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from types import (
-    BuiltinFunctionType,
     CellType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
-    MethodWrapperType,
     ModuleType,
 )
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import HOOK_TABLES, MEMBER_TABLES, global_hooks
+from torchnerv._compat import HOOK_TABLES, MEMBER_TABLES, own_children
+from torchnerv.ops.scan.frontend import bytecode, snapshot
+from torchnerv.ops.scan.frontend.classes import (
+    NATIVE,
+    in_class,
+    is_transparent,
+    native_classes,
+    own_classes,
+)
+from torchnerv.ops.scan.frontend.snapshot import GENERATORS, NUMBERS, Snapshot
+from torchnerv.ops.scan.frontend.trust import SEEDING, is_pure, is_trusted, seeding, unseen
 
-MAX_OBJECTS = 20_000
+MAX_OBJECTS = 50_000
+MAX_ARRAY_BYTES = 64 << 20
 
-GENERATORS = random.Random, np.random.RandomState, np.random.BitGenerator
-NUMBERS = {bool, int, float, complex, str, bytes}
-_ATOMS = {*NUMBERS, type(None), range, slice, torch.dtype, torch.device, torch.Size, CodeType}
-_TABLES = {dict, OrderedDict, set}
-_TRUSTED = {"torch", "torchnerv", "numpy", *sys.stdlib_module_names}
-_WITH_HIDDEN_STATE = {"time", "datetime", "os", "posix", "nt", "secrets", "uuid", "sys"}
-_SPECIAL = """call getattr getattribute setattr delattr get set getitem setitem delitem contains
-iter next len bool enter exit float int index neg pos abs invert round missing reversed eq ne lt
-le gt ge hash str format copy deepcopy torch_function"""
-_BINARY = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor"
-_CALLED_UNNAMED = {"forward", "backward", "setup_context", *HOOK_TABLES}
-_CALLED_UNNAMED |= {f"__{name}__" for name in _SPECIAL.split()}
-_CALLED_UNNAMED |= {f"__{side}{name}__" for name in _BINARY.split() for side in ("", "r", "i")}
-_CONSTRUCTORS = "__init__", "__new__", "__post_init__"
-_LISTINGS = "children", "modules", "parameters", "buffers"
-_REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "get_submodule", *MEMBER_TABLES}
-_REFLECTION |= {*_LISTINGS, *(f"named_{name}" for name in _LISTINGS)}
-_ADVANCING = {"next", "send", "read", "readline", "write"}
+ATOMS = {*NUMBERS, type(None), type(...), range, slice, torch.dtype, torch.device, torch.Size}
+ATOMS |= {CodeType, object}
+_PLAIN = {*ATOMS, dict, OrderedDict, set}  # all that most layers have
+_LAZY = {nn.UninitializedParameter, nn.UninitializedBuffer}
+_MODULE_METHODS = {name for name in dir(nn.Module) if not name.startswith("__")}
+_tables, _hooks = operator.itemgetter(*MEMBER_TABLES), operator.itemgetter(*HOOK_TABLES)
+_CALLED_BY_TORCH = "forward", "__call__", "backward", "setup_context"
 
 Visitor = Callable[["Reach", Any], None]
 
 
-@lru_cache(maxsize=1024)
-def _is_trusted(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _TRUSTED
+class Reach(ABC):
+    """The objects that a step has come to so far.
 
-
-class _Code(NamedTuple):
-    """What a function's code may look up and import, and whether it may set a global."""
-
-    names: frozenset[str]
-    imports: frozenset[str]
-    sets_globals: bool
-
-
-@lru_cache(maxsize=4096)
-def _read(code: CodeType) -> _Code:
-    inner = [_read(item) for item in code.co_consts if isinstance(item, CodeType)]
-    texts = (item for item in code.co_consts if isinstance(item, str) and item.isidentifier())
-    names = frozenset(code.co_names).union(texts, *(own.names for own in inner))
-    steps = list(dis.get_instructions(code))
-    imports = frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME")
-    stores = "globals" in names or any(
-        step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in steps
-    )
-    return _Code(
-        names,
-        imports.union(*(own.imports for own in inner)),
-        stores or any(own.sets_globals for own in inner),
-    )
-
-
-def _package(namespace: dict[str, Any]) -> str:
-    return str(namespace.get("__module__") or namespace.get("__name__")).partition(".")[0]
-
-
-@lru_cache(maxsize=1024)
-def _own_classes(kind: type) -> tuple[type, ...]:
-    """Return those among a class's bases whose code is not trusted."""
-    return tuple(base for base in kind.__mro__ if not _is_trusted(base.__module__))
-
-
-def in_slot(item: Any, descriptor: Any) -> Any:
-    """Return what an object has in one of its `__slots__`, or None."""
-    with suppress(AttributeError):
-        return descriptor.__get__(item)
-    return None
-
-
-class Reach:
-    """All that some `roots` can reach.
+    Args:
+        on_tensor: Is given each tensor that is seen, before the step could write to it.
 
     Attributes:
-        seen: Those objects, by their ids.
-        holders: The dicts, lists, sets, deques and closure cells among them.
-        classes: The classes among them whose code is not trusted.
-        hidden: Generators, iterators, arrays and the like, whose contents are no Python objects.
-        slots: Each object that has `__slots__`, with one of their descriptors.
-        names: All that the code among them mentions.
-        is_partial: Whether some have state that cannot be read, or they were too many.
+        seen: Those that were there before the step, by their ids.
+        snapshot: Their state before the step could change it.
+        reads: The holder, the key and the value of each entry that a path has read.
+        opened: The ids of the containers of which the step may have read any entry.
+        functions: The ids of the code of the functions that are seen.
     """
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, on_tensor: Callable[[Tensor], Any] | None = None) -> None:
         self.seen: dict[int, Any] = {}
-        self.holders: list[Any] = []
-        self.classes: set[type] = set()
-        self.hidden: list[Any] = []
-        self.slots: list[tuple[Any, Any]] = []
-        self.names, self.is_partial = set(_CALLED_UNNAMED), False
-        self._iterators: list[Any] = []
-        self._attributes: list[dict[str, Any]] = []  # of instances, to be followed by name
-        self._namespaces: list[dict[str, Any]] = []  # of classes and modules, likewise
-        self._reflecting: set[str] = set()  # packages whose code may call any of their methods
-        self._found = [*roots, *global_hooks()]
-        if threading.active_count() == 1:  # else another thread may draw from them meanwhile
-            self._global_generators()
-        while self._visit_found():
-            self._follow_names()
+        self.snapshot = Snapshot()
+        self.reads: list[tuple[Any, Any, Any]] = []
+        self.opened: set[int] = set()
+        self.functions: set[int] = set()
+        self.on_tensor = on_tensor
+        self._touched: set[int] = set()
+        self._pending: list[Any] = []
+        self._names: set[str] = set()
+        self._namespaces: list[Any] = []  # of touched objects, in which those names are looked up
+        self._modules: list[nn.Module] = []  # whose members torch's methods have not yet gone to
 
-    @property
-    def iterator(self) -> Any:
-        """An iterator that the code may advance, which could be neither seen nor undone."""
-        return self._iterators[0] if self._iterators and self.names & _ADVANCING else None
+    @abstractmethod
+    def refuse(self, deed: str, cure: str) -> None:
+        """Take note of something that the step does, which cannot be compared or undone."""
 
-    def _visit_found(self) -> bool:
-        """Visit all that needs no new name to be found, and return whether there was any."""
-        seen, before = self.seen, len(self.seen)
-        while found := {
-            id(x): x for x in self._found if type(x) not in _ATOMS and id(x) not in seen
-        }:
-            if len(seen) > MAX_OBJECTS:
-                self.is_partial = True
-                return False
-            self._found = []
-            seen |= found
-            for item in found.values():
-                if visit := _visitor(type(item)):  # type: ignore[arg-type]
-                    visit(self, item)
-        return len(seen) > before
+    def see(self, item: Any) -> None:
+        """Note that an object was there before the step. So were a function's closure's."""
+        if type(item) in ATOMS or id(item) in self.seen:
+            return
+        self.seen[id(item)] = item
+        if type(item) is FunctionType:
+            self.functions.add(id(code := item.__code__))
+            for cell in item.__closure__ or ():
+                if bytecode.read(code).sets_closure:
+                    self.snapshot.add(cell)
+                for value in gc.get_referents(cell):
+                    if self.read(cell, 0, value):
+                        self.see(value)
+            for default in (*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values()):
+                self.see(default)
+        elif type(item) in (staticmethod, classmethod, property):
+            for function in gc.get_referents(item):
+                self.see(function)
 
-    def _follow_names(self) -> None:
-        names, self._found = self.names, []
-        if not names.isdisjoint(_REFLECTION):
-            self._found, self._attributes = gc.get_referents(*self._attributes), []
-        for own in self._attributes + self._namespaces:
-            self._found += map(own.get, names.intersection(own))
-        for own in self._namespaces if self._reflecting else ():
-            if _package(own) in self._reflecting and "__module__" in own:
-                self._found += [
-                    x for name, x in own.items() if type(x) is FunctionType and name[:2] != "__"
-                ]
-        if "random" in names:
-            self._global_generators()
+    def see_method(self, owner: Any, name: str) -> None:
+        """See the method of an object or a class that is running."""
+        self.see(in_class(owner if isinstance(owner, type) else type(owner), name)[1])
 
-    def _global_generators(self) -> None:
-        self._found += random.random.__self__, np.random.get_bit_generator()  # type: ignore[attr-defined]
+    def touch(self, *items: Any) -> None:
+        """Remember the state of objects that were there before the step, and of their contents."""
+        pending, touched = self._pending, self._touched
+        pending += items
+        while pending:
+            if (kind := type(item := pending.pop())) in ATOMS or id(item) in touched:
+                continue
+            touched.add(id(item))
+            self.see(item)
+            visit = _VISITORS.get(kind) or _BY_CLASS.get(kind)
+            (visit or _BY_CLASS.setdefault(kind, _visitor(kind)))(self, item)
 
-    def _wrapper(self, item: Any) -> None:
-        self._found += [x for x in gc.get_referents(item) if x is not type(item)]
+    def look_up(self, names: Iterable[str]) -> None:
+        """Touch the attributes of these names in all objects that are or will be touched."""
+        if new := set(names) - self._names:
+            self._names |= new
+            for namespace in self._namespaces:
+                self._take(namespace, new)
+            if self._modules and not _MODULE_METHODS.isdisjoint(new):
+                self.touch_members(*self._modules)
+                self._modules = []
+            self.touch()
+
+    def reflect(self, ends: list[Any]) -> None:
+        """Touch every attribute of the objects at the ends of a line's paths."""
+        for item in ends:
+            if isinstance(item, str):
+                self.look_up(item.split("."))
+            elif id(item) in self.seen and not isinstance(item, (Tensor, *NATIVE)):
+                kind = item if isinstance(item, type) else type(item)
+                spaces = [getattr(item, "__dict__", {}), *map(vars, own_classes(kind))]
+                if not (isinstance(item, ModuleType) and is_trusted(item.__name__)):
+                    self.touch(*(x for own in spaces for x in own.values() if _is_data(x)))
+
+    def read(self, holder: Any, key: Any, value: Any) -> bool:
+        """Note that an entry of an old holder is read, and return whether it is old as well."""
+        if had := self.snapshot.had(holder, key, value):
+            self.reads.append((holder, key, value))
+        return had
+
+    def _take(self, namespace: Any, names: set[str]) -> None:
+        for name in namespace.keys() & names:
+            if self.read(namespace, name, value := namespace[name]):
+                self._pending.append(value)
+
+    def _open(self, namespace: Any) -> None:
+        """Let the names that lines look up outside their paths be found in a dict."""
+        if namespace:
+            self._namespaces.append(namespace)
+            self._take(namespace, self._names)
+
+    def _contents(self, items: Any) -> None:
+        if not ATOMS.issuperset(map(type, items)):
+            if len(items) + len(self._touched) > MAX_OBJECTS:
+                deed = f"uses containers with over {MAX_OBJECTS:,} objects, which it may change"
+                self.refuse(deed, "Take what it needs out of them before the loop")
+            else:
+                self._pending += items
 
     def _container(self, item: Any) -> None:
-        self.holders.append(item)
-        self._found += gc.get_referents(item)
+        self.opened.add(id(item))
+        before = self.snapshot.add(item)
+        self._contents(before)
+        if type(before) is dict:
+            self._contents(before.values())
 
-    def _hidden(self, item: Any) -> None:
-        self.hidden.append(item)
-        if isinstance(item, ContextVar):
-            self._found.append(item.get(None))
+    def _wrapper(self, item: Any) -> None:
+        self._contents([x for x in gc.get_referents(item) if x is not type(item)])
 
-    def _iterator(self, item: Any) -> None:
-        self._iterators.append(item)
-        self.hidden.append(item)
-        self.is_partial = True
+    def _cached_function(self, item: Any) -> None:
+        """Touch the results that an `lru_cache` keeps, and notice if it gets one more."""
+        self.snapshot.add_probe(snapshot.cache_probe(item))
+        for own in gc.get_referents(item):
+            self._contents(
+                [*own.values()] if type(own) is dict else [own] * (own is not type(item))
+            )
 
     def _function(self, function: FunctionType) -> None:
-        self._found += function.__closure__ or ()
-        if not _is_trusted(function.__globals__.get("__name__")):
-            names, imports, stores = _read(function.__code__)
-            self.names |= names
-            self._found += map(sys.modules.get, imports)
-            if "getattr" in names:
-                self._reflecting.add(_package(function.__globals__))
-            self._found += map(function.__globals__.get, names)
-            self._found += function.__defaults__, function.__kwdefaults__
-            self._attributes_of(function)
-            if stores:
-                self.holders.append(function.__globals__)
+        self._open(self._attributes(function))
 
-    def _builtin(self, function: Any) -> None:
-        self._found.append(function.__self__)
-        self.names |= _ADVANCING & {function.__name__.strip("_")}
+    def _method(self, method: MethodType) -> None:
+        function, owner = method.__func__, method.__self__
+        self.see(function)
+        self.see(owner)
+        if type(function) is not FunctionType or is_trusted(function.__module__):
+            self._pending += function, owner
+            if isinstance(owner, nn.Module):
+                self.touch_members(owner)
 
-    def _module(self, module: ModuleType) -> None:
-        name = vars(module).get("__name__")
-        if name in ("random", "numpy.random"):
-            self._global_generators()
-        elif not _is_trusted(name):
-            self.holders.append(vars(module))
-            self._namespaces.append(vars(module))
-        self.is_partial |= name in _WITH_HIDDEN_STATE
+    def _native_function(self, function: Any) -> None:
+        module, name = getattr(function, "__module__", None), function.__name__
+        if name in SEEDING:
+            self.refuse(*seeding(name))
+        elif module == "builtins" and not is_pure(module, name):
+            self.refuse(f"calls {name}, which must run at every step", "Call it outside the loop")
+        elif not is_pure(module, name):
+            self.refuse(*unseen(name))
+        elif module is None:
+            self._pending.append(getattr(function, "__self__", None))
 
-    def _methods(self, item: Any) -> None:
-        for base in _own_classes(item if isinstance(item, type) else type(item)):
-            if base not in self.classes:
-                self.classes.add(base)
-                self.holders += (own := gc.get_referents(vars(base)))
-                self._namespaces += own
+    def _python_module(self, module: ModuleType) -> None:
+        if not is_trusted(vars(module).get("__name__")):
+            self._attributes(module)
+        self._open(vars(module))
 
-    def _constructors(self, item: type) -> None:
-        self._found += [
-            vars(base).get(name) for base in _own_classes(item) for name in _CONSTRUCTORS
-        ]
+    def _class(self, kind: type) -> None:
+        if issubclass(kind, random.Random | torch.Generator):
+            self.refuse("makes a random generator", "Make it before the loop")
+        elif not is_transparent(kind):
+            self.refuse(*unseen(kind.__name__))
+        for base in own_classes(kind):
+            self._open(own := self.snapshot.add_class(base))
+            for name in _CALLED_BY_TORCH:
+                self.see(own.get(name))
 
-    def _attributes_of(self, item: Any) -> None:
-        """Watch an object's attributes, and follow those that the code names."""
-        self.holders.append(own := item.__dict__)
-        if own:
-            self._attributes.append(own)
+    def _attributes(self, item: Any) -> dict[str, Any]:
+        """Remember the attributes of an object, and return their dict."""
+        self.snapshot.add(own := item.__dict__)
+        return own
 
-    def _members(self, layer: nn.Module) -> None:
-        tables = [own for own in map(vars(layer).get, MEMBER_TABLES) if type(own) in _TABLES]
-        self.holders += tables
-        self._attributes += filter(None, tables)
+    def _tensor(self, tensor: Tensor) -> None:
+        self._open(self._attributes(tensor))
+        if self.on_tensor:
+            self.on_tensor(tensor)
 
-    def _all_attributes(self, item: Any) -> None:
-        self._found.append(item.__dict__)
-        self._wrapper(item)  # as for the results that `lru_cache` keeps
+    def _instance(self, item: Any) -> None:
+        kind, bases = type(item), own_classes(type(item))
+        if kind.__dictoffset__ or isinstance(item, threading.local):
+            self._open(own := self._attributes(item))
+            if not isinstance(item, nn.Module) and len(bases) < len(kind.__mro__) - 1:
+                self._contents([*own.values()])  # code that is not watched may use any
+        if bases:
+            self._open({"__class__": kind})
+        for base in bases:
+            self._open(own := gc.get_referents(vars(base))[0])
+            for name in _CALLED_BY_TORCH[:2]:
+                self.see(own.get(name))
+            for slot in own.values() if "__slots__" in own else ():
+                if type(slot) is MemberDescriptorType:
+                    self.snapshot.add_probe(snapshot.slot_probe(item, slot))
+                    self._pending.append(snapshot.in_slot(item, slot))
+
+    def _layer(self, layer: nn.Module) -> None:
+        """Touch a module and its hooks. Its members are touched when its `forward` goes to them."""
+        own = vars(layer)
+        for table in _tables(own):
+            if values := self.snapshot.add(table).values():
+                self.seen.update(zip(map(id, values), values, strict=True))
+                self._open(table)
+                if not _LAZY.isdisjoint(map(type, values)):
+                    self.refuse("has a lazy module, which is not sized yet", "Call it once first")
+        self._pending += filter(None, _hooks(own))
+
+    def _own_layer(self, layer: nn.Module) -> None:
+        self._instance(layer)
+        if _MODULE_METHODS.isdisjoint(self._names):
+            self._modules.append(layer)
+        else:
+            self.touch_members(layer)
+        if vars(layer).keys() >= {*MEMBER_TABLES}:  # else `__init__` is still at work
+            self._layer(layer)
 
     def _torch_layer(self, layer: nn.Module) -> None:
-        """Follow all that a layer has, but for its many empty tables of hooks."""
-        self.holders.append(own := vars(layer))
-        self._found += [x for x in own.values() if type(x) not in _TABLES or x]
+        """Torch's own code is not watched, and may use any attribute of a layer that it defines."""
+        self._instance(layer)
+        self._layer(layer)
+        if not _PLAIN.issuperset(map(type, values := self.snapshot.add(vars(layer)).values())):
+            for value in values:
+                self.see(value)
+        self._pending += own_children(layer).values()
 
-    def _slots(self, item: Any, descriptors: list[Any]) -> None:
-        self.slots += [(item, descriptor) for descriptor in descriptors]
-        self._found += [in_slot(item, descriptor) for descriptor in descriptors]
+    def touch_members(self, *layers: nn.Module) -> None:
+        """Touch all that a method of `nn.Module`, such as `apply` or `train`, can go to."""
+        found, done = [*layers], set[int]()
+        while found:
+            if (layer := found.pop()) is not None and id(layer) not in done:
+                done.add(id(layer))
+                self._pending += layer, *map(vars(layer).get, HOOK_TABLES)
+                found += own_children(layer).values()
+
+    def _array(self, item: Any) -> None:
+        values = np.asarray(item if isinstance(item, np.ndarray | np.void) else memoryview(item))
+        if values.dtype.hasobject:
+            self._contents([*values.flat])
+        if values.flags.writeable:
+            if values.nbytes > MAX_ARRAY_BYTES:
+                deed = f"uses an array of over {MAX_ARRAY_BYTES >> 20} MiB, which it may change"
+                self.refuse(deed, "Make it read-only, or a tensor")
+            else:
+                self.snapshot.add_probe(snapshot.array_probe(item, values))
+
+    def _generator(self, item: Any) -> None:
+        self.snapshot.add_probe(snapshot.generator_probe(item))
+
+    def _variable(self, item: ContextVar[Any]) -> None:
+        self.snapshot.add_probe(snapshot.variable_probe(item))
+        self._pending.append(item.get(None))
+
+    def _iterator(self, item: Any) -> None:
+        deed = f"may advance an iterator or a file (a {type(item).__name__})"
+        self.refuse(deed, "Pass what it yields in xs")
+
+    def _opaque(self, item: Any) -> None:
+        self.refuse(*unseen(f"a {type(item).__name__}"))
 
 
-def _attribute_visitors(kind: type) -> list[Visitor]:
-    own = _own_classes(kind)
-    members = [x for base in own for x in vars(base).values() if type(x) is MemberDescriptorType]
-    visitors: list[Visitor] = [Reach._methods] * bool(own)
-    visitors += [partial(Reach._slots, descriptors=members)] * bool(members)
-    has_dict = kind.__dictoffset__ != 0 or issubclass(kind, threading.local)
-    if issubclass(kind, nn.Module):
-        # Torch's own code may use any attribute of a layer that it defines.
-        layers = [base for base in kind.__mro__ if base not in own and issubclass(base, nn.Module)]
-        return visitors + (
-            [Reach._torch_layer] if len(layers) > 1 else [Reach._attributes_of, Reach._members]
-        )
-    if has_dict:
-        return [*visitors, Reach._attributes_of if own else Reach._all_attributes]
-    return visitors if members else [*visitors, Reach._wrapper]
+def _is_data(value: Any) -> bool:
+    """Whether an attribute may be more than a method, whose own lines are watched if it runs."""
+    return not (hasattr(type(value), "__get__") or type(value).__module__ == "_abc")
 
 
-@lru_cache(maxsize=1024)
-def _visitor(kind: type) -> Visitor | None:
-    """Return what follows an instance of a class. Tensors are left to the recorder."""
-    if kind in (dict, OrderedDict, list, set, deque, CellType):
-        return Reach._container
-    alone: list[tuple[Any, Visitor | None]] = [
-        (Tensor | np.number | np.bool_ | logging.Logger, None),
-        (FunctionType, Reach._function),
-        (BuiltinFunctionType | MethodWrapperType, Reach._builtin),
-        (np.random.Generator, lambda reach, item: reach._found.append(item.bit_generator)),
-        (MethodType | staticmethod | classmethod | property, Reach._wrapper),
-        (weakref.ref, lambda reach, item: reach._found.append(item())),
-        (ModuleType, Reach._module),
-        ((*GENERATORS, np.ndarray, np.void, bytearray, array, ContextVar), Reach._hidden),
-    ]
-    for base, visitor in alone:
+_BY_BASE: list[tuple[Any, Visitor]] = [
+    (Tensor, Reach._tensor),
+    (np.number | np.bool_ | np.dtype | MemberDescriptorType, lambda reach, item: None),
+    (staticmethod | classmethod | property, lambda reach, item: None),
+    (type, Reach._class),
+    (ModuleType, Reach._python_module),
+    (np.random.Generator, lambda reach, item: reach._pending.append(item.bit_generator)),
+    (GENERATORS, Reach._generator),
+    (torch.Generator, lambda reach, item: reach._open(vars(torch.Generator))),
+    (np.ndarray | np.void | bytearray | array | memoryview, Reach._array),
+    (ContextVar, Reach._variable),
+    (weakref.ref, lambda reach, item: reach._pending.append(item())),
+    (type(lru_cache(print)), Reach._cached_function),
+]
+_VISITORS: dict[type, Visitor] = {
+    **dict.fromkeys((dict, OrderedDict, list, set, deque, CellType), Reach._container),
+    **dict.fromkeys((tuple, frozenset, MappingProxyType), Reach._wrapper),
+    **dict.fromkeys((Tensor, nn.Parameter), Reach._tensor),
+    **dict.fromkeys(NATIVE, Reach._native_function),
+    FunctionType: Reach._function,
+    MethodType: Reach._method,
+}
+_BY_CLASS = weakref.WeakKeyDictionary[type, Visitor]()
+
+
+def _visitor(kind: type) -> Visitor:
+    """Return what touches the instances of a class."""
+    for base, visitor in _BY_BASE:
         if issubclass(kind, base):
             return visitor
-    visitors = (
-        [Reach._methods, Reach._constructors]
-        if issubclass(kind, type)
-        else _attribute_visitors(kind)
-    )
-    beside: list[tuple[Any, Visitor]] = [
-        (dict | list | set | deque, Reach._container),
-        (tuple | partial, Reach._wrapper),
-        (Iterator, Reach._iterator),
-    ]
-    visitors += [
-        visitor for base, visitor in beside if issubclass(kind, base) and visitor not in visitors
-    ]
+    if kind.__name__ == "cython_function_or_method":
+        return Reach._native_function
+    if issubclass(kind, nn.Module):
+        others = {*kind.__mro__} - {*own_classes(kind), nn.Module}
+        is_torchs = any(issubclass(base, nn.Module) for base in others)
+        return Reach._torch_layer if is_torchs else Reach._own_layer
+    if any(issubclass(base, Iterator) for base in native_classes(kind)):
+        return Reach._iterator
+    if not is_transparent(kind):
+        return Reach._opaque
+    if issubclass(kind, dict | list | set | deque):
+        return partial(_instance_and, Reach._container)
+    is_native = len(native_classes(kind)) > 1
+    return partial(_instance_and, Reach._wrapper) if is_native else Reach._instance
 
-    def visit(reach: Reach, item: Any) -> None:
-        for visitor in visitors:
-            visitor(reach, item)
 
-    return visitors[0] if len(visitors) == 1 else visit
+def _instance_and(visitor: Visitor, reach: Reach, item: Any) -> None:
+    reach._instance(item)
+    visitor(reach, item)

@@ -3,9 +3,11 @@
 This is done at every call, so it does as little as it can. `trace` reads the record afterwards.
 """
 
+import sys
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from inspect import currentframe
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,8 +24,13 @@ from torchnerv._compat import (
     written_arguments,
 )
 from torchnerv.ops.library import RECORDING, recording
+from torchnerv.ops.scan.frontend.trust import is_trusted
 
 MAX_OPERATIONS = 4_000
+
+_PAUSES = sys.version_info < (3, 12)
+"""Whether to pause the watch within torch's functions. Before Python 3.12 a watch slows all code,
+and from then on it is switching one off and on that takes time."""
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "arange", "eye"}
@@ -32,6 +39,7 @@ _INDEXING = Tensor.__getitem__, Tensor.__setitem__
 _BACKWARD_CALLS = {torch.autograd.backward, torch.autograd.grad, Tensor.backward}
 _UNDISPATCHED = {*_BACKWARD_CALLS, Tensor.detach_, torch.detach_, Tensor.requires_grad_}
 _UNDISPATCHED |= {Tensor.apply_, Tensor.map_, Tensor.map2_}
+_OF_THE_OBJECT = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__  # type: ignore[union-attr]
 
 Place = tuple[str, str, int]
 """The part of a step that is running, such as a layer, and the file and line of the user's code."""
@@ -154,14 +162,26 @@ class _Calls(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, frame = self._recorder, currentframe().f_back  # type: ignore[union-attr]
+        frame, tracer = currentframe().f_back, sys.gettrace()  # type: ignore[union-attr]
         assert frame
+        if not _PAUSES or (type(func) is FunctionType and not is_trusted(func.__module__)):
+            return self._call(frame, func, args, kwargs)
+        sys.settrace(None)
+        try:
+            return self._call(frame, func, args, kwargs)
+        finally:
+            sys.settrace(tracer)
+
+    def _call(self, frame: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
+        recorder = self._recorder
         while frame.f_globals.get("__name__", "")[:6] == "torch." and frame.f_back:
             frame = frame.f_back
         recorder.place = place = recorder.subject, frame.f_code.co_filename, frame.f_lineno
         recorder.call = func, args, kwargs
         if recorder.harmless and func in _BACKWARD_CALLS:
             raise Unsupported(f"runs a backward pass of its own ({func.__name__})", place=place)
+        if recorder.originals and func in _OF_THE_OBJECT:
+            args = recorder.originals.get(id(args[0]), args[0]), *args[1:]
         if func is F.one_hot:
             return recorder.one_hot(*args, **(kwargs or {}))
         result = func(*args, **kwargs) if kwargs else func(*args)
@@ -181,6 +201,7 @@ class Recorder(DispatchMode):
         restorable: The ids of tensors that such a step may change, and that are put back too.
 
     Attributes:
+        originals: For the id of each alias that the step is given, the tensor that gets its hooks.
         selected: The views that are recorded as copies, whose memory must not be written to.
     """
 
@@ -193,6 +214,7 @@ class Recorder(DispatchMode):
         self.harmless, self.subject = harmless, "the step"
         self.place: Place = self.subject, "", 0
         self.call: tuple[Any, Any, Any] = None, (), None
+        self.originals: dict[int, Tensor] = {}
         self.selected: list[Tensor] = []
         self._own: set[int] = set()
         self._generators: dict[torch.Generator, Tensor] = {}
