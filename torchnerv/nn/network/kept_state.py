@@ -37,7 +37,7 @@ def undone(layer: nn.Module) -> Iterator[Callable[[], bool]]:
 
 
 def _is_lazy(module: nn.Module) -> bool:
-    return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()  # type: ignore[misc]
+    return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
 
 
 def _size_lazy_modules(layer: nn.Module, arguments: list[Tensor]) -> None:
