@@ -266,3 +266,53 @@ def test_validation_does_not_depend_on_the_batches(loss):
     mean = loss(x, y) / (5 if getattr(loss, "reduction", None) == "sum" else 1)
     right = {"val/loss": mean.item(), "val/accuracy": (x.argmax(1) == y).sum().item() / 5}
     assert validated(loss, *parts) == pytest.approx(right)
+
+
+@pytest.mark.parametrize(
+    ("width", "loss"),
+    [
+        (2, lambda x, y: ((x[:, :1] - y) ** 2 / x[:, 1:].exp()).mean()),
+        (1, lambda x, y: (torch.maximum(x, y) - torch.minimum(x, y)).mean()),
+        (1, lambda x, y: torch.where(y > 2, x, -x).mean()),
+        (1, lambda x, y: -torch.distributions.Poisson(x.exp()).log_prob(y).mean()),
+    ],
+)
+def test_no_own_loss_pairs_each_row_with_all_others(width, loss):
+    x, y = torch.randn(6, width), torch.arange(6.0)
+    torch.testing.assert_close(trained(loss, x, y), expected(lambda x: loss(x, y[:, None]), x))
+
+
+def test_a_column_of_the_outputs_is_matched_or_else_refused():
+    x, y = torch.randn(6, 2), torch.randn(6, 1)
+    right = expected(lambda x: squared(x[:, :1], y), x)
+    torch.testing.assert_close(trained(lambda x, y: squared(x[:, 0], y), x, y), right)
+    with pytest.raises(UserError, match="each row with all the others"):
+        trained(lambda x, y: squared(x[:, 0], y) + squared(x[:, 1:], y), x, y)
+
+
+def test_a_loss_that_indexes_lanes_for_features_is_refused_but_not_one_of_each_lane():
+    (x, y), lengths = torch.randn(2, 5, 3, 2), torch.tensor([5] * 3)
+    with pytest.raises(UserError, match="needs rows"):
+        trained(lambda x, y: squared(x[:, 0] * x[:, 1].exp(), y[:, 0]), x, y, lengths=lengths)
+
+    def by_lane(x, y):
+        return sum(emphasised(x[:, lane], y[:, lane]) for lane in range(x.shape[1])) / x.shape[1]
+
+    right = expected(lambda x: emphasised(x, y), x)
+    torch.testing.assert_close(trained(by_lane, x, y, lengths=lengths), right)
+
+
+@pytest.mark.parametrize("outputs", [[4], [4, 1]])
+def test_cross_entropy_refuses_labels_for_one_output(outputs):
+    with pytest.raises(UserError, match="BCEWithLogitsLoss"):
+        trained(None, torch.randn(outputs), torch.tensor([0, 1, 1, 0]))
+
+
+def test_complex_targets_stay_complex():
+    def distance(x, y):
+        return (x - y).abs().mean()
+
+    x, y = torch.randn(2, 6, 3, dtype=torch.complex64)
+    torch.testing.assert_close(trained(distance, x, y), expected(lambda x: distance(x, y), x))
+    scores = validated(distance, {"inputs": x, "targets": y})
+    assert scores == pytest.approx({"val/loss": distance(x, y).item()})

@@ -31,7 +31,8 @@ def are_classes(targets: Tensor) -> bool:
 
 def scores_classes(outputs: Tensor, targets: Tensor) -> bool:
     """Whether the targets are the ids of classes that the outputs' last axis scores."""
-    ids = not targets.is_floating_point() and targets.shape == outputs.shape[:-1]
+    whole = not (targets.is_floating_point() or targets.is_complex())
+    ids = whole and targets.shape == outputs.shape[:-1]
     return ids and outputs.dim() > 1 and outputs.shape[-1] > 1
 
 

@@ -1,6 +1,7 @@
 """Watches a loss of the user's own for the two mistakes with axes that torch lets pass."""
 
 from collections.abc import Callable, Sequence
+from itertools import combinations
 from typing import Any
 
 from torch import Tensor
@@ -10,12 +11,16 @@ from torchnerv.serialization.flat_model import tensors_of
 from torchnerv.serialization.torch_losses import FUNCTIONS
 
 _OF_PAIRS = {"add", "sub", "subtract", "rsub", "mul", "multiply", "div", "truediv", "rdiv"}
+_OF_PAIRS |= {"atan2", "hypot", "lerp", "logaddexp", "pow", "special_xlog1py", "xlogy"}
+_OF_PAIRS |= {"eq", "ge", "gt", "le", "lt", "max", "maximum", "min", "minimum", "ne", "where"}
+_OF_PAIRS |= {"broadcast_tensors", "gaussian_nll_loss"}  # as `torch.distributions` begins
 _OF_PAIRS |= FUNCTIONS.keys() - {"cross_entropy", "multi_margin_loss", "nll_loss"}
 
 # For operations that mix the entries along an axis: the place of `dim` among their positional
 # arguments, and its default.
 _AXIS_ARGUMENTS: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("gather", "log_softmax", "logsumexp", "softmax", "sum"), (1, None)),
+    **dict.fromkeys(("amax", "argmax", "cumsum", "max", "prod", "std", "var"), (1, None)),
     **dict.fromkeys(("chunk", "linalg_norm", "linalg_vector_norm", "norm", "split"), (2, None)),
     **dict.fromkeys(("cosine_similarity", "normalize"), (2, 1)),
 }
@@ -53,11 +58,27 @@ class AxisWatch(TorchFunctionMode):
         super().__init__()
         self._alive = [outputs, targets]  # so that no id is used twice
         self._sources: dict[int, set[str]] = {}
-        if differ_by_one_axis(outputs, targets):
+        if outputs.shape != targets.shape:  # or else to pair all with all is the loss's intent
             self._sources = {id(outputs): {"outputs"}, id(targets): {"targets"}}
         # Those with the axes of the outputs. Among axes of one entry, a transposition cannot show.
         clear = outputs.dim() > 2 and len(outputs) > 1 and outputs.shape[1:].numel() > 1
         self._in_lanes = {id(outputs)} if time_major and clear else set()
+        self._lanes = range(outputs.shape[1] if self._in_lanes else 0)
+        self._picked = set[int]()  # the lanes that were indexed, as by `outputs[:, 0]`
+
+    def require_all_lanes(self) -> None:
+        """Call this after the loss. One that picks lanes, but not all, has meant features."""
+        if 0 < len(self._picked) < len(self._lanes):
+            raise NeedsRows("it indexes the axis B as if that were the features")
+
+    def _note_picked(self, index: Any) -> None:
+        if not (type(index) is tuple and len(index) > 1 and isinstance(index[0], slice)):
+            return
+        if isinstance(index[1], slice):
+            if len(lanes := self._lanes[index[1]]) < len(self._lanes):
+                self._picked.update(lanes)
+        elif type(index[1]) is int:
+            self._picked.add(self._lanes[index[1]])
 
     def _broadcasts(self, first: Tensor, second: Tensor) -> bool:
         sources = [self._sources.get(id(tensor)) for tensor in (first, second)]
@@ -73,12 +94,14 @@ class AxisWatch(TorchFunctionMode):
     ) -> Any:
         name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
         given = tensors_of([args, kwargs])
-        if name in _OF_PAIRS and len(given) > 1 and self._broadcasts(*given[:2]):
+        if name in _OF_PAIRS and any(self._broadcasts(*pair) for pair in combinations(given, 2)):
             raise Broadcast
         in_lanes = [tensor for tensor in given if id(tensor) in self._in_lanes]
         if in_lanes and _mixes_axis_one(name, args, kwargs):
             raise NeedsRows(f"its {name} takes the axis B for the features")
         result = func(*args, **kwargs)
+        if name == "getitem" and id(args[0]) in self._in_lanes:
+            self._note_picked(args[1])
         sources = set[str]().union(*(self._sources.get(id(tensor), ()) for tensor in given))
         for tensor in tensors_of(result):
             self._alive.append(tensor)

@@ -53,11 +53,17 @@ class Objective:
         assert self._kind is not None
         ids = self._kind in _TAKE_IDS and not targets.is_floating_point()
         shape = outputs.shape[:-1] if ids else outputs.shape
-        if self._kind is nn.CrossEntropyLoss and not ids and outputs.shape[1:][-1:] in ((), (1,)):
-            raise UserError(
-                "the targets are real numbers and the model has one output, so cross-entropy "
-                f"would always be 0. {_OTHER_LOSSES}"
-            )
+        if self._kind is nn.CrossEntropyLoss and outputs.shape[1:][-1:] in ((), (1,)):
+            if not ids:
+                raise UserError(
+                    "the targets are real numbers and the model has one output, so cross-entropy "
+                    f"would always be 0. {_OTHER_LOSSES}"
+                )
+            if outputs.dim() < 2 or ((targets > 0) & (targets != ignored_class(self.loss))).any():
+                raise UserError(
+                    "the model has one output, but cross-entropy needs one for each class. "
+                    f"{_OTHER_LOSSES}"
+                )
         if targets.shape != shape:
             if _without_single_axes(targets.shape) != _without_single_axes(shape):
                 cure = " The ids of classes must be integers." if self._kind in _TAKE_IDS else ""
@@ -66,7 +72,7 @@ class Objective:
                     f"targets of {list(shape)}, got {list(targets.shape)}.{'' if ids else cure}"
                 )
             targets = targets.reshape(shape)
-        if ids or targets.is_floating_point() or self._kind is nn.MultiLabelMarginLoss:
+        if ids or targets.dtype != torch.int64 or self._kind is nn.MultiLabelMarginLoss:
             return targets
         return targets.to(torch.promote_types(outputs.dtype, torch.float32))
 

@@ -79,7 +79,7 @@ class OwnLoss:
         self._names = further_arguments(loss, 2)
         self._scripted = isinstance(loss, torch.jit.ScriptModule | torch.jit.ScriptFunction)
         self._checked = False  # whether a batch has been through the loss under an `AxisWatch`
-        self._reshape = False  # whether its targets need the outputs' shape
+        self._reshape = False  # whether its targets need a last axis of one added or removed
 
     def mask(self, targets: Tensor, batch: Batch) -> Tensor | None:
         """Return which targets count. Lengths that the loss takes may be those of outputs alone."""
@@ -95,11 +95,16 @@ class OwnLoss:
                 f"a TorchScript loss could broadcast outputs of {list(outputs.shape)} with targets "
                 f"of {list(targets.shape)} unseen: give them one shape"
             )
-        if self._reshape:
-            targets = targets.reshape(outputs.shape)
+        given, targets = targets, _reshaped(targets, outputs) if self._reshape else targets
         try:
             return self._of_batch(outputs, targets, batch)
         except Broadcast:
+            if self._reshape:
+                raise UserError(
+                    f"with outputs of {list(outputs.shape)} and targets of {list(given.shape)}, "
+                    "the loss pairs values of [..., 1] with values of [...], and so each row with "
+                    "all the others: give the two one shape wherever they meet"
+                ) from None
             self._reshape = True
             return self(outputs, targets, batch)
         except NeedsRows as error:
@@ -157,8 +162,10 @@ class OwnLoss:
         outputs, targets = fields.pop(_OUTPUTS), fields.pop(_TARGETS)
         if self._checked:
             return mean_loss(self._loss, outputs, targets, **fields)
-        with AxisWatch(outputs := outputs.contiguous(), targets, time_major):
-            return mean_loss(self._loss, outputs, targets, **fields)
+        with (watch := AxisWatch(outputs := outputs.contiguous(), targets, time_major)):
+            value = mean_loss(self._loss, outputs, targets, **fields)
+        watch.require_all_lanes()
+        return value
 
     def _of_stretches(self, arguments: Batch, mask: Tensor, time_major: bool) -> Tensor:
         stretches, steps = _stretches(mask), len(mask)
@@ -185,6 +192,11 @@ class OwnLoss:
         each, stacked = torch.stack(weights), torch.stack(values)
         each = each.to(torch.promote_types(each.dtype, stacked.dtype))
         return (stacked * each).sum() / each.sum().where(each.any(), 1)
+
+
+def _reshaped(targets: Tensor, outputs: Tensor) -> Tensor:
+    """Return the targets with a last axis of one added, or else without the one that they have."""
+    return targets[..., None] if targets.dim() < outputs.dim() else targets.squeeze(-1)
 
 
 def _pair(arguments: Batch) -> tuple[Tensor, Tensor]:

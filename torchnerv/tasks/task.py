@@ -46,7 +46,8 @@ _CASTING = ("16-true", "bf16-true", "64-true")  # the precisions that convert th
 
 
 def _targets(batch: Batch) -> Tensor:
-    return batch["targets"] if batch["targets"].is_floating_point() else batch["targets"].long()
+    targets = batch["targets"]
+    return targets if targets.is_floating_point() or targets.is_complex() else targets.long()
 
 
 class Task(BeforeTransfer, TunableRate, KeepsArguments):
