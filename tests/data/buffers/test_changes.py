@@ -285,3 +285,42 @@ def test_growth_after_a_position_was_loaded_restarts_the_epoch(make):
     found.append(blocks([20, 20])[1])
     with pytest.warns(UserWarning, match="the epoch restarts"):
         assert values(buffer) == list(range(40))
+
+
+@pytest.mark.parametrize("place", ["transform", "class", "method"])
+@pytest.mark.parametrize("wrap", [lambda d: d, lambda d: Subset(d, range(64))], ids=["", "subset"])
+def test_one_item_changes_in_what_the_datasets_code_reaches(place, wrap):
+    tables = {name: np.zeros(64) for name in ("transform", "class", "method")}
+    of_transform, of_method = tables["transform"], tables["method"]
+
+    class Base(Dataset):
+        table = tables["class"]
+
+        def look_up(self, i):
+            return of_method[i]
+
+    class Reaching(Base):
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, i):
+            return {"row": self.transform(i) + self.table[i] + self.look_up(i)}
+
+    (dataset := Reaching()).transform = lambda i: of_transform[i]
+    buffer = resident(DatasetReader(wrap(dataset)))
+    assert [sum(values(buffer)) for _ in range(3)] == [0] * 3
+    tables[place][37] = 1
+    assert sum(values(buffer)) == 1
+
+
+def test_a_stream_that_counts_its_passes():
+    class Curriculum:
+        epoch = 0
+
+        def __iter__(self):
+            yield {"row": np.zeros(4)}
+            yield {"row": np.full(1, self.epoch // 3, float)}
+            self.epoch += 1
+
+    buffer = resident(Curriculum())
+    assert [sum(values(buffer)) for _ in range(7)] == [0, 0, 0, 1, 1, 1, 2]

@@ -3,9 +3,12 @@
 import inspect
 import pickle
 import random
+import sys
+import sysconfig
 import zlib
 from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -18,6 +21,7 @@ from torchnerv._compat import version
 CHECKSUMMED = 2**28  # bytes. Of more, evenly spaced rows are.
 
 _SAMPLED_ROWS, _SAMPLED_BLOCKS = 16, 8
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def crc(value: np.ndarray | Tensor, total: int = 0) -> int:
@@ -73,10 +77,12 @@ class _Digest(pickle.Pickler):
     """A checksum of all that a value holds, with the states of the random generators among it.
 
     Only the walk is pickle's: no object's own way of pickling runs, and nothing could be loaded.
+    Functions and classes count by their identity, and are listed in `code`.
     """
 
     def __init__(self, value: Any) -> None:
         self.total, self.generators = 0, list[bytes]()
+        self.code: dict[int, Any] = {}
         super().__init__(self, pickle.HIGHEST_PROTOCOL)
         self.dump(value)
 
@@ -99,12 +105,42 @@ class _Digest(pickle.Pickler):
         ):
             rows: Any = value if value.ndim else value.reshape(1)
             return tuple(value.shape), crc(rows[:: rows.nbytes // CHECKSUMMED + 1])
+        code = value.__func__ if isinstance(value, MethodType) else value
+        code = code if isinstance(code, type | FunctionType) else type(code)
+        self.code[id(code)] = code
         if isinstance(value, type | ModuleType | FunctionType | MethodType):
             return id(value)
         items: Any = id(value)
         if isinstance(value, list | tuple | deque | dict):
             items = list(value.items() if isinstance(value, dict) else value)
         return items, getattr(value, "__dict__", None)
+
+
+def _is_the_users(code: type | FunctionType) -> bool:
+    """Whether it is from the user's program. What a library keeps for itself is not their data."""
+    module = code.__module__ or ""
+    if module.partition(".")[0] in ("torchnerv", *sys.builtin_module_names):
+        return False
+    return not str(getattr(sys.modules.get(module), "__file__", "")).startswith(_INSTALLED)
+
+
+def _variables_of(code: type | FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yield a class's attributes and bases, or the outer names that a function uses."""
+    if isinstance(code, type):
+        yield "__bases__", code.__bases__
+        for name, value in vars(code).items():
+            wrapped = value.fget if isinstance(value, property) else value
+            wrapped = value.__func__ if isinstance(value, classmethod | staticmethod) else wrapped
+            if isinstance(wrapped, FunctionType) or not name.startswith(("__", "_abc_")):
+                yield name, wrapped
+        return
+    bodies = [code.__code__]
+    for body in bodies:  # comprehensions and inner functions have names of their own
+        bodies += filter(inspect.iscode, body.co_consts)
+        yield from ((n, code.__globals__[n]) for n in body.co_names if n in code.__globals__)
+    for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it has no value yet
+            yield name, cell.cell_contents
 
 
 class _State(NamedTuple):
@@ -115,17 +151,31 @@ class _State(NamedTuple):
 
     @classmethod
     def of(cls, reader: Any) -> "_State":
-        """Its variables are its attributes, and the outer names that its reading methods use."""
+        """Its variables are its attributes, and those of the user's code that it can reach."""
         values: dict[Hashable, Any] = dict(getattr(reader, "__dict__", {}))
         if isinstance(reader, list | tuple | deque):
             values[None] = list(reader)
-        for name in ("__iter__", "__getitem__", "read_rows"):
-            if inspect.isfunction(method := getattr(type(reader), name, None)):
-                outer = inspect.getclosurevars(method)
-                values |= {(name, k): v for k, v in {**outer.globals, **outer.nonlocals}.items()}
-        digests = {name: _Digest(value) for name, value in values.items()}
-        own = [state for digest in digests.values() for state in digest.generators]
-        return cls({name: d.total for name, d in digests.items()}, _global_generators() + own)
+        waiting = [*values.items(), ("__class__", type(reader))]
+        totals: dict[Hashable, int] = {}
+        generators, seen, digests = _global_generators(), set[int](), dict[int, _Digest]()
+        for name, value in waiting:
+            if value is reader or type(value) is int:
+                totals[name] = 0 if value is reader else value
+                continue
+            if id(value) not in digests:
+                digests[id(value)] = _Digest(value)
+            digest = digests[id(value)]
+            totals[name] = digest.total
+            generators += digest.generators
+            for place, code in digest.code.items():
+                if place not in seen and (code is type(reader) or _is_the_users(code)):
+                    waiting += [((place, key), found) for key, found in _variables_of(code)]
+                seen.add(place)
+        return cls(totals, generators)
+
+    def is_one_pass_after(self, before: "_State") -> bool:
+        """Whether a variable has risen by one, as a count of epochs does."""
+        return any(before.variables.get(name) == n - 1 for name, n in self.variables.items())
 
 
 class Part(NamedTuple):
@@ -140,6 +190,7 @@ class Watch:
 
     It is taken to do so once two readings in a row were alike, of which the second drew no random
     number. That holds until one of its variables changes, or a part that is read again differs.
+    A stream that counts its passes is always read, since its rows may follow from that count.
 
     Args:
         owner: The object whose variables the rows come from.
@@ -188,7 +239,9 @@ class Watch:
         if not reads.items() <= earlier.items():
             self._varies = True
         elif (after := self._state()) is not None and after.generators == before.generators:
-            self._variables = dict(after.variables.items() & before.variables.items())
+            is_stream = not (self._first_row or isinstance(self._owner, Sequence))
+            if not (is_stream and after.is_one_pass_after(before)):
+                self._variables = dict(after.variables.items() & before.variables.items())
 
     def next_probe(self, indexed: bool) -> Part | None:
         """Return the part to read again, or None if the reader is to be read in full."""
