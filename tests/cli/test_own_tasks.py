@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import torchnerv
 from tests.cli.own import SIZES, X
@@ -111,3 +112,17 @@ def test_speech(cli):
     cli("predict", "checkpoint=moved.ckpt", "output=moved.ark")
     own, moved = (torchnerv.data.KaldiReader(f"{name}.ark") for name in ("own", "moved"))
     torch.testing.assert_close([*own], [*moved], atol=1e-4, rtol=0)
+
+
+def test_images_of_16_bits_reach_the_model_whole(cli):
+    for number in range(20):
+        (folder := Path("images", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.full((8, 8), 10 * number, np.uint16)).save(folder / f"{number}.png")
+    cli("train", *TINY_IMAGES, "trainer.max_steps=1")
+    cli("predict", *TRUSTED, "data.path=images", "output=a.csv")
+    model = torchnerv.load("run")
+    rows = [*csv.DictReader(Path("a.csv").read_text("utf-8").splitlines())]
+    values = torch.tensor([10 * int(Path(row["path"]).stem) / 257 for row in rows])
+    expected = model(values.view(-1, 1, 1, 1).expand(-1, *model.facts.shape)).softmax(1).amax(1)
+    assert [float(row["probability"]) for row in rows] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert expected.max() - expected.min() > 1e-3

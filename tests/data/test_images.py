@@ -243,3 +243,17 @@ def test_no_images_are_silently_dropped_or_shared(tmp_path):
         assert ImageDataModule(tmp_path).val.source == str(tmp_path / "dev")
     with pytest.raises(UserError, match="would be trained on"):
         ImageDataModule(tmp_path / "car", write_classes(tmp_path / "car" / "held", 1))
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])
+def test_16_bits_are_kept_also_where_only_the_lower_ones_are_used(tmp_path, suffix):
+    for number in range(20):
+        (folder := tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+        Image.fromarray(np.full((8, 8), number, np.uint16)).save(folder / f"{number}.{suffix}")
+    for options in ({}, {"size": 4, "channels": 1}):
+        data = ImageDataModule(tmp_path, val_fraction=0.3, **options)
+        found = np.concatenate([everything(part)[0] for part in (data.train, data.val)])
+        np.testing.assert_allclose(np.sort(found.mean((1, 2, 3))) * 257, range(20), atol=1e-3)
+        assert data.facts.std[0] == pytest.approx(np.std(range(20)) / 257, rel=0.3)
+    stored = type(data.facts)(**{k: v for k, v in vars(data.facts).items() if k != "deep"})
+    assert everything(ImageDataModule(val_path=tmp_path, facts=stored).val)[0].dtype == np.uint8

@@ -48,7 +48,7 @@ def _row(checkpoint: Checkpoint) -> Tensor | None:
     if checkpoint.vocabulary:
         return torch.zeros((), dtype=torch.int64)
     if images := checkpoint.images:
-        return torch.zeros(images.shape, dtype=torch.uint8)
+        return torch.zeros(images.shape, dtype=torch.float32 if images.deep else torch.uint8)
     if speech := checkpoint.speech:
         frames = [sum(context) + 1] if (context := _context(data)) else []
         return torch.zeros(*frames, speech.width)

@@ -54,12 +54,14 @@ class ImageFacts:
         shape: Channels, rows and columns of the images that the model takes.
         classes: Their names, in the order of the outputs.
         mean, std: Of each channel, on the scale of 0 to 255, for the model's `ImageInput`.
+        deep: Whether it takes float32 on that scale, for images of 16 bits, in place of uint8.
     """
 
     shape: list[int]
     classes: list[str]
     mean: list[float]
     std: list[float]
+    deep: bool = False
 
     @property
     def form(self) -> dict[str, Any]:

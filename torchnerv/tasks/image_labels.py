@@ -30,7 +30,8 @@ def write_image_labels(
     with csv_rows(path) as writer:
         writer.writerow(["path", "label", "probability"])
         for start in progress(range(0, len(files), batch_size), "Predicting", unit="batches"):
-            images = torch.from_numpy(decode(batch := files[start : start + batch_size], shape))
+            batch = files[start : start + batch_size]
+            images = torch.from_numpy(decode(batch, shape, deep=facts.deep))
             chances, labels = call(model, {"inputs": images.to(device)}, None)[0].softmax(1).max(1)
             for file, label, chance in zip(batch, labels.tolist(), chances.tolist(), strict=True):
                 name = "" if math.isnan(chance) else facts.classes[label]

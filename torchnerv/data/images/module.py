@@ -27,11 +27,20 @@ def _facts_of(images: Images, normalize: bool | str) -> ImageFacts:
         pixels = images.pixels(sample[start : start + 16])
         moments.add(pixels.swapaxes(0, 1).reshape(channels, -1).T)
     std = moments.std.tolist() if normalize is True else [1.0] * channels
-    return ImageFacts(list(images.shape), images.classes, moments.mean.tolist(), std)
+    return ImageFacts(list(images.shape), images.classes, moments.mean.tolist(), std, images.deep)
+
+
+def _opened(opener: Any, facts: ImageFacts) -> Images:
+    """Return images in the form that the model takes."""
+    images = opener(**facts.form)
+    images.deep = facts.deep
+    return images
 
 
 class ImageDataModule(SplitDataModule):
     """Delivers uint8 images `[B, C, H, W]` as `"inputs"`, with their classes as `"targets"`.
+
+    Where the training images have 16 bits, they are float32 on the same scale.
 
     Args:
         path: A folder of class folders, or of those as `train` and `val` or `test`; a folder of IDX
@@ -80,7 +89,9 @@ class ImageDataModule(SplitDataModule):
             for_validation = marked or unmarked
 
         form: dict[str, Any] = {"classes": None, "size": size, "channels": channels}
-        train: Any = for_training and for_training(**(facts.form if facts else form))
+        train: Any = for_training and (
+            _opened(for_training, facts) if facts else for_training(**form)
+        )
         if for_validation is None:
             hashes = [zlib.crc32(ascii(key).encode()) for key in train.keys]
             chosen = held_out(hashes, val_fraction, f"images in {train.source}")
@@ -89,18 +100,17 @@ class ImageDataModule(SplitDataModule):
         if len(self.facts.classes) < 2:
             raise UserError(f"{train.source} has one class, so there is nothing to tell apart")
         if for_validation is not None:
-            self.val = for_validation(**self.facts.form)
+            self.val = _opened(for_validation, self.facts)
             if train and Path(train.source).resolve() in Path(self.val.source).resolve().parents:
                 raise UserError(f"{self.val.source} would be trained on: move it out of {path}")
-        self.buffer_size = buffer_size or max(
-            batch_size, _BUFFER_BYTES // math.prod(self.facts.shape)
-        )
+        image_bytes = math.prod(self.facts.shape) * (4 if self.facts.deep else 1)
+        self.buffer_size = buffer_size or max(batch_size, _BUFFER_BYTES // image_bytes)
 
     @cached_property
     def test(self) -> Images | None:
         """The images of `path`'s folder `test`, unless they are the validation set."""
         opener = None if self._path is None else third_split(self._path, self.val.source)
-        return opener(**self.facts.form) if opener else None
+        return _opened(opener, self.facts) if opener else None
 
     def _buffer(self, stage: str, **options: Any) -> Buffer | None:
         if stage == "test" and self.test is not None:

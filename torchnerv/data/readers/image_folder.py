@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from torchnerv.data.readers.files import files_below, hidden
-from torchnerv.data.readers.images import Images, Shape, Size, fitted, shape_of
+from torchnerv.data.readers.images import Images, Shape, Size, fitted, has_16_bits, shape_of
 from torchnerv.data.readers.table import in_natural_order
 from torchnerv.errors import UserError
 from torchnerv.utils import extras
@@ -19,6 +20,8 @@ from torchnerv.utils import extras
 _SUFFIX = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[bgnp]m)$", re.IGNORECASE)
 _UNREADABLE = re.compile(r"\.(hei[cf]|jp2|j2k|jxl|dcm|tga|exr|dng|cr[23]|nef|arw)$", re.IGNORECASE)
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+_MAYBE_DEEP = re.compile(r"\.(png|tiff?|p[gn]m)$", re.IGNORECASE)
+_DEPTH_SAMPLE = 256  # files whose headers say whether a folder has images of 16 bits
 _PARALLEL_FROM = 2**14  # bytes of an image. Smaller ones take less decoding than Python.
 
 
@@ -59,9 +62,21 @@ def _upright(file: str, at_least: int | None = None) -> Any:
         raise UserError(f"{file} is corrupt, or is no usable image file ({error})") from error
 
 
-def decode(files: list[str], shape: Shape, resize: bool = True) -> np.ndarray:
-    """`[files, C, H, W]`, on as many threads as torch has."""
-    pixels = np.empty((len(files), *shape), np.uint8)
+def _any_is_deep(files: list[str]) -> bool:
+    pillow, found = extras.require("PIL.Image", "images"), list(filter(_MAYBE_DEEP.search, files))
+    for file in found[:: len(found) // _DEPTH_SAMPLE + 1]:
+        with (
+            suppress(OSError, SyntaxError, ValueError, pillow.DecompressionBombError),
+            pillow.open(file, formats=_FORMATS) as image,  # `_upright` names a corrupt one
+        ):
+            if has_16_bits(image):
+                return True
+    return False
+
+
+def decode(files: list[str], shape: Shape, resize: bool = True, deep: bool = False) -> np.ndarray:
+    """`[files, C, H, W]` of uint8, or with `deep` of float32, on as many threads as torch has."""
+    pixels = np.empty((len(files), *shape), np.float32 if deep else np.uint8)
 
     def one(number: int) -> None:
         image = _upright(files[number], max(shape[1:]) if resize else None)
@@ -70,7 +85,7 @@ def decode(files: list[str], shape: Shape, resize: bool = True) -> np.ndarray:
                 f"{files[number]} is {image.height}x{image.width}, and the first image "
                 f"{shape[1]}x{shape[2]}: set data.size to scale all to one size"
             )
-        pixels[number] = fitted(image, shape)
+        pixels[number] = fitted(image, shape, deep)
 
     large = files and max(pixels[0].nbytes, os.path.getsize(files[0])) >= _PARALLEL_FROM  # noqa: PTH202
     with ThreadPoolExecutor(torch.get_num_threads() if large else 1, "torchnerv-decode") as pool:
@@ -80,6 +95,8 @@ def decode(files: list[str], shape: Shape, resize: bool = True) -> np.ndarray:
 
 class ImageFolderReader(Images):
     """Reads a folder that has a folder of images for each class.
+
+    If it has grey images of 16 bits, all come as float32 from 0 to 255, and else as uint8.
 
     Args:
         classes: Their names in the order of their ids. By default the folders', sorted.
@@ -106,7 +123,7 @@ class ImageFolderReader(Images):
         if unknown := found.keys() - ids.keys():
             raise UserError(f"{root} has the class {min(unknown)!r}, which training did not have")
         self.files = [file for files in found.values() for file in files]
-        self._resize = size is not None
+        self._resize, self.deep = size is not None, _any_is_deep(self.files)
         shape = shape_of(
             channels or 3, _upright(self.files[0]).size[::-1] if size is None else size
         )
@@ -115,4 +132,4 @@ class ImageFolderReader(Images):
         super().__init__(root, shape, keys, labels, list(ids))
 
     def pixels(self, images: np.ndarray) -> np.ndarray:
-        return decode([self.files[i] for i in images], self.shape, self._resize)
+        return decode([self.files[i] for i in images], self.shape, self._resize, self.deep)

@@ -47,15 +47,24 @@ def _with_its_shape(image: Any) -> Any:
     return pillow.alpha_composite(paper, image)
 
 
-def fitted(image: Any, shape: Shape) -> np.ndarray:
-    """A Pillow image, scaled until it covers `shape`, and cut to it about its centre."""
-    if image.mode.startswith("I"):  # of 16 bits, which `convert` would clip
-        image = extras.require("PIL.Image", "images").fromarray(
-            (np.asarray(image) >> 8).astype("B")
-        )
+def has_16_bits(image: Any) -> bool:
+    """Whether a Pillow image does. Pillow keeps that many only of grey ones."""
+    return image.mode.startswith("I")
+
+
+def fitted(image: Any, shape: Shape, deep: bool = False) -> np.ndarray:
+    """A Pillow image, scaled until it covers `shape`, and cut to it about its centre.
+
+    With `deep`, one of 16 bits gives one channel of float32, with its lower 8 bits as the fraction.
+    """
+    if has_16_bits(image):  # which `convert` would clip
+        values = np.asarray(image)
+        values = values.astype(np.float32) / 257 if deep else (values >> 8).astype(np.uint8)
+        image = extras.require("PIL.Image", "images").fromarray(values)
     if "transparency" in image.info or image.mode in ("RGBA", "LA", "PA"):
         image = _with_its_shape(image.convert("RGBA"))
-    image = image.convert("L" if shape[0] == 1 else "RGB")
+    if image.mode != "F":
+        image = image.convert("L" if shape[0] == 1 else "RGB")
     if image.size != shape[:0:-1]:
         image = extras.require("PIL.ImageOps", "images").fit(image, shape[:0:-1])
     return np.atleast_3d(image).transpose(2, 0, 1)
@@ -71,7 +80,10 @@ class Images(Sequence[Arrays]):
         keys: A name for each image that holds wherever the files lie.
         labels: Each image's class, which is a place in `classes`.
         chosen: The images that the blocks hold, in their order.
+        deep: Whether `"inputs"` are float32 on the same scale, which keeps all of 16 bits.
     """
+
+    deep = False
 
     def __init__(
         self, source: object, shape: Shape, keys: list[str], labels: Any, classes: list[str]
@@ -102,7 +114,9 @@ class Images(Sequence[Arrays]):
     def __getitem__(self, index: Any) -> Any:
         start = range(len(self))[index] * self._rows
         images = self.chosen[start : start + self._rows]
-        return {"inputs": self.pixels(images), "targets": self.labels[images]}
+        pixels = self.pixels(images)
+        pixels = pixels.astype(np.float32, copy=False) if self.deep else pixels
+        return {"inputs": pixels, "targets": self.labels[images]}
 
     @cached_property
     def fingerprint(self) -> int:
