@@ -56,8 +56,9 @@ def refused():
 
 
 @pytest.fixture
-def fit(cli):
+def fit(cli, monkeypatch):
     """Trains a model of the user's on their data, for two steps, and returns it."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # it is slow
 
     def run(model, data, *keys, loss="torch.nn.CrossEntropyLoss", load=True, **options):
         Path("mine/experiment").mkdir(parents=True, exist_ok=True)

@@ -52,6 +52,18 @@ def test_a_run_without_checkpoints_is_not_requeued(train):
     assert (Path("run/metrics.json").exists(), Path("calls").exists()) == (True, False)
 
 
+def test_submitits_handler_is_called_after_the_save(train, monkeypatch):
+    monkeypatch.setenv("SUBMITIT_EXECUTOR", "slurm")
+    saved = []
+    earlier = signal.signal(signal.SIGUSR2, lambda *_: saved.append(saved_step()))
+    try:
+        with pytest.raises(SystemExit):
+            train(*fault("SIGUSR2", 1))
+    finally:
+        signal.signal(signal.SIGUSR2, earlier)
+    assert (saved, Path("calls").exists()) == ([2], False)
+
+
 def test_two_ranks_stop_at_one_update():
     """Each gets the signal at another batch, and a `setup` that draws is alike on both."""
     command = ["train", *TINY, "trainer.max_steps=30"]
