@@ -15,8 +15,8 @@ import torch
 from benchmark_layers import startup, streaming
 from measure import contenders, interleave, peak_bytes, print_table, processor, verdict
 
+from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.nn import GRU
-from torchnerv.ops.cpu import target
 
 
 class Shape(NamedTuple):

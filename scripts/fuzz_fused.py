@@ -22,9 +22,9 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from tests.loops.cases import call_of, check, divided_as
+from tests.loops.random_steps import fuzz_scan, random_cell
 from tests.nn.network.graphs import random_call, random_network, with_backend
-from tests.ops.scan.cases import call_of, check, divided_as
-from tests.ops.scan.random_steps import fuzz_scan, random_cell
 
 
 def try_seed(seed: int, size: int, backend: str) -> None:
@@ -53,7 +53,7 @@ def setting(backend: str) -> AbstractContextManager[object]:
     if torch.cuda.is_available():
         return torch.device("cuda")
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
-    from tests.ops.scan.triton.sanitizer import sanitized
+    from tests.compiler.backends.triton.sanitizer import sanitized
 
     return sanitized()
 

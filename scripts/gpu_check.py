@@ -25,7 +25,7 @@ from measure import gpu_or_rehearsal, print_table
 ROOT = Path(__file__).parents[1]
 TESTS = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", "--ignore", "tests/cli"]
 TESTS += ["--ignore", "tests/data/test_images.py", "-p", "no:hydra_pytest"]
-OF_SCAN = "tests/ops/scan/triton"
+OF_SCAN = "tests/compiler/backends/triton"
 FIRST = [f"{OF_SCAN}/test_{name}.py" for name in ("gpu", "check", "tf32")]
 LOOPS, GRU, RECIPES = ([f"scripts/benchmark_{x}.py"] for x in ("loops_gpu", "gru_gpu", "recipes"))
 PARTS = {

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from torchnerv.ops.cpu import kernel, memory
-from torchnerv.ops.cpu.job import Real3, take_number
-from torchnerv.ops.cpu.matmul import matmul, packed_shape
+from torchnerv.compiler.backends.cpu.primitives import kernel, memory
+from torchnerv.compiler.backends.cpu.primitives.job import Real3, take_number
+from torchnerv.compiler.backends.cpu.primitives.matmul import matmul, packed_shape
 
 SIDE = 1536
 FLOPS = 2 * SIDE**3

@@ -29,8 +29,8 @@ from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torchnerv._compat import autograd_within_operator
+from torchnerv.compiler.backends.triton import chip, code, render, replay, strategy
 from torchnerv.ops.rnn.cudnn import support
-from torchnerv.ops.scan.backends.triton import chip, code, render, replay, strategy
 
 NAME = "standin"
 backend_registration._setup_privateuseone_for_python_backend(NAME)

@@ -12,7 +12,7 @@ def test_the_rehearsal_needs_no_hydra_and_no_extras(tmp_path):
     environment = {"PYTHONPATH": tmp_path, "PYTEST_ADDOPTS": ""}  # -v changes how tests are listed
     printed = python("scripts/gpu_check.py", "--rehearse", *parts, **environment).stdout
     assert "tests/ops/rnn/test_gpu.py" in printed
-    assert "tests/ops/scan/triton/test_gpu.py" in printed
+    assert "tests/compiler/backends/triton/test_gpu.py" in printed
     assert printed.count("| spiking | one kernel ") == 1
     assert printed.count("| reset before ") == 3
     assert printed.count("| ok ") == 9

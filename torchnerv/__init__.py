@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torchnerv._aliases import moved_from
 
 if TYPE_CHECKING:
-    from torchnerv.ops.scan.operator import explain, scan
+    from torchnerv.loops.operator import explain, scan
     from torchnerv.serialization.checkpoint import load
 
 __all__ = ["explain", "load", "scan"]
@@ -15,8 +15,8 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "load": "serialization.checkpoint",
-    "scan": "ops.scan.operator",
-    "explain": "ops.scan.operator",
+    "scan": "loops.operator",
+    "explain": "loops.operator",
 }
 
 

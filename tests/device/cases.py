@@ -22,10 +22,10 @@ from torchnerv.data import SequenceBuffer, ShuffleBuffer
 from torchnerv.errors import UserError
 from torchnerv.models import CharRNN
 from torchnerv.nn import GRU
-from torchnerv.ops.transfer import host_copy, mirrored, unbound
 from torchnerv.serialization.checkpoint import Checkpoint
 from torchnerv.tasks import Checkpoints, Task
 from torchnerv.tasks.counted import counted_loss
+from torchnerv.utils.transfer import host_copy, mirrored, unbound
 
 DEVICE = stand_in.DEVICE
 ON_DEVICE = QUIET | {"accelerator": stand_in.NAME, "strategy": stand_in.NAME}

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.compiler.backends.triton.steps import KINDS, cell
+from tests.compiler.frontend.lowering.test_operations import ON_GPUS
 from tests.device.cases import BLOCKS, DEVICE, waiting
-from tests.ops.scan.cases import (
+from tests.loops.cases import (
     by_hand,
     call_of,
     check,
@@ -20,12 +22,10 @@ from tests.ops.scan.cases import (
     plain,
     tensors,
 )
-from tests.ops.scan.test_operations import ON_GPUS
-from tests.ops.scan.triton.steps import KINDS, cell
 from torchnerv import scan
+from torchnerv.compiler.frontend.lowering.operations import OPERATIONS
 from torchnerv.data import SequenceBuffer, ShuffleBuffer
 from torchnerv.nn import GRU
-from torchnerv.ops.scan.frontend.operations import OPERATIONS
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("error::torchnerv.errors.FusionWarning")

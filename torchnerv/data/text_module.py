@@ -15,7 +15,7 @@ from torchnerv.data.buffers.sequence import SequenceBuffer
 from torchnerv.data.text import read_text
 from torchnerv.errors import UserError
 from torchnerv.models.vocabulary import Vocabulary
-from torchnerv.ops.arguments import positive, switch
+from torchnerv.utils.arguments import positive, switch
 
 _SHUFFLED_CHUNKS = 16  # in a piece: few enough to mix well, and enough that resets are rare
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from torchnerv.compiler.backends.cpu.primitives.numba_cache import cached_njit
 from torchnerv.models import go_points
 from torchnerv.models.go_points import (
     AGE,
@@ -21,7 +22,6 @@ from torchnerv.models.go_points import (
     REMEMBERED,
     SIZE,
 )
-from torchnerv.ops.cpu.numba_cache import cached_njit
 
 BLACK, WHITE = 1, -1
 NOWHERE = -1  # a pass, no ko, or beyond the edge

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.lstm import LSTM
 from torchnerv.nn.rnn import RNN
-from torchnerv.ops.arguments import Lengths
+from torchnerv.utils.arguments import Lengths
 
 _CELLS = {"gru": GRU, "lstm": LSTM, "rnn": RNN}
 _OF_THE_GRU = {"bias_gates": "rzn", "reset_after": True}  # with their defaults

@@ -9,7 +9,7 @@ from torchnerv.errors import UserError
 from torchnerv.nn.binary import binarize_model
 from torchnerv.nn.conv import Conv2d
 from torchnerv.nn.image_input import ImageInput
-from torchnerv.ops.arguments import non_negative, switch
+from torchnerv.utils.arguments import non_negative, switch
 
 
 class ConvNet(nn.Module):

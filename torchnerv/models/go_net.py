@@ -17,7 +17,7 @@ from torchnerv.models.go_points import (
 )
 from torchnerv.nn.conv import Conv2d
 from torchnerv.nn.tracing import leaf_function
-from torchnerv.ops.arguments import positive
+from torchnerv.utils.arguments import positive
 
 _OCCUPIED = -1e4  # a logit that half precision can hold
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv.errors import UserError
+from torchnerv.loops.operator import scan
 from torchnerv.models.char_rnn import CharRNN
 from torchnerv.models.vocabulary import Vocabulary
-from torchnerv.ops.scan.operator import scan
 
 _CHUNK = 250  # characters that one scan generates
 

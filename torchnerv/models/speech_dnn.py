@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from torchnerv.nn.normalize import Denormalize, Normalize
-from torchnerv.ops.arguments import positive
+from torchnerv.utils.arguments import positive
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
 

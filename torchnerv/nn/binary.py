@@ -13,8 +13,8 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 from torchnerv.nn.conv import Conv2d
 from torchnerv.nn.overrides import modules_named_by, replaced_methods
 from torchnerv.nn.packed_conv import HOOK_ATTRIBUTES, PackedConv2d, own_code
-from torchnerv.ops.arguments import non_negative
-from torchnerv.ops.packed.reference import words_for
+from torchnerv.ops.binary.reference import words_for
+from torchnerv.utils.arguments import non_negative
 
 Skip = str | nn.Module | Iterable[str | nn.Module] | Callable[[str, nn.Module], bool] | None
 

@@ -11,8 +11,8 @@ from torchnerv._compat import convolve, convolves_as_torch, in_backward, padding
 from torchnerv.nn.functional import binarize, dot_penalty
 from torchnerv.nn.overrides import has_own
 from torchnerv.nn.tracing import as_batch, batched_like, leaf_call, leaf_function
-from torchnerv.ops.arguments import non_negative, switch
 from torchnerv.ops.penalty.missing import is_stored_graph, untrainable
+from torchnerv.utils.arguments import non_negative, switch
 
 Pair = int | tuple[int, int]
 

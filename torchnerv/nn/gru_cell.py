@@ -18,9 +18,9 @@ from torchnerv.nn.recurrent.parameters import (
 from torchnerv.nn.recurrent.scripted import as_in_torch
 from torchnerv.nn.recurrent.streaming import start_stream, streamed
 from torchnerv.nn.tracing import leaf_call, leaf_function
-from torchnerv.ops.arguments import is_integer
 from torchnerv.ops.rnn import dispatch
 from torchnerv.ops.rnn.call import Call
+from torchnerv.utils.arguments import is_integer
 
 
 class GRUCell(GRUBase, nn.GRUCell):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from torchnerv.nn.normalize import Normalize
 from torchnerv.nn.tracing import leaf_call, leaf_function
-from torchnerv.ops.arguments import at_least, positive, switch
+from torchnerv.utils.arguments import at_least, positive, switch
 
 
 class ImageInput(nn.Module):

@@ -7,7 +7,7 @@ from torchnerv._compat import QConfigOf
 from torchnerv.nn.recurrent.layer import RecurrentLayer, create_stack
 from torchnerv.nn.recurrent.parameters import Bias
 from torchnerv.nn.recurrent.scripted import WithTwoStates
-from torchnerv.ops.arguments import at_least
+from torchnerv.utils.arguments import at_least
 
 
 class LSTM(RecurrentLayer, WithTwoStates):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torchnerv.ops.arguments import positive
+from torchnerv.utils.arguments import positive
 
 
 class _Statistics(nn.Module):

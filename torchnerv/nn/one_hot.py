@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from torchnerv.ops.arguments import is_integer, positive
-from torchnerv.ops.checks import checked_ids
+from torchnerv.utils.arguments import is_integer, positive
+from torchnerv.utils.ranges import checked_ids
 
 MAX_VOCAB_SIZE = 2**24
 

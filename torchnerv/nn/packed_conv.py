@@ -11,7 +11,7 @@ from torchnerv._compat import HOOK_OPTIONS, HOOK_TABLES, convolves_as_torch, pad
 from torchnerv.nn.conv import Conv2d
 from torchnerv.nn.overrides import hooks_of, ignores_its_module, name_of, replaced_methods
 from torchnerv.nn.tracing import as_batch, batched_like, leaf_call, leaf_function
-from torchnerv.ops.packed import dispatch, reference
+from torchnerv.ops.binary import dispatch, reference
 
 HOOK_ATTRIBUTES = *HOOK_TABLES, *HOOK_OPTIONS
 

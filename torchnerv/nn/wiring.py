@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 from torch import Tensor, nn
 
-from torchnerv.ops.arguments import positive
+from torchnerv.utils.arguments import positive
 
 
 class Add(nn.Module):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from torchnerv._compat import uncompiled
 from torchnerv.errors import UserError
-from torchnerv.ops.transfer import on_host
 from torchnerv.serialization.flat_model import state_argument, state_keyword
+from torchnerv.utils.transfer import on_host
 from torchnerv.utils.trees import mapped
 
 Batch = dict[str, Tensor]

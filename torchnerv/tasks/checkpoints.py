@@ -15,8 +15,8 @@ from torch import Tensor
 
 from torchnerv._compat import validates_next
 from torchnerv.errors import UserError
-from torchnerv.ops.arguments import non_negative, positive
 from torchnerv.tasks.updates import Updates, is_logging_step
+from torchnerv.utils.arguments import non_negative, positive
 from torchnerv.utils.atomic import partial_of, replacing
 
 _FEWEST_SCALED = 10  # losses in a row that must overflow to stop a run in float16

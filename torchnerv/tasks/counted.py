@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnerv.ops.masks import real_steps, where
-from torchnerv.ops.transfer import host_copy, on_host, to_device
 from torchnerv.serialization.torch_losses import loss_option, torch_class
 from torchnerv.tasks.calling import Batch
+from torchnerv.utils.masks import real_steps, where
+from torchnerv.utils.transfer import host_copy, on_host, to_device
 
 Loss = Callable[..., Tensor]
 

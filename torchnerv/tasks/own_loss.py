@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 
 from torchnerv.errors import UserError
-from torchnerv.ops.masks import where
-from torchnerv.ops.transfer import on_host, to_device
 from torchnerv.serialization.flat_model import REFUSALS
 from torchnerv.tasks.calling import Batch, further_arguments
 from torchnerv.tasks.counted import (
@@ -21,6 +19,8 @@ from torchnerv.tasks.counted import (
     require_shape,
 )
 from torchnerv.tasks.loss_axes import AxisWatch, Broadcast, NeedsRows, differ_by_one_axis
+from torchnerv.utils.masks import where
+from torchnerv.utils.transfer import on_host, to_device
 
 _OUTPUTS, _TARGETS = "<outputs>", "<targets>"  # no argument can have these names
 

@@ -19,7 +19,6 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torchnerv._compat import BeforeTransfer, attached_trainer, set_logger_step
 from torchnerv.errors import UserError
 from torchnerv.nn import collect_penalties
-from torchnerv.ops.transfer import mirrored
 from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY, Checkpoint
 from torchnerv.tasks.arguments import (
     KeepsArguments,
@@ -36,6 +35,7 @@ from torchnerv.tasks.rate import TunableRate
 from torchnerv.tasks.resuming import close_finished_epoch, rank_state, restore_rank
 from torchnerv.tasks.schedule import FollowValidation, make_scheduler, plateau_schedulers
 from torchnerv.tasks.updates import is_logging_step
+from torchnerv.utils.transfer import mirrored
 
 if TYPE_CHECKING:
     from builtins import classmethod as _on_class_only

@@ -14,9 +14,9 @@ from torch.testing import assert_close
 
 from tests.helpers import threads
 from tests.rnn_case import assert_same, cases, reference_results
+from torchnerv.compiler.backends.cpu.primitives import threads as pool
 from torchnerv.nn import GRU, LSTM, GRUCell
 from torchnerv.nn.recurrent import layer as layers
-from torchnerv.ops.cpu import threads as pool
 
 
 def by_reference(layer, *arguments, **masks):

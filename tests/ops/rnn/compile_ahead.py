@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from torchnerv.ops.gru.triton import launch
 from torchnerv.ops.gru.triton.plan import Chip
-from torchnerv.ops.masks import Masks
+from torchnerv.utils.masks import Masks
 
 # A100, A10 or RTX 3090, and H100.
 CHIPS = {80: Chip(108, 163 * 1024), 86: Chip(72, 99 * 1024), 90: Chip(132, 227 * 1024)}

@@ -50,7 +50,7 @@ def on(device, *backends, kind="GRU"):
 def plans_for_tf32(monkeypatch):
     """Triton's interpreter runs the kernels for TF32, but computes them in full float32."""
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
-    monkeypatch.setattr("torchnerv.ops.scan.backends.triton.functions.to_tf32", lambda x: x)
+    monkeypatch.setattr("torchnerv.compiler.backends.triton.functions.to_tf32", lambda x: x)
 
 
 def _matrices_then_biases(tensors):

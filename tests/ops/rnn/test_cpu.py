@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from tests.helpers import threads
 from tests.rnn_case import Case, assert_same, cases, reference_results, results
+from torchnerv.compiler.backends.cpu import plan
+from torchnerv.compiler.backends.cpu.primitives import threads as pool
+from torchnerv.compiler.backends.cpu.primitives.teams import row_order
 from torchnerv.nn import RNN
-from torchnerv.ops.cpu import threads as pool
-from torchnerv.ops.cpu.teams import row_order
-from torchnerv.ops.scan.backends.cpu import plan
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 MASKED = Case(bidirectional=True, lengths=True, resets=True)

@@ -8,7 +8,7 @@ import torch
 from tests.helpers import python
 from tests.ops.rnn.conftest import on
 from tests.rnn_case import Case, assert_same, reference_results, results
-from torchnerv.ops.transfer import mirrored
+from torchnerv.utils.transfer import mirrored
 
 BACKENDS = pytest.mark.parametrize(
     "target", on("cuda", "cudnn", "stepped", "triton", "triton_tiled"), indirect=True

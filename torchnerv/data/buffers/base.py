@@ -26,8 +26,8 @@ from torchnerv.data.buffers.store import (
     require_room,
 )
 from torchnerv.errors import UserError
-from torchnerv.ops.arguments import at_least, positive, switch
-from torchnerv.ops.transfer import mirrored, to_device
+from torchnerv.utils.arguments import at_least, positive, switch
+from torchnerv.utils.transfer import mirrored, to_device
 
 Device = torch.device | str | int
 ContextOption = Mapping[str, int | Sequence[int]] | None

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchnerv.data.buffers.blocks import Block
 from torchnerv.data.buffers.memory import require_free
 from torchnerv.errors import UserError
-from torchnerv.ops.transfer import copies_in_background, to_device
+from torchnerv.utils.transfer import copies_in_background, to_device
 
 STAGING_BYTES = 2**24  # sent to an accelerator at once
 _LOCATED = 2**14  # places in `data` that are worked out at once

@@ -4,7 +4,7 @@ import warnings
 
 import torch.distributed as dist
 
-from torchnerv.ops.arguments import at_least
+from torchnerv.utils.arguments import at_least
 
 
 class Position:

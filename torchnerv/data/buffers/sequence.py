@@ -20,8 +20,8 @@ from torchnerv.data.buffers.read_ahead import Fill, Fills, read_ahead
 from torchnerv.data.buffers.source import Piece, until
 from torchnerv.data.buffers.store import Batch, Store
 from torchnerv.errors import UserError
-from torchnerv.ops.arguments import positive
-from torchnerv.ops.transfer import unbound
+from torchnerv.utils.arguments import positive
+from torchnerv.utils.transfer import unbound
 
 MAX_LANES = 2**20  # of all ranks together
 _PLAN_BYTES = 24  # for each step of a lane in a fill, while its row and masks are worked out

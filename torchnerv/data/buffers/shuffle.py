@@ -16,8 +16,8 @@ from torchnerv.data.buffers.read_ahead import Fill, Fills, read_ahead
 from torchnerv.data.buffers.source import Cursor, Piece, until
 from torchnerv.data.buffers.store import MAX_ROWS, Batch, Store, row_bytes
 from torchnerv.errors import UserError
-from torchnerv.ops.arguments import positive, switch
-from torchnerv.ops.transfer import to_device
+from torchnerv.utils.arguments import positive, switch
+from torchnerv.utils.transfer import to_device
 
 _ORDER = 2
 """In a state, the rules by which the order is drawn. A state that names none has the first rules,

@@ -12,7 +12,7 @@ from torchnerv.data.buffers.column import Column, Layout, SplicedColumn
 from torchnerv.data.buffers.memory import HOST, require_free
 from torchnerv.data.buffers.source import Piece
 from torchnerv.errors import UserError
-from torchnerv.ops.transfer import mirrored
+from torchnerv.utils.transfer import mirrored
 
 Batch = dict[str, Tensor]
 Context = Mapping[str, tuple[int, int]]

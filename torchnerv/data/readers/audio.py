@@ -18,8 +18,8 @@ from torchnerv.data.readers.segments import Segment
 from torchnerv.data.readers.sound import Sound
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
-from torchnerv.ops.arguments import positive
 from torchnerv.utils import extras
+from torchnerv.utils.arguments import positive
 
 _FULL_SCALE = 32768  # Kaldi works on 16-bit values
 

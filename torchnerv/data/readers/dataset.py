@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate
 
 from torchnerv.errors import UserError
-from torchnerv.ops.arguments import positive
+from torchnerv.utils.arguments import positive
 
 
 class DatasetReader(Sequence[dict[str, Any]]):

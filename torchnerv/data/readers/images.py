@@ -11,8 +11,8 @@ import numpy as np
 
 from torchnerv.data.readers.table import Arrays
 from torchnerv.errors import UserError
-from torchnerv.ops.arguments import positive
 from torchnerv.utils import extras
+from torchnerv.utils.arguments import positive
 
 Size = int | Sequence[int] | None
 Shape = tuple[int, int, int]

@@ -6,7 +6,7 @@ import numpy as np
 
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
-from torchnerv.ops.arguments import at_least
+from torchnerv.utils.arguments import at_least
 
 
 def per_utterance(table: Table) -> bool:

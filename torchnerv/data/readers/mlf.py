@@ -12,7 +12,7 @@ from torchnerv.data.readers.files import Paths, expand, lines
 from torchnerv.data.readers.htk import key_of
 from torchnerv.data.readers.table import IGNORED, Arrays, Table, in_natural_order
 from torchnerv.errors import UserError
-from torchnerv.ops.arguments import positive
+from torchnerv.utils.arguments import positive
 
 Lines = list[tuple[int, list[str]]]
 

@@ -8,7 +8,7 @@ from torchnerv.data.buffers.sequence import SequenceBuffer
 from torchnerv.data.buffers.shuffle import ShuffleBuffer
 from torchnerv.data.readers.table import Table
 from torchnerv.data.speech.delay import DelayedLabels
-from torchnerv.ops.arguments import at_least, positive
+from torchnerv.utils.arguments import at_least, positive
 
 
 @dataclass(frozen=True)

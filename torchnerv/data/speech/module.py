@@ -21,8 +21,8 @@ from torchnerv.data.speech.corpus import Corpus, Part
 from torchnerv.data.speech.frames import Frames
 from torchnerv.data.speech.targets import MAX_CLASSES, Targets, read_classes, whole_number
 from torchnerv.errors import UserError
-from torchnerv.ops.arguments import positive
 from torchnerv.serialization.metadata import SpeechFacts
+from torchnerv.utils.arguments import positive
 
 
 class SpeechDataModule(BufferDataModule):

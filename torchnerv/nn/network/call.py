@@ -10,8 +10,8 @@ from torchnerv.errors import UserError
 from torchnerv.nn.network.graph import Graph, Port
 from torchnerv.nn.network.layers import Layers, State, on_shared_rows
 from torchnerv.nn.network.probe import Traits
-from torchnerv.ops.library import exporting_onnx
-from torchnerv.ops.saved import own_mask, own_values
+from torchnerv.utils.operators import exporting_onnx
+from torchnerv.utils.saved import own_mask, own_values
 
 
 class Call(NamedTuple):

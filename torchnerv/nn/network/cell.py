@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchnerv.compiler.frontend.recording.recorder import name_subject
 from torchnerv.nn.network.call import Call
 from torchnerv.nn.network.graph import Edge, Port
 from torchnerv.nn.network.product import columns_of, outer_sum
 from torchnerv.nn.network.schedule import Part, Product, Stage, Step
 from torchnerv.nn.network.timeline import joined
 from torchnerv.nn.network.values import Values
-from torchnerv.ops.scan.frontend.recorder import name_subject
 
 Slot = tuple[Port, int] | str  # a port at a delay, or the name of a layer for what it looks up
 Tensors = tuple[Tensor, ...]

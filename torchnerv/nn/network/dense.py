@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchnerv.loops.operator import scan
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.cell import Wiring
 from torchnerv.nn.network.graph import Edge, Group, Port
 from torchnerv.nn.network.layers import is_sequence_layer, on_rows, on_sequences
 from torchnerv.nn.network.schedule import Stage, Step
-from torchnerv.ops.masks import step_masks, where
-from torchnerv.ops.scan.operator import scan
+from torchnerv.utils.masks import step_masks, where
 
 
 def _shifted(x: Tensor, delay: int, beyond: Tensor) -> Tensor:

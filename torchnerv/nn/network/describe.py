@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
+from torchnerv.loops.describe import counted, products_of, sources_of
 from torchnerv.nn.network.graph import Edge, Graph, Port
 from torchnerv.nn.network.layers import Layers
 from torchnerv.nn.network.probe import Traits
 from torchnerv.nn.network.schedule import Stage, Step
-from torchnerv.ops.scan.describe import counted, products_of, sources_of
 
 
 def _names(edges: Iterable[Edge]) -> str:

@@ -24,10 +24,10 @@ from torchnerv.nn.network.layers import (
 from torchnerv.nn.network.schedule import watched
 from torchnerv.nn.one_hot import OneHot
 from torchnerv.nn.wiring import Add, Concat, Multiply, Scale, Split
-from torchnerv.ops.library import autocasting, recording
-from torchnerv.ops.masks import where
-from torchnerv.ops.saved import own_mask, own_values
-from torchnerv.ops.transfer import traced
+from torchnerv.utils.masks import where
+from torchnerv.utils.operators import autocasting, recording
+from torchnerv.utils.saved import own_mask, own_values
+from torchnerv.utils.transfer import traced
 
 _WIDEST_ONE_HOT = 256  # beyond which the schedule's look-up is quicker than building one
 _ON_LAST_AXIS = {

@@ -13,7 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv._compat import has_hooks
+from torchnerv.compiler.backends.target import has_kernels
+from torchnerv.compiler.frontend.effects.watch import Watch
+from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import BackendError
+from torchnerv.loops import call as scans
+from torchnerv.loops import costs, dispatch
+from torchnerv.loops.compiled import compiled_scan
+from torchnerv.loops.fused import BrokenAssumption, KernelStart, NotTrusted, run_fused
+from torchnerv.loops.recorded_step import Fusable, side_effect
+from torchnerv.loops.reference import PlainLoop, Result
 from torchnerv.nn.network.call import Call
 from torchnerv.nn.network.cell import Tensors, Wiring
 from torchnerv.nn.network.cycle import run_cycle
@@ -22,17 +31,8 @@ from torchnerv.nn.network.schedule import Stage
 from torchnerv.nn.network.stepped import Loop
 from torchnerv.nn.network.timeline import Timeline
 from torchnerv.nn.network.values import Values
-from torchnerv.ops.library import recording
-from torchnerv.ops.scan import call as scans
-from torchnerv.ops.scan import costs, dispatch
-from torchnerv.ops.scan.compiled import compiled_scan
-from torchnerv.ops.scan.frontend.recorder import Unsupported
-from torchnerv.ops.scan.frontend.watch import Watch
-from torchnerv.ops.scan.handover import BrokenAssumption, Handover, NotTrusted, run_fused
-from torchnerv.ops.scan.record import Fusable, side_effect
-from torchnerv.ops.scan.reference import PlainLoop, Result
-from torchnerv.ops.scan.target import has_kernels
-from torchnerv.ops.transfer import to_device
+from torchnerv.utils.operators import recording
+from torchnerv.utils.transfer import to_device
 
 FEWEST_TURNS = costs.FEWEST_STEPS
 """A stepped loop of fewer turns takes less time than recording one of them."""
@@ -72,7 +72,7 @@ def _on_rows(scanned: scans.Call, rows: Tensor, time: int) -> scans.Call:
 
 def _ragged(
     real: scans.Call, trial: scans.Call, line: Timeline, roots: list[nn.Module], auto: bool
-) -> Handover | None:
+) -> KernelStart | None:
     """Return a kernel for rows of unequal lengths, which must serve every number of them.
 
     The first step runs on its real rows. Only if it changes nothing is it tried on all.
@@ -85,21 +85,21 @@ def _ragged(
         raise watch.effect
     if changes := watch.changes():
         raise side_effect(changes)
-    handover = dispatch.tried(trial, roots)
-    if handover.done:
+    start = dispatch.dry_run(trial, roots)
+    if start.done:
         raise Unsupported("needs its first step to run apart, which lengths do not allow")
     times = {
         count: t
         for t, count in enumerate(line.counts)
-        if count < line.batch and handover.fusable.trace.reads_sizes
+        if count < line.batch and start.fusable.trace.reads_sizes
     }
     if auto and len(times) * _RECORD_IN_TURNS > line.steps:
         return None
     for time in times.values():
-        fewer = dispatch.tried(_on_rows(trial, line.running(time), time), roots)
-        if fewer.done or not fewer.fusable.computes_as(handover.fusable, gradients=True):
+        fewer = dispatch.dry_run(_on_rows(trial, line.running(time), time), roots)
+        if fewer.done or not fewer.fusable.computes_as(start.fusable, gradients=True):
             raise Unsupported("computes with the number of rows, which falls where a row ends")
-    return handover
+    return start
 
 
 def _kept(wiring: Wiring, values: Values, carry: Any, ys: Any) -> dict[Port, Tensor]:
@@ -138,7 +138,7 @@ class Fusion:
                 scanned = scans.checked(partial(wiring.step, call), tuple(init), tuple(xs), 1)
                 target = dispatch.check_mode([*init, *xs], backend)
                 _check(call, stage)
-                return dispatch.tried(
+                return dispatch.dry_run(
                     scanned._replace(rows=batch, target=target), _layers(call, stage)
                 ).fusable
         except Unsupported as refusal:
@@ -164,19 +164,17 @@ class Fusion:
         real = real._replace(target=dispatch.check_mode([*real.init, *real.xs], backend))
         if line.lengths is None:
             if (
-                handover := dispatch.settle(loop := PlainLoop(real), partial(Watch, roots))
+                start := dispatch.record_steps(loop := PlainLoop(real), partial(Watch, roots))
             ) is None:
                 return loop.finish()
         else:
-            handover = _ragged(
-                real, real._replace(step=partial(wiring.step, call)), line, roots, auto
-            )
-        if handover:
-            dispatch.check_on_gpu(handover.fusable)
+            start = _ragged(real, real._replace(step=partial(wiring.step, call)), line, roots, auto)
+        if start:
+            dispatch.check_on_gpu(start.fusable)
         turns = line.steps // abs(stage.stride)
-        if handover and (not auto or turns >= costs.fewest_steps(handover.fusable, len(done))):
+        if start and (not auto or turns >= costs.fewest_steps(start.fusable, len(done))):
             with suppress(BrokenAssumption, NotTrusted):
-                return run_fused(real, handover, auto, takes_over=line.lengths is None)
+                return run_fused(real, start, auto, takes_over=line.lengths is None)
         return None
 
     def _may_pay(self, call: Call, stage: Stage, line: Timeline) -> bool:

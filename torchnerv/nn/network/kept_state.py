@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from torchnerv._compat import own_buffers, version
+from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.nn.network.layers import on_rows
-from torchnerv.ops.scan.frontend.watch import Watch
 
 _LONGEST_MEMORY = 64  # calls after which the state of a layer, such as a delay line, must show
 

@@ -15,7 +15,7 @@ from torchnerv.nn.recurrent.arguments import mode_of, state_widths
 from torchnerv.nn.recurrent.layer import RecurrentLayer
 from torchnerv.nn.recurrent.quantized import QuantizedLayer
 from torchnerv.nn.recurrent.replace import PassesMasks
-from torchnerv.ops.library import recording
+from torchnerv.utils.operators import recording
 
 State = dict[str, Tensor]
 

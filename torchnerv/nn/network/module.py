@@ -24,10 +24,10 @@ from torchnerv.nn.network.layers import (
 )
 from torchnerv.nn.network.probe import TOKENS, Row, Traits
 from torchnerv.nn.network.schedule import Stage, Step, schedule, watched
-from torchnerv.ops.arguments import Lengths, as_lengths, as_resets, is_integer, positive
-from torchnerv.ops.checks import require_lengths
-from torchnerv.ops.library import exporting_onnx
-from torchnerv.ops.transfer import on_host
+from torchnerv.utils.arguments import Lengths, as_lengths, as_resets, is_integer, positive
+from torchnerv.utils.operators import exporting_onnx
+from torchnerv.utils.ranges import require_lengths
+from torchnerv.utils.transfer import on_host
 
 BACKENDS = ("auto", "reference", "stepped", "fused", "triton")
 Size = int | Sequence[int]

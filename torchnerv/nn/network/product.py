@@ -12,8 +12,8 @@ from torchnerv.nn.network.schedule import Part, Product
 from torchnerv.nn.network.stretches import sum_of_products
 from torchnerv.nn.network.timeline import joined
 from torchnerv.nn.network.values import Values
-from torchnerv.ops.checks import checked_ids
-from torchnerv.ops.library import product_dtype, recording
+from torchnerv.utils.operators import product_dtype, recording
+from torchnerv.utils.ranges import checked_ids
 
 _PARTED_FROM = 2**16  # values in each part of an input. Fewer are quicker to copy together.
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchnerv.nn.network.stretches import Stretch
-from torchnerv.ops.masks import where
-from torchnerv.ops.transfer import to_device
+from torchnerv.utils.masks import where
+from torchnerv.utils.transfer import to_device
 
 _LONG_AGO = -(2**62)
 

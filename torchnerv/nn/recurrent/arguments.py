@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from torchnerv._compat import is_expanded, unexpanded
-from torchnerv.ops.arguments import Lengths, as_lengths, as_resets, is_integer
-from torchnerv.ops.library import autocasting
 from torchnerv.ops.rnn import packing
 from torchnerv.ops.rnn.call import Call, Weights
 from torchnerv.ops.rnn.cells import CELLS, joined
-from torchnerv.ops.saved import own_mask, own_values
+from torchnerv.utils.arguments import Lengths, as_lengths, as_resets, is_integer
+from torchnerv.utils.operators import autocasting
+from torchnerv.utils.saved import own_mask, own_values
 
 
 def _like_weight(name: str, tensor: Tensor, weight: Tensor, tokens: bool = False) -> Tensor:

@@ -19,9 +19,9 @@ from torchnerv.nn.recurrent.parameters import (
 from torchnerv.nn.recurrent.scripted import Scriptable
 from torchnerv.nn.recurrent.streaming import start_stream, streamed
 from torchnerv.nn.tracing import leaf_call, leaf_function
-from torchnerv.ops.arguments import Lengths, is_integer, positive
 from torchnerv.ops.rnn import dispatch
 from torchnerv.ops.rnn.call import Call
+from torchnerv.utils.arguments import Lengths, is_integer, positive
 
 
 class RecurrentLayer(Recurrent, Scriptable):

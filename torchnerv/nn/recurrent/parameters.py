@@ -15,11 +15,11 @@ from torchnerv._compat import (
     weight_names,
 )
 from torchnerv.nn.recurrent.arguments import mode_of
-from torchnerv.ops.arguments import positive
 from torchnerv.ops.rnn.call import Flat
 from torchnerv.ops.rnn.cells import CELLS, Weights
 from torchnerv.ops.rnn.cudnn.flat import flatten
 from torchnerv.ops.rnn.dispatch import BACKENDS
+from torchnerv.utils.arguments import positive
 
 Bias = bool | Literal["input"]
 

@@ -25,10 +25,10 @@ from torchnerv.nn.recurrent.parameters import own_options
 from torchnerv.nn.recurrent.replace import TORCHS, twin
 from torchnerv.nn.recurrent.scripted import as_in_torch
 from torchnerv.nn.tracing import leaf_call
-from torchnerv.ops.arguments import Lengths, is_integer
-from torchnerv.ops.checks import require_ids, require_lengths
 from torchnerv.ops.rnn.cells import joined
 from torchnerv.ops.rnn.cudnn.pieces import cut
+from torchnerv.utils.arguments import Lengths, is_integer
+from torchnerv.utils.ranges import require_ids, require_lengths
 
 
 def _features(x: Tensor, size: int) -> Tensor:

@@ -21,7 +21,7 @@ from torchnerv._compat import (
 from torchnerv.nn.recurrent.parameters import GATES, backend_of, weights_of
 from torchnerv.ops.rnn import dispatch, stream
 from torchnerv.ops.rnn.call import Call, Weights
-from torchnerv.ops.transfer import traced
+from torchnerv.utils.transfer import traced
 
 Shortcut = Callable[[Any, Any, Any, Any], Any]
 """Takes a module, its input, state and resets. Returns its output and state, or else None."""

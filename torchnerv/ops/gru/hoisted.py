@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchnerv.ops.gru import slots
-from torchnerv.ops.masks import step_masks, without_padding
 from torchnerv.ops.rnn.call import Weights
 from torchnerv.ops.rnn.reference import project
+from torchnerv.utils.masks import step_masks, without_padding
 
 
 class Hoisted:

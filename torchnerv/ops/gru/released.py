@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv.ops.library import LIBRARY
 from torchnerv.ops.rnn import operator
 from torchnerv.ops.rnn.cells import CELLS, TorchMath, Weights
+from torchnerv.utils.operators import LIBRARY
 
 
 def _layer(

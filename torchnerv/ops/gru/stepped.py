@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchnerv.ops.gru import slots
-from torchnerv.ops.masks import Masks
+from torchnerv.utils.masks import Masks
 
 
 def _steps(masks: Masks, backwards: bool, *tensors: Tensor) -> list[tuple[Tensor, ...]]:

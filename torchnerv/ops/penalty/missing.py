@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchnerv.errors import UserError
-from torchnerv.ops.library import LIBRARY, define, exporting_onnx
+from torchnerv.utils.operators import LIBRARY, define, exporting_onnx
 
 _CURE = (
     "Run the model within `with collect_penalties(model) as penalties`, and add "

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from torchnerv._aliases import moved_from
 from torchnerv._compat import counting_flops, transforms_active
+from torchnerv.compiler.backends.triton import chip
 from torchnerv.errors import BackendError
-from torchnerv.ops.library import exporting_onnx, product_dtype, recording
 from torchnerv.ops.rnn import builtin, onnx, operator, per_sample, reference, stream
 from torchnerv.ops.rnn.call import Call
 from torchnerv.ops.rnn.cudnn import gradients, support
 from torchnerv.ops.rnn.cudnn import run as cudnn
 from torchnerv.ops.rnn.stack import run_stack
-from torchnerv.ops.scan.backends.triton import chip
-from torchnerv.ops.transfer import capturing, traced
+from torchnerv.utils.operators import exporting_onnx, product_dtype, recording
+from torchnerv.utils.transfer import capturing, traced
 
 BACKENDS = ("auto", "reference", "cpu", "cudnn", "triton", "triton_tiled", "stepped")
 

@@ -8,20 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv.ops.checks import require_ids, require_lengths
-from torchnerv.ops.masks import step_masks, without_padding
+from torchnerv.compiler.backends import Extent
+from torchnerv.compiler.backends.target import Target
+from torchnerv.compiler.ir.interpreter import interpret
+from torchnerv.compiler.ir.values import Value
+from torchnerv.compiler.passes.sums import wide
+from torchnerv.compiler.runtime import self_check
+from torchnerv.compiler.runtime.launch import Launch
+from torchnerv.compiler.runtime.program import Passes, Program, program_of
 from torchnerv.ops.rnn import reference
 from torchnerv.ops.rnn.call import Call
 from torchnerv.ops.rnn.cells import CELLS, Weights, joined
 from torchnerv.ops.rnn.lowered import Lowered, Stack, lower, shapes_of
-from torchnerv.ops.scan import check
-from torchnerv.ops.scan.backends import Extent
-from torchnerv.ops.scan.backends.interpreter import interpret
-from torchnerv.ops.scan.ir import Value
-from torchnerv.ops.scan.launch import Launch
-from torchnerv.ops.scan.passes.sums import wide
-from torchnerv.ops.scan.program import Passes, Program, program_of
-from torchnerv.ops.scan.target import Target
+from torchnerv.utils.masks import step_masks, without_padding
+from torchnerv.utils.ranges import require_ids, require_lengths
 
 _LARGEST_TABLE = 256  # ids. The kernel goes over a table's whole gradient after each chunk.
 
@@ -140,9 +140,9 @@ class Kernels(NamedTuple):
         def widened(x: Any) -> Any:
             return x.to(wide(x.dtype)) if x is not None and x.is_floating_point() else x
 
-        steps, rows = slice(check.STEPS), slice(check.ROWS)
-        input, hx = input[steps, rows], check.made_up(hx[rows])  # zeros would hide many faults
-        input = check.made_up(input) if input.is_floating_point() else input
+        steps, rows = slice(self_check.STEPS), slice(self_check.ROWS)
+        input, hx = input[steps, rows], self_check.made_up(hx[rows])  # zeros would hide many faults
+        input = self_check.made_up(input) if input.is_floating_point() else input
         input, hx, *own = leaves = [*map(leaf, (input, hx, *weights))]
         lengths = None if lengths is None else lengths[rows].clamp(max=len(input))
         rest = lengths, None if resets is None else resets[steps, rows], reverse, cell
@@ -154,7 +154,9 @@ class Kernels(NamedTuple):
             expected = reference.layer(
                 widened(input), widened(hx), Weights(*map(widened, own)), *rest
             )
-            return check.difference(found, expected, [x for x in leaves if x is not None], launch)
+            return self_check.difference(
+                found, expected, [x for x in leaves if x is not None], launch
+            )
 
     def has_failed_check(self, call: Call) -> bool:
         """Whether `is_trusted` has found a fault in any of a call's layers."""
@@ -163,7 +165,7 @@ class Kernels(NamedTuple):
         for k, weights in enumerate(call.weights):
             like = call.input if k < call.directions else call.hx  # only its rank counts
             layer = _compiled(self._stack(like, weights, call.resets, call.cell))
-            if check.has_failed(layer.lowered, layer.passes(training, self.target)):
+            if self_check.has_failed(layer.lowered, layer.passes(training, self.target)):
                 return True
         return False
 
@@ -172,12 +174,12 @@ class Kernels(NamedTuple):
         _, resets, _, cell, training = rest
         layer = _compiled(self._stack(input, weights, resets, cell))
         passes: Any = layer.passes(training, self.target)
-        verdict = passes.forward.verdict and check.lowering_verdict(layer.lowered, passes)
+        verdict = passes.forward.verdict and self_check.lowering_verdict(layer.lowered, passes)
         if verdict is not None or not input.shape[0] * input.shape[1]:
             return bool(verdict)
         with torch.no_grad():
             launch, tensors = self._prepared(input, hx, weights, *rest)
-        return check.is_trusted(launch, lambda: tensors) and check.is_lowered_right(
+        return self_check.is_trusted(launch, lambda: tensors) and self_check.is_lowered_right(
             layer.lowered, launch, partial(self._lowering_fault, input, hx, weights, *rest)
         )
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchnerv.compiler.ir import values
+from torchnerv.compiler.ir.values import Block, Loop, Value
+from torchnerv.compiler.passes.sums import wide
 from torchnerv.ops.rnn.cells import CELLS, Weights
-from torchnerv.ops.scan import ir
-from torchnerv.ops.scan.ir import Block, Loop, Value
-from torchnerv.ops.scan.passes.sums import wide
 
 Shapes = tuple[tuple[int, ...] | None, ...]
 """Those of one layer's `Weights`, with None for one that is absent."""
@@ -31,15 +31,17 @@ class LoweredMath:
 
     @staticmethod
     def sigmoid(x: Value) -> Value:
-        return ir.apply("sigmoid", x)
+        return values.apply("sigmoid", x)
 
     @staticmethod
     def tanh(x: Value) -> Value:
-        return ir.apply("tanh", x)
+        return values.apply("tanh", x)
 
     @staticmethod
     def relu(x: Value) -> Value:
-        return ir.custom(ir.apply("maximum", x, 0), [x], lambda g, y: [ir.where(y <= 0, 0, g)])
+        return values.custom(
+            values.apply("maximum", x, 0), [x], lambda g, y: [values.where(y <= 0, 0, g)]
+        )
 
     @staticmethod
     def chunks(x: Value, count: int) -> Sequence[Value]:
@@ -52,7 +54,7 @@ class LoweredMath:
     ) -> Value:
         own = range(weight.shape[0])[rows]
         block = Block(own, range(weight.shape[1]), transposed=True)
-        product = _widened(ir.matmul(x.cast(weight.dtype), weight, block))
+        product = _widened(values.matmul(x.cast(weight.dtype), weight, block))
         return product if bias is None else product + _widened(bias.slice(0, own.start, own.stop))
 
 
@@ -88,18 +90,18 @@ class Lowered(NamedTuple):
 def _first_projection(stack: Stack, w: Any) -> tuple[Value, Value]:
     """Return the leaf of the input, and `W_i x`."""
     if stack.input in ("features", "projected"):
-        x = ir.make("input", (), (1, w.w_ih.shape[stack.input == "features"]), stack.dtype, 0)
+        x = values.make("input", (), (1, w.w_ih.shape[stack.input == "features"]), stack.dtype, 0)
         return x, LoweredMath.linear(x, w.w_ih) if stack.input == "features" else _widened(x)
-    x = ir.make("input", (), (1, 1), torch.int64, 0)
-    return x, ir.gather(w.w_ih, x, int(stack.input == "ids")).reshape((1, w.w_hh.shape[0]))
+    x = values.make("input", (), (1, 1), torch.int64, 0)
+    return x, values.gather(w.w_ih, x, int(stack.input == "ids")).reshape((1, w.w_hh.shape[0]))
 
 
 def lower(stack: Stack) -> Lowered:
     cell, carries, layers = CELLS[stack.cell], dict[Value, Value](), list[Any]()
-    fresh = ir.make("input", (), (1, 1), torch.bool, 1) if stack.resets else None
+    fresh = values.make("input", (), (1, 1), torch.bool, 1) if stack.resets else None
     for k, shapes in enumerate(stack.layers):
         leaves: Any = (
-            shape and ir.make("weight", (), shape, stack.dtype, len(shapes) * k + i)
+            shape and values.make("weight", (), shape, stack.dtype, len(shapes) * k + i)
             for i, shape in enumerate(shapes)
         )
         w: Any = Weights(*leaves)
@@ -109,12 +111,12 @@ def lower(stack: Stack) -> Lowered:
         else:
             x = LoweredMath.linear(x, w.w_ih)
         state = [
-            ir.make("carry", (), (1, width), wide(stack.dtype), len(carries) + i)
+            values.make("carry", (), (1, width), wide(stack.dtype), len(carries) + i)
             for i, width in enumerate(cell.widths(w.w_hh.shape))
         ]
-        entering = [ir.where(fresh, 0, part) if fresh else part for part in state]
+        entering = [values.where(fresh, 0, part) if fresh else part for part in state]
         after = cell.step(LoweredMath, x + _widened(w.b_ih) if w.b_ih else x, w, *entering)
         carries.update(zip(state, after, strict=True))
         x = after[0]
     x = x.cast(stack.dtype)
-    return Lowered(Loop(carries, {ir.leaf("output", 0, x): x}), input, fresh, layers)
+    return Lowered(Loop(carries, {values.leaf("output", 0, x): x}), input, fresh, layers)

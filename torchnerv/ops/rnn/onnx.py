@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnerv.ops.masks import without_padding
 from torchnerv.ops.rnn import reference
 from torchnerv.ops.rnn.cells import CELLS, TorchMath, Weights, joined
 from torchnerv.ops.rnn.tokens import as_features
+from torchnerv.utils.masks import without_padding
 
 
 class _Operator(NamedTuple):
@@ -29,7 +29,7 @@ _OPERATORS = {
 def _as_loop(
     input: Tensor, hx: Tensor, weights: Weights, cell: str, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    from torchnerv.ops.scan.operator import scan
+    from torchnerv.loops.operator import scan
 
     def step(state: list[Tensor], projected: Tensor) -> tuple[list[Tensor], Tensor]:
         after = CELLS[cell].step(TorchMath, projected, weights, *state)

@@ -17,15 +17,15 @@ from torchnerv._compat import (
     products_may_use_tf32,
     transforms_active,
 )
+from torchnerv.compiler.backends.target import CPU, on_triton
 from torchnerv.ops.gru import slots, stepped
 from torchnerv.ops.gru.hoisted import Hoisted
-from torchnerv.ops.library import LIBRARY, define, recomputed_gradients
 from torchnerv.ops.rnn import reference
 from torchnerv.ops.rnn.cells import CELLS, Weights
 from torchnerv.ops.rnn.cudnn import run as cudnn
 from torchnerv.ops.rnn.kernels import Kernels
-from torchnerv.ops.scan.target import CPU, on_triton
-from torchnerv.ops.transfer import is_eager
+from torchnerv.utils.operators import LIBRARY, define, recomputed_gradients
+from torchnerv.utils.transfer import is_eager
 
 __getattr__ = moved_from(__name__)
 

@@ -6,8 +6,8 @@ Lengths and batch sizes are on the host, so nothing here waits for a device.
 import torch
 from torch import Tensor
 
-from torchnerv.ops.masks import real_steps
-from torchnerv.ops.transfer import to_device
+from torchnerv.utils.masks import real_steps
+from torchnerv.utils.transfer import to_device
 
 
 def other_sizes(sizes: Tensor) -> Tensor:

@@ -8,11 +8,11 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv.ops.arguments import is_integer
-from torchnerv.ops.checks import checked_ids
-from torchnerv.ops.masks import without_padding
 from torchnerv.ops.rnn import reference
 from torchnerv.ops.rnn.cells import TorchMath, Weights
+from torchnerv.utils.arguments import is_integer
+from torchnerv.utils.masks import without_padding
+from torchnerv.utils.ranges import checked_ids
 
 
 class _WholeWeights(TorchMath):

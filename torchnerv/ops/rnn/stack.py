@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv.ops.checks import checked_lengths
 from torchnerv.ops.rnn.call import Call, Weights
-from torchnerv.ops.transfer import to_device
+from torchnerv.utils.ranges import checked_lengths
+from torchnerv.utils.transfer import to_device
 
 Layer = Callable[
     [Tensor, Tensor, Weights, Tensor | None, Tensor | None, bool, str], tuple[Tensor, Tensor]

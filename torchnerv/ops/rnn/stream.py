@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnerv.compiler.backends import Extent
+from torchnerv.compiler.passes.differentiate import without_gradient_rules
+from torchnerv.compiler.passes.schedule import schedule
+from torchnerv.compiler.passes.subnormals import may_flush
 from torchnerv.ops.rnn.call import Call
 from torchnerv.ops.rnn.cells import CELLS
 from torchnerv.ops.rnn.lowered import Lowered, Stack, lower, shapes_of
-from torchnerv.ops.scan.backends import Extent
-from torchnerv.ops.scan.passes.differentiate import without_gradient_rules
-from torchnerv.ops.scan.passes.schedule import schedule
-from torchnerv.ops.scan.passes.subnormals import may_flush
 
 MOST_FRAMES = 16
 """For more, it pays to pack the weights."""
@@ -38,7 +38,7 @@ def is_short(call: Call) -> bool:
 
 @lru_cache(maxsize=64)
 def _compiled(stack: Stack) -> tuple[Lowered, Any]:
-    from torchnerv.ops.scan.backends.cpu.kernel import CpuKernel
+    from torchnerv.compiler.backends.cpu.kernel import CpuKernel
 
     lowered = lower(stack)
     loop = without_gradient_rules(lowered.loop)

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv.ops.checks import checked_ids
 from torchnerv.ops.rnn.call import Weights
+from torchnerv.utils.ranges import checked_ids
 
 
 def looks_up(directions: list[Weights]) -> bool:

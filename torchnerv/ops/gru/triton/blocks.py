@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from torchnerv.ops.scan.backends.triton.functions import INTERPRETED, dot
+from torchnerv.compiler.backends.triton.functions import INTERPRETED, dot
 
 __all__ = ["INTERPRETED", "dot", "meet", "products"]
 

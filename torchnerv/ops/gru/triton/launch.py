@@ -21,7 +21,7 @@ from torchnerv.ops.gru import slots
 from torchnerv.ops.gru.triton import tiled
 from torchnerv.ops.gru.triton.blocks import INTERPRETED
 from torchnerv.ops.gru.triton.plan import Chip, plan
-from torchnerv.ops.masks import Masks
+from torchnerv.utils.masks import Masks
 
 
 @cache

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from torchnerv._aliases import moved_from
 from torchnerv._compat import transforms_active
-from torchnerv.ops.library import recomputed_gradients
 from torchnerv.ops.rnn import reference
 from torchnerv.ops.rnn.call import Call, Weights
 from torchnerv.ops.rnn.cudnn import run
 from torchnerv.ops.rnn.stack import run_stack, with_dropout
+from torchnerv.utils.operators import recomputed_gradients
 
 
 class _Differentiable(torch.autograd.Function):

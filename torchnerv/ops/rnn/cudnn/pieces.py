@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchnerv.ops.rnn import packing
-from torchnerv.ops.transfer import to_device
+from torchnerv.utils.transfer import to_device
 
 
 class Pieces(NamedTuple):

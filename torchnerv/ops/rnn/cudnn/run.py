@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 from torchnerv._aliases import moved_from
-from torchnerv.ops.checks import checked_lengths, require_lengths
-from torchnerv.ops.masks import real_steps, without_padding
 from torchnerv.ops.rnn import builtin, reference
 from torchnerv.ops.rnn.call import Call, Flat, Weights
 from torchnerv.ops.rnn.cells import CELLS
@@ -15,7 +13,9 @@ from torchnerv.ops.rnn.cudnn.flat import arranged, holds
 from torchnerv.ops.rnn.cudnn.pieces import Pieces, cut
 from torchnerv.ops.rnn.stack import run_stack
 from torchnerv.ops.rnn.tokens import as_features, looks_up
-from torchnerv.ops.transfer import capturing, host_copy, on_host, to_device
+from torchnerv.utils.masks import real_steps, without_padding
+from torchnerv.utils.ranges import checked_lengths, require_lengths
+from torchnerv.utils.transfer import capturing, host_copy, on_host, to_device
 
 __getattr__ = moved_from(__name__)
 

@@ -1,0 +1,110 @@
+"""Where a kernel finds its arguments and its scratch memory.
+
+A kernel takes the address of int64 words: a `Header`, each tensor's address, each one's strides,
+the numbers, zeros that serve as counters, and last the two flags of `pauses`. The scratch memory
+has a part for all threads with the packed weights, a part for each thread, and a part for each
+group of rows.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from torchnerv.compiler.backends.cpu.primitives.matmul import packed_shape
+from torchnerv.compiler.backends.cpu.primitives.target import CACHE_LINE, VECTOR_BYTES
+from torchnerv.compiler.ir.values import Block, Value, leaf
+from torchnerv.compiler.passes.schedule import Schedule
+
+LANES = VECTOR_BYTES // 4  # rows in a block, where vectors go across them
+COUNTER_WORDS = 16  # so that no two counters share a cache line
+TENSOR_WORDS = 3  # the address at the first step, and the bytes to the next step and the next row
+
+
+class Header(NamedTuple):
+    groups: int
+    parts: int  # threads in a team
+    loop_parts: int  # those of them that take part in the loop
+    rows: int  # the most in a group
+    chunk: int  # steps
+    stretch: int  # chunks from one look at the clock to the next, which is a power of two
+    steps: int
+    milliseconds: int  # after which the kernel pauses
+    starts: int  # the address of `Plan.starts`
+    members: int  # the address of `Plan.members`
+    bounds: int  # the address of `Plan.bounds`
+    thread_bytes: int
+    group_bytes: int
+    scratch: int = 0
+    tape: int = 0
+
+
+def counter_words(groups: Any) -> Any:
+    """Return how many words follow the numbers, for so many groups of rows."""
+    return COUNTER_WORDS * (2 * groups + 4)
+
+
+def spaced(size: int) -> int:
+    """Round bytes up to an odd number of lines, so that a column's rows use all cache sets."""
+    return size and (-(-size // CACHE_LINE) | 1) * CACHE_LINE
+
+
+def packed_bytes(depth: int, width: int, itemsize: int) -> int:
+    panels, length = packed_shape(depth, width, itemsize)
+    return panels * spaced(length * itemsize)
+
+
+def heads_of(weight: Value) -> int:
+    return math.prod(weight.shape[:-2])
+
+
+class Layout:
+    """The part of a kernel's memory that does not depend on the call.
+
+    Attributes:
+        tensors: The leaves that stand for the caller's tensors, in the order of the words.
+        numbers: Likewise, the `number` leaves.
+        widths: The bytes from one row of each buffer to the next.
+        packed: Where each block of a weight is packed, in the part for all threads.
+        partials: Where each block of a weight's gradient is summed, in a group's part.
+    """
+
+    def __init__(self, schedule: Schedule, packs: bool = True) -> None:
+        self.packs = packs
+        named = [value for value, place in schedule.places.items() if place.buffer == value.name]
+        summed = [value for value in schedule.places if value.op == "weight_grad"]
+        ends = [leaf(end, c.attr, c) for c in schedule.carries for end in ("first", "last")]
+        matrices = [product.weight for product in schedule.products()]
+        matrices += (outer.target for outer in schedule.outers)
+        self.tensors = list(dict.fromkeys([*ends, *named, *summed, *matrices]))
+        scalars = (value for nest in schedule.nests() for value in nest.values())
+        self.numbers = list(dict.fromkeys(value for value in scalars if value.op == "number"))
+        buffers = "local", "sums", "carry", "step", "chunk", "tape"
+        self.widths = {buffer: spaced(schedule.widths[buffer]) for buffer in buffers}
+        if schedule.narrow:
+            self.widths = {buffer: schedule.widths[buffer] * LANES for buffer in buffers}
+
+        self.packed, self.packed_bytes = dict[tuple[Value, Block], int](), 0
+        for *_, weight, block in schedule.products() if packs else ():
+            if (weight, block) not in self.packed:
+                self.packed[weight, block] = self.packed_bytes
+                size = packed_bytes(len(block.depth), len(block.width), weight.dtype.itemsize)
+                self.packed_bytes += heads_of(weight) * size
+        self.partials, self.partial_bytes = dict[tuple[Value, Block], int](), 0
+        for target, block, *_ in schedule.outers:
+            if (target, block) not in self.partials:
+                self.partials[target, block] = self.partial_bytes
+                row = spaced(len(block.columns) * target.dtype.itemsize)
+                self.partial_bytes += heads_of(target) * len(block.rows) * row
+        self._outers = schedule.outers
+
+    def thread_bytes(self, frames: int) -> int:
+        """Return the size of `local`, of `sums` twice, and of an outer product's packed factor."""
+        panels = (
+            packed_bytes(max(frames, depth), len(block.columns), target.dtype.itemsize)
+            for target, block, depth, *_ in self._outers
+        )
+        return spaced(self.widths["local"] + 2 * self.widths["sums"] + max(panels, default=0))
+
+    def group_bytes(self, rows: int, frames: int) -> int:
+        """Return the size of the partial gradients, of `carry` and `next`, `step` and `chunk`."""
+        by_row = 2 * self.widths["carry"] + self.widths["step"]
+        return spaced(self.partial_bytes + rows * by_row + frames * self.widths["chunk"])

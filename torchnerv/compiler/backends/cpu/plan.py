@@ -1,0 +1,120 @@
+"""How a call's rows are shared out among threads, and the order in which those meet their frames.
+
+Each group's rows are sorted by length, longest first. The rows that run at a step are then the
+first of their group in both directions, and the group numbers its frames step by step.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from torchnerv.compiler.backends import Extent
+from torchnerv.compiler.backends.cpu.layout import LANES
+from torchnerv.compiler.backends.cpu.primitives.teams import plan_teams, row_order
+
+_THREAD_WORK = 400_000  # multiply-adds that pay for waking a thread
+_STEP_WORK = 50_000  # multiply-adds per thread that pay for two barriers in a step
+_MOST_CHUNK_WORK = 2**32  # multiply-adds per thread, since a kernel pauses only between chunks
+_STRETCH_WORK = 2**22  # multiply-adds per thread, beside which a look at the clock costs nothing
+_FEW_ROWS = 3  # fewer take as long, since they wait for the weights
+
+
+class Cost(NamedTuple):
+    """The work of one frame, in multiply-adds, and the bytes of the weights in the loop."""
+
+    in_loop: int
+    products: int
+    total: int
+    weight_bytes: int
+
+
+class Division(NamedTuple):
+    groups: int
+    parts: int  # threads in a team
+    loop_parts: int  # those of them that take part in the loop
+    rows: int  # the most in a group
+    chunk: int  # steps
+    stretch: int = 1  # chunks from one look at the clock to the next
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A call's work. Step s is time s, or time `steps - 1 - s` in reverse.
+
+    Attributes:
+        starts: `[groups, steps + 3]`: the number of each step's first frame, and then how many
+            frames the group has, how many rows, and how many frames the groups before it have.
+        members: `[groups, rows, 3]`: each row's place in the batch, its first step and its stop.
+        frames: Of all groups.
+        bounds: Where vectors go across the rows, all of the above counts blocks of rows, and this
+            has each row's first step and its stop, as `[blocks, 2, LANES]`.
+    """
+
+    extent: Extent
+    division: Division
+    starts: np.ndarray
+    members: np.ndarray
+    frames: int
+    bounds: np.ndarray | None = None
+
+    @property
+    def threads(self) -> int:
+        return self.division.groups * self.division.parts
+
+    @cached_property
+    def addresses(self) -> list[int]:
+        """Those of `starts`, `members` and `bounds`."""
+        return [0 if x is None else x.ctypes.data for x in (self.starts, self.members, self.bounds)]
+
+
+@lru_cache(maxsize=256)
+def divide(steps: int, batch: int, cost: Cost, threads: int) -> Division:
+    threads = max(1, min(threads, steps * batch * cost.total // _THREAD_WORK))
+    most_parts = threads if cost.products else 1
+    groups, parts, rows, chunk = plan_teams(
+        steps, batch, threads, cost.weight_bytes, most_parts, full_tiles=False
+    )
+    loop_parts = max(1, min(parts, max(rows, _FEW_ROWS) * cost.in_loop // _STEP_WORK))
+    # A byte of weights that no cache holds takes as long to fetch as two multiply-adds or more.
+    step_work = max(1, max(rows * cost.total, 2 * cost.weight_bytes) // parts)
+    chunk = max(1, min(chunk, _MOST_CHUNK_WORK // step_work))
+    stretch = 1 << (_STRETCH_WORK // (chunk * step_work)).bit_length()
+    return Division(groups, parts, loop_parts, rows, chunk, stretch)
+
+
+def divide_weights(steps: int, batch: int, cost: Cost, threads: int) -> Division:
+    """Return one team, for a few frames whose time goes into reading the weights."""
+    parts = max(1, min(threads, (1 + steps * batch // _FEW_ROWS) * cost.products // _THREAD_WORK))
+    return Division(1, parts, parts, batch, steps)
+
+
+@lru_cache(maxsize=32)
+def plan(extent: Extent, division: Division) -> Plan:
+    (steps, batch, given, reverse), groups = extent, division.groups
+    lengths = [steps] * batch if given is None else given
+    order = np.array(row_order(lengths, groups))
+    starts = np.zeros((groups, steps + 3), np.int64)
+    members = np.zeros((groups, division.rows, 3), np.int64)
+    for group in range(groups):
+        rows = order[group::groups]
+        own = np.take(lengths, rows)
+        running = len(rows) - np.bincount(own, minlength=steps + 1).cumsum()[:steps]
+        starts[group, 1:-1] = np.append((running[::-1] if reverse else running).cumsum(), len(rows))
+        first = steps - own if reverse else np.zeros_like(own)
+        members[group, : len(rows)] = np.stack([rows, first, first + own], 1)
+    starts[1:, -1] = starts[:-1, steps].cumsum()
+    return Plan(extent, division, starts, members, int(starts[:, steps].sum()))
+
+
+@lru_cache(maxsize=32)
+def plan_blocks(extent: Extent, division: Division) -> Plan:
+    """Return the plan for vectors that go across the rows."""
+    steps, batch, lengths, reverse = extent
+    blocks, own = -(-batch // LANES), np.array(lengths or steps)
+    bounds = np.full((2, blocks * LANES), -1, np.int32)
+    bounds[0, :batch] = steps - own if reverse else 0
+    bounds[1, :batch] = steps if reverse else own
+    whole = plan(Extent(steps, blocks, None, reverse), division)
+    return replace(whole, bounds=bounds.reshape(2, blocks, LANES).swapaxes(0, 1).copy())

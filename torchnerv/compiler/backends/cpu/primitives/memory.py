@@ -1,0 +1,94 @@
+"""Memory for kernels: large results on huge pages, and scratch arrays cut from one block."""
+
+import ctypes
+import mmap
+import threading
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnerv.compiler.backends.cpu.primitives.target import CACHE_LINE
+
+_HUGE_PAGE = 2 << 20
+_LEAST_KEPT, _MOST_KEPT = 1 << 18, 1 << 25  # bytes
+_HUGE_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
+_libc = None if _HUGE_ADVICE is None else ctypes.CDLL(None)
+
+Shape = tuple[int, ...]
+
+
+def empty(shape: Shape, dtype: torch.dtype) -> Tensor:
+    """`torch.empty`, on huge pages if large: faulting in small ones can cost a third of a call."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if _libc is not None and tensor.nbytes >= 2 * _HUGE_PAGE:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        length = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        _libc.madvise(
+            ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(length), _HUGE_ADVICE
+        )
+    return tensor
+
+
+class _Kept(threading.local):
+    block: Tensor | None = None
+    is_free = False
+
+
+_KEPT = _Kept()
+
+
+def borrow(size: int) -> Tensor:
+    """Return so many bytes or more, which nothing else uses until `give_back` is called on them.
+
+    A block of modest size is kept. Fresh memory would be faulted in on each call, in small pages
+    that make poor use of the cache.
+    """
+    if size > _MOST_KEPT or size < _LEAST_KEPT:
+        return empty((size,), torch.uint8)
+    if not _KEPT.is_free or _KEPT.block is None or _KEPT.block.numel() < size:
+        whole = empty((size + 2 * _HUGE_PAGE,), torch.uint8)
+        _KEPT.block = whole[-whole.data_ptr() % _HUGE_PAGE :]
+    _KEPT.is_free = False
+    return _KEPT.block
+
+
+def give_back(block: Tensor) -> None:
+    """Let this thread's next kernel use a block. A signal's handler may run one before that."""
+    if block is _KEPT.block:
+        _KEPT.is_free = True
+
+
+def zeros(shape: Shape, dtype: torch.dtype) -> Tensor:
+    """Zeros whose rows each start on a cache line of their own, with room up to the next."""
+    line = CACHE_LINE // dtype.itemsize
+    return empty((*shape[:-1], -(-shape[-1] // line) * line), dtype).zero_()[..., : shape[-1]]
+
+
+@lru_cache(maxsize=256)
+def _layout(shapes: tuple[Shape, ...], itemsizes: Shape) -> tuple[int, list[tuple[int, Shape]]]:
+    size, arrays = 0, []
+    for shape, itemsize in zip(shapes, itemsizes, strict=True):
+        strides, extent = [], itemsize
+        for length in reversed(shape):
+            strides.append(extent // itemsize)
+            # An odd number of lines, so that the rows of a column fall in different cache sets.
+            extent = (-(-extent * length // CACHE_LINE) | 1) * CACHE_LINE
+        arrays.append((size, (*shape, *reversed(strides))))
+        size += extent
+    return size, arrays
+
+
+def scratch(
+    dtype: torch.dtype, reals: tuple[Shape, ...], indices: tuple[Shape, ...]
+) -> tuple[Tensor, list[Any]]:
+    """Allocate uninitialised float arrays and then int64 arrays, as fields for a job.
+
+    Every row starts on a cache line and has room up to the next. The fields lie in the returned
+    block, which comes from `borrow`.
+    """
+    size, arrays = _layout(reals + indices, (dtype.itemsize,) * len(reals) + (8,) * len(indices))
+    block = borrow(size)
+    start = block.data_ptr()
+    return block, [(start + offset, *geometry) for offset, geometry in arrays]

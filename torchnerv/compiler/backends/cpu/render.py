@@ -1,0 +1,183 @@
+"""A schedule as Python source, which writes the kernel's LLVM IR when `kernel.py` runs it.
+
+All that enters the source is numbers and the compiler's own words.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count, groupby
+
+import torch
+
+from torchnerv.compiler.backends.cpu.layout import LANES, Layout, heads_of
+from torchnerv.compiler.backends.cpu.primitives.target import VECTOR_BYTES
+from torchnerv.compiler.ir.values import REDUCTIONS, Block, Value, leaf
+from torchnerv.compiler.passes.columns import shared_width
+from torchnerv.compiler.passes.hoist import Phase
+from torchnerv.compiler.passes.nests import Nest, is_uniform, vector_axis
+from torchnerv.compiler.passes.schedule import Schedule
+from torchnerv.compiler.passes.stores import Access, Product
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    runs = ((line, list(run)) for line, run in groupby(lines))
+    return [f"    {line}" for line, run in runs for _ in run[: 1 if "barrier" in line else None]]
+
+
+def _within(context: str, lines: Sequence[str]) -> list[str]:
+    return [f"with {context}():", *_indented(lines)] if lines else []
+
+
+def _dtype(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class _Renderer:
+    def __init__(self, schedule: Schedule, layout: Layout) -> None:
+        self._schedule, self._layout, self._numbers = schedule, layout, count()
+        self._names: dict[object, str] = {}
+        self._declarations: list[str] = []
+        self._width = shared_width(schedule) if layout.packs else 0
+
+    def _declared(self, key: object, name: str, text: str) -> str:
+        if key not in self._names:
+            self._names[key] = name
+            self._declarations.append(f"{name} = {text}")
+        return self._names[key]
+
+    def _tensor(self, value: Value) -> str:
+        kind = f", {'weight' not in value.op}, {value.size == 1}" * self._schedule.narrow
+        text = f"Array({self._layout.tensors.index(value)}, 0, {_dtype(value.dtype)}{kind})"
+        return self._declared(value, value.name, text)
+
+    def _array(self, value: Value) -> str:
+        buffer, offset = place = self._schedule.places[value]
+        if buffer == value.name:
+            return self._tensor(value)
+        text = f"Array({buffer!r}, {offset}, {_dtype(value.dtype)})"
+        return self._declared(place, f"{buffer}_{offset}", text)
+
+    def _matrix(self, weight: Value, block: Block) -> str:
+        rows, columns = weight.shape[-2:]
+        shape = heads_of(weight), len(block.rows), len(block.columns)
+        scratch = (self._layout.packed | self._layout.partials).get((weight, block), 0)
+        start = block.rows.start * columns + block.columns.start
+        fields = self._tensor(weight), start, shape, (rows * columns, columns), block.transposed
+        text = f"Matrix({', '.join(map(str, fields))}, {scratch})"
+        return self._declared((weight, block), f"matrix{len(self._names)}", text)
+
+    def _operand(self, access: Access, depth: int) -> str:
+        strides = (0, *access.strides)[-3:]
+        return f"Operand({self._array(access.array)}, {access.offset}, {depth}, {strides})"
+
+    @staticmethod
+    def _index(access: Access) -> str:
+        terms = [f"{s} * i{k}" if s != 1 else f"i{k}" for k, s in enumerate(access.strides) if s]
+        return " + ".join([str(access.offset)] * (bool(access.offset) or not terms) + terms)
+
+    def _at(self, access: Access) -> str:
+        return f"frame, {self._array(access.array)}, {self._index(access)}"
+
+    def _expression(self, value: Value, names: dict[Value, str], axis: int) -> str:
+        dtype, args = _dtype(value.dtype), [names[arg] for arg in value.args]
+        if value.op in ("load", "at") and args:
+            args.append(f"shared={is_uniform(value.args[-1], axis)}")
+        if value.op == "at":
+            return ", ".join(args)
+        if value.op == "load":
+            return f"load({', '.join([self._at(value.attr), *args])})"
+        if value.op == "position":
+            return f"position({self._index(value.attr)})"
+        if value.op == "number":
+            return f"number({self._layout.numbers.index(value)}, {dtype})"
+        if value.op == "constant":
+            return f"constant({value.attr!r}, {dtype})"
+        return f"{value.op}({', '.join(args + [dtype] * (value.op == 'cast'))})"
+
+    def _nest(self, nest: Nest, shared: bool) -> list[str]:
+        axis, lanes = (-1, LANES) if self._schedule.narrow else vector_axis(nest, VECTOR_BYTES)[:2]
+        names = dict[Value, str]()
+        body, before, after, kept = [], [], [], len(nest.sizes) - nest.reduced
+        for value in nest.values():
+            text, inline = self._expression(value, names, axis), value.op in ("constant", "at")
+            names[value] = text if inline else f"v{next(self._numbers)}"
+            body += [f"{names[value]} = {text}"] * (not inline)
+        for store in nest.stores:
+            at, element = self._at(store.target), names[store.element]
+            if store.how in REDUCTIONS:
+                name, dtype = f"r{next(self._numbers)}", _dtype(store.element.dtype)
+                before.append(f"{name} = reduction({store.how!r}, {dtype}, {lanes})")
+                body.append(f"{name}.take({element})")
+                after.append(
+                    f"store({at}, {name}.{'by_lane' if axis < kept else 'of_all_lanes'}())"
+                )
+            else:
+                body.append(f"{'store' if store.how == 'set' else 'add_to'}({at}, {element})")
+        for k, size in reversed([*enumerate(nest.sizes)]):
+            vectors = "own_features(s, " if shared else "vectors("
+            counter = f"{vectors}{size}, {lanes})" if k == axis else f"loop({size})"
+            body = [f"for i{k} in {counter}:", *_indented(body)]
+            body = [*before, *body, *after] if k == kept else body
+        return body
+
+    def _product(self, phase: Phase, span: str, product: Product) -> str:
+        _, result, operand, weight, block = product
+        operands = (self._operand(at, result.array.shape[-2]) for at in (result, operand))
+        arguments = [span, *operands, self._matrix(weight, block)]
+        if self._width and phase != Phase.AFTER and len(block.width) % self._width == 0:
+            arguments.append(str(self._width))
+        return f"multiply{'_unpacked' * (not self._layout.packs)}({', '.join(arguments)})"
+
+    def _phase(self, phase: Phase, span: str) -> Iterator[str]:
+        shared, places = phase == Phase.LOOP and self._width > 0, self._schedule.places
+        for nests, products in self._schedule.phases[phase]:
+            if lines := [
+                line for nest in nests if nest.stores for line in self._nest(nest, shared)
+            ]:
+                yield from (f"for frame in {'all_' * shared}frames({span}):", *_indented(lines))
+            yield from [f"barrier({span})"] * bool(products)
+            yield from (self._product(phase, span, product) for product in products)
+            # A thread that keeps to its own features may go on, unless it could then overwrite
+            # what the others are still multiplying.
+            if any(not shared or places[p.operand.array].buffer == "step" for p in products):
+                yield f"barrier({span})"
+
+    def _chunk(self, summed: Sequence[Value]) -> Iterator[str]:
+        yield from self._phase(Phase.BEFORE, "chunk")
+        yield from ("barrier(chunk)", "for s in steps(chunk):")
+        yield from _indented([*self._phase(Phase.LOOP, "s")] or ["pass"])
+        yield from ("barrier(chunk)", *self._phase(Phase.AFTER, "chunk"), "barrier(chunk)")
+        for target, block, depth, *factors in self._schedule.outers:
+            operands = ", ".join(self._operand(factor, depth) for factor in factors)
+            yield f"add_outer(chunk, {self._matrix(target, block)}, {operands})"
+        yield from (f"bank({self._array(value)}, {value.size})" for value in summed)
+        yield "barrier(chunk)"
+
+    def _ends(self, end: str) -> Iterator[str]:
+        yield from [f"for frame in rows({end!r}):"] * bool(self._schedule.carries)
+        for carry in self._schedule.carries:
+            pair = [self._array(carry), self._tensor(leaf(end, carry.attr, carry))]
+            target, source = pair if end == "first" else pair[::-1]
+            yield f"    copy(frame, {target}, {source}, {carry.size})"
+
+    def source(self) -> str:
+        layout = self._layout
+        summed = [value for value in self._schedule.places if value.op == "weight_grad"]
+        start = [*(f"prepare({self._matrix(*key)})" for key in layout.packed), *self._ends("first")]
+        body = [*_within("at_start", start), "barrier()", "for chunk in chunks():"]
+        body += [*_indented(self._chunk(summed)), *self._ends("last")]
+        end = []
+        for key in layout.partials:  # two blocks of one gradient may overlap
+            end += ["barrier()", f"collect({self._matrix(*key)})"]
+        end += ["barrier()"] * bool(summed)
+        end += (f"collect_sums({self._tensor(v)}, {self._array(v)}, {v.size})" for v in summed)
+        body += [*end[:1], *_within("at_end", end[1:])]  # the first barrier is met at a pause too
+        sizes = {"backward": self._schedule.backward, "tensors": len(layout.tensors)}
+        sizes |= {"numbers": len(layout.numbers), "packed": layout.packed_bytes}
+        sizes |= {"partials": layout.partial_bytes, **layout.widths}
+        begin = f"begin({', '.join(f'{name}={size}' for name, size in sizes.items())})"
+        return "\n".join(["def kernel():", *_indented([begin, *self._declarations, *body]), ""])
+
+
+def render(schedule: Schedule, layout: Layout) -> str:
+    """Return the source of a function `kernel`. It depends on neither the batch nor the length."""
+    return _Renderer(schedule, layout).source()

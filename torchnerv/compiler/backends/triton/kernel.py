@@ -1,0 +1,127 @@
+"""One pass of a loop on a GPU: the kernels for its steps, and torch's products around them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchnerv.compiler.backends import Extent
+from torchnerv.compiler.backends.triton import buffers
+from torchnerv.compiler.backends.triton.chip import Chip, is_interpreted
+from torchnerv.compiler.backends.triton.layout import bytes_of, row_of
+from torchnerv.compiler.backends.triton.replay import Replay
+from torchnerv.compiler.backends.triton.stages import Stages
+from torchnerv.compiler.backends.triton.strategy import Strategy, strategies
+from torchnerv.compiler.passes.hoist import Phase
+from torchnerv.compiler.passes.schedule import Schedule
+
+MOST_SPILLED_BYTES = 512
+"""For each thread. With more, a kernel that holds its weights loses to one that does not."""
+
+
+class Plan(NamedTuple):
+    extent: Extent
+    device: torch.device
+
+
+@contextmanager
+def _on(device: torch.device) -> Iterator[None]:
+    """Triton compiles for the current device and launches there, whatever its arguments' is."""
+    current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with current, torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+class TritonKernel:
+    """The `backends.Kernel` for one device.
+
+    Attributes:
+        verdict: Whether it has agreed with the plain loop, or None until that has been checked.
+    """
+
+    def __init__(self, schedule: Schedule, chip: Chip, device: torch.device) -> None:
+        self.schedule, self._chip, self._device = schedule, chip, device
+        self.tape_bytes = row_of({leaf: bytes_of(leaf) for leaf in schedule.tape}).width
+        self.verdict: bool | None = None
+
+    @property
+    def strategy(self) -> Strategy:
+        """The one that runs, which it may take compiling to find."""
+        with _on(self._device):
+            return self.stages.strategy
+
+    @property
+    def source(self) -> str:
+        with _on(self._device):
+            return "\n".join(code.text for code in self.stages.codes())
+
+    def _fits(self, stages: Stages) -> bool:
+        ((code, _),) = stages.phases[Phase.LOOP]
+        assert code
+        try:
+            shared, _, spilled = code.usage()
+        except Exception:  # each part of the compiler has its own, and another strategy may pass
+            return False
+        return shared <= self._chip.shared_bytes and spilled <= MOST_SPILLED_BYTES
+
+    @cached_property
+    def stages(self) -> Stages:
+        """The first choice whose machine code fits, when it is compiled for the current device."""
+        if is_interpreted():
+            return Stages(next(strategies(self.schedule, self._chip)), self._chip)
+        *hopeful, sure = strategies(self.schedule, self._chip)
+        tries = (Stages(strategy, self._chip) for strategy in hopeful)
+        return next(filter(self._fits, tries), None) or Stages(sure, self._chip)
+
+    @cached_property
+    def _replay(self) -> Replay:
+        return Replay(self.stages)
+
+    def plan(self, extent: Extent, threads: int | None = None) -> Plan:
+        return Plan(extent, self._device)
+
+    def new_tape(self, plan: Plan) -> Tensor:
+        size = plan.extent.steps * plan.extent.batch * self.tape_bytes
+        return torch.empty(size, dtype=torch.uint8, device=plan.device)
+
+    def _apart(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A carry that all parts read must not be overwritten by the first to finish."""
+        parts, found = self.stages.strategy.parts, dict(tensors)
+        for number in (carry.attr for carry in self.schedule.carries if parts.number > 1):
+            first, last = found[f"first{number}"], found[f"last{number}"]
+            if ("carry", number) not in parts.divided and first.data_ptr() == last.data_ptr():
+                found[f"first{number}"] = first.clone()
+        return found
+
+    def _run(self, phase: Phase, plan: Plan, arguments: dict[str, Any], tensors: Any) -> None:
+        if phase == Phase.LOOP and self.stages.strategy.kind == "graph":
+            self._replay(arguments, tensors, plan.device)
+            return
+        groups = 1 if phase == Phase.LOOP else buffers.groups_of(plan.extent)
+        for code, products in self.stages.phases[phase]:
+            if code:
+                grid = buffers.grid_of(code, plan.extent.batch, groups)
+                scratch = buffers.scratch_for(code, grid, plan.device)
+                code.launch(grid, arguments | {"scratch": scratch})
+            for product in products:
+                buffers.multiply(self.stages.layout, arguments, tensors, product)
+
+    def __call__(
+        self,
+        plan: Plan,
+        tensors: Mapping[str, Tensor],
+        numbers: Mapping[int, float],
+        tape: Tensor | None,
+    ) -> None:
+        with _on(plan.device):
+            layout, tensors = self.stages.layout, self._apart(tensors)
+            arguments = buffers.arguments_of(layout, *plan, tensors, numbers, tape)
+            arguments["reverse"] = int(plan.extent.reverse != self.schedule.backward)
+            for phase in Phase:
+                self._run(phase, plan, arguments, tensors)
+            for outer in self.stages.strategy.schedule.outers:
+                buffers.add_outer(layout, arguments, tensors, outer)
+            buffers.collect_sums(layout, arguments, tensors)

@@ -1,0 +1,124 @@
+"""The tensors that a step keeps in attributes, buffers or containers, which a kernel carries."""
+
+from collections import deque
+from collections.abc import Container, Sequence
+from types import CellType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchnerv._compat import pytree
+from torchnerv.compiler.frontend.effects.snapshot import ABSENT, Change
+from torchnerv.compiler.frontend.effects.watch import Watch
+
+
+class CapturedState(NamedTuple):
+    """State that a step has replaced.
+
+    Attributes:
+        changes: Each has a tensor or a tree of them, before and after.
+        before, after: The distinct tensors.
+        in_place: The last of those, which it has written to instead.
+        written: All of `before` that it has written to.
+    """
+
+    changes: Sequence[Change] = ()
+    before: Sequence[Tensor] = ()
+    after: Sequence[Tensor] = ()
+    in_place: Sequence[Tensor] = ()
+    written: Sequence[Tensor] = ()
+
+    def with_written(self, tensors: Sequence[Tensor]) -> "CapturedState":
+        """Add the tensors that the step has written to, unless it has replaced them too."""
+        own = [x for x in tensors if id(x) not in map(id, self.before)]
+        return CapturedState(self.changes, [*self.before, *own], [*self.after, *own], own, tensors)
+
+    def now(self) -> list[Tensor]:
+        """Return the state after the step, in tensors that `put` will leave as they are."""
+        kept = len(self.after) - len(self.in_place)
+        return [*self.after[:kept], *map(Tensor.clone, self.in_place)]
+
+    @property
+    def places(self) -> list[tuple[int, Any]]:
+        return [(id(change.holder), change.key) for change in self.changes]
+
+    def put(self, tensors: Sequence[Tensor]) -> None:
+        """Leave the state as a step would that has made these tensors."""
+        new = dict(zip(map(id, self.before), tensors, strict=True))
+        for tensor in self.in_place:
+            tensor.copy_(new[id(tensor)])
+        for holder, key, before, _ in self.changes:
+            store(holder, key, pytree.tree_map(lambda leaf: new.get(id(leaf), leaf), before))
+
+
+def load(holder: Any, key: Any) -> Any:
+    """Return an entry of a dict, a sequence or a closure cell, or `ABSENT`."""
+    try:
+        return holder.cell_contents if isinstance(holder, CellType) else holder[key]
+    except (LookupError, ValueError):
+        return ABSENT
+
+
+def store(holder: Any, key: Any, value: Any) -> None:
+    """Set such an entry."""
+    if isinstance(holder, CellType):
+        holder.cell_contents = value
+    elif value is ABSENT:
+        holder.pop(key, None)
+    else:
+        holder[key] = value
+
+
+def _flattened(tree: Any) -> tuple[list[Any], Any]:
+    return ([tree], None) if isinstance(tree, Tensor) else pytree.tree_flatten(tree)
+
+
+def _containers(tree: Any) -> list[Any]:
+    if not isinstance(tree, dict | list | tuple | deque):
+        return []
+    parts = tree.values() if isinstance(tree, dict) else tree
+    return [tree, *(inner for part in parts for inner in _containers(part))]
+
+
+def _held_elsewhere(changes: Sequence[Change], watch: Watch) -> set[int]:
+    """Return the ids of all that the step may have found in another place than those it changed."""
+    replaced = {id(own) for change in changes for own in _containers(change.before)}
+    changed = {(id(change.holder), change.key) for change in changes}
+    places = (place for place in watch.places() if id(place[0]) not in replaced)
+    found = {id(x) for holder, key, x in places if (id(holder), key) not in changed}
+    tuples = (x for x in watch.seen.values() if isinstance(x, tuple) and id(x) not in replaced)
+    return found | {id(x) for own in tuples for x in own}
+
+
+def captured_state(
+    changes: Sequence[Change], watch: Watch, old: Container[int]
+) -> CapturedState | None:
+    """Return the state that a step's changes amount to, or None if they are more than that.
+
+    A tensor counts only if the step can have found it in no other place.
+
+    Args:
+        watch: Of that step.
+        old: The ids of all that the first step has seen.
+    """
+    elsewhere = _held_elsewhere(changes, watch)
+    pairs: dict[int, tuple[Tensor, Tensor]] = {}
+    for holder, key, before, after in changes:
+        (befores, structure), (afters, other) = _flattened(before), _flattened(after)
+        is_class = isinstance(holder, dict) and "__module__" in holder and "__doc__" in holder
+        if key is None or isinstance(holder, set) or is_class or structure != other:
+            return None
+        for a, b in zip(befores, afters, strict=True):
+            if a is b and not (isinstance(a, Tensor) and id(a) not in old):
+                continue
+            if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+                return None
+            alike = a.shape == b.shape and a.dtype == b.dtype
+            if (
+                not alike
+                or id(a) in old
+                or id(a) in elsewhere
+                or pairs.setdefault(id(a), (a, b))[1] is not b
+            ):
+                return None
+    return CapturedState(changes, [a for a, _ in pairs.values()], [b for _, b in pairs.values()])

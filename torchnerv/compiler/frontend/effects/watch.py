@@ -1,0 +1,202 @@
+"""Watches the Python code that really runs in a step, for effects that a kernel would leave out.
+
+Python calls back before each line, as it does for a debugger. The objects that the line names are
+remembered then, and compared after the step. So the cost follows the lines that run, and not the
+size of what they could reach. A step that changes nothing will do the same at its next call.
+"""
+
+import gc
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType, ModuleType, TracebackType
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchnerv.compiler.frontend.effects import bytecode
+from torchnerv.compiler.frontend.effects.objects import Objects
+from torchnerv.compiler.frontend.effects.paths import follow, in_holder
+from torchnerv.compiler.frontend.effects.snapshot import ABSENT, Change
+from torchnerv.compiler.frontend.trust import SEEDING, Origin, origin_of, seeding, unseen
+from torchnerv.compiler.unsupported import Unsupported
+from torchnerv.utils.operators import RECORDING
+
+Tracer = Callable[[FrameType, str, Any], Any]
+
+_TRUSTED, _USER = Origin.TRUSTED, Origin.USER
+_ALWAYS_OLD = type, ModuleType
+
+
+class _Stop(BaseException):
+    """Ends a step that is only tried, past any `except Exception` of its own."""
+
+
+def _modes() -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), torch.get_default_dtype(), torch.is_autocast_enabled("cpu")
+
+
+class Watch(Objects):
+    """A context in which Python code is watched.
+
+    Args:
+        roots: The objects from which that code starts, beside its globals.
+        dry_run: Whether to stop the code, with `Unsupported`, before an effect that cannot be
+            undone.
+        on_tensor: Is given each tensor that the code comes to, before it could write to it.
+
+    Attributes:
+        effect: The first such effect, such as printing.
+        codes: Of the functions that have run.
+    """
+
+    def __init__(
+        self,
+        roots: Iterable[Any] = (),
+        dry_run: bool = False,
+        on_tensor: Callable[[Tensor], Any] | None = None,
+    ) -> None:
+        super().__init__(on_tensor)
+        self.effect: Unsupported | None = None
+        self.codes: list[CodeType] = []
+        self._roots, self.dry_run, self._is_on = [*roots], dry_run, False
+        self._inner: set[int] = set()  # the code of functions that those define
+
+    def __enter__(self) -> Self:
+        self._previous = sys.gettrace()
+        owner = getattr(self._previous, "__self__", None)
+        self._outer = owner if isinstance(owner, Watch) else None
+        self.dry_run |= bool(self._outer and self._outer.dry_run)
+        self.touch(*self._roots)
+        if self.dry_run and self.effect:
+            raise self.effect
+        self._before, self._is_on = _modes(), True
+        self._collects = gc.isenabled()
+        gc.disable()  # or the finaliser of any old garbage could pass for a part of the step
+        sys.settrace(self._on_call)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        tracer, self._is_on = sys.gettrace(), False
+        if tracer is None or tracer == self._on_call:  # else a debugger has taken over
+            sys.settrace(self._previous)
+        if self._collects:
+            gc.enable()
+        if not self.effect and (tracer != self._on_call or _modes() != self._before):
+            self.effect = Unsupported("changes a mode of torch or of Python, and leaves it so")
+        if outer := self._outer:  # which has not seen these lines
+            outer.effect = outer.effect or self.effect
+            if self.changes():
+                outer.snapshot.update(self.snapshot)
+                outer.reads += self.reads
+                outer.opened |= self.opened
+        if self.dry_run and self.effect and kind in (None, _Stop):
+            raise self.effect from None
+
+    def changes(self) -> list[Change]:
+        """Return what is no longer as it was before the code ran."""
+        return self.snapshot.changes()
+
+    def places(self) -> list[tuple[Any, Any, Any]]:
+        """Return the holder, the key and the first value of each entry that the code came near."""
+        return [*self.snapshot.places(), *self.reads]
+
+    def restore(self) -> None:
+        """Undo the changes."""
+        self.snapshot.restore()
+
+    def refuse(self, reason: str, cure: str) -> None:
+        frame = inspect.currentframe() if self._is_on else None
+        while frame and (origin := origin_of(frame.f_globals.get("__name__"))) is not _USER:
+            if origin is Origin.STANDARD:  # name the package that the user has called
+                reason, cure = unseen(frame.f_globals["__name__"].partition(".")[0])
+            frame = frame.f_back
+        subject = getattr(RECORDING.recorder, "subject", "the step")
+        place = (subject, frame.f_code.co_filename, frame.f_lineno) if frame else None
+        self.effect = self.effect or Unsupported(reason, cure, place)
+        if self.dry_run and self._is_on:
+            raise _Stop
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:
+        origin = origin_of(frame.f_globals.get("__name__"))
+        if origin is _TRUSTED or not self._is_on:
+            return None
+        if origin is Origin.IMPORT:
+            self._is_on = frame.f_trace_lines = False
+            return self._on_import
+        if origin is Origin.RANDOM:
+            if (name := frame.f_code.co_name) in SEEDING:
+                self.refuse(*seeding(name))
+            return None
+        is_called_by_user = frame.f_back and frame.f_back.f_trace == self._on_line
+        if origin is not _USER and (self.effect or not is_called_by_user):
+            return None
+        self.codes.append(code := frame.f_code)
+        if id(code) not in self._inner:
+            self._enter(frame)
+        self._inner |= bytecode.read(code).inner
+        return self._on_line
+
+    def _on_import(self, frame: FrameType, event: str, argument: Any) -> Tracer:
+        self._is_on |= event == "return"
+        return self._on_import
+
+    def _enter(self, frame: FrameType) -> None:
+        """See the closure and the defaults of a function that no line has named, as `__add__`."""
+        code = frame.f_code
+        if id(code) in self.functions:
+            return
+        variables = frame.f_locals
+        if code.co_argcount:
+            self.see_method(variables.get(code.co_varnames[0]), code.co_name)
+        if id(code) not in self.functions and code.co_flags & inspect.CO_OPTIMIZED:
+            arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            for name in (*arguments, *code.co_freevars):  # any of them may be old
+                if not isinstance(value := variables.get(name), Tensor):
+                    self.see(value)
+            if code.co_freevars and bytecode.read(code).sets_closure:
+                self.refuse("may set a variable of a closure", "Keep state in the carry")
+
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:
+        is_line = event == "line" and self._is_on
+        if is_line and (line := bytecode.read(frame.f_code).lines.get(frame.f_lineno)):
+            self._before_line(line, frame)
+        return self._on_line
+
+    def _before_line(self, line: bytecode.Line, frame: FrameType) -> None:
+        variables, seen, ends = frame.f_locals, self.seen, []
+        if line.sets_globals:
+            self.snapshot.add(frame.f_globals)
+        for name, is_global, links in line.paths:
+            if not is_global:
+                item = variables.get(name)
+                is_old = id(item) in seen
+                if not is_old and type(item) is Tensor:
+                    continue
+                is_old = is_old or isinstance(item, _ALWAYS_OLD)
+            elif name in frame.f_globals:
+                item, is_old = in_holder(self, frame.f_globals, True, name)
+                is_old = is_old or id(item) in seen
+            else:
+                item, is_old = frame.f_builtins.get(name, ABSENT), True
+            ends.append(follow(self, item, is_old, links, variables))
+        for name in line.imports:
+            self.touch(sys.modules.get(name))
+        if line.names:
+            self.look_up(line.names)
+        if line.reflects:
+            self.reflect(ends)
+
+
+class GraphWatch(Watch):
+    """Takes a watch's place for a graph that Dynamo has traced, whose Python has no effects."""
+
+    def __enter__(self) -> Self:
+        self.seen.update(zip(map(id, self._roots), self._roots, strict=True))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass

@@ -1,0 +1,10 @@
+"""Turns a trace into a loop in the typed form.
+
+- `lower`: goes through the operations, with `views` for their aliases and writes
+- `operations`: the table of what each one means, on a `site`. Its longer entries are in `formulas`,
+  `reductions`, `products`, `attention`, `indexing`, `running`, `linalg`, `draws` and `on_gpus`.
+- `schemas`: the arguments that an entry may leave unread
+- `assumed`: the tests of values in Python, as outputs by which a kernel is checked
+- `rows`: follows the batch axis, and `leaves`: ties the loop to the caller's tensors
+- `rerun`: runs a trace in torch again, to check its lowering
+"""

@@ -1,0 +1,399 @@
+"""From a trace to a loop of the lowered form. It is done once for each key."""
+
+import inspect
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchnerv.compiler.frontend.lowering.assumed import Assumptions, assumptions
+from torchnerv.compiler.frontend.lowering.formulas import NoFusedForm
+from torchnerv.compiler.frontend.lowering.leaves import Batch, Draw, Leaves, Scalar, Source
+from torchnerv.compiler.frontend.lowering.operations import KEEPING_HALVES, OPERATIONS
+from torchnerv.compiler.frontend.lowering.rows import MixesRows, Rows, aligned
+from torchnerv.compiler.frontend.lowering.schemas import entry_arguments
+from torchnerv.compiler.frontend.lowering.site import Site, common_dtype
+from torchnerv.compiler.frontend.lowering.views import VIEWS, Move, View, viewed, written
+from torchnerv.compiler.frontend.recording.custom_functions import (
+    Custom,
+    is_linear,
+    nonlinear_refusal,
+)
+from torchnerv.compiler.frontend.recording.trace import Literal, Operation, Slot, Trace
+from torchnerv.compiler.ir import values
+from torchnerv.compiler.ir.values import HALVES, Loop, Shape, Value
+from torchnerv.compiler.unsupported import Unsupported
+
+_DETACH = Move("detach")
+_SUMMING = {"sum", "mean", "mm", "bmm", "mv", "dot"}
+_PROMOTING = {"add", "sub", "mul", "div", "pow"}
+
+
+class Layout(NamedTuple):
+    """The shape of a tensor that enters or leaves a step, and where it has its rows."""
+
+    shape: Shape
+    batch: Batch | None
+
+    def _has_rows_first(self, rows: int) -> bool:
+        return self.shape[:1] == (rows,) and (self.batch.axis == 0 if self.batch else rows == 1)
+
+    def kernel_shape(self, rows: int) -> Shape:
+        """Return its shape with the rows on an axis of their own, in front."""
+        if self._has_rows_first(rows):
+            return self.shape
+        if self.batch is None:
+            return rows, *self.shape
+        axis, inner, _ = self.batch
+        outer = self.shape[axis] // (rows * inner)
+        return rows, *self.shape[:axis], outer, inner, *self.shape[axis + 1 :]
+
+    def enter(self, tensor: Tensor, rows: int, leading: int) -> Tensor:
+        """Give an argument of the step the `kernel_shape`, after its `leading` axes."""
+        if self._has_rows_first(rows):
+            return tensor
+        return tensor.unsqueeze(leading).expand(*tensor.shape[:leading], rows, *self.shape)
+
+    def leave(self, tensor: Tensor, rows: int, leading: int) -> Tensor:
+        """Give a result of the kernel its own shape, after its `leading` axes."""
+        if self._has_rows_first(rows):
+            return tensor
+        if self.batch is None:
+            return tensor.select(leading, 0) if rows == 1 else tensor.select(leading, 0).clone()
+        moved = tensor.movedim(leading, leading + self.batch.axis + 1)
+        return moved.reshape(*tensor.shape[:leading], *self.shape)
+
+
+class Lowered(NamedTuple):
+    """A step as a loop over `rows` rows. A tensor that has no rows is repeated for each.
+
+    Attributes:
+        inputs: The position in `given` of each `input` leaf that is read.
+        sources, numbers: What the other leaves stand for.
+        given, results: The layouts of the carries and then of `x`, or of `y`.
+        draws, noises, row_numbers: As `Leaves` has them, for the leaves that are read.
+        script: In their order, the result of each random operation and the answer of each test.
+            Of dropout's results, it has the mask.
+        leaves: All that were made, also those that the loop does not read.
+        customs, slots: The custom gradients and the results of the step that it was lowered from.
+    """
+
+    loop: Loop
+    rows: int
+    inputs: dict[Value, int]
+    sources: dict[Value, Source]
+    numbers: dict[int, Scalar | float]
+    given: list[Layout]
+    results: list[Layout]
+    draws: list[Draw]
+    noises: dict[Value, tuple[int, Batch | None]]
+    row_numbers: Value | None
+    assumed: Assumptions
+    script: list[tuple[Value, Layout] | bool | None]
+    leaves: Leaves
+    customs: Sequence[Custom]
+    slots: Sequence[Slot]
+
+
+def check_dtype(dtype: torch.dtype, dtypes: Collection[torch.dtype]) -> None:
+    if dtype not in dtypes:
+        floats = "real floats" if HALVES.issubset(dtypes) else "float32 or float64"
+        raise Unsupported(f"needs kernels that compute in {floats}, not in {dtype}")
+
+
+def _widened(item: Any) -> Any:
+    if isinstance(item, Rows) and item.dtype in HALVES:
+        return item.like(item.value.cast(torch.float32))
+    return item
+
+
+class _Lowering:
+    """The value of each slot so far. A view is read through its base, which a write replaces."""
+
+    def __init__(
+        self, trace: Trace, rows: int, inputs: int, dtypes: Collection[torch.dtype]
+    ) -> None:
+        self._dtypes = dtypes
+        self.leaves, self._trace, self._rows = Leaves(inputs), trace, rows
+        self.tests: list[tuple[Value, bool]] = []
+        self.script: list[tuple[Value, Layout] | bool | None] = []
+        self.pooling: dict[Value, Operation] = {}  # what has made each `pooled` leaf
+        self.bases: dict[Slot, Rows | None] = {}
+        self._views: dict[Slot, tuple[Slot, View]] = {}
+        self._made_with_grad: dict[Slot, bool] = {}
+        self._summed = set[Slot]()  # sums over the batch, of which each row has its own term
+
+    def read(self, slot: Slot) -> Rows:
+        base, view = self._views.get(slot, (slot, ()))
+        if base not in self.bases:
+            check_dtype((layout := self._trace.outside[base]).dtype, self._dtypes)
+            self.bases[base] = Rows(self.leaves.outside(base, layout), None, self.leaves)
+        if (rows := self.bases[base]) is None:
+            raise NoFusedForm
+        return viewed(rows, view)
+
+    def _decoded(self, item: Any, slots: list[Slot]) -> Any:
+        if isinstance(item, Slot):
+            if not isinstance(self._trace.values[item.number], Tensor):
+                return Scalar(item)
+            slots.append(item)
+            return self.read(item)
+        if isinstance(item, Literal):
+            return item.value
+        if isinstance(item, complex):
+            raise NoFusedForm
+        return tuple(self._decoded(x, slots) for x in item) if type(item) is tuple else item
+
+    def blamed(self, refusal: Unsupported, operation: Operation) -> Unsupported:
+        refusal.reason += f" ({operation[0].name})"
+        refusal.place = self._trace.places[operation[4][0]]
+        return refusal
+
+    def add(self, operation: Operation) -> None:
+        operator, encoded, *_, results = operation
+        if operator.is_test:
+            tested, (_, answer) = encoded
+            self.script.append(tested and answer)
+            self.tests += [(self.read(tested).value, answer)] if tested else []
+            return
+        try:
+            self._add(operation)
+        except Unsupported as refusal:
+            raise self.blamed(refusal, operation) from None
+        self.pooling |= dict.fromkeys(self.leaves.pools.keys() - self.pooling.keys(), operation)
+        if operator.is_random:
+            drawn = self.read(results[1 if operator.name == "native_dropout" else 0])
+            self.script.append((drawn.value, Layout(drawn.shape, drawn.batch)))
+
+    def _add(self, operation: Operation) -> None:
+        operator, encoded, named, grad_enabled, results = operation
+        if operator.name == "detach" and self.bases.get(encoded[0], True) is None:
+            self.bases[results[0]] = None  # autograd saves a result that has no fused form
+            return
+        read: list[Slot] = []
+        args = self._decoded(encoded, read)
+        kwargs = {key: self._decoded(x, read) for key, x in named if key != "out"}
+        args, kwargs = entry_arguments(operator, args, kwargs)
+        example = self._trace.values[results[0].number]
+        check_dtype(example.dtype, self._dtypes)
+        is_view = operator.is_view or operator.restrides
+        entry = VIEWS.get(operator.pure) if is_view else OPERATIONS.get(operator.pure)
+        if entry is None or len(operator.writes) > 1:
+            raise NoFusedForm
+        site = Site(self.leaves, example.dtype, operator.name != operator.pure)
+        if operator.writes and operator.pure in _PROMOTING and example.is_floating_point():
+            site = site._replace(dtype=torch.promote_types(example.dtype, common_dtype(*args[:2])))
+        if is_view and args[0].dtype != example.dtype:
+            raise NoFusedForm
+        if site.dtype in HALVES and not is_view and operator.pure not in KEEPING_HALVES:
+            # Like torch, compute in float32 and round once.
+            site, args = site._replace(dtype=torch.float32), tuple(map(_widened, args))
+        arguments = (args[0].shape, *args[1:]) if is_view else (site, *args)
+        self._follow_sums(operation, read)
+        try:
+            inspect.signature(entry).bind(*arguments, **kwargs)
+            made: Any = entry(*arguments, **kwargs)
+        except TypeError:  # an overload or an option that the entry does not know
+            raise NoFusedForm from None
+        if self.leaves.has_summed_rows:
+            self._summed.update(results)
+        if is_view:
+            base, view = self._views.get(read[0], (read[0], ()))
+            for slot, own in zip(results, made if isinstance(made, list) else [made], strict=True):
+                self._views[slot] = base, (*view, *own, *[_DETACH] * (not grad_enabled))
+                self.read(slot)  # which may show that it mixes rows
+            return
+        for slot, rows in zip(results, [made] if isinstance(made, Rows) else made, strict=True):
+            if rows:
+                recorded = self._trace.values[slot.number]
+                if rows.shape != recorded.shape:  # the entry has misread an argument
+                    raise NoFusedForm
+                value = rows.value.cast(recorded.dtype)
+                rows = rows.like(value if grad_enabled else value.detach())
+            if operator.writes:
+                self._write(slot, rows, grad_enabled)
+            else:
+                self.bases[slot], self._made_with_grad[slot] = rows, grad_enabled
+
+    def _follow_sums(self, operation: Operation, read: list[Slot]) -> None:
+        """Allow only linear work on a sum over the batch, which may then be taken last."""
+        operator, encoded, *_ = operation
+        self.leaves.has_summed_rows = summed = not self._summed.isdisjoint(read)
+        self.leaves.may_sum_rows = self.leaves.in_backward and operator.pure in _SUMMING
+        if summed:
+            operands = encoded[0] if type(encoded[0]) is tuple else encoded[:2]
+            linear = is_linear(
+                operator.pure, operator.is_view, [x in self._summed for x in operands]
+            )
+            on_a_view = operator.writes and read[0] in self._views
+            if not linear or on_a_view or any(self.read(slot).batch for slot in read):
+                raise MixesRows
+
+    def _write(self, slot: Slot, new: Rows, grad_enabled: bool) -> None:
+        base, view = self._views.get(slot, (slot, ()))
+        if base in self._trace.state and (grad_enabled or not self._trace.state[base]):
+            self._made_with_grad[base] = grad_enabled
+        if self._made_with_grad.get(base) and not grad_enabled and _DETACH not in view:
+            # Autograd takes the new values for the old ones, as `cosine_similarity` has it do.
+            (value, old), batch = aligned([new, self.read(slot)])
+            new = Rows(values.custom(value, [old], lambda g, _: [g]), batch, self.leaves)
+        elif self._made_with_grad.get(base) != grad_enabled or (grad_enabled and _DETACH in view):
+            raise Unsupported("writes to a tensor behind autograd's back")
+        if new.shape != self.read(slot).shape:
+            raise NoFusedForm
+        self.bases[base] = written(self.read(base), view, new)
+
+    def _set(self, slot: Slot, rows: Rows) -> None:
+        """Give a slot a value of its own, which nothing may write to."""
+        self._made_with_grad.pop(self._views.pop(slot, (slot, ()))[0], None)
+        self.bases[slot] = rows
+
+    def add_custom(self, custom: Custom) -> None:
+        results = [self.read(slot) for slot in custom.results]
+        place = self._trace.places.get(custom.results[0])
+        if self._rows > 1 and not custom.is_linear and not all(rows.batch for rows in results):
+            raise nonlinear_refusal(place)
+        if len({rows.dtype for rows in results}) > 1:
+            raise Unsupported("has a Function with results of several dtypes", place=place)
+        flat = [rows.value.reshape((rows.value.size,)) for rows in results]
+        whole = results[0].value if len(results) == 1 else values.concat(flat, 0)
+
+        def assign(slots: Sequence[Slot], value: Value) -> None:
+            start = 0
+            for slot, rows in zip(slots, results, strict=True):
+                part = (
+                    value
+                    if len(results) == 1
+                    else value.slice(0, start, start := start + rows.value.size)
+                )
+                self._set(slot, rows.like(part.reshape(rows.value.shape)))
+
+        cotangent, result = values.placeholder(whole), values.placeholder(whole)
+        assign(custom.cotangents, cotangent)
+        assign(custom.results, result)
+        self.leaves.in_backward = True
+        for operation in custom.operations:
+            self.add(operation)
+        self.leaves.in_backward = self.leaves.may_sum_rows = False
+        # The forward kernel also checks what the backward pass assumes, such as an index's range.
+        required = self.leaves.required
+        if cotangent in (known := values.rewrite(required, {result: whole})):
+            raise Unsupported("has a Function that must check its gradient's values", place=place)
+        self.leaves.required = {known[test]: or_fail for test, or_fail in required.items()}
+        pairs = [self._gradient(*pair, shared=not results[0].batch) for pair in custom.gradients]
+        assign(custom.results, values.with_gradient(whole, cotangent, result, pairs))
+
+    def _gradient(self, source: Slot, slot: Slot, shared: bool) -> tuple[Value, Value]:
+        x, gradient = self.read(source), self.read(slot)
+        if slot in self._summed and x.batch:
+            raise MixesRows
+        (value, formula), batch = aligned([x, gradient])
+        if not (batch or shared or slot in self._summed or _is_zero(formula)):
+            raise MixesRows
+        return value, formula.cast(x.dtype)
+
+
+def _is_zero(value: Value) -> bool:
+    return value is values.zeros(value.shape, value.dtype)
+
+
+def _lower(
+    trace: Trace,
+    customs: Sequence[Custom],
+    results: Sequence[Slot],
+    carries: int,
+    masked: bool,
+    dtypes: Collection[torch.dtype],
+    rows: int,
+) -> Lowered:
+    lowering, given, leaves = _Lowering(trace, rows, len(trace.given) - carries, dtypes), [], []
+    for k, slot in enumerate(trace.given):
+        tensor = trace.values[slot.number]
+        shape = tuple(tensor.shape)
+        batch = Batch(0, 1, rows) if rows > 1 and shape[:1] == (rows,) else None
+        op, number = ("carry", k) if k < carries else ("input", k - carries)
+        leaves.append(
+            values.make(op, (), (1, *shape[1:]) if batch else shape, tensor.dtype, number)
+        )
+        lowering.bases[slot] = Rows(leaves[-1], batch, lowering.leaves)
+        given.append(Layout(shape, batch))
+
+    # A Function's forward pass has ended when an operation passes gradients again.
+    waiting, done = list(customs), set[Slot]()
+    for operation in (*trace.operations, None):
+        while waiting and (not operation or operation[3]) and done >= {*waiting[0].results}:
+            lowering.add_custom(waiting.pop(0))
+        if operation:
+            lowering.add(operation)
+            done.update(operation[4])
+
+    made = [lowering.read(slot) for slot in results]
+    made[:carries] = map(Rows.with_batch, made, (layout.batch for layout in given[:carries]))
+    if masked and rows > 1:  # each row's outputs end with that row
+        made = [y.with_batch(Batch(0, 1, rows)) if y.shape[:1] == (rows,) else y for y in made]
+    for slot, result in zip(results, made, strict=True):
+        if (
+            result.shape != (tensor := trace.values[slot.number]).shape
+            or result.dtype != tensor.dtype
+        ):
+            raise Unsupported("changes the shape of a result in place")
+    own = lowering.leaves
+    assumed = assumptions(lowering.tests, own)
+    ys = *(y.value for y in made[carries:]), *assumed.outputs
+    # Autocast may change a carry's dtype, and such a step then does not stand for the next.
+    after = {c: new.value.cast(c.dtype) for c, new in zip(leaves[:carries], made, strict=False)}
+    loop = Loop(after, {values.leaf("output", k, y): y for k, y in enumerate(ys)})
+    drawn = (entry[0] for entry in lowering.script if isinstance(entry, tuple))
+    used = set(values.ancestors([*loop.roots, *(drawn if assumed.outputs else ())]))
+    for pool in filter(used.__contains__, lowering.pooling):
+        raise lowering.blamed(MixesRows(), lowering.pooling[pool])
+    if any(value.size == 0 for value in used):
+        raise Unsupported("has a tensor with no elements")
+    return Lowered(
+        loop,
+        rows,
+        {leaf: k for k, leaf in enumerate(leaves) if k >= carries and leaf in used},
+        {leaf: source for leaf, source in own.sources.items() if leaf in used},
+        own.numbers,
+        given,
+        [Layout(rows.shape, rows.batch) for rows in made],
+        own.draws,
+        {leaf: source for leaf, source in own.noises.items() if leaf in used},
+        own.row_numbers if own.row_numbers in used else None,
+        assumed,
+        lowering.script,
+        own,
+        customs,
+        results,
+    )
+
+
+def lower(
+    trace: Trace,
+    customs: Sequence[Custom],
+    results: Sequence[Slot],
+    carries: int,
+    rows: int | None,
+    dtypes: Collection[torch.dtype],
+) -> Lowered:
+    """Return the loop for a step whose first results and first arguments are so many `carries`.
+
+    Args:
+        rows: The size of the batch. If it is None, that is the first tensor's first axis, unless
+            the step mixes those rows and may well have no batch.
+        dtypes: Those that the backend has.
+    """
+    shapes = [trace.values[slot.number].shape for slot in trace.given]
+    sizes = [shape[0] for shape in shapes if shape]
+    lowered_for = partial(_lower, trace, customs, results, carries, rows is not None, dtypes)
+    try:
+        lowered = lowered_for(rows or next(iter(sizes), 1))
+        if rows and any(own.batch and own.batch[:2] != (0, 1) for own in lowered.results):
+            raise MixesRows  # lengths mask the first axis
+        return lowered
+    except MixesRows:
+        if rows or (len(set(sizes)) == 1 and all(len(shape) > 1 for shape in shapes)):
+            raise
+    return lowered_for(1)

@@ -1,0 +1,302 @@
+"""Takes down what a step does to tensors, while it runs as it would without us.
+
+This is done at every call, so it does as little as it can. `trace` reads the record afterwards.
+"""
+
+import sys
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack, contextmanager
+from inspect import currentframe
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+
+from torchnerv._compat import (
+    DispatchMode,
+    base_of,
+    is_composite,
+    saving_with_hooks,
+    written_arguments,
+)
+from torchnerv.compiler.frontend.trust import is_trusted
+from torchnerv.compiler.unsupported import Place, Unsupported
+from torchnerv.utils.operators import RECORDING, recording
+
+MAX_OPERATIONS = 4_000
+
+_PAUSES = sys.version_info < (3, 12)
+"""Whether to pause the watch within torch's functions. Before Python 3.12 a watch slows all code,
+and from then on it is switching one off and on that takes time."""
+
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "arange", "eye"}
+_SEQUENCES, _SCALARS = {list, tuple}, {int, float, bool, slice, type(None)}
+_INDEXING = Tensor.__getitem__, Tensor.__setitem__
+_BACKWARD_CALLS = {torch.autograd.backward, torch.autograd.grad, Tensor.backward}
+_UNDISPATCHED = {*_BACKWARD_CALLS, Tensor.detach_, torch.detach_, Tensor.requires_grad_}
+_UNDISPATCHED |= {Tensor.apply_, Tensor.map_, Tensor.map2_}
+_OF_THE_OBJECT = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__  # type: ignore[union-attr]
+
+
+class Operator:
+    """What is known of one of torch's operators. Unlike those, it is quick to hash.
+
+    Attributes:
+        name: Such as `add_`, and `pure`: that of its counterpart that writes nothing.
+        writes: The position and name of each argument that it writes to.
+        restrides: Whether it changes only the shape of its first argument, as `squeeze_` does.
+    """
+
+    def __init__(self, op: Any) -> None:
+        self.op, self.name, self.writes = op, op.overloadpacket.__name__, written_arguments(op)
+        self.pure = self.name.removesuffix("_")
+        self.restrides = torch.Tag.inplace_view in op.tags
+        self.is_view = op.is_view or self.name in _UNDECLARED_VIEWS
+        self.is_factory = self.name.removeprefix("new_").partition("_")[0] in _FACTORIES
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
+        self.is_foreign = op.namespace not in ("aten", "torchnerv")
+        self.is_test = self.name == "_local_scalar_dense"
+        self.is_batch_norm = self.name in ("native_batch_norm", "cudnn_batch_norm")
+        self.is_suspect = self.is_foreign or self.is_batch_norm
+        is_inert = op.namespace in ("profiler", "prim")  # these compute nothing
+        self.is_composite = not is_inert and is_composite(op)
+        self.is_special = self.is_composite or is_inert or self.name == "lift_fresh"
+
+    def written(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+        return tensors_in([args[k] if k < len(args) else kwargs.get(n) for k, n in self.writes])
+
+
+_OPERATORS: dict[int, Operator] = {}
+
+
+def operator_of(op: Any) -> Operator:
+    return _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), Operator(op))
+
+
+class Event(NamedTuple):
+    operator: Operator
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    grad_enabled: bool
+    place: Place
+
+
+class Reading(NamedTuple):
+    """A call from Python that has told it something about a tensor."""
+
+    function: Callable[..., Any]
+    args: Any
+    place: Place
+
+
+def switches_gradients(reading: Reading) -> bool:
+    return getattr(reading.function, "__name__", "").endswith("set_grad_enabled")
+
+
+def tensors_in(items: Any) -> list[Tensor]:
+    """Return the tensors in nested lists and tuples."""
+    if type(items) not in _SEQUENCES and not isinstance(items, (list, tuple)):
+        return [items] if isinstance(items, Tensor) else []
+    found = []
+    for item in items:
+        if (kind := type(item)) is Tensor:
+            found.append(item)
+        elif kind not in _SCALARS:
+            found += tensors_in(item)
+    return found
+
+
+def storage_of(tensor: Tensor) -> int:
+    return id(tensor.untyped_storage() if tensor.layout == torch.strided else tensor)
+
+
+def outside_write(operator: Operator, tensor: Tensor, place: Place) -> Unsupported:
+    cure = "Return the new value in the carry instead"
+    refusal = Unsupported(f"changes a tensor outside it ({operator.name})", cure, place)
+    refusal.written = tensor
+    return refusal
+
+
+def batch_statistics(place: Place | None) -> Unsupported:
+    return Unsupported("uses batch statistics", "Layer normalisation does fuse", place)
+
+
+def _default_generator(args: Any, kwargs: dict[str, Any]) -> torch.Generator:
+    """Return the one from which an operation with these arguments draws."""
+    device = kwargs.get("device") or next((x.device for x in tensors_in(args)), None)
+    if device is None or device.type != "cuda":
+        return torch.default_generator
+    return torch.cuda.default_generators[torch.empty(0, device=device).device.index]
+
+
+class _Calls(TorchFunctionMode):
+    """Sees the calls from Python, some of which never reach the dispatcher."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        frame, tracer = currentframe().f_back, sys.gettrace()  # type: ignore[union-attr]
+        assert frame
+        if not _PAUSES or (type(func) is FunctionType and not is_trusted(func.__module__)):
+            return self._call(frame, func, args, kwargs)
+        sys.settrace(None)
+        try:
+            return self._call(frame, func, args, kwargs)
+        finally:
+            sys.settrace(tracer)
+
+    def _call(self, frame: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
+        recorder = self._recorder
+        while frame.f_globals.get("__name__", "")[:6] == "torch." and frame.f_back:
+            frame = frame.f_back
+        recorder.place = place = recorder.subject, frame.f_code.co_filename, frame.f_lineno
+        recorder.call = func, args, kwargs
+        if recorder.dry_run and func in _BACKWARD_CALLS:
+            raise Unsupported(f"runs a backward pass of its own ({func.__name__})", place=place)
+        if recorder.originals and func in _OF_THE_OBJECT:
+            args = recorder.originals.get(id(args[0]), args[0]), *args[1:]
+        if func is F.one_hot:
+            return recorder.one_hot(*args, **(kwargs or {}))
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if func in _UNDISPATCHED or (
+            type(result) is not Tensor and result is not NotImplemented and not tensors_in(result)
+        ):
+            recorder.readings.append(Reading(func, (args, [*(kwargs or {}).values()]), place))
+        return result
+
+
+class Recorder(DispatchMode):
+    """Lists the operations that reach torch's dispatcher, up to one more than `MAX_OPERATIONS`.
+
+    Args:
+        dry_run: Whether to stop the step, with `Unsupported`, before it changes a tensor that it
+            has not made. Generators are then put back as they were.
+        restorable: The ids of tensors that such a step may change, and that are put back too.
+
+    Attributes:
+        originals: For the id of each alias that the step is given, the tensor that gets its hooks.
+        selected: The views that are recorded as copies, whose memory must not be written to.
+    """
+
+    def __init__(self, dry_run: bool = False, restorable: Container[int] = ()) -> None:
+        super().__init__()
+        self._restorable = restorable
+        self._backups: dict[Tensor, Tensor] = {}
+        self.events: list[Event] = []
+        self.readings: list[Reading] = []
+        self.dry_run, self.subject = dry_run, "the step"
+        self.place: Place = self.subject, "", 0
+        self.call: tuple[Any, Any, Any] = None, (), None
+        self.originals: dict[int, Tensor] = {}
+        self.selected: list[Tensor] = []
+        self._own: set[int] = set()
+        self._generators: dict[torch.Generator, Tensor] = {}
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        before, RECORDING.recorder = RECORDING.recorder, self
+        try:
+            with ExitStack() as stack:
+                if saving_with_hooks():  # checkpointing must not count a step that may be dropped
+                    stack.enter_context(saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+                with _Calls(self), self:
+                    yield
+        finally:
+            RECORDING.recorder = before
+            for generator, state in self._generators.items():
+                generator.set_state(state)
+            for tensor, before in self._backups.items():
+                tensor.detach_().copy_(before)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        operator = _OPERATORS.get(id(op)) or operator_of(op)
+        if operator.is_special:
+            if operator.is_composite:  # inference mode leaves these whole
+                with self:
+                    return op.decompose(*args, **kwargs)
+            if operator.name != "lift_fresh":
+                return op(*args, **kwargs)
+            # `torch.tensor([a, b])` has read those values behind the dispatcher's back.
+            function, given, named = self.call
+            if function in _INDEXING and isinstance(given[1], tuple):
+                given = given[1]
+            if args[0].dim():
+                lists = [x for x in (*given, *(named or {}).values()) if not isinstance(x, Tensor)]
+                self.readings.append(Reading(torch.tensor, lists, self.place))
+        if self.dry_run:
+            self._protect(operator, args, kwargs)
+        result = op(*args, **kwargs)
+        if operator.name == "detach" and self._is_just_made(args[0]):
+            self.events[-1] = self.events[-1]._replace(result=result)
+        elif operator.name == "select" and self._is_just_read(args[2]):
+            indices = [*[None] * args[1], self.events[-1].args[0]]
+            whole: Any = {
+                "operator": operator_of(torch.ops.aten.index.Tensor),
+                "args": (args[0], indices),
+            }
+            self.events[-1] = self.events[-1]._replace(**whole, result=result)
+            self.selected.append(result)
+        elif len(self.events) <= MAX_OPERATIONS:
+            self.events.append(
+                Event(operator, args, kwargs, result, torch.is_grad_enabled(), self.place)
+            )
+        if self.dry_run and not operator.is_view:
+            self._own.update(map(storage_of, tensors_in(result)))
+        return result
+
+    def one_hot(self, tensor: Tensor, num_classes: int = -1) -> Tensor:
+        """Record it whole. Its parts read the ids' range in Python, which differs at each step."""
+        start, result = len(self.events), F.one_hot(tensor, num_classes)
+        if num_classes > 0 and start < len(self.events) <= MAX_OPERATIONS:
+            whole: Any = (
+                operator_of(torch.ops.aten.one_hot.default),
+                (tensor, num_classes),
+                {},
+                result,
+            )
+            self.events[start:] = [Event._make((*whole, torch.is_grad_enabled(), self.place))]
+        return result
+
+    def _is_just_made(self, tensor: Tensor) -> bool:
+        """Whether it is the result of a function such as `zeros`, which hands Python an alias."""
+        last = self.events[-1] if self.events else None
+        return bool(
+            last and last.result is tensor and last.place is self.place and last.operator.is_factory
+        )
+
+    def _is_just_read(self, position: int) -> bool:
+        """Whether it comes from a scalar tensor in `x[i]`, which is then recorded as an index."""
+        last = self.events[-1] if self.events and self.call[0] == Tensor.__getitem__ else None
+        return bool(
+            last and last.place is self.place and last.operator.is_test and last.result == position
+        )
+
+    def _protect(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> None:
+        if operator.is_batch_norm and args[5]:  # its schema hides the writes
+            raise batch_statistics(self.place)
+        for tensor in operator.written(args, kwargs):
+            whole = tensor if (base := base_of(tensor)) is None else base
+            if storage_of(tensor) in self._own or whole in self._backups:
+                continue
+            if id(whole) not in self._restorable or whole.requires_grad:
+                raise outside_write(operator, tensor, self.place)
+            self._backups[whole] = whole.clone()
+        if operator.is_random:
+            own = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
+            generator = next(own, None) or _default_generator(args, kwargs)
+            self._generators.setdefault(generator, generator.get_state())
+
+
+def name_subject(subject: str) -> None:
+    """Name the part of a step that runs from here on, for messages."""
+    if recording():
+        RECORDING.recorder.subject = subject

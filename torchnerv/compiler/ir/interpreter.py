@@ -1,0 +1,138 @@
+"""Runs the lowered form in torch operations, which autograd can differentiate any number of times.
+
+Each tensor here has an axis of rows in front of its value's shape, of size 1 if all rows are alike.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnerv.compiler.backends import Extent
+from torchnerv.compiler.ir.primitives import PRIMITIVES
+from torchnerv.compiler.ir.values import Gradient, Loop, Value, ancestors
+from torchnerv.loops.call import checked
+from torchnerv.loops.reference import PlainLoop
+
+
+class _Custom(torch.autograd.Function):
+    """Gives a result the gradients that a `Gradient` prescribes."""
+
+    @staticmethod
+    def forward(ctx: Any, rule: Gradient, result: Tensor, *others: Tensor) -> Tensor:
+        ctx.rule, result = rule, result.clone()
+        ctx.save_for_backward(result, *others[len(rule.formulas) :])
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        rule: Gradient = ctx.rule
+        leaves = rule.cotangent, rule.result, *rule.captured
+        known = dict(zip(leaves, (cotangent, *ctx.saved_tensors), strict=True))
+        evaluate(rule.formulas, known, len(cotangent))
+        gradients = (
+            known[formula].expand(len(cotangent), *formula.shape) for formula in rule.formulas
+        )
+        return None, None, *gradients, *[None] * len(rule.captured)
+
+
+def _matmul(value: Value, x: Tensor, weight: Tensor) -> Tensor:
+    rows, columns, transposed = value.attr
+    block = weight[0, ..., rows.start : rows.stop, columns.start : columns.stop]
+    return x @ (block.mT if transposed else block)
+
+
+def _aligned(value: Value, x: Tensor) -> Tensor:
+    """Give a scalar of each row the rank of `value`."""
+    return x.reshape(len(x), *[1] * len(value.shape)) if x.dim() == 1 else x
+
+
+def _shifted(axes: Sequence[int]) -> list[int]:
+    return [axis + 1 for axis in axes]
+
+
+_RULES: dict[str, Callable[..., Tensor]] = {
+    "reshape": lambda v, x: x.reshape(len(x), *v.shape),
+    "transpose": lambda v, x: x.permute(0, *_shifted(v.attr)),
+    "broadcast": lambda v, x: _aligned(v, x).expand(len(x), *v.shape),
+    "slice": lambda v, x: x.narrow(v.attr[0] + 1, v.attr[1], v.shape[v.attr[0]]),
+    "flip": lambda v, x: x.flip(v.attr + 1),
+    "concat": lambda v, *parts: torch.cat(parts, v.attr + 1),
+    "sum": lambda v, x: x.sum(_shifted(v.attr), keepdim=True, dtype=v.dtype),
+    "max": lambda v, x: x.amax(_shifted(v.attr), keepdim=True),
+    "gather": lambda v, x, at: torch.take_along_dim(x, at, v.attr + 1),
+    "scatter": lambda v, x, at: x.new_zeros(len(x), *v.shape).scatter_add(v.attr + 1, at, x),
+    "matmul": _matmul,
+    "cast": lambda v, x: x.to(v.dtype),
+    "detach": lambda v, x: x.detach(),
+    "custom": lambda v, result, *others: _Custom.apply(v.attr, result.detach(), *others),
+}
+
+
+def _scalar(number: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Unlike `torch.tensor`, this does not wait for a GPU."""
+    exact = torch.tensor(number, dtype=dtype, device="cpu").item()
+    return torch.full([1], exact, dtype=dtype, device=device)
+
+
+def evaluate(values: Iterable[Value], known: dict[Value, Tensor], batch: int) -> None:
+    """Add the tensors of these values, and of all that they are made of, to `known`."""
+    device = next((x.device for x in known.values()), torch.device("cpu"))
+    for value in ancestors(values, known.__contains__):
+        if value.op == "constant" and value not in known:
+            known[value] = _scalar(value.attr, value.dtype, device)
+        elif value.op == "index" and value not in known:
+            known[value] = torch.arange(value.size, device=device).view(1, *value.shape)
+        if value in known:
+            continue
+        args = [known[arg] for arg in value.args]
+        if value.op in ("concat", "custom", "scatter"):
+            args = [arg.expand(batch, *arg.shape[1:]) for arg in args]
+        if value.op in _RULES:
+            known[value] = _RULES[value.op](value, *args)
+        else:
+            known[value] = PRIMITIVES[value.op].function(*(_aligned(value, arg) for arg in args))
+
+
+def outside_values(
+    values: Iterable[Value],
+    tensors: Mapping[Value, Tensor],
+    numbers: Mapping[int, float],
+    batch: int,
+    device: torch.device,
+) -> dict[Value, Tensor]:
+    """Return what `evaluate` must know of some leaves' tensors, and of the numbers in `values`."""
+    known = {
+        leaf: x.reshape(batch if leaf.batched else 1, *leaf.shape) for leaf, x in tensors.items()
+    }
+    for leaf in ancestors(values):
+        if leaf.op in ("number", "constant"):
+            number = numbers[leaf.attr] if leaf.op == "number" else leaf.attr
+            known[leaf] = _scalar(number, leaf.dtype, device)
+    return known
+
+
+def interpret(
+    loop: Loop, extent: Extent, tensors: Mapping[Value, Tensor], numbers: Mapping[int, float]
+) -> list[Tensor]:
+    """Return a forward loop's last carries and its outputs, given the tensor of each leaf."""
+    batch, inputs = extent.batch, [leaf for leaf in tensors if leaf.op == "input"]
+    constant = {leaf: x for leaf, x in tensors.items() if leaf.op in ("weight", "row")}
+    device = next((x.device for x in tensors.values()), torch.device("cpu"))
+    outside = outside_values(loop.roots, constant, numbers, batch, device)
+
+    def step(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        given = zip((*loop.carries, *inputs), (*carry, *x), strict=True)
+        known = outside | {leaf: tensor.reshape(batch, *leaf.shape) for leaf, tensor in given}
+        evaluate(loop.roots, known, batch)
+        results = [known[value].expand(batch, *value.shape) for value in loop.roots]
+        return results[: len(carry)], results[len(carry) :]
+
+    init = [tensors[leaf].reshape(batch, *leaf.shape) for leaf in loop.carries]
+    lengths = extent.lengths
+    lengths = torch.tensor(lengths, device="cpu") if isinstance(lengths, tuple) else lengths
+    xs = [tensors[leaf] for leaf in inputs]
+    call = checked(step, init, xs, extent.steps, 0, extent.reverse, lengths)
+    last, _, ys = PlainLoop(call).finish()
+    return [*last, *ys]

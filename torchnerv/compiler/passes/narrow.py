@@ -1,0 +1,49 @@
+"""Finds the loops whose rows are too narrow to fill a vector, which then goes across the rows.
+
+The choice does not depend on the batch, so that no other batch size needs other code.
+"""
+
+import math
+from collections.abc import Container
+
+from torchnerv.compiler.ir.values import Loop, Value
+from torchnerv.compiler.passes.nests import vector_axis
+from torchnerv.compiler.passes.schedule import Schedule
+from torchnerv.compiler.passes.sums import wide
+
+_LANES = 16
+_BREAK_EVEN = 4  # rows, from which vectors across them must be the faster
+_NEST, _PRODUCT = 6, 150  # the cost of starting one, counted in additions
+
+
+def without_products(loop: Loop, only: Container[Value] | None = None) -> Loop:
+    """Return the loop with a sum of element-wise products for each `matmul`, or `only` for some."""
+
+    def expanded(value: Value, args: tuple[Value, ...]) -> Value | None:
+        if value.op != "matmul" or (only is not None and value not in only):
+            return None
+        (x, weight), (rows, columns, transposed), rank = args, value.attr, len(value.shape)
+        weight = weight.slice(rank - 2, rows.start, rows.stop)
+        weight = weight.slice(rank - 1, columns.start, columns.stop)
+        if transposed:
+            weight = weight.transpose((*range(rank - 2), rank - 1, rank - 2))
+        x, weight = x.cast(wide(x.dtype)), weight.cast(wide(x.dtype))
+        terms = x.reshape((*x.shape, 1)) * weight.reshape((*x.shape[:-2], 1, *weight.shape[-2:]))
+        return terms.sum([rank - 1]).reshape(value.shape).cast(value.dtype)
+
+    return loop.rewritten({}, expanded)
+
+
+def row_cost(schedule: Schedule) -> float:
+    """Return the time of one frame's nests with vectors within its row, counted in additions."""
+    costs = (
+        math.prod(nest.sizes) * vector_axis(nest, 4 * _LANES).cost for nest in schedule.nests()
+    )
+    return sum(cost + _NEST for cost in costs)
+
+
+def is_narrow(schedule: Schedule) -> bool:
+    """Whether a few rows are quicker side by side in a vector than one after the other."""
+    products = len(schedule.products()) * _PRODUCT + schedule.multiply_adds() / _LANES
+    side_by_side = schedule.element_work() + 3 * schedule.multiply_adds()
+    return side_by_side <= _BREAK_EVEN * (row_cost(schedule) + products)

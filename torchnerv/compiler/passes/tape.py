@@ -1,0 +1,74 @@
+"""Chooses which values the forward pass keeps for the backward pass to read."""
+
+from collections import Counter
+
+from torchnerv.compiler.ir.primitives import PRIMITIVES, cost_of
+from torchnerv.compiler.ir.values import MOVES, Loop, Value, ancestors, leaf
+
+_CHEAP = 2  # the cost of an operation that is repeated if that needs no more memory
+_MODEST = 26  # likewise, for all that gives a value from others that are kept
+_GROWTH = 4  # a value that is so many times the size of its sources is repeated at any cost
+
+
+def _recomputable(values: list[Value]) -> set[Value]:
+    """Return the values that are better computed again than read from memory."""
+    chosen, sources = set(), dict[Value, set[Value]]()
+    for value in values:
+        own = set[Value]().union(*(sources[arg] for arg in value.args))
+        size = sum(source.size for source in own)
+        if not value.args:
+            again, own = value.op != "carry", {value} if value.batched else set()
+        elif value.op in PRIMITIVES:
+            cheap = PRIMITIVES[value.op].cost <= _CHEAP and size <= 1.25 * value.size
+            again = cheap or _GROWTH * size <= value.size
+        elif value.op == "slice":
+            again = all(source.op in ("input", "row") for source in own)
+        else:
+            again = value.op in MOVES
+        if again:
+            chosen.add(value)
+        sources[value] = own if again else {value}
+    return chosen
+
+
+def _without_derived(taped: list[Value]) -> list[Value]:
+    """Drop the values that the others give for little work, latest first."""
+    kept = dict.fromkeys(taped)
+    for value in reversed(ancestors(taped)):
+        if value not in kept or not value.args:
+            continue
+        del kept[value]
+        own = [v for v in ancestors([value], kept.__contains__) if v not in kept]
+        simple = all(
+            v.op in PRIMITIVES or v.op in MOVES or (not v.args and v.op != "carry") for v in own
+        )
+        if (
+            not simple
+            or sum(v.size * cost_of(v) for v in own if v.op in PRIMITIVES) > _MODEST * value.size
+        ):
+            kept[value] = None
+    return [value for value in taped if value in kept]
+
+
+def with_tape(forward: Loop, backward: Loop, taped: list[Value]) -> tuple[Loop, Loop]:
+    """Return both loops, with the `taped` values written by one and read by the other."""
+    leaves = {value: leaf("tape", k, value) for k, value in enumerate(taped)}
+    results = forward.results | {place: value for value, place in leaves.items()}
+    return forward._replace(results=results), backward.rewritten(leaves)
+
+
+def choose_tape(forward: Loop, backward: Loop) -> list[Value]:
+    """Return the values to keep. They serve every backward pass that does a part of this one."""
+    values = forward.values()
+    candidates = (set(values) | set(forward.carries)) - _recomputable(values)
+    wanted = [v for v in ancestors(backward.roots, candidates.__contains__) if v in candidates]
+
+    def base(value: Value) -> Value:
+        return value.args[0] if value.op == "slice" and value.args[0] in candidates else value
+
+    # What is wanted in full is kept where it is made, and is not copied piece by piece.
+    sizes = Counter[Value]()
+    for value in wanted:
+        sizes[base(value)] += value.size
+    whole = dict.fromkeys(base(v) if sizes[base(v)] >= base(v).size else v for v in wanted)
+    return _without_derived(list(whole))

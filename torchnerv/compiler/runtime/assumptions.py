@@ -1,0 +1,74 @@
+"""Checks what a kernel has assumed, and lets the plain loop repeat the step that broke it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnerv._compat import DispatchMode, assert_on_device
+from torchnerv.compiler.frontend.lowering.assumed import Assumptions
+from torchnerv.compiler.frontend.lowering.rerun import dropped
+from torchnerv.compiler.frontend.recording.recorder import operator_of
+from torchnerv.compiler.ir.interpreter import evaluate
+
+
+def steps_that_held(assumed: Assumptions, outputs: Sequence[Tensor], reverse: bool) -> int | None:
+    """Return the number of steps before the first that breaks an assumption, if one does."""
+    if not assumed.tests and (
+        assumed.broken is None or (outputs[-1].is_cpu and not outputs[-1].any())
+    ):
+        return None
+    if assumed.are_errors and not outputs[-1].is_cpu:  # which torch finds on the device too
+        assert_on_device(
+            ~outputs[-1].any(), "a scan's step has an index, a divisor or odds out of range"
+        )
+        return None
+    steps = len(outputs[0])
+    known = {
+        leaf: frames.sum(1, dtype=frames.dtype) if how == "sum" else frames.amax(1)
+        for (leaf, (how, _)), frames in zip(assumed.pools.items(), outputs, strict=False)
+    }
+    evaluate(assumed.tests, known, steps)
+    failures = [~known[test].flatten() for test in assumed.tests]
+    failures += [outputs[-1].any(1)] if assumed.broken else []
+    failed = torch.stack(failures).any(0).cpu().nonzero()
+    if not len(failed):
+        return None
+    return steps - 1 - int(failed[-1]) if reverse else int(failed[0])
+
+
+class Replay(DispatchMode):
+    """Gives a step the random numbers that it had in the kernel, until a test has another answer.
+
+    Fresh ones would favour the answer that was assumed, since it would get a second chance.
+
+    Args:
+        script: The result of each random operation and the answer of each test, in their order.
+            That of dropout is its mask. A test of a tensor that is the same at every step is None.
+    """
+
+    def __init__(self, script: Sequence[Tensor | bool | None]) -> None:
+        super().__init__()
+        self._script = list(reversed(script))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator, kwargs = operator_of(op), kwargs or {}
+        if operator.is_composite:
+            with self:
+                return op.decompose(*args, **kwargs)
+        result = op(*args, **kwargs)
+        if self._script and (operator.is_random or (operator.is_test and isinstance(result, bool))):
+            expected = self._script.pop()
+            if isinstance(expected, Tensor) and operator.name == "native_dropout":
+                result[0].copy_(dropped(args[0], args[1], expected))
+                result[1].copy_(expected)
+            elif (
+                isinstance(expected, Tensor)
+                and operator.is_random
+                and expected.shape == result.shape
+            ):
+                result.copy_(expected)
+            elif expected is not None and expected is not result:
+                self._script.clear()
+        return result

@@ -1,0 +1,70 @@
+"""What a kernel does, as text for people."""
+
+from typing import Any
+
+import torch
+
+from torchnerv.compiler.passes.hoist import Phase
+from torchnerv.compiler.runtime.program import Passes
+from torchnerv.compiler.runtime.self_check import has_failed
+from torchnerv.loops.recorded_step import Fusable
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def products_of(fusable: Fusable) -> str:
+    """Return text such as "1 product in the loop, 1 before it"."""
+    schedule = fusable.program.schedule
+    before, within, after = (len(schedule.products(phase)) for phase in Phase)
+    outside = f", {before} before it" * bool(before) + f", {after} after it" * bool(after)
+    return f"{counted(within, 'product')} in the loop{outside}"
+
+
+def _passes(fusable: Fusable) -> Passes:
+    """Return the kernels that a call takes whose tensors are like those of the recorded step."""
+    lowered, trace = fusable.lowered, fusable.trace
+    given = [trace.values[slot.number] for slot in trace.given]
+    tensors = dict(zip(lowered.loop.carries, given, strict=False))
+    tensors |= {leaf: given[k] for leaf, k in lowered.inputs.items()}
+    tensors |= zip(lowered.sources, fusable.tensors, strict=True)
+    wanted = (leaf for leaf, x in tensors.items() if x.requires_grad and torch.is_grad_enabled())
+    return fusable.program.passes(frozenset(wanted), fusable.target)
+
+
+def has_failed_check(fusable: Fusable) -> bool:
+    """Whether `"auto"` has found a GPU's kernel for the step to be wrong."""
+    return bool(fusable.target.chip) and has_failed(fusable.lowered, _passes(fusable))
+
+
+def _form(kernel: Any) -> str:
+    kind, _, parts = kernel.strategy
+    if kind == "graph":
+        return "in a CUDA graph of products and Triton kernels"
+    return "in one Triton kernel" + f", each row in {parts.number} parts" * (parts.number > 1)
+
+
+def way_of(fusable: Fusable) -> str:
+    """Return text such as "in one kernel". On a GPU, only compiling may show which form fits."""
+    if not fusable.target.chip:
+        return "in one kernel"
+    passes = _passes(fusable)
+    forward, scored = _form(passes.forward), frozenset(passes.differentiable)
+    backward = _form(passes.backward(scored, None)[1]) if scored else forward
+    return forward if backward == forward else f"{forward} (backward {backward})"
+
+
+def sources_of(fusable: Fusable) -> dict[str, str]:
+    """Return the source of both kernels, for the case that all that can have a gradient has."""
+    loop, outside = fusable.program.loop, zip(fusable.lowered.sources, fusable.tensors, strict=True)
+    leaves = (
+        *loop.carries,
+        *fusable.lowered.inputs,
+        *(leaf for leaf, x in outside if x.requires_grad),
+    )
+    passes = fusable.program.passes(
+        frozenset(leaf for leaf in leaves if leaf.dtype.is_floating_point), fusable.target
+    )
+    _, backward = passes.backward(frozenset([*loop.carries, *loop.results]))
+    return {"forward": passes.forward.source, "backward": backward.source}

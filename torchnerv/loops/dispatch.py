@@ -1,0 +1,183 @@
+"""Which way a call takes: how many steps run for real before a kernel does the rest, if one can."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnerv._compat import (
+    tracing_with_fakes,
+    tracing_with_proxies,
+    transforms_active,
+    uncached_weights,
+)
+from torchnerv.compiler.backends.target import Target, device_of, target_of
+from torchnerv.compiler.frontend.effects.captured_state import CapturedState, captured_state
+from torchnerv.compiler.frontend.effects.watch import Watch
+from torchnerv.compiler.frontend.lowering.lower import check_dtype
+from torchnerv.compiler.frontend.recording.trace import check_tensor
+from torchnerv.compiler.unsupported import Unsupported
+from torchnerv.loops.call import Call
+from torchnerv.loops.fused import KernelStart
+from torchnerv.loops.recorded_step import Fusable, RecordedStep, side_effect
+from torchnerv.loops.reference import PlainLoop
+from torchnerv.utils.transfer import capturing
+
+MOST_RECORDS = 4
+"""A step that still changes something, or differs from the one before, goes on doing so."""
+
+
+def is_traced() -> bool:
+    return torch.jit.is_tracing() or tracing_with_proxies() or tracing_with_fakes()
+
+
+def check_mode(tensors: Sequence[Tensor], backend: str) -> Target:
+    """Return the target for a call's first tensors, or raise `Unsupported` if no step fuses."""
+    if transforms_active():
+        raise Unsupported(
+            "runs under torch.func or forward-mode gradients, which need plain torch operations"
+        )
+    if is_traced():
+        raise Unsupported("is being traced, which needs plain torch operations")
+    target = target_of(backend, device_of(tensors))
+    for tensor in tensors:
+        check_tensor(tensor)
+        check_dtype(tensor.dtype, target.dtypes)
+        if not tensor.numel():
+            raise Unsupported("has a tensor with no elements")
+    autocasts = not target.chip and torch.is_autocast_enabled("cpu")
+    if autocasts and not any(x.dtype == torch.float64 for x in tensors):
+        cure = 'Call it under torch.autocast("cpu", enabled=False)'
+        raise Unsupported("runs under autocast, which the kernels do not follow", cure)
+    return target
+
+
+def check_kernel(call: Call, start: KernelStart | None) -> None:
+    """Refuse a kernel that this call could not check, or that could differ from its plain loop."""
+    if start is None:
+        return
+    fusable = start.fusable
+    if call.lengths is not None and fusable.trace.may_spot_first_step:
+        reason = "tests values in Python, which with lengths include the padding's"
+        raise Unsupported(reason, "Use torch.where")
+    check_on_gpu(fusable)
+
+
+def check_on_gpu(fusable: Fusable) -> None:
+    """Refuse a kernel that a capture or torch's deterministic mode rules out."""
+    if capturing(fusable.target.device) and not fusable.lowered.assumed.are_errors:
+        raise Unsupported("has assumptions that the host checks, which a CUDA graph cannot capture")
+    if fusable.target.chip and torch.are_deterministic_algorithms_enabled():
+        indexed = (v for v in fusable.program.forward.values() if v.op in ("gather", "scatter"))
+        if any(value.dtype.is_floating_point for value in indexed):
+            raise Unsupported("indexes floats, whose atomic sums are not deterministic")
+
+
+def _repeats(earlier: KernelStart, later: KernelStart) -> bool:
+    same = earlier.fusable.computes_as(later.fusable, gradients=later.fusable.trace.reads_layout)
+    return same and earlier.held.places == later.held.places
+
+
+def _unstable(cause: str) -> Unsupported:
+    return Unsupported(f"depends on {cause}", "Pass all that changes in xs or in the carry")
+
+
+def record_steps(loop: PlainLoop, new_watch: Callable[[], Watch]) -> KernelStart | None:
+    """Run and record steps until one stands for all that follow, or raise `Unsupported`.
+
+    Args:
+        new_watch: Is called before each step, and returns what watches its Python.
+
+    Returns:
+        None if the loop has ended first, or if its tests keep changing their answers.
+    """
+    call, watches = loop.call, list[Watch]()
+    earlier: KernelStart | None = None  # where a kernel could start, if the next step is the same
+    refusal: Unsupported | None = None
+    for done in range(min(MOST_RECORDS, call.steps)):
+        carry, watch = loop.carry, new_watch()
+        record = RecordedStep(call, watch, watches[-1] if watches else None, carry, loop.frame())
+        watches.append(watch)
+        ys = loop.outputs_of(record.y)
+        loop.advance(record.carry, record.y)
+        if watch.effect and (done or call.steps == 1):
+            raise watch.effect
+        if any(old.dtype != new.dtype for old, new in zip(carry, record.carry, strict=True)):
+            earlier, refusal = None, _unstable("a carry of changing kind")
+            continue
+        if watch.effect or record.is_ambiguous:  # which may be so at the first step alone
+            continue
+        held = (
+            captured_state(record.changes, watch, watches[0].seen)
+            if record.changes
+            else CapturedState()
+        )
+        written = record.written()
+        held = held and held.with_written(written)
+        try:
+            trace = record.traced(held or CapturedState().with_written(written))
+        except Unsupported:
+            if held is None and not done and not watch.dry_run and call.steps > 1:
+                continue  # it may have been making its state or its weights
+            raise
+        if held is None:
+            earlier, refusal = None, side_effect(record.changes)
+            continue
+        if held.before and call.lengths is not None:
+            raise Unsupported(
+                "keeps state in attributes, which lengths do not stop", "Keep it in the carry"
+            )
+        fusable = record.fusable(trace, held, ys)
+        start = KernelStart(fusable, done, [*carry, *held.before], loop, held)
+        if repeated := earlier and _repeats(earlier, start):
+            start = earlier._replace(fusable=fusable, held=held)
+        if fusable.has_stable_carry and (repeated or not fusable.must_repeat):
+            if written or (trace.has_tests and fusable.lowered.draws):
+                # A write cannot be undone, and whether a step is drawn again must not depend on
+                # what it has drawn.
+                start = KernelStart(fusable, done + 1, [*loop.carry, *held.now()], loop, held)
+            return start if start.done < call.steps else None
+        cause = (
+            "something that changes unseen"
+            if fusable.has_stable_carry
+            else "a carry of changing kind"
+        )
+        earlier, refusal = start, None if trace.has_tests else _unstable(cause)
+    if call.steps < MOST_RECORDS or refusal is None:
+        return None
+    raise refusal
+
+
+@contextmanager
+def leaving_no_mark(roots: Sequence[Any]) -> Iterator[Callable[[], Watch]]:
+    """Yield a maker of watches for dry runs, and undo afterwards all that they have seen change."""
+
+    def new_watch() -> Watch:
+        undo.callback((watch := Watch(roots, dry_run=True)).restore)
+        return watch
+
+    with ExitStack() as undo, uncached_weights():
+        yield new_watch
+
+
+def long_enough(call: Call) -> Call:
+    """Return a call with its steps repeated, if they are too few to show all that a step does."""
+    if call.steps > MOST_RECORDS:
+        return call
+    order = [k % call.steps for k in range(MOST_RECORDS + 1)]
+    return call._replace(xs=[torch.stack([x[k] for k in order]) for x in call.xs], steps=len(order))
+
+
+def find_kernel(call: Call, new_watch: Callable[[], Watch]) -> KernelStart:
+    """Return the kernel that a long call like this one would use, or raise `Unsupported`."""
+    if (start := record_steps(PlainLoop(long_enough(call)), new_watch)) is None:
+        raise Unsupported("has a test in Python whose answer keeps changing", "Use torch.where")
+    return start
+
+
+def dry_run(call: Call, roots: Sequence[Any]) -> KernelStart:
+    """Return that kernel, and leave no mark on the step."""
+    with leaving_no_mark(roots) as new_watch:
+        return find_kernel(call, new_watch)

@@ -1,0 +1,152 @@
+"""Runs the steps that a kernel takes over, and joins them to those of the plain loop."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchnerv._compat import no_longer_a_view
+from torchnerv.compiler.backends import Extent
+from torchnerv.compiler.frontend.effects.captured_state import CapturedState
+from torchnerv.compiler.ir.interpreter import evaluate, outside_values
+from torchnerv.compiler.ir.values import Value, ancestors
+from torchnerv.compiler.passes.subnormals import numbers_allow_flushing
+from torchnerv.compiler.runtime.assumptions import Replay, steps_that_held
+from torchnerv.compiler.runtime.autograd import leaf_tensors, run_kernels
+from torchnerv.compiler.runtime.launch import Launch
+from torchnerv.compiler.runtime.noise import draw_noise
+from torchnerv.compiler.runtime.self_check import is_lowered_right, is_trusted
+from torchnerv.loops.call import Call
+from torchnerv.loops.check_lowering import lowering_fault
+from torchnerv.loops.recorded_step import Fusable
+from torchnerv.loops.reference import PlainLoop, Result
+
+
+class KernelStart(NamedTuple):
+    """A kernel that takes over from a plain `loop` after `done` steps.
+
+    Attributes:
+        state: The carry that the loop had then, and after it the tensors that the step `held`.
+    """
+
+    fusable: Fusable
+    done: int
+    state: list[Tensor]
+    loop: PlainLoop
+    held: CapturedState
+
+
+def _launch(call: Call, fusable: Fusable, state: Sequence[Tensor]) -> tuple[Launch, list[Tensor]]:
+    """Return a call's launch, and the tensors of all its leaves but the random numbers."""
+    lowered, target, numbers = fusable.lowered, fusable.target, fusable.numbers
+    tensors = leaf_tensors(lowered, [*state, *call.xs], fusable.tensors, target.device)
+    pairs = tensors.items() if torch.is_grad_enabled() else ()
+    if not target.chip and not numbers_allow_flushing(fusable.program.thresholds, numbers):
+        target = target._replace(keeps_subnormals=True)
+    passes = fusable.program.passes(frozenset(leaf for leaf, x in pairs if x.requires_grad), target)
+    shapes = [layout.kernel_shape(lowered.rows) for layout in lowered.results]
+    shapes += ((lowered.rows, *value.shape) for value in lowered.assumed.outputs)
+    extent = Extent(
+        call.steps, lowered.rows, target.lengths(call.lengths, call.steps), call.reverse
+    )
+    leaves = [*tensors, *lowered.noises]
+    launch = Launch(fusable.program, passes, leaves, shapes, extent, numbers, call.dim != 0)
+    return launch, [*tensors.values()]
+
+
+def _script(
+    call: Call, fusable: Fusable, state: Sequence[Tensor], noise: dict[Value, Tensor]
+) -> list[Tensor | bool | None]:
+    """Return the random draws and the answers that the kernel has had in a call's only step."""
+    lowered, script = fusable.lowered, list[Tensor | bool | None]()
+    device = fusable.target.device
+    tensors = leaf_tensors(lowered, [*state, *call.xs], fusable.tensors, device) | noise
+    for entry in lowered.script:
+        if not isinstance(entry, tuple):
+            script.append(entry)
+            continue
+        value, layout = entry
+        rows = lowered.rows if layout.batch else 1
+        read = {leaf: tensors[leaf].detach() for leaf in ancestors([value]) if leaf in tensors}
+        read = {
+            leaf: x.narrow(int(leaf.op == "input"), 0, rows) if leaf.batched else x
+            for leaf, x in read.items()
+        }
+        evaluate(
+            [value], known := outside_values([value], read, fusable.numbers, rows, device), rows
+        )
+        frames = known[value].expand(rows, *value.shape).reshape(layout.kernel_shape(rows))
+        script.append(layout.leave(frames, rows, 0))
+    return script
+
+
+class BrokenAssumption(Exception):
+    """A kernel's results are of no use, and nothing has been changed."""
+
+
+class NotTrusted(Exception):
+    """A kernel has not agreed with the plain loop, and nothing has been changed."""
+
+
+def run_fused(call: Call, start: KernelStart, checks: bool, takes_over: bool = True) -> Result:
+    """Return the results of the whole call.
+
+    Args:
+        checks: Whether a GPU's kernel must have agreed with the plain loop. Else that raises.
+        takes_over: Whether the plain loop goes on where an assumption fails. Else that raises.
+    """
+    fusable, done, state, loop, held = start
+    lowered, carries, rest = fusable.lowered, len(call.init), call.part(done, call.steps)
+    (launch, tensors), checks = _launch(rest, fusable, state), checks and bool(call.target.chip)
+    draw = partial(draw_noise, lowered, fusable.trace.values, launch.device, rest.steps)
+    if checks and not (
+        is_trusted(launch, lambda: [*tensors, *draw(made_up=True).values()])
+        and is_lowered_right(lowered, launch, partial(lowering_fault, rest, fusable, state, launch))
+    ):
+        raise NotTrusted
+    noise, stop = draw(), len(lowered.results)
+    results = run_kernels(lowered, launch, [*tensors, *noise.values()], checks)
+    good = steps_that_held(lowered.assumed, results[stop:], call.reverse)
+
+    if good is not None and not takes_over:
+        raise BrokenAssumption
+
+    def part(start: int, stop: int) -> tuple[Call, dict[Value, Tensor]]:
+        return rest.part(start, stop), {
+            leaf: x[rest.span(start, stop)] for leaf, x in noise.items()
+        }
+
+    if good is not None:  # what came after may hold anything, which a backward pass would meet
+        (before, own), results = part(0, good), state
+        if good:
+            launch, tensors = _launch(before, fusable, state)
+            results = run_kernels(lowered, launch, [*tensors, *own.values()], checks)
+    if good != 0:
+        fusable.check_before_backward(results)
+    ys = [
+        no_longer_a_view(y.movedim(0, call.dim) if call.dim else y)
+        for y in results[len(state) : stop]
+    ]
+    state = state if good == 0 else [*map(no_longer_a_view, results[: len(state)])]
+    held.put(state[carries:])
+    del loop.outputs[done:]
+    pieces = [loop.stacked()] * bool(done)
+    pieces += [ys] * (good != 0)
+    carry = state[:carries]
+    if good is not None:
+        plain = PlainLoop(rest.part(good, rest.steps)._replace(init=carry))
+        if noise:
+            failed, own = part(good, good + 1)
+            with Replay(_script(failed, fusable, state, own)):
+                first = call.apply(carry, plain.frame())
+            plain.advance(*first)
+        carry, _, ys = plain.finish()
+        pieces.append(ys)
+    columns = zip(*(pieces[::-1] if call.reverse else pieces), strict=True)
+    return (
+        carry,
+        loop.y_tree,
+        [torch.cat(own, call.dim) if len(own) > 1 else own[0] for own in columns],
+    )

@@ -1,0 +1,227 @@
+"""`scan` and `explain`."""
+
+import textwrap
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnerv.compiler.frontend.recording.recorder import Recorder
+from torchnerv.compiler.unsupported import Unsupported
+from torchnerv.errors import UserError
+from torchnerv.loops import costs, describe, dispatch
+from torchnerv.loops.call import Call, Step, checked
+from torchnerv.loops.compiled import compiled_scan
+from torchnerv.loops.exported import exported_scan
+from torchnerv.loops.first_steps import FirstSteps, others_in, with_tensors
+from torchnerv.loops.recorded_step import Fusable
+from torchnerv.loops.row_state import dry_run_with_state
+from torchnerv.loops.run import decline, in_full, run
+from torchnerv.loops.trees import Tree
+from torchnerv.utils.arguments import Lengths
+
+BACKENDS = ("auto", "fused", "triton", "stepped")
+
+
+def _check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise UserError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
+
+
+def _without_steps(call: Call) -> tuple[Any, Any]:
+    """Return `init`, and empty outputs whose shapes a step on zeros has shown, if one can."""
+    x = [x.new_zeros(x.shape[1:]) for x in call.xs]
+    try:
+        with (
+            dispatch.leaving_no_mark([call.step]) as new_watch,
+            Recorder(dry_run=True).listening(),
+            new_watch(),
+        ):
+            _, y = call.apply(call.init, x)
+    except UserError:
+        raise
+    except Exception:  # the plain loop would not have called it
+        return call.carry_tree.filled(call.init), None
+    tree, ys = Tree.of("y", y)
+    call.check_output(tree, ys)
+    empty = [y.unsqueeze(call.dim).narrow(call.dim, 0, 0).clone() for y in ys]
+    return call.carry_tree.filled(call.init), tree.filled(empty)
+
+
+def _scan(call: Call, backend: str, roots: list[Any]) -> tuple[Any, Any]:
+    if torch.compiler.is_exporting():
+        carry, tree, ys = exported_scan(call)
+    elif call.steps == 0:
+        compiling = torch.compiler.is_dynamo_compiling()
+        return (torch.compiler.disable(_without_steps) if compiling else _without_steps)(call)
+    elif torch.compiler.is_dynamo_compiling():
+        return compiled_scan(call, backend)
+    else:
+        carry, tree, ys = run(call, backend, roots)
+    return call.carry_tree.filled(carry), tree.filled(ys)
+
+
+def _from_numbers(call: Call, init: Any, backend: str) -> tuple[Any, Any]:
+    """Run a call, given without its carry, whose `init` is not all tensors."""
+    if call.steps == 0:
+        first_y = call._replace(step=lambda _, x: (None, with_tensors(call.step(init, x)[1], call)))
+        return init, _scan(first_y, backend, [])[1]
+    first = FirstSteps(call, init)
+    if first.rest.steps == 0:
+        return first.joined(None)
+    if first.refusal and backend != "stepped":
+        decline(first.refusal, call.step, backend, call.steps >= costs.FEWEST_STEPS)
+        backend = "stepped"
+    return first.joined(_scan(first.rest, backend, first.roots))
+
+
+def scan(
+    step: Step,
+    init: Any,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    dim: int = 0,
+    reverse: bool = False,
+    lengths: Lengths | None = None,
+    resets: Tensor | None = None,
+    reset_to: Any = None,
+    backend: str = "auto",
+) -> tuple[Any, Any]:
+    """Run a loop over time, as one kernel where that is possible.
+
+    The results and all gradients are those of this loop:
+
+    ```python
+    carry, ys = init, []
+    for x in xs:
+        carry, y = step(carry, x)
+        ys.append(y)
+    ys = torch.stack(ys)
+    ```
+
+    Whatever else the step reads, such as a module's parameters or a closed-over tensor, gets its
+    gradient too. Every call runs its first step for real, so a kernel is never out of date.
+
+    Args:
+        step: Any callable that takes `(carry, x)` and returns `(carry, y)`.
+        init: The first carry. Like `xs` and `y`, it is a tensor, or tuples, lists, dicts and
+            dataclasses of tensors. It may also hold numbers, such as the 0.0 that starts a sum.
+        xs: The sequences. Without any, the step gets None for `x`.
+        length: The number of steps, which is needed where there is no `xs`.
+        dim: The axis of time in each tensor of `xs` and `ys`.
+        reverse: Whether to run from the last step to the first. `ys` stay in the order of `xs`.
+        lengths: Each row's number of real steps. In the padding its carry stays as it is, its
+            outputs are zeros, and `xs` may hold anything.
+        resets: True where a row starts a new sequence. The carry does not cross that border in
+            either direction, and `reset_to` takes its place.
+        reset_to: A tree like `init`, or one tensor or number for all of it, which is broadcast.
+            Zeros by default.
+        backend: `"stepped"` is the plain loop, `"fused"` a kernel for the tensors' device, and
+            `"triton"` one for a GPU or for Triton's interpreter. `"auto"` takes a kernel where
+            there is one and it pays, and gives a `FusionWarning` where there is none.
+
+    Returns:
+        The last carry, and each `y` stacked along `dim`. With no steps the carry is `init`.
+
+    Shape:
+        - init: `[B, ...]` for a batch of B rows. A loop with no batch may have any shapes.
+        - xs and ys: `[T, B, ...]`, or `[B, T, ...]` with `dim=1`.
+        - lengths: `[B]`.
+        - resets: `[T, B]`, or `[B, T]` with any other `dim` than 0.
+
+    Raises:
+        ValueError: The carry changes its structure or shape, or the sequences differ in length.
+            The message names the leaf. Or `lengths` or `resets` cannot be applied to state that the
+            step keeps in attributes.
+        BackendError: `backend="fused"` or `"triton"` cannot serve the call.
+
+    Example:
+        >>> cell, xs = nn.GRUCell(3, 8), torch.randn(100, 4, 3)
+        >>> h, ys = scan(lambda h, x: (h := cell(x, h), h), torch.zeros(4, 8), xs)
+        >>> ys.shape
+        torch.Size([100, 4, 8])
+    """
+    _check_backend(backend)
+    if lengths is None and resets is None and others_in(init):
+        return _from_numbers(checked(step, None, xs, length, dim, reverse), init, backend)
+    call = checked(step, init, xs, length, dim, reverse, lengths, resets, reset_to)
+    return _scan(call, backend, [step])
+
+
+def _kernel(call: Call, init: Any, backend: str) -> tuple[Fusable, int]:
+    """Return the kernel that a call would use and the steps before it, and leave no mark."""
+    roots, done, call = [call.step], 0, dispatch.long_enough(call)
+    with dispatch.leaving_no_mark(roots) as new_watch:
+        if others_in(init):
+            with Recorder(dry_run=True).listening(), new_watch():
+                first = FirstSteps(call, init)
+            if first.refusal:
+                raise first.refusal
+            roots[:], done, call = first.roots, call.steps - first.rest.steps, first.rest
+        call = call._replace(target=dispatch.check_mode([*call.init, *call.xs], backend))
+        start = dry_run_with_state(call, roots) if call.rows else dispatch.dry_run(call, roots)
+        dispatch.check_kernel(call, start)
+    return start.fusable, done + start.done
+
+
+def explain(
+    step: Step,
+    init: Any,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    dim: int = 0,
+    reverse: bool = False,
+    lengths: Lengths | None = None,
+    resets: Tensor | None = None,
+    reset_to: Any = None,
+    backend: str = "auto",
+) -> str:
+    """Say what `scan` would run with the same arguments, and why.
+
+    It tries a few steps, and leaves the step's state and the random generators as they were. It
+    compiles only a GPU's kernels with products in the loop, to see which form fits the chip.
+
+    Returns:
+        Text that starts with `fused` or `stepped`. For a fused loop, the step follows in the
+        compiler's own form.
+
+    Raises:
+        ValueError: As for `scan`.
+
+    Example:
+        >>> xs = torch.randn(100, 4)
+        >>> print(explain(lambda total, x: (total + x.exp(), None), torch.zeros(4), xs))
+        fused: 100 steps of 4 rows in one kernel, with 0 products in the loop
+          carry0: float32[B]
+          input0: float32[B]
+          v0: float32[B] = exp(input0)
+          v1: float32[B] = add(carry0, v0)
+          next carry0 = v1
+    """
+    _check_backend(backend)
+    has_numbers = lengths is None and resets is None and bool(others_in(init))
+    options = length, dim, reverse, lengths, resets, reset_to
+    call = checked(step, None if has_numbers else init, xs, *options)
+    if backend == "stepped":
+        return "stepped: asked for by name"
+    if call.steps == 0:
+        return "stepped: there are no steps"
+    try:
+        fusable, done = _kernel(call, init, backend)
+    except Unsupported as refusal:
+        return f"{'stepped' if backend == 'auto' else 'refused'}: {in_full(refusal, step)}"
+    if backend == "auto" and call.steps < (fewest := costs.fewest_steps(fusable, done + 1)):
+        if fewest == float("inf"):
+            return "stepped: torch's own operations are likely to be faster than this step's kernel"
+        return f"stepped: the step can be fused, but that pays only from about {fewest:.0f} steps"
+    if backend == "auto" and describe.has_failed_check(fusable):
+        return "stepped: the step's kernel has failed its self-check"
+    steps, rows = call.steps - done, fusable.lowered.rows
+    frames = f"{describe.counted(steps, 'step')} of {describe.counted(rows, 'row')}"
+    start = f"{describe.counted(done, 'plain step')}, then " * bool(done)
+    title = (
+        f"fused: {start}{frames} {describe.way_of(fusable)}, with {describe.products_of(fusable)}"
+    )
+    return f"{title}\n{textwrap.indent(fusable.program.text, '  ')}"

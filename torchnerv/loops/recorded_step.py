@@ -1,0 +1,309 @@
+"""Records the operations of one real step, and finds the program that it stands for."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchnerv._compat import base_of
+from torchnerv.compiler.backends.target import Target
+from torchnerv.compiler.frontend.effects.captured_state import CapturedState, load
+from torchnerv.compiler.frontend.effects.snapshot import GENERATORS, Change, same
+from torchnerv.compiler.frontend.effects.watch import GraphWatch, Watch
+from torchnerv.compiler.frontend.lowering.leaves import Scalar
+from torchnerv.compiler.frontend.lowering.lower import Lowered, check_dtype, lower
+from torchnerv.compiler.frontend.recording.custom_functions import (
+    Custom,
+    record_functions,
+    shows_all_functions,
+)
+from torchnerv.compiler.frontend.recording.recorder import (
+    Event,
+    Recorder,
+    batch_statistics,
+    storage_of,
+)
+from torchnerv.compiler.frontend.recording.trace import Slot, Trace, check_tensor
+from torchnerv.compiler.runtime.program import Program, program_of
+from torchnerv.compiler.unsupported import Unsupported
+from torchnerv.errors import BackendError
+from torchnerv.loops.call import Call
+from torchnerv.utils.recent import Recent
+
+_KNOWN = Recent[Hashable, tuple[Lowered, Program] | tuple[str, str, Slot | None]](256)
+"""For each key, its loop, or why it has none and the slot of the operation that is to blame."""
+
+
+class Fusable(NamedTuple):
+    """A recorded step that has a kernel.
+
+    Attributes:
+        tensors, numbers: What the leaves for things from outside stand for.
+        captured: The tensors that it read and did not make, by their ids.
+        backward_reads: The entries of Python's objects that its custom gradients have read.
+        must_repeat: Whether it reads a tensor of unknown origin, or has a test that may only spot
+            the first step.
+        has_stable_carry: Whether the next step gets a carry that it cannot tell from this one's.
+    """
+
+    lowered: Lowered
+    program: Program
+    trace: Trace
+    tensors: list[Tensor]
+    numbers: dict[int, float]
+    captured: dict[int, Tensor]
+    backward_reads: list[tuple[Any, Any, Any]]
+    must_repeat: bool
+    has_stable_carry: bool
+    target: Target
+
+    def check_before_backward(self, results: Sequence[Tensor]) -> None:
+        """Have the backward pass of a kernel's results raise if a custom gradient is stale."""
+        node, reads = next((x.grad_fn for x in results if x.grad_fn), None), self.backward_reads
+
+        def check(_: Any) -> None:
+            for holder, key, value in reads:
+                if not same(now := load(holder, key), value):
+                    raise BackendError(
+                        f"The backward pass of a Function in a scan's step reads "
+                        f"{Change(holder, key, value, now)}, which has changed since the forward "
+                        'pass. Keep it in ctx, change it later, or use backend="stepped"'
+                    )
+
+        if node and reads:
+            node.register_prehook(check)
+
+    def computes_as(self, other: "Fusable", gradients: bool) -> bool:
+        """Whether two steps are the same function. Unless `gradients`, their rules may differ."""
+        a, b = self.program, other.program
+        return (
+            (a.text == b.text if gradients else a.forward == b.forward)
+            and self.lowered.assumed.tests == other.lowered.assumed.tests
+            and all(
+                repr(x) == repr(other.numbers.get(k))
+                for k, x in self.numbers.items()
+                if gradients or k >= 0
+            )
+            and self.captured.keys() == other.captured.keys()
+            and len(self.tensors) == len(other.tensors)
+            and _alike(self.tensors, other.tensors)
+        )
+
+
+def _alike(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
+    """On a GPU this waits once at the most, and not at all for views of the same memory."""
+    equal = []
+    for a, b in zip(these, those, strict=True):
+        if (a.shape, a.dtype, a.requires_grad) != (b.shape, b.dtype, b.requires_grad):
+            return False
+        if (a.data_ptr(), a.stride()) != (b.data_ptr(), b.stride()):
+            equal.append(((a == b) | (a.isnan() & b.isnan())).all())
+    return not equal or bool(torch.stack(equal).all())
+
+
+def _check_devices(trace: Trace, device: torch.device) -> None:
+    """Only a scalar from outside may be elsewhere, namely on the host."""
+    for k, x in enumerate(trace.values):
+        elsewhere = isinstance(x, Tensor) and x.device != device
+        if elsewhere and not (x.is_cpu and not x.dim() and k in (s.number for s in trace.outside)):
+            kernel = "a CPU kernel" if device.type == "cpu" else f"a kernel on {device}"
+            raise Unsupported(f"cannot run in {kernel}, since a tensor is on {x.device}")
+
+
+def side_effect(changes: Sequence[Change]) -> Unsupported:
+    if any(isinstance(change.holder, GENERATORS) for change in changes):
+        cure = "Draw them before the loop, and pass them in xs"
+        return Unsupported("draws random numbers in Python or NumPy", cure)
+    reason = f"changes an attribute or an object that it holds ({changes[0]})"
+    return Unsupported(reason, "Keep state in the carry, and return what you collect as y")
+
+
+def _custom_gradients(
+    trace: Trace, events: list[Event], forward: Watch
+) -> tuple[tuple[Custom, ...], list[tuple[Any, Any, Any]]]:
+    """Record the backward passes of a step's custom Functions, and return what they read too."""
+    if not trace.may_hide_functions:
+        return (), []
+    watch = (GraphWatch if isinstance(forward, GraphWatch) else Watch)(dry_run=True)
+    try:
+        with watch:
+            customs = record_functions(trace, events)
+    finally:
+        changes = watch.changes()
+        watch.restore()  # the plain loop has not run that backward pass
+    if changes:
+        raise side_effect(changes)
+    return customs, watch.reads
+
+
+def _alias(tensor: Tensor, copy: bool) -> Tensor:
+    """Return another object for a tensor, so that it is told from the same one elsewhere.
+
+    Args:
+        copy: Whether to avoid a view, on which `detach_` would fail.
+    """
+    if not tensor.requires_grad:
+        return tensor.detach()
+    return tensor.clone() if copy else tensor.view_as(tensor)
+
+
+class RecordedStep:
+    """One step that has run.
+
+    Args:
+        watch: A new one. If it is dry_run, the step is also stopped before it changes a tensor
+            from outside.
+        previous: The watch of the step before, if there was one.
+
+    Attributes:
+        carry, y: What it has returned.
+        changes: What it has changed in Python.
+        is_ambiguous: Whether it has also found a tensor of its carry elsewhere, so that the record
+            cannot tell which of the two it has used.
+    """
+
+    def __init__(
+        self, call: Call, watch: Watch, previous: Watch | None, carry: list[Tensor], x: list[Tensor]
+    ) -> None:
+        self._call, self._watch = call, watch
+        self._recorder = recorder = Recorder(watch.dry_run, watch.seen)
+        # The first step gets the caller's own objects, since it could ask whether `h is h0`.
+        shared = {*map(id, carry if previous or watch.dry_run else call.reset_to or ())}
+        codes = previous.codes if previous else ()
+        copy = watch.dry_run or any("detach_" in code.co_names for code in codes)
+        given = []
+        for tensor in carry:
+            given.append(_alias(tensor, copy) if id(tensor) in shared else tensor)
+            shared.add(id(tensor))
+        if not watch.dry_run:
+            pairs = zip(given, carry, strict=True)
+            recorder.originals = {id(own): tensor for own, tensor in pairs if own is not tensor}
+        self._given, self._had_attributes = [*given, *x], any(map(vars, carry))
+        try:
+            with recorder.listening(), watch:
+                self.carry, self.y = call.apply(given, x)
+        except Unsupported as refusal:
+            raise self._named(refusal) from None
+        self.changes = watch.changes()
+        self.is_ambiguous = not watch.seen.keys().isdisjoint(map(id, given))
+
+    def _named(self, refusal: Unsupported) -> Unsupported:
+        """Say which attribute holds the tensor that a refused write goes to."""
+        if (written := refusal.written) is not None:
+            tensors = (own for own in self._watch.places() if isinstance(own[2], Tensor))
+            places = (own for own in tensors if storage_of(own[2]) == storage_of(written))
+            keys = (
+                key for own, key, _ in places if isinstance(own, dict) and "__name__" not in own
+            )
+            name = next((key for key in keys if isinstance(key, str)), None)
+            if name == "num_batches_tracked":
+                return batch_statistics(refusal.place)
+            if name:
+                refusal.reason = refusal.reason.replace("a tensor outside it", f"its {name}")
+        return refusal
+
+    def written(self) -> list[Tensor]:
+        """Return the tensors that the step has found in Python's objects, and has written to."""
+        events, seen = self._recorder.events, self._watch.seen
+        writes = (e for e in events if e.operator.writes and not e.operator.restrides)
+        targets = (x for e in writes for x in e.operator.written(e.args, e.kwargs))
+        bases = (x if id(x) in seen or base_of(x) is None else base_of(x) for x in targets)
+        found = (x for x in bases if x is not None and id(x) in seen)
+        return list({id(x): x for x in found if not (x.is_leaf and x.requires_grad)}.values())
+
+    def traced(self, held: CapturedState) -> Trace:
+        """Return the step's trace, or raise `Unsupported` for what it does to tensors."""
+        views = {*map(storage_of, self._recorder.selected)}
+        for operator, args, kwargs, *_, place in self._recorder.events if views else ():
+            if not views.isdisjoint(map(storage_of, operator.written(args, kwargs))):
+                raise Unsupported(
+                    "writes to a tensor that it indexes by a scalar", "Use i[None]", place
+                )
+        self._given[len(self.carry) : len(self.carry)] = held.before
+        try:
+            return Trace(self._given, self._recorder.events, self._recorder.readings, held.written)
+        except Unsupported as refusal:
+            raise self._named(refusal) from None
+
+    def _check_unshared(self, held: CapturedState, others: list[Tensor]) -> None:
+        """Refuse state that is written to if anything else would see the writes."""
+        pairs = list(zip(held.before, held.after, strict=True))
+        written = {*map(id, held.written)}
+        own = [{storage_of(a), storage_of(b)} for a, b in pairs if id(a) in written]
+        rest = [b for a, b in pairs if id(a) not in written] + [
+            x for x in self._given if id(x) not in written
+        ]
+        memory = set().union(*own)
+        if len(memory) < sum(map(len, own)) or not memory.isdisjoint(
+            map(storage_of, (*self.carry, *rest, *others))
+        ):
+            reason = "writes to a tensor that it also has in another place"
+            raise Unsupported(reason, "Put a clone of it there")
+
+    def fusable(self, trace: Trace, held: CapturedState, ys: list[Tensor]) -> Fusable:
+        """Return the program of a step that has changed only what it holds, or raise."""
+        events, carry, target = self._recorder.events, [*self.carry, *held.after], self._call.target
+        if any(vars(new) and new is not old for old, new in zip(self._given, carry, strict=False)):
+            raise Unsupported("keeps something in an attribute of its carry", "Carry a tensor")
+        for tensor in held.before:
+            check_tensor(tensor)
+            check_dtype(tensor.dtype, target.dtypes)
+        results = tuple(map(trace.slot, (*carry, *ys)))
+        captured = dict(trace.captured)
+        if held.written:
+            self._check_unshared(held, [*ys, *captured.values()])
+        customs, backward_reads = _custom_gradients(trace, events, self._watch)
+        _check_devices(trace, target.device)
+        types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
+        options = len(carry), tuple(trace.state.items()), self._call.rows, torch.get_default_dtype()
+        key = (
+            types,
+            tuple(trace.outside.items()),
+            trace.operations,
+            customs,
+            results,
+            options,
+            bool(target.chip),
+        )
+        if (known := _KNOWN.get(key)) is None:
+            try:
+                lowered = lower(trace, customs, results, len(carry), self._call.rows, target.dtypes)
+                known = _KNOWN.put(key, (lowered, program_of(lowered.loop)))
+            except Unsupported as refusal:
+                at = next(
+                    (slot for slot, own in trace.places.items() if own is refusal.place), None
+                )
+                known = _KNOWN.put(key, (refusal.reason, refusal.cure, at))
+        if len(known) == 3:
+            raise Unsupported(known[0], known[1], trace.places[known[2]] if known[2] else None)
+
+        (lowered, program), values = known, trace.values
+        if self._call.lengths is not None and any(
+            leaf.dtype != torch.bool for leaf in lowered.assumed.pools
+        ):
+            raise Unsupported("tests a number from the whole batch, in which the padding counts")
+        # Autograd shows a custom Function only where an input requires a gradient.
+        hidden = trace.reads_layout or not shows_all_functions(trace, events)
+        laid_out = trace.reads_layout or trace.writes
+        settled = all(
+            not (hidden and old.requires_grad != new.requires_grad)
+            and not (laid_out and old.stride() != new.stride())
+            for old, new in zip(self._given, carry, strict=False)
+        )
+        unknown = captured.keys() - self._watch.seen.keys() - {*map(id, self._call.reset_to or ())}
+        return Fusable(
+            lowered,
+            program,
+            trace,
+            [source.take(values, target.device) for source in lowered.sources.values()],
+            {
+                k: values[x.slot.number] if isinstance(x, Scalar) else x
+                for k, x in lowered.numbers.items()
+            },
+            captured,
+            backward_reads,
+            self._had_attributes or trace.may_spot_first_step or bool(unknown),
+            settled,
+            target,
+        )

@@ -1,0 +1,135 @@
+"""Runs a call by the backend that was asked for, and says so if a step has no kernel."""
+
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from torchnerv.compiler.backends.target import device_of, has_kernels
+from torchnerv.compiler.frontend.effects.watch import GraphWatch, Watch
+from torchnerv.compiler.unsupported import Unsupported
+from torchnerv.errors import BackendError, FusionWarning
+from torchnerv.loops import costs, dispatch
+from torchnerv.loops.call import Call, Step
+from torchnerv.loops.fused import KernelStart, NotTrusted, run_fused
+from torchnerv.loops.reference import PlainLoop, Result
+from torchnerv.loops.row_state import Guard, with_row_state
+from torchnerv.utils.operators import recording
+from torchnerv.utils.recent import Recent
+
+_WARNED = Recent[Hashable, bool](1024)
+
+
+def _identity(step: Any) -> Hashable:
+    """Return what stays the same from call to call, even if the step is a new lambda each time."""
+    while isinstance(step, partial):
+        step = step.func
+    if code := getattr(step, "__code__", None):
+        return code, code.co_filename
+    return id(step if isinstance(step, nn.Module) else type(step))
+
+
+def _is_ours(file: str) -> bool:
+    return Path(file).is_relative_to(Path(__file__).parent)
+
+
+def in_full(refusal: Unsupported, step: Step) -> str:
+    """Return a refusal as sentences, with the user's line and the cure."""
+    code = getattr(getattr(step, "forward", step), "__code__", None)
+    _, file, line = refusal.place or (None, code and code.co_filename, code and code.co_firstlineno)
+    ours = not file or _is_ours(file)
+    where, cure = "" if ours else f", at {file}:{line}", f" {refusal.cure}." * bool(refusal.cure)
+    return f"{refusal}{where}.{cure}"
+
+
+def decline(
+    refusal: Unsupported, step: Step, backend: str, warn: bool = True, identity: Hashable = None
+) -> None:
+    """Say that a step has no kernel: by an error if one was asked for, or else by one warning."""
+    if backend != "auto":
+        raise BackendError(
+            f'backend="{backend}" cannot run this scan: {in_full(refusal, step)} '
+            'With backend="auto", such a step runs in the plain loop.'
+        ) from None
+    key = identity or _identity(step), refusal.reason
+    if warn and not dispatch.is_traced() and not _WARNED.get(key):
+        message = f"scan runs the plain loop, since {in_full(refusal, step)}"
+        message += ' With backend="stepped" it does so silently.'
+        warnings.warn(message, FusionWarning, _depth_of_caller())
+        _WARNED.put(key, True)
+
+
+def _depth_of_caller() -> int:
+    """Return the `stacklevel` of the first frame outside this package."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return 1 + sum(1 for _ in takewhile(lambda own: _is_ours(own.f_code.co_filename), frames))
+
+
+class _Way(NamedTuple):
+    """How a call is to be run. What is remembered of its step is kept under the `identity`."""
+
+    backend: str
+    warn: bool
+    identity: Hashable
+
+    def _kernel_start(self, loop: PlainLoop, new_watch: Callable[[], Watch]) -> KernelStart | None:
+        """Run the first steps, and return the kernel that should do the others, if one should."""
+        call, auto = loop.call, self.backend == "auto"
+        if self.backend == "stepped" or (auto and call.steps < costs.FEWEST_STEPS) or recording():
+            return None
+        tensors = [*call.init, *call.xs]
+        kind = costs.kind_of_call(self.identity, call.steps, tensors)
+        if auto and not (
+            has_kernels(device_of(tensors))
+            and all(x.numel() for x in tensors)
+            and costs.is_worth_recording(kind)
+        ):
+            return None
+        try:
+            loop.call = call._replace(target=dispatch.check_mode(tensors, self.backend))
+            dispatch.check_kernel(loop.call, start := dispatch.record_steps(loop, new_watch))
+        except Unsupported as refusal:
+            decline(refusal, call.step, self.backend, self.warn, self.identity)
+            start = None
+        if auto:
+            if start and call.steps < costs.fewest_steps(start.fusable, len(loop.outputs)):
+                start = None
+            costs.note_way(kind, start is not None)
+        return start
+
+    def run(self, call: Call, new_watch: Callable[[], Watch], guard: Guard | None = None) -> Result:
+        loop = PlainLoop(call)
+        if start := self._kernel_start(loop, new_watch):
+            with suppress(NotTrusted):
+                return run_fused(loop.call, start, checks=self.backend == "auto")
+        if guard:
+            guard.watch_plain_steps(loop)
+        return loop.finish()
+
+
+def run(call: Call, backend: str, roots: Sequence[Any], warn: bool = True) -> Result:
+    """Run a call that has at least one step.
+
+    Args:
+        roots: All that the step's Python code starts from.
+    """
+    way = _Way(backend, warn, _identity(call.step))
+    if call.rows is None:
+        return way.run(call, partial(Watch, roots))
+    (carry, tree, ys), put = with_row_state(
+        call, roots, lambda call, guard: way.run(call, guard.new_watch, guard)
+    )
+    put(carry[len(call.init) :])
+    return carry[: len(call.init)], tree, ys
+
+
+def run_graph(call: Call, backend: str, operands: Sequence[Any], warn: bool, name: str) -> Result:
+    """Run a call whose step is the graph of that name, which reads only these other operands."""
+    return _Way(backend, warn, name).run(call, partial(GraphWatch, operands))

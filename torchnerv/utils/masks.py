@@ -1,0 +1,46 @@
+"""What `lengths` and `resets` mean for each step, as time-major masks."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchnerv.utils.operators import exporting_onnx
+from torchnerv.utils.ranges import checked_lengths
+
+
+class Masks(NamedTuple):
+    """`[T, B]` each, or None where the call has no need of one."""
+
+    real: Tensor | None  # steps within their row's length
+    fresh: Tensor | None  # real steps that this direction enters with a zero state
+    reverse: bool
+
+
+def where(mask: Tensor, rows: Tensor, other: Tensor | float) -> Tensor:
+    """Return `rows` where a mask over their leading axes holds, and `other` elsewhere."""
+    if rows.dtype == torch.bool and exporting_onnx():  # ONNX Runtime cannot choose among those
+        return where(mask, rows.int(), other.int() if isinstance(other, Tensor) else int(other)) > 0
+    return torch.where(mask.view(*mask.shape, *[1] * (rows.dim() - mask.dim())), rows, other)
+
+
+def real_steps(lengths: Tensor, steps: int) -> Tensor:
+    """`[T, B]`: true where a step lies within its row's length."""
+    return torch.arange(steps, device=lengths.device)[:, None] < lengths
+
+
+def step_masks(lengths: Tensor | None, resets: Tensor | None, steps: int, reverse: bool) -> Masks:
+    real = None if lengths is None else real_steps(checked_lengths(lengths, steps), steps)
+    fresh = resets if resets is None or real is None else resets & real
+    if fresh is not None and reverse:
+        # A piece that starts at t + 1 is the one that the reverse direction leaves to reach t.
+        fresh = torch.cat([fresh, torch.zeros_like(fresh[:1])])[1:]
+    return Masks(real, fresh, reverse)
+
+
+def without_padding(input: Tensor, lengths: Tensor | None) -> Tensor:
+    """Features or ids with zeros in the padding, whatever it held."""
+    if lengths is None:
+        return input
+    real = real_steps(lengths, input.shape[0])
+    return torch.where(real if input.dim() == 2 else real[..., None], input, 0)
