@@ -47,7 +47,7 @@ def _empty_cache(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TORCHNERV_CACHE", str(tmp_path / "ours"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
     monkeypatch.setattr(cache_files, "_warned", False)
     for name in ("compiled", "_callable"):  # the other tests' kernels stay loaded
         monkeypatch.setattr(kernel, name, functools.cache(getattr(kernel, name).__wrapped__))
@@ -95,7 +95,7 @@ def test_another_kernels_file_is_not_run():
 @pytest.mark.filterwarnings("error")
 def test_the_folder(ours, numbas, folder, monkeypatch):
     monkeypatch.setenv("TORCHNERV_CACHE", ours)
-    monkeypatch.setattr(numba.config, "CACHE_DIR", numbas)
+    monkeypatch.setenv("NUMBA_CACHE_DIR", numbas)
     assert [was_loaded(), was_loaded()] == [False, True]
     assert [file.parent for file in files()] == [Path(folder)]
 

@@ -66,7 +66,7 @@ def test_other_sizes_and_numbers_need_no_new_machine_code():
         )
 
     run(5, 2, 0.5, 1)
-    with patch.object(machine_code, "_compile", side_effect=AssertionError):
+    with patch.object(machine_code, "compile_object", side_effect=AssertionError):
         for arguments in [(9, 3, 0.25, 2), (1, 1, 1.0, 0.5), (300, 70, 1, 0)]:
             run(*arguments)
 
@@ -77,7 +77,7 @@ from numba.core import event
 from tests.loops.cases import looped, plain
 from torchnerv.compiler.backends.cpu.primitives import machine_code
 if sys.argv[1:]:
-    machine_code._compile = None
+    machine_code.compile_object = None
 with event.install_recorder("numba:run_pass") as passes:
     looped(plain)(torch.ones(50, 7 + len(sys.argv), 3).double())[0]["h"].sum().backward()
 looped(lambda cell, x, h: cell.norm(x + h).sigmoid(), norm=torch.nn.LayerNorm(3)).plan()

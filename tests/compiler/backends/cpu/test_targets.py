@@ -54,7 +54,7 @@ def other_tiles(width, name):
 def test_narrower_processors(name, features):
     width = target.register_file(features)[0]
     result = python(
-        "-c", COMPARE.format(patch=""), NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features
+        "-c", COMPARE.format(patch=""), TORCHNERV_CPU_NAME=name, TORCHNERV_CPU_FEATURES=features
     )
     assert result.stdout.split() == [str(width), "4"]
 
@@ -70,5 +70,5 @@ def test_the_tile_shapes_of_other_processors(width):
 def test_fused_cells_on_narrower_processors(name, features):
     tests = ["tests/compiler/backends/cpu/test_functions.py", "tests/loops/test_loops.py"]
     options = ["-m", "pytest", "-q", "-k", "not random_ or 0 or 6", *tests]
-    result = python(*options, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+    result = python(*options, TORCHNERV_CPU_NAME=name, TORCHNERV_CPU_FEATURES=features)
     assert " passed" in result.stdout

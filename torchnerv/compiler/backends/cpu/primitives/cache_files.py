@@ -7,8 +7,6 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from numba import config
-
 from torchnerv.utils.atomic import replacing
 from torchnerv.utils.cache import cache_folder, cache_is_named
 
@@ -26,7 +24,7 @@ def folders() -> list[Path]:
     That is torchnerv's cache. Where `NUMBA_CACHE_DIR` is set, it takes the place of the default
     cache, and stands behind one that `TORCHNERV_CACHE` names.
     """
-    numbas = [Path(config.CACHE_DIR, "torchnerv")] if config.CACHE_DIR else []
+    numbas = [Path(named, "torchnerv")] if (named := os.environ.get("NUMBA_CACHE_DIR")) else []
     return [cache_folder() / "kernels", *numbas] if cache_is_named() or not numbas else numbas
 
 

@@ -1,48 +1,73 @@
-"""Compiles a function that is generated as LLVM IR, and keeps its machine code on disk.
+"""Compiles LLVM IR, keeps the machine code on disk, and loads it into the process.
 
-This takes a fraction of a second, where Numba's type inference and passes take several.
+Other users of llvmlite, such as Numba, share its LLVM. So each compile has a context of its own,
+and the code is loaded by an engine of ours.
 """
 
 import ctypes
 import hashlib
+import os
+import threading
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core.compiler_lock import global_compiler_lock
 
 from torchnerv.compiler.backends.cpu.primitives import cache_files, target
-from torchnerv.compiler.backends.cpu.primitives.view import I64
 
 Native = Callable[[int], None]
 """A function of machine code, which takes the address of some int64 words."""
 
 _LOADED: dict[str, Native] = {}
+_LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit a compile that is half done
+    os.register_at_fork(
+        before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+    )
 
 
-def _machine() -> Any:
-    triple = llvm.Target.from_triple(target.TRIPLE)
-    relocation = "static" if triple.name.startswith("x86") else "default"
-    return triple.create_target_machine(
+@cache
+def fingerprint(folder: Path) -> str:
+    """Hash the sources of a folder and of the primitives, which decide what a kernel there does."""
+    digest = hashlib.sha256()
+    for sources in (Path(__file__).parent, folder):
+        for path in sorted(sources.glob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _new_machine() -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+    relocation = "static" if target.IS_X86 else "default"
+    return llvm.Target.from_triple(target.TRIPLE).create_target_machine(
         target.CPU_NAME, target.FEATURES, opt=2, reloc=relocation, jit=True
     )
 
 
 @cache
-def _engine() -> tuple[Any, Any]:
-    """Return the engine that holds all loaded code, and the machine that it owns."""
-    machine = _machine()
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine), machine
+def _machine() -> Any:
+    return _new_machine()
 
 
-def _compile(name: str, emit: Callable[[ir.Function], None]) -> bytes:
-    module, machine = ir.Module(name), _engine()[1]
+@cache
+def _engine() -> Any:
+    """Return the engine that holds all loaded code. It owns the machine that it is given."""
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine())
+
+
+def compile_object(name: str, emit: Callable[[ir.Function], None]) -> bytes:
+    """Return the object file of the function whose body `emit` writes, for any `target`."""
+    module, machine = ir.Module(name), _machine()
     module.triple, module.data_layout = target.TRIPLE, str(machine.target_data)
-    emit(ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), name))
-    parsed = llvm.parse_assembly(str(module))
+    signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64).as_pointer()])
+    emit(ir.Function(module, signature, name))
+    parsed = llvm.parse_assembly(str(module), llvm.create_context())
     parsed.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
@@ -60,15 +85,17 @@ def native_function(key: str, emit: Callable[[ir.Function], None]) -> Native:
     """Return the function whose body `emit` writes, from memory or the cache if it is there.
 
     Args:
-        key: Text that changes whenever what `emit` writes does.
+        key: Text that changes whenever what `emit` writes does, as a `fingerprint` does.
     """
-    digest = hashlib.sha256(repr((key, target.TRIPLE, llvmlite.__version__)).encode()).hexdigest()
-    name = f"loop_{digest[:32]}"
-    with global_compiler_lock:
+    processor = target.TRIPLE, target.CPU_NAME, target.FEATURES
+    tile = target.VECTOR_BYTES, target.TILE_ROWS
+    digest = hashlib.sha256(repr((key, processor, tile, llvmlite.__version__)).encode())
+    name = f"kernel_{digest.hexdigest()[:32]}"
+    with _LOCK:
         if name not in _LOADED:
             if (code := cache_files.read(f"{name}.o")) is None:
-                cache_files.write(f"{name}.o", code := _compile(name, emit))
-            engine = _engine()[0]
+                cache_files.write(f"{name}.o", code := compile_object(name, emit))
+            engine = _engine()
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
             address = engine.get_function_address(name)

@@ -1,6 +1,13 @@
-"""Vector width and tile shape, taken from the processor that Numba compiles for."""
+"""The processor that kernels are compiled for, and its vector width and tile shape.
 
-from numba.core.registry import cpu_target
+That is the host, unless `TORCHNERV_CPU_TRIPLE`, `TORCHNERV_CPU_NAME` or `TORCHNERV_CPU_FEATURES`
+names another in LLVM's words. They are read once. Once a triple or a name is given, the host's
+features do not count.
+"""
+
+import os
+
+import llvmlite.binding as llvm
 
 
 def register_file(features: str) -> tuple[int, int]:
@@ -15,10 +22,26 @@ def register_file(features: str) -> tuple[int, int]:
     return 16, 16
 
 
-TRIPLE, CPU_NAME, FEATURES = cpu_target.target_context.codegen().magic_tuple()
-VECTOR_BYTES, _REGISTERS = register_file(
-    "+neon" if TRIPLE.startswith(("arm64", "aarch64")) else FEATURES
-)
+def _host_features() -> str:
+    try:
+        return llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot tell on some systems
+        return ""
+
+
+def _chosen() -> tuple[str, str, str]:
+    triple, name, features = (
+        os.environ.get(f"TORCHNERV_CPU_{part}") for part in ("TRIPLE", "NAME", "FEATURES")
+    )
+    if features is None:
+        features = "" if triple or name else _host_features()
+    name = name or ("generic" if triple else llvm.get_host_cpu_name())
+    return triple or llvm.get_process_triple(), name, features
+
+
+TRIPLE, CPU_NAME, FEATURES = _chosen()
+IS_X86, IS_ARM = TRIPLE.startswith("x86"), TRIPLE.startswith(("arm64", "aarch64"))
+VECTOR_BYTES, _REGISTERS = register_file("+neon" if IS_ARM else FEATURES)
 
 # A tile's sums, one row of the right operand and one broadcast value must all fit in registers.
 TILE_VECTORS = 3
