@@ -21,7 +21,7 @@ docs: .venv/.dev
 	$(BIN)/python .pdoc/build.py site
 
 bench: .venv/.bench
-	$(BIN)/python scripts/benchmark_gru.py $(ARGS)
+	$(BIN)/python benchmarks/gru.py $(ARGS)
 
 .venv/.base: pyproject.toml constraints-dev.txt
 	$(PYTHON) -m venv .venv

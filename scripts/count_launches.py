@@ -7,7 +7,7 @@ The recipes run through `torchnerv train` on made-up data. Overrides apply to th
 just before them, as in `char_rnn data.chunk_size=100`. An ordinary update is one that neither
 logs, validates, saves nor starts an epoch. `stand_in.py` says what a launch and a wait are.
 
-With `--loops` it counts both passes of the loops in `loops.py` instead, at two lengths.
+With `--loops` it counts both passes of the benchmark's time loops instead, at two lengths.
 """
 
 import argparse
@@ -22,13 +22,15 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import loops
 import numpy as np
 import stand_in
 import torch
 from lightning import Callback, Trainer
-from measure import print_table, verdict
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.measure import print_table, verdict
+from benchmarks.workloads import loops
 from torchnerv import scan
 from torchnerv.cli.main import main as torchnerv
 from torchnerv.tasks.updates import is_logging_step

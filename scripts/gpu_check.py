@@ -19,28 +19,31 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from benchmark_loops_gpu import ORDER
-from measure import gpu_or_rehearsal, print_table
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.measure import gpu_or_rehearsal, print_table
+from benchmarks.workloads.loops import GPU_ORDER
 
 ROOT = Path(__file__).parents[1]
 TESTS = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", "--ignore", "tests/cli"]
 TESTS += ["--ignore", "tests/data/test_images.py", "-p", "no:hydra_pytest"]
 OF_SCAN = "tests/compiler/backends/triton"
 FIRST = [f"{OF_SCAN}/test_{name}.py" for name in ("gpu", "check", "tf32")]
-LOOPS, GRU, RECIPES = ([f"scripts/benchmark_{x}.py"] for x in ("loops_gpu", "gru_gpu", "recipes"))
+LOOPS, GRU, RECIPES = ([f"benchmarks/{x}.py"] for x in ("loops_gpu", "gru_gpu", "recipes"))
 PARTS = {
-    "loops": [[*LOOPS, *ORDER[:9]]],
+    "loops": [[*LOOPS, *GPU_ORDER[:9]]],
     "graphs-and-streams": [[*TESTS, *FIRST]],
-    "more-loops": [[*LOOPS, *ORDER[9:]]],
+    "more-loops": [[*LOOPS, *GPU_ORDER[9:]]],
     "scan-tests": [[*TESTS, OF_SCAN, *(f"--ignore={file}" for file in FIRST)]],
     "other-tests": [[*TESTS, "--ignore", OF_SCAN]],
     "recipes": [
         RECIPES,
         [*RECIPES, "--precision", "bf16-mixed"],
-        ["scripts/benchmark_buffers.py", "--device", "cuda"],
+        ["benchmarks/buffers.py", "--device", "cuda"],
     ],
     "gru": [GRU, [*GRU, "--dtype", "bfloat16"], [*GRU, "--backend", "triton_tiled"]],
-    **{f"torch-scan-{k + 1}": [[*LOOPS, "--torch-scan", *ORDER[k::3]]] for k in range(3)},
+    **{f"torch-scan-{k + 1}": [[*LOOPS, "--torch-scan", *GPU_ORDER[k::3]]] for k in range(3)},
     "loops-tf32": [[*LOOPS, "--tf32"]],
 }
 """The commands of each part, which share its time."""

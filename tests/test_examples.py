@@ -12,7 +12,7 @@ from tests.helpers import ROOT, python
 from tests.speech import write_recordings
 from torchnerv import scan
 
-BENCHMARK = runpy.run_path(ROOT / "scripts" / "loops.py")
+BENCHMARK = runpy.run_path(ROOT / "benchmarks" / "workloads" / "loops.py")
 
 
 def images(folder):

@@ -2,7 +2,7 @@
 
 python -m tests.compiler.backends.triton.compile_ahead CAPABILITY LOOP[,DTYPE] ...
 
-DTYPE may be tf32. A LOOP is one of `scripts/loops.py`, `resetting`, in which a boolean leads to a
+DTYPE may be tf32. A LOOP is one of the benchmark's, `resetting`, in which a boolean leads to a
 product, or `operations`, which has every primitive.
 """
 
@@ -12,7 +12,7 @@ import sys
 import torch
 import triton
 
-from scripts.loops import LOOPS, Loop
+from benchmarks.workloads.loops import LOOPS, Loop
 from tests.ops.rnn.compile_ahead import CHIPS, Driver, describe
 from torchnerv.compiler.backends.target import Target
 from torchnerv.compiler.backends.triton.chip import Chip

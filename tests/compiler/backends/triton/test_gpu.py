@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from scripts import loops
+from benchmarks.workloads import loops
 from tests.compiler.backends.triton.conftest import ON_A_GPU, compare, strategies_used
 from tests.compiler.backends.triton.steps import KINDS, cell
 from tests.loops.cases import by_hand, leaf, tensors

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scripts import loops
+from benchmarks.workloads import loops
 from tests.compiler.backends.triton.conftest import compare, strategies_used
 from tests.compiler.backends.triton.steps import KINDS, cell
 from tests.loops.cases import by_hand, check, leaf, outcome, tensors

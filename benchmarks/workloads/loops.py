@@ -381,3 +381,8 @@ def error(scan, build):
         return float(((a.mean(0) - b.mean(0)).abs() / spread).max())
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+GPU_ORDER = ["spiking", "slstm", "policy_lstm", "selective_scan", "crf", "advantages"]
+GPU_ORDER += [name for name in LOOPS if name not in GPU_ORDER]
+"""Each way of running a loop on a GPU comes early, in case the time runs out."""

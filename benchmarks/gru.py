@@ -1,6 +1,6 @@
 """The CPU GRU beside its peers, with the targets that it should meet. Needs the `bench` extra.
 
-python scripts/benchmark_gru.py [SECTION ...] [--chart docs/gru_cpu.png]
+python benchmarks/gru.py [SECTION ...] [--chart docs/gru_cpu.png]
 """
 
 import argparse
@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gru_peers
-import matrix_peak
 import torch
-from benchmark_layers import startup, streaming
+from layers import startup, streaming
 from measure import contenders, interleave, peak_bytes, print_table, processor, verdict
+from peers import gru as gru_peers
+from peers import matrix_peak
 
 from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.nn import GRU

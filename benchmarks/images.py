@@ -1,6 +1,6 @@
 """The whole `torchnerv train` command for the image recipes and Go.
 
-python scripts/benchmark_images.py --fashion --cifar FOLDER --alexnet FOLDER --go GAMES
+python benchmarks/images.py --fashion --cifar FOLDER --alexnet FOLDER --go GAMES
 """
 
 import argparse

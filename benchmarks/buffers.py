@@ -1,6 +1,6 @@
 """`ShuffleBuffer` beside `DataLoader(TensorDataset)` and a bare permute-and-gather loop.
 
-python scripts/benchmark_buffers.py [--device cuda]
+python benchmarks/buffers.py [--device cuda]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The LSTM and the RNN in training, and all three layers a frame at a time, beside their peers.
 
-python scripts/benchmark_layers.py [SECTION ...]
+python benchmarks/layers.py [SECTION ...]
 """
 
 import argparse
@@ -14,8 +14,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from gru_peers import training_step
 from measure import Work, interleave, peak_bytes, print_table, processor, verdict
+from peers.gru import training_step
 from torch import Tensor, nn
 
 import torchnerv.nn

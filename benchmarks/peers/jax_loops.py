@@ -1,4 +1,4 @@
-"""The loops of `loops.py` under `jax.lax.scan`, with the inputs' products lifted out by hand.
+"""The benchmark's loops under `jax.lax.scan`, with the inputs' products lifted out by hand.
 
 Each takes its loop's `init` and `xs`, the tensors that its step closes over, and a random key.
 """
@@ -8,12 +8,12 @@ import math
 
 import jax
 import jax.numpy as jnp
-import loops
 import numpy as np
 import torch
 from jax import lax, nn, random
 from measure import Work
 from torch.utils._pytree import tree_leaves, tree_map
+from workloads import loops
 
 
 def linear(w, name, x):

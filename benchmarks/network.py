@@ -1,6 +1,6 @@
 """`Network` beside the step loops that one would write, forward plus backward, on a CPU.
 
-python scripts/benchmark_network.py
+python benchmarks/network.py
 """
 
 import argparse
@@ -9,10 +9,10 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import cells
 import torch
 from measure import Work, interleave, peak_bytes, print_table, processor, verdict
 from torch import Tensor, nn
+from workloads import cells
 
 from torchnerv.nn import GRU, Add, Concat, Multiply, Network, Scale, Split
 

@@ -1,6 +1,6 @@
 """Each recipe's updates a second, beside a plain loop over torch's layers of the same sizes.
 
-python scripts/benchmark_recipes.py [--device cpu] [--precision bf16-mixed]
+python benchmarks/recipes.py [--device cpu] [--precision bf16-mixed]
 
 Ours is the recipe's model in its task, under Lightning, fed by its buffer. The plain loop has one
 batch that is on the device already, and logs nothing. Its LSTM has no peepholes, and its

@@ -4,7 +4,7 @@ Their code is untouched, and their weights are random. In an environment of its 
 
 pip install . gluonts sb3-contrib asteroid-filterbanks huggingface_hub scipy soundfile requests
 pip install --no-deps denoiser asteroid
-python scripts/published_models.py
+python benchmarks/published_models.py
 """
 
 import argparse

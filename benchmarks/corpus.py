@@ -1,6 +1,6 @@
 """Memory and start-up time on the index of a very large Kaldi corpus.
 
-python scripts/benchmark_corpus.py [--hours 2000]
+python benchmarks/corpus.py [--hours 2000]
 
 All keys point at one utterance of 3.6 s, so the index has its full size and the disk holds little.
 """

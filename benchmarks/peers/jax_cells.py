@@ -1,15 +1,15 @@
-"""The cells of `cells.py` under `jax.lax.scan`, with the input's products taken out of the scan."""
+"""The benchmark's cells under `jax.lax.scan`, with the input's products taken out of the scan."""
 
 from collections.abc import Callable
 from typing import Any
 
-import cells
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax.nn import relu, sigmoid
 from measure import Work
+from workloads import cells
 
 Weights = dict[str, jax.Array]
 Parts = tuple[jax.Array, Callable[..., tuple[jax.Array, ...]]]  # the projected input, and a step

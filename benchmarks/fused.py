@@ -1,6 +1,6 @@
 """Fused cells beside step loops, built-in kernels and `jax.lax.scan`, forward plus backward.
 
-python scripts/benchmark_fused.py [--release FOLDER]
+python benchmarks/fused.py [--release FOLDER]
 
 With the folder of another checkout, its `Network` is timed too, in a process of its own.
 """
@@ -19,12 +19,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
 
-import cells
 import torch
 from hydra.utils import instantiate
 from measure import Work, interleave, peak_bytes, print_table, processor, verdict
 from omegaconf import OmegaConf
 from torch import Tensor, nn
+from workloads import cells
 
 from torchnerv.cli.main import config_folder
 from torchnerv.models import CharRNN, sampling
@@ -53,7 +53,7 @@ for _ in sys.stdin.buffer:
 START = """
 import time, torch
 start = time.perf_counter()
-import cells
+from workloads import cells
 cells.{}(64).scan(torch.ones(8, 2, 64), "fused").sum().backward()
 print(time.perf_counter() - start)
 """
@@ -100,7 +100,7 @@ def beside_loops(rounds: int, release: Path | None = None) -> None:
             "loop": training(cell.loop, cell.parameters(), shape),
         }
         if find_spec("jax"):
-            from jax_cells import scanned
+            from peers.jax_cells import scanned
 
             work["JAX"] = scanned(cell, shape)
         with ExitStack() as stack:

@@ -1,6 +1,6 @@
 """The GRU's backends on a GPU beside their peers, with the targets that they should meet.
 
-python scripts/benchmark_gru_gpu.py [--dtype bfloat16] [--backend triton_tiled]
+python benchmarks/gru_gpu.py [--dtype bfloat16] [--backend triton_tiled]
 """
 
 import argparse
@@ -10,9 +10,9 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-import gru_peers
 import torch
 from measure import gpu_or_rehearsal, interleave, judged, peak_bytes, print_table, surviving
+from peers import gru as gru_peers
 
 from torchnerv.nn import GRU
 from torchnerv.ops.rnn.cudnn import support

@@ -1,6 +1,6 @@
 """The eighteen time loops on a GPU, beside the plain loop, its CUDA graph, and torch's own scan.
 
-python scripts/benchmark_loops_gpu.py [NAME ...] [--torch-scan] [--tf32]
+python benchmarks/loops_gpu.py [NAME ...] [--torch-scan] [--tf32]
 
 Each runs forward and, if it has anything to train, backward, under `backend="auto"`.
 """
@@ -11,17 +11,14 @@ import time
 import warnings
 from functools import partial
 
-import loops
 import torch
-from benchmark_loops import compiled_by_torch
+from loops import compiled_by_torch
 from measure import Work, gpu_or_rehearsal, interleave, judged, print_table, surviving
+from workloads import loops
 
 import torchnerv
 from torchnerv.errors import FusionWarning
 
-ORDER = ["spiking", "slstm", "policy_lstm", "selective_scan", "crf", "advantages"]
-ORDER += [name for name in loops.LOOPS if name not in ORDER]
-"""Each way of running a loop comes early, in case the time runs out."""
 TARGETS = {"one kernel": 20, "graph": 3}  # times the plain loop's speed
 PEERS = "its graph", "torch's scan"
 
@@ -73,7 +70,7 @@ def row(case: loops.Loop, options: argparse.Namespace) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=ORDER)
+    parser.add_argument("names", nargs="*", default=loops.GPU_ORDER)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--torch-scan", action="store_true", help="which takes minutes to compile")
     parser.add_argument("--tf32", action="store_true", help="allow it in all products")

@@ -1,6 +1,6 @@
 """The whole `torchnerv train` command beside a plain loop over `torch.nn.GRU`, on one text.
 
-python scripts/benchmark_char_rnn.py tinyshakespeare.txt [--tuned]
+python benchmarks/char_rnn.py tinyshakespeare.txt [--tuned]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """What binary weights and the dot penalty add to training, and what packing gains in inference.
 
-python scripts/benchmark_conv.py
+python benchmarks/conv.py
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """How much of an indexable reader each rank reads in an epoch.
 
-python scripts/benchmark_ranks.py
+python benchmarks/ranks.py
 """
 
 from collections import deque

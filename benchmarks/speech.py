@@ -1,6 +1,6 @@
 """The whole `torchnerv train` command for the speech recipes.
 
-python scripts/benchmark_speech.py fsdd/manifest.csv
+python benchmarks/speech.py fsdd/manifest.csv
 """
 
 import argparse

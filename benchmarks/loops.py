@@ -1,6 +1,6 @@
 """Eighteen time loops through `scan`, beside the plain loop, JAX's scan and torch's own.
 
-python scripts/benchmark_loops.py [NAME ...] [--torch-scan] [--chart docs/loops.png]
+python benchmarks/loops.py [NAME ...] [--torch-scan] [--chart docs/loops.png]
 
 Each runs forward and, if it has anything to train, backward. Without JAX, that column is empty.
 """
@@ -16,18 +16,19 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-import loops
 import torch
 from measure import Work, interleave, peak_bytes, print_table, processor, verdict
 from torch._higher_order_ops.scan import scan as prototype
 from torch.utils._pytree import tree_leaves, tree_map
+from workloads import loops
 
 import torchnerv
 
 fused = partial(torchnerv.scan, backend="fused")
 
 FIRST_CALL = """
-import time, functools, loops
+import time, functools
+from workloads import loops
 case, start = loops.LOOPS[{!r}](), time.perf_counter()
 import torchnerv
 loops.run(functools.partial(torchnerv.scan, backend="fused"), case)
@@ -117,7 +118,7 @@ def main() -> None:
             for key, how in (("scan", fused), ("loop", loops.plain_scan))
         }
         if find_spec("jax"):
-            from jax_loops import scanned
+            from peers.jax_loops import scanned
 
             work["JAX"] = scanned(name, case)
         if options.torch_scan and (torchs := compiled_by_torch(case)):
