@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from llvmlite import ir
 from torch import Tensor
 
 from torchnerv.compiler.backends import Extent
@@ -26,7 +25,7 @@ from torchnerv.compiler.backends.cpu.layout import (
     counter_words,
 )
 from torchnerv.compiler.backends.cpu.plan import Cost, Plan
-from torchnerv.compiler.backends.cpu.primitives import memory, routine, threads
+from torchnerv.compiler.backends.cpu.primitives import memory, routine, scalars, threads
 from torchnerv.compiler.backends.cpu.primitives.kernel import fingerprint
 from torchnerv.compiler.backends.cpu.primitives.machine_code import Native, native_function
 from torchnerv.compiler.backends.cpu.primitives.subnormals import subnormals_flushed
@@ -40,10 +39,10 @@ from torchnerv.compiler.passes.schedule import Schedule
 _OF_FRAMES = {"input", "output", "cotangent", "input_grad"}
 
 
-def _emit(source: str, schedule: Schedule, function: ir.Function) -> None:
+def _emit(source: str, schedule: Schedule, words: scalars.Int) -> None:
     """Run rendered source, with the public methods of the three writers as its globals."""
-    vectors = Vectors(ir.IRBuilder(function.append_basic_block()))
-    frames = (LaneFrames if schedule.narrow else Frames)(vectors, function.args[0])
+    vectors = Vectors(scalars.builder())
+    frames = (LaneFrames if schedule.narrow else Frames)(vectors, vectors.builder.function.args[0])
     names: dict[str, Any] = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
     names |= {
         "inf": math.inf,
@@ -58,7 +57,6 @@ def _emit(source: str, schedule: Schedule, function: ir.Function) -> None:
     exec(compile(source, "<torchnerv kernel>", "exec"), names)
     with subnormals_flushed(vectors.builder) if schedule.flushes else nullcontext():
         names["kernel"]()
-    vectors.builder.ret_void()
 
 
 def _bytes(size: int) -> Tensor:

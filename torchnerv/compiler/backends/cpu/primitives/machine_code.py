@@ -18,6 +18,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from torchnerv.compiler.backends.cpu.primitives import cache_files, target
+from torchnerv.compiler.backends.cpu.primitives.scalars import Int, write_function
 
 Native = Callable[[int], None]
 """A function of machine code, which takes the address of some int64 words."""
@@ -40,33 +41,27 @@ def fingerprint(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _new_machine() -> Any:
+def _machine(processor: target.Processor) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    relocation = "static" if target.IS_X86 else "default"
-    return llvm.Target.from_triple(target.TRIPLE).create_target_machine(
-        target.CPU_NAME, target.FEATURES, opt=2, reloc=relocation, jit=True
+    relocation = "static" if processor.is_x86 else "default"
+    return llvm.Target.from_triple(processor.triple).create_target_machine(
+        processor.name, processor.features, opt=2, reloc=relocation, jit=True
     )
 
 
 @cache
-def _machine() -> Any:
-    return _new_machine()
-
-
-@cache
 def _engine() -> Any:
-    """Return the engine that holds all loaded code. It owns the machine that it is given."""
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine())
+    """Return the engine that holds all loaded code."""
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target.CPU))
 
 
-def compile_object(name: str, emit: Callable[[ir.Function], None]) -> bytes:
-    """Return the object file of the function whose body `emit` writes, for any `target`."""
-    module, machine = ir.Module(name), _machine()
-    module.triple, module.data_layout = target.TRIPLE, str(machine.target_data)
-    signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64).as_pointer()])
-    emit(ir.Function(module, signature, name))
+def compile_object(name: str, emit: Callable[[Int], None]) -> bytes:
+    """Return the object file of the function whose body `emit` writes, for any processor."""
+    module, machine = ir.Module(name), _machine(target.CPU)
+    module.triple, module.data_layout = target.CPU.triple, str(machine.target_data)
+    write_function(module, name, emit)
     parsed = llvm.parse_assembly(str(module), llvm.create_context())
     parsed.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
@@ -81,15 +76,13 @@ def compile_object(name: str, emit: Callable[[ir.Function], None]) -> bytes:
     return machine.emit_object(parsed)
 
 
-def native_function(key: str, emit: Callable[[ir.Function], None]) -> Native:
+def native_function(key: str, emit: Callable[[Int], None]) -> Native:
     """Return the function whose body `emit` writes, from memory or the cache if it is there.
 
     Args:
         key: Text that changes whenever what `emit` writes does, as a `fingerprint` does.
     """
-    processor = target.TRIPLE, target.CPU_NAME, target.FEATURES
-    tile = target.VECTOR_BYTES, target.TILE_ROWS
-    digest = hashlib.sha256(repr((key, processor, tile, llvmlite.__version__)).encode())
+    digest = hashlib.sha256(repr((key, target.CPU, llvmlite.__version__)).encode())
     name = f"kernel_{digest.hexdigest()[:32]}"
     with _LOCK:
         if name not in _LOADED:

@@ -1,50 +1,62 @@
-"""The processor that kernels are compiled for, and its vector width and tile shape.
-
-That is the host, unless `TORCHNERV_CPU_TRIPLE`, `TORCHNERV_CPU_NAME` or `TORCHNERV_CPU_FEATURES`
-names another in LLVM's words. They are read once. Once a triple or a name is given, the host's
-features do not count.
-"""
+"""The processor that kernels are compiled for, and its vector width and tile shape."""
 
 import os
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-
-def register_file(features: str) -> tuple[int, int]:
-    """Return the bytes in a vector register and the number of registers, given LLVM's features."""
-    enabled = set(features.split(","))
-    if "+avx512f" in enabled:
-        return 64, 32
-    if "+avx" in enabled:
-        return 32, 16
-    if "+neon" in enabled:
-        return 16, 32
-    return 16, 16
-
-
-def _host_features() -> str:
-    try:
-        return llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot tell on some systems
-        return ""
-
-
-def _chosen() -> tuple[str, str, str]:
-    triple, name, features = (
-        os.environ.get(f"TORCHNERV_CPU_{part}") for part in ("TRIPLE", "NAME", "FEATURES")
-    )
-    if features is None:
-        features = "" if triple or name else _host_features()
-    name = name or ("generic" if triple else llvm.get_host_cpu_name())
-    return triple or llvm.get_process_triple(), name, features
-
-
-TRIPLE, CPU_NAME, FEATURES = _chosen()
-IS_X86, IS_ARM = TRIPLE.startswith("x86"), TRIPLE.startswith(("arm64", "aarch64"))
-VECTOR_BYTES, _REGISTERS = register_file("+neon" if IS_ARM else FEATURES)
-
-# A tile's sums, one row of the right operand and one broadcast value must all fit in registers.
-TILE_VECTORS = 3
-TILE_ROWS = 8 if _REGISTERS == 32 else 4
-
 CACHE_LINE = 64
+TILE_VECTORS = 3
+"""The width of the part of a matrix product that stays in registers."""
+
+
+class Processor(NamedTuple):
+    """A processor and its system, in LLVM's words."""
+
+    triple: str
+    name: str = "generic"
+    features: str = ""
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("arm64", "aarch64"))
+
+    def has(self, feature: str) -> bool:
+        return f",+{feature}," in f",{self.features},"
+
+    @property
+    def vector_bytes(self) -> int:
+        if self.has("avx512f"):
+            return 64
+        return 32 if self.has("avx") else 16
+
+    @property
+    def tile_rows(self) -> int:
+        """A tile's sums, a row of the right operand and one more value must fit in registers."""
+        has_32_registers = self.is_arm or self.has("avx512f")
+        return 8 if has_32_registers else 4
+
+
+def _host() -> Processor:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot tell on some systems
+        features = ""
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+_NAMED = os.environ.get("TORCHNERV_CPU_TARGET", "").split()
+
+CPU = Processor(*_NAMED) if _NAMED else _host()
+"""The host, unless `TORCHNERV_CPU_TARGET` has a triple, a name and features, with spaces between.
+
+Code reads this as `target.CPU` when it writes a kernel, so that a test can put another here.
+"""
+
+# For the Numba dialect alone.
+TRIPLE, CPU_NAME, FEATURES = CPU
+VECTOR_BYTES, TILE_ROWS = CPU.vector_bytes, CPU.tile_rows

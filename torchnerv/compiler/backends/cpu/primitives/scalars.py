@@ -1,0 +1,217 @@
+"""Integers, conditions and loops of a kernel, as Python objects that write LLVM IR when used.
+
+The Python code runs once, while the kernel is written. So Python's own `for` and `if` unroll and
+specialise, and `loop` and `when` become the kernel's loops and branches:
+
+    for i in loop(size):            # the body is written once
+        with when(i % 2 == 0):
+            total.value += i
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import Any, Generic, NoReturn, TypeAlias, TypeVar
+
+from llvmlite import ir
+
+I8, I32, I64, VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.VoidType()
+
+_BUILDER: ContextVar[ir.IRBuilder] = ContextVar("builder")
+builder = _BUILDER.get
+"""Return llvmlite's builder of the function that is being written."""
+
+
+class Symbolic:
+    """A value that is known only when the kernel runs."""
+
+    value: ir.Value
+
+    def like(self, value: ir.Value) -> Any:
+        """Return another value of the same kind."""
+        return type(self)(value)  # type: ignore[call-arg]
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a kernel's value is not known while the kernel is written: use `when`")
+
+
+class Bool(Symbolic):
+    def __init__(self, value: ir.Value) -> None:
+        self.value = value
+
+    def __and__(self, other: "Bool") -> "Bool":
+        return Bool(builder().and_(self.value, other.value))
+
+    def __or__(self, other: "Bool") -> "Bool":
+        return Bool(builder().or_(self.value, other.value))
+
+    def __invert__(self) -> "Bool":
+        return Bool(builder().not_(self.value))
+
+
+Integer: TypeAlias = "Int | int"
+
+
+def _arithmetic(instruction: str, swapped: bool = False) -> Callable[["Int", Integer], "Int"]:
+    def method(self: "Int", other: Integer) -> "Int":
+        a, b = (Int(other), self) if swapped else (self, Int(other))
+        return Int(getattr(builder(), instruction)(a.value, b.value))
+
+    return method
+
+
+def _comparison(predicate: str) -> Any:
+    return lambda a, b: Bool(builder().icmp_signed(predicate, a.value, Int(b).value))
+
+
+class Int(Symbolic):
+    """An int64, which may be an address. `//` and `%` round towards zero, as in C.
+
+    Attributes:
+        stride: For the index of a vector's elements, how much it rises from lane to lane.
+    """
+
+    def __init__(self, value: "Int | int | ir.Value", stride: int = 0) -> None:
+        if isinstance(value, Int):
+            value = value.value
+        self.value, self.stride = I64(int(value)) if isinstance(value, int) else value, stride
+
+    __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", swapped=True)
+    __floordiv__, __rfloordiv__ = _arithmetic("sdiv"), _arithmetic("sdiv", swapped=True)
+    __mod__, __and__, __or__ = _arithmetic("srem"), _arithmetic("and_"), _arithmetic("or_")
+    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")
+
+    def _combined(self, other: "Int", function: Any, neutral: int) -> ir.Value:
+        """Add or multiply. Addresses are full of constants, for which no instruction is written."""
+        a, b = (getattr(side.value, "constant", None) for side in (self, other))
+        if a is not None and b is not None:
+            return I64(function(a, b))
+        if neutral in (a, b):
+            return other.value if a == neutral else self.value
+        return getattr(builder(), function.__name__)(self.value, other.value)
+
+    def __add__(self, other: Integer) -> "Int":
+        other = other if isinstance(other, Int) else Int(other)
+        return Int(self._combined(other, operator.add, 0), self.stride + other.stride)
+
+    def __mul__(self, other: Integer) -> "Int":
+        stride = self.stride * other if isinstance(other, int) else 0
+        return Int(self._combined(Int(other), operator.mul, 1), stride)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __divmod__(self, other: Integer) -> tuple["Int", "Int"]:
+        return self // other, self % other
+
+    def pointer(self, kind: ir.Type = I8) -> ir.Value:
+        return builder().inttoptr(self.value, kind.as_pointer())
+
+    def word(self, index: Integer) -> "Int":
+        """Return an int64 of the array at this address, which never changes while a kernel runs."""
+        value = builder().load((self + index * 8).pointer(I64))
+        value.set_metadata("invariant.load", builder().module.add_metadata([]))
+        return Int(value)
+
+
+def select(condition: Bool, a: Integer, b: Integer) -> Int:
+    return Int(builder().select(condition.value, Int(a).value, Int(b).value))
+
+
+def smaller(a: Integer, b: Integer) -> Int:
+    return select(Int(a) < b, a, b)
+
+
+def larger(a: Integer, b: Integer) -> Int:
+    return select(Int(a) > b, a, b)
+
+
+def when(condition: Bool, likely: bool | None = None) -> AbstractContextManager[Any]:
+    """Return a context for code that runs only if the condition holds."""
+    return builder().if_then(condition.value, likely)
+
+
+def either(condition: Bool, likely: bool | None = None) -> AbstractContextManager[Any]:
+    """Return a context that gives two more, for the code that runs if it holds and if not."""
+    return builder().if_else(condition.value, likely)
+
+
+def loop(start: Integer, stop: "Integer | None" = None, step: Integer = 1) -> Iterator[Int]:
+    """Yield the counter of a loop, once. The arguments are those of `range`, with a step over 0."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    writer = builder()
+    before = writer.block
+    check, body, done = map(writer.append_basic_block, ("check", "body", "done"))
+    writer.branch(check)
+    writer.position_at_end(check)
+    counter = writer.phi(I64)
+    counter.add_incoming(Int(start).value, before)
+    writer.cbranch((Int(counter) < stop).value, body, done)
+    writer.position_at_end(body)
+    yield Int(counter)
+    counter.add_incoming(writer.add(counter, Int(step).value, flags=["nsw"]), writer.block)
+    writer.branch(check)
+    writer.position_at_end(done)
+
+
+def stack_slot(kind: ir.Type, count: int = 1) -> ir.Value:
+    """Return a pointer to memory on the stack, which is set aside when the function starts."""
+    with builder().goto_entry_block():
+        return builder().alloca(kind, count)
+
+
+Kind = TypeVar("Kind", bound=Symbolic)
+
+
+class Variable(Generic[Kind]):
+    """Holds an `Int`, a `Bool` or a `Vector` that changes within a loop or a branch."""
+
+    def __init__(self, initial: Kind) -> None:
+        self._like, self._slot = initial.like, stack_slot(initial.value.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Kind:
+        return self._like(builder().load(self._slot))
+
+    @value.setter
+    def value(self, new: Kind) -> None:
+        builder().store(new.value, self._slot)
+
+
+def call(name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    """Call one of LLVM's intrinsics, or a function of the C library."""
+    module = builder().module
+    if name not in module.globals:
+        ir.Function(module, ir.FunctionType(result, [arg.type for arg in args]), name)
+    return builder().call(module.globals[name], args)
+
+
+def prefetch(address: Int, locality: int = 3) -> None:
+    """Fetch a cache line for reading: into the first-level cache, or with 2 into the second."""
+    call("llvm.prefetch.p0", VOID, address.pointer(), I32(0), I32(locality), I32(1))
+
+
+def clear_bytes(address: Int, size: Integer) -> None:
+    call("llvm.memset.p0.i64", VOID, address.pointer(), I8(0), Int(size).value, ir.IntType(1)(0))
+
+
+def copy_bytes(target: Int, source: Int, size: Integer) -> None:
+    pointers = target.pointer(), source.pointer()
+    call("llvm.memcpy.p0.p0.i64", VOID, *pointers, Int(size).value, ir.IntType(1)(0))
+
+
+def write_function(module: ir.Module, name: str, emit: Callable[[Int], None]) -> None:
+    """Add a function that takes the address of some int64 words. `emit` writes its body."""
+    function = ir.Function(module, ir.FunctionType(VOID, [I64.as_pointer()]), name)
+    function.attributes.add("nounwind")
+    entry, body = map(function.append_basic_block, ("entry", "start"))
+    ir.IRBuilder(entry).branch(body)
+    token = _BUILDER.set(writer := ir.IRBuilder(body))
+    try:
+        emit(Int(writer.ptrtoint(function.args[0], I64)))
+        writer.ret_void()
+    finally:
+        _BUILDER.reset(token)
