@@ -1,6 +1,6 @@
 """The GRU's backends on a GPU beside their peers, with the targets that they should meet.
 
-python benchmarks/gru_gpu.py [--dtype bfloat16] [--backend triton_tiled]
+python benchmarks/gru_gpu.py [--dtype bfloat16]
 """
 
 import argparse
@@ -31,15 +31,15 @@ class Shape(NamedTuple):
 
 
 SHAPES = [Shape(128, 128, 256), Shape(50, 50, 512), Shape(1024, 16, 128), Shape(256, 64, 1024)]
+BACKENDS = "auto", "triton"
 AIMS = {256: 1.5, 512: 1.5}  # times torch.nn.GRU's speed, by hidden size
 
 
 class Case:
-    """Forward and backward passes with the same weights and data, for one Triton backend."""
+    """Forward and backward passes with the same weights and data."""
 
-    def __init__(self, shape: Shape, device: str, dtype: torch.dtype, backend: str) -> None:
+    def __init__(self, shape: Shape, device: str, dtype: torch.dtype) -> None:
         steps, batch, hidden = shape
-        self.backends = {"auto": "auto", "triton": backend}
         self.place = {"device": device, "dtype": dtype}
         self.stock = torch.nn.GRU(hidden, hidden, **self.place)
         if dtype == torch.bfloat16 and support.objection(torch.device(device), dtype) is None:
@@ -75,11 +75,11 @@ class Case:
 
     def plain(self) -> dict[str, Work]:
         peers = {"torch": self.torch}
-        return self.agreeing(peers | {name: self.ours(own) for name, own in self.backends.items()})
+        return self.agreeing(peers | {name: self.ours(name) for name in BACKENDS})
 
     def special(self, options: dict[str, Any]) -> dict[str, Work]:
         peers = {"loop": gru_peers.step_loop(self.stock, **options)}
-        peers |= {name: self.ours(own, **options) for name, own in self.backends.items()}
+        peers |= {name: self.ours(name, **options) for name in BACKENDS}
         work = self.agreeing(peers)
         if "resets" in options and self.x.is_cuda and find_spec("torchrl"):
             with surviving(failures=[]):  # a rival's failure is not ours
@@ -122,11 +122,11 @@ def special_row(case: Case, kind: str, timer: Timer, peak: Callable[[Work], int]
     ]
 
 
-def run(shapes: list[Shape], device: str, dtype: torch.dtype, backend: str, rounds: int) -> bool:
+def run(shapes: list[Shape], device: str, dtype: torch.dtype, rounds: int) -> bool:
     """Print the tables, also if interrupted, and say whether every row could be measured."""
     on_gpu = device == "cuda"
     card = gpu_or_rehearsal(not on_gpu)
-    setting = f"{card}, {backend}, {dtype}, TF32 on, torch {torch.__version__}, both passes"
+    setting = f"{card}, {dtype}, TF32 on, torch {torch.__version__}, both passes"
     finish = torch.cuda.synchronize if on_gpu else lambda: None
     meters = (
         partial(interleave, rounds=rounds, finish=finish),
@@ -135,7 +135,7 @@ def run(shapes: list[Shape], device: str, dtype: torch.dtype, backend: str, roun
     plain, special, failures = [], [], []
     try:
         for shape in shapes:
-            case = Case(shape, device, dtype, backend)
+            case = Case(shape, device, dtype)
             with surviving(failures):
                 plain.append([shape, *plain_row(case, *meters)])
             for kind in case.kinds:
@@ -155,7 +155,6 @@ def run(shapes: list[Shape], device: str, dtype: torch.dtype, backend: str, roun
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
-    parser.add_argument("--backend", choices=["triton", "triton_tiled"], default="triton")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--rehearse", action="store_true", help="one tiny shape, on the CPU")
     arguments = parser.parse_args()
@@ -164,7 +163,7 @@ def main() -> None:
     dtype = getattr(torch, arguments.dtype)
     shapes, device = ([Shape(3, 2, 8)], "cpu") if arguments.rehearse else (SHAPES, "cuda")
     rounds = 1 if arguments.rehearse else arguments.rounds
-    sys.exit(not run(shapes, device, dtype, arguments.backend, rounds))
+    sys.exit(not run(shapes, device, dtype, rounds))
 
 
 if __name__ == "__main__":

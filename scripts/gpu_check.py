@@ -42,7 +42,7 @@ PARTS = {
         [*RECIPES, "--precision", "bf16-mixed"],
         ["benchmarks/buffers.py", "--device", "cuda"],
     ],
-    "gru": [GRU, [*GRU, "--dtype", "bfloat16"], [*GRU, "--backend", "triton_tiled"]],
+    "gru": [GRU, [*GRU, "--dtype", "bfloat16"]],
     **{f"torch-scan-{k + 1}": [[*LOOPS, "--torch-scan", *GPU_ORDER[k::3]]] for k in range(3)},
     "loops-tf32": [[*LOOPS, "--tf32"]],
 }

@@ -1,7 +1,5 @@
 """Programs and pickles of earlier releases keep working."""
 
-import importlib
-import json
 import pkgutil
 
 import pytest
@@ -12,24 +10,11 @@ from tests.helpers import QUIET, ROOT, python
 from torchnerv._aliases import MOVED, current_path
 
 STORED = ROOT / "tests" / "stored" / "version_1"
-NAMES = json.loads((STORED / "names.json").read_text())
-
-# The insides of the kernels that the compiler in `ops.scan` has replaced.
-OLD_KERNELS = "torchnerv.ops.fused", "torchnerv.ops.gru.cpu", "torchnerv.ops.gru.single_step"
-OLD_KERNELS += ("torchnerv.ops.gru.triton.small",)
-OLD_OPERATORS = {"gru_layer_backward", "gru_cudnn_backward"}
 
 
 @pytest.fixture
 def pickles():
     return torch.load(STORED / "pickles.pt", weights_only=False)
-
-
-def test_every_public_name_is_still_there():
-    for module, names in NAMES.items():
-        if not module.startswith(OLD_KERNELS):
-            found = importlib.import_module(module)
-            assert not {name for name in names if not hasattr(found, name)} - OLD_OPERATORS
 
 
 @pytest.mark.parametrize(("old", "new"), MOVED.items())
@@ -89,18 +74,3 @@ def test_an_exported_gru_runs_and_trains():
     torch.testing.assert_close(found := model(x), expected)
     found[0].sum().backward()
     assert all(parameter.grad.any() for parameter in model.parameters())
-
-
-def test_the_grus_functions_take_their_first_arguments():
-    from torchnerv.ops.gru.call import Call, Weights
-
-    from torchnerv.ops.gru import dispatch, operator, reference
-
-    stock, x, h = torch.nn.GRU(2, 3), torch.randn(4, 1, 2), torch.randn(1, 3)
-    weights, expected = Weights(*stock.parameters()), stock(x, h[None])[0]
-    arguments = x, h, weights, None, None, False, True
-    torch.testing.assert_close(reference.layer(*arguments)[0], expected)
-    torch.testing.assert_close(operator.layer(*arguments, "cpu")[0], expected)
-    torch.testing.assert_close(dispatch.gru("auto", Call(x, h[None], [weights]))[0], expected)
-    projected = reference.project(x[0], weights.w_ih, weights.b_ih)
-    torch.testing.assert_close(reference.step(projected, h, *weights[1:4:2], True), expected[0])

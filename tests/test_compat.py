@@ -94,7 +94,6 @@ def test_tf32(allowed):
     torch.backends.cudnn.allow_tf32 = allowed
     torch.backends.cuda.matmul.allow_tf32 = not allowed
     assert _compat.products_may_use_tf32() != allowed
-    assert _compat.rnns_may_use_tf32() == allowed
 
 
 def test_a_constant_is_not_traced():

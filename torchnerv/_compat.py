@@ -73,13 +73,8 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def rnns_may_use_tf32() -> bool:
-    """Whether torch's settings let a recurrent layer on a GPU round its products to TF32."""
-    return torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
-
-
 def products_may_use_tf32() -> bool:
-    """Whether torch's settings allow the same for a matrix product on a GPU."""
+    """Whether torch's settings let a matrix product on a GPU round its factors to TF32."""
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 

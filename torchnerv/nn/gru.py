@@ -38,8 +38,8 @@ class GRU(GRUBase, RecurrentLayer, WithOneState):
         bias_gates: The gates that have a bias. An absent bias is no parameter, so with `"z"` each
             bias vector is `hidden_size` long.
         reset_after: Whether r scales the recurrent product (torch, cuDNN) or the state before it.
-        backend: `"auto"`, `"reference"`, `"cpu"`, `"cudnn"`, `"triton"`, `"triton_tiled"` or
-            `"stepped"`. A named backend that cannot serve a call raises with the reason.
+        backend: `"auto"`, `"reference"`, `"cpu"`, `"cudnn"`, `"triton"` or `"stepped"`. A named
+            backend that cannot serve a call raises with the reason.
 
     Raises:
         TypeError: A size is not an integer.

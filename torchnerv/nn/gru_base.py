@@ -1,7 +1,7 @@
 """The options that `GRU` and `GRUCell` have beyond those of the other recurrent modules."""
 
 from torchnerv.nn.recurrent.parameters import GATES, Bias, Recurrent
-from torchnerv.ops.gru import released  # noqa: F401 (it registers an operator)
+from torchnerv.ops.rnn import stored_programs  # noqa: F401 (it registers an operator)
 
 __all__ = ["GATES", "Bias", "GRUBase"]
 

@@ -23,7 +23,7 @@ class Target:
 
     @property
     def simulated(self):
-        return self.device == "cpu" and self.backend in ("triton", "triton_tiled", "cudnn")
+        return self.device == "cpu" and self.backend in ("triton", "cudnn")
 
     def served(self, case):
         return replace(
@@ -92,7 +92,7 @@ def cudnn_on_the_cpu(monkeypatch):
         monkeypatch.setattr(torch, name, partial(checked, getattr(torch, name)))
 
 
-ON_GPUS = "stepped", "cudnn", "triton", "triton_tiled"
+ON_GPUS = "stepped", "cudnn", "triton"
 GRUS = on("cpu", "cpu", *ON_GPUS) + on("cuda", *ON_GPUS)
 OTHERS = [
     *on("cpu", "cpu", "cudnn", kind="LSTM"),
@@ -107,7 +107,7 @@ GRUS_ALONE = pytest.mark.parametrize("target", GRUS, indirect=True)
 def target(request):
     if (request.param.backend, request.param.device) == ("cudnn", "cpu"):
         request.getfixturevalue("cudnn_on_the_cpu")
-    if request.param.backend.startswith("triton"):
+    if request.param.backend == "triton":
         interpreting = pytest.importorskip("triton").knobs.runtime.interpret
         if interpreting != request.param.simulated:
             pytest.skip(f"TRITON_INTERPRET is {int(interpreting)}")

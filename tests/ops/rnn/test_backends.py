@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 
+from tests.helpers import python
 from tests.ops.rnn.conftest import GRUS_ALONE, on
 from tests.rnn_case import (
     Case,
@@ -23,7 +24,7 @@ MASKED = Case(bidirectional=True, lengths=True, resets=True)
 @DTYPES
 def test_any_options(target, dtype):
     # Triton is slow to interpret, and a kernel is compiled anew for each example.
-    slow = target.backend.startswith("triton")
+    slow = target.backend == "triton"
 
     @settings(max_examples=12 if slow or target.backend == "cpu" else 40)
     @given(cases(max_steps=4, max_size=40) if slow else cases())
@@ -36,7 +37,7 @@ def test_any_options(target, dtype):
 @DTYPES
 @pytest.mark.parametrize("hidden", [1, 7, 257])
 def test_awkward_sizes(target, dtype, hidden, request):
-    if target.simulated and target.backend.startswith("triton"):
+    if target.simulated and target.backend == "triton":
         request.getfixturevalue("plans_for_tf32")  # which have deeper blocks
     for batch in (1, 3, 17):
         target.check(Case(steps=2, batch=batch, hidden=hidden), dtype)
@@ -116,9 +117,9 @@ def test_a_nan_stays_in_its_row_and_ends_at_a_reset(target, hidden):
 
 @pytest.mark.parametrize(
     "target",  # cuDNN does not promise it
-    on("cpu", "cpu", "stepped", "triton", "triton_tiled")
+    on("cpu", "cpu", "stepped", "triton")
     + on("cpu", "cpu", kind="LSTM")
-    + on("cuda", "stepped", "triton", "triton_tiled"),
+    + on("cuda", "stepped", "triton"),
     indirect=True,
 )
 def test_results_repeat_bit_for_bit(target):
@@ -144,3 +145,19 @@ def test_products_have_the_narrow_dtype(target, dtype, reset_after, tokens, auto
     name = {torch.bfloat16: "c10::BFloat16", torch.float16: "c10::Half"}[dtype]
     assert {event.dtypes()[1] for event in events} == {name}
     assert_same(found, reference_results(gru, call), dtype)
+
+
+@pytest.mark.parametrize("kind", ["GRU", "projected LSTM"])
+def test_the_stepped_loop_adds_up_a_long_calls_gradients_in_float32(kind):
+    """In bfloat16, a sum of equal terms stops growing at 256 of them."""
+    layer, call = Case(steps=600, batch=1, kind=kind).build("stepped", torch.float32)
+    x = call["input"][:1].expand_as(call["input"])
+    expected = torch.autograd.grad(layer(x)[0].sum(), layer.weight_hh_l0)[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        found = torch.autograd.grad(layer(x)[0].sum(), layer.weight_hh_l0)[0]
+    assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+def test_triton_says_why_it_declines_the_cpu():
+    code = "import torch, torchnerv.nn as nn; nn.GRU(2, 3, backend='triton')(torch.zeros(4, 2))"
+    assert "needs an NVIDIA GPU" in python("-c", code, check=False, TRITON_INTERPRET=0).stderr

@@ -11,13 +11,13 @@ from tests.rnn_case import Case, assert_same, reference_results, results
 from torchnerv.utils.transfer import mirrored
 
 BACKENDS = pytest.mark.parametrize(
-    "target", on("cuda", "cudnn", "stepped", "triton", "triton_tiled"), indirect=True
+    "target", on("cuda", "cudnn", "stepped", "triton"), indirect=True
 )
 MASKED = Case(
     steps=12, batch=20, inputs=24, layers=2, bidirectional=True, lengths=True, resets=True
 )
 MASKS = ("lengths", "resets")
-SMALL_AND_TILED = pytest.mark.parametrize("hidden", [32, 256])
+SMALL_AND_WIDE = pytest.mark.parametrize("hidden", [32, 256])
 
 
 def step(gru, call):
@@ -50,7 +50,7 @@ def test_large_sizes_in_tf32(target, reset_after, sizes):
         assert_same(results(gru, call), expected, torch.float16)  # TF32 has float16's digits
 
 
-@SMALL_AND_TILED
+@SMALL_AND_WIDE
 @pytest.mark.parametrize("tokens", [False, True])
 @BACKENDS
 def test_never_waits_for_the_host(target, hidden, tokens):
@@ -68,7 +68,7 @@ def test_never_waits_for_the_host(target, hidden, tokens):
         assert_same(each, expected, torch.float32)
 
 
-@SMALL_AND_TILED
+@SMALL_AND_WIDE
 @BACKENDS
 def test_a_cuda_graph_replays_with_new_values(target, hidden):
     case = replace(MASKED, hidden=hidden, resets=target.backend != "cudnn")
@@ -87,7 +87,7 @@ def test_a_cuda_graph_replays_with_new_values(target, hidden):
         assert_same(captured, step(gru, call), torch.float32)
 
 
-@SMALL_AND_TILED
+@SMALL_AND_WIDE
 @BACKENDS
 def test_runs_on_the_current_stream(target, hidden):
     gru, call = target.build(replace(MASKED, hidden=hidden), torch.float32)
@@ -101,7 +101,7 @@ def test_runs_on_the_current_stream(target, hidden):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@SMALL_AND_TILED
+@SMALL_AND_WIDE
 @BACKENDS
 def test_runs_on_the_tensors_device(target, hidden):
     replace(target, device="cuda:1").check(replace(MASKED, hidden=hidden), torch.float32)
@@ -110,8 +110,8 @@ def test_runs_on_the_tensors_device(target, hidden):
 @pytest.mark.skipif(
     "torch.cuda.is_available() and torch.cuda.mem_get_info()[0] < 30e9", reason="needs 30 GB free"
 )
-@pytest.mark.parametrize("target", on("cuda", "triton", "triton_tiled"), indirect=True)
-@SMALL_AND_TILED
+@pytest.mark.parametrize("target", on("cuda", "triton"), indirect=True)
+@SMALL_AND_WIDE
 def test_offsets_past_32_bits(target, hidden):
     steps = 2**31 // (4 * hidden * 4096) + 2
     gru, _ = target.build(Case(1, 1, 8, hidden), torch.bfloat16)

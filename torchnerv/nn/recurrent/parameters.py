@@ -18,7 +18,7 @@ from torchnerv.nn.recurrent.arguments import mode_of
 from torchnerv.ops.rnn.call import Flat
 from torchnerv.ops.rnn.cells import CELLS, Weights
 from torchnerv.ops.rnn.cudnn.flat import flatten
-from torchnerv.ops.rnn.dispatch import BACKENDS
+from torchnerv.ops.rnn.dispatch import BACKENDS, require_backend
 from torchnerv.utils.arguments import positive
 
 Bias = bool | Literal["input"]
@@ -45,8 +45,7 @@ class Recurrent(FlatParameters):
         nn.Module.__init__(self)  # the constructors of torch's layers know fewer options
         if bias not in (True, False, "input"):
             raise ValueError(f'bias must be True, False or "input", got {bias!r}')
-        if backend not in BACKENDS:
-            raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
+        require_backend(backend)
         self.mode = mode
         self.bias: Any = bias if bias == "input" else bool(bias)
         self.input_size = positive("input_size", input_size)
@@ -81,6 +80,9 @@ class Recurrent(FlatParameters):
             vars(self).update({"mode": "GRU"} | state)
             name_weights(self, vars(self).pop("_names"))
             state = dict(vars(self))
+        for name in ("backend", "_first_backend"):
+            if state.get(name) == "triton_tiled":
+                state[name] = "triton"
         super().__setstate__(state)
 
 

@@ -110,7 +110,7 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), -1)
 
 
-CELLS: dict[Any, Cell] = {
+CELLS: dict[str, Cell] = {
     cell.name: cell
     for cell in (
         Cell("GRU", gru, 3, 1, "gru"),
@@ -120,10 +120,7 @@ CELLS: dict[Any, Cell] = {
         Cell("RNN_RELU", rnn_relu, 1, 1, "rnn_relu"),
     )
 }
-"""By their names. The argument `cell` of a function is such a name."""
-
-# In that place, programs for the first release pass a GRU's `reset_after`.
-CELLS |= {True: CELLS["GRU"], False: CELLS["GRU_RESET_BEFORE"]}
+"""The cells by their names. The argument `cell` of a function is such a name."""
 
 
 def cell_name(mode: str, reset_after: bool) -> str:

@@ -6,49 +6,55 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchnerv._aliases import moved_from
 from torchnerv._compat import counting_flops, transforms_active
 from torchnerv.compiler.backends.triton import chip
 from torchnerv.errors import BackendError
-from torchnerv.ops.rnn import builtin, onnx, operator, per_sample, reference, stream
+from torchnerv.ops.rnn import builtin, onnx, operator, per_sample, reference, stepped, stream
 from torchnerv.ops.rnn.call import Call
 from torchnerv.ops.rnn.cudnn import gradients, support
 from torchnerv.ops.rnn.cudnn import run as cudnn
-from torchnerv.ops.rnn.stack import run_stack
+from torchnerv.ops.rnn.stack import Layer, run_stack
 from torchnerv.utils.operators import exporting_onnx, product_dtype, recording
 from torchnerv.utils.transfer import capturing, traced
 
-BACKENDS = ("auto", "reference", "cpu", "cudnn", "triton", "triton_tiled", "stepped")
+BACKENDS = ("auto", "reference", "cpu", "cudnn", "triton", "stepped")
 
 # What "auto" tries. cuDNN comes first until a measurement says otherwise.
 _FASTEST_FIRST = {"cpu": ("cpu",)}
 _ON_ACCELERATORS = ("cudnn", "torch", "triton", "stepped")
 
 STEPS_WORTH_A_WAIT = 16
-"""Counted over layers and directions. The stepped loop takes about 14 launches for each."""
+"""From so many steps on, counted over layers and directions, a wait for the device costs less than
+the stepped loop's launches."""
+
 _KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
-def _by_operator(backend: str, call: Call) -> tuple[Tensor, Tensor]:
-    return run_stack(partial(operator.layer, backend=backend), call)
-
-
-def _in_full_precision(backend: str, call: Call) -> tuple[Tensor, Tensor]:
-    dtype = call.hx.dtype
-    if dtype.itemsize >= 4:
-        return _by_operator(backend, call)
-    output, h_n = _by_operator(backend, call.to(torch.float32))
-    return output.to(dtype), h_n.to(dtype)
+def require_backend(backend: str) -> None:
+    """Refuse a name that is not one of `BACKENDS`."""
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
 
 
 def _autocast_dtype(call: Call) -> torch.dtype:
     return product_dtype(call.hx)
 
 
+def _in_full_precision(layer: Layer, call: Call) -> tuple[Tensor, Tensor]:
+    dtype = call.hx.dtype
+    if dtype.itemsize >= 4:
+        return run_stack(layer, call)
+    output, h_n = run_stack(layer, call.to(torch.float32))
+    return output.to(dtype), h_n.to(dtype)
+
+
 def _stepped(call: Call) -> tuple[Tensor, Tensor]:
-    if not (traced() or operator.keeps_values("stepped", call.cell)):
-        return run_stack(reference.layer, call)
-    return _in_full_precision(operator.STEPPED_IN.get(_autocast_dtype(call), "stepped"), call)
+    dtype = _autocast_dtype(call)
+    if traced():
+        layer = partial(operator.layer, backend=operator.STEPPED_IN.get(dtype, "stepped"))
+    else:
+        layer = partial(stepped.layer, products=dtype if dtype in operator.STEPPED_IN else None)
+    return _in_full_precision(layer, call)
 
 
 def _cudnn_dtype(call: Call) -> torch.dtype:
@@ -58,21 +64,22 @@ def _cudnn_dtype(call: Call) -> torch.dtype:
 
 def _cudnn(call: Call) -> tuple[Tensor, Tensor]:
     call = call.to(_cudnn_dtype(call))
-    return _by_operator("cudnn", call) if traced() else gradients.differentiable(call)
+    if traced():
+        return run_stack(partial(operator.layer, backend="cudnn"), call)
+    return gradients.differentiable(call)
 
 
-def _in_triton(backend: str, call: Call, checks: bool = False) -> tuple[Tensor, Tensor]:
-    layer = partial(operator.layer, backend=backend, checks=checks)
+def _in_triton(call: Call, checks: bool = False) -> tuple[Tensor, Tensor]:
+    layer = partial(operator.layer, backend="triton", checks=checks)
     return run_stack(layer, call.to(_autocast_dtype(call)))
 
 
 _RUN: dict[str, Callable[[Call], tuple[Tensor, Tensor]]] = {
     "reference": partial(run_stack, reference.layer),
-    "cpu": partial(_in_full_precision, "cpu"),
+    "cpu": partial(_in_full_precision, partial(operator.layer, backend="cpu")),
     "stepped": _stepped,
     "cudnn": _cudnn,
-    "triton": partial(_in_triton, "triton"),
-    "triton_tiled": partial(_in_triton, "triton_tiled"),
+    "triton": _in_triton,
     "torch": builtin.run,
 }
 
@@ -89,9 +96,7 @@ def _objection(backend: str, call: Call) -> str | None:
         return f"it does not compute in {call.hx.dtype}"
     if backend == "cpu" and not call.hx.is_cpu:
         return f"the tensors are on {call.hx.device}"
-    if backend == "triton_tiled" and call.mode != "GRU":
-        return "it has only the GRU"
-    if backend.startswith("triton"):
+    if backend == "triton":
         return chip.unsupported_reason(call.hx.device)
     if backend == "cudnn":
         if call.resets is not None and not traced() and capturing(call.hx.device):
@@ -132,8 +137,7 @@ def _for_one_step(call: Call) -> tuple[str, str] | None:
 
 def _serves_in_torch(call: Call) -> bool:
     """Whether torch's own layer is the best where there is no cuDNN, as on Apple's or AMD's GPU."""
-    plain = not traced() and call.hx.dtype in _KERNEL_DTYPES and builtin.can_run(call)
-    return plain and not operator.keeps_values("stepped", call.cell)
+    return not traced() and call.hx.dtype in _KERNEL_DTYPES and builtin.can_run(call)
 
 
 def _serves_in_triton(call: Call) -> bool:
@@ -159,8 +163,7 @@ def choose(backend: str, call: Call) -> tuple[str, str]:
                 return candidate, reason
             reason = f"not {candidate}, because {objection}"
         return "reference", reason
-    if backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
+    require_backend(backend)
     if (objection := _objection(backend, call)) is not None:
         raise BackendError(
             f'backend="{backend}" cannot serve this call: {objection}. Use backend="auto".'
@@ -194,8 +197,5 @@ def run(backend: str, call: Call) -> tuple[Tensor, Tensor]:
         return run_stack(per_sample.layer, call)
     chosen = "reference" if recording() or counting_flops() else chosen
     if (backend, chosen) == ("auto", "triton"):
-        return _in_triton(chosen, call, checks=True)
+        return _in_triton(call, checks=True)
     return _RUN[chosen](call)
-
-
-__getattr__ = moved_from(__name__)

@@ -222,27 +222,25 @@ class Kernels(NamedTuple):
         cell: str,
         want_input: bool,
         want_weights: bool,
-    ) -> tuple[Tensor, Tensor, list[Any]]:
-        """Return the gradients of the input (with no features if unwanted), `hx`, and the weights.
+    ) -> tuple[Any, Tensor, list[Any]]:
+        """Return the gradients of the input, `hx` and the weights.
 
-        The list has None for a weight that is absent, and is empty if they are not wanted.
+        Only those that are wanted have a meaning. The list has None for a weight that is absent.
         """
         (steps, batch), kind, w_ih = input.shape[:2], CELLS[cell], weights.w_ih
-        nothing = d_h_n.new_empty(steps, batch, w_ih.shape[1] * (want_input and not steps * batch))
         if not steps * batch:
-            d_hx = d_h_n.clone(memory_format=torch.contiguous_format)
-            return (
-                nothing,
-                d_hx,
-                [w if w is None else w.new_zeros(w.shape) for w in weights] * want_weights,
-            )
+            d_input = d_h_n.new_empty(steps, batch, w_ih.shape[1]) if want_input else None
+            d_weights = [w if w is None else w.new_zeros(w.shape) for w in weights]
+            return d_input, d_h_n.clone(memory_format=torch.contiguous_format), d_weights
         launch, tensors = self._prepared(
             input, d_h_n, weights, lengths, resets, reverse, cell, True, True
         )
         loop, x = launch.program.loop, launch.leaves[kind.states]
         looked_up = input.dim() == 2 and x.dtype.is_floating_point
         wanted = {leaf for leaf in launch.leaves if leaf.op == "weight" and want_weights}
-        wanted |= {*loop.carries, *[x] * (want_weights if looked_up else want_input)}
+        wanted.update(loop.carries)
+        if want_weights if looked_up else want_input:
+            wanted.add(x)
         cotangents = zip(
             (*loop.carries, *loop.results), (*tensors[: kind.states], d_output), strict=True
         )
@@ -256,11 +254,11 @@ class Kernels(NamedTuple):
         )
         d_hx, d_input = joined(found[: kind.states]).to(d_h_n.dtype), found[kind.states]
         if not want_weights:
-            return d_input if want_input else nothing, d_hx, []
+            return d_input, d_hx, []
         d_weights = [g for g in found[kind.states + 1 :] if g is not None]
         if looked_up:
             d_weights.insert(0, _table_gradient(w_ih, without_padding(input, lengths), d_input))
         elif input.dim() == 2:
             d_weights[0] = d_weights[0].t().contiguous()
         d_weights = [None if w is None else d_weights.pop(0) for w in weights]
-        return d_input if want_input else nothing, d_hx, d_weights
+        return d_input, d_hx, d_weights

@@ -1,16 +1,15 @@
 """One layer in one direction as a custom operator, with its shapes for tracing and its gradient.
 
-A backend either keeps what its own backward pass needs, or has its forward pass run again under
-autograd. What cuDNN keeps has a size that a compiler cannot know.
+A compiled kernel keeps what its own backward pass needs. For the stepped loop and for cuDNN, whose
+saved values have a size that a compiler cannot know, the forward pass runs again under autograd.
 """
 
-from importlib import import_module
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchnerv._aliases import moved_from
 from torchnerv._compat import (
     autograd_within_operator,
     has_storage,
@@ -18,16 +17,12 @@ from torchnerv._compat import (
     transforms_active,
 )
 from torchnerv.compiler.backends.target import CPU, on_triton
-from torchnerv.ops.gru import slots, stepped
-from torchnerv.ops.gru.hoisted import Hoisted
-from torchnerv.ops.rnn import reference
+from torchnerv.ops.rnn import reference, stepped
 from torchnerv.ops.rnn.cells import CELLS, Weights
 from torchnerv.ops.rnn.cudnn import run as cudnn
 from torchnerv.ops.rnn.kernels import Kernels
 from torchnerv.utils.operators import LIBRARY, define, recomputed_gradients
 from torchnerv.utils.transfer import is_eager
-
-__getattr__ = moved_from(__name__)
 
 STEPPED_IN = {torch.bfloat16: "stepped_bfloat16", torch.float16: "stepped_float16"}
 """The operator's names for the stepped loop on float32 tensors with products in half precision."""
@@ -36,31 +31,24 @@ _COMPILED = "cpu", "triton"
 _FLOATS = 2 + len(Weights._fields)  # the arguments that can have a gradient
 
 
-def keeps_values(backend: str, cell: str) -> bool:
-    """Whether a backend has a backward pass of its own for the cell."""
-    return backend in _COMPILED or (backend != "cudnn" and cell.startswith("GRU"))
+def kernels_of(backend: str, device: torch.device) -> Kernels:
+    """Return the compiled kernels of the backend `"cpu"` or `"triton"`."""
+    return Kernels(CPU if backend == "cpu" else on_triton(device, products_may_use_tf32()))
 
 
-def kernels_of(backend: str, device: torch.device) -> Any:
-    """Return a backend's `forward` and `backward`. Triton loads at its first use."""
-    if backend in _COMPILED:
-        return Kernels(CPU if backend == "cpu" else on_triton(device, products_may_use_tf32()))
-    if backend == "triton_tiled":
-        return Hoisted(import_module("torchnerv.ops.gru.triton.launch"))
-    return Hoisted(stepped, _NARROW_PRODUCTS.get(backend))
-
-
-def _differentiable(backend: str, input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    """Run a layer by a backend that keeps no values."""
+def _differentiable(
+    backend: str, input: Tensor, hx: Tensor, weights: Weights, *options: Any
+) -> tuple[Tensor, Tensor]:
+    """Run a layer by cuDNN or by the stepped loop, either of which autograd can follow."""
     if backend == "cudnn":
-        return cudnn.layer(input, *arguments)
-    products = _NARROW_PRODUCTS.get(backend)
-    with torch.autocast(input.device.type, products, enabled=products is not None):
-        return reference.layer(input, *arguments)
+        return cudnn.layer(input, hx, weights, *options)
+    layer = partial(stepped.layer, products=_NARROW_PRODUCTS.get(backend))
+    with torch.autocast(input.device.type, enabled=False):
+        return layer(input, hx, weights, *options)
 
 
 def _require(like: Tensor, *expected: tuple[Tensor | None, Any, torch.dtype | None]) -> None:
-    """A kernel would read past the end of a tensor of another size."""
+    """Check each tensor's shape, dtype and device, since a kernel would read past its end."""
     for tensor, shape, dtype in expected:
         kind = shape, dtype or like.dtype, like.device
         if tensor is not None and (tensor.shape, tensor.dtype, tensor.device) != kind:
@@ -111,10 +99,8 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     arguments = input, hx, Weights(w_ih, w_hh, b_ih, b_hh, w_hr), lengths, resets
     _check(*arguments, cell, backend)
-    if keeps_values(backend, cell):
-        how = cell if backend in _COMPILED else cell == "GRU"
-        output, h_n, saved = kernels_of(backend, hx.device).forward(*arguments, reverse, how, save)
-        return output, h_n, saved.view(-1)
+    if backend in _COMPILED:
+        return kernels_of(backend, hx.device).forward(*arguments, reverse, cell, save)
     with torch.no_grad():
         output, h_n = _differentiable(backend, *arguments, reverse, cell)
     return output.contiguous(), h_n.clone(memory_format=torch.contiguous_format), hx.new_empty(0)
@@ -123,8 +109,7 @@ def _forward(
 def _saved_size(input: Tensor, weights: Weights, resets: Any, cell: str, backend: str) -> int:
     if backend in _COMPILED:
         return kernels_of(backend, input.device).saved_size(input, weights, resets, cell)
-    frames = input.shape[0] * input.shape[1] * keeps_values(backend, cell)
-    return frames * slots.SAVED * weights.w_hh.shape[1]
+    return 0
 
 
 def _fake_forward(input: Tensor, hx: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -160,13 +145,10 @@ def _backward(
         (d_h_n, hx.shape, None),
         (saved, (_saved_size(input, weights, resets, cell, backend),), None),
     )
-    if keeps_values(backend, cell):
-        how = cell if backend in _COMPILED else cell == "GRU"
-        if backend not in _COMPILED:
-            saved = saved.view(*frames, slots.SAVED, w_hh.shape[1])
+    if backend in _COMPILED:
         d_input, d_hx, d_weights = kernels_of(backend, hx.device).backward(
             d_output, d_h_n, saved, input, weights,
-            lengths, resets, reverse, how, needs[0], any(needs[2:]),
+            lengths, resets, reverse, cell, needs[0], any(needs[2:]),
         )  # fmt: skip
         return [g for g, need in zip((d_input, d_hx, *d_weights), needs, strict=False) if need]
 
@@ -211,7 +193,7 @@ def _gradients(ctx: Any, d_output: Tensor | None, d_h_n: Tensor | None, _: Any) 
             return reference.layer(input, hx, Weights(*weights), lengths, resets, *options)
 
         return tuple(recomputed_gradients(layer, tensors[:_FLOATS], needs, (d_output, d_h_n)))
-    if not ctx.save and keeps_values(ctx.backend, ctx.cell):  # traced without gradients
+    if not ctx.save and ctx.backend in _COMPILED:  # traced without gradients
         saved = rnn_layer(*tensors, *options, True, ctx.backend)[2]
     arguments = d_output, d_h_n, saved, *tensors, *options, needs[:_FLOATS], ctx.backend
     run: Any = _backward if is_eager(arguments[:2]) else rnn_layer_backward
@@ -249,7 +231,7 @@ def layer(
     Args:
         checks: Whether the reference takes the place of kernels that have not agreed with it.
     """
-    tensors, cell = [input, hx, *weights], CELLS[cell].name
+    tensors = [input, hx, *weights]
     wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     save = wanted and not torch.jit.is_tracing()  # a trace is checked against one without gradients
     arguments = input, hx, weights, lengths, resets, reverse, cell

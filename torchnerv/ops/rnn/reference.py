@@ -6,13 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv._aliases import moved_from
 from torchnerv.ops.rnn.cells import CELLS, Math, TorchMath, Weights, joined
 from torchnerv.utils.arguments import is_integer
 from torchnerv.utils.masks import step_masks, without_padding
 from torchnerv.utils.ranges import checked_ids
-
-__getattr__ = moved_from(__name__)
 
 
 def project(input: Tensor, w_ih: Tensor, b_ih: Tensor | None) -> Tensor:

@@ -7,18 +7,39 @@ product, or `operations`, which has every primitive.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
 import triton
+from triton.backends.compiler import GPUTarget
 
 from benchmarks.workloads.loops import LOOPS, Loop
-from tests.ops.rnn.compile_ahead import CHIPS, Driver, describe
 from torchnerv.compiler.backends.target import Target
 from torchnerv.compiler.backends.triton.chip import Chip
 from torchnerv.compiler.backends.triton.replay import Replay
 from torchnerv.loops import dispatch
 from torchnerv.loops.call import checked
+
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # A100, A10 or RTX 3090, and H100
+
+
+class Driver:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+def describe(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "cubin").write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", f"{folder}/cubin"]
+        usage = subprocess.check_output(command, text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {"registers": registers, "spilled": stack}
 
 
 def operations(steps):
@@ -62,7 +83,7 @@ def main(capability, *variants):
     for variant in variants:
         name, _, dtype = variant.partition(",")
         torch.set_default_dtype(getattr(torch, dtype, torch.float32))
-        chip = Chip(CHIPS[int(capability)].shared_bytes, 65_536, dtype == "tf32")
+        chip = Chip(SHARED_BYTES[int(capability)], 65_536, dtype == "tf32")
         for way, kernel in kernels(name, Target(torch.device("cpu"), chip)):
             kind, codes = kernel.stages.strategy.kind, kernel.stages.codes()
             codes += [Replay(kernel.stages).fill] if kind == "graph" else []

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv._aliases import moved_from
 from torchnerv._compat import transforms_active
 from torchnerv.ops.rnn import reference
 from torchnerv.ops.rnn.call import Call, Weights
@@ -55,6 +54,3 @@ def differentiable(call: Call) -> tuple[Tensor, Tensor]:
     if call.dropout and call.resets is not None:  # so that one wait serves all layers
         call = run.with_host_masks(call)
     return with_dropout(_differentiable, call)
-
-
-__getattr__ = moved_from(__name__)

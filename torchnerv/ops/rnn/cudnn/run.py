@@ -5,7 +5,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchnerv._aliases import moved_from
 from torchnerv.ops.rnn import builtin, reference
 from torchnerv.ops.rnn.call import Call, Flat, Weights
 from torchnerv.ops.rnn.cells import CELLS
@@ -16,8 +15,6 @@ from torchnerv.ops.rnn.tokens import as_features, looks_up
 from torchnerv.utils.masks import real_steps, without_padding
 from torchnerv.utils.ranges import checked_lengths, require_lengths
 from torchnerv.utils.transfer import capturing, host_copy, on_host, to_device
-
-__getattr__ = moved_from(__name__)
 
 _SATURATING = 1e4  # far beyond any gate's sum, and within the range of float16
 
@@ -80,14 +77,13 @@ def layer(
     flat: Flat | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`reference.layer`. With lengths, it runs on through the padding and then picks the states."""
-    mode = CELLS[cell].name
     if not CELLS[cell].builtin:
         raise ValueError("cuDNN has no reset_after=False")
     if input.numel() == 0:
         return reference.layer(input, hx, weights, lengths, resets, reverse, cell)
     if resets is not None:
         call = with_host_masks(
-            Call(input, hx[None], [weights], lengths, resets, flat=flat, mode=mode)
+            Call(input, hx[None], [weights], lengths, resets, flat=flat, mode=cell)
         )
         if (ends := _ends(call)).any():
             output, h_n = _packed(call, cut(ends, call.resets, [reverse], hx.device))
@@ -96,12 +92,12 @@ def layer(
         lengths = checked_lengths(lengths, len(input))
     input = without_padding(input, lengths)
     input = _backwards(input, lengths) if reverse else input
-    if lengths is not None and mode in _IN_PADDING:
-        (input, weights), flat = _saturated(input, weights, lengths, mode), None
-    output, h_n = _whole(Call(input, hx[None], [weights], flat=flat, mode=mode))
+    if lengths is not None and cell in _IN_PADDING:
+        (input, weights), flat = _saturated(input, weights, lengths, cell), None
+    output, h_n = _whole(Call(input, hx[None], [weights], flat=flat, mode=cell))
     if lengths is not None:
         last = _at_times(output, (lengths - 1).clamp(min=0)[None])
-        last = torch.cat([last, h_n[..., last.shape[2] :]], 2) if mode == "LSTM" else last
+        last = torch.cat([last, h_n[..., last.shape[2] :]], 2) if cell == "LSTM" else last
         output, h_n = without_padding(output, lengths), torch.where(lengths[:, None] > 0, last, hx)
     return _backwards(output, lengths) if reverse else output, h_n[0]
 
