@@ -27,7 +27,7 @@ from benchmarks.workloads.loops import GPU_ORDER
 
 ROOT = Path(__file__).parents[1]
 TESTS = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", "--ignore", "tests/cli"]
-TESTS += ["--ignore", "tests/data/test_images.py", "-p", "no:hydra_pytest"]
+TESTS += ["--ignore", "tests/data/images/test_images.py", "-p", "no:hydra_pytest"]
 OF_SCAN = "tests/compiler/backends/triton"
 FIRST = [f"{OF_SCAN}/test_{name}.py" for name in ("gpu", "check", "tf32")]
 LOOPS, GRU, RECIPES = ([f"benchmarks/{x}.py"] for x in ("loops_gpu", "gru_gpu", "recipes"))

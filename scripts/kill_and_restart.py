@@ -105,7 +105,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
-    PROCESSES.set_forkserver_preload(["torchnerv.cli.main", "torchnerv.cli.train", "torch._dynamo"])
+    PROCESSES.set_forkserver_preload(
+        ["torchnerv.cli.main", "torchnerv.cli.commands.train", "torch._dynamo"]
+    )
     for ranks in given.ranks:
         with tempfile.TemporaryDirectory() as place:
             print(check(Path(place), ranks, given.kills, given.steps, random.Random(given.seed)))

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 import torchnerv
-from tests.cli.recipes import CORPUS, OWN, TINY, TRUSTED
+from tests.cli.tiny import CORPUS, OWN, TINY, TRUSTED
 from torchnerv.cli.main import main
 
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from hydra._internal.utils import get_args_parser
 
-from tests.cli.recipes import TINY
+from tests.cli.tiny import TINY
 from torchnerv.cli.hydra_app import make_parser
 from torchnerv.data.buffers.seeds import RUN_SEED
 from torchnerv.serialization.checkpoint import Checkpoint

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.recipes import CORPUS
+from tests.cli.tiny import CORPUS
 from tests.helpers import ROOT
 from tests.images import write_classes
 from tests.speech import utterances, write_kaldi

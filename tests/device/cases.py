@@ -12,7 +12,7 @@ import torch
 from lightning import Callback, Trainer
 from torch import nn
 
-from tests.cli.recipes import TINY, TINY_GO, TINY_IMAGES, TINY_LSTM, TINY_SPEECH, logged, metrics
+from tests.cli.tiny import TINY, TINY_GO, TINY_IMAGES, TINY_LSTM, TINY_SPEECH, logged, metrics
 from tests.helpers import QUIET
 from tests.nn.network.graphs import running_sum
 from tests.rnn_case import KINDS, Case, assert_same, reference_results, results
@@ -79,7 +79,7 @@ def test_a_recipe_trains_validates_and_resumes_as_on_the_cpu(recipe, tmp_path, m
 
     train("cpu", "host")
     stand_in.launches.clear()
-    stop = ["+callbacks.stop._target_=tests.cli.commands.StopAt", "+callbacks.stop.step=3"]
+    stop = ["+callbacks.stop._target_=tests.cli.one_process.StopAt", "+callbacks.stop.step=3"]
     train(stand_in.NAME, "device", *stop)
     assert Checkpoint.read("device").contents["global_step"] == 3
     train(stand_in.NAME, "device")

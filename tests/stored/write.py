@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import torchnerv
-from tests.cli.recipes import CORPUS, TINY, TINY_GO, TINY_IMAGES, TINY_LSTM, TINY_SPEECH
+from tests.cli.tiny import CORPUS, TINY, TINY_GO, TINY_IMAGES, TINY_LSTM, TINY_SPEECH
 from tests.go.records import write_games
 from tests.images import write_classes
 from tests.speech import write_recordings

@@ -11,9 +11,10 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from torchnerv.cli import keys, launchers, overrides, submitted
+from torchnerv.cli import keys, overrides
+from torchnerv.cli.launch import environment, submitted
+from torchnerv.cli.launch.sweep import SweepError, Trial
 from torchnerv.cli.messages import explain, note, short_errors
-from torchnerv.cli.sweep import SweepError, Trial
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Job:
     """Runs a command. A launcher may pickle it, and call it on another machine.
 
     Args:
-        command: The name of its module in `torchnerv.cli`.
+        command: The name of its module in `torchnerv.cli.commands`.
         config_file: Its own config.
         argv: The command line as it was typed.
         prompt: The text that was kept from Hydra's parser.
@@ -37,13 +38,13 @@ class Job:
 
     def warn_once(self, warnings: list[str]) -> None:
         for warning in warnings:
-            if warning not in self._warned and launchers.is_first_rank():
+            if warning not in self._warned and environment.is_first_rank():
                 note(warning)
             self._warned.add(warning)
 
     def _run(self, config: DictConfig) -> Any:
         sys.argv = list(self.argv)  # Lightning starts further ranks with these
-        module = importlib.import_module(f"torchnerv.cli.{self.command}")
+        module = importlib.import_module(f"torchnerv.cli.commands.{self.command}")
         # What a command sets in its context, such as the run's seed, ends with it.
         return contextvars.copy_context().run(module.run, overrides.resolve(config, self.prompt))
 
@@ -54,7 +55,7 @@ class Job:
             trial.metrics = self._run(config) or {}
         except Exception as error:
             # Ranks that share a process group could go on to different trials.
-            shared = launchers.world_size() > 1
+            shared = environment.world_size() > 1
             if not trial.log and (shared or isinstance(error, SweepError | BrokenPipeError)):
                 raise
             line = explain(error)

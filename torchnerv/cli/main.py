@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 import torchnerv
-from torchnerv.cli import hydra_app, launchers, overrides, submitted, sweep
+from torchnerv.cli import hydra_app, overrides
 from torchnerv.cli.job import Job
+from torchnerv.cli.launch import environment, submitted, sweep
 from torchnerv.cli.messages import short_errors
 from torchnerv.errors import UserError
 
@@ -42,7 +43,10 @@ def config_folder() -> Path:
 
 
 def _resumed_experiment(arguments: list[str]) -> list[str]:
-    """The checkpoint's own, since Hydra knows only the keys of the experiment that it composes."""
+    """Return the override that selects a resumed checkpoint's experiment, if none was typed.
+
+    Hydra knows only the keys of the experiment that it composes.
+    """
     typed = dict(argument.partition("=")[::2] for argument in arguments)
     if "experiment" in typed or not typed.get("checkpoint"):
         return []
@@ -53,7 +57,7 @@ def _resumed_experiment(arguments: list[str]) -> list[str]:
     except UserError:
         return []  # it is reported once Hydra has parsed the value
     known = [path.stem for path in config_folder().glob("experiment/*.yaml")]
-    return [f"experiment={name}"] * (name in known)
+    return [f"experiment={name}"] if name in known else []
 
 
 def _run(command: str, arguments: list[str], debugging: bool) -> None:
@@ -65,7 +69,7 @@ def _run(command: str, arguments: list[str], debugging: bool) -> None:
     trials = submitted.trials_of(lambda: hydra_app.launch(command, for_hydra, folder, job))
     for trial in trials:
         job.warn_once(trial.warnings)  # a submitted job has only told its log
-    if trials and launchers.is_first_rank():
+    if trials and environment.is_first_rank():
         # The other commands keep standard output for their own results.
         sweep.report(trials, sys.stdout if command == "train" else sys.stderr)
 

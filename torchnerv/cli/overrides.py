@@ -26,11 +26,11 @@ def quoted(key: str, text: str) -> str:
 
 
 def as_typed(arguments: list[str]) -> tuple[list[str], str | None]:
-    """The arguments with paths quoted for Hydra, and the prompt, which Hydra never parses."""
+    """Return the arguments with paths quoted for Hydra, and the prompt, which it never sees."""
     keys = [argument for argument in arguments if argument not in ("-m", "--multirun")]
     # Without -m, Hydra would pass over a launcher and train right here.
     swept = keys != arguments or any(key.startswith("hydra/launcher=") for key in keys)
-    result, prompt = ["-m"] * swept, None
+    result, prompt = ["-m"] if swept else [], None
     for argument in keys:
         key, equals, value = argument.partition("=")
         listed = (
@@ -52,7 +52,7 @@ def as_typed(arguments: list[str]) -> tuple[list[str], str | None]:
 
 
 def resolve(config: DictConfig, prompt: str | None) -> Config:
-    """Plain values, with no interpolation left."""
+    """Return the config as plain values, with no interpolation left."""
     plain: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     seed = plain.get("seed")
     if seed is not None and (type(seed) is not int or not 0 <= seed < 2**63):

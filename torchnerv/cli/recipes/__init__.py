@@ -4,13 +4,13 @@ import pkgutil
 from typing import Any
 
 from torchnerv.cli.overrides import Config
-from torchnerv.cli.recipes.base import Recipe, build_loss
+from torchnerv.cli.recipes.base import Recipe
 from torchnerv.cli.recipes.images import GoRecipe, ImageRecipe
 from torchnerv.cli.recipes.own import OwnRecipe
 from torchnerv.cli.recipes.speech import SpeechRecipe
 from torchnerv.cli.recipes.text import TextRecipe
 
-__all__ = ["Recipe", "build_loss", "recipe_for"]
+__all__ = ["Recipe", "recipe_for"]
 
 _BY_DATA = {
     "TextDataModule": TextRecipe,
@@ -21,7 +21,7 @@ _BY_DATA = {
 
 
 def recipe_for(data: Config) -> Recipe:
-    """By the class that the `data` section names, or one that it derives from."""
+    """Return the recipe for the class that the `data` section names, or for a base of it."""
     try:
         names = [kind.__name__ for kind in pkgutil.resolve_name(data["_target_"]).__mro__]
     except (ImportError, AttributeError, KeyError, TypeError, ValueError):

@@ -11,10 +11,11 @@ from torchnerv.cli.messages import note
 from torchnerv.cli.overrides import Config
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
-from torchnerv.serialization.specs import build_loss as build_loss
 
 
 class Recipe(ABC):
+    """What the commands do differently for one kind of data."""
+
     data: Any
 
     @abstractmethod
@@ -30,26 +31,26 @@ class Recipe(ABC):
 
     @abstractmethod
     def summary(self) -> str:
-        """Of the training data."""
+        """Return a line that describes the training data."""
 
     @abstractmethod
     def next_command(self, folder: Path) -> str:
         """Return a line with a command that uses the folder's checkpoint, and runs as printed."""
 
     def showcase(self, config: Config, model: nn.Module) -> str:
-        """What to print of the trained model before its metrics."""
+        """Return what to print of the trained model before its metrics."""
         return ""
 
     def write_results(self, folder: Path, task: Any) -> None:  # noqa: B027
         """Further files for the run folder."""
 
 
-def filled(spec: Any, values: dict[str, Any]) -> Any:
-    """With values in place of names like `$outputs`."""
+def fill_placeholders(spec: Any, values: dict[str, Any]) -> Any:
+    """Return a config section with values in place of names like `$outputs`."""
     if isinstance(spec, dict):
-        return {key: filled(value, values) for key, value in spec.items()}
+        return {key: fill_placeholders(value, values) for key, value in spec.items()}
     if isinstance(spec, list):
-        return [filled(value, values) for value in spec]
+        return [fill_placeholders(value, values) for value in spec]
     return values.get(spec, spec)
 
 

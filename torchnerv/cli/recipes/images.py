@@ -6,13 +6,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from torchnerv.cli.hints import command_for, is_go_net, unused_output
 from torchnerv.cli.overrides import Config
-from torchnerv.cli.recipes.base import Recipe, build_loss, filled, report_change, try_loss
-from torchnerv.cli.settings import absolute
+from torchnerv.cli.recipes.base import Recipe, fill_placeholders, report_change, try_loss
+from torchnerv.cli.runs.hints import command_for, is_go_net, unused_output
+from torchnerv.cli.runs.settings import absolute
 from torchnerv.models.go_points import POINTS
 from torchnerv.serialization.checkpoint import Checkpoint
-from torchnerv.serialization.specs import build
+from torchnerv.serialization.specs import build, build_loss
 
 
 class _Convolutional(Recipe):
@@ -52,7 +52,7 @@ class ImageRecipe(_Convolutional):
         self.data = build(config["data"], seed=config["seed"], facts=kept)
         shape, outputs = self.data.facts.shape, len(self.data.facts.classes)
         sizes = {"$shape": list(shape), "$channels": shape[0], "$outputs": outputs}
-        config["model"] = filled(config["model"], sizes)
+        config["model"] = fill_placeholders(config["model"], sizes)
         try_loss(build_loss(config["loss"]), outputs)
 
     def for_evaluation(self, checkpoint: Checkpoint, stored: Config, given: Config) -> str:

@@ -5,9 +5,9 @@ from typing import Any
 
 from lightning import LightningDataModule
 
-from torchnerv.cli.hints import command_for
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe
+from torchnerv.cli.runs.hints import command_for
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
 from torchnerv.serialization.specs import build

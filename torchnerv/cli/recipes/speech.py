@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from torchnerv.cli.hints import command_for, unused_output
 from torchnerv.cli.overrides import Config
-from torchnerv.cli.recipes.base import Recipe, build_loss, filled, report_change, try_loss
-from torchnerv.cli.settings import absolute
+from torchnerv.cli.recipes.base import Recipe, fill_placeholders, report_change, try_loss
+from torchnerv.cli.runs.hints import command_for, unused_output
+from torchnerv.cli.runs.settings import absolute
 from torchnerv.data import SpeechDataModule
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
-from torchnerv.serialization.specs import build
+from torchnerv.serialization.specs import build, build_loss
 from torchnerv.serialization.torch_losses import torch_class
 from torchnerv.tasks.regression import is_distance
 
@@ -32,7 +32,7 @@ class SpeechRecipe(Recipe):
             facts=start.speech if start and config["checkpoint"] else None,
         )
         facts, self._padding = self.data.facts, self.data.padding_share(world_size)
-        model = config["model"] = filled(
+        model = config["model"] = fill_placeholders(
             config["model"], {"$width": facts.width, "$outputs": facts.outputs}
         )
         sizes = {"input_size": facts.width, "output_size": facts.outputs}

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from torchnerv.cli.hints import command_for
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe, report_change
-from torchnerv.cli.settings import absolute
+from torchnerv.cli.runs.hints import command_for
+from torchnerv.cli.runs.settings import absolute
 from torchnerv.data import TextDataModule
 from torchnerv.errors import UserError
 from torchnerv.models.sampling import sample

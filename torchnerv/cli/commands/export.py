@@ -1,0 +1,192 @@
+"""`torchnerv export`: the model alone, with one bit for each binary weight."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Trainer
+from torch import Tensor, nn
+
+from torchnerv.cli.commands.outputs import flag, output_file
+from torchnerv.cli.launch.trainer import make_trainer
+from torchnerv.cli.messages import note
+from torchnerv.cli.overrides import DATA_PATHS, Config, in_one_line
+from torchnerv.cli.runs.stored.data import StoredData, like_weights, transferred, with_overrides
+from torchnerv.cli.runs.stored.own_task import OwnTask
+from torchnerv.cli.runs.stored.task import own_target
+from torchnerv.data.buffers.base import sides
+from torchnerv.errors import UserError
+from torchnerv.models import CharRNN, GoNet, SpeechDNN
+from torchnerv.models.go_points import SIZE
+from torchnerv.nn import PackedConv2d, pack_binary
+from torchnerv.nn.binary import stored_bytes
+from torchnerv.serialization import onnx, safetensors
+from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY, Checkpoint
+from torchnerv.serialization.flat_model import BATCH, TIME, Axes
+from torchnerv.tasks.calling import Caller
+from torchnerv.tasks.row_outputs import has_lanes
+from torchnerv.utils.trees import mapped
+
+MAX_CHUNK_SIZE = 100_000  # steps, all of which the check of the graph runs
+_SEQUENCES = {0: TIME, 1: BATCH}
+_BOARD = torch.zeros(SIZE, SIZE, dtype=torch.uint8)
+
+
+def _safetensors(output: Path, checkpoint: Checkpoint, model: nn.Module) -> None:
+    entry = {k: v for k, v in checkpoint.contents[KEY].items() if k not in ("ranks", "arguments")}
+    kept = {name: entry["config"].get(name) for name in ("name", "model", "task", "loss", "data")}
+    kept["data"] = {k: None if k in DATA_PATHS else v for k, v in (kept["data"] or {}).items()}
+    safetensors.write(output, entry | {"config": kept}, model.state_dict())
+
+
+def _context(data: Config) -> tuple[int, int] | None:
+    return None if (given := data.get("context")) is None else sides("data.context", given)
+
+
+def _row(checkpoint: Checkpoint) -> Tensor | None:
+    """Return the input for one step of one batch row, if the checkpoint says what that is."""
+    data = checkpoint.section("data", trust=True) or {}  # nothing of it is built here
+    if checkpoint.vocabulary:
+        return torch.zeros((), dtype=torch.int64)
+    if images := checkpoint.images:
+        return torch.zeros(images.shape, dtype=torch.float32 if images.deep else torch.uint8)
+    if speech := checkpoint.speech:
+        frames = [sum(context) + 1] if (context := _context(data)) else []
+        return torch.zeros(*frames, speech.width)
+    return _BOARD if data.get("_target_") == "torchnerv.go.GoDataModule" else None
+
+
+def _metadata(checkpoint: Checkpoint, data: Config) -> dict[str, Any]:
+    """Return what the user of a graph needs to know."""
+    if vocabulary := checkpoint.vocabulary:
+        return {"vocabulary": list(vocabulary.characters)}
+    if images := checkpoint.images:
+        return {"classes": images.classes}
+    if (speech := checkpoint.speech) is None:
+        return {}
+    facts: dict[str, Any] = {"classes": speech.classes, "sample_rate": speech.sample_rate}
+    facts |= {"context": _context(data), "label_delay": data.get("label_delay", 0)}
+    if not speech.speakers:
+        return facts
+    note("warning: the model was trained on features normalised by speaker, and needs them so")
+    return facts | {"normalized_by_speaker": True}
+
+
+def _stored_data(config: Config, checkpoint: Checkpoint, trainer: Trainer) -> StoredData:
+    section = with_overrides(checkpoint, config["data"], config["trust_checkpoint"])
+    return StoredData(checkpoint, section, trainer)
+
+
+def _trainer() -> Trainer:
+    return make_trainer({"accelerator": "cpu"}, devices=1, logger=False)
+
+
+def _from_data(config: Config, checkpoint: Checkpoint, model: nn.Module) -> tuple[Any, Axes | None]:
+    """Return the inputs of the run's first batch, and their free axes if the batch tells them."""
+    with _stored_data(config, checkpoint, _trainer()) as data:
+        note(f"Taking an example from {data.name}")
+        if (batch := next(like_weights(data, model), None)) is None:
+            raise UserError(f"{data.name} has no rows")
+        if further := Caller(model).fields(batch).keys() - {"lengths", "resets", "mask"}:
+            raise UserError(
+                f"the model also takes the batches' {min(further)}, which the graph would lack: "
+                "give it as a further argument to torchnerv.serialization.export_onnx in Python"
+            )
+        inputs = mapped(Tensor.clone, Tensor, batch["inputs"])  # a buffer's memory goes with it
+        return inputs, _SEQUENCES if not data.by_rows and has_lanes(batch) else None
+
+
+def _from_row(row: Tensor, data: Config, model: nn.Module) -> tuple[Tensor, Axes]:
+    """Return inputs that repeat the row, and their free axes."""
+    if Caller(model).recurrent or (data.get("chunk_size") and not isinstance(model, SpeechDNN)):
+        # Another model than `CharRNN` may turn out to take only the length that it is traced at.
+        length = 5 if isinstance(model, CharRNN) else data.get("chunk_size") or 5
+        return row.expand(length, 1, *row.shape), _SEQUENCES
+    return row[None], {0: BATCH}
+
+
+def _scores_its_model(config: Config, checkpoint: Checkpoint, row: Tensor | None) -> bool:
+    trust, trainer = config["trust_checkpoint"], _trainer()
+    if row is not None:
+        own = OwnTask(checkpoint, trust, trainer, None)
+        # Ones, since no scaling changes a zero.
+        inputs, axes = _from_row(row + 1, checkpoint.section("data", trust), own.task.model)
+        batch = {"inputs": inputs.clone()}
+        if axes == _SEQUENCES:
+            batch["lengths"] = torch.tensor([len(inputs)])
+        return own.is_its_model(checkpoint, trust, batch)
+    with _stored_data(config, checkpoint, trainer) as data:
+        own = OwnTask(checkpoint, trust, trainer, data.module)
+        loaded = (transferred(x, torch.device("cpu"), data.module) for x in data.loader)
+        if (first := next(like_weights(loaded, own.task.model), None)) is None:
+            raise UserError(f"{data.name} has no rows")
+        return own.is_its_model(checkpoint, trust, first)
+
+
+def _require_model_alone(config: Config, checkpoint: Checkpoint, row: Tensor | None) -> None:
+    """Refuse a run whose own task does more than call the model, since an export has no task."""
+    task, cure = own_target(checkpoint, "task"), "export the model alone with without_task=true"
+    try:
+        plain = _scores_its_model(config, checkpoint, row)
+    except (OSError, UserError) as error:
+        raise UserError(
+            f"cannot see whether {task} changes the model's inputs or outputs "
+            f"({in_one_line(error)}): mend that, or {cure}"
+        ) from error
+    if not plain:
+        raise UserError(
+            f"{task} does not score just the model's outputs for the batches' inputs, and an "
+            f"export would lack what it does: move that into the model's forward, or {cure}"
+        )
+
+
+def _onnx(
+    config: Config, output: Path, checkpoint: Checkpoint, model: nn.Module, row: Tensor | None
+) -> None:
+    data, steps = checkpoint.section("data", trust=True) or {}, config["chunk_size"]
+    if steps is not None and (type(steps) is not int or not 1 <= steps <= MAX_CHUNK_SIZE):
+        raise UserError(f"chunk_size must be from 1 to {MAX_CHUNK_SIZE:,}, got {steps!r}")
+    if row is None and isinstance(model, GoNet):
+        row = _BOARD
+    if row is None:
+        inputs, axes = _from_data(config, checkpoint, model)
+    elif given := [key for key, value in config["data"].items() if value is not None]:
+        raise UserError(f"data.{given[0]} does not apply: the checkpoint says what its model takes")
+    else:
+        inputs, axes = _from_row(row, data, model)
+    shapes = onnx.export_onnx(
+        model,
+        (inputs,),
+        output,
+        axes=axes,
+        chunk_size=steps,
+        metadata=_metadata(checkpoint, data) | {"format_version": FORMAT_VERSION},
+        check=flag(config, "check"),
+    )
+    described = (f"{name} [{', '.join(map(str, shape))}]" for name, shape in shapes.items())
+    note(f"The graph takes {', '.join(described)}")
+
+
+def run(config: Config) -> None:
+    config = {"check": True, "without_task": False, "data": {}, **config}
+    checkpoint = Checkpoint.read(config["checkpoint"])
+    kinds = {safetensors.SUFFIX: "torchnerv.load", onnx.SUFFIX: "other runtimes"}
+    output = output_file(config, kinds)
+    given = [f"data.{key}" for key, value in config["data"].items() if value is not None]
+    row = _row(checkpoint)
+    if not flag(config, "without_task") and own_target(checkpoint, "task"):
+        _require_model_alone(config, checkpoint, row)
+        given = given if row is not None else []  # the keys have said where the data is
+    packed = pack_binary(model := checkpoint.model(config["trust_checkpoint"]))
+    if output.suffix.lower() == onnx.SUFFIX:
+        _onnx(config, output, checkpoint, packed, row)
+    elif given or config["chunk_size"] is not None:
+        raise UserError(f"{given[0] if given else 'chunk_size'} is only for ONNX")
+    else:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        _safetensors(output, checkpoint, packed)
+    layers = sum(isinstance(module, PackedConv2d) for module in packed.modules())
+    note(
+        f"Wrote {output.stat().st_size:,} bytes to {output}, from a model of "
+        f"{stored_bytes(model):,}, with {layers} layers packed"
+    )

@@ -1,0 +1,1 @@
+"""How a command runs: its ranks and trainer, Slurm, signals and sweeps."""
