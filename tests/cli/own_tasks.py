@@ -86,6 +86,21 @@ class Clamping(_Scoring):
         return F.mse_loss(self(x.clamp(-1000, 1000)), y)
 
 
+class ClampingOutputs(_Scoring):
+    def error(self, x, y):
+        return F.mse_loss(self(x).clamp(min=-1000), y)
+
+
+class Reordering(_Scoring):
+    def error(self, x, y):
+        return F.mse_loss(self(x)[:, [1, 0, 2]], y)
+
+
+class Transposing(_Scoring):
+    def error(self, x, y):
+        return F.mse_loss(self(x).t(), y.t())
+
+
 class Unmatched(_Scoring):
     def error(self, x, y):
         return F.mse_loss(self(x).sum() / 100, y.sum())

@@ -9,6 +9,10 @@ from torch.overrides import TorchFunctionMode
 
 from torchnerv.serialization.flat_model import tensors_of
 
+# These leave most values as they are, so one batch need not show what they do.
+_LIMITS = {"abs", "clamp", "clamp_max", "clamp_min", "clip", "hardtanh", "leaky_relu", "maximum"}
+_LIMITS |= {"minimum", "nan_to_num", "relu", "relu6", "threshold"}
+
 
 class ModelCall(NamedTuple):
     """The tensors among a call's arguments, and what it returned."""
@@ -38,12 +42,14 @@ class WatchedStep(TorchFunctionMode):
     Attributes:
         calls: Those of the model.
         scored: The values that met the targets, once some have.
+        limited: Whether the outputs went through a clamp, or the like, before that.
     """
 
     def __init__(self, targets: Any) -> None:
         super().__init__()
         self.calls: list[ModelCall] = []
         self.scored: Tensor | None = None
+        self.limited = False
         # What derives from either, by `id`. The tensors are kept, so that no id is used again.
         self._of_outputs: dict[int, Tensor] = {}
         self._of_targets = {id(x): x for x in tensors_of(targets)}
@@ -59,6 +65,8 @@ class WatchedStep(TorchFunctionMode):
         targets = any(id(x) in self._of_targets for x in given)
         if outputs and (targets or _is_loss(name)) and outputs[0].is_floating_point():
             self.scored = outputs[0].clone()
+        elif outputs and name.strip("_") in _LIMITS:
+            self.limited = True
         result = func(*args, **kwargs or {})
         if outputs or targets:
             written = given[:1] if name == "__setitem__" else []

@@ -48,15 +48,23 @@ def test_a_task_that_scales(line, predict, cli, refused, task):
         assert not Path(output).exists()
 
 
-def test_a_task_that_changes_nothing_is_exported(line, predict, cli):
-    model = line("Plain")
+def test_a_task_that_reorders_the_outputs(line, predict, cli, refused):
+    model = line("Reordering")
+    torch.testing.assert_close(predict("a.npy"), model(X)[:, [1, 0, 2]])
+    assert "does not score" in refused(cli, "export", *TRUSTED, "output=m.safetensors")
+
+
+@pytest.mark.parametrize("task", ["Plain", "Transposing"])
+def test_a_task_that_changes_nothing_is_exported(line, predict, cli, task):
+    model = line(task)
     torch.testing.assert_close(predict("a.npy", "data.path=new.npy"), model(2 * X))
     cli("export", *TRUSTED, "output=m.safetensors")
     torch.testing.assert_close(torchnerv.load("m.safetensors", True)(X), model(X))
 
 
-def test_a_change_that_the_example_does_not_show(line, cli, refused):
-    line("Clamping")
+@pytest.mark.parametrize("task", ["Clamping", "ClampingOutputs"])
+def test_a_change_that_the_example_does_not_show(line, cli, refused, task):
+    line(task)
     assert "without_task=true" in refused(cli, "export", *TRUSTED, "output=m.safetensors")
     assert "Wrote" in cli("export", *TRUSTED, "output=m.safetensors", "without_task=true").err
 

@@ -44,16 +44,27 @@ def _among(values: Tensor, outputs: Tensor) -> bool:
     return bool(torch.isin(*(x.double().nan_to_num() for x in (values, outputs))).all())
 
 
+def _keeps_columns(values: Tensor, outputs: Tensor) -> bool:
+    """Whether the values, if they have an axis like the outputs' last, have its order there."""
+    width = outputs.shape[-1]
+    known = outputs.nan_to_num().reshape(-1, width).double().unique(dim=0)
+    found = (values.movedim(axis, -1) for axis, size in enumerate(values.shape) if size == width)
+    joined = [torch.cat([known, x.nan_to_num().reshape(-1, width).double()]) for x in found]
+    return not joined or any(len(rows.unique(dim=0)) == len(known) for rows in joined)
+
+
 def _as_rows(scored: Tensor, calls: list[ModelCall], batch: Batch) -> Tensor | None:
     """Return the scored values with the batch's rows in their places, where that can be known."""
     outputs = calls[-1].outputs if calls else None
     selected = outputs is not None and _among(scored, outputs)  # reshaped, or without padding
+    axes = 1 + has_lanes(batch)
+    if selected and outputs is not None and outputs.dim() > axes and outputs.numel():
+        selected = _keeps_columns(scored, outputs)
     if outputs is not None and scored.numel() == outputs.numel():
         if selected:
             return outputs
         if scored.squeeze().shape == outputs.squeeze().shape:
             return scored.reshape(outputs.shape)
-    axes = 1 + has_lanes(batch)
     if scored.shape[:axes] == tensors_of(batch["inputs"])[0].shape[:axes]:
         return scored
     return outputs if selected else None
@@ -110,7 +121,7 @@ class OwnTask:
         self.task, self._device = task, trainer.strategy.root_device
         self.by_predict_step = self._without_targets = False
         self._calls: list[ModelCall] = []
-        self._form = 0
+        self._form, self._limited = 0, False
         self._set_up(checkpoint, trainer)
 
     def _set_up(self, checkpoint: Checkpoint, trainer: Trainer) -> None:
@@ -157,7 +168,7 @@ class OwnTask:
             raise
         except REFUSALS as error:
             failure = f"fails ({type(error).__name__}: {in_one_line(error)})"
-        self._calls = watch.calls
+        self._calls, self._limited = watch.calls, watch.limited
         if task.kept:
             found = task.kept[0]
         elif failure and (watch.scored is None or takes_state(task.model)):  # it may keep no state
@@ -235,4 +246,5 @@ class OwnTask:
             return False
         same = [*map(id, inputs)] == [*map(id, self._calls[0].arguments[: len(inputs)])]
         alike = found.shape == expected.shape and found.dtype == expected.dtype
-        return same and alike and found.allclose(expected, 1e-4, 1e-6, equal_nan=True)
+        unchanged = same and alike and not self._limited
+        return unchanged and found.allclose(expected, 1e-4, 1e-6, equal_nan=True)
