@@ -176,8 +176,13 @@ def write_mark(tensor: Tensor) -> int | Tensor:
     with torch._C.DisableTorchFunction():
         if not tensor.is_inference():
             return tensor._version
-        with _disable_current_modes():
-            return tensor.clone()
+    return unrecorded_copy(tensor)
+
+
+def unrecorded_copy(tensor: Tensor) -> Tensor:
+    """Return a copy of a tensor, of which no mode of torch learns. It serves as a `write_mark`."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        return tensor.detach().clone()
 
 
 def is_written(tensor: Tensor, mark: int | Tensor) -> bool:

@@ -164,3 +164,13 @@ def test_masks_that_are_filled_anew_before_the_backward_pass(backend):
     expected = torch.autograd.grad(losses[0], xs)
     lengths[:], resets[:] = [1, 30], True
     assert_same(torch.autograd.grad(losses[1], xs), expected)
+
+
+def test_a_first_step_that_takes_no_number_changes_its_carry_only_once():
+    def step(carry, x):
+        carry["count"] = carry["count"] + 1
+        carry["top"] = torch.maximum(carry["top"], x)
+        return carry, None
+
+    carry, _ = scan(step, {"count": 0, "top": 0.0}, leaf(6, 2, 3), backend="stepped")
+    assert carry["count"] == 6

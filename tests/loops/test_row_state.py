@@ -1,7 +1,10 @@
 """`lengths` and `resets` hold for state in attributes too, or the call is refused."""
 
 import copy
+from dataclasses import dataclass
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import snntorch
 import torch
@@ -55,7 +58,7 @@ def test_what_is_only_stored_stops_at_each_rows_end():
 
 def test_a_start_that_is_not_zero_must_be_given():
     xs, node = leaf(20, 2, 3), neuron.LIFNode(v_reset=-0.5)
-    with pytest.raises(ValueError, match=r"resets.*not known how v starts"):
+    with pytest.raises(ValueError, match=r"resets.*v is not zero, so its start is not known"):
         scan(through(copy.deepcopy(node)), None, xs, resets=RESETS, backend="stepped")
     model = copy.deepcopy(node)
     scan(through(model), None, xs, resets=RESETS, reset_to=-0.5, backend="stepped")
@@ -138,3 +141,105 @@ def test_what_is_only_stored_or_made_once_is_no_state(backend):
     found = scan(cell := Cell(), *arguments, resets=RESETS, backend=backend)
     assert_same(found, by_hand(Cell(), *arguments, resets=RESETS))
     assert len(cell.log) == 20
+
+
+@dataclass(slots=True)
+class Slotted:
+    v: object
+
+
+def in_a_new_array(own, x):
+    own.array = own.array + x.numpy()
+
+
+def in_an_old_array(own, x):
+    np.add(own.array, x.numpy(), out=own.array)
+
+
+def in_nested_objects(own, x):
+    own.nested = SimpleNamespace(inner=Slotted(own.nested.inner.v + x))
+
+
+def in_a_slot(own, x):
+    own.nested.inner.v = own.nested.inner.v + x
+
+
+def by_setting_data(own, x):
+    own.v.data = own.v + x
+
+
+def by_writing_to_data(own, x):
+    own.v.data.add_(x)
+
+
+def summing():
+    total = 0
+    while True:
+        total = total + (yield total)
+
+
+def in_a_generator(own, x):
+    own.generator.send(x)
+
+
+def at_every_fourth_step(own, x):
+    own.count += 1
+    if own.count % 4 == 0:
+        own.v = own.v + x
+
+
+@pytest.mark.parametrize("backend", ["auto", "stepped"])
+@pytest.mark.parametrize(
+    "keep",
+    [
+        in_a_new_array,
+        in_an_old_array,
+        in_nested_objects,
+        in_a_slot,
+        by_setting_data,
+        by_writing_to_data,
+        in_a_generator,
+        at_every_fourth_step,
+    ],
+)
+def test_state_that_cannot_start_anew_is_refused(keep, backend):
+    class Own:
+        count = 0
+
+    own = Own()
+    own.array, own.v, own.generator = np.zeros((2, 3)), torch.zeros(2, 3), summing()
+    own.nested = SimpleNamespace(inner=Slotted(0))
+    next(own.generator)
+    with pytest.raises(ValueError, match="cannot apply resets"):
+        scan(
+            lambda _, x: (keep(own, x), x),
+            None,
+            leaf(20, 2, 3).detach(),
+            resets=RESETS,
+            backend=backend,
+        )
+
+
+def test_a_state_that_starts_as_another_number_than_zero_stops_at_each_rows_end():
+    node, xs = neuron.LIFNode(v_reset=-0.5), leaf(20, 2, 3)
+    model = copy.deepcopy(node)
+    scan(through(model), None, xs, lengths=[20, 6], backend="stepped")
+    for x in xs[:6, 1:]:
+        node(x)
+    assert_same(model.v[1:], node.v)
+
+
+@pytest.mark.parametrize("backend", ["auto", "stepped"])
+def test_a_count_and_a_log_are_no_state_of_a_row(backend):
+    own, xs = nn.Module(), leaf(20, 2, 3).detach()
+    own.count, own.log, own.total = 0, [], np.zeros(1)
+
+    def step(h, x):
+        own.count += 1
+        own.total += 1
+        own.log.append(SimpleNamespace(h=h.data.numpy()))
+        return h + x, h
+
+    expected = by_hand(lambda h, x: (h + x, h), xs[0], xs, **MASKS[2])
+    assert_same(scan(step, xs[0], xs, **MASKS[2], backend=backend), expected)
+    assert own.count == own.total[0] == len(own.log) == 20

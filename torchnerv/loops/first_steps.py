@@ -82,7 +82,7 @@ class FirstSteps:
         if self._ys or torch.compiler.is_compiling():
             return pair(step(self.carry, x))
         try:
-            with (watch := Watch([step])):
+            with (watch := Watch([step, self.carry])):
                 return pair(step(self.carry, x))
         except (TypeError, AttributeError):
             if watch.effect:

@@ -4,22 +4,25 @@ The first steps of such a call are watched. If one reads a tensor that it also r
 undone, and the call starts again with that tensor as one more part of its carry.
 """
 
+import gc
 from collections.abc import Callable, Sequence
-from types import CellType
+from types import CellType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchnerv._compat import is_written, pytree, uncached_weights, write_mark
-from torchnerv.compiler.frontend.effects.captured_state import load, store
-from torchnerv.compiler.frontend.effects.snapshot import Change
-from torchnerv.compiler.frontend.effects.watch import Watch
-from torchnerv.compiler.frontend.recording.recorder import Recorder
-from torchnerv.compiler.unsupported import Unsupported
+from torchnerv._compat import is_written, pytree, uncached_weights, unrecorded_copy, write_mark
 from torchnerv.errors import UserError
 from torchnerv.loops import dispatch
 from torchnerv.loops.call import Call, pair
+from torchnerv.compiler.frontend.effects.bytecode import Line
+from torchnerv.compiler.frontend.effects.captured_state import load, store
+from torchnerv.compiler.frontend.recording.recorder import Recorder
+from torchnerv.compiler.unsupported import Unsupported
+from torchnerv.compiler.frontend.effects.snapshot import ABSENT, Change
+from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.loops.fused import KernelStart
 from torchnerv.loops.reference import PlainLoop
 from torchnerv.loops.trees import Tree
@@ -52,9 +55,19 @@ class KeepsState(Exception):
         self.read, self.unread = read, unread
 
 
-def _has_tensors(value: Any) -> bool:
-    own = vars(value) if hasattr(value, "__dict__") and not isinstance(value, Tensor) else None
-    return any(isinstance(x, Tensor) and x.dim() for x in pytree.tree_leaves([value, own]))
+def _has_arrays(value: Any, old: dict[int, Any]) -> bool:
+    """Whether a tensor or an array with an axis is in a value, or in the new objects inside it."""
+    pending, done = [value], set[int]()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Tensor | np.ndarray):
+            if item.ndim:
+                return True
+        elif id(item) not in done and not isinstance(item, type | ModuleType | FunctionType):
+            done.add(id(item))
+            if item is value or id(item) not in old:
+                pending += gc.get_referents(item)
+    return False
 
 
 def _is_alike(before: Any, after: Any) -> bool:
@@ -75,9 +88,15 @@ class _CheckedWatch(Watch):
     """A watch that also notices writes to tensors, and is judged as soon as its step has ended."""
 
     def __init__(
-        self, roots: Sequence[Any], dry_run: bool, judge: Callable[["_CheckedWatch"], None]
+        self,
+        roots: Sequence[Any],
+        dry_run: bool,
+        judge: Callable[["_CheckedWatch"], None],
+        rows: int | None,
     ) -> None:
+        self._rows = rows
         self._marks: list[tuple[Tensor, int | Tensor]] = []
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         super().__init__(roots, dry_run, self._mark)
         self._judge: Callable[[_CheckedWatch], None] | None = judge
 
@@ -85,9 +104,22 @@ class _CheckedWatch(Watch):
         if not isinstance(tensor, torch.nn.Parameter):
             self._marks.append((tensor, write_mark(tensor)))
 
+    def _before_line(self, line: Line, frame: FrameType) -> None:
+        super()._before_line(line, frame)
+        if "data" in frame.f_code.co_names:  # a write through `.data` leaves no mark
+            for x, _ in self._marks:
+                if id(x) not in self._copies and self._rows in x.shape:
+                    self._copies[id(x)] = x, unrecorded_copy(x)
+
     def has_written(self) -> bool:
         """Whether the step has written to a tensor from outside that is more than a scalar."""
-        return any(is_written(x, mark) and x.dim() for x, mark in self._marks)
+        marks = *self._marks, *self._copies.values()
+        return any(is_written(x, mark) and x.dim() for x, mark in marks)
+
+    def has_sent(self) -> bool:
+        """Whether the step may have sent values to a generator, which could keep them."""
+        sends = self.effect and any("send" in code.co_names for code in self.codes)
+        return bool(sends) and GeneratorType in map(type, self.seen.values())
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)
@@ -121,24 +153,44 @@ class Guard:
     def new_watch(self) -> Watch:
         """Return a watch for the next step, which raises if that shows state."""
         options = self._options
-        watch = Watch(*options) if self._is_decided else _CheckedWatch(*options, self._judge)
+        checks = self._judge, self._call.rows
+        watch = Watch(*options) if self._is_decided else _CheckedWatch(*options, *checks)
         self.watches.append(watch)
         for change in self._carried:
             watch.snapshot.add(change.holder)
         return watch
 
-    def _judge(self, watch: _CheckedWatch) -> None:
+    def _refuse_hidden(self, watch: _CheckedWatch, changes: list[Change]) -> None:
+        """Raise if the step keeps state where nothing can take its place."""
         if watch.has_written():
             raise refusal(masks_of(self._call), "it writes to a tensor in place")
-        stored = [own for own in watch.changes() if _has_tensors(own.after)]
-        reads = {(id(holder), key) for holder, key, _ in watch.reads} if stored else set()
-        kept = [
-            own
-            for own in stored
-            if isinstance(own.holder, CellType)
-            or id(own.holder) in watch.opened
-            or (id(own.holder), own.key) in reads
-        ]
+        if watch.has_sent():
+            raise refusal(masks_of(self._call), "it sends values to a generator")
+        arrays = (own.holder for own in changes if isinstance(own.holder, np.ndarray))
+        if any(own.shape[:1] == (self._call.rows,) for own in arrays):
+            raise refusal(masks_of(self._call), "it writes to a NumPy array in place")
+
+    def _judge(self, watch: _CheckedWatch) -> None:
+        self._refuse_hidden(watch, changes := watch.changes())
+        reads = {(id(holder), key) for holder, key, _ in watch.reads} if changes else set()
+
+        def is_read(change: Change) -> bool:
+            holder, key = change.holder, change.key
+            is_whole = key is None or isinstance(holder, CellType) or id(holder) in watch.opened
+            return is_whole or (id(holder), key) in reads
+
+        stored = [own for own in changes if _has_arrays(own.after, watch.seen)]
+        kept = [*filter(is_read, stored)]
+        # A step that counts may do at any later step what it has not done so far.
+        numbers = [own for own in changes if type(own.after) in (bool, int, float)]
+        counts = any(
+            is_read(own) or (own.before is ABSENT and len(self.watches) == 1) for own in numbers
+        )
+        if len(self.watches) > 2:  # too many steps have run to start again
+            if kept:
+                raise refuse_state(self._call, KeepsState(kept, []))
+            self._is_decided = not counts
+            return
         is_second = len(self.watches) > 1  # the first may only have made a tensor that then stays
         others = (own for own in stored if not any(own is other for other in kept))
         unread = [own for own in others if _has_rows(own, self._call.rows)]
@@ -147,7 +199,7 @@ class Guard:
         may_start_again = not (self._carried or any(own.effect for own in self.watches))
         if unread and not kept and may_start_again and self._call.lengths is not None:
             raise KeepsState([], unread)
-        self._is_decided = is_second or not stored
+        self._is_decided = (is_second or not stored) and not counts
 
     def undo(self) -> None:
         """Undo what the steps have changed in Python."""
@@ -161,6 +213,7 @@ class Guard:
             with self.new_watch():
                 results = loop.call.apply(loop.carry, frame)
             loop.advance(*results)
+            del self.watches[2:]
 
 
 def refuse_state(call: Call, found: KeepsState) -> UserError:
@@ -185,6 +238,7 @@ def _as_tensors(value: Any, place: Change, number: float) -> Any:
     """Return the value in a place, or, if the step has yet to make it, tensors full of a number."""
     if _is_alike(value, place.after):
         return value
+    number = value if type(value) in (int, float) and value else number
     return pytree.tree_map(lambda x: torch.full_like(x, number), place.after)
 
 
@@ -209,7 +263,8 @@ def _with_state_carried(
     """Return the call with its state after its carry, and what puts such a state in its places."""
     for own in read:
         if not _has_rows(own, call.rows):
-            raise refusal(masks_of(call), f"{own} does not keep one shape with the batch first")
+            what = f"{own} is not made of tensors that keep one shape with the batch first"
+            raise refusal(masks_of(call), what)
     places = read + unread
     before = [load(own.holder, own.key) for own in places]
     start, reset_to = _start(call, roots, read, before[: len(read)]), call.reset_to

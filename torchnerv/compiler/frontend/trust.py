@@ -72,7 +72,8 @@ def origin_of(module: str | None) -> Origin:
         return Origin.TRUSTED
     if name in ("importlib._bootstrap", "_frozen_importlib"):
         return Origin.IMPORT
-    return Origin.STANDARD if package in sys.stdlib_module_names else Origin.USER
+    is_standard = package in sys.stdlib_module_names or package == "typing_extensions"
+    return Origin.STANDARD if is_standard else Origin.USER
 
 
 @lru_cache(maxsize=4096)
@@ -88,4 +89,6 @@ def is_pure(module: str | None, name: str) -> bool:
         module: None for a method, whose object is judged apart.
     """
     package = (module or "builtins").partition(".")[0]
+    if package == "sys":
+        return name in ("exc_info", "exception")  # which context managers ask for
     return package in _PURE_EXTENSIONS and name not in _IMPURE_BUILTINS

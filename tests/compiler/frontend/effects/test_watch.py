@@ -1,5 +1,6 @@
 """Whatever a step does in Python happens as often as in the plain loop, and costs little to see."""
 
+import array
 import collections
 import contextlib
 import copy
@@ -479,3 +480,70 @@ def test_another_tracer_is_put_back():
         assert sys.gettrace() is tracer
     finally:
         sys.settrace(before)
+
+
+@dataclasses.dataclass
+class Logged:
+    entries: object
+
+
+def by_keyword(own):
+    match own:
+        case Logged(entries=found):
+            found.append(1)
+
+
+def by_position(own):
+    match own:
+        case Logged(found):
+            found.append(1)
+
+
+def through_a_copy(own):
+    twin = copy.copy(own)
+    twin.entries.append(1)
+
+
+def directly(own):
+    own.entries.append(1)
+
+
+@pytest.mark.parametrize(
+    ("append", "make"),
+    [
+        (by_keyword, list),
+        (by_position, list),
+        (through_a_copy, list),
+        (directly, bytearray),
+        (directly, lambda: array.array("f")),
+    ],
+)
+def test_a_sequence_grows_at_every_step_however_it_is_reached(append, make):
+    own = Logged(make())
+    arguments = with_effect(lambda: append(own)), leaf(2, 3), leaf(STEPS, 2, 3)
+    assert explain(*arguments).startswith("stepped: ")
+    scan(*arguments)
+    assert len(own.entries) == STEPS
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_a_print_on_the_line_of_its_condition_counts_only_if_it_runs(verbose, capsys):
+    arguments = with_effect(lambda: verbose and print("step")), leaf(2, 3), leaf(STEPS, 2, 3)
+    assert explain(*arguments).startswith("stepped: " if verbose else "fused: ")
+    scan(*arguments)
+    assert capsys.readouterr().out.count("step") == STEPS * verbose
+    assert sys.getprofile() is None
+
+
+def test_a_stack_of_contexts_and_a_profilers_label_are_no_effects():
+    def effect():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.profiler.record_function("step"))
+
+    assert explain(with_effect(effect), leaf(2, 3), leaf(STEPS, 2, 3)).startswith("fused: ")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_layer_runs_in_the_plain_loop():
+    layer = torch.jit.script(nn.Linear(3, 3).double())
+    compare(lambda h, x: (layer(h + x), h), leaf(2, 3), leaf(STEPS, 2, 3), backend="auto")

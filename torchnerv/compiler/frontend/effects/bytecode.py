@@ -17,6 +17,7 @@ _GLOBAL_LOADS = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"
 _GLOBAL_STORES = "STORE_GLOBAL", "DELETE_GLOBAL"
 _UNUSED = "EXTENDED_ARG", "PRECALL", "NOP", "PUSH_NULL", "LOAD_CLOSURE", "MAKE_CELL"
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__"}
+_REFLECTION |= {"__reduce_ex__", "__getstate__"}  # by which a copy comes to share the attributes
 
 
 class Access(Enum):
@@ -50,6 +51,8 @@ class Line(NamedTuple):
         names: The attributes that it may look up outside its paths.
         imports: The modules that it imports.
         reflects: Whether it may look up an attribute whose name it computes.
+        matches: Whether it has a class pattern, which looks up the attributes that the class names.
+        may_print: Whether it calls `print` under a condition. That is not among its paths.
     """
 
     paths: tuple[Path, ...]
@@ -57,6 +60,8 @@ class Line(NamedTuple):
     imports: tuple[str, ...]
     reflects: bool
     sets_globals: bool
+    matches: bool
+    may_print: bool
 
 
 class Code(NamedTuple):
@@ -91,6 +96,10 @@ def _kind(instruction: dis.Instruction) -> str:
         return "item"
     if name in ("LOAD_ATTR", "LOAD_METHOD"):
         return "attribute"
+    if name == "LOAD_GLOBAL" and instruction.argval == "print" and "NULL" in instruction.argrepr:
+        return "print"  # which is called, and not passed on
+    if number in dis.hasjrel:
+        return "jump"
     if name in _GLOBAL_LOADS:
         return "global"
     return "name" if number in dis.hasname and name.startswith(("LOAD", "IMPORT_F")) else name
@@ -122,6 +131,7 @@ class _Reader:
         self._assigned: set[str] = set()  # whose values at the start of the line say nothing
         self.paths: list[Path] = []
         self.names: set[str] = set()
+        self.has_jumped = self.may_print = False
 
     def _take(self, *kinds: str) -> list[Any] | None:
         """Return the arguments of the next instructions and pass them, if they are these kinds."""
@@ -168,10 +178,18 @@ class _Reader:
             self._position += 1
             if kind == "assign":
                 self._assigned.add(argument)
+            elif kind == "jump":
+                self.has_jumped = True
+            elif kind == "print" and self.has_jumped:
+                self.may_print = True
+            elif kind == "print":
+                self.paths.append(Path(argument, True, ()))
             elif kind in ("attribute", "name"):
                 self.names.add(argument)
             elif kind == "constant" and isinstance(argument, str):
                 self.names.update(filter(str.isidentifier, argument.split(".")))
+            elif kind == "MATCH_CLASS":  # whose keywords are the constant before it
+                self.names.update(self._instructions[self._position - 2].argument)
             elif (
                 kind == "global"
                 and argument in ("getattr", "hasattr")
@@ -183,10 +201,11 @@ class _Reader:
 
 
 def _line(code: CodeType, stretches: list[list[_Instruction]]) -> Line:
-    paths, names = list[Path](), set[str]()
+    paths, names, may_print = list[Path](), set[str](), False
     for stretch in stretches:
         (reader := _Reader(stretch)).read()
         paths, names = paths + reader.paths, names | reader.names
+        may_print |= reader.may_print
     variables = {path.variable for path in paths if path.is_global}
     if "super" in variables and code.co_argcount:
         paths.append(Path(code.co_varnames[0], False, ()))
@@ -200,6 +219,8 @@ def _line(code: CodeType, stretches: list[list[_Instruction]]) -> Line:
         tuple(own.argument for own in instructions if own.kind == "IMPORT_NAME"),
         not _REFLECTION.isdisjoint(named),
         any(own.kind in _GLOBAL_STORES for own in instructions),
+        any(own.kind == "MATCH_CLASS" for own in instructions),
+        may_print,
     )
 
 

@@ -300,6 +300,8 @@ class Objects(ABC):
             if values.nbytes > MAX_ARRAY_BYTES:
                 reason = f"uses an array of over {MAX_ARRAY_BYTES >> 20} MiB, which it may change"
                 self.refuse(reason, "Make it read-only, or a tensor")
+            elif isinstance(item, bytearray | array):
+                self.snapshot.add_probe(snapshot.bytes_probe(item))
             else:
                 self.snapshot.add_probe(snapshot.array_probe(item, values))
 
@@ -331,6 +333,7 @@ _BY_BASE: list[tuple[Any, Visitor]] = [
     (ModuleType, Objects._python_module),
     (np.random.Generator, lambda reach, item: reach._pending.append(item.bit_generator)),
     (GENERATORS, Objects._generator),
+    (torch.jit.ScriptModule, Objects._opaque),
     (torch.Generator, lambda reach, item: reach._open(vars(torch.Generator))),
     (np.ndarray | np.void | bytearray | array | memoryview, Objects._array),
     (ContextVar, Objects._variable),

@@ -65,6 +65,16 @@ def array_probe(item: Any, array: np.ndarray) -> Probe:
     return Probe(item, array.tobytes, restore)
 
 
+def bytes_probe(item: Any) -> Probe:
+    """Return the probe of a `bytearray` or an `array.array`. A view would keep it from growing."""
+
+    def restore(before: bytes) -> None:
+        del item[:]
+        (item.extend if isinstance(item, bytearray) else item.frombytes)(before)
+
+    return Probe(item, partial(bytes, item), restore)
+
+
 def cache_probe(function: Any) -> Probe:
     """Return the probe of an `lru_cache`, which can be put back only if it was empty."""
     return Probe(

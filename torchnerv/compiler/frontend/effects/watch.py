@@ -9,7 +9,7 @@ import gc
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from types import CodeType, FrameType, ModuleType, TracebackType
+from types import BuiltinFunctionType, CodeType, FrameType, ModuleType, TracebackType
 from typing import Any, Self
 
 import torch
@@ -83,6 +83,8 @@ class Watch(Objects):
         tracer, self._is_on = sys.gettrace(), False
         if tracer is None or tracer == self._on_call:  # else a debugger has taken over
             sys.settrace(self._previous)
+        if sys.getprofile() == self._on_native_call:
+            sys.setprofile(None)
         if self._collects:
             gc.enable()
         if not self.effect and (tracer != self._on_call or _modes() != self._before):
@@ -166,6 +168,19 @@ class Watch(Objects):
             self._before_line(line, frame)
         return self._on_line
 
+    def _on_native_call(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call" and function is print and self._is_on:
+            self.touch(function)
+
+    def _await_print(self, frame: FrameType) -> None:
+        """Learn whether a line such as `if verbose: print(h)` prints, or else assume that."""
+        function = frame.f_globals.get("print", frame.f_builtins.get("print"))
+        is_free = sys.getprofile() in (None, self._on_native_call)  # else a profiler is at work
+        if is_free and type(function) is BuiltinFunctionType and function is print:
+            sys.setprofile(self._on_native_call)
+        else:
+            self.touch(function)
+
     def _before_line(self, line: bytecode.Line, frame: FrameType) -> None:
         variables, seen, ends = frame.f_locals, self.seen, []
         if line.sets_globals:
@@ -189,6 +204,11 @@ class Watch(Objects):
             self.look_up(line.names)
         if line.reflects:
             self.reflect(ends)
+        if line.matches:
+            classes = (end for end in ends if isinstance(end, type))
+            self.look_up(name for kind in classes for name in getattr(kind, "__match_args__", ()))
+        if line.may_print:
+            self._await_print(frame)
 
 
 class GraphWatch(Watch):
