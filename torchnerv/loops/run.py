@@ -1,6 +1,6 @@
 """Runs a call by the backend that was asked for, and says so if a step has no kernel."""
 
-import sys
+import inspect
 import traceback
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -68,8 +68,8 @@ def decline(
 
 def _depth_of_caller() -> int:
     """Return the `stacklevel` of the first frame outside this package."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return 1 + sum(1 for _ in takewhile(lambda own: _is_ours(own.f_code.co_filename), frames))
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return sum(1 for _ in takewhile(lambda own: _is_ours(own.f_code.co_filename), frames))
 
 
 class _Way(NamedTuple):
