@@ -157,6 +157,10 @@ def test_two_labels_for_one_recording_are_refused():
     "text",
     [
         "path,offset,duration\nF,0,0.3\nF,0.25,0.5\nF,0.6,",
+        "path,start,length\nF,0,0.3\nF,0.25,0.5\nF,0.6,",
+        "path,clip_start,clip_end\nF,0,0.3\nF,0.25,0.75\nF,0.6,",
+        "path,start_timestamp_us,finish\nF,0,0.3\nF,250000,0.75\nF,600000,",
+        "path,start,end,clip_start,length\nF,0,0.3,70,9\nF,0.25,0.75,70,9\nF,0.6,-1,70,9",
         "path,start,end\nF,,0.3\nF,0.25,0.75\nF,0.6,-1",
         "path,begin,stop,duration\nF,0,0.3,0.3\nF,0.25,0.75,0.5\nF,0.6,1.2,0.6",
         "Path;Start Time (s);End Time (s)\nF;0;0,3\nF;0,25;0,75\nF;0,6;1",

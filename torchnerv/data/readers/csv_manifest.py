@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchnerv.data.readers.files import gzipped
 from torchnerv.data.readers.recording import Recording, split_named
-from torchnerv.data.readers.segments import Segment, key_of, segment_of, time_name
+from torchnerv.data.readers.segments import Segment, key_of, segment_of, time_name, time_names
 from torchnerv.data.readers.sound import Sound
 from torchnerv.errors import UserError
 
@@ -113,7 +113,7 @@ def read_csv(manifest: Path, encoding: str = "utf-8") -> list[Recording]:
     passed over. The separator is a comma, a semicolon, a tab or a bar.
     """
     rows = list(_rows(manifest, encoding))
-    names = {name: found for name in (rows[0][1] if rows else ()) if (found := time_name(name))}
+    names = time_names(rows[0][1] if rows else ())
     lone_duration = all(found.word in ("duration", "dur") for found in names.values())
     decimal_commas, recordings = _has_decimal_commas(rows, list(names)), []
     for where, row in rows:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,18 +11,21 @@ from torchnerv.errors import UserError
 
 _ROLES = {
     **dict.fromkeys(("offset", "start", "begin", "onset", "tmin", "xmin"), "start"),
-    **dict.fromkeys(("end", "stop", "tmax", "xmax"), "end"),
+    **dict.fromkeys(("end", "stop", "finish", "tmax", "xmax"), "end"),
     **dict.fromkeys(("duration", "dur"), "duration"),
 }
 _PER_SECOND = {
     **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), 1000),
+    **dict.fromkeys(("us", "usec", "micros", "microseconds"), 10**6),
 }
 _COUNTS = ("sample", "samples", "frame", "frames", "index", "idx")
 _NAME = re.compile(
-    rf"(?:segment|seg|time|t|(?P<count>sample|frame))?(?P<role>{'|'.join(_ROLES)})(?:time)?"
+    rf"(?:segment|seg|time|t|(?P<count>sample|frame))?(?P<role>{'|'.join(_ROLES)})(?:time|timestamp)?"
     rf"(?:in)?(?P<unit>{'|'.join([*_PER_SECOND, *_COUNTS])})"
 )
+_PREFIX = re.compile(r"\W*(?:audio|clip|event|speech|utterance|utt|word)", re.IGNORECASE)
+_LENGTH = re.compile(r"length|len", re.IGNORECASE)
 _CLOCK = re.compile(r"\d+:[0-5]\d(:[0-5]\d(\.\d+)?|\.\d+)")  # 1:30 may be hours and minutes
 _AGREEMENT = 0.05  # seconds by which a duration may differ from the end less the start
 
@@ -57,6 +60,31 @@ def time_name(name: str) -> TimeName | None:
     return TimeName(match["role"], None if match["count"] else _PER_SECOND.get(match["unit"]))
 
 
+@lru_cache(64)
+def _time_names(names: tuple[str, ...]) -> dict[str, TimeName]:
+    def recognised(spellings: Iterable[str], *roles: str) -> dict[str, TimeName]:
+        found = zip(names, map(time_name, spellings), strict=True)
+        return {name: time for name, time in found if time and _ROLES[time.word] in roles}
+
+    found = recognised(names, "start", "end", "duration")
+    if not recognised(names, "start", "end"):
+        bare = [_PREFIX.sub("", name, 1) if _PREFIX.match(name) else name for name in names]
+        if recognised(bare, "start"):
+            found = recognised(bare, "start", "end", *([] if found else ["duration"])) | found
+    if [_ROLES[time.word] for time in found.values()] == ["start"]:
+        found |= recognised((_LENGTH.sub("duration", name) for name in names), "duration")
+    return found
+
+
+def time_names(names: Iterable[str]) -> dict[str, TimeName]:
+    """Return those of a row's names that give its segment.
+
+    Names such as `clip_start` and `length` may describe something else. They count only where no
+    plainer name says the same, and a length only beside a start.
+    """
+    return _time_names(tuple(names))
+
+
 def seconds(value: object, name: str, where: str) -> float:
     """Return a time that a manifest gives as a number, or as text such as `1.5` or `0:01:30.5`."""
     text = str(value).strip()
@@ -74,7 +102,7 @@ def seconds(value: object, name: str, where: str) -> float:
 
 def _times(fields: Mapping[str, object], where: str) -> dict[str, float]:
     """Return those of `"start"`, `"end"` and `"duration"` that a row gives, in seconds."""
-    names = {name: found for name in fields if (found := time_name(name))}
+    names = time_names(fields)
     has_onset = any(found.word == "onset" for found in names.values())  # its `offset` is the end
     times: dict[str, tuple[str, float]] = {}
     counted: dict[str, str] = {}
