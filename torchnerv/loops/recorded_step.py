@@ -23,6 +23,7 @@ from torchnerv.compiler.frontend.recording.recorder import (
     Recorder,
     batch_statistics,
     storage_of,
+    tensors_in,
 )
 from torchnerv.compiler.frontend.recording.trace import Slot, Trace, check_tensor
 from torchnerv.compiler.runtime.program import Program, program_of
@@ -220,13 +221,22 @@ class RecordedStep:
                 raise Unsupported(
                     "writes to a tensor that it indexes by a scalar", "Use i[None]", place
                 )
+        self._check_not_frozen()
         self._given[len(self.carry) : len(self.carry)] = held.before
         try:
             return Trace(self._given, self._recorder.events, self._recorder.readings, held.written)
         except Unsupported as refusal:
             raise self._named(refusal) from None
 
-    def _check_unshared(self, held: CapturedState, others: list[Tensor]) -> None:
+    def _check_not_frozen(self) -> None:
+        """Refuse a step that freezes or thaws a weight, since a kernel has one state for each."""
+        for tensor, (_, place) in self._recorder.switched.items():
+            made = (x for event in self._recorder.events for x in tensors_in(event.result))
+            if not any(x is tensor for x in made):
+                reason = "changes a tensor's place in autograd (requires_grad)"
+                raise Unsupported(reason, "Use detach()", place)
+
+    def _check_unshared(self, held: Held, others: list[Tensor]) -> None:
         """Refuse state that is written to if anything else would see the writes."""
         pairs = list(zip(held.before, held.after, strict=True))
         written = {*map(id, held.written)}

@@ -547,3 +547,20 @@ def test_a_stack_of_contexts_and_a_profilers_label_are_no_effects():
 def test_a_scripted_layer_runs_in_the_plain_loop():
     layer = torch.jit.script(nn.Linear(3, 3).double())
     compare(lambda h, x: (layer(h + x), h), leaf(2, 3), leaf(STEPS, 2, 3), backend="auto")
+
+
+@pytest.mark.parametrize(
+    "require", [torch.Tensor.requires_grad_, lambda x, on: setattr(x, "requires_grad", on)]
+)
+def test_a_weight_that_is_frozen_for_a_part_of_the_step_gets_no_gradient_there(require):
+    gain, init, xs = leaf(3), leaf(2, 3), leaf(STEPS, 2, 3)
+
+    def step(h, x):
+        require(gain, False)
+        kept = h * gain
+        require(gain, True)
+        return (kept + x * gain).tanh(), h
+
+    compare(step, init, xs, [gain], backend="auto")
+    assert "place in autograd" in explain(lambda h, x: (require(gain, False), (h, x))[1], init, xs)
+    assert gain.requires_grad

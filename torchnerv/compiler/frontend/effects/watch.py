@@ -113,7 +113,8 @@ class Watch(Objects):
     def refuse(self, reason: str, cure: str) -> None:
         frame = inspect.currentframe() if self._is_on else None
         while frame and (origin := origin_of(frame.f_globals.get("__name__"))) is not _USER:
-            if origin is Origin.STANDARD:  # name the package that the user has called
+            # Name the package that the user has called, unless it only runs a context manager.
+            if origin is Origin.STANDARD and frame.f_globals["__name__"] != "contextlib":
                 reason, cure = unseen(frame.f_globals["__name__"].partition(".")[0])
             frame = frame.f_back
         subject = getattr(RECORDING.recorder, "subject", "the step")

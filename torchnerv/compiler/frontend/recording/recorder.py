@@ -41,6 +41,7 @@ _BACKWARD_CALLS = {torch.autograd.backward, torch.autograd.grad, Tensor.backward
 _UNDISPATCHED = {*_BACKWARD_CALLS, Tensor.detach_, torch.detach_, Tensor.requires_grad_}
 _UNDISPATCHED |= {Tensor.apply_, Tensor.map_, Tensor.map2_}
 _OF_THE_OBJECT = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__  # type: ignore[union-attr]
+_FREEZING = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 
 
 class Operator:
@@ -165,7 +166,10 @@ class _Calls(TorchFunctionMode):
             args = recorder.originals.get(id(args[0]), args[0]), *args[1:]
         if func is F.one_hot:
             return recorder.one_hot(*args, **(kwargs or {}))
+        required = args[0].requires_grad if func in _FREEZING else None
         result = func(*args, **kwargs) if kwargs else func(*args)
+        if required is not None and required != args[0].requires_grad:
+            recorder.switched.setdefault(args[0], (required, place))
         if func in _UNDISPATCHED or (
             type(result) is not Tensor and result is not NotImplemented and not tensors_in(result)
         ):
@@ -184,6 +188,8 @@ class Recorder(DispatchMode):
     Attributes:
         originals: For the id of each alias that the step is given, the tensor that gets its hooks.
         selected: The views that are recorded as copies, whose memory must not be written to.
+        switched: For each tensor whose `requires_grad` the step has changed, what that was at
+            first, and where it changed.
     """
 
     def __init__(self, dry_run: bool = False, restorable: Container[int] = ()) -> None:
@@ -197,6 +203,7 @@ class Recorder(DispatchMode):
         self.call: tuple[Any, Any, Any] = None, (), None
         self.originals: dict[int, Tensor] = {}
         self.selected: list[Tensor] = []
+        self.switched: dict[Tensor, tuple[bool, Place]] = {}
         self._own: set[int] = set()
         self._generators: dict[torch.Generator, Tensor] = {}
 
@@ -215,6 +222,9 @@ class Recorder(DispatchMode):
                 generator.set_state(state)
             for tensor, before in self._backups.items():
                 tensor.detach_().copy_(before)
+            for tensor, (required, _) in self.switched.items() if self.harmless else ():
+                if tensor.is_leaf:
+                    tensor.requires_grad_(required)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
