@@ -130,3 +130,29 @@ def test_a_pickle_whose_layers_were_not_tried_for_state():
     net, x = alone(Leaky()), torch.rand(5, 2, 4)
     del net._analysis.traits.stateful
     assert_close(pickle.loads(pickle.dumps(net))(x), alone(Leaky())(x))
+
+
+class Hidden(nn.Module):
+    """Changes its state by a function, in a way that leaves no other mark on the module."""
+
+    def __init__(self, write, start):
+        super().__init__()
+        self.write, self.total = write, start
+
+    def forward(self, x):
+        self.write(self.total, x)
+        return x + self.total
+
+
+@pytest.mark.parametrize(
+    ("write", "start"),
+    [
+        (lambda total, x: total.data.add_(x.mean(0)), torch.zeros(4)),
+        (lambda total, x: setattr(total, "data", 0.9 * total + x), torch.zeros(4)),
+        (lambda total, x: total.add_(x.mean(0)), nn.Parameter(torch.zeros(4), False)),
+    ],
+)
+def test_state_that_is_written_through_data_or_is_a_parameter(write, start):
+    layer, xs = Hidden(write, start), torch.randn(6, 2, 4)
+    plain = copy.deepcopy(layer)
+    assert_close(alone(layer)({"x": xs})[0]["a"], torch.stack([plain(x) for x in xs]))

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from torchnerv._compat import own_buffers, version
-from torchnerv.compiler.frontend.effects.watch import Watch
+from torchnerv._compat import is_written, own_buffers
 from torchnerv.nn.network.layers import on_rows
 
 _LONGEST_MEMORY = 64  # calls after which the state of a layer, such as a delay line, must show
@@ -17,14 +16,16 @@ _LONGEST_MEMORY = 64  # calls after which the state of a layer, such as a delay 
 @contextmanager
 def undone(layer: nn.Module) -> Iterator[Callable[[], bool]]:
     """Put a layer back as it was afterwards. Yield a test of whether it has changed so far."""
-    tensors: list[tuple[Tensor, int, Tensor]] = []
+    tensors: list[tuple[Tensor, Tensor, Tensor]] = []  # each with its memory and its values
 
     def remember(x: Tensor) -> None:
-        if type(x) is Tensor and not x.is_inference():
-            tensors.append((x, version(x), x.clone()))
+        is_dense = type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided
+        if is_dense and not (x.is_inference() or x.is_meta or x.is_quantized or x.is_nested):
+            tensors.append((x, x.detach(), x.detach().clone()))
 
-    def written() -> list[tuple[Tensor, Tensor]]:
-        return [(x, before) for x, count, before in tensors if version(x) != count]
+    def written() -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Compare values, since a write through `.data` leaves a tensor's version as it is."""
+        return [own for own in tensors if is_written(own[0], own[2])]
 
     watch = Watch([layer, *layer.buffers()], on_tensor=remember)
     try:
@@ -32,8 +33,8 @@ def undone(layer: nn.Module) -> Iterator[Callable[[], bool]]:
             yield lambda: bool(watch.effect or watch.changes() or written())
     finally:
         watch.restore()
-        for tensor, before in written():
-            tensor.copy_(before)
+        for tensor, memory, before in written():
+            tensor.data = memory.data.copy_(before)
 
 
 def _is_lazy(module: nn.Module) -> bool:
