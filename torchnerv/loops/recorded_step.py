@@ -236,7 +236,7 @@ class RecordedStep:
                 reason = "changes a tensor's place in autograd (requires_grad)"
                 raise Unsupported(reason, "Use detach()", place)
 
-    def _check_unshared(self, held: Held, others: list[Tensor]) -> None:
+    def _check_unshared(self, held: CapturedState, others: list[Tensor]) -> None:
         """Refuse state that is written to if anything else would see the writes."""
         pairs = list(zip(held.before, held.after, strict=True))
         written = {*map(id, held.written)}

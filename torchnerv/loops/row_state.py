@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 
 from torchnerv._compat import is_written, pytree, uncached_weights, unrecorded_copy, write_mark
+from torchnerv.compiler.frontend.effects.bytecode import Line
+from torchnerv.compiler.frontend.effects.captured_state import load, store
+from torchnerv.compiler.frontend.effects.snapshot import ABSENT, Change
+from torchnerv.compiler.frontend.effects.watch import Watch
+from torchnerv.compiler.frontend.recording.recorder import Recorder
+from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import UserError
 from torchnerv.loops import dispatch
 from torchnerv.loops.call import Call, pair
-from torchnerv.compiler.frontend.effects.bytecode import Line
-from torchnerv.compiler.frontend.effects.captured_state import load, store
-from torchnerv.compiler.frontend.recording.recorder import Recorder
-from torchnerv.compiler.unsupported import Unsupported
-from torchnerv.compiler.frontend.effects.snapshot import ABSENT, Change
-from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.loops.fused import KernelStart
 from torchnerv.loops.reference import PlainLoop
 from torchnerv.loops.trees import Tree

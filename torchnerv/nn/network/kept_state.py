@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from torchnerv._compat import is_written, own_buffers
+from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.nn.network.layers import on_rows
 
 _LONGEST_MEMORY = 64  # calls after which the state of a layer, such as a delay line, must show

@@ -222,7 +222,7 @@ class Recorder(DispatchMode):
                 generator.set_state(state)
             for tensor, before in self._backups.items():
                 tensor.detach_().copy_(before)
-            for tensor, (required, _) in self.switched.items() if self.harmless else ():
+            for tensor, (required, _) in self.switched.items() if self.dry_run else ():
                 if tensor.is_leaf:
                     tensor.requires_grad_(required)
 
