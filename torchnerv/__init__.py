@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from torchnerv._aliases import moved_from
 
 if TYPE_CHECKING:
-    from torchnerv.loops.operator import explain, scan
+    from torchnerv.loops.explain import explain
+    from torchnerv.loops.scan import scan
     from torchnerv.serialization.checkpoint import load
 
 __all__ = ["explain", "load", "scan"]
@@ -15,8 +16,8 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "load": "serialization.checkpoint",
-    "scan": "loops.operator",
-    "explain": "loops.operator",
+    "scan": "loops.scan",
+    "explain": "loops.explain",
 }
 
 

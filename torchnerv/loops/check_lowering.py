@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv.compiler.frontend.lowering.lower import Layout
 from torchnerv.compiler.frontend.lowering.rerun import rerun
+from torchnerv.compiler.frontend.lowering.tensor_rows import TensorRows
 from torchnerv.compiler.ir.interpreter import evaluate, outside_values
 from torchnerv.compiler.ir.values import Value, ancestors
 from torchnerv.compiler.runtime import self_check
@@ -67,7 +67,7 @@ class _Step:
         known = outside_values(self._values, leaves, self._fusable.numbers, rows, self._device)
         evaluate(self._values, known, rows)
 
-        def left(value: Value, layout: Layout) -> Tensor:
+        def left(value: Value, layout: TensorRows) -> Tensor:
             frames = known[value].expand(rows, *value.shape).reshape(layout.kernel_shape(rows))
             return layout.leave(frames, rows, 0)
 

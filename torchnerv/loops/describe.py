@@ -11,15 +11,19 @@ from torchnerv.loops.recorded_step import Fusable
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def products_of(fusable: Fusable) -> str:
     """Return text such as "1 product in the loop, 1 before it"."""
     schedule = fusable.program.schedule
     before, within, after = (len(schedule.products(phase)) for phase in Phase)
-    outside = f", {before} before it" * bool(before) + f", {after} after it" * bool(after)
-    return f"{counted(within, 'product')} in the loop{outside}"
+    text = f"{counted(within, 'product')} in the loop"
+    if before:
+        text += f", {before} before it"
+    if after:
+        text += f", {after} after it"
+    return text
 
 
 def _passes(fusable: Fusable) -> Passes:

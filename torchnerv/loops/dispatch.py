@@ -28,6 +28,8 @@ from torchnerv.utils.transfer import capturing
 MOST_RECORDS = 4
 """A step that still changes something, or differs from the one before, goes on doing so."""
 
+_UNSEEN, _CHANGING_CARRY = "something that changes unseen", "a carry of changing kind"
+
 
 def is_traced() -> bool:
     return torch.jit.is_tracing() or tracing_with_proxies() or tracing_with_fakes()
@@ -77,7 +79,7 @@ def check_on_gpu(fusable: Fusable) -> None:
 
 def _repeats(earlier: KernelStart, later: KernelStart) -> bool:
     same = earlier.fusable.computes_as(later.fusable, gradients=later.fusable.trace.reads_layout)
-    return same and earlier.held.places == later.held.places
+    return same and earlier.captured.places == later.captured.places
 
 
 def _unstable(cause: str) -> Unsupported:
@@ -105,46 +107,41 @@ def record_steps(loop: PlainLoop, new_watch: Callable[[], Watch]) -> KernelStart
         if watch.effect and (done or call.steps == 1):
             raise watch.effect
         if any(old.dtype != new.dtype for old, new in zip(carry, record.carry, strict=True)):
-            earlier, refusal = None, _unstable("a carry of changing kind")
+            earlier, refusal = None, _unstable(_CHANGING_CARRY)
             continue
         if watch.effect or record.is_ambiguous:  # which may be so at the first step alone
             continue
-        held = (
-            captured_state(record.changes, watch, watches[0].seen)
-            if record.changes
-            else CapturedState()
-        )
+        state: CapturedState | None = CapturedState()
+        if record.changes:
+            state = captured_state(record.changes, watch, watches[0].seen)
         written = record.written()
-        held = held and held.with_written(written)
+        state = state and state.with_written(written)
         try:
-            trace = record.traced(held or CapturedState().with_written(written))
+            trace = record.traced(state or CapturedState().with_written(written))
         except Unsupported:
-            if held is None and not done and not watch.dry_run and call.steps > 1:
+            if state is None and not done and not watch.dry_run and call.steps > 1:
                 continue  # it may have been making its state or its weights
             raise
-        if held is None:
+        if state is None:
             earlier, refusal = None, side_effect(record.changes)
             continue
-        if held.before and call.lengths is not None:
+        if state.before and call.lengths is not None:
             raise Unsupported(
                 "keeps state in attributes, which lengths do not stop", "Keep it in the carry"
             )
-        fusable = record.fusable(trace, held, ys)
-        start = KernelStart(fusable, done, [*carry, *held.before], loop, held)
+        fusable = record.fusable(trace, state, ys)
+        start = KernelStart(fusable, done, [*carry, *state.before], loop, state)
         if repeated := earlier and _repeats(earlier, start):
-            start = earlier._replace(fusable=fusable, held=held)
+            start = earlier._replace(fusable=fusable, captured=state)
         if fusable.has_stable_carry and (repeated or not fusable.must_repeat):
             if written or (trace.has_tests and fusable.lowered.draws):
                 # A write cannot be undone, and whether a step is drawn again must not depend on
                 # what it has drawn.
-                start = KernelStart(fusable, done + 1, [*loop.carry, *held.now()], loop, held)
+                start = KernelStart(fusable, done + 1, [*loop.carry, *state.now()], loop, state)
             return start if start.done < call.steps else None
-        cause = (
-            "something that changes unseen"
-            if fusable.has_stable_carry
-            else "a carry of changing kind"
-        )
-        earlier, refusal = start, None if trace.has_tests else _unstable(cause)
+        earlier, refusal = start, None
+        if not trace.has_tests:
+            refusal = _unstable(_UNSEEN if fusable.has_stable_carry else _CHANGING_CARRY)
     if call.steps < MOST_RECORDS or refusal is None:
         return None
     raise refusal

@@ -28,14 +28,14 @@ class KernelStart(NamedTuple):
     """A kernel that takes over from a plain `loop` after `done` steps.
 
     Attributes:
-        state: The carry that the loop had then, and after it the tensors that the step `held`.
+        state: The carry that the loop had then, and after it the tensors of the `captured` state.
     """
 
     fusable: Fusable
     done: int
     state: list[Tensor]
     loop: PlainLoop
-    held: CapturedState
+    captured: CapturedState
 
 
 def _launch(call: Call, fusable: Fusable, state: Sequence[Tensor]) -> tuple[Launch, list[Tensor]]:
@@ -82,6 +82,20 @@ def _script(
     return script
 
 
+def _fall_back(
+    call: Call, failed: int, fusable: Fusable, state: list[Tensor], noise: dict[Value, Tensor]
+) -> Result:
+    """Run the plain loop from the step that has broken an assumption, with that step's draws."""
+    carry = state[: len(call.init)]
+    plain = PlainLoop(call.part(failed, call.steps)._replace(init=carry))
+    if noise:
+        drawn = {leaf: x[call.span(failed, failed + 1)] for leaf, x in noise.items()}
+        with Replay(_script(call.part(failed, failed + 1), fusable, state, drawn)):
+            results = call.apply(carry, plain.frame())
+        plain.advance(*results)
+    return plain.finish()
+
+
 class BrokenAssumption(Exception):
     """A kernel's results are of no use, and nothing has been changed."""
 
@@ -90,14 +104,14 @@ class NotTrusted(Exception):
     """A kernel has not agreed with the plain loop, and nothing has been changed."""
 
 
-def run_fused(call: Call, start: KernelStart, checks: bool, takes_over: bool = True) -> Result:
+def run_fused(call: Call, start: KernelStart, checks: bool, falls_back: bool = True) -> Result:
     """Return the results of the whole call.
 
     Args:
         checks: Whether a GPU's kernel must have agreed with the plain loop. Else that raises.
-        takes_over: Whether the plain loop goes on where an assumption fails. Else that raises.
+        falls_back: Whether the plain loop goes on where an assumption fails. Else that raises.
     """
-    fusable, done, state, loop, held = start
+    fusable, done, state, loop, captured = start
     lowered, carries, rest = fusable.lowered, len(call.init), call.part(done, call.steps)
     (launch, tensors), checks = _launch(rest, fusable, state), checks and bool(call.target.chip)
     draw = partial(draw_noise, lowered, fusable.trace.values, launch.device, rest.steps)
@@ -110,43 +124,25 @@ def run_fused(call: Call, start: KernelStart, checks: bool, takes_over: bool = T
     results = run_kernels(lowered, launch, [*tensors, *noise.values()], checks)
     good = steps_that_held(lowered.assumed, results[stop:], call.reverse)
 
-    if good is not None and not takes_over:
+    if good is not None and not falls_back:
         raise BrokenAssumption
+    if good:  # what came after may hold anything, which a backward pass would meet
+        launch, tensors = _launch(rest.part(0, good), fusable, state)
+        drawn = (x[rest.span(0, good)] for x in noise.values())
+        results = run_kernels(lowered, launch, [*tensors, *drawn], checks)
 
-    def part(start: int, stop: int) -> tuple[Call, dict[Value, Tensor]]:
-        return rest.part(start, stop), {
-            leaf: x[rest.span(start, stop)] for leaf, x in noise.items()
-        }
-
-    if good is not None:  # what came after may hold anything, which a backward pass would meet
-        (before, own), results = part(0, good), state
-        if good:
-            launch, tensors = _launch(before, fusable, state)
-            results = run_kernels(lowered, launch, [*tensors, *own.values()], checks)
+    del loop.outputs[done:]
+    pieces = [loop.stacked()] if done else []
     if good != 0:
         fusable.check_before_backward(results)
-    ys = [
-        no_longer_a_view(y.movedim(0, call.dim) if call.dim else y)
-        for y in results[len(state) : stop]
-    ]
-    state = state if good == 0 else [*map(no_longer_a_view, results[: len(state)])]
-    held.put(state[carries:])
-    del loop.outputs[done:]
-    pieces = [loop.stacked()] * bool(done)
-    pieces += [ys] * (good != 0)
+        ys = (y.movedim(0, call.dim) if call.dim else y for y in results[len(state) : stop])
+        pieces.append([*map(no_longer_a_view, ys)])
+        state = [*map(no_longer_a_view, results[: len(state)])]
     carry = state[:carries]
+    captured.put(state[carries:])
     if good is not None:
-        plain = PlainLoop(rest.part(good, rest.steps)._replace(init=carry))
-        if noise:
-            failed, own = part(good, good + 1)
-            with Replay(_script(failed, fusable, state, own)):
-                first = call.apply(carry, plain.frame())
-            plain.advance(*first)
-        carry, _, ys = plain.finish()
-        pieces.append(ys)
+        carry, _, plain_ys = _fall_back(rest, good, fusable, state, noise)
+        pieces.append(plain_ys)
     columns = zip(*(pieces[::-1] if call.reverse else pieces), strict=True)
-    return (
-        carry,
-        loop.y_tree,
-        [torch.cat(own, call.dim) if len(own) > 1 else own[0] for own in columns],
-    )
+    joined = [torch.cat(own, call.dim) if len(own) > 1 else own[0] for own in columns]
+    return carry, loop.y_tree, joined

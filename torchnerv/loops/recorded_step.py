@@ -213,7 +213,7 @@ class RecordedStep:
         found = (x for x in bases if x is not None and id(x) in seen)
         return list({id(x): x for x in found if not (x.is_leaf and x.requires_grad)}.values())
 
-    def traced(self, held: CapturedState) -> Trace:
+    def traced(self, state: CapturedState) -> Trace:
         """Return the step's trace, or raise `Unsupported` for what it does to tensors."""
         views = {*map(storage_of, self._recorder.selected)}
         for operator, args, kwargs, *_, place in self._recorder.events if views else ():
@@ -222,9 +222,9 @@ class RecordedStep:
                     "writes to a tensor that it indexes by a scalar", "Use i[None]", place
                 )
         self._check_not_frozen()
-        self._given[len(self.carry) : len(self.carry)] = held.before
+        self._given[len(self.carry) : len(self.carry)] = state.before
         try:
-            return Trace(self._given, self._recorder.events, self._recorder.readings, held.written)
+            return Trace(self._given, self._recorder.events, self._recorder.readings, state.written)
         except Unsupported as refusal:
             raise self._named(refusal) from None
 
@@ -236,10 +236,10 @@ class RecordedStep:
                 reason = "changes a tensor's place in autograd (requires_grad)"
                 raise Unsupported(reason, "Use detach()", place)
 
-    def _check_unshared(self, held: CapturedState, others: list[Tensor]) -> None:
+    def _check_unshared(self, state: CapturedState, others: list[Tensor]) -> None:
         """Refuse state that is written to if anything else would see the writes."""
-        pairs = list(zip(held.before, held.after, strict=True))
-        written = {*map(id, held.written)}
+        pairs = list(zip(state.before, state.after, strict=True))
+        written = {*map(id, state.written)}
         own = [{storage_of(a), storage_of(b)} for a, b in pairs if id(a) in written]
         rest = [b for a, b in pairs if id(a) not in written] + [
             x for x in self._given if id(x) not in written
@@ -251,18 +251,22 @@ class RecordedStep:
             reason = "writes to a tensor that it also has in another place"
             raise Unsupported(reason, "Put a clone of it there")
 
-    def fusable(self, trace: Trace, held: CapturedState, ys: list[Tensor]) -> Fusable:
+    def fusable(self, trace: Trace, state: CapturedState, ys: list[Tensor]) -> Fusable:
         """Return the program of a step that has changed only what it holds, or raise."""
-        events, carry, target = self._recorder.events, [*self.carry, *held.after], self._call.target
+        events, carry, target = (
+            self._recorder.events,
+            [*self.carry, *state.after],
+            self._call.target,
+        )
         if any(vars(new) and new is not old for old, new in zip(self._given, carry, strict=False)):
             raise Unsupported("keeps something in an attribute of its carry", "Carry a tensor")
-        for tensor in held.before:
+        for tensor in state.before:
             check_tensor(tensor)
             check_dtype(tensor.dtype, target.dtypes)
         results = tuple(map(trace.slot, (*carry, *ys)))
         captured = dict(trace.captured)
-        if held.written:
-            self._check_unshared(held, [*ys, *captured.values()])
+        if state.written:
+            self._check_unshared(state, [*ys, *captured.values()])
         customs, backward_reads = _custom_gradients(trace, events, self._watch)
         _check_devices(trace, target.device)
         types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
@@ -296,7 +300,7 @@ class RecordedStep:
         # Autograd shows a custom Function only where an input requires a gradient.
         hidden = trace.reads_layout or not shows_all_functions(trace, events)
         laid_out = trace.reads_layout or trace.writes
-        settled = all(
+        is_stable = all(
             not (hidden and old.requires_grad != new.requires_grad)
             and not (laid_out and old.stride() != new.stride())
             for old, new in zip(self._given, carry, strict=False)
@@ -314,6 +318,6 @@ class RecordedStep:
             captured,
             backward_reads,
             self._had_attributes or trace.may_spot_first_step or bool(unknown),
-            settled,
+            is_stable,
             target,
         )

@@ -44,9 +44,8 @@ def in_full(refusal: Unsupported, step: Step) -> str:
     """Return a refusal as sentences, with the user's line and the cure."""
     code = getattr(getattr(step, "forward", step), "__code__", None)
     _, file, line = refusal.place or (None, code and code.co_filename, code and code.co_firstlineno)
-    ours = not file or _is_ours(file)
-    where, cure = "" if ours else f", at {file}:{line}", f" {refusal.cure}." * bool(refusal.cure)
-    return f"{refusal}{where}.{cure}"
+    text = f"{refusal}, at {file}:{line}." if file and not _is_ours(file) else f"{refusal}."
+    return f"{text} {refusal.cure}." if refusal.cure else text
 
 
 def decline(

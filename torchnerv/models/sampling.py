@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv.errors import UserError
-from torchnerv.loops.operator import scan
+from torchnerv.loops.scan import scan
 from torchnerv.models.char_rnn import CharRNN
 from torchnerv.models.vocabulary import Vocabulary
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from tests.compiler.passes.loops import GAIN, H, X, elman, named
 from torchnerv.compiler.frontend.lowering.leaves import Batch, Leaves
-from torchnerv.compiler.frontend.lowering.lower import Layout
 from torchnerv.compiler.frontend.lowering.rows import MixesRows, Rows
+from torchnerv.compiler.frontend.lowering.tensor_rows import TensorRows
 from torchnerv.compiler.ir.interpreter import evaluate
 from torchnerv.compiler.ir.printer import text_of
 from torchnerv.compiler.ir.values import concat, constant
@@ -62,7 +62,7 @@ def test_the_batch_is_followed_through_merged_axes(batch, data):
         except MixesRows:
             assume(False)
     evaluate([rows.value], known, batch)
-    layout = Layout(rows.shape, rows.batch)
+    layout = TensorRows(rows.shape, rows.batch)
     assert torch.equal(
         layout.leave(known[rows.value].reshape(layout.kernel_shape(batch)), batch, 0), tensor
     )

@@ -187,7 +187,7 @@ class Source:
         full, rest = divmod(piece.rows, longest)
         # The short piece stays last, so that the sequence of sizes is that of every epoch.
         order = rng.permutation(full).tolist() if rng is not None and full > 1 else range(full)
-        for i in (*order, *[full] * bool(rest)):
+        for i in (*order, full) if rest else order:
             yield piece.cut(i * longest, (i + 1) * longest)
 
 

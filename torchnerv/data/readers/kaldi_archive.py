@@ -40,7 +40,7 @@ def _binary(stream: BinaryIO, start: int) -> Header:
         (rows,), columns, before = struct.unpack_from("<3xxi", head), 1, 8
     elif kind in ("CM", "CM2", "CM3"):  # a minimum and a range, and in CM each column's quantiles
         rows, columns = struct.unpack_from("<8xii", head, len(kind) + 1)
-        before = len(kind) + 17 + 8 * columns * (kind == "CM")
+        before = len(kind) + 17 + (8 * columns if kind == "CM" else 0)
     else:
         raise Damaged("is cut off, or is neither a matrix nor a vector")
     return Header(kind, rows, columns, start + before + rows * columns * _VALUE_BYTES[kind])

@@ -80,7 +80,8 @@ class MlfReader(Table):
                     f"{file}, line {number}: its times overlap others, or run backwards"
                 )
             if start < end:
-                yield from [(start, None)] * (start > reached)
+                if start > reached:
+                    yield start, None
                 yield end, words[2]
                 reached = end
 

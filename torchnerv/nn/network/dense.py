@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchnerv.loops.operator import scan
+from torchnerv.loops.scan import scan
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.cell import Wiring
 from torchnerv.nn.network.graph import Edge, Group, Port

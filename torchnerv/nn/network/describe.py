@@ -77,7 +77,8 @@ def plan(
     for _, alike in groupby(enumerate(stages), lambda pair: pair[0] if pair[1].stride else None):
         for i, (number, stage) in enumerate(alike):
             kernels = fused.get(number)
-            rows += [[text, ""] for text in _title(stage.stride, kernels)] * (i == 0)
+            if i == 0:
+                rows += [[text, ""] for text in _title(stage.stride, kernels)]
             stepping = bool(stage.stride) and isinstance(kernels, str | None)
             rows += [_line(step, graph, layers, traits, stepping) for step in stage.steps]
     width = max((len(text) for text, note in rows if note), default=0)
@@ -102,9 +103,9 @@ def mermaid(graph: Graph, layers: Layers, traits: Traits) -> str:
     ]
     for i, (reader, edge) in enumerate(graph.edges()):
         target = nodes[reader] if reader else f'out{i}((("{_label(edge.text)}")))'
-        words = [f"result {edge.port.result}"] * edge.numbered + [f"t{edge.delay:+}"] * bool(
-            edge.delay
-        )
+        words = [f"result {edge.port.result}"] if edge.numbered else []
+        if edge.delay:
+            words.append(f"t{edge.delay:+}")
         arrow = ("-.->" if edge.delay else "-->") + (f'|"{", ".join(words)}"|' if words else "")
         lines.append(f"{nodes[edge.port.name]} {arrow} {target}")
     return "\n    ".join(lines)

@@ -77,7 +77,7 @@ def _ragged(
 
     The first step runs on its real rows. Only if it changes nothing is it tried on all.
     """
-    time = (line.steps - 1) * real.reverse
+    time = line.steps - 1 if real.reverse else 0
     first = _on_rows(real, line.running(time), time)
     with Watch(roots) as watch:
         first.apply(first.init, [x[0] for x in first.xs])
@@ -130,7 +130,7 @@ class Fusion:
             with torch.inference_mode(False), torch.enable_grad():
                 xs = [call.zeros(port, 1, batch) for port in ports]
                 init = [
-                    call.zeros(port, batch, *[depth] * (depth > 1))
+                    call.zeros(port, batch, depth) if depth > 1 else call.zeros(port, batch)
                     for port, depth in wiring.depths.items()
                 ]
                 for x in (*init, *xs):
@@ -174,7 +174,7 @@ class Fusion:
         turns = line.steps // abs(stage.stride)
         if start and (not auto or turns >= costs.fewest_steps(start.fusable, len(done))):
             with suppress(BrokenAssumption, NotTrusted):
-                return run_fused(real, start, auto, takes_over=line.lengths is None)
+                return run_fused(real, start, auto, falls_back=line.lengths is None)
         return None
 
     def _may_pay(self, call: Call, stage: Stage, line: Timeline) -> bool:

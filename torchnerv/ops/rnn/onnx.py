@@ -29,7 +29,7 @@ _OPERATORS = {
 def _as_loop(
     input: Tensor, hx: Tensor, weights: Weights, cell: str, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    from torchnerv.loops.operator import scan
+    from torchnerv.loops.scan import scan
 
     def step(state: list[Tensor], projected: Tensor) -> tuple[list[Tensor], Tensor]:
         after = CELLS[cell].step(TorchMath, projected, weights, *state)

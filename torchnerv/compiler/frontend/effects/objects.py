@@ -185,9 +185,8 @@ class Objects(ABC):
         """Touch the results that an `lru_cache` keeps, and notice if it gets one more."""
         self.snapshot.add_probe(snapshot.cache_probe(item))
         for own in gc.get_referents(item):
-            self._contents(
-                [*own.values()] if type(own) is dict else [own] * (own is not type(item))
-            )
+            if own is not type(item):
+                self._contents([*own.values()] if type(own) is dict else [own])
 
     def _function(self, function: FunctionType) -> None:
         self._open(self._attributes(function))
@@ -327,17 +326,17 @@ def _is_data(value: Any) -> bool:
 
 _BY_BASE: list[tuple[Any, Visitor]] = [
     (Tensor, Objects._tensor),
-    (np.number | np.bool_ | np.dtype | MemberDescriptorType, lambda reach, item: None),
-    (staticmethod | classmethod | property, lambda reach, item: None),
+    (np.number | np.bool_ | np.dtype | MemberDescriptorType, lambda objects, item: None),
+    (staticmethod | classmethod | property, lambda objects, item: None),
     (type, Objects._class),
     (ModuleType, Objects._python_module),
-    (np.random.Generator, lambda reach, item: reach._pending.append(item.bit_generator)),
+    (np.random.Generator, lambda objects, item: objects._pending.append(item.bit_generator)),
     (GENERATORS, Objects._generator),
     (torch.jit.ScriptModule, Objects._opaque),
-    (torch.Generator, lambda reach, item: reach._open(vars(torch.Generator))),
+    (torch.Generator, lambda objects, item: objects._open(vars(torch.Generator))),
     (np.ndarray | np.void | bytearray | array | memoryview, Objects._array),
     (ContextVar, Objects._variable),
-    (weakref.ref, lambda reach, item: reach._pending.append(item())),
+    (weakref.ref, lambda objects, item: objects._pending.append(item())),
     (type(lru_cache(print)), Objects._cached_function),
 ]
 _VISITORS: dict[type, Visitor] = {
@@ -372,6 +371,6 @@ def _visitor(kind: type) -> Visitor:
     return partial(_instance_and, Objects._wrapper) if is_native else Objects._instance
 
 
-def _instance_and(visitor: Visitor, reach: Objects, item: Any) -> None:
-    reach._instance(item)
-    visitor(reach, item)
+def _instance_and(visitor: Visitor, objects: Objects, item: Any) -> None:
+    objects._instance(item)
+    visitor(objects, item)

@@ -27,56 +27,56 @@ _CONSTANT = {"shape", "dtype", "ndim", "size"}  # of an array
 
 
 def follow(
-    reach: Objects, item: Any, is_old: bool, links: tuple[Link, ...], variables: Mapping[str, Any]
+    objects: Objects, item: Any, is_old: bool, links: tuple[Link, ...], variables: Mapping[str, Any]
 ) -> Any:
     """Follow a path from an object for as far as no code need run, and touch its end."""
     for position, (access, key, is_variable) in enumerate(links):
         if type(item) in ATOMS:
             return item
         if is_old:
-            reach.see(item)
+            objects.see(item)
         key = variables.get(key, ABSENT) if is_variable else key
         if access is Access.STORED_ITEM and type(item) in (dict, list):
             if is_old:
-                reach.snapshot.add(item)
+                objects.snapshot.add(item)
             return None
         step = _attribute if access is Access.ATTRIBUTE else _item
-        value, is_old = step(reach, item, is_old, key)
+        value, is_old = step(objects, item, is_old, key)
         if value is ABSENT:
             rest = links[position:]
             if is_old or len(rest) > 1:
-                reach.look_up(x.key for x in rest if x.access is Access.ATTRIBUTE)
+                objects.look_up(x.key for x in rest if x.access is Access.ATTRIBUTE)
             if is_old:
-                reach.touch(item)
+                objects.touch(item)
             return item
-        item, is_old = value, is_old or id(value) in reach.seen
+        item, is_old = value, is_old or id(value) in objects.seen
     if is_old:
-        reach.touch(item)
+        objects.touch(item)
     return item
 
 
-def in_holder(reach: Objects, holder: Any, is_old: bool, key: Any) -> tuple[Any, bool]:
+def in_holder(objects: Objects, holder: Any, is_old: bool, key: Any) -> tuple[Any, bool]:
     """Return an entry of a dict or a sequence, and whether it was there before the step."""
     value = holder[key]
-    return value, is_old and reach.read(holder, key, value)
+    return value, is_old and objects.read(holder, key, value)
 
 
-def _item(reach: Objects, item: Any, is_old: bool, key: Any) -> tuple[Any, bool]:
+def _item(objects: Objects, item: Any, is_old: bool, key: Any) -> tuple[Any, bool]:
     kind = type(item)
     if type(key) is int and (kind in _SEQUENCES or kind in _LISTS_OF_LAYERS):
         if -len(item) <= key < len(item):
             if kind in _SEQUENCES:
-                return in_holder(reach, item, is_old, key % len(item))
-            return in_holder(reach, table := own_children(item), is_old, [*table][key])
+                return in_holder(objects, item, is_old, key % len(item))
+            return in_holder(objects, table := own_children(item), is_old, [*table][key])
     elif type(key) in NUMBERS and (kind in _DICTS or kind is nn.ModuleDict):
         if key in (table := own_children(item) if kind is nn.ModuleDict else item):
-            return in_holder(reach, table, is_old, key)
+            return in_holder(objects, table, is_old, key)
     elif type(key) is int and kind is np.ndarray and item.ndim and -len(item) <= key < len(item):
         return item[key], is_old
     return ABSENT, is_old
 
 
-def _attribute(reach: Objects, item: Any, is_old: bool, name: Any) -> tuple[Any, bool]:
+def _attribute(objects: Objects, item: Any, is_old: bool, name: Any) -> tuple[Any, bool]:
     """Return an attribute and whether it is old. None ends a path that can change nothing."""
     if type(name) is not str:
         return ABSENT, is_old
@@ -84,28 +84,28 @@ def _attribute(reach: Objects, item: Any, is_old: bool, name: Any) -> tuple[Any,
     if kind.__dictoffset__ and not is_class:
         own = object.__getattribute__(item, "__dict__")
         if name in own:
-            return in_holder(reach, own, is_old or kind is ModuleType, name)
+            return in_holder(objects, own, is_old or kind is ModuleType, name)
         if isinstance(item, nn.Module):
             for table in map(own.get, MEMBER_TABLES):
                 if table and name in table:
-                    return in_holder(reach, table, is_old, name)
+                    return in_holder(objects, table, is_old, name)
     base, member = in_class(item if is_class else kind, name)
     if member is ABSENT or name == "__dict__":
         return ABSENT, is_old or is_class
     if name == "__class__":
         return kind, True
     if isinstance(item, Tensor):
-        return ABSENT if is_old and reach.on_tensor else None, is_old
+        return ABSENT if is_old and objects.on_tensor else None, is_old
     if kind is np.ndarray and name in _CONSTANT:
         return None, False
     if not hasattr(type(member), "__get__"):
-        return in_holder(reach, gc.get_referents(vars(base))[0], True, name)
+        return in_holder(objects, gc.get_referents(vars(base))[0], True, name)
     if type(member) is FunctionType and not is_trusted(member.__module__):
         return member, True
     if is_old and kind in (list, set) and name in _WRITE_ONLY:
-        reach.snapshot.add(item)
+        objects.snapshot.add(item)
         return None, False
-    reach.touch(member)
+    objects.touch(member)
     if is_old and isinstance(item, nn.Module):
-        reach.touch_members(item)
+        objects.touch_members(item)
     return ABSENT, is_old or is_class

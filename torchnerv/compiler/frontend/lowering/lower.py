@@ -15,6 +15,7 @@ from torchnerv.compiler.frontend.lowering.operations import KEEPING_HALVES, OPER
 from torchnerv.compiler.frontend.lowering.rows import MixesRows, Rows, aligned
 from torchnerv.compiler.frontend.lowering.schemas import entry_arguments
 from torchnerv.compiler.frontend.lowering.site import Site, common_dtype
+from torchnerv.compiler.frontend.lowering.tensor_rows import TensorRows
 from torchnerv.compiler.frontend.lowering.views import VIEWS, Move, View, viewed, written
 from torchnerv.compiler.frontend.recording.custom_functions import (
     Custom,
@@ -23,47 +24,12 @@ from torchnerv.compiler.frontend.recording.custom_functions import (
 )
 from torchnerv.compiler.frontend.recording.trace import Literal, Operation, Slot, Trace
 from torchnerv.compiler.ir import values
-from torchnerv.compiler.ir.values import HALVES, Loop, Shape, Value
+from torchnerv.compiler.ir.values import HALVES, Loop, Value
 from torchnerv.compiler.unsupported import Unsupported
 
 _DETACH = Move("detach")
 _SUMMING = {"sum", "mean", "mm", "bmm", "mv", "dot"}
 _PROMOTING = {"add", "sub", "mul", "div", "pow"}
-
-
-class Layout(NamedTuple):
-    """The shape of a tensor that enters or leaves a step, and where it has its rows."""
-
-    shape: Shape
-    batch: Batch | None
-
-    def _has_rows_first(self, rows: int) -> bool:
-        return self.shape[:1] == (rows,) and (self.batch.axis == 0 if self.batch else rows == 1)
-
-    def kernel_shape(self, rows: int) -> Shape:
-        """Return its shape with the rows on an axis of their own, in front."""
-        if self._has_rows_first(rows):
-            return self.shape
-        if self.batch is None:
-            return rows, *self.shape
-        axis, inner, _ = self.batch
-        outer = self.shape[axis] // (rows * inner)
-        return rows, *self.shape[:axis], outer, inner, *self.shape[axis + 1 :]
-
-    def enter(self, tensor: Tensor, rows: int, leading: int) -> Tensor:
-        """Give an argument of the step the `kernel_shape`, after its `leading` axes."""
-        if self._has_rows_first(rows):
-            return tensor
-        return tensor.unsqueeze(leading).expand(*tensor.shape[:leading], rows, *self.shape)
-
-    def leave(self, tensor: Tensor, rows: int, leading: int) -> Tensor:
-        """Give a result of the kernel its own shape, after its `leading` axes."""
-        if self._has_rows_first(rows):
-            return tensor
-        if self.batch is None:
-            return tensor.select(leading, 0) if rows == 1 else tensor.select(leading, 0).clone()
-        moved = tensor.movedim(leading, leading + self.batch.axis + 1)
-        return moved.reshape(*tensor.shape[:leading], *self.shape)
 
 
 class Lowered(NamedTuple):
@@ -85,13 +51,13 @@ class Lowered(NamedTuple):
     inputs: dict[Value, int]
     sources: dict[Value, Source]
     numbers: dict[int, Scalar | float]
-    given: list[Layout]
-    results: list[Layout]
+    given: list[TensorRows]
+    results: list[TensorRows]
     draws: list[Draw]
     noises: dict[Value, tuple[int, Batch | None]]
     row_numbers: Value | None
     assumed: Assumptions
-    script: list[tuple[Value, Layout] | bool | None]
+    script: list[tuple[Value, TensorRows] | bool | None]
     leaves: Leaves
     customs: Sequence[Custom]
     slots: Sequence[Slot]
@@ -118,7 +84,7 @@ class _Lowering:
         self._dtypes = dtypes
         self.leaves, self._trace, self._rows = Leaves(inputs), trace, rows
         self.tests: list[tuple[Value, bool]] = []
-        self.script: list[tuple[Value, Layout] | bool | None] = []
+        self.script: list[tuple[Value, TensorRows] | bool | None] = []
         self.pooling: dict[Value, Operation] = {}  # what has made each `pooled` leaf
         self.bases: dict[Slot, Rows | None] = {}
         self._views: dict[Slot, tuple[Slot, View]] = {}
@@ -165,7 +131,7 @@ class _Lowering:
         self.pooling |= dict.fromkeys(self.leaves.pools.keys() - self.pooling.keys(), operation)
         if operator.is_random:
             drawn = self.read(results[1 if operator.name == "native_dropout" else 0])
-            self.script.append((drawn.value, Layout(drawn.shape, drawn.batch)))
+            self.script.append((drawn.value, TensorRows(drawn.shape, drawn.batch)))
 
     def _add(self, operation: Operation) -> None:
         operator, encoded, named, grad_enabled, results = operation
@@ -202,7 +168,7 @@ class _Lowering:
         if is_view:
             base, view = self._views.get(read[0], (read[0], ()))
             for slot, own in zip(results, made if isinstance(made, list) else [made], strict=True):
-                self._views[slot] = base, (*view, *own, *[_DETACH] * (not grad_enabled))
+                self._views[slot] = base, (*view, *own) if grad_enabled else (*view, *own, _DETACH)
                 self.read(slot)  # which may show that it mixes rows
             return
         for slot, rows in zip(results, [made] if isinstance(made, Rows) else made, strict=True):
@@ -318,7 +284,7 @@ def _lower(
             values.make(op, (), (1, *shape[1:]) if batch else shape, tensor.dtype, number)
         )
         lowering.bases[slot] = Rows(leaves[-1], batch, lowering.leaves)
-        given.append(Layout(shape, batch))
+        given.append(TensorRows(shape, batch))
 
     # A Function's forward pass has ended when an operation passes gradients again.
     waiting, done = list(customs), set[Slot]()
@@ -358,7 +324,7 @@ def _lower(
         {leaf: source for leaf, source in own.sources.items() if leaf in used},
         own.numbers,
         given,
-        [Layout(rows.shape, rows.batch) for rows in made],
+        [TensorRows(rows.shape, rows.batch) for rows in made],
         own.draws,
         {leaf: source for leaf, source in own.noises.items() if leaf in used},
         own.row_numbers if own.row_numbers in used else None,

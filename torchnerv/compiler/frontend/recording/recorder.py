@@ -63,7 +63,7 @@ class Operator:
         self.is_foreign = op.namespace not in ("aten", "torchnerv")
         self.is_test = self.name == "_local_scalar_dense"
         self.is_batch_norm = self.name in ("native_batch_norm", "cudnn_batch_norm")
-        self.is_suspect = self.is_foreign or self.is_batch_norm
+        self.is_suspect = self.is_foreign or self.is_batch_norm or self.name == "_print"
         is_inert = op.namespace in ("profiler", "prim")  # these compute nothing
         self.is_composite = not is_inert and is_composite(op)
         self.is_special = self.is_composite or is_inert or self.name == "lift_fresh"

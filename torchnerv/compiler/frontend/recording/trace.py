@@ -270,6 +270,8 @@ class Trace:
         operator, place = event.operator, event.place
         if operator.is_foreign:
             raise Unsupported(f"uses an operator that is not torch's ({operator.op})", place=place)
+        if operator.name == "_print":
+            raise Unsupported("prints, which must happen at every step", place=place)
         if operator.is_batch_norm and event.args[5]:
             raise batch_statistics(place)
         # Autocast switches them on for its cached copy of a weight.
