@@ -14,7 +14,11 @@ from torchnerv._compat import (
     uncached_weights,
 )
 from torchnerv.compiler.backends.target import Target, device_of, target_of
-from torchnerv.compiler.frontend.effects.captured_state import CapturedState, captured_state
+from torchnerv.compiler.frontend.effects.captured_state import (
+    CapturedState,
+    captured_state,
+    fills_cache,
+)
 from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.frontend.lowering.lower import check_dtype
 from torchnerv.compiler.frontend.recording.trace import check_tensor
@@ -98,6 +102,7 @@ def record_steps(loop: PlainLoop, new_watch: Callable[[], Watch]) -> KernelStart
     call, watches = loop.call, list[Watch]()
     earlier: KernelStart | None = None  # where a kernel could start, if the next step is the same
     refusal: Unsupported | None = None
+    generators: dict[torch.Generator, Tensor] = {}
     for done in range(min(MOST_RECORDS, call.steps)):
         carry, watch = loop.carry, new_watch()
         record = RecordedStep(call, watch, watches[-1] if watches else None, carry, loop.frame())
@@ -112,7 +117,8 @@ def record_steps(loop: PlainLoop, new_watch: Callable[[], Watch]) -> KernelStart
         if watch.effect or record.is_ambiguous:  # which may be so at the first step alone
             continue
         state: CapturedState | None = CapturedState()
-        if record.changes:
+        fills = not done and all(fills_cache(own, watch.seen) for own in record.changes)
+        if record.changes and not fills:
             state = captured_state(record.changes, watch, watches[0].seen)
         written = record.written()
         state = state and state.with_written(written)
@@ -133,11 +139,17 @@ def record_steps(loop: PlainLoop, new_watch: Callable[[], Watch]) -> KernelStart
         start = KernelStart(fusable, done, [*carry, *state.before], loop, state)
         if repeated := earlier and _repeats(earlier, start):
             start = earlier._replace(fusable=fusable, captured=state)
-        if fusable.has_stable_carry and (repeated or not fusable.must_repeat):
+        must_repeat = fusable.must_repeat or (fills and bool(record.changes))
+        if must_repeat and not fusable.must_repeat:
+            generators = record.generator_states()
+        if fusable.has_stable_carry and (repeated or not must_repeat):
             if written or (trace.has_tests and fusable.lowered.draws):
                 # A write cannot be undone, and whether a step is drawn again must not depend on
                 # what it has drawn.
                 start = KernelStart(fusable, done + 1, [*loop.carry, *state.now()], loop, state)
+            elif not start.done:  # the next call, whose caches are full, records only one step
+                for generator, before in generators.items():
+                    generator.set_state(before)
             return start if start.done < call.steps else None
         earlier, refusal = start, None
         if not trace.has_tests:

@@ -204,6 +204,10 @@ class RecordedStep:
                 refusal.reason = refusal.reason.replace("a tensor outside it", f"its {name}")
         return refusal
 
+    def generator_states(self) -> dict[torch.Generator, Tensor]:
+        """Return the present state of each generator from which the step has drawn."""
+        return {generator: generator.get_state() for generator in self._recorder.generators()}
+
     def written(self) -> list[Tensor]:
         """Return the tensors that the step has found in Python's objects, and has written to."""
         events, seen = self._recorder.events, self._watch.seen

@@ -4,9 +4,8 @@ The first steps of such a call are watched. If one reads a tensor that it also r
 undone, and the call starts again with that tensor as one more part of its carry.
 """
 
-import gc
 from collections.abc import Callable, Sequence
-from types import CellType, FrameType, FunctionType, GeneratorType, ModuleType
+from types import CellType, FrameType, GeneratorType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from torchnerv._compat import is_written, pytree, uncached_weights, unrecorded_copy, write_mark
 from torchnerv.compiler.frontend.effects.bytecode import Line
-from torchnerv.compiler.frontend.effects.captured_state import load, store
+from torchnerv.compiler.frontend.effects.captured_state import has_arrays, load, store
 from torchnerv.compiler.frontend.effects.snapshot import ABSENT, Change
 from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.frontend.recording.recorder import Recorder
@@ -53,21 +52,6 @@ class KeepsState(Exception):
     def __init__(self, read: list[Change], unread: list[Change]) -> None:
         super().__init__()
         self.read, self.unread = read, unread
-
-
-def _has_arrays(value: Any, old: dict[int, Any]) -> bool:
-    """Whether a tensor or an array with an axis is in a value, or in the new objects inside it."""
-    pending, done = [value], set[int]()
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Tensor | np.ndarray):
-            if item.ndim:
-                return True
-        elif id(item) not in done and not isinstance(item, type | ModuleType | FunctionType):
-            done.add(id(item))
-            if item is value or id(item) not in old:
-                pending += gc.get_referents(item)
-    return False
 
 
 def _is_alike(before: Any, after: Any) -> bool:
@@ -179,7 +163,7 @@ class Guard:
             is_whole = key is None or isinstance(holder, CellType) or id(holder) in watch.opened
             return is_whole or (id(holder), key) in reads
 
-        stored = [own for own in changes if _has_arrays(own.after, watch.seen)]
+        stored = [own for own in changes if has_arrays(own.after, watch.seen)]
         kept = [*filter(is_read, stored)]
         # A step that counts may do at any later step what it has not done so far.
         numbers = [own for own in changes if type(own.after) in (bool, int, float)]

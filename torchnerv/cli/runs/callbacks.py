@@ -13,8 +13,8 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.loggers import CSVLogger, Logger
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
-from torchnerv.cli.runs.finished import EarlyStoppingRecord
 from torchnerv.cli.overrides import Config
+from torchnerv.cli.runs.finished import EarlyStoppingRecord
 from torchnerv.errors import UserError
 from torchnerv.serialization.specs import build
 from torchnerv.tasks import Checkpoints, Progress

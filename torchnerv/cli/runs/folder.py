@@ -8,8 +8,8 @@ from pathlib import Path
 import yaml
 from matplotlib.figure import Figure
 
-from torchnerv.cli.runs.hints import path_argument
 from torchnerv.cli.overrides import Config
+from torchnerv.cli.runs.hints import path_argument
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint, saved_in
 from torchnerv.utils.atomic import replacing

@@ -12,8 +12,8 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from torchnerv.cli.runs import resume
 from torchnerv.cli.overrides import Config, sweeping
+from torchnerv.cli.runs import resume
 from torchnerv.errors import UserError
 from torchnerv.models import GoNet
 from torchnerv.serialization.checkpoint import Checkpoint

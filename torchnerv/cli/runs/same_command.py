@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from torchnerv._aliases import current_path
-from torchnerv.cli.runs.hints import path_argument
 from torchnerv.cli.overrides import Config
+from torchnerv.cli.runs.hints import path_argument
 from torchnerv.cli.runs.resume import PLACE, SECTIONS
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import KEY, Checkpoint, saved_in

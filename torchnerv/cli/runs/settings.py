@@ -8,11 +8,10 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from torchnerv.cli.runs import same_command
 from torchnerv.cli.launch import requeue
-from torchnerv.cli.runs import resume
-from torchnerv.cli.runs import folder as run_folder
 from torchnerv.cli.overrides import DATA_PATHS, Config, sweeping, typed_keys
+from torchnerv.cli.runs import folder as run_folder
+from torchnerv.cli.runs import resume, same_command
 from torchnerv.data.readers.kaldi_index import SPECIFIER
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
@@ -53,7 +52,9 @@ def choose_folder(config: Config) -> str:
     return str(requeue.folder_of_job(folder, drawn_seed=config["seed"] is None))
 
 
-def merge_with_stored(config: Config, output_dir: str | None = None) -> tuple[Config, Checkpoint | None, bool]:
+def merge_with_stored(
+    config: Config, output_dir: str | None = None
+) -> tuple[Config, Checkpoint | None, bool]:
     """Merge what was typed with what the run folder, `checkpoint` or `init_from` holds.
 
     Args:

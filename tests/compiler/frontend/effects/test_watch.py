@@ -443,6 +443,19 @@ def test_a_seed_gives_the_same_numbers_whatever_ran_before(steps):
     assert torch.equal(run(), first)
 
 
+def test_a_seed_gives_the_same_numbers_while_caches_fill():
+    rate, memo, xs = functools.cache(lambda: 0.5), {}, leaf(STEPS, 2, 3)
+
+    def step(h, x):
+        return (h := F.dropout(h + x, memo.setdefault("rate", rate())).tanh()), h
+
+    found = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        found.append(scan(step, xs[0], xs)[1])
+    assert torch.equal(*found)
+
+
 def test_a_class_and_the_tensor_in_its_closure_are_freed():
     def run():
         gain = leaf(3)

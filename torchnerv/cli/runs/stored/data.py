@@ -9,9 +9,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.utils import data as torch_data
 
-from torchnerv.cli.runs.stored.loader_order import in_order
-from torchnerv.cli.overrides import Config
 from torchnerv.cli.launch.trainer import seed_generators
+from torchnerv.cli.overrides import Config
+from torchnerv.cli.runs.stored.loader_order import in_order
 from torchnerv.data.buffers.base import Buffer
 from torchnerv.data.buffers.loaders import EvaluationLoader
 from torchnerv.data.buffers.modules import BufferDataModule

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from torchnerv.serialization.specs import build_loss
 from torchnerv.errors import UserError
 from torchnerv.nn import pack_binary
 from torchnerv.serialization import specs
 from torchnerv.serialization.checkpoint import KEY, Checkpoint
+from torchnerv.serialization.specs import build_loss
 from torchnerv.tasks import Task
 
 

@@ -1,14 +1,16 @@
 """The tensors that a step keeps in attributes, buffers or containers, which a kernel carries."""
 
+import gc
 from collections import deque
 from collections.abc import Container, Sequence
-from types import CellType
+from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from torchnerv._compat import pytree
-from torchnerv.compiler.frontend.effects.snapshot import ABSENT, Change
+from torchnerv.compiler.frontend.effects.snapshot import ABSENT, CACHED_FUNCTION, Change
 from torchnerv.compiler.frontend.effects.watch import Watch
 
 
@@ -67,6 +69,27 @@ def store(holder: Any, key: Any, value: Any) -> None:
         holder.pop(key, None)
     else:
         holder[key] = value
+
+
+def has_arrays(value: Any, old: dict[int, Any]) -> bool:
+    """Whether a tensor or an array with an axis is in a value, or in the new objects inside it."""
+    pending, done = [value], set[int]()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Tensor | np.ndarray):
+            if item.ndim:
+                return True
+        elif id(item) not in done and not isinstance(item, type | ModuleType | FunctionType):
+            done.add(id(item))
+            if item is value or id(item) not in old:
+                pending += gc.get_referents(item)
+    return False
+
+
+def fills_cache(change: Change, old: dict[int, Any]) -> bool:
+    """Whether a change only remembers something new that is no tensor, as a first call may."""
+    is_new = change.before is ABSENT or isinstance(change.holder, CACHED_FUNCTION)
+    return is_new and not has_arrays(change.after, old)
 
 
 def _flattened(tree: Any) -> tuple[list[Any], Any]:

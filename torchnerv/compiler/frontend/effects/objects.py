@@ -16,7 +16,7 @@ from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from functools import lru_cache, partial
+from functools import partial
 from types import (
     CellType,
     CodeType,
@@ -337,7 +337,7 @@ _BY_BASE: list[tuple[Any, Visitor]] = [
     (np.ndarray | np.void | bytearray | array | memoryview, Objects._array),
     (ContextVar, Objects._variable),
     (weakref.ref, lambda objects, item: objects._pending.append(item())),
-    (type(lru_cache(print)), Objects._cached_function),
+    (snapshot.CACHED_FUNCTION, Objects._cached_function),
 ]
 _VISITORS: dict[type, Visitor] = {
     **dict.fromkeys((dict, OrderedDict, list, set, deque, CellType), Objects._container),
@@ -355,6 +355,8 @@ def _visitor(kind: type) -> Visitor:
     for base, visitor in _BY_BASE:
         if issubclass(kind, base):
             return visitor
+    if kind.__module__ == "torch._ops":  # an operator, whose attributes are only caches
+        return lambda objects, item: None
     if kind.__name__ == "cython_function_or_method":
         return Objects._native_function
     if issubclass(kind, nn.Module):

@@ -8,13 +8,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 GENERATORS = random.Random, np.random.RandomState, np.random.BitGenerator
+CACHED_FUNCTION = type(cache(print))
 NUMBERS = {bool, int, float, complex, str, bytes}
 ABSENT: Any = object()
 """Stands for an entry that is not there."""

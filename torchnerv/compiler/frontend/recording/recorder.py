@@ -128,8 +128,11 @@ def batch_statistics(place: Place | None) -> Unsupported:
     return Unsupported("uses batch statistics", "Layer normalisation does fuse", place)
 
 
-def _default_generator(args: Any, kwargs: dict[str, Any]) -> torch.Generator:
+def _generator(args: Any, kwargs: dict[str, Any]) -> torch.Generator:
     """Return the one from which an operation with these arguments draws."""
+    for argument in (*args, *kwargs.values()):
+        if isinstance(argument, torch.Generator):
+            return argument
     device = kwargs.get("device") or next((x.device for x in tensors_in(args)), None)
     if device is None or device.type != "cuda":
         return torch.default_generator
@@ -263,6 +266,10 @@ class Recorder(DispatchMode):
             self._own.update(map(storage_of, tensors_in(result)))
         return result
 
+    def generators(self) -> set[torch.Generator]:
+        """Return those from which the step has drawn."""
+        return {_generator(x.args, x.kwargs) for x in self.events if x.operator.is_random}
+
     def one_hot(self, tensor: Tensor, num_classes: int = -1) -> Tensor:
         """Record it whole. Its parts read the ids' range in Python, which differs at each step."""
         start, result = len(self.events), F.one_hot(tensor, num_classes)
@@ -301,8 +308,7 @@ class Recorder(DispatchMode):
                 raise outside_write(operator, tensor, self.place)
             self._backups[whole] = whole.clone()
         if operator.is_random:
-            own = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
-            generator = next(own, None) or _default_generator(args, kwargs)
+            generator = _generator(args, kwargs)
             self._generators.setdefault(generator, generator.get_state())
 
 
