@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import python, threads
+from tests.compiler.backends.cpu.processors import NARROWER
+from tests.helpers import threads
+from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.ops.binary import dispatch, reference, unpacked
 from torchnerv.ops.binary.cpu import launch
 from torchnerv.ops.binary.reference import Window
@@ -81,28 +83,17 @@ def test_taps_that_share_their_tables(window, batch, channels, filters, extra, c
     assert torch.equal(found.double(), reference.conv2d(x, bits, scale, bias, window))
 
 
-def check_float32():
-    for window in (
-        Window((3, 3), (1, 1), (1, 1), (1, 1), 1),
-        Window((1, 2), (2, 1), (0, 3), (1, 2), 2),
-    ):
-        x, bits, scale, bias, _ = given = case(window, 2, 37, 75, (9, 8), torch.float32)
-        expected = reference.conv2d(x.double(), bits, scale.double(), bias.double(), window)
-        assert (launch.conv2d(*given) - expected).abs().max() < 2e-6 * expected.abs().max()
-
-
-def test_float32():
-    check_float32()
-
-
-@pytest.mark.parametrize("width", [64, 16], ids=["avx512", "neon"])
-def test_the_vector_widths_of_other_processors(width):
-    code = (
-        f"from torchnerv.compiler.backends.cpu.primitives import target\n"
-        f"target.VECTOR_BYTES = {width}\n"
-        "from tests.ops.binary.test_conv2d import check_float32; check_float32(); print('same')"
-    )
-    assert python("-c", code).stdout == "same\n"
+@pytest.mark.parametrize(
+    "window",
+    [Window((3, 3), (1, 1), (1, 1), (1, 1), 1), Window((1, 2), (2, 1), (0, 3), (1, 2), 2)],
+)
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 2e-6), (torch.float64, 1e-14)])
+@pytest.mark.parametrize("processor", [target.CPU, *NARROWER], ids=lambda processor: processor.name)
+def test_each_vector_width(processor, dtype, limit, window, monkeypatch):
+    monkeypatch.setattr(target, "CPU", processor)
+    x, bits, scale, bias, _ = given = case(window, 2, 37, 75, (9, 8), dtype)
+    expected = reference.conv2d(x.double(), bits, scale.double(), bias.double(), window)
+    assert (launch.conv2d(*given) - expected).abs().max() < limit * expected.abs().max()
 
 
 def test_a_nan_reaches_only_the_pixels_that_see_it():
@@ -133,3 +124,5 @@ def test_the_operator_checks_its_tensors():
         operator(x, bits[:1], scale, bias, sizes, 1)
     with pytest.raises(ValueError, match="do not fit"):
         operator(x, bits, scale, bias, [9, 9, *sizes[2:]], 1)
+    with pytest.raises(ValueError, match=r"must be torch\.float32 or torch\.float64"):
+        operator(x.half(), bits, scale.half(), bias.half(), sizes, 1)

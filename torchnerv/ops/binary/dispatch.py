@@ -36,12 +36,15 @@ _operator = define("packed_conv2d", _kernel, _fake)
 
 
 def _repays_tables(input: Tensor, bits: Tensor, window: Window) -> bool:
-    """A group's filters share their cost. For few pixels, unpacking the weights costs more."""
+    """Whether a group has enough filters to share the cost of the kernel's tables.
+
+    For few pixels fewer will do, since unpacking the weights would then cost more.
+    """
     filters, pixels = bits.shape[1] // window.groups, input.numel() // input.shape[1]
     return bits.shape[0] > 1 and (filters >= _LEAST_FILTERS or (filters >= 32 and pixels <= 128))
 
 
-def _kernel_can(input: Tensor, scale: Tensor) -> bool:
+def _kernel_accepts(input: Tensor, scale: Tensor) -> bool:
     return (
         input.is_cpu
         and input.dtype == scale.dtype
@@ -52,10 +55,10 @@ def _kernel_can(input: Tensor, scale: Tensor) -> bool:
 
 
 def conv2d(input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor, window: Window) -> Tensor:
-    """`reference.conv2d`. As with torch's, channels come out last if they went in so."""
+    """Return `reference.conv2d`. As with torch's, channels come out last if they went in so."""
     if transforms_active() or torch.jit.is_tracing() or exporting_onnx():
         return reference.conv2d(input, bits, scale, bias, window)
-    if not (_kernel_can(input, scale) and _repays_tables(input, bits, window)):
+    if not (_kernel_accepts(input, scale) and _repays_tables(input, bits, window)):
         way = reference if torch.compiler.is_compiling() else unpacked
         return way.conv2d(input, bits, scale, bias, window)
     sizes = [*window.kernel, *window.stride, *window.padding, *window.dilation]

@@ -1,1 +1,7 @@
-"""The packed convolution's CPU kernel. Importing a module here loads Numba."""
+"""The packed convolution's CPU kernels. Importing a module here loads LLVM.
+
+- `job`: the arguments that all kernels take, and how threads share the work
+- `lookup`: the kernel for any processor
+- `permuting`: the kernels for float32 on AVX-512
+- `launch`: choosing a kernel, and running it
+"""

@@ -1,209 +1,180 @@
 """The packed convolution for float32 on AVX-512, where one register holds a whole table.
 
 The lanes of a vector are filters. Their four bits pick from a pixel's 16 signed sums with one
-permute, so that a permute and an add do the work of four multiply-adds.
+permute, so that a permute and an add do the work of four multiply-adds:
 
-Where windows overlap, the tables are made once for each input pixel of a band of the output, and
-all taps that see that pixel share them. Otherwise they are made of each window's patch.
+    tables[pixel, k, code] = sum(±values[pixel, 4 * k + bit] for bit in range(4))
+    sums[pixel, filter] = sum(tables[pixel, k, the filter's k-th four bits] for each k)
+    output[pixel, filter] = sums[pixel, filter] * scale[filter] + bias[filter]
+
+Where windows overlap, `BY_BANDS` makes the tables once for each input pixel of a band of the
+output, and all taps that see that pixel share them. `BY_PATCHES` makes them of each window's patch.
 """
 
+from collections.abc import Callable, Sequence
 from itertools import product
-from typing import Any
 
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+import torch
 
-from torchnerv.compiler.backends.cpu.primitives import target
-from torchnerv.compiler.backends.cpu.primitives.job import take_number
-from torchnerv.compiler.backends.cpu.primitives.vector import (
-    Memory,
-    Vector,
-    broadcast,
+from torchnerv.compiler.backends.cpu.primitives.scalars import (
+    Int,
+    Integer,
+    Variable,
     call,
-    clear,
-    constant,
-    inline,
-    jit,
-    load,
-    multiply_add,
-    padded,
-    store,
+    either,
+    loop,
+    smaller,
+    when,
 )
-from torchnerv.compiler.backends.cpu.primitives.view import I32, I64, Array, open_view
-from torchnerv.ops.binary.cpu.kernel import Convolution, gather, piece_of, pieces_of
+from torchnerv.compiler.backends.cpu.primitives.vectors import (
+    Vector,
+    constant,
+    first_lanes,
+    load,
+    load_masked,
+    multiply_add,
+)
+from torchnerv.compiler.backends.cpu.primitives.views import View
+from torchnerv.ops.binary.cpu.job import Array, Job, Kernel, Piece, Sizes, divide_up, patches_array
 from torchnerv.ops.binary.reference import WORD
 
-AVAILABLE = target.VECTOR_BYTES == 64 and "+avx512f" in target.FEATURES.split(",")
-LANES, PIXELS, FILTERS = 16, 12, 32  # a tile's sums fill 24 of the 32 registers
-BLOCK = 2  # words, whose tables stay in the first cache
-OF_WORD = WORD // 4 * LANES  # floats in the tables of one word and pixel
-TABLES = PIXELS * OF_WORD
+TILE_PIXELS, _TILE_FILTERS = 12, 32  # a tile's sums fill 24 of the 32 registers
+_LANES = 16
+_WORD_TABLES = WORD // 4, _LANES  # the shape of the tables of one word of values
+_BLOCK = 2  # words of a tile's patches, whose tables stay in the first cache
 
 
-@intrinsic
-def _table(typing: Any, patch: Any, at: Any) -> Any:
-    """`_table(patch, at)`: the signed sums of four values, by their code."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        row, total = Memory(builder, patch, args[0]), None
-        for bit in range(4):
-            value = broadcast(builder, row.scalar(builder.mul(args[1], I64(4)), 4 * bit), LANES)
-            signs = row.vector([1.0 if code >> bit & 1 else -1.0 for code in range(LANES)])
-            total = (
-                multiply_add(builder, value, signs, total) if bit else builder.fmul(value, signs)
-            )
-        return total
-
-    return Vector(patch.dtype)(patch, types.int64), emit
+def _sums_array(sizes: Sizes, dtype: torch.dtype) -> Array:
+    tiles = sizes.piece_pixels // TILE_PIXELS, divide_up(sizes.piece_filters, _TILE_FILTERS)
+    return dtype, (*tiles, TILE_PIXELS, _TILE_FILTERS)
 
 
-@intrinsic
-def _pick(
-    typing: Any, sums: Any, tables: Any, words: Any, apart: Any, pixels: Any, taps: Any
-) -> Any:
-    """`_pick(sums, tables, words, apart, pixels, taps)`: add what FILTERS columns of `words` pick.
-
-    Row `k * apart` of `words` picks for pixel p from the tables at `pixels[p] + taps[k]`.
-    """
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        out, table, bits = (
-            Memory(builder, *pair) for pair in zip(signature.args[:3], args[:3], strict=True)
-        )
-        (of_pixels, *_), (of_taps, (count_of_taps,), _) = (open_view(builder, v) for v in args[4:])
-
-        def offset(entries: ir.Value, k: ir.Value) -> ir.Value:
-            floats = builder.load(builder.gep(builder.bitcast(entries, I64.as_pointer()), [k]))
-            return builder.mul(floats, I64(4))
-
-        places = [offset(of_pixels, I64(p)) for p in range(PIXELS)]
-        codes, starts = ir.VectorType(I32, LANES), range(0, FILTERS, LANES)
-        offsets = {(p, f): 4 * (p * FILTERS + f) for p, f in product(range(PIXELS), starts)}
-        totals = {
-            key: cgutils.alloca_once_value(builder, out.load(at)) for key, at in offsets.items()
-        }
-        count = broadcast(builder, builder.trunc(bits.shape[1], I32), LANES)
-        masks = [builder.icmp_signed("<", codes([*range(f, f + LANES)]), count) for f in starts]
-        with cgutils.for_range(builder, count_of_taps) as word:
-            row = builder.mul(builder.mul(word.index, args[3]), bits.strides[0])
-            zeros = constant(codes, 0)
-            whole = [
-                call(
-                    builder,
-                    "llvm.masked.load.v16i32.p0",
-                    codes,
-                    bits.pointer(codes, row, 4 * f),
-                    I32(4),
-                    mask,
-                    zeros,
-                )
-                for f, mask in zip(starts, masks, strict=True)
-            ]
-            first = offset(of_taps, word.index)
-            for nibble in range(WORD // 4):
-                # A permute looks only at the lowest four bits.
-                picks = [builder.lshr(each, constant(codes, 4 * nibble)) for each in whole]
-                for p in range(PIXELS):
-                    own = table.load(places[p], first, 4 * nibble * LANES)
-                    for f, pick in zip(starts, picks, strict=True):
-                        term = call(builder, "llvm.x86.avx512.permvar.sf.512", own.type, own, pick)
-                        builder.store(builder.fadd(builder.load(totals[p, f]), term), totals[p, f])
-        for key, at in offsets.items():
-            out.store(builder.load(totals[key]), at)
-
-    return types.void(sums, tables, words, types.int64, pixels, taps), emit
+def _tabulate(tables: View, values: View) -> None:
+    """Make the tables of the first `WORD` values of a row."""
+    signs = [[1.0 if code >> bit & 1 else -1.0 for code in range(16)] for bit in range(4)]
+    for k in range(WORD // 4):
+        total = values[4 * k].splat() * constant(signs[0], values.dtype)
+        for bit in range(1, 4):
+            value = values[4 * k + bit].splat()
+            total = multiply_add(value, constant(signs[bit], values.dtype), total)
+        tables[k].store(0, total)
 
 
-@jit
-def _tabulate(tables: Array, values: Array) -> None:
-    for k in range(len(values) // 4):
-        store(tables, k * LANES, _table(values, 4 * k))
+def _pick(table: Vector, codes: Vector) -> Vector:
+    """Return `table[code]` in each lane. Only the lowest four bits of a code count."""
+    name = "llvm.x86.avx512.permvar.sf.512"
+    return table.like(call(name, table.value.type, table.value, codes.value))
 
 
-@jit
 def _add_picks(
-    sums: Array, tables: Array, words: Array, apart: int, pixels: Array, taps: Array
+    sums: View, words: View, tables: Sequence[Int], offset: Callable[[Int], Int]
 ) -> None:
-    for f in range(0, words.shape[1], FILTERS):
-        _pick(sums[f * PIXELS :], tables, words[:, f:], apart, pixels, taps)
+    """Add to the sums of a tile of pixels what each filter's words pick.
+
+    Args:
+        sums: `[tile of filters, pixel, filter]`.
+        words: `[word, filter]`.
+        tables: The address of each pixel's tables for the first word.
+        offset: Gives the bytes from there to the tables for another word.
+    """
+    starts, (count, filters) = range(0, _TILE_FILTERS, _LANES), words.shape
+    for tile in loop(divide_up(filters, _TILE_FILTERS)):
+        own, cells = words[:, tile * _TILE_FILTERS :], [*product(range(TILE_PIXELS), starts)]
+        masks = {f: first_lanes(own.shape[1] - f, _LANES) for f in starts}
+        totals = {(p, f): Variable(sums[tile, p].load(f)) for p, f in cells}
+        for word in loop(count):
+            bits = {f: load_masked(own[word, f].address, own.dtype, masks[f]) for f in starts}
+            further = offset(word)
+            for k in range(WORD // 4):
+                codes = {f: bits[f] >> 4 * k for f in starts}
+                for p, address in enumerate(tables):
+                    table = load(address + further + k * _LANES * 4, sums.dtype)
+                    for f in starts:
+                        totals[p, f].value += _pick(table, codes[f])
+        for p, f in cells:
+            sums[tile, p].store(f, totals[p, f].value)
 
 
-@jit
-def _write(output: Array, sums: Array, scale: Array, bias: Array) -> None:
-    for p in range(len(output)):
-        for f in range(0, len(scale), LANES):
-            total = load(sums, (f // FILTERS * PIXELS + p) * FILTERS + f % FILTERS)
-            store(output[p], f, total * load(scale, f) + load(bias, f))
+def _write(piece: Piece, sums: View) -> None:
+    pixels, filters = piece.output.shape
+    for p in loop(pixels):
+        for f in loop(0, filters, _LANES):
+            row = sums[p // TILE_PIXELS, f // _TILE_FILTERS, p % TILE_PIXELS]
+            scale, bias = piece.scale.load_within(f), piece.bias.load_within(f)
+            piece.output[p].store_within(f, row.load(f % _TILE_FILTERS) * scale + bias)
 
 
-@inline
-def _of_patches(job: Convolution, thread: int, first: int, group: int, own: slice) -> None:
-    """Sum one tile, with the tables of a few words of its patches at a time."""
-    patches, tables, sums = (
-        job.patches[thread],
-        padded(job.tables[thread]),
-        padded(job.sums[thread]),
-    )
-    pixels, taps = job.pixels[thread], job.taps[thread]
-    gather(job, patches, first, group)
-    for p in range(PIXELS):
-        pixels[p] = p * BLOCK * OF_WORD
-    for k in range(BLOCK):
-        taps[k] = k * OF_WORD
-    for word in range(0, len(job.words), BLOCK):
-        for p in range(PIXELS):
-            _tabulate(tables[pixels[p] :], patches[p, word * WORD : (word + BLOCK) * WORD])
-        words = job.words[word : word + BLOCK, own]
-        _add_picks(sums, tables, words, 1, pixels, taps[: len(words)])
+def _patches_scratch(sizes: Sizes, dtype: torch.dtype) -> list[Array]:
+    tables = dtype, (TILE_PIXELS, _BLOCK, *_WORD_TABLES)
+    return [patches_array(sizes, TILE_PIXELS, dtype), tables, _sums_array(sizes, dtype)]
 
 
-@inline
-def _of_band(job: Convolution, thread: int, first: int, group: int, own: slice) -> None:
-    """Sum a band's tiles, with the tables of one word of channels of its padded input at a time."""
-    down, across, (_, height, width, channels) = job.down, job.across, job.input.shape
-    tables, sums = padded(job.tables[thread]), padded(job.sums[thread])
-    pixels, taps = job.pixels[thread], job.taps[thread, : down.kernel * across.kernel]
-    rows, columns = height + 2 * down.padding, width + 2 * across.padding
-    count, words = min(job.band, len(job.output) - first), channels // job.groups // WORD
-    top = line = 0  # counted through all padded images
-    for p in range(job.band):
-        output_line, column = divmod(first + min(p, count - 1), across.outputs)
-        image, row = divmod(output_line, down.outputs)
-        line = image * rows + row * down.stride
-        top = top if p else line
-        pixels[p] = ((line - top) * columns + column * across.stride) * OF_WORD
-    for k in range(len(taps)):
-        i, j = divmod(k, across.kernel)
-        taps[k] = (i * down.dilation * columns + j * across.dilation) * OF_WORD
-
-    for word in range(words):
-        start = (group * words + word) * WORD
-        for below in range(line - top + (down.kernel - 1) * down.dilation + 1):
-            image, row = divmod(top + below, rows)
-            y = row - down.padding
-            for column in range(columns):
-                at, x = (below * columns + column) * OF_WORD, column - across.padding
-                if 0 <= y < height and 0 <= x < width:
-                    _tabulate(tables[at:], job.input[image, y, x, start : start + WORD])
-                elif word == 0:
-                    clear(tables[at : at + OF_WORD])
-        for p in range(0, count, PIXELS):
-            of_tile = sums[p * (len(sums) // job.band) :]
-            _add_picks(of_tile, tables, job.words[word:, own], words, pixels[p:], taps)
+def _by_patches(job: Job, piece: Piece, patches: View, tables: View, sums: View) -> None:
+    """Convolve one tile of pixels, with the tables of a block of words at a time."""
+    job.gather(patches, piece)
+    sums.clear()
+    for first in loop(0, job.sizes.words, _BLOCK):
+        words = piece.words[first : first + _BLOCK]
+        for p in loop(TILE_PIXELS):
+            for word in loop(words.shape[0]):
+                _tabulate(tables[p, word], patches[p, (first + word) * WORD :])
+        starts = [tables[p].address for p in range(TILE_PIXELS)]
+        _add_picks(sums[0], words, starts, lambda word: word * tables.strides[1])
+    _write(piece, sums)
 
 
-def convolve(job: Convolution) -> None:
-    thread = take_number(job)
-    sums, size = padded(job.sums[thread]), job.band or PIXELS
-    for piece in pieces_of(job, thread, size):
-        number, group, own = piece_of(job, piece)
-        clear(sums)
-        if job.band:
-            _of_band(job, thread, number * size, group, own)
-        else:
-            _of_patches(job, thread, number * size, group, own)
-        for p in range(0, size, PIXELS):
-            output = job.output[number * size + p : number * size + p + PIXELS, own]
-            _write(output, sums[p * (len(sums) // size) :], job.scale[own], job.bias[own])
+def _bands_scratch(sizes: Sizes, dtype: torch.dtype) -> list[Array]:
+    windows, taps = (sizes.piece_pixels,), (sizes.down.kernel * sizes.across.kernel,)
+    tables = dtype, (sizes.band_inputs, *_WORD_TABLES)
+    return [tables, _sums_array(sizes, dtype), (torch.int64, windows), (torch.int64, taps)]
+
+
+def _by_bands(job: Job, piece: Piece, tables: View, sums: View, windows: View, taps: View) -> None:
+    """Convolve a band of pixels, with the tables of one word of its input's channels at a time.
+
+    Lines are counted through all images of the padded input, as if those lay below each other.
+
+    Args:
+        tables: Those of each pixel, in the lines that the band sees.
+        windows: For each pixel of the band, the address of the tables of its window's corner.
+        taps: For each tap, the bytes from there to its tables.
+    """
+    down, across, words = job.sizes.down, job.sizes.across, job.sizes.channels // WORD
+    height, width = (axis.inputs + 2 * axis.padding for axis in (down, across))
+    pixels = piece.output.shape[0]
+
+    def corner(pixel: Integer) -> tuple[Int, Int]:
+        image, row, column = job.locate(piece.first_pixel + smaller(pixel, pixels - 1))
+        return image * height + row * down.stride, column * across.stride
+
+    top, bottom = corner(0)[0], corner(pixels - 1)[0] + (down.kernel - 1) * down.dilation
+    for p in loop(windows.shape[0]):
+        line, column = corner(p)
+        windows[p] = tables[(line - top) * width + column].address
+    for tap in loop(taps.shape[0]):
+        i, j = divmod(tap, across.kernel)
+        taps[tap] = (i * down.dilation * width + j * across.dilation) * tables.strides[0]
+
+    sums.clear()
+    for word in loop(words):
+        for line in loop(top, bottom + 1):
+            image, row = divmod(line, height)
+            for column in loop(width):
+                own = tables[(line - top) * width + column]
+                y, x = row - down.padding, column - across.padding
+                with either(down.contains(y) & across.contains(x)) as (inside, in_the_padding):
+                    with inside:
+                        _tabulate(own, job.input[image, y, x, piece.group, word * WORD :])
+                    with in_the_padding, when(word == 0):
+                        own.clear()
+        # A filter's words are listed by tap, and then by channel.
+        by_word, by_filter = piece.words.strides
+        shape, strides = (taps.shape[0], piece.words.shape[1]), (words * by_word, by_filter)
+        of_taps = View(piece.words[word].address, torch.int32, shape, strides)
+        for tile in loop(divide_up(pixels, TILE_PIXELS)):
+            starts = [windows[tile * TILE_PIXELS + p].item() for p in range(TILE_PIXELS)]
+            _add_picks(sums[tile], of_taps, starts, lambda tap: taps[tap].item())
+    _write(piece, sums)
+
+
+BY_PATCHES, BY_BANDS = Kernel(_patches_scratch, _by_patches), Kernel(_bands_scratch, _by_bands)

@@ -1,7 +1,9 @@
 """Arrays of a kernel: strided windows on memory, which are indexed and sliced like tensors."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import count
+from operator import mul
 
 import torch
 
@@ -104,8 +106,8 @@ class View:
                 vectors.store_masked(self._at(index), x, vectors.first_lanes(left, self.lanes))
 
     def clear(self) -> None:
-        """Fill a row with zeros."""
-        clear_bytes(self.address, self.shape[0] * self.dtype.itemsize)
+        """Fill a row, or any other array without gaps, with zeros."""
+        clear_bytes(self.address, reduce(mul, self.shape) * self.dtype.itemsize)
 
     def copy_from(self, source: "View") -> None:
         """Fill a row from another that is at least as long."""
