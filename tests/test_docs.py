@@ -21,7 +21,10 @@ def test_the_scan_page():
 
 
 def test_the_buffers_page():
-    assert run("buffers.md")[1]["state"].shape == (1, 4, 64)
+    _, names = run("buffers.md")
+    torch.testing.assert_close(names["line"].weight, torch.ones(1, 3), atol=1e-3, rtol=0)
+    assert names["state"].shape == (1, 4, 64)
+    assert len(list(names["resumed"])) == len(names["buffer"]) - 1
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -36,9 +39,9 @@ def test_the_network_page(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_lightning_page(tmp_path, monkeypatch):
+def test_the_training_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    _, names = run("lightning.md")
+    _, names = run("training.md")
     right = names["logits"].argmax(1) == names["test"][0]["targets"]
     assert names["scores"]["test/accuracy"] == pytest.approx(right.float().mean().item())
 
@@ -52,7 +55,9 @@ def test_the_convolution_page(tmp_path, monkeypatch):
 def test_the_layers_page_and_the_readme():
     text, names = run("layers.md")
     assert f">>> gru.explain(ids)\n{names['gru'].explain(names['ids'])!r}" in text
-    assert run("../README.md")[1]["output"].shape == (100, 3, 256)
+    _, names = run("../README.md")
+    assert names["output"].shape == (100, 3, 256)
+    torch.testing.assert_close(names["ys"][1], (0.9 * names["x"][0] + names["x"][1]).tanh())
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.cli.tiny import CORPUS
 from tests.helpers import ROOT
@@ -25,12 +26,14 @@ def test_the_commands_and_then_the_pages(cli, monkeypatch):
     monkeypatch.setattr("builtins.input", lambda _: "quit")
     commands = re.findall(r"^torchnerv (.*)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
     for command, *keys in (shlex.split(line, comments=True) for line in commands):
-        cli(command, *keys, *["trainer.max_steps=1"] * (command == "train"))
+        cli(command, *keys, *(["trainer.max_steps=1"] if command == "train" else []))
     assert {run.name for run in Path("runs").iterdir()} == {"book", "words", "photos", "go"}
-    assert len(run("checkpoints.md")[1]["logits"]) == len("Once upon")
+    _, names = run("checkpoints.md")
+    assert len(names["logits"]) == len("Once upon")
+    torch.testing.assert_close(names["task"].model.state_dict(), names["model"].state_dict())
     assert len(run("images.md")[1]["names"]) == 2
     assert run("speech.md")[1]["data"].facts.outputs == 3
-    assert run("training.md")[1]["task"].global_step == 20
+    assert run("text.md")[1]["task"].global_step == 20
 
 
 def test_the_readers_page():

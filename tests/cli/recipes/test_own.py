@@ -1,4 +1,4 @@
-"""The page on using torchnerv in one's own code."""
+"""What the docs show of training, loading and exporting one's own model."""
 
 import json
 import re
@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from tests.cli.tiny import metrics
-from tests.test_docs import run
+from tests.helpers import ROOT
 
 
-def test_the_library_page(cli, refused, monkeypatch):
-    text, names = run("library.md")
-    torch.testing.assert_close(names["line"].weight, torch.ones(1, 3), atol=1e-3, rtol=0)
+def test_the_docs_own_model_and_data(cli, refused, monkeypatch):
+    pages = ROOT / "docs" / "training.md", ROOT / "docs" / "checkpoints.md"
+    text, names = "".join(page.read_text("utf-8") for page in pages), {}
     module, experiment, loading = re.findall(r"```(?:py|yaml)\n(.*?)```", text, re.DOTALL)
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/sums.yaml").write_text(experiment)
@@ -29,7 +29,7 @@ def test_the_library_page(cli, refused, monkeypatch):
     assert "trust_checkpoint" in refused(cli, "evaluate", "checkpoint=runs/sums")
     scored = cli("evaluate", "checkpoint=runs/sums", "trust_checkpoint=true")
     assert json.loads(scored.out) == metrics("runs/sums")
-    for line in re.findall(r"^torchnerv (.*)", text, re.MULTILINE):
+    for line in re.findall(r"^torchnerv (.*runs/sums.*)", text, re.MULTILINE):
         cli(*line.split())
     torch.manual_seed(0)
     x = torch.randn(40, 3)[20:]
