@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnerv.compiler.backends.target import CPU, Target
+from torchnerv.compiler.backends import Backend
+from torchnerv.compiler.backends.cpu.backend import CPU
 from torchnerv.errors import UserError
 from torchnerv.loops.trees import Tree
 from torchnerv.utils.arguments import Lengths, as_lengths, as_resets, at_least
@@ -25,7 +26,7 @@ class Call(NamedTuple):
         reset_to: None if there are no resets.
         reset_number: `reset_to`, if the caller has given one number for all state.
         rows: The size of the batch, if lengths or resets give it.
-        target: What its kernels would be for.
+        backend: That of its kernels, if it gets any.
     """
 
     step: Step
@@ -40,7 +41,7 @@ class Call(NamedTuple):
     reset_to: list[Tensor] | None = None
     reset_number: float | None = None
     rows: int | None = None
-    target: Target = CPU
+    backend: Backend = CPU
 
     def apply(self, carry: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
         """Run one step with its resets, and return the next carry's tensors and the tree `y`."""

@@ -25,7 +25,7 @@ class _Step:
 
     def __init__(self, fusable: Fusable) -> None:
         lowered, self._fusable, self._trace = fusable.lowered, fusable, fusable.trace
-        self._device, self._carries = fusable.target.device, len(lowered.loop.carries)
+        self._device, self._carries = fusable.backend.device, len(lowered.loop.carries)
         self._draws = [entry for entry in lowered.script if isinstance(entry, tuple)]
         self._values = [*lowered.loop.roots, *(value for value, _ in self._draws)]
         # A draw may be made of leaves that the kernel has no use for.
@@ -96,7 +96,11 @@ def lowering_fault(call: Call, fusable: Fusable, state: Sequence[Tensor], launch
     Raises:
         check.Undecided: None of those steps has kept to what the kernel assumes.
     """
-    step, steps, active = _Step(fusable), min(call.steps, self_check.STEPS), launch.passes.active
+    step, steps, active = (
+        _Step(fusable),
+        min(call.steps, self_check.STEPS),
+        launch.executable.active,
+    )
     lowered = step.lowered
     # A sequence may start with zeros, which hide many faults. But if steps are left out, an index
     # could leave its range.

@@ -63,7 +63,7 @@ def fewest_steps(fusable: Fusable, records: int) -> float:
     ]
     learning = torch.is_grad_enabled() and any(x.requires_grad for x in results)
     each = _WITH_GRADIENTS if learning else _PLAIN
-    if fusable.target.chip:  # where the plain loop is bound by its launches
+    if fusable.backend.is_launch_bound:
         each, elements, kernel = each * _WITH_A_LAUNCH, 0.0, 0.0
     else:
         elements = sum(map(Tensor.numel, results)) * _PLAIN_ELEMENT

@@ -1,11 +1,9 @@
 """What a kernel does, as text for people."""
 
-from typing import Any
-
 import torch
 
-from torchnerv.compiler.passes.hoist import Phase
-from torchnerv.compiler.runtime.program import Passes
+from torchnerv.compiler.ir.schedule import Phase
+from torchnerv.compiler.runtime.program import Executable
 from torchnerv.compiler.runtime.self_check import has_failed
 from torchnerv.loops.recorded_step import Fusable
 
@@ -26,7 +24,7 @@ def products_of(fusable: Fusable) -> str:
     return text
 
 
-def _passes(fusable: Fusable) -> Passes:
+def _executable(fusable: Fusable) -> Executable:
     """Return the kernels that a call takes whose tensors are like those of the recorded step."""
     lowered, trace = fusable.lowered, fusable.trace
     given = [trace.values[slot.number] for slot in trace.given]
@@ -34,28 +32,19 @@ def _passes(fusable: Fusable) -> Passes:
     tensors |= {leaf: given[k] for leaf, k in lowered.inputs.items()}
     tensors |= zip(lowered.sources, fusable.tensors, strict=True)
     wanted = (leaf for leaf, x in tensors.items() if x.requires_grad and torch.is_grad_enabled())
-    return fusable.program.passes(frozenset(wanted), fusable.target)
+    return fusable.program.executable_for(frozenset(wanted), fusable.backend, fusable.numbers)
 
 
 def has_failed_check(fusable: Fusable) -> bool:
-    """Whether `"auto"` has found a GPU's kernel for the step to be wrong."""
-    return bool(fusable.target.chip) and has_failed(fusable.lowered, _passes(fusable))
-
-
-def _form(kernel: Any) -> str:
-    kind, _, parts = kernel.strategy
-    if kind == "graph":
-        return "in a CUDA graph of products and Triton kernels"
-    return "in one Triton kernel" + f", each row in {parts.number} parts" * (parts.number > 1)
+    """Whether `"auto"` has found the step's kernel to be wrong."""
+    return fusable.backend.needs_self_check and has_failed(fusable.lowered, _executable(fusable))
 
 
 def way_of(fusable: Fusable) -> str:
     """Return text such as "in one kernel". On a GPU, only compiling may show which form fits."""
-    if not fusable.target.chip:
-        return "in one kernel"
-    passes = _passes(fusable)
-    forward, scored = _form(passes.forward), frozenset(passes.differentiable)
-    backward = _form(passes.backward(scored, None)[1]) if scored else forward
+    executable = _executable(fusable)
+    forward, scored = executable.forward.describe(), frozenset(executable.differentiable)
+    backward = executable.backward(scored).kernel.describe() if scored else forward
     return forward if backward == forward else f"{forward} (backward {backward})"
 
 
@@ -67,8 +56,8 @@ def sources_of(fusable: Fusable) -> dict[str, str]:
         *fusable.lowered.inputs,
         *(leaf for leaf, x in outside if x.requires_grad),
     )
-    passes = fusable.program.passes(
-        frozenset(leaf for leaf in leaves if leaf.dtype.is_floating_point), fusable.target
+    executable = fusable.program.executable(
+        frozenset(leaf for leaf in leaves if leaf.dtype.is_floating_point), fusable.backend
     )
-    _, backward = passes.backward(frozenset([*loop.carries, *loop.results]))
-    return {"forward": passes.forward.source, "backward": backward.source}
+    backward = executable.backward(frozenset([*loop.carries, *loop.results])).kernel
+    return {"forward": executable.forward.source, "backward": backward.source}

@@ -13,7 +13,8 @@ from torchnerv._compat import (
     transforms_active,
     uncached_weights,
 )
-from torchnerv.compiler.backends.target import Target, device_of, target_of
+from torchnerv.compiler.backends import Backend
+from torchnerv.compiler.backends.registry import backend_for, device_of
 from torchnerv.compiler.frontend.effects.captured_state import (
     CapturedState,
     captured_state,
@@ -39,25 +40,25 @@ def is_traced() -> bool:
     return torch.jit.is_tracing() or tracing_with_proxies() or tracing_with_fakes()
 
 
-def check_mode(tensors: Sequence[Tensor], backend: str) -> Target:
-    """Return the target for a call's first tensors, or raise `Unsupported` if no step fuses."""
+def check_mode(tensors: Sequence[Tensor], name: str) -> Backend:
+    """Return the backend for a call's first tensors, or raise `Unsupported` if no step fuses."""
     if transforms_active():
         raise Unsupported(
             "runs under torch.func or forward-mode gradients, which need plain torch operations"
         )
     if is_traced():
         raise Unsupported("is being traced, which needs plain torch operations")
-    target = target_of(backend, device_of(tensors))
+    backend = backend_for(name, device_of(tensors))
     for tensor in tensors:
         check_tensor(tensor)
-        check_dtype(tensor.dtype, target.dtypes)
+        check_dtype(tensor.dtype, backend.dtypes)
         if not tensor.numel():
             raise Unsupported("has a tensor with no elements")
-    autocasts = not target.chip and torch.is_autocast_enabled("cpu")
+    autocasts = not backend.supports_autocast and torch.is_autocast_enabled("cpu")
     if autocasts and not any(x.dtype == torch.float64 for x in tensors):
         cure = 'Call it under torch.autocast("cpu", enabled=False)'
         raise Unsupported("runs under autocast, which the kernels do not follow", cure)
-    return target
+    return backend
 
 
 def check_kernel(call: Call, start: KernelStart | None) -> None:
@@ -73,9 +74,9 @@ def check_kernel(call: Call, start: KernelStart | None) -> None:
 
 def check_on_gpu(fusable: Fusable) -> None:
     """Refuse a kernel that a capture or torch's deterministic mode rules out."""
-    if capturing(fusable.target.device) and not fusable.lowered.assumed.are_errors:
+    if capturing(fusable.backend.device) and not fusable.lowered.assumed.are_errors:
         raise Unsupported("has assumptions that the host checks, which a CUDA graph cannot capture")
-    if fusable.target.chip and torch.are_deterministic_algorithms_enabled():
+    if fusable.backend.scatters_atomically and torch.are_deterministic_algorithms_enabled():
         indexed = (v for v in fusable.program.forward.values() if v.op in ("gather", "scatter"))
         if any(value.dtype.is_floating_point for value in indexed):
             raise Unsupported("indexes floats, whose atomic sums are not deterministic")

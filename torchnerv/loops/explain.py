@@ -27,7 +27,7 @@ def _kernel(call: Call, init: Any, backend: str) -> tuple[Fusable, int]:
             if first.refusal:
                 raise first.refusal
             roots[:], done, call = first.roots, call.steps - first.rest.steps, first.rest
-        call = call._replace(target=dispatch.check_mode([*call.init, *call.xs], backend))
+        call = call._replace(backend=dispatch.check_mode([*call.init, *call.xs], backend))
         start = dry_run_with_state(call, roots) if call.rows else dispatch.dry_run(call, roots)
         dispatch.check_kernel(call, start)
     return start.fusable, done + start.done

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from torchnerv._compat import no_longer_a_view
-from torchnerv.compiler.backends import Extent
 from torchnerv.compiler.frontend.effects.captured_state import CapturedState
 from torchnerv.compiler.ir.interpreter import evaluate, outside_values
 from torchnerv.compiler.ir.values import Value, ancestors
-from torchnerv.compiler.passes.subnormals import numbers_allow_flushing
-from torchnerv.compiler.runtime.assumptions import Replay, steps_that_held
+from torchnerv.compiler.runtime.assumptions import SameDraws, steps_that_held
 from torchnerv.compiler.runtime.autograd import leaf_tensors, run_kernels
 from torchnerv.compiler.runtime.launch import Launch
 from torchnerv.compiler.runtime.noise import draw_noise
@@ -40,19 +38,16 @@ class KernelStart(NamedTuple):
 
 def _launch(call: Call, fusable: Fusable, state: Sequence[Tensor]) -> tuple[Launch, list[Tensor]]:
     """Return a call's launch, and the tensors of all its leaves but the random numbers."""
-    lowered, target, numbers = fusable.lowered, fusable.target, fusable.numbers
-    tensors = leaf_tensors(lowered, [*state, *call.xs], fusable.tensors, target.device)
+    lowered, backend, numbers = fusable.lowered, fusable.backend, fusable.numbers
+    tensors = leaf_tensors(lowered, [*state, *call.xs], fusable.tensors, backend.device)
     pairs = tensors.items() if torch.is_grad_enabled() else ()
-    if not target.chip and not numbers_allow_flushing(fusable.program.thresholds, numbers):
-        target = target._replace(keeps_subnormals=True)
-    passes = fusable.program.passes(frozenset(leaf for leaf, x in pairs if x.requires_grad), target)
+    wanted = frozenset(leaf for leaf, x in pairs if x.requires_grad)
+    executable = fusable.program.executable_for(wanted, backend, numbers)
     shapes = [layout.kernel_shape(lowered.rows) for layout in lowered.results]
     shapes += ((lowered.rows, *value.shape) for value in lowered.assumed.outputs)
-    extent = Extent(
-        call.steps, lowered.rows, target.lengths(call.lengths, call.steps), call.reverse
-    )
+    extent = backend.extent(call.steps, lowered.rows, call.lengths, call.reverse)
     leaves = [*tensors, *lowered.noises]
-    launch = Launch(fusable.program, passes, leaves, shapes, extent, numbers, call.dim != 0)
+    launch = Launch(fusable.program, executable, leaves, shapes, extent, numbers, call.dim != 0)
     return launch, [*tensors.values()]
 
 
@@ -61,7 +56,7 @@ def _script(
 ) -> list[Tensor | bool | None]:
     """Return the random draws and the answers that the kernel has had in a call's only step."""
     lowered, script = fusable.lowered, list[Tensor | bool | None]()
-    device = fusable.target.device
+    device = fusable.backend.device
     tensors = leaf_tensors(lowered, [*state, *call.xs], fusable.tensors, device) | noise
     for entry in lowered.script:
         if not isinstance(entry, tuple):
@@ -90,7 +85,7 @@ def _fall_back(
     plain = PlainLoop(call.part(failed, call.steps)._replace(init=carry))
     if noise:
         drawn = {leaf: x[call.span(failed, failed + 1)] for leaf, x in noise.items()}
-        with Replay(_script(call.part(failed, failed + 1), fusable, state, drawn)):
+        with SameDraws(_script(call.part(failed, failed + 1), fusable, state, drawn)):
             results = call.apply(carry, plain.frame())
         plain.advance(*results)
     return plain.finish()
@@ -108,12 +103,13 @@ def run_fused(call: Call, start: KernelStart, checks: bool, falls_back: bool = T
     """Return the results of the whole call.
 
     Args:
-        checks: Whether a GPU's kernel must have agreed with the plain loop. Else that raises.
+        checks: Whether the kernel must have passed any self-check that its backend needs.
         falls_back: Whether the plain loop goes on where an assumption fails. Else that raises.
     """
     fusable, done, state, loop, captured = start
     lowered, carries, rest = fusable.lowered, len(call.init), call.part(done, call.steps)
-    (launch, tensors), checks = _launch(rest, fusable, state), checks and bool(call.target.chip)
+    launch, tensors = _launch(rest, fusable, state)
+    checks = checks and call.backend.needs_self_check
     draw = partial(draw_noise, lowered, fusable.trace.values, launch.device, rest.steps)
     if checks and not (
         is_trusted(launch, lambda: [*tensors, *draw(made_up=True).values()])

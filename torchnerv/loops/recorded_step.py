@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchnerv._compat import base_of
-from torchnerv.compiler.backends.target import Target
+from torchnerv.compiler.backends import Backend
 from torchnerv.compiler.frontend.effects.captured_state import CapturedState, load
 from torchnerv.compiler.frontend.effects.snapshot import GENERATORS, Change, same
 from torchnerv.compiler.frontend.effects.watch import GraphWatch, Watch
@@ -57,7 +57,7 @@ class Fusable(NamedTuple):
     backward_reads: list[tuple[Any, Any, Any]]
     must_repeat: bool
     has_stable_carry: bool
-    target: Target
+    backend: Backend
 
     def check_before_backward(self, results: Sequence[Tensor]) -> None:
         """Have the backward pass of a kernel's results raise if a custom gradient is stale."""
@@ -257,22 +257,19 @@ class RecordedStep:
 
     def fusable(self, trace: Trace, state: CapturedState, ys: list[Tensor]) -> Fusable:
         """Return the program of a step that has changed only what it holds, or raise."""
-        events, carry, target = (
-            self._recorder.events,
-            [*self.carry, *state.after],
-            self._call.target,
-        )
+        events, backend = self._recorder.events, self._call.backend
+        carry = [*self.carry, *state.after]
         if any(vars(new) and new is not old for old, new in zip(self._given, carry, strict=False)):
             raise Unsupported("keeps something in an attribute of its carry", "Carry a tensor")
         for tensor in state.before:
             check_tensor(tensor)
-            check_dtype(tensor.dtype, target.dtypes)
+            check_dtype(tensor.dtype, backend.dtypes)
         results = tuple(map(trace.slot, (*carry, *ys)))
         captured = dict(trace.captured)
         if state.written:
             self._check_unshared(state, [*ys, *captured.values()])
         customs, backward_reads = _custom_gradients(trace, events, self._watch)
-        _check_devices(trace, target.device)
+        _check_devices(trace, backend.device)
         types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
         options = len(carry), tuple(trace.state.items()), self._call.rows, torch.get_default_dtype()
         key = (
@@ -282,11 +279,13 @@ class RecordedStep:
             customs,
             results,
             options,
-            bool(target.chip),
+            backend.dtypes,
         )
         if (known := _KNOWN.get(key)) is None:
             try:
-                lowered = lower(trace, customs, results, len(carry), self._call.rows, target.dtypes)
+                lowered = lower(
+                    trace, customs, results, len(carry), self._call.rows, backend.dtypes
+                )
                 known = _KNOWN.put(key, (lowered, program_of(lowered.loop)))
             except Unsupported as refusal:
                 at = next(
@@ -314,7 +313,7 @@ class RecordedStep:
             lowered,
             program,
             trace,
-            [source.take(values, target.device) for source in lowered.sources.values()],
+            [source.take(values, backend.device) for source in lowered.sources.values()],
             {
                 k: values[x.slot.number] if isinstance(x, Scalar) else x
                 for k, x in lowered.numbers.items()
@@ -323,5 +322,5 @@ class RecordedStep:
             backward_reads,
             self._had_attributes or trace.may_spot_first_step or bool(unknown),
             is_stable,
-            target,
+            backend,
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchnerv.loops.call import Call
 from torchnerv.loops.trees import Tree
-from torchnerv.utils.masks import step_masks, where
+from torchnerv.utils.masks import step_masks, where, with_real_padding
 from torchnerv.utils.transfer import to_device
 
 Result = tuple[list[Tensor], Tree, list[Tensor]]
@@ -29,16 +29,11 @@ def without_padding(call: Call, real: Tensor, xs: Sequence[Tensor]) -> list[Tens
         real: The mask of those steps.
     """
     assert call.lengths is not None
-    lengths, filled = to_device(call.lengths, real.device), []
-    donors = torch.where(
-        lengths > 0, torch.arange(lengths.shape[0], device=real.device), lengths.argmax()
-    )
-    for x, whole in zip(xs, call.xs, strict=True):
-        if x.dim() > 1:
-            frame = whole[0].detach().index_select(0, donors)
-            x = where(real, x, where(lengths.max() > 0, frame, frame.new_zeros(())))
-        filled.append(x)
-    return filled
+    lengths = to_device(call.lengths, real.device)
+    return [
+        with_real_padding(x, real, whole[0], lengths) if x.dim() > 1 else x
+        for x, whole in zip(xs, call.xs, strict=True)
+    ]
 
 
 def masked(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from torchnerv.compiler.backends.target import device_of, has_kernels
+from torchnerv.compiler.backends.registry import device_of, has_kernels
 from torchnerv.compiler.frontend.effects.watch import GraphWatch, Watch
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import BackendError, FusionWarning
@@ -92,7 +92,7 @@ class _Way(NamedTuple):
         ):
             return None
         try:
-            loop.call = call._replace(target=dispatch.check_mode(tensors, self.backend))
+            loop.call = call._replace(backend=dispatch.check_mode(tensors, self.backend))
             dispatch.check_kernel(loop.call, start := dispatch.record_steps(loop, new_watch))
         except Unsupported as refusal:
             decline(refusal, call.step, self.backend, self.warn, self.identity)

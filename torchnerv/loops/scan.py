@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnerv.compiler.backends.registry import BACKENDS
 from torchnerv.compiler.frontend.recording.recorder import Recorder
 from torchnerv.errors import UserError
 from torchnerv.loops import costs, dispatch
@@ -16,12 +17,11 @@ from torchnerv.loops.run import decline, run
 from torchnerv.loops.trees import Tree
 from torchnerv.utils.arguments import Lengths
 
-BACKENDS = ("auto", "fused", "triton", "stepped")
-
 
 def check_backend(backend: str) -> None:
-    if backend not in BACKENDS:
-        raise UserError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
+    if backend not in ("auto", "fused", "stepped") and backend not in BACKENDS:
+        names = ", ".join(["auto", "fused", "stepped", *BACKENDS])
+        raise UserError(f"backend must be one of {names}, got {backend!r}")
 
 
 def _without_steps(call: Call) -> tuple[Any, Any]:

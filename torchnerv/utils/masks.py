@@ -38,6 +38,20 @@ def step_masks(lengths: Tensor | None, resets: Tensor | None, steps: int, revers
     return Masks(real, fresh, reverse)
 
 
+def with_real_padding(x: Tensor, real: Tensor, first: Tensor, lengths: Tensor) -> Tensor:
+    """Return some steps of a sequence with a real frame in the padding, which may hold anything.
+
+    Zeros would not do, since a step can turn them into a NaN that its gradients then spread.
+
+    Args:
+        real: The mask of those steps.
+        first: The sequence's first step, from which the frames are taken.
+    """
+    rows = torch.arange(lengths.shape[0], device=lengths.device)
+    frame = first.detach().index_select(0, torch.where(lengths > 0, rows, lengths.argmax()))
+    return where(real, x, where(lengths.max() > 0, frame, frame.new_zeros(())))
+
+
 def without_padding(input: Tensor, lengths: Tensor | None) -> Tensor:
     """Features or ids with zeros in the padding, whatever it held."""
     if lengths is None:

@@ -2,7 +2,8 @@
 
 import torch
 
-from torchnerv.compiler.ir.values import Block, Loop, apply, concat, leaf, make, matmul
+from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.values import Block, apply, concat, leaf, make, matmul
 
 
 def named(op, number=0, shape=(1, 4), dtype=torch.float64):

@@ -1,7 +1,8 @@
 import pytest
 
 from tests.compiler.passes.loops import named, times
-from torchnerv.compiler.ir.values import Loop, apply, concat, leaf
+from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.values import apply, concat, leaf
 from torchnerv.compiler.passes.columns import shared_width
 from torchnerv.compiler.passes.schedule import schedule
 

@@ -3,8 +3,9 @@ import torch
 
 from tests.compiler.passes.loops import GAIN, H, W, X, elman, loop_of, named, ops
 from torchnerv.compiler.ir.interpreter import evaluate
+from torchnerv.compiler.ir.loop import Loop
 from torchnerv.compiler.ir.primitives import PRIMITIVES
-from torchnerv.compiler.ir.values import Loop, apply, concat, custom
+from torchnerv.compiler.ir.values import apply, concat, custom
 from torchnerv.compiler.passes.differentiate import (
     differentiate,
     ever_active,

@@ -1,6 +1,7 @@
 from tests.compiler.passes.loops import SQUARE, H, X, elman, loop_of, ops, times
+from torchnerv.compiler.ir.schedule import Phase
 from torchnerv.compiler.ir.values import apply
-from torchnerv.compiler.passes.hoist import Phase, phases, split_products
+from torchnerv.compiler.passes.hoist import phases, split_products
 
 
 def test_a_product_is_split_where_the_carry_begins():

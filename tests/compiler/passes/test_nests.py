@@ -1,6 +1,7 @@
 from tests.compiler.passes.loops import H, X, loop_of
+from torchnerv.compiler.ir.schedule import accesses
 from torchnerv.compiler.ir.values import apply
-from torchnerv.compiler.passes.nests import accesses, fuse
+from torchnerv.compiler.passes.nests import fuse
 from torchnerv.compiler.passes.stores import lower_to_stores
 
 

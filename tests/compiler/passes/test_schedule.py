@@ -1,8 +1,9 @@
 from itertools import combinations
 
 from tests.compiler.passes.loops import SQUARE, H, X, elman, loop_of, times
+from torchnerv.compiler.ir.schedule import Phase
 from torchnerv.compiler.ir.values import apply
-from torchnerv.compiler.passes.hoist import Phase, split_products
+from torchnerv.compiler.passes.hoist import split_products
 from torchnerv.compiler.passes.schedule import schedule
 
 

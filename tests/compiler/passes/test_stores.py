@@ -1,7 +1,7 @@
 from tests.compiler.passes.loops import SQUARE, H, X, loop_of, times
+from torchnerv.compiler.ir.schedule import Access, Product, accesses
 from torchnerv.compiler.ir.values import apply
-from torchnerv.compiler.passes.nests import accesses
-from torchnerv.compiler.passes.stores import Access, Product, lower_to_stores
+from torchnerv.compiler.passes.stores import lower_to_stores
 
 
 def items(*values):

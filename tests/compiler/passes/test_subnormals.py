@@ -3,7 +3,8 @@ import torch
 
 from tests.compiler.passes.loops import named
 from torchnerv import scan
-from torchnerv.compiler.ir.values import Loop, apply, where
+from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.values import apply, where
 from torchnerv.compiler.passes.subnormals import may_flush
 
 

@@ -1,7 +1,7 @@
 import torch
 
 from tests.compiler.passes.loops import named
-from torchnerv.compiler.ir.values import Loop
+from torchnerv.compiler.ir.loop import Loop
 from torchnerv.compiler.passes.sums import with_wide_sums
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv.compiler.backends import Extent
+from torchnerv.compiler.ir.loop import Extent, Loop
 from torchnerv.compiler.ir.primitives import PRIMITIVES
-from torchnerv.compiler.ir.values import Gradient, Loop, Value, ancestors
-from torchnerv.loops.call import checked
-from torchnerv.loops.reference import PlainLoop
+from torchnerv.compiler.ir.values import Gradient, Value, ancestors
+from torchnerv.utils.masks import real_steps, where, with_real_padding
+from torchnerv.utils.transfer import to_device
 
 
 class _Custom(torch.autograd.Function):
@@ -121,18 +121,22 @@ def interpret(
     constant = {leaf: x for leaf, x in tensors.items() if leaf.op in ("weight", "row")}
     device = next((x.device for x in tensors.values()), torch.device("cpu"))
     outside = outside_values(loop.roots, constant, numbers, batch, device)
-
-    def step(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        given = zip((*loop.carries, *inputs), (*carry, *x), strict=True)
+    carry = [tensors[leaf].reshape(batch, *leaf.shape) for leaf in loop.carries]
+    xs, real = [tensors[leaf] for leaf in inputs], None
+    if extent.lengths is not None:
+        lengths = to_device(extent.length_tensor(), device)
+        real = real_steps(lengths, extent.steps)
+        xs = [with_real_padding(x, real, x[0], lengths) for x in xs]
+    frames, outputs = [x.unbind() for x in xs], list[list[Tensor]]()
+    for time in reversed(range(extent.steps)) if extent.reverse else range(extent.steps):
+        given = zip((*loop.carries, *inputs), (*carry, *(x[time] for x in frames)), strict=True)
         known = outside | {leaf: tensor.reshape(batch, *leaf.shape) for leaf, tensor in given}
         evaluate(loop.roots, known, batch)
         results = [known[value].expand(batch, *value.shape) for value in loop.roots]
-        return results[: len(carry)], results[len(carry) :]
-
-    init = [tensors[leaf].reshape(batch, *leaf.shape) for leaf in loop.carries]
-    lengths = extent.lengths
-    lengths = torch.tensor(lengths, device="cpu") if isinstance(lengths, tuple) else lengths
-    xs = [tensors[leaf] for leaf in inputs]
-    call = checked(step, init, xs, extent.steps, 0, extent.reverse, lengths)
-    last, _, ys = PlainLoop(call).finish()
-    return [*last, *ys]
+        if real is not None:  # a row that has ended keeps its carry, and gives zeros
+            idle = [*carry, *(y.new_zeros(()) for y in results[len(carry) :])]
+            results = [where(real[time], *pair) for pair in zip(results, idle, strict=True)]
+        carry = results[: len(carry)]
+        outputs.append(results[len(carry) :])
+    columns = zip(*(outputs[::-1] if extent.reverse else outputs), strict=True)
+    return [*carry, *map(torch.stack, columns)]

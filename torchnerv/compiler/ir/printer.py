@@ -2,7 +2,8 @@
 
 from itertools import count
 
-from torchnerv.compiler.ir.values import Block, Gradient, Loop, Value, ancestors
+from torchnerv.compiler.ir.loop import SUMS, Loop
+from torchnerv.compiler.ir.values import Block, Gradient, Value, ancestors
 
 
 def type_of(value: Value) -> str:
@@ -15,7 +16,7 @@ def type_of(value: Value) -> str:
 
 def _block(block: Block) -> str:
     spans = ", ".join(f"{span.start}:{span.stop}" for span in block[:2])
-    return f"[{spans}]{'.T' * block.transposed}"
+    return f"[{spans}].T" if block.transposed else f"[{spans}]"
 
 
 def _call(value: Value, names: dict[Value, str]) -> str:
@@ -66,8 +67,7 @@ def text_of(loop: Loop) -> str:
     lines = _lines([*leaves, *values], names, count())
     lines += (f"next {carry.name} = {names[value]}" for carry, value in loop.carries.items())
     for target, value in loop.results.items():
-        summed = target.op in ("row_grad", "weight_grad")
-        lines.append(f"{target.name} {'+=' if summed else '='} {names[value]}")
+        lines.append(f"{target.name} {'+=' if target.op in SUMS else '='} {names[value]}")
     for target, block, left, right in loop.outers:
         lines.append(f"{target.name}{_block(block)} += outer({names[left]}, {names[right]})")
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""The lowered form of a loop, which the front end builds and the passes and backends read.
+"""The expressions of the lowered form, which the front end builds and the later stages read.
 
 A `Value` is one expression, with the shape that it has for a single row. A value that differs
 from row to row is `batched`. It stands for its rows' values stacked along the first axis, and so
@@ -41,6 +41,13 @@ MOVES = {"reshape", "transpose", "broadcast", "slice", "flip"}
 REDUCTIONS = {"sum", "max"}
 COMPARISONS = {"less", "less_equal", "equal", "not_equal"}
 _SAME_FOR_ALL_ROWS = {"weight", "number", "constant", "index"}
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which numbers of this one are added up."""
+    if dtype.itemsize >= 4:
+        return dtype
+    return torch.float32 if dtype.is_floating_point else torch.int32
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[["Value", Any], "Value"]:
@@ -95,8 +102,9 @@ class Value:
         return self if dtype == self.dtype else make("cast", (self,), self.shape, dtype)
 
     def detach(self) -> "Value":
-        settled = self.op in ("detach", "constant", "number") or not self.dtype.is_floating_point
-        return self if settled else self._derived("detach", self.shape)
+        if self.op in ("detach", "constant", "number") or not self.dtype.is_floating_point:
+            return self
+        return self._derived("detach", self.shape)
 
     def reshape(self, shape: Sequence[int]) -> "Value":
         source = self.args[0] if self.op == "reshape" else self
@@ -205,12 +213,12 @@ def index(shape: Shape, axis: int) -> Value:
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     rank = max(map(len, shapes))
     padded = ((1,) * (rank - len(shape)) + shape for shape in shapes)
-    return tuple(min(sizes) and max(sizes) for sizes in zip(*padded, strict=True))
+    return tuple(0 if 0 in sizes else max(sizes) for sizes in zip(*padded, strict=True))
 
 
 def apply(op: str, *operands: Value | float) -> Value:
     """Return an element-wise operation. Operands are broadcast, and numbers take their dtype."""
-    typed = [x for x in operands[op == "where" :] if isinstance(x, Value)]
+    typed = [x for x in operands[1 if op == "where" else 0 :] if isinstance(x, Value)]
     args = [x if isinstance(x, Value) else constant(x, typed[0].dtype) for x in operands]
     shape = broadcast_shape([arg.shape for arg in args])
     args = [arg.broadcast(shape) if arg.shape else arg for arg in args]
@@ -359,43 +367,3 @@ def rewrite(
             replacement = rule and rule(value, args)
             new[value] = replacement or value.with_args(args)
     return new
-
-
-class Outer(NamedTuple):
-    """`left.mT @ right` summed over all frames, and added to a block of a weight's gradient."""
-
-    target: Value
-    block: Block
-    left: Value
-    right: Value
-
-
-class Loop(NamedTuple):
-    """One step of a loop, in the forward or the backward pass. A frame is one step of one row.
-
-    Attributes:
-        carries: For each `carry` leaf, its value at the next step.
-        results: What is written, by a leaf that names the place. An `output` and an `input_grad`
-            get a value for each frame, and the `tape` keeps one for the backward pass. A
-            `row_grad` gets the sum over its row's steps, and a `weight_grad` that over all frames.
-    """
-
-    carries: dict[Value, Value]
-    results: dict[Value, Value]
-    outers: tuple[Outer, ...] = ()
-
-    @property
-    def roots(self) -> list[Value]:
-        factors = (value for outer in self.outers for value in (outer.left, outer.right))
-        return [*self.carries.values(), *self.results.values(), *factors]
-
-    def values(self) -> list[Value]:
-        return ancestors(self.roots)
-
-    def rewritten(self, known: Mapping[Value, Value], rule: Rule | None = None) -> "Loop":
-        new = rewrite(self.roots, known, rule)
-        return Loop(
-            {carry: new[value] for carry, value in self.carries.items()},
-            {target: new[value] for target, value in self.results.items()},
-            tuple(o._replace(left=new[o.left], right=new[o.right]) for o in self.outers),
-        )

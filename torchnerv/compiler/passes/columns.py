@@ -4,9 +4,7 @@ A worker then does the element-wise work of its own features, and the columns of
 feed them. It waits for the others only before a product, which reads all features.
 """
 
-from torchnerv.compiler.passes.hoist import Phase
-from torchnerv.compiler.passes.nests import accesses
-from torchnerv.compiler.passes.schedule import Schedule
+from torchnerv.compiler.ir.schedule import Phase, Schedule, accesses
 
 SHARE_UNIT = 16
 """A worker's features are a multiple of this many."""

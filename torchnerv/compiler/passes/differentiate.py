@@ -15,17 +15,15 @@ from typing import NamedTuple
 
 import torch
 
+from torchnerv.compiler.ir.loop import Loop, Outer, cotangent_of, gradient_of
 from torchnerv.compiler.ir.primitives import PRIMITIVES
 from torchnerv.compiler.ir.values import (
     Gradient,
-    Loop,
-    Outer,
     Value,
     concat,
     constant,
     equal,
     gather,
-    leaf,
     make,
     matmul,
     resized,
@@ -156,7 +154,7 @@ def _step_back(
         if value.op == "matmul" and (weight := value.args[1]) in active:
             factors = (g, value.args[0]) if value.attr.transposed else (value.args[0], g)
             target, block = (
-                leaf("weight_grad", weight.attr, weight),
+                gradient_of(weight),
                 value.attr._replace(transposed=False),
             )
             outers.append(Outer(target, block, *(_masked(factor, flags) for factor in factors)))
@@ -188,14 +186,12 @@ def differentiate(loop: Loop, wanted: Collection[Value], given: Collection[Value
     """
     values, active, present = loop.values(), ever_active(loop, wanted), set[Value]()
     results = ((y, v) for y, v in loop.results.items() if y in given)
-    outputs = [(v, _Term(leaf("cotangent", y.attr, v), Flags())) for y, v in results]
+    outputs = [(v, _Term(cotangent_of(y), Flags())) for y, v in results]
     always = reached = {carry for carry in loop.carries if carry in given and carry in active}
     while True:
         present |= reached
         carried = {
-            c: _Term(
-                leaf("carry_grad", c.attr, c), Flags([] if c in always else [flag_of(loop, c)])
-            )
+            c: _Term(gradient_of(c), Flags([] if c in always else [flag_of(loop, c)]))
             for c in loop.carries
             if c in present
         }
@@ -211,7 +207,7 @@ def differentiate(loop: Loop, wanted: Collection[Value], given: Collection[Value
             own.g: found[c].g if c in found else zeros(c.shape, c.dtype)
             for c, own in carried.items()
         },
-        {leaf(f"{x.op}_grad", x.attr, x): own.g for x, own in found.items() if x.op != "carry"},
+        {gradient_of(x): own.g for x, own in found.items() if x.op != "carry"},
         tuple(outers),
     )
     while flags := [

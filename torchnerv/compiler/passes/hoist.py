@@ -1,26 +1,14 @@
 """Moves products out of the loop, to where one large product serves many steps."""
 
 import operator
-from enum import IntEnum
 from functools import reduce
 from itertools import groupby
 
-from torchnerv.compiler.ir.values import (
-    Block,
-    Loop,
-    Value,
-    ancestors,
-    concat,
-    dependents,
-    make,
-    matmul,
+from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.schedule import (
+    Phase,
 )
-
-
-class Phase(IntEnum):
-    BEFORE = 0
-    LOOP = 1
-    AFTER = 2
+from torchnerv.compiler.ir.values import Block, Value, ancestors, concat, dependents, make, matmul
 
 
 def copy_in(phase: Phase, value: Value) -> Value:

@@ -6,10 +6,10 @@ The choice does not depend on the batch, so that no other batch size needs other
 import math
 from collections.abc import Container
 
-from torchnerv.compiler.ir.values import Loop, Value
+from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.schedule import Schedule
+from torchnerv.compiler.ir.values import Value, wide
 from torchnerv.compiler.passes.nests import vector_axis
-from torchnerv.compiler.passes.schedule import Schedule
-from torchnerv.compiler.passes.sums import wide
 
 _LANES = 16
 _BREAK_EVEN = 4  # rows, from which vectors across them must be the faster

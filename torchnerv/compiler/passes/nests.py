@@ -5,25 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torchnerv.compiler.ir.primitives import cost_of
+from torchnerv.compiler.ir.schedule import (
+    Access,
+    Nest,
+    Store,
+    accesses,
+)
 from torchnerv.compiler.ir.values import Shape, Value, ancestors, make, rewrite
-from torchnerv.compiler.passes.stores import Access, Store
-
-
-class Nest(NamedTuple):
-    """Stores that share their loops. The innermost `reduced` loops are those of its reductions."""
-
-    sizes: Shape
-    reduced: int
-    stores: list[Store]
-
-    def values(self) -> list[Value]:
-        """Return the scalar expressions of its body, in order."""
-        return ancestors(store.element for store in self.stores)
-
-
-def accesses(stores: Sequence[Store], ops: Sequence[str] = ("load",)) -> list[Access]:
-    """Return what the formulas of these stores read."""
-    return [v.attr for v in ancestors(store.element for store in stores) if v.op in ops]
 
 
 class VectorAxis(NamedTuple):

@@ -8,11 +8,10 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from torchnerv.compiler.ir.values import REDUCTIONS, Loop, Shape, Value, ancestors
-from torchnerv.compiler.passes.hoist import Phase, copy_in
-from torchnerv.compiler.passes.nests import Nest
-from torchnerv.compiler.passes.schedule import Schedule
-from torchnerv.compiler.passes.stores import Access, Product, room_of
+from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.schedule import Access, Nest, Phase, Product, Schedule, room_of
+from torchnerv.compiler.ir.values import REDUCTIONS, Shape, Value, ancestors
+from torchnerv.compiler.passes.hoist import copy_in
 
 CARRIES = "carry", "carry_grad", "next"
 

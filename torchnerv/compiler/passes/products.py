@@ -4,9 +4,11 @@ import operator
 from collections import defaultdict
 from functools import cache, reduce
 
+from torchnerv.compiler.ir.loop import Loop
 from torchnerv.compiler.ir.primitives import PRIMITIVES
-from torchnerv.compiler.ir.values import Loop, Value, apply, matmul
-from torchnerv.compiler.passes.hoist import Phase, copy_in, narrowed, phases
+from torchnerv.compiler.ir.schedule import Phase
+from torchnerv.compiler.ir.values import Value, apply, matmul
+from torchnerv.compiler.passes.hoist import copy_in, narrowed, phases
 
 
 def inner_products(loop: Loop) -> list[Value]:

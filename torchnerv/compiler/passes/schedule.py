@@ -1,97 +1,26 @@
-"""Orders a loop's work, and gives each stored value its place.
-
-The steps run in chunks. For each chunk, the three phases run in turn: before the loop, in it and
-after it. A phase is a list of segments, and a segment is some nests that each row goes through,
-followed by some products of all the rows.
-
-| Buffer | Has a row for |
-| --- | --- |
-| `local` | The one frame that is going through a segment. |
-| `step`, `carry`, `next` | Each row of a step. The last two change places after every step. |
-| `chunk` | Each frame of a chunk. |
-| `tape` | Each frame. The forward pass writes it for the backward pass. |
-| `sums` | All frames together. |
-| A leaf's name, such as `input0` | Whatever the caller's tensor has one for. |
-"""
+"""Orders a loop's work, and gives each stored value its place, which makes a `Schedule`."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
-from torchnerv.compiler.ir.primitives import cost_of
-from torchnerv.compiler.ir.values import Loop, Value, leaf
-from torchnerv.compiler.passes.hoist import Phase
-from torchnerv.compiler.passes.nests import Nest, accesses, fuse
-from torchnerv.compiler.passes.stores import (
+from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.schedule import (
     ALIGNMENT,
-    OuterProduct,
+    Phase,
+    Place,
     Product,
+    Schedule,
+    Segment,
     Store,
-    lower_to_stores,
+    accesses,
     room_of,
 )
+from torchnerv.compiler.ir.values import Value, leaf
+from torchnerv.compiler.passes.nests import fuse
+from torchnerv.compiler.passes.stores import lower_to_stores
 
 Time = tuple[Phase, int]  # the phase, and the number of the segment in it
-
-
-class Place(NamedTuple):
-    buffer: str
-    offset: int  # bytes into a row
-
-
-class Segment(NamedTuple):
-    nests: list[Nest]
-    products: list[Product]
-
-    def works(self) -> list[Nest | Product]:
-        return [*self.nests, *self.products]
-
-
-class Schedule(NamedTuple):
-    """All that a backend needs to make a kernel of a loop.
-
-    Attributes:
-        loop, tape: What it has been made of.
-        backward: Whether the steps run from the last to the first.
-        narrow: Whether vectors go across the rows. There are then no products.
-        flushes: Whether subnormal numbers may count as zero.
-        outers: They follow each chunk's last phase.
-        widths: The bytes in a row of each of the kernel's own buffers.
-    """
-
-    loop: Loop
-    tape: Sequence[Value]
-    backward: bool
-    narrow: bool
-    flushes: bool
-    carries: list[Value]
-    phases: dict[Phase, list[Segment]]
-    outers: list[OuterProduct]
-    places: dict[Value, Place]
-    widths: Counter[str]
-
-    def products(self, *phases: Phase) -> list[Product]:
-        """Return the products of these phases, or of all."""
-        segments = (segment for phase in phases or Phase for segment in self.phases[phase])
-        return [product for segment in segments for product in segment.products]
-
-    def nests(self, *phases: Phase) -> list[Nest]:
-        """Return the nests of these phases, or of all."""
-        segments = (segment for phase in phases or Phase for segment in self.phases[phase])
-        return [nest for segment in segments for nest in segment.nests]
-
-    def multiply_adds(self, *phases: Phase) -> int:
-        """Return those of one frame's products in these phases, or in all."""
-        return sum(p.result.array.size * len(p.block.depth) for p in self.products(*phases))
-
-    def element_work(self) -> int:
-        """Return the cost of one frame's nests, counted in additions."""
-        return sum(
-            math.prod(nest.sizes) * cost_of(value)
-            for nest in self.nests()
-            for value in nest.values()
-        )
 
 
 def _reads(item: Store | Product) -> list[Value]:

@@ -4,87 +4,26 @@ All other values are computed where they are read. Moves cost nothing that way, 
 change the address of a load.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchnerv.compiler.ir.values import (
-    MOVES,
-    REDUCTIONS,
-    Block,
-    Loop,
-    Outer,
-    Shape,
-    Value,
-    leaf,
-    make,
-    zeros,
+from torchnerv.compiler.ir.loop import SUMS, Loop, Outer
+from torchnerv.compiler.ir.schedule import (
+    ALIGNMENT,
+    Access,
+    OuterProduct,
+    Phase,
+    Product,
+    Store,
+    dense_strides,
+    room_of,
 )
-from torchnerv.compiler.passes.hoist import Phase, phases
+from torchnerv.compiler.ir.values import MOVES, REDUCTIONS, Shape, Value, leaf, make, zeros
+from torchnerv.compiler.passes.hoist import phases
 
-ALIGNMENT = 64  # bytes. A product writes whole vectors, so its rows have room up to a multiple.
 _DEEPEST = 40  # operations between a load and a store, which bounds the recursion here
 _ALWAYS_STORED = {"matmul", "concat", "copy", "scatter", *REDUCTIONS}
-_SUMMED = "row_grad", "weight_grad"
-
-
-class Access(NamedTuple):
-    """The element `offset + sum(strides[k] * i[k])` of a value, for loop counters i."""
-
-    array: Value
-    offset: int
-    strides: Shape
-
-
-class Store(NamedTuple):
-    """Loops of `sizes` that write `element`, which is a scalar expression of `load` leaves.
-
-    Attributes:
-        how: `set`, `add`, or the reduction that is taken over the loops in `reduced`.
-        element: A `load` that has an argument reads so many elements further on. If the whole is
-            `at(value, offset)`, the value is likewise added further on.
-    """
-
-    phase: Phase
-    sizes: Shape
-    reduced: tuple[int, ...]
-    how: str
-    target: Access
-    element: Value
-
-
-class Product(NamedTuple):
-    """A `matmul`. The strides of `operand` are along the axes of its shape."""
-
-    phase: Phase
-    result: Access
-    operand: Access
-    weight: Value
-    block: Block
-
-
-class OuterProduct(NamedTuple):
-    """An `Outer` whose factors are in memory, with `depth` rows of each for a frame."""
-
-    target: Value
-    block: Block
-    depth: int
-    left: Access
-    right: Access
-
-
-def dense_strides(shape: Sequence[int]) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def room_of(value: Value) -> Shape:
-    """Return the shape of the memory that holds a value."""
-    if value.op != "matmul" or value.size == value.shape[-1]:
-        return value.shape
-    return *value.shape[:-1], value.shape[-1] + -value.shape[-1] % (
-        ALIGNMENT // value.dtype.itemsize
-    )
 
 
 def _overruns(value: Value) -> bool:
@@ -124,7 +63,7 @@ def _unmoved(value: Value) -> Value:
 def _terms(target: Value, value: Value) -> list[Value]:
     """Return the terms that are added to a sum, of which a `scatter` needs no memory of its own."""
     rest, scattered, waiting = list[Value](), [], [value]
-    while waiting and target.op in _SUMMED and len(rest) < _DEEPEST:
+    while waiting and target.op in SUMS and len(rest) < _DEEPEST:
         term = waiting.pop()
         core = term.args[0] if term.op == "reshape" else term
         if core.op == "scatter":
@@ -370,7 +309,7 @@ def lower_to_stores(loop: Loop) -> Work:
         items.append(store(Phase.LOOP, "set", leaf("next", carry.attr, carry), carry.shape, value))
     for target, value in loop.results.items():
         if target.op != "tape":
-            how = "add" if target.op in _SUMMED else "set"
+            how = "add" if target.op in SUMS else "set"
             items += (
                 scattering(phase_for(target, term), target, term)
                 if how == "add" and term.op == "scatter"

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from torchnerv.compiler.ir.values import COMPARISONS, Loop, Value
+from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.values import COMPARISONS, Value
 
 _MAGNIFYING = {"log", "fmod", "sqrt", "power", "floor", "ceil"}
 _LEAST_MODEST, _MOST_MODEST = 1e-25, 1e25

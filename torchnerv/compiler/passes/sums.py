@@ -1,15 +1,12 @@
 """Gives the sums that are built up in memory at least 32 bits."""
 
-import torch
+from torchnerv.compiler.ir.loop import SUMS, Loop
+from torchnerv.compiler.ir.values import Value, make, wide
 
-from torchnerv.compiler.ir.values import Loop, Value, make
 
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which numbers of this one are added up."""
-    if dtype.itemsize >= 4:
-        return dtype
-    return torch.float32 if dtype.is_floating_point else torch.int32
+def wide_leaf(gradient: Value) -> Value:
+    """Return the leaf in which `with_wide_sums` builds up a gradient."""
+    return make(gradient.op, (), gradient.shape, wide(gradient.dtype), gradient.attr)
 
 
 def _widened(value: Value) -> Value:
@@ -31,8 +28,7 @@ def with_wide_sums(loop: Loop) -> Loop:
 
     loop, results = loop.rewritten({}, scatter), {}
     for target, value in loop.results.items():
-        if target.op in ("row_grad", "weight_grad"):
-            value = _widened(value)
-            target = make(target.op, (), target.shape, value.dtype, target.attr)
+        if target.op in SUMS:
+            target, value = wide_leaf(target), _widened(value)
         results[target] = value
     return loop._replace(results=results)

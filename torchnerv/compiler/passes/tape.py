@@ -2,8 +2,9 @@
 
 from collections import Counter
 
+from torchnerv.compiler.ir.loop import Loop
 from torchnerv.compiler.ir.primitives import PRIMITIVES, cost_of
-from torchnerv.compiler.ir.values import MOVES, Loop, Value, ancestors, leaf
+from torchnerv.compiler.ir.values import MOVES, Value, ancestors, leaf
 
 _CHEAP = 2  # the cost of an operation that is repeated if that needs no more memory
 _MODEST = 26  # likewise, for all that gives a value from others that are kept

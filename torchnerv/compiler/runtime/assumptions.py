@@ -38,7 +38,7 @@ def steps_that_held(assumed: Assumptions, outputs: Sequence[Tensor], reverse: bo
     return steps - 1 - int(failed[-1]) if reverse else int(failed[0])
 
 
-class Replay(DispatchMode):
+class SameDraws(DispatchMode):
     """Gives a step the random numbers that it had in the kernel, until a test has another answer.
 
     Fresh ones would favour the answer that was assumed, since it would get a second chance.

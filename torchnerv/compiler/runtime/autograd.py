@@ -29,20 +29,23 @@ def _recomputed(
 
     needs = ctx.needs_input_grad[2:]
     return recomputed_gradients(
-        partial(self_check.plainly, ctx.launch, cotangents), tensors, needs, [*cotangents.values()]
+        partial(self_check.interpreted, ctx.launch, cotangents),
+        tensors,
+        needs,
+        [*cotangents.values()],
     )
 
 
 class FusedScan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, launch: Launch, checks: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
-        passes, loop = launch.passes, launch.program.loop
+        executable, loop = launch.executable, launch.program.loop
         results, ctx.plan, kept = launch.forward(tensors)
         ctx.launch, ctx.checks, repeats = launch, checks, ctx.plan is None
         # As in the plain loop, what the backward pass does not read may be changed before it.
         everything, saved, ctx.unsaved = saving_with_hooks(), list[Tensor | None](), {}
         for k, (leaf, tensor) in enumerate(zip(launch.leaves, tensors, strict=True)):
-            is_read = leaf in passes.read_back or (repeats and leaf.op != "carry")
+            is_read = leaf in executable.read_back or (repeats and leaf.op != "carry")
             if (everything or is_read) and not tensor.is_inference():
                 saved.append(tensor)
             elif is_read:
@@ -58,7 +61,8 @@ class FusedScan(torch.autograd.Function):
             *(
                 result
                 for place, result in zip((*loop.carries, *loop.results), results, strict=True)
-                if place not in passes.differentiable and not (padded and place in passes.active)
+                if place not in executable.differentiable
+                and not (padded and place in executable.active)
             )
         )
         return tuple(results)
@@ -103,7 +107,7 @@ def run_kernels(
         checks: Whether a backward kernel is used only once it has agreed with the plain loop.
     """
     carries, rows = len(lowered.loop.carries), lowered.rows
-    if launch.passes.active:
+    if launch.executable.active:
         results = list(FusedScan.apply(launch, checks, *tensors))
     else:
         results = launch.forward(tensors)[0]

@@ -13,17 +13,15 @@ import torch
 from torch import Tensor
 
 from torchnerv._compat import for_each
-from torchnerv.compiler.backends import Extent, Kernel
+from torchnerv.compiler.backends import Kernel
+from torchnerv.compiler.ir.loop import OF_FRAMES, ROLES, Extent, first_of, last_of
 from torchnerv.compiler.ir.values import Value
-from torchnerv.compiler.passes.differentiate import flag_of
-from torchnerv.compiler.runtime.program import Passes, Program
+from torchnerv.compiler.runtime.program import Executable, Program
 
 _SEGMENT_BYTES = 2**21  # of tape
 _FEWEST_SEGMENTS = 4
-_LEADING = {"carry": 1, "input": 2, "row": 1, "weight": 0}
-_OF_FRAMES = "input", "output", "cotangent"
 
-Named = dict[str, Tensor]
+Tensors = dict[Value, Tensor]
 
 
 def _dense(tensor: Tensor, leading: int) -> Tensor:
@@ -37,8 +35,8 @@ def _dense(tensor: Tensor, leading: int) -> Tensor:
     return part.new_empty(part.shape).copy_(part).expand(tensor.shape)
 
 
-def _during(named: Named, span: slice) -> Named:
-    return {name: x[span] if name.startswith(_OF_FRAMES) else x for name, x in named.items()}
+def _during(tensors: Tensors, span: slice) -> Tensors:
+    return {leaf: x[span] if leaf.op in OF_FRAMES else x for leaf, x in tensors.items()}
 
 
 class Launch(NamedTuple):
@@ -51,7 +49,7 @@ class Launch(NamedTuple):
     """
 
     program: Program
-    passes: Passes
+    executable: Executable
     leaves: list[Value]
     shapes: list[tuple[int, ...]]
     extent: Extent
@@ -60,14 +58,14 @@ class Launch(NamedTuple):
 
     @property
     def device(self) -> torch.device:
-        return self.passes.target.device
+        return self.executable.backend.device
 
     def segments(self) -> list[slice]:
         """Return the spans of time, in the order of the forward pass, if there is to be no tape."""
         steps, batch, _, reverse = self.extent
-        size = steps * batch * self.passes.tape_bytes
+        size = steps * batch * self.executable.tape_bytes
         if (
-            not self.passes.is_tape_large
+            not self.executable.is_tape_large
             or 2 * size < _SEGMENT_BYTES
             or steps < _FEWEST_SEGMENTS**2
         ):
@@ -79,38 +77,39 @@ class Launch(NamedTuple):
     def _frames(self, shape: Sequence[int], dtype: torch.dtype, steps: int = 0) -> Tensor:
         """Return memory for a value of each frame, with zeros in the padding."""
         (rows, *rest), steps = shape, steps or self.extent.steps
-        tensor = self.passes.target.empty(
+        tensor = self.executable.backend.empty(
             (rows, steps, *rest) if self.batch_major else (steps, rows, *rest), dtype
         )
         if self.batch_major:
             tensor.transpose_(0, 1)  # a view could not be changed in place later
         return tensor if self.extent.lengths is None else tensor.zero_()
 
-    def _named(self, tensors: Iterable[Tensor | None]) -> Named:
-        return {
-            f"first{leaf.attr}" if leaf.op == "carry" else leaf.name: _dense(x, _LEADING[leaf.op])
-            for leaf, x in zip(self.leaves, tensors, strict=True)
-            if x is not None
-        }
+    def _arguments(self, tensors: Iterable[Tensor | None]) -> Tensors:
+        """Return a call's tensors as a kernel takes them. A carry's is its first value."""
+        firsts, found = self.program.firsts, {}
+        for leaf, x in zip(self.leaves, tensors, strict=True):
+            if x is not None:
+                parameter = firsts.get(leaf, leaf)
+                found[parameter] = _dense(x, ROLES[parameter.op].axes)
+        return found
 
-    def _last(self) -> Named:
-        pairs = zip(self.program.loop.carries, self.shapes, strict=False)
-        return {
-            f"last{c.attr}": torch.empty(shape, dtype=c.dtype, device=self.device)
-            for c, shape in pairs
-        }
+    def _last(self) -> Tensors:
+        pairs = zip(self.program.lasts.values(), self.shapes, strict=False)
+        return {x: torch.empty(shape, dtype=x.dtype, device=self.device) for x, shape in pairs}
 
-    def _outputs(self, steps: int = 0) -> Named:
+    def _outputs(self, steps: int = 0) -> Tensors:
         loop = self.program.loop
         pairs = zip(loop.results, self.shapes[len(loop.carries) :], strict=True)
-        return {y.name: self._frames(shape, y.dtype, steps) for y, shape in pairs}
+        return {y: self._frames(shape, y.dtype, steps) for y, shape in pairs}
 
     def _run(
-        self, kernel: Kernel, extent: Extent, named: Named, taped: bool, tape: Tensor | None = None
+        self, kernel: Kernel, extent: Extent, tensors: Tensors, tape: Tensor | None = None
     ) -> tuple[Any, Tensor | None]:
+        """Run a forward kernel, and return its plan and its tape."""
         plan = kernel.plan(extent)
-        tape = kernel.new_tape(plan) if taped and tape is None else tape
-        kernel(plan, named, self.numbers, tape)
+        if tape is None and kernel is self.executable.forward and self.executable.active:
+            tape = kernel.new_tape(plan)
+        kernel(plan, tensors, self.numbers, tape)
         return plan, tape
 
     def forward(
@@ -121,21 +120,18 @@ class Launch(NamedTuple):
         Args:
             tape: Memory for the tape, which by default is allocated here.
         """
-        named, outputs, kept = self._named(tensors), self._outputs(), list[Tensor]()
-        if not self.passes.active or not (segments := self.segments()):
-            last, taped = self._last(), bool(self.passes.active)
-            plan, tape = self._run(
-                self.passes.forward, self.extent, named | last | outputs, taped, tape
-            )
-            return [*last.values(), *outputs.values()], plan, [] if tape is None else [tape]
-        kernel = self.program.passes(frozenset(), self.passes.target).forward
-        for span in segments:
-            kept += (named[f"first{carry.attr}"] for carry in self.program.loop.carries)
+        executable, given, outputs = self.executable, self._arguments(tensors), self._outputs()
+        if not executable.active or not (segments := self.segments()):
             last = self._last()
-            self._run(
-                kernel, self.extent.during(span), _during(named | outputs, span) | last, False
-            )
-            named |= {name.replace("last", "first"): x for name, x in last.items()}
+            plan, tape = self._run(executable.forward, self.extent, given | last | outputs, tape)
+            return [*last.values(), *outputs.values()], plan, [] if tape is None else [tape]
+        firsts, kept = self.program.firsts.values(), list[Tensor]()
+        untaped = self.program.executable_for(frozenset(), executable.backend, self.numbers).forward
+        for span in segments:
+            kept += (given[first] for first in firsts)
+            last = self._last()
+            self._run(untaped, self.extent.during(span), _during(given | outputs, span) | last)
+            given.update(zip(firsts, last.values(), strict=True))
         kept[: len(last)] = (x.clone() for x in kept[: len(last)])  # the caller may change those
         return [*last.values(), *outputs.values()], None, kept
 
@@ -151,41 +147,51 @@ class Launch(NamedTuple):
         """Return the gradient of each tensor, given their `shapes` and the results' cotangents.
 
         Args:
+            plan, kept: What `forward` has returned.
             wanted: The leaves that get one, if not all for which the forward pass has prepared.
         """
-        loop, kernel = self.passes.backward(frozenset(cotangents), wanted)
-        named, gradients, sums = self._named(tensors), list[Tensor | None](), list[Tensor]()
-        own = {
-            f"cotangent{y.attr}": _dense(g, 2) for y, g in cotangents.items() if y.op == "output"
-        }
-        made = {x.name for x in (*loop.carries, *loop.results, *(o.target for o in loop.outers))}
+        backward = self.executable.backward(frozenset(cotangents), wanted)
+        own = {leaf: _dense(cotangents[y], 2) for y, leaf in backward.cotangents.items()}
+        gradients, sums = list[Tensor | None](), list[Tensor]()
         for leaf, shape in zip(self.leaves, shapes, strict=True):
-            gradient, name = None, f"{leaf.op}_grad{leaf.attr}"
-            if name in made and leaf.op == "input":
-                gradient = own[name] = self._frames(shape[1:], leaf.dtype)
-            elif name in made:
+            if leaf not in backward.gradients:
+                gradients.append(None)
+                continue
+            result, first = backward.gradients[leaf]
+            if leaf.op == "input":
+                gradient = self._frames(shape[1:], leaf.dtype)
+            else:
                 sums.append(gradient := torch.empty(shape, dtype=leaf.dtype, device=self.device))
-                if leaf.op == "carry":  # a row's first value is read before its last is written
-                    own[f"first{leaf.attr}"] = _dense(cotangents.get(leaf, gradient), 1)
-                own[f"last{leaf.attr}" if leaf.op == "carry" else name] = gradient
+            if first:  # a row's first value is read before its last is written
+                own[first] = _dense(cotangents.get(leaf, gradient), 1)
+            own[result] = gradient
             gradients.append(gradient)
         for_each("zero_", sums)
-        for carry in self.program.loop.carries:
-            if (flag := flag_of(self.program.loop, carry)) in loop.carries:
-                state = torch.full((self.extent.batch,), carry in cotangents, device=self.device)
-                own[f"first{flag.attr}"] = own[f"last{flag.attr}"] = state
-        if plan is not None:
-            kernel(plan, named | own, self.numbers, kept[0].contiguous())
-            return gradients
-
-        segments, carries = self.segments(), self.program.loop.carries
-        unused = self._last() | self._outputs(max(span.stop - span.start for span in segments))
-        for k, span in reversed([*enumerate(segments)]):
-            starts = zip(carries, kept[k * len(carries) :], strict=False)
-            now = _during(named, span) | {f"first{c.attr}": x.contiguous() for c, x in starts}
-            plan, tape = self._run(
-                self.passes.forward, self.extent.during(span), now | unused, True
-            )
-            kernel(plan, now | _during(own, span), self.numbers, tape)
-            own |= {name.replace("last", "first"): x for name, x in own.items() if "last" in name}
+        for carry, (first, last) in backward.flags.items():
+            is_present = torch.full((self.extent.batch,), carry in cotangents, device=self.device)
+            own[first] = own[last] = is_present
+        given = self._arguments(tensors)
+        if plan is None:
+            self._backward_in_segments(backward.kernel, kept, given, own)
+        else:
+            backward.kernel(plan, given | own, self.numbers, kept[0].contiguous())
         return gradients
+
+    def _backward_in_segments(
+        self, kernel: Kernel, starts: Sequence[Tensor], given: Tensors, own: Tensors
+    ) -> None:
+        """Make each segment's tape again, and run the backward kernel on it.
+
+        Args:
+            starts: The carries before each segment.
+            given, own: The forward kernel's tensors, and those that only the backward kernel has.
+        """
+        segments, firsts = self.segments(), self.program.firsts.values()
+        unused = self._last() | self._outputs(max(span.stop - span.start for span in segments))
+        handed_on = {first_of(c): own[last_of(c)] for c in kernel.schedule.carries}
+        for k, span in reversed([*enumerate(segments)]):
+            carries = zip(firsts, starts[k * len(firsts) :], strict=False)
+            now = _during(given, span) | {first: x.contiguous() for first, x in carries}
+            plan, tape = self._run(self.executable.forward, self.extent.during(span), now | unused)
+            kernel(plan, now | _during(own, span), self.numbers, tape)
+            own = own | handed_on

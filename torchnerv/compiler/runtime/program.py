@@ -1,37 +1,75 @@
 """The kernels for one loop of the lowered form, each made when it is first needed."""
 
+from collections.abc import Mapping
 from functools import cache, cached_property
+from typing import NamedTuple
 
-from torchnerv.compiler.backends import Kernel
-from torchnerv.compiler.backends.target import CPU, Target
+from torchnerv.compiler.backends import Backend, Kernel
+from torchnerv.compiler.ir.loop import Loop, cotangent_of, first_of, gradient_of, last_of
 from torchnerv.compiler.ir.printer import text_of
-from torchnerv.compiler.ir.values import Loop, Value, leaf
+from torchnerv.compiler.ir.schedule import Schedule
+from torchnerv.compiler.ir.values import Value, leaf
 from torchnerv.compiler.passes.differentiate import (
     differentiate,
     ever_active,
+    flag_of,
     without_gradient_rules,
 )
 from torchnerv.compiler.passes.hoist import split_products
 from torchnerv.compiler.passes.narrow import is_narrow, row_cost, without_products
-from torchnerv.compiler.passes.schedule import Schedule, schedule
-from torchnerv.compiler.passes.subnormals import may_flush, thresholds
+from torchnerv.compiler.passes.schedule import schedule
+from torchnerv.compiler.passes.subnormals import may_flush, numbers_allow_flushing, thresholds
 from torchnerv.compiler.passes.tape import choose_tape, with_tape
 from torchnerv.utils.recent import Recent
 
 
-class Passes:
-    """The forward and the backward pass of a loop, if the `wanted` leaves require gradients.
+class GradientLeaves(NamedTuple):
+    """The leaves by which a backward kernel gives the gradient of one of a call's tensors.
 
     Attributes:
-        active: The values that then require one at some step.
+        first: For a carry, the leaf that takes the cotangent of its last value.
+    """
+
+    result: Value
+    first: Value | None = None
+
+
+class Backward(NamedTuple):
+    """A backward kernel, with the leaves of its arguments.
+
+    Attributes:
+        cotangents: The leaf that takes the cotangent of each output.
+        gradients: By the forward loop's leaves, those that it computes.
+        flags: For each carry whose cotangent may be absent, the two ends of the flag that says so.
+    """
+
+    kernel: Kernel
+    cotangents: dict[Value, Value]
+    gradients: dict[Value, GradientLeaves]
+    flags: dict[Value, tuple[Value, Value]]
+
+
+class Executable:
+    """The kernels of a loop on one backend, if the `wanted` leaves require gradients.
+
+    Args:
+        narrow: Whether vectors go across the rows.
+        flushes: Whether subnormal numbers may count as zero.
+
+    Attributes:
+        active: The values that require a gradient at some step.
         differentiable: The carries whose last value does, and the outputs that do.
         read_back: What the backward pass reads, among which are some of the caller's tensors.
         tape_bytes: What is kept of each frame for that.
         is_tape_large: Whether that is many times a frame's inputs and outputs, and cheap to redo.
+        verdicts: For each kernel that has been through the self-check, whether it has passed.
     """
 
-    def __init__(self, loop: Loop, wanted: frozenset[Value], narrow: bool, target: Target) -> None:
-        self._loop, self.wanted, self._narrow, self.target = loop, wanted, narrow, target
+    def __init__(
+        self, loop: Loop, wanted: frozenset[Value], backend: Backend, narrow: bool, flushes: bool
+    ) -> None:
+        self._loop, self.wanted, self.backend = loop, wanted, backend
+        self._narrow, self.flushes = narrow, flushes
         self.active, self._forward = ever_active(loop, wanted), without_gradient_rules(loop)
         results = (loop.carries | loop.results).items()
         self.differentiable = {place for place, value in results if value in self.active}
@@ -39,33 +77,45 @@ class Passes:
         self._taped = choose_tape(self._forward, whole)
         self._tape = [leaf("tape", k, value) for k, value in enumerate(self._taped)]
         forward, backward = with_tape(self._forward, whole, self._taped)
-        self._flushes = not target.keeps_subnormals and may_flush(self._forward)
-        self.forward = target.kernel(schedule(forward, self._tape, False, narrow, self._flushes))
+        self.forward = self._kernel(forward, backward=False)
         self.read_back = frozenset(backward.values())
         frames = {*forward.values(), *forward.results}
         passed = sum(value.size for value in frames if value.op in ("input", "output"))
         self.tape_bytes = sum(value.size * value.dtype.itemsize for value in self._taped)
-        # On a GPU each segment of time would take launches of its own.
-        is_cheap = not (target.chip or self.forward.schedule.products())
+        # Each segment of time takes launches of its own.
+        is_cheap = not (backend.is_launch_bound or self.forward.schedule.products())
         self.is_tape_large = is_cheap and self.tape_bytes > 16 * passed
-        self.backward = cache(self._backward)
+        self.verdicts: dict[Kernel, bool] = {}
+        self._backwards: dict[tuple[frozenset[Value], frozenset[Value] | None], Backward] = {}
+
+    def _kernel(self, loop: Loop, backward: bool) -> Kernel:
+        return self.backend.kernel(schedule(loop, self._tape, backward, self._narrow, self.flushes))
 
     def _derived(self, given: frozenset[Value], wanted: frozenset[Value] | None = None) -> Loop:
         loop = without_gradient_rules(differentiate(self._loop, wanted or self.wanted, given))
         return without_products(loop) if self._narrow else loop  # a custom gradient may have some
 
-    def _backward(
-        self, given: frozenset[Value], wanted: frozenset[Value] | None = None
-    ) -> tuple[Loop, Kernel]:
-        """Return the pass for a loss that reaches the `given` carries and outputs.
+    def backward(self, given: frozenset[Value], wanted: frozenset[Value] | None = None) -> Backward:
+        """Return the backward pass for a loss that reaches the `given` carries and outputs.
 
         Args:
             wanted: Those of the wanted leaves that it is for, if not all.
         """
+        if known := self._backwards.get((given, wanted)):
+            return known
         _, loop = with_tape(self._forward, self._derived(given, wanted), self._taped)
-        return loop, self.target.kernel(
-            schedule(loop, self._tape, True, self._narrow, self._flushes)
-        )
+        made = {*loop.results, *(outer.target for outer in loop.outers)}
+        sources = (x for x in self.active if not x.args and x.op != "carry")
+        gradients = {x: GradientLeaves(gradient_of(x)) for x in sources if gradient_of(x) in made}
+        flags = {}
+        for carry in self._loop.carries:
+            if gradient_of(carry) in loop.carries:
+                gradients[carry] = GradientLeaves(last_of(carry), first_of(carry))
+            if (flag := flag_of(self._loop, carry)) in loop.carries:
+                flags[carry] = first_of(flag), last_of(flag)
+        cotangents = {y: cotangent_of(y) for y in self._loop.results if y in given}
+        backward = Backward(self._kernel(loop, backward=True), cotangents, gradients, flags)
+        return self._backwards.setdefault((given, wanted), backward)
 
 
 class Program:
@@ -74,16 +124,19 @@ class Program:
     Attributes:
         text: All that the loop means.
         forward: What it computes, with no regard to gradients.
+        firsts, lasts: The leaves by which a kernel takes each carry's first and last value.
     """
 
     def __init__(self, loop: Loop, text: str) -> None:
         self.loop, self.text, self.forward = loop, text, without_gradient_rules(loop)
         self._split = split_products(loop)
-        self.passes = cache(self._passes)
+        self.firsts = {carry: first_of(carry) for carry in loop.carries}
+        self.lasts = {carry: last_of(carry) for carry in loop.carries}
+        self.executable = cache(self._executable)
 
     @cached_property
     def schedule(self) -> Schedule:
-        """That of the forward pass, where no gradient is wanted."""
+        """The schedule of the forward pass, where no gradient is wanted."""
         return schedule(without_gradient_rules(self._split))
 
     @cached_property
@@ -100,13 +153,31 @@ class Program:
         """The time of a frame's work besides its products, counted in additions of vectors."""
         return row_cost(self.schedule)
 
-    def _passes(
-        self, wanted: frozenset[Value], target: Target = CPU, within_rows: bool = False
-    ) -> Passes:
-        """With `within_rows`, vectors never go across rows, so each frame has its own tape."""
-        narrow = not (within_rows or target.chip) and self.is_narrow
+    def _executable(
+        self,
+        wanted: frozenset[Value],
+        backend: Backend,
+        within_rows: bool = False,
+        keeps_subnormals: bool = False,
+    ) -> Executable:
+        """Return the kernels for calls in which the `wanted` leaves require gradients.
+
+        Args:
+            within_rows: Whether vectors never go across rows, so that each frame has its own tape.
+            keeps_subnormals: Whether the call's numbers could tell those from zero.
+        """
+        narrow = backend.vectorizes_across_rows and not within_rows and self.is_narrow
+        flushes = backend.flushes_subnormals and not keeps_subnormals and may_flush(self.forward)
         loop = without_products(self.loop) if narrow else self._split
-        return Passes(loop, wanted, narrow, target)
+        return Executable(loop, wanted, backend, narrow, flushes)
+
+    def executable_for(
+        self, wanted: frozenset[Value], backend: Backend, numbers: Mapping[int, float]
+    ) -> Executable:
+        """Return the kernels for a call that has these values for the `number` leaves."""
+        if backend.flushes_subnormals and not numbers_allow_flushing(self.thresholds, numbers):
+            return self.executable(wanted, backend, keeps_subnormals=True)
+        return self.executable(wanted, backend)
 
 
 _PROGRAMS = Recent[str, Program](128)

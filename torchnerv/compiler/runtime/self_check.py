@@ -9,17 +9,16 @@ import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from torchnerv.compiler.backends import Extent
 from torchnerv.compiler.ir.interpreter import interpret
+from torchnerv.compiler.ir.loop import Extent
 from torchnerv.compiler.ir.values import HALVES, Value
 from torchnerv.compiler.runtime.launch import Launch
-from torchnerv.compiler.runtime.program import Passes
+from torchnerv.compiler.runtime.program import Executable
 from torchnerv.errors import FusionWarning
 from torchnerv.utils.operators import recomputed_gradients
 from torchnerv.utils.recent import Recent
@@ -38,7 +37,7 @@ class Undecided(Exception):
     """A call's first steps do not allow a comparison."""
 
 
-def plainly(launch: Launch, like: Mapping[Value, Tensor], *tensors: Tensor) -> list[Tensor]:
+def interpreted(launch: Launch, like: Mapping[Value, Tensor], *tensors: Tensor) -> list[Tensor]:
     """Return the plain loop's results for some carries and outputs, in the shapes of `like`."""
     loop, leaves = launch.program.loop, dict(zip(launch.leaves, tensors, strict=True))
     results = interpret(loop, launch.extent, leaves, launch.numbers)
@@ -51,20 +50,25 @@ def _sample(launch: Launch, tensors: Sequence[Tensor]) -> tuple[Launch, list[Ten
     steps, rows = min(launch.extent.steps, STEPS), min(launch.extent.batch, ROWS)
     lengths = (steps - torch.arange(rows, device=launch.device) % 3).clamp(min=1)
     if launch.extent.lengths is not None:
-        lengths = lengths.minimum(launch.extent.lengths[:rows])
+        lengths = lengths.minimum(launch.extent.length_tensor()[:rows].to(launch.device))
+    extent = Extent(
+        steps, rows, launch.executable.backend.row_lengths(lengths), launch.extent.reverse
+    )
     frames = {"input": (slice(steps), slice(rows)), "weight": ()}
     pairs = zip(launch.leaves, tensors, strict=True)
     return launch._replace(
         shapes=[(rows, *shape[1:]) for shape in launch.shapes],
-        extent=Extent(steps, rows, lengths, launch.extent.reverse),
+        extent=extent,
     ), [x.detach()[frames.get(leaf.op, slice(rows))] for leaf, x in pairs]
 
 
 def _tolerance(launch: Launch) -> float:
-    """It is wide, since rounding may tip a threshold, and a faulty kernel is far off."""
-    chip, dtypes = launch.passes.target.chip, {v.dtype for v in launch.program.forward.values()}
-    rounds = chip and chip.tf32 and torch.float32 in dtypes and launch.program.schedule.products()
-    return 0.05 if rounds or dtypes & HALVES else 1e-3 if torch.float32 in dtypes else 1e-8
+    """Return a wide one, since rounding may tip a threshold, and a faulty kernel is far off."""
+    dtypes = {value.dtype for value in launch.program.forward.values()}
+    rounds = launch.executable.backend.rounds_products and launch.program.schedule.products()
+    if dtypes & HALVES or (rounds and torch.float32 in dtypes):
+        return 0.05
+    return 1e-3 if torch.float32 in dtypes else 1e-8
 
 
 def _gaps(found: Tensor, expected: Tensor, is_gradient: bool) -> Iterator[tuple[Tensor, Tensor]]:
@@ -114,16 +118,16 @@ def _disagreement(launch: Launch, tensors: Sequence[Tensor], given: frozenset[Va
     loop, tolerance = launch.program.loop, _tolerance(launch)
     results, plan, kept = launch.forward(tensors)
     found = dict(zip((*loop.carries, *loop.results), results, strict=True))
-    if not _agree(results, plainly(launch, found, *tensors), tolerance):
+    if not _agree(results, interpreted(launch, found, *tensors), tolerance):
         return _OTHER_RESULTS
     if not given:
         return ""
     cotangents = {place: made_up(x) for place, x in found.items() if place in given}
     gradients = launch.backward(plan, kept, tensors, [x.shape for x in tensors], cotangents)
-    needs = [leaf in launch.passes.wanted for leaf in launch.leaves]
+    needs = [leaf in launch.executable.wanted for leaf in launch.leaves]
     leaves = [x.clone().requires_grad_(need) for x, need in zip(tensors, needs, strict=True)]
     expected = recomputed_gradients(
-        partial(plainly, launch, cotangents), leaves, needs, [*cotangents.values()]
+        partial(interpreted, launch, cotangents), leaves, needs, [*cotangents.values()]
     )
     agree = _agree(gradients, expected, tolerance, are_gradients=True)
     return "" if agree else _OTHER_GRADIENTS
@@ -183,30 +187,31 @@ def is_trusted(
         given: The results that have a cotangent, if the backward pass has begun. Until then, the
             backward kernel is checked for all results that can have one.
     """
-    passes = launch.passes
-    kernel: Any = passes.forward if given is None else passes.backward(given, None)[1]
-    if kernel.verdict is not None or capturing(launch.device):
-        return bool(kernel.verdict)
-    scored = frozenset(passes.differentiable) if given is None else given
-    kernel.verdict = _finds_no_fault(
+    executable, verdicts = launch.executable, launch.executable.verdicts
+    kernel = executable.forward if given is None else executable.backward(given).kernel
+    if kernel in verdicts or capturing(launch.device):
+        return verdicts.get(kernel, False)
+    scored = frozenset(executable.differentiable) if given is None else given
+    verdicts[kernel] = _finds_no_fault(
         launch, lambda: _disagreement(launch, tensors(), scored), "cannot be compiled or launched"
     )
-    if scored and kernel.verdict:
-        backward: Any = passes.backward(scored, None)[1]
-        backward.verdict = True
-    return kernel.verdict
+    if scored and verdicts[kernel]:
+        verdicts[executable.backward(scored).kernel] = True
+    return verdicts[kernel]
 
 
-def lowering_verdict(lowered: object, passes: Passes) -> bool | None:
+def lowering_verdict(lowered: object, executable: Executable) -> bool | None:
     """Return what `is_lowered_right` has found, or None if it has not been asked."""
-    known = _LOWERINGS.get((id(lowered), passes.wanted, passes.target))
+    known = _LOWERINGS.get((id(lowered), executable.wanted, executable.backend))
     return known and known[1]
 
 
-def has_failed(lowered: object, passes: Passes) -> bool:
+def has_failed(lowered: object, executable: Executable) -> bool:
     """Whether either part of the check has found a fault so far."""
-    kernel: Any = passes.forward
-    return False in (kernel.verdict, lowering_verdict(lowered, passes))
+    return False in (
+        executable.verdicts.get(executable.forward),
+        lowering_verdict(lowered, executable),
+    )
 
 
 def is_lowered_right(lowered: object, launch: Launch, find_fault: Callable[[], str]) -> bool:
@@ -217,12 +222,12 @@ def is_lowered_right(lowered: object, launch: Launch, find_fault: Callable[[], s
             since a step that is lowered wrongly may get the kernel of another.
         find_fault: Runs both forms, and returns their `difference`.
     """
-    passes = launch.passes
-    if (verdict := lowering_verdict(lowered, passes)) is not None or capturing(launch.device):
+    executable = launch.executable
+    if (verdict := lowering_verdict(lowered, executable)) is not None or capturing(launch.device):
         return bool(verdict)
     try:
         verdict = _finds_no_fault(launch, find_fault, "cannot be compared with the step")
     except Undecided:
         return False
-    _LOWERINGS.put((id(lowered), passes.wanted, passes.target), (lowered, verdict))
+    _LOWERINGS.put((id(lowered), executable.wanted, executable.backend), (lowered, verdict))
     return verdict

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv._compat import has_hooks
-from torchnerv.compiler.backends.target import has_kernels
+from torchnerv.compiler.backends.registry import has_kernels
 from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import BackendError
@@ -65,7 +65,7 @@ def _scan_call(
 
 def _on_rows(scanned: scans.Call, rows: Tensor, time: int) -> scans.Call:
     """Return the call of one step on some rows."""
-    rows = to_device(rows, scanned.target.device)
+    rows = to_device(rows, scanned.backend.device)
     init, xs = [x[rows] for x in scanned.init], [x[time, rows][None] for x in scanned.xs]
     return scanned._replace(init=init, xs=xs, steps=1, lengths=None, rows=len(rows))
 
@@ -136,10 +136,10 @@ class Fusion:
                 for x in (*init, *xs):
                     x.requires_grad_(x.is_floating_point())
                 scanned = scans.checked(partial(wiring.step, call), tuple(init), tuple(xs), 1)
-                target = dispatch.check_mode([*init, *xs], backend)
+                chosen = dispatch.check_mode([*init, *xs], backend)
                 _check(call, stage)
                 return dispatch.dry_run(
-                    scanned._replace(rows=batch, target=target), _layers(call, stage)
+                    scanned._replace(rows=batch, backend=chosen), _layers(call, stage)
                 ).fusable
         except Unsupported as refusal:
             return str(refusal)
@@ -161,7 +161,7 @@ class Fusion:
 
         xs = [line.unpack(rows, padded=False) for rows in wiring.inputs(call, values)]
         real = _scan_call(call, wiring, real_step, xs, line)
-        real = real._replace(target=dispatch.check_mode([*real.init, *real.xs], backend))
+        real = real._replace(backend=dispatch.check_mode([*real.init, *real.xs], backend))
         if line.lengths is None:
             if (
                 start := dispatch.record_steps(loop := PlainLoop(real), partial(Watch, roots))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv._compat import constant_when_compiled
+from torchnerv.compiler.backends.registry import BACKENDS
 from torchnerv.errors import UserError
 from torchnerv.nn.network import dense, describe, frame, reference, stepped
 from torchnerv.nn.network.call import Call, Result
@@ -29,7 +30,6 @@ from torchnerv.utils.operators import exporting_onnx
 from torchnerv.utils.ranges import require_lengths
 from torchnerv.utils.transfer import on_host
 
-BACKENDS = ("auto", "reference", "stepped", "fused", "triton")
 Size = int | Sequence[int]
 
 
@@ -145,8 +145,8 @@ class Network(Nested):
                 self._analysis = None
 
     def _require_backend(self) -> None:
-        if self.backend not in BACKENDS:
-            raise UserError(f"backend must be one of {', '.join(BACKENDS)}, got {self.backend!r}")
+        if self.backend not in (names := ("auto", "reference", "stepped", "fused", *BACKENDS)):
+            raise UserError(f"backend must be one of {', '.join(names)}, got {self.backend!r}")
 
     def _analyse(self) -> _Analysis:
         """Anew if a module within has been replaced, or its hooks or `inplace` have changed."""

@@ -8,14 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv.compiler.backends import Extent
-from torchnerv.compiler.backends.target import Target
+from torchnerv.compiler.backends import Backend
 from torchnerv.compiler.ir.interpreter import interpret
-from torchnerv.compiler.ir.values import Value
-from torchnerv.compiler.passes.sums import wide
+from torchnerv.compiler.ir.values import Value, wide
 from torchnerv.compiler.runtime import self_check
 from torchnerv.compiler.runtime.launch import Launch
-from torchnerv.compiler.runtime.program import Passes, Program, program_of
+from torchnerv.compiler.runtime.program import Executable, Program, program_of
 from torchnerv.ops.rnn import reference
 from torchnerv.ops.rnn.call import Call
 from torchnerv.ops.rnn.cells import CELLS, Weights, joined
@@ -31,9 +29,11 @@ class _Layer(NamedTuple):
     program: Program
     leaves: list[Value | None]  # of the state's parts, the input, the mask and the weights
 
-    def passes(self, training: bool, target: Target) -> Passes:
+    def executable(self, training: bool, backend: Backend) -> Executable:
         floats = (leaf for leaf in self.leaves if leaf and leaf.dtype.is_floating_point)
-        return self.program.passes(frozenset(floats if training else ()), target, within_rows=True)
+        return self.program.executable(
+            frozenset(floats if training else ()), backend, within_rows=True
+        )
 
 
 @lru_cache(maxsize=256)
@@ -61,20 +61,21 @@ def _table_gradient(w_ih: Tensor, ids: Tensor, d_projected: Tensor) -> Tensor:
 class Kernels(NamedTuple):
     """Both passes of a layer, on a CPU or in Triton."""
 
-    target: Target
+    backend: Backend
 
     def _stack(self, input: Tensor, weights: Weights, resets: Tensor | None, cell: str) -> Stack:
         shapes, kind = shapes_of(weights), "features"
         if input.dim() == 2:
             gates, ids = map(int, weights.w_ih.shape)
-            kind = "table" if ids <= _LARGEST_TABLE and not self.target.chip else "projected"
+            in_kernel = ids <= _LARGEST_TABLE and not self.backend.scatters_atomically
+            kind = "table" if in_kernel else "projected"
             shapes = (ids, gates) if kind == "table" else (gates, 1), *shapes[1:]
         return Stack(cell, weights.w_hh.dtype, (shapes,), kind, resets is not None)
 
     def saved_size(self, input: Tensor, weights: Weights, resets: Tensor | None, cell: str) -> int:
         """Return how many numbers `forward` keeps: its tape, and then the number of its threads."""
         layer = _compiled(self._stack(input, weights, resets, cell))
-        each = layer.passes(True, self.target).forward.tape_bytes // weights.w_hh.itemsize
+        each = layer.executable(True, self.backend).forward.tape_bytes // weights.w_hh.itemsize
         return input.shape[0] * input.shape[1] * each + 1
 
     def _prepared(
@@ -92,7 +93,7 @@ class Kernels(NamedTuple):
         """Return a launch, and the tensor of each of its leaves."""
         stack, (steps, batch) = self._stack(input, weights, resets, cell), input.shape[:2]
         layer, w_ih = _compiled(stack), weights.w_ih
-        passes = layer.passes(training, self.target)
+        executable = layer.executable(training, self.backend)
         if lengths is not None and not backward:
             require_lengths(lengths, steps)
         if resets is not None and reverse:
@@ -101,7 +102,7 @@ class Kernels(NamedTuple):
             require_ids(input := without_padding(input, lengths), w_ih.shape[1])
             if stack.input == "table":
                 w_ih = w_ih.t()
-            elif not backward or layer.lowered.input in passes.read_back:
+            elif not backward or layer.lowered.input in executable.read_back:
                 input = F.embedding(input, w_ih.t())
             else:
                 input = w_ih.new_empty(len(w_ih)).expand(steps, batch, -1)
@@ -111,10 +112,10 @@ class Kernels(NamedTuple):
         loop = layer.program.loop
         launch = Launch(
             layer.program,
-            passes,
+            executable,
             [leaf for leaf, _ in pairs],
             [(batch, place.size) for place in (*loop.carries, *loop.results)],
-            Extent(steps, batch, self.target.lengths(lengths, steps), reverse),
+            self.backend.extent(steps, batch, lengths, reverse),
             numbers={},
             batch_major=False,
         )
@@ -165,7 +166,7 @@ class Kernels(NamedTuple):
         for k, weights in enumerate(call.weights):
             like = call.input if k < call.directions else call.hx  # only its rank counts
             layer = _compiled(self._stack(like, weights, call.resets, call.cell))
-            if self_check.has_failed(layer.lowered, layer.passes(training, self.target)):
+            if self_check.has_failed(layer.lowered, layer.executable(training, self.backend)):
                 return True
         return False
 
@@ -173,8 +174,10 @@ class Kernels(NamedTuple):
         """Whether Triton's kernels agree with the reference. The arguments are `forward`'s."""
         _, resets, _, cell, training = rest
         layer = _compiled(self._stack(input, weights, resets, cell))
-        passes: Any = layer.passes(training, self.target)
-        verdict = passes.forward.verdict and self_check.lowering_verdict(layer.lowered, passes)
+        executable = layer.executable(training, self.backend)
+        verdict = executable.verdicts.get(executable.forward) and self_check.lowering_verdict(
+            layer.lowered, executable
+        )
         if verdict is not None or not input.shape[0] * input.shape[1]:
             return bool(verdict)
         with torch.no_grad():
@@ -197,12 +200,12 @@ class Kernels(NamedTuple):
         """Return the outputs, the last state, and what `backward` needs if `save` is set."""
         launch, tensors = self._prepared(input, hx, weights, lengths, resets, reverse, cell, save)
         size = self.saved_size(input, weights, resets, cell) if save else 0
-        saved = self.target.empty((size,), hx.dtype)
-        if save and self.target.chip:
-            has_gaps = launch.passes.forward.tape_bytes > launch.passes.tape_bytes
-            saved[0 if has_gaps else -1 :].zero_()  # no result may depend on what its memory held
-        elif save:
+        saved = self.backend.empty((size,), hx.dtype)
+        if save and self.backend.plans_by_threads:
             saved[-1] = torch.get_num_threads()
+        elif save:
+            has_gaps = launch.executable.forward.tape_bytes > launch.executable.tape_bytes
+            saved[0 if has_gaps else -1 :].zero_()  # no result may depend on what its memory held
         if not input.shape[0] * input.shape[1]:
             output = hx.new_empty(*input.shape[:2], weights.w_hh.shape[1])
             return output, hx.clone(memory_format=torch.contiguous_format), saved
@@ -244,13 +247,15 @@ class Kernels(NamedTuple):
         cotangents = zip(
             (*loop.carries, *loop.results), (*tensors[: kind.states], d_output), strict=True
         )
+        threads = int(saved[-1]) if self.backend.plans_by_threads else None
         found: list[Any] = launch.backward(
-            launch.passes.forward.plan(launch.extent, None if self.target.chip else int(saved[-1])),
+            launch.executable.forward.plan(launch.extent, threads),
             [saved],
             tensors,
             [tensor.shape for tensor in tensors],
             dict(cotangents),
-            None if self.target.chip else frozenset(wanted),  # the one kernel that has been checked
+            # The self-check has seen only the kernel that gives all gradients.
+            None if self.backend.needs_self_check else frozenset(wanted),
         )
         d_hx, d_input = joined(found[: kind.states]).to(d_h_n.dtype), found[kind.states]
         if not want_weights:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torchnerv.compiler.ir import values
-from torchnerv.compiler.ir.values import Block, Loop, Value
-from torchnerv.compiler.passes.sums import wide
+from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.values import Block, Value, wide
 from torchnerv.ops.rnn.cells import CELLS, Weights
 
 Shapes = tuple[tuple[int, ...] | None, ...]

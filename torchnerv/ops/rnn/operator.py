@@ -13,10 +13,10 @@ from torch import Tensor
 from torchnerv._compat import (
     autograd_within_operator,
     has_storage,
-    products_may_use_tf32,
     transforms_active,
 )
-from torchnerv.compiler.backends.target import CPU, on_triton
+from torchnerv.compiler.backends.cpu.backend import CPU
+from torchnerv.compiler.backends.triton.backend import on_triton
 from torchnerv.ops.rnn import reference, stepped
 from torchnerv.ops.rnn.cells import CELLS, Weights
 from torchnerv.ops.rnn.cudnn import run as cudnn
@@ -33,7 +33,7 @@ _FLOATS = 2 + len(Weights._fields)  # the arguments that can have a gradient
 
 def kernels_of(backend: str, device: torch.device) -> Kernels:
     """Return the compiled kernels of the backend `"cpu"` or `"triton"`."""
-    return Kernels(CPU if backend == "cpu" else on_triton(device, products_may_use_tf32()))
+    return Kernels(CPU if backend == "cpu" else on_triton(device))
 
 
 def _differentiable(

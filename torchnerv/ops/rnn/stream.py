@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv.compiler.backends import Extent
+from torchnerv.compiler.ir.loop import Extent, first_of, last_of
+from torchnerv.compiler.ir.values import Value
 from torchnerv.compiler.passes.differentiate import without_gradient_rules
 from torchnerv.compiler.passes.schedule import schedule
 from torchnerv.compiler.passes.subnormals import may_flush
@@ -60,16 +61,17 @@ class Stream:
         output = batch * widths[0], widths[0]
 
         # For each of the kernel's tensors: which of `run`'s it lies in, where, and its strides.
-        places = {"output0": (0, 0, output), "input0": (1 + cell.states, 0, call.input.stride())}
+        places: dict[Value, Any] = dict.fromkeys(lowered.loop.results, (0, 0, output))
+        places[lowered.input] = 1 + cell.states, 0, call.input.stride()
         for number, carry in enumerate(lowered.loop.carries):
             layer, part = divmod(number, cell.states)
             within = layer * batch * carry.size * like.itemsize, (carry.size,)
-            places[f"last{number}"] = 1 + part, *within
-            places[f"first{number}"] = 2 + cell.states + part, *within
+            places[last_of(carry)] = 1 + part, *within
+            places[first_of(carry)] = 2 + cell.states + part, *within
         rest = [leaf for weights in lowered.weights for leaf in weights if leaf]
         for k, leaf in enumerate([*rest, lowered.fresh] if lowered.fresh else rest):
             strides = resets.stride() if resets is not None and leaf is lowered.fresh else ()
-            places[leaf.name] = 2 + 2 * cell.states + k, 0, strides
+            places[leaf] = 2 + 2 * cell.states + k, 0, strides
         sources, self._offsets, layouts = zip(*map(places.get, kernel.tensors), strict=True)
         self._pick = itemgetter(*sources)
         self._launch = kernel.prepared(kernel.plan(Extent(steps, batch, None, False)), layouts)

@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.workloads.loops import LOOPS, Loop
-from torchnerv.compiler.backends.target import Target
+from torchnerv.compiler.backends.triton.backend import TritonBackend
 from torchnerv.compiler.backends.triton.chip import Chip
 from torchnerv.compiler.backends.triton.replay import Replay
 from torchnerv.loops import dispatch
@@ -66,16 +66,18 @@ def resetting(steps):
     return Loop(step, xs[0].detach(), (xs, xs[..., 0] < 0.1), [xs, mix])
 
 
-def kernels(name, target):
+def kernels(name, backend):
     case = (LOOPS | {"operations": operations, "resetting": resetting})[name](steps=8)
-    call = checked(case.step, case.init, case.xs, **case.options)._replace(target=target)
+    call = checked(case.step, case.init, case.xs, **case.options)._replace(backend=backend)
     lowered, program, _, outside, *_ = dispatch.dry_run(call, [case.step]).fusable
     trained = (leaf for leaf, x in zip(lowered.sources, outside, strict=True) if x.requires_grad)
     leaves = [*program.loop.carries, *lowered.inputs, *trained] if case.trained else []
-    passes = program.passes(frozenset(x for x in leaves if x.dtype.is_floating_point), target)
-    yield "forward", passes.forward
+    executable = program.executable(
+        frozenset(x for x in leaves if x.dtype.is_floating_point), backend
+    )
+    yield "forward", executable.forward
     if case.trained:
-        yield "backward", passes.backward(frozenset(passes.differentiable))[1]
+        yield "backward", executable.backward(frozenset(executable.differentiable)).kernel
 
 
 def main(capability, *variants):
@@ -84,7 +86,7 @@ def main(capability, *variants):
         name, _, dtype = variant.partition(",")
         torch.set_default_dtype(getattr(torch, dtype, torch.float32))
         chip = Chip(SHARED_BYTES[int(capability)], 65_536, dtype == "tf32")
-        for way, kernel in kernels(name, Target(torch.device("cpu"), chip)):
+        for way, kernel in kernels(name, TritonBackend(torch.device("cpu"), chip)):
             kind, codes = kernel.stages.strategy.kind, kernel.stages.codes()
             codes += [Replay(kernel.stages).fill] if kind == "graph" else []
             usage = zip(

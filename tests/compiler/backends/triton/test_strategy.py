@@ -17,7 +17,8 @@ from torchnerv.compiler.backends.triton.chip import H100, Chip
 from torchnerv.compiler.backends.triton.code import Code, Usage
 from torchnerv.compiler.backends.triton.replay import rounded_up
 from torchnerv.compiler.backends.triton.strategy import strategies
-from torchnerv.compiler.ir.values import Loop, apply
+from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.values import apply
 from torchnerv.compiler.passes.schedule import schedule
 
 SMALL = Chip(64 * 1024, 65_536)

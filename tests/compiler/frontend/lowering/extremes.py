@@ -132,8 +132,8 @@ def by_lowered_form(function, xs, scales):
     (launch, tensors), rows, found = caught.value.args, len(xs[0]), {}
     loop, pairs = launch.program.loop, zip(launch.leaves, tensors, strict=True)
     given = {x: own.detach()[-1] if x.op == "input" else own for x, own in pairs}
-    scored = [y for y in loop.results if y in launch.passes.differentiable]
-    backward = without_gradient_rules(differentiate(loop, launch.passes.wanted, scored))
+    scored = [y for y in loop.results if y in launch.executable.differentiable]
+    backward = without_gradient_rules(differentiate(loop, launch.executable.wanted, scored))
     wanted = launch.program.forward.roots[: len(results_of(function, xs))]
     if scored:
         wanted += (

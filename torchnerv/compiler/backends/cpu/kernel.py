@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv.compiler.backends import Extent
+from torchnerv.compiler.backends import Kernel
 from torchnerv.compiler.backends.cpu import pauses
 from torchnerv.compiler.backends.cpu import plan as planning
 from torchnerv.compiler.backends.cpu.frames import Array, Frames
@@ -32,9 +32,9 @@ from torchnerv.compiler.backends.cpu.primitives.subnormals import subnormals_flu
 from torchnerv.compiler.backends.cpu.products import Matrix, Operand, Products
 from torchnerv.compiler.backends.cpu.render import render
 from torchnerv.compiler.backends.cpu.vectors import OPERATIONS, Vectors
+from torchnerv.compiler.ir.loop import Arguments, Extent
+from torchnerv.compiler.ir.schedule import Phase, Schedule
 from torchnerv.compiler.ir.values import DTYPES
-from torchnerv.compiler.passes.hoist import Phase
-from torchnerv.compiler.passes.schedule import Schedule
 
 _OF_FRAMES = {"input", "output", "cotangent", "input_grad"}
 
@@ -63,21 +63,21 @@ def _bytes(size: int) -> Tensor:
     return memory.empty((size,), torch.uint8)
 
 
-class CpuKernel:
-    """A `backends.Kernel` that runs on torch's threads.
+class CpuKernel(Kernel):
+    """A kernel that runs on torch's threads.
 
     Args:
         packs: Whether it packs the weights, which a call of a few frames cannot repay. If not, it
             must be a forward pass, in which each product is with a transposed weight.
 
     Attributes:
-        tensors: The names of those that it takes, in order.
+        tensors: The leaves of those that it takes, in order.
     """
 
     def __init__(self, schedule: Schedule, packs: bool = True) -> None:
         self.schedule, self._layout = schedule, Layout(schedule, packs)
         self.source = render(schedule, layout := self._layout)
-        self.tensors, self.tape_bytes = [x.name for x in layout.tensors], layout.widths["tape"]
+        self.tensors, self.tape_bytes = layout.tensors, layout.widths["tape"]
         self._kinds = [
             (leaf.dtype.itemsize, leaf.op in _OF_FRAMES, "weight" not in leaf.op)
             for leaf in layout.tensors
@@ -158,11 +158,11 @@ class CpuKernel:
     def __call__(
         self,
         plan: Plan,
-        tensors: Mapping[str, Tensor],
+        tensors: Arguments,
         numbers: Mapping[int, float],
         tape: Tensor | None,
     ) -> None:
-        own = [tensors[name] for name in self.tensors]
+        own = [tensors[leaf] for leaf in self.tensors]
         places = [x.data_ptr() for x in own], [x.stride() for x in own]
         job, scratch = self._job(plan, *places, numbers, 0 if tape is None else tape.data_ptr())
         pauses.run_to_the_end(self._function, job, plan.threads)

@@ -1,5 +1,6 @@
 """The backend for NVIDIA's GPUs. No kernel has a barrier between programs, so none can hang.
 
+- `backend`: what it supports
 - `chip`: whether a device can run it, and that device's limits
 - `strategy`: whether one kernel takes all steps, or products and kernels take turns
 - `layout`: a kernel's arguments, and where each value lies in memory

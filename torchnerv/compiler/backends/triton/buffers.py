@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from torchnerv._compat import for_each
-from torchnerv.compiler.backends import Extent
 from torchnerv.compiler.backends.triton.code import Code
-from torchnerv.compiler.backends.triton.layout import Layout, number_name, stride_names
+from torchnerv.compiler.backends.triton.layout import BufferMap, number_name, stride_names
+from torchnerv.compiler.ir.loop import Arguments, Extent
+from torchnerv.compiler.ir.schedule import Access, OuterProduct, Product
 from torchnerv.compiler.ir.values import Block, Shape, Value
-from torchnerv.compiler.passes.stores import Access, OuterProduct, Product
 
 _MOST_ROWS = 2048  # that the programs of a kernel outside the loop take at a time
 
@@ -31,7 +31,7 @@ def scratch_for(code: Code, grid: tuple[int, int], device: torch.device) -> Tens
     return torch.empty(max(1, size), dtype=torch.uint8, device=device)
 
 
-def new_buffer(layout: Layout, name: str, rows: int, device: torch.device) -> Tensor:
+def new_buffer(layout: BufferMap, name: str, rows: int, device: torch.device) -> Tensor:
     return torch.empty(rows, max(1, layout.rows[name].width), dtype=torch.uint8, device=device)
 
 
@@ -42,10 +42,10 @@ def _bits(number: float, dtype: torch.dtype) -> int:
 
 
 def arguments_of(
-    layout: Layout,
+    layout: BufferMap,
     extent: Extent,
     device: torch.device,
-    tensors: Mapping[str, Tensor],
+    tensors: Arguments,
     numbers: Mapping[int, float],
     tape: Tensor | None,
 ) -> dict[str, Any]:
@@ -68,14 +68,12 @@ def arguments_of(
         found[name] = torch.empty(rows, target.size, dtype=target.dtype, device=device)
     for_each("zero_", [found[name] for name in layout.sums])
     for leaf in layout.tensors:
-        found[leaf.name] = tensor = tensors[leaf.name]
+        found[leaf.name] = tensor = tensors[leaf]
         found |= zip(stride_names(leaf), tensor.stride(), strict=False)
     return found
 
 
-def collect_sums(
-    layout: Layout, arguments: Mapping[str, Any], tensors: Mapping[str, Tensor]
-) -> None:
+def collect_sums(layout: BufferMap, arguments: Mapping[str, Any], tensors: Arguments) -> None:
     """Add the kernels' sums to the gradients. One launch must not add to a gradient twice."""
     for is_scattered in (False, True):
         gradients, totals = [], []
@@ -83,12 +81,12 @@ def collect_sums(
             if is_scattered == (name != target.name):
                 by_row = target.op == "weight_grad" and len(arguments[name]) > 1
                 total = arguments[name].sum(0) if by_row else arguments[name]
-                gradients.append(tensors[target.name])
+                gradients.append(tensors[target])
                 totals.append(total.view(gradients[-1].shape))
         for_each("add_", gradients, totals)
 
 
-def _view(layout: Layout, buffers: Mapping[str, Any], access: Access, shape: Shape) -> Tensor:
+def _view(layout: BufferMap, buffers: Mapping[str, Any], access: Access, shape: Shape) -> Tensor:
     """Return an array of all frames or rows, as `[heads, frames, rows of a frame, features]`."""
     array, offset, strides = access
     buffer = buffers[layout.buffer(array)].view(array.dtype)
@@ -106,12 +104,12 @@ def _block(tensor: Tensor, leaf: Value, block: Block) -> Tensor:
 
 
 def multiply(
-    layout: Layout, buffers: Mapping[str, Any], tensors: Mapping[str, Tensor], product: Product
+    layout: BufferMap, buffers: Mapping[str, Any], tensors: Arguments, product: Product
 ) -> None:
     _, result, operand, weight, block = product
     shape = result.array.shape
     x = _view(layout, buffers, operand, (*shape[:-1], len(block.depth))).flatten(1, 2)
-    y, matrix = _view(layout, buffers, result, shape), _block(tensors[weight.name], weight, block)
+    y, matrix = _view(layout, buffers, result, shape), _block(tensors[weight], weight, block)
     if result.array.size == shape[-1]:
         torch.mm(x[0], matrix[0], out=y[0, :, 0])
     else:
@@ -119,14 +117,14 @@ def multiply(
 
 
 def add_outer(
-    layout: Layout, buffers: Mapping[str, Any], tensors: Mapping[str, Tensor], outer: OuterProduct
+    layout: BufferMap, buffers: Mapping[str, Any], tensors: Arguments, outer: OuterProduct
 ) -> None:
     target, block, depth, *factors = outer
     left, right = (
         _view(layout, buffers, factor, (*target.shape[:-2], depth, len(side))).flatten(1, 2)
         for factor, side in zip(factors, block[:2], strict=True)
     )
-    total = _block(tensors[target.name], target, block)
+    total = _block(tensors[target], target, block)
     if len(total) == 1:
         total[0].addmm_(left[0].t(), right[0])
     else:

@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnerv.compiler.backends import Extent
+from torchnerv.compiler.backends import Kernel
 from torchnerv.compiler.backends.triton import buffers
 from torchnerv.compiler.backends.triton.chip import Chip, is_interpreted
 from torchnerv.compiler.backends.triton.layout import bytes_of, row_of
 from torchnerv.compiler.backends.triton.replay import Replay
 from torchnerv.compiler.backends.triton.stages import Stages
 from torchnerv.compiler.backends.triton.strategy import Strategy, strategies
-from torchnerv.compiler.passes.hoist import Phase
-from torchnerv.compiler.passes.schedule import Schedule
+from torchnerv.compiler.ir.loop import SUMS, Arguments, Extent, first_of, last_of
+from torchnerv.compiler.ir.schedule import Phase, Schedule
+from torchnerv.compiler.passes.parts import identity
+from torchnerv.compiler.passes.sums import wide_leaf
 
 MOST_SPILLED_BYTES = 512
 """For each thread. With more, a kernel that holds its weights loses to one that does not."""
@@ -35,17 +37,13 @@ def _on(device: torch.device) -> Iterator[None]:
         yield
 
 
-class TritonKernel:
-    """The `backends.Kernel` for one device.
-
-    Attributes:
-        verdict: Whether it has agreed with the plain loop, or None until that has been checked.
-    """
+class TritonKernel(Kernel):
+    """One pass of a loop, for one device."""
 
     def __init__(self, schedule: Schedule, chip: Chip, device: torch.device) -> None:
         self.schedule, self._chip, self._device = schedule, chip, device
         self.tape_bytes = row_of({leaf: bytes_of(leaf) for leaf in schedule.tape}).width
-        self.verdict: bool | None = None
+        self._sums = {wide_leaf(x): x for x in schedule.loop.results if x.op in SUMS}
 
     @property
     def strategy(self) -> Strategy:
@@ -53,8 +51,16 @@ class TritonKernel:
         with _on(self._device):
             return self.stages.strategy
 
+    def describe(self) -> str:
+        kind, _, parts = self.strategy
+        if kind == "graph":
+            return "in a CUDA graph of products and Triton kernels"
+        if parts.number > 1:
+            return f"in one Triton kernel, each row in {parts.number} parts"
+        return "in one Triton kernel"
+
     @property
-    def source(self) -> str:
+    def source(self) -> str:  # type: ignore[override]
         with _on(self._device):
             return "\n".join(code.text for code in self.stages.codes())
 
@@ -87,16 +93,16 @@ class TritonKernel:
         size = plan.extent.steps * plan.extent.batch * self.tape_bytes
         return torch.empty(size, dtype=torch.uint8, device=plan.device)
 
-    def _apart(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A carry that all parts read must not be overwritten by the first to finish."""
+    def _unaliased(self, tensors: Arguments) -> Arguments:
+        """Copy each first carry that all parts read, and the first to finish would overwrite."""
         parts, found = self.stages.strategy.parts, dict(tensors)
-        for number in (carry.attr for carry in self.schedule.carries if parts.number > 1):
-            first, last = found[f"first{number}"], found[f"last{number}"]
-            if ("carry", number) not in parts.divided and first.data_ptr() == last.data_ptr():
-                found[f"first{number}"] = first.clone()
+        for carry in self.schedule.carries if parts.number > 1 else ():
+            first, last = found[first_of(carry)], found[last_of(carry)]
+            if identity(carry) not in parts.divided and first.data_ptr() == last.data_ptr():
+                found[first_of(carry)] = first.clone()
         return found
 
-    def _run(self, phase: Phase, plan: Plan, arguments: dict[str, Any], tensors: Any) -> None:
+    def _run(self, phase: Phase, plan: Plan, arguments: dict[str, Any], tensors: Arguments) -> None:
         if phase == Phase.LOOP and self.stages.strategy.kind == "graph":
             self._replay(arguments, tensors, plan.device)
             return
@@ -112,16 +118,17 @@ class TritonKernel:
     def __call__(
         self,
         plan: Plan,
-        tensors: Mapping[str, Tensor],
+        tensors: Arguments,
         numbers: Mapping[int, float],
         tape: Tensor | None,
     ) -> None:
         with _on(plan.device):
-            layout, tensors = self.stages.layout, self._apart(tensors)
+            layout, tensors = self.stages.layout, self._unaliased(tensors)
             arguments = buffers.arguments_of(layout, *plan, tensors, numbers, tape)
             arguments["reverse"] = int(plan.extent.reverse != self.schedule.backward)
             for phase in Phase:
                 self._run(phase, plan, arguments, tensors)
             for outer in self.stages.strategy.schedule.outers:
                 buffers.add_outer(layout, arguments, tensors, outer)
-            buffers.collect_sums(layout, arguments, tensors)
+            gradients = {own: tensors[given] for own, given in self._sums.items()}
+            buffers.collect_sums(layout, arguments, gradients)

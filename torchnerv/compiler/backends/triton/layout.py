@@ -16,13 +16,10 @@ from typing import NamedTuple
 import torch
 
 from torchnerv.compiler.backends.triton.strategy import Strategy, padded
-from torchnerv.compiler.ir.values import Value, leaf
-from torchnerv.compiler.passes.hoist import Phase
-from torchnerv.compiler.passes.stores import room_of
+from torchnerv.compiler.ir.loop import ROLES, SUMS, first_of, last_of
+from torchnerv.compiler.ir.schedule import Phase, room_of
+from torchnerv.compiler.ir.values import Value
 
-OF_FRAMES = "input", "output", "cotangent", "input_grad"
-OF_ROWS = "row", "first", "last"
-SUMS = "row_grad", "weight_grad"
 _ALIGNMENT = 16  # bytes, which cuBLAS wants for its fastest kernels
 
 
@@ -47,7 +44,7 @@ def bytes_of(array: Value) -> int:
     return math.prod(room_of(array)) * array.dtype.itemsize
 
 
-class Layout:
+class BufferMap:
     """What all kernels of one strategy agree on.
 
     Attributes:
@@ -68,7 +65,7 @@ class Layout:
             name: row_of({places[array]: bytes_of(array) for array in arrays})
             for name, arrays in (("tape", schedule.tape), ("chunk", chunk), ("shared", shared))
         }
-        ends = [leaf(end, c.attr, c) for c in schedule.carries for end in ("first", "last")]
+        ends = [end(carry) for carry in schedule.carries for end in (first_of, last_of)]
         own = [x for x, place in places.items() if not x.args and place.buffer == x.name]
         weights = [p.weight for p in by_torch if strategy.kind == "dot"]
         self.tensors = [x for x in dict.fromkeys([*ends, *own, *weights]) if x.op not in SUMS]
@@ -103,7 +100,7 @@ class Layout:
 
 
 def sum_name(target: Value, is_scattered: bool) -> str:
-    return target.name + "_all" * (is_scattered and target.op == "weight_grad")
+    return f"{target.name}_all" if is_scattered and target.op == "weight_grad" else target.name
 
 
 def number_name(number: Value) -> str:
@@ -111,5 +108,5 @@ def number_name(number: Value) -> str:
 
 
 def stride_names(tensor: Value) -> list[str]:
-    axes = ["step", "row"] if tensor.op in OF_FRAMES else ["row"] * (tensor.op in OF_ROWS)
+    axes = ("step", "row")[2 - ROLES[tensor.op].axes :]
     return [f"{tensor.name}_{axis}" for axis in axes]

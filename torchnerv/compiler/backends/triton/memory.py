@@ -11,18 +11,17 @@ import torch
 
 from torchnerv.compiler.backends.triton import expressions as e
 from torchnerv.compiler.backends.triton.layout import (
-    OF_FRAMES,
-    SUMS,
-    Layout,
+    BufferMap,
     bytes_of,
     row_of,
     sum_name,
 )
 from torchnerv.compiler.backends.triton.lines import Lines
 from torchnerv.compiler.backends.triton.tiles import Tile
+from torchnerv.compiler.ir.loop import OF_FRAMES, SUMS
+from torchnerv.compiler.ir.schedule import Access
 from torchnerv.compiler.ir.values import Value
 from torchnerv.compiler.passes.parts import CARRIES, Parts, identity
-from torchnerv.compiler.passes.stores import Access
 
 Needs = dict[Hashable, int]
 """The arrays that are read from memory, each with the bytes that it takes in a row of `scratch`."""
@@ -48,7 +47,7 @@ class Memory:
     def __init__(
         self,
         lines: Lines,
-        layout: Layout,
+        layout: BufferMap,
         parts: Parts,
         added: Collection[Hashable],
         known: Needs | None,

@@ -8,17 +8,14 @@ import torch
 
 from torchnerv.compiler.backends.triton import expressions as e
 from torchnerv.compiler.backends.triton.chip import Chip
-from torchnerv.compiler.backends.triton.layout import Layout, number_name
+from torchnerv.compiler.backends.triton.layout import BufferMap, number_name
 from torchnerv.compiler.backends.triton.lines import Lines
 from torchnerv.compiler.backends.triton.memory import Memory, Needs
 from torchnerv.compiler.backends.triton.strategy import Strategy, tile_elements
 from torchnerv.compiler.backends.triton.tiles import Tile
-from torchnerv.compiler.ir.values import REDUCTIONS, Value, leaf
-from torchnerv.compiler.passes.hoist import Phase
-from torchnerv.compiler.passes.nests import Nest
+from torchnerv.compiler.ir.schedule import Access, Nest, Phase, Product, Store
+from torchnerv.compiler.ir.values import REDUCTIONS, Value, leaf, wide
 from torchnerv.compiler.passes.parts import Parts, identity
-from torchnerv.compiler.passes.stores import Access, Product, Store
-from torchnerv.compiler.passes.sums import wide
 
 Work = Nest | Product
 
@@ -58,7 +55,7 @@ class Renderer:
     def __init__(
         self,
         strategy: Strategy,
-        layout: Layout,
+        layout: BufferMap,
         chip: Chip,
         works: Sequence[Work],
         known: Needs | None,

@@ -5,18 +5,18 @@ one graph serves any tensors and several lengths. Only the weights are copied to
 """
 
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from torchnerv._compat import for_each, products_may_use_tf32
 from torchnerv.compiler.backends.triton import buffers
 from torchnerv.compiler.backends.triton.capture import captured
 from torchnerv.compiler.backends.triton.code import Code
 from torchnerv.compiler.backends.triton.stages import Stages
-from torchnerv.compiler.passes.hoist import Phase
+from torchnerv.compiler.ir.loop import Arguments
+from torchnerv.compiler.ir.schedule import Phase
 from torchnerv.utils.recent import Recent
 from torchnerv.utils.transfer import capturing
 
@@ -47,9 +47,7 @@ class _Fixed:
         with torch.inference_mode(False):  # or a later call could not write to them
             self.table = torch.empty(len(layout.parameters), dtype=torch.long, device=device)
             self.shared = buffers.new_buffer(layout, "shared", batch, device)
-            self.weights = {
-                w.name: torch.empty(w.shape, dtype=w.dtype, device=device) for w in weights
-            }
+            self.weights = {w: torch.empty(w.shape, dtype=w.dtype, device=device) for w in weights}
         self.graphs, self.lock = Recent[int, Any](_MOST_GRAPHS), threading.Lock()
 
     def run(self, steps: range) -> None:
@@ -77,9 +75,7 @@ class Replay:
         key = batch, device, stream_of(device), products_may_use_tf32()
         return self._fixed.get(key) or self._fixed.put(key, _Fixed(self._stages, batch, device))
 
-    def __call__(
-        self, arguments: dict[str, Any], tensors: Mapping[str, Tensor], device: torch.device
-    ) -> None:
+    def __call__(self, arguments: dict[str, Any], tensors: Arguments, device: torch.device) -> None:
         steps, batch, code = (
             arguments["steps"],
             arguments["batch"],
@@ -91,7 +87,7 @@ class Replay:
         with fixed.lock:
             own = {"table": fixed.table, "shared": fixed.shared, "scratch": scratch}
             self.fill.launch([1], arguments | own)
-            weights = [tensors[name].view(own.shape) for name, own in fixed.weights.items()]
+            weights = [tensors[weight].view(weight.shape) for weight in fixed.weights]
             for_each("copy_", [*fixed.weights.values()], weights)
             if not has_graphs(device):
                 fixed.run(range(steps + 1))

@@ -5,13 +5,11 @@ from typing import NamedTuple
 
 from torchnerv.compiler.backends.triton.chip import Chip
 from torchnerv.compiler.backends.triton.code import Code
-from torchnerv.compiler.backends.triton.layout import Layout
+from torchnerv.compiler.backends.triton.layout import BufferMap
 from torchnerv.compiler.backends.triton.memory import Needs
 from torchnerv.compiler.backends.triton.render import Renderer, Work
 from torchnerv.compiler.backends.triton.strategy import Strategy
-from torchnerv.compiler.passes.hoist import Phase
-from torchnerv.compiler.passes.schedule import Segment
-from torchnerv.compiler.passes.stores import Product
+from torchnerv.compiler.ir.schedule import Phase, Product, Segment
 
 Writer = Callable[[Renderer], None]
 
@@ -64,7 +62,7 @@ class Stages:
     """
 
     def __init__(self, strategy: Strategy, chip: Chip) -> None:
-        self.strategy, self.layout, self._chip = strategy, Layout(strategy), chip
+        self.strategy, self.layout, self._chip = strategy, BufferMap(strategy), chip
         self.phases = {
             phase: self._loop(segments) if phase == Phase.LOOP else self._outside(phase, segments)
             for phase, segments in strategy.schedule.phases.items()

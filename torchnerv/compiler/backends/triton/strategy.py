@@ -14,13 +14,13 @@ from typing import NamedTuple
 import torch
 
 from torchnerv.compiler.backends.triton.chip import Chip
-from torchnerv.compiler.ir.values import Loop, Value
-from torchnerv.compiler.passes.hoist import Phase
+from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.schedule import Nest, Phase, Schedule
+from torchnerv.compiler.ir.values import Value
 from torchnerv.compiler.passes.narrow import without_products
-from torchnerv.compiler.passes.nests import Nest
 from torchnerv.compiler.passes.parts import Parts, divide, outermost, with_late_reductions
 from torchnerv.compiler.passes.products import by_gates, inner_products, isolated
-from torchnerv.compiler.passes.schedule import Schedule, schedule
+from torchnerv.compiler.passes.schedule import schedule
 from torchnerv.compiler.passes.sums import with_wide_sums
 
 DOT_ROWS = 16  # the fewest that the matrix units take, which is also the least depth and width

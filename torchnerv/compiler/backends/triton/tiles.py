@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from torchnerv.compiler.backends.triton.strategy import padded
+from torchnerv.compiler.ir.schedule import Access
 from torchnerv.compiler.ir.values import Shape
 from torchnerv.compiler.passes.parts import identity
-from torchnerv.compiler.passes.stores import Access
 
 
 class Tile(NamedTuple):

@@ -14,8 +14,7 @@ from torchnerv.compiler.frontend.lowering import reductions as r
 from torchnerv.compiler.frontend.lowering.leaves import Draw
 from torchnerv.compiler.frontend.lowering.rows import Rows
 from torchnerv.compiler.frontend.lowering.site import Entry, Site
-from torchnerv.compiler.ir.values import Value, apply, broadcast_shape, where
-from torchnerv.compiler.passes.sums import wide
+from torchnerv.compiler.ir.values import Value, apply, broadcast_shape, where, wide
 
 _MOST_INTEGERS = 2**40  # so that a uniform float64 favours none of them by over 2**-13
 

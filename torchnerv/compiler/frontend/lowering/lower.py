@@ -24,7 +24,8 @@ from torchnerv.compiler.frontend.recording.custom_functions import (
 )
 from torchnerv.compiler.frontend.recording.trace import Literal, Operation, Slot, Trace
 from torchnerv.compiler.ir import values
-from torchnerv.compiler.ir.values import HALVES, Loop, Value
+from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.values import HALVES, Value
 from torchnerv.compiler.unsupported import Unsupported
 
 _DETACH = Move("detach")

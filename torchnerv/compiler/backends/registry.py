@@ -1,0 +1,37 @@
+"""The table of backends, and the choice of one for a call."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchnerv.compiler.backends import Backend
+from torchnerv.compiler.backends.cpu.backend import CPU, CpuBackend
+from torchnerv.compiler.backends.triton.backend import TritonBackend
+from torchnerv.compiler.unsupported import Unsupported
+
+BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "triton": TritonBackend}
+"""Each backend, by the name with which `scan` and `Network` can be asked for it."""
+
+
+def device_of(tensors: Sequence[Tensor]) -> torch.device:
+    """Return the device of a call, among whose tensors may be scalars on the CPU."""
+    return next((x.device for x in tensors if not x.is_cpu), CPU.device)
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Whether `"auto"` has a backend for a device."""
+    for backend in BACKENDS.values():  # noqa: SIM110, since each call asks, and `any` is slower
+        if backend.is_default_on(device):
+            return True
+    return False
+
+
+def backend_for(name: str, device: torch.device) -> Backend:
+    """Return the backend of that name, or else the device's own, or raise `Unsupported`."""
+    if name in BACKENDS:
+        return BACKENDS[name].on(device)
+    for backend in BACKENDS.values():
+        if device.type == backend.device_type or backend.is_default_on(device):
+            return backend.on(device)
+    raise Unsupported(f"has no kernels for its device, since a tensor is on {device}")
