@@ -24,7 +24,8 @@ def _call(value: Value, names: dict[Value, str]) -> str:
     if value.op == "matmul":
         return f"matmul({args[0]}, {args[1]}{_block(attr)})"
     if value.op == "slice":
-        args += [f"axis={attr[0]}", f"{attr[1]}:{attr[1] + value.shape[attr[0]]}"]
+        size = value.shape[attr[0]] if attr[0] < len(value.shape) else 0  # the verifier says so
+        args += [f"axis={attr[0]}", f"{attr[1]}:{attr[1] + size}"]
     elif attr is not None and value.op != "custom":
         args.append(f"{'axes' if isinstance(attr, tuple) else 'axis'}={attr}")
     return f"{value.op}({', '.join(args)})"
@@ -56,6 +57,15 @@ def _gradient(value: Value, names: dict[Value, str], numbers: "count[int]") -> l
     lines = _lines(ancestors(rule.formulas, own.__contains__), own, numbers)
     pairs = zip(value.args[1:], rule.formulas, strict=False)
     return lines + [f"grad({names[x]}) += {own[formula]}" for x, formula in pairs]
+
+
+def named(value: Value, loop: Loop) -> str:
+    """Return a value's line in `text_of`, such as `v1: float32[B] = add(carry0, v0)`."""
+    if not value.args:
+        return f"`{value.attr if value.op == 'constant' else value.name}: {type_of(value)}`"
+    names: dict[Value, str] = {}
+    _lines(ancestors([*loop.carries, *loop.roots, value]), names, count())
+    return f"`{names[value]}: {type_of(value)} = {_call(value, names)}`"
 
 
 def text_of(loop: Loop) -> str:

@@ -32,6 +32,7 @@ from torchnerv.compiler.ir.values import (
     where,
     zeros,
 )
+from torchnerv.compiler.ir.verifier import verified
 
 
 def _differentiable_args(value: Value) -> Sequence[Value]:
@@ -173,6 +174,7 @@ def flag_of(loop: Loop, carry: Value) -> Value:
     return make("carry_grad", (), (), torch.bool, len(loop.carries) + carry.attr)
 
 
+@verified
 def differentiate(loop: Loop, wanted: Collection[Value], given: Collection[Value]) -> Loop:
     """Return the loop that computes gradients, from the last step to the first.
 
@@ -220,6 +222,7 @@ def differentiate(loop: Loop, wanted: Collection[Value], given: Collection[Value
     return backward
 
 
+@verified
 def without_gradient_rules(loop: Loop) -> Loop:
     """Return the loop with no `detach` and no `custom`, which only matter to `differentiate`."""
     return loop.rewritten({}, lambda v, args: args[0] if v.op in ("detach", "custom") else None)

@@ -9,6 +9,7 @@ from torchnerv.compiler.ir.schedule import (
     Phase,
 )
 from torchnerv.compiler.ir.values import Block, Value, ancestors, concat, dependents, make, matmul
+from torchnerv.compiler.ir.verifier import verified
 
 
 def copy_in(phase: Phase, value: Value) -> Value:
@@ -23,6 +24,7 @@ def narrowed(block: Block, start: int, stop: int, in_depth: bool) -> Block:
     return block._replace(rows=block.rows[start:stop])
 
 
+@verified
 def split_products(loop: Loop) -> Loop:
     """Turn `concat(x, h) @ W` into `x @ W1 + h @ W2`, if only `h` depends on a carry."""
     recurrent = dependents(loop.values(), loop.carries)

@@ -9,6 +9,7 @@ from collections.abc import Container
 from torchnerv.compiler.ir.loop import Loop
 from torchnerv.compiler.ir.schedule import Schedule
 from torchnerv.compiler.ir.values import Value, wide
+from torchnerv.compiler.ir.verifier import verified
 from torchnerv.compiler.passes.nests import vector_axis
 
 _LANES = 16
@@ -16,6 +17,7 @@ _BREAK_EVEN = 4  # rows, from which vectors across them must be the faster
 _NEST, _PRODUCT = 6, 150  # the cost of starting one, counted in additions
 
 
+@verified
 def without_products(loop: Loop, only: Container[Value] | None = None) -> Loop:
     """Return the loop with a sum of element-wise products for each `matmul`, or `only` for some."""
 

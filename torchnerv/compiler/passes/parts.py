@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torchnerv.compiler.ir.loop import Loop
 from torchnerv.compiler.ir.schedule import Access, Nest, Phase, Product, Schedule, room_of
 from torchnerv.compiler.ir.values import REDUCTIONS, Shape, Value, ancestors
+from torchnerv.compiler.ir.verifier import verified
 from torchnerv.compiler.passes.hoist import copy_in
 
 CARRIES = "carry", "carry_grad", "next"
@@ -39,6 +40,7 @@ def outermost(shape: Shape) -> int:
     return next((axis for axis, size in enumerate(shape) if size > 1), -1)
 
 
+@verified
 def with_late_reductions(loop: Loop, parts: int) -> Loop:
     """Leave to after the loop what would join the parts in a reduction that no carry needs."""
     by_row = (value for target, value in loop.results.items() if target.op == "row_grad")

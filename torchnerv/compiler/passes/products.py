@@ -8,6 +8,7 @@ from torchnerv.compiler.ir.loop import Loop
 from torchnerv.compiler.ir.primitives import PRIMITIVES
 from torchnerv.compiler.ir.schedule import Phase
 from torchnerv.compiler.ir.values import Value, apply, matmul
+from torchnerv.compiler.ir.verifier import verified
 from torchnerv.compiler.passes.hoist import copy_in, narrowed, phases
 
 
@@ -32,6 +33,7 @@ def _only_sliced(loop: Loop) -> set[Value]:
     return found
 
 
+@verified
 def by_gates(loop: Loop) -> Loop:
     """Return the loop with a product for each slice that is taken, and for each piece that is fed.
 
@@ -69,6 +71,7 @@ def by_gates(loop: Loop) -> Loop:
     return loop.rewritten({}, split)
 
 
+@verified
 def isolated(loop: Loop, results: bool) -> Loop:
     """Return the loop in which products read, and with `results` write, memory of their own.
 

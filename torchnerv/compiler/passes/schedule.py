@@ -17,6 +17,7 @@ from torchnerv.compiler.ir.schedule import (
     room_of,
 )
 from torchnerv.compiler.ir.values import Value, leaf
+from torchnerv.compiler.ir.verifier import verified
 from torchnerv.compiler.passes.nests import fuse
 from torchnerv.compiler.passes.stores import lower_to_stores
 
@@ -65,6 +66,7 @@ class _Allocator:
             self.widths[buffer] += size + -size % (4 if packed else self._alignment)
 
 
+@verified
 def schedule(
     loop: Loop,
     tape: Sequence[Value] = (),

@@ -20,6 +20,7 @@ from torchnerv.compiler.ir.schedule import (
     room_of,
 )
 from torchnerv.compiler.ir.values import MOVES, REDUCTIONS, Shape, Value, leaf, make, zeros
+from torchnerv.compiler.ir.verifier import verified
 from torchnerv.compiler.passes.hoist import phases
 
 _DEEPEST = 40  # operations between a load and a store, which bounds the recursion here
@@ -79,6 +80,7 @@ def _copy(value: Value) -> Value:
     return make("copy", (value,), value.shape, value.dtype)
 
 
+@verified
 def _with_copies(loop: Loop) -> Loop:
     """Copy what is read where it cannot be: a carry outside its step, or a scattered operand."""
     phase_of = phases(loop)

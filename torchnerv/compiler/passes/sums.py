@@ -2,6 +2,7 @@
 
 from torchnerv.compiler.ir.loop import SUMS, Loop
 from torchnerv.compiler.ir.values import Value, make, wide
+from torchnerv.compiler.ir.verifier import verified
 
 
 def wide_leaf(gradient: Value) -> Value:
@@ -17,6 +18,7 @@ def _widened(value: Value) -> Value:
     return value.cast(wide(value.dtype))
 
 
+@verified
 def with_wide_sums(loop: Loop) -> Loop:
     """Return the loop in which each `scatter`, and each gradient that is a sum, is that wide."""
 

@@ -5,6 +5,7 @@ from collections import Counter
 from torchnerv.compiler.ir.loop import Loop
 from torchnerv.compiler.ir.primitives import PRIMITIVES, cost_of
 from torchnerv.compiler.ir.values import MOVES, Value, ancestors, leaf
+from torchnerv.compiler.ir.verifier import verified
 
 _CHEAP = 2  # the cost of an operation that is repeated if that needs no more memory
 _MODEST = 26  # likewise, for all that gives a value from others that are kept
@@ -51,6 +52,7 @@ def _without_derived(taped: list[Value]) -> list[Value]:
     return [value for value in taped if value in kept]
 
 
+@verified
 def with_tape(forward: Loop, backward: Loop, taped: list[Value]) -> tuple[Loop, Loop]:
     """Return both loops, with the `taped` values written by one and read by the other."""
     leaves = {value: leaf("tape", k, value) for k, value in enumerate(taped)}

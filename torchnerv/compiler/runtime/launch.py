@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchnerv._compat import for_each
 from torchnerv.compiler.backends import Kernel
+from torchnerv.compiler.ir import verifier
 from torchnerv.compiler.ir.loop import OF_FRAMES, ROLES, Extent, first_of, last_of
 from torchnerv.compiler.ir.values import Value
 from torchnerv.compiler.runtime.program import Executable, Program
@@ -109,6 +110,8 @@ class Launch(NamedTuple):
         plan = kernel.plan(extent)
         if tape is None and kernel is self.executable.forward and self.executable.active:
             tape = kernel.new_tape(plan)
+        if verifier.enabled:
+            verifier.verify_arguments(tensors, extent)
         kernel(plan, tensors, self.numbers, tape)
         return plan, tape
 
@@ -171,6 +174,8 @@ class Launch(NamedTuple):
             is_present = torch.full((self.extent.batch,), carry in cotangents, device=self.device)
             own[first] = own[last] = is_present
         given = self._arguments(tensors)
+        if verifier.enabled:
+            verifier.verify_arguments(given | own, self.extent)
         if plan is None:
             self._backward_in_segments(backward.kernel, kept, given, own)
         else:

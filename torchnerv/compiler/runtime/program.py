@@ -5,6 +5,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from torchnerv.compiler.backends import Backend, Kernel
+from torchnerv.compiler.ir import verifier
 from torchnerv.compiler.ir.loop import Loop, cotangent_of, first_of, gradient_of, last_of
 from torchnerv.compiler.ir.printer import text_of
 from torchnerv.compiler.ir.schedule import Schedule
@@ -184,5 +185,8 @@ _PROGRAMS = Recent[str, Program](128)
 
 
 def program_of(loop: Loop) -> Program:
+    """Return the program of a loop that has just been lowered. Equal loops share one."""
+    if verifier.enabled:
+        verifier.verify(loop, "lowering")
     text = text_of(loop)
     return _PROGRAMS.get(text) or _PROGRAMS.put(text, Program(loop, text))

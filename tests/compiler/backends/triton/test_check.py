@@ -12,7 +12,7 @@ from tests.compiler.backends.triton.conftest import compare, strategies_used
 from tests.compiler.backends.triton.steps import KINDS, cell
 from tests.loops.cases import Sloped, call_of, check, leaf, looped, plain
 from torchnerv import explain, scan
-from torchnerv.compiler.backends import target
+from torchnerv.compiler.backends.registry import backend_for
 from torchnerv.compiler.backends.triton import buffers, expressions
 from torchnerv.compiler.frontend.lowering.operations import OPERATIONS
 from torchnerv.compiler.frontend.lowering.site import elementwise
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("device", "new_kernels")
 
 @pytest.fixture(autouse=True)
 def _auto_as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(dispatch, "target_of", lambda _, on: target.target_of("triton", on))
+    monkeypatch.setattr(dispatch, "backend_for", lambda _, on: backend_for("triton", on))
     monkeypatch.setattr(costs, "is_worth_recording", lambda *_: True)
     monkeypatch.setattr(costs, "fewest_steps", lambda *_: 1)
 
