@@ -20,6 +20,11 @@ def test_the_scan_page():
     assert f"```text\n{names['text']}\n```" in text
 
 
+def test_the_compiler_page():
+    text, names = run("compiler.md")
+    assert f"```text\n{names['text'].replace('<string>', 'train.py')}\n```" in text
+
+
 def test_the_buffers_page():
     _, names = run("buffers.md")
     torch.testing.assert_close(names["line"].weight, torch.ones(1, 3), atol=1e-3, rtol=0)
