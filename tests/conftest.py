@@ -1,4 +1,7 @@
+import functools
 import gc
+import importlib.util
+import multiprocessing
 import os
 import signal
 from pathlib import Path
@@ -14,6 +17,7 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.rnn_case")
 # A shell starts a background job with Ctrl-C ignored, and several tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "lightning"])
 
 
 if not torch.cuda.is_available():
@@ -24,6 +28,12 @@ def pytest_collection_modifyitems():
     # Else each full collection walks through all of torch and Lightning.
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+def pytest_runtest_logfinish():
+    # The same holds for what a test has imported or cached.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -49,6 +59,15 @@ def _own_cache(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHNERV_CACHE", str(folder))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_registry_for_onnx():
+    """torch parses all its translations to ONNX for each export, which takes half a second."""
+    if importlib.util.find_spec("onnxscript"):
+        from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+        ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
 
 
 @pytest.fixture

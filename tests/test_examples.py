@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.helpers import ROOT, python
+from tests.forks import forked_python
+from tests.helpers import ROOT
 from tests.speech import write_recordings
 from torchnerv import scan
 
@@ -36,7 +37,7 @@ def images(folder):
     ],
 )
 def test_an_example(name, data, tmp_path):
-    result = python(ROOT / "examples" / f"{name}.py", data(tmp_path), "--steps", 10)
+    result = forked_python(ROOT / "examples" / f"{name}.py", data(tmp_path), "--steps", 10)
     assert "FusionWarning" not in result.stderr
     assert "times as fast" in result.stdout
     first, *_, last = map(float, re.findall(r"loss (\S+)", result.stdout))

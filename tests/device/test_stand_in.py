@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.helpers import python
+from tests.forks import forked_python
 
 RECIPES = ["char_rnn", "speech_dnn", "speech_lstm", "binary_cnn", "go"]
 
@@ -14,13 +14,13 @@ RECIPES = ["char_rnn", "speech_dnn", "speech_lstm", "binary_cnn", "go"]
 )
 def test_the_cases(file, chosen):
     options = ("-q", "--tb=short", "-k", chosen, f"tests/device/{file}.py")
-    printed = python("-m", "pytest", *options, PYTHONPATH="scripts").stdout
+    printed = forked_python("-m", "pytest", *options, PYTHONPATH="scripts").stdout
     assert " passed" in printed
     assert "skipped" not in printed
 
 
 def counted(*arguments):
-    return json.loads(python("scripts/count_launches.py", "--json", *arguments).stdout)
+    return json.loads(forked_python("scripts/count_launches.py", "--json", *arguments).stdout)
 
 
 def test_no_recipe_waits_and_the_gru_takes_few_launches():

@@ -103,9 +103,10 @@ def test_a_whole_game_against_gnugo(player):
             assert {*[*map(ours, lines)][1].split()} == {*[*map(theirs, lines)][1].split()}
         while passes < 2:
             assert len(engine.game.moves) < 1500
-            colour, mover, other = (
-                ("b", ours, theirs) if engine.game.to_move == 1 else ("w", theirs, ours)
-            )
+            colour = "b" if engine.game.to_move == 1 else "w"
+            # GNU Go thinks for long, so after the opening it only checks the moves of both sides.
+            is_theirs = colour == "w" and len(engine.game.moves) < 30
+            mover, other = (theirs, ours) if is_theirs else (ours, theirs)
             move = mover(f"genmove {colour}").removeprefix("= ")
             assert other(f"play {colour} {move}") == "= "
             passes = passes + 1 if move.lower() == "pass" else 0

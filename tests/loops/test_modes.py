@@ -136,7 +136,8 @@ def train_on_a_rank(rank, file, xs, expected):
 def test_ddp(tmp_path):
     xs, model = torch.randn(9, 4, 32).double(), Model(by_hand)
     expected = torch.autograd.grad(model(xs), list(model.parameters()))
-    torch.multiprocessing.spawn(train_on_a_rank, (tmp_path / "store", xs, expected), 2)
+    arguments = tmp_path / "store", xs, expected
+    torch.multiprocessing.start_processes(train_on_a_rank, arguments, 2, start_method="forkserver")
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -11,7 +11,8 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 
 from tests.cli.commands.test_export_onnx import ALEXNET
 from tests.cli.tiny import TINY, TINY_GO, TINY_IMAGES, TINY_LSTM, TINY_SPEECH, logged, metrics
-from tests.helpers import ROOT, python
+from tests.forks import forked_python
+from tests.helpers import ROOT
 from tests.stored.write import write_data
 from torchnerv.cli.main import config_folder
 from torchnerv.serialization.checkpoint import Checkpoint
@@ -40,7 +41,8 @@ def test_every_experiment_on_two_nodes_under_torchrun(cli):
 
     def node(rank):
         launcher = ("-m", "torch.distributed.run", *meeting, f"--node-rank={rank}")
-        return python(*launcher, "-m", "tests.cli.one_process", commands, cwd=".", PYTHONPATH=ROOT)
+        command = *launcher, "-m", "tests.cli.one_process", commands
+        return forked_python(*command, cwd=".", PYTHONPATH=ROOT)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(node, range(2)))

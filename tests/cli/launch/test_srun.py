@@ -15,6 +15,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 
 from tests.cli.one_process import WITNESS, assert_ranks_share
 from tests.cli.tiny import TINY, metrics
+from tests.forks import forked_python
 from tests.helpers import ROOT, python, threads
 from torchnerv.cli.launch import cores, environment
 from torchnerv.cli.launch.topology import with_topology
@@ -188,7 +189,7 @@ def test_damaged_variables(slurm):
 
 class SecondRun(lightning.Callback):
     def on_train_start(self, *_):
-        SecondRun.ended = python("-m", "torchnerv", "train", *TINY, cwd=".", check=False)
+        SecondRun.ended = forked_python("-m", "torchnerv", "train", *TINY, cwd=".", check=False)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot lock a folder")

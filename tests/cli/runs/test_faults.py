@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.cli.tiny import TINY, TINY_IMAGES, assert_same_weights, logged, metrics
+from tests.forks import forked_python
 from tests.helpers import ROOT, python
 from tests.images import write_classes
 from torchnerv.serialization.checkpoint import Checkpoint
@@ -122,7 +123,7 @@ def test_a_signal_to_one_of_two_ranks(kind, saved):
     """They hear of it by the next logging step."""
     keys = ("trainer.devices=2", "trainer.max_steps=50", "callbacks.checkpoints.every_steps=4")
     command = ("-m", "torchnerv", "train", *TINY, *keys, *fault(kind, 5))
-    ended = python(*command, cwd=".", check=False, PYTHONPATH=ROOT)
+    ended = forked_python(*command, cwd=".", check=False, PYTHONPATH=ROOT)
     assert (
         "error: another rank has stopped" if kind == "SIGKILL" else "Terminated"
     ) in ended.stderr
@@ -137,7 +138,8 @@ def test_ctrl_c_does_not_wait_for_the_least_number_of_steps(train):
     assert saved_step() == 3
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_few_kills_at_random_moments(ranks):
-    options = ("--kills", 3, "--steps", 40, "--ranks", ranks)
-    assert "3 kills" in python("scripts/kill_and_restart.py", *options).stdout
+def test_a_few_kills_at_random_moments():
+    options = ("--kills", 3, "--steps", 40, "--ranks", 1, 2)
+    printed = python("scripts/kill_and_restart.py", *options).stdout
+    assert "1 ranks: 3 kills" in printed
+    assert "2 ranks: 3 kills" in printed

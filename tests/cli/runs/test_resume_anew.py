@@ -16,8 +16,9 @@ from tests.cli.tiny import (
     assert_same_weights,
     metrics,
 )
+from tests.forks import forked_python
 from tests.go.records import write_games
-from tests.helpers import ROOT, python, threads
+from tests.helpers import ROOT, threads
 from tests.images import write_classes
 from tests.speech import write_recordings
 from torchnerv.serialization.checkpoint import Checkpoint
@@ -38,7 +39,8 @@ def run(commands, ranks):
     shared = {"PYTHONPATH": ROOT, "MASTER_PORT": find_free_network_port(), "OMP_NUM_THREADS": 1}
 
     def rank(number):
-        return python("-m", "tests.cli.one_process", commands, cwd=".", LOCAL_RANK=number, **shared)
+        command = "-m", "tests.cli.one_process", commands
+        return forked_python(*command, cwd=".", LOCAL_RANK=number, **shared)
 
     with ThreadPoolExecutor(ranks) as pool:
         return list(pool.map(rank, range(ranks)))[0]  # noqa: RUF015

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torchnerv.nn
-from tests.helpers import python
+from tests.forks import forked_python
 from torchnerv.nn import LSTM, RNN
 
 OPTIONS = [("LSTM", {}), ("LSTM", {"proj_size": 3}), ("RNN", {}), ("RNN", {"nonlinearity": "relu"})]
@@ -131,7 +131,7 @@ def check_torchs_own_samples():
 
 def test_torchs_own_samples():
     """In a process of its own, since importing them freezes torch's flags."""
-    python("-c", f"import {__name__} as tests; tests.check_torchs_own_samples()")
+    forked_python("-c", f"import {__name__} as tests; tests.check_torchs_own_samples()")
 
 
 def onnx_cases():
