@@ -1,12 +1,14 @@
 """The Python in these pages runs, and what they show of its output is current."""
 
 import re
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from tests.helpers import ROOT
 from tests.speech import write_recordings
+from torchnerv.compiler.frontend.lowering.operations import OPERATIONS
 
 
 def run(page):
@@ -23,6 +25,19 @@ def test_the_scan_page():
 def test_the_compiler_page():
     text, names = run("compiler.md")
     assert f"```text\n{names['text'].replace('<string>', 'train.py')}\n```" in text
+
+
+def test_the_page_on_the_compilers_stages():
+    with patch.dict(OPERATIONS):  # the page adds one
+        text, names = run("internals.md")
+    *shown, time_loop = re.findall(r"```text\n(.*?)\n```", text, re.DOTALL)
+    *made, source = names["texts"].values()
+    assert shown == made
+
+    def on_any_processor(code):
+        return " ".join(re.sub(r"(own_features\(.*), \d+\)", r"\1)", code).split())
+
+    assert on_any_processor(time_loop) in on_any_processor(source)
 
 
 def test_the_buffers_page():
