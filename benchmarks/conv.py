@@ -64,7 +64,9 @@ def packed_row(shape: tuple[int, ...], target: float, rounds: int) -> list[objec
     x = torch.randn(batch, channels, side, side).contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(packed(x), layer(x), atol=2e-5, rtol=0)
     ours, theirs = interleave({"ours": lambda: packed(x), "peer": lambda: peer(x)}, rounds).values()
-    name = f"{channels} to {filters}, {kernel}x{kernel}" + f", {groups} groups" * (groups > 1)
+    name = f"{channels} to {filters}, {kernel}x{kernel}"
+    if groups > 1:
+        name += f", {groups} groups"
     return [
         *(name, f"{batch}x{side}x{side}", f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}"),
         *(f"{theirs / ours:.2f}x", f"{target:.2f}x {verdict(theirs / ours >= target)}"),

@@ -115,7 +115,7 @@ def beside_loops(rounds: int, release: Path | None = None) -> None:
             rows[-1].append(f"{ratio:.2f} {verdict(ratio <= 1.1)}")
     header = ["T, B, width", "cell", *(f"{name} ms" for name in work), "speed", "target"]
     title = f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-    print_table(title, header + ["time over the release's"] * bool(release), rows)
+    print_table(title, [*header, "time over the release's"] if release else header, rows)
 
 
 def beside_kernels(rounds: int) -> None:

@@ -75,10 +75,11 @@ def run_part(name: str, rehearse: bool) -> Iterator[list[str]]:
     }
     # Several processes, because most of the tests' time goes to compiling kernels.
     for_tests = ["--collect-only"] if rehearse else ["-n", "auto", "--maxprocesses", "12"]
+    for_benchmarks = ["--rehearse"] if rehearse else []
     deadline = time.monotonic() + SECONDS
     for done, command in enumerate(PARTS[name]):
         start, is_test = time.monotonic(), "pytest" in command
-        more = for_tests if is_test else ["--rehearse"] * rehearse
+        more = for_tests if is_test else for_benchmarks
         share = (deadline - start) / (len(PARTS[name]) - done)
         result = outcome(command + more, share, environment)
         label = "tests" if is_test else " ".join([Path(command[0]).stem, *command[1:3]])

@@ -18,7 +18,8 @@ BENCHMARK = runpy.run_path(ROOT / "benchmarks" / "workloads" / "loops.py")
 
 def images(folder):
     for split in ("train", "t10k"):
-        pixels = np.random.default_rng(0).integers(256, size=(40, 28, 28), dtype=np.uint8)
+        pixels = np.zeros((40, 28, 28), np.uint8)
+        pixels[np.arange(40), :, np.arange(40) % 10] = 255  # the label is the bright column
         (folder / f"{split}-images-idx3-ubyte").write_bytes(
             struct.pack(">4I", 0x803, *pixels.shape) + pixels.tobytes()
         )
@@ -41,7 +42,9 @@ def test_an_example(name, data, tmp_path):
     assert "FusionWarning" not in result.stderr
     assert "times as fast" in result.stdout
     first, *_, last = map(float, re.findall(r"loss (\S+)", result.stdout))
-    assert last < first or (name == "spiking_classifier" and last < 3)  # whose labels are noise
+    assert last < first
+    if name == "spiking_classifier":  # its batches are random, so it could gain a little by chance
+        assert last < 0.9 * first
 
 
 @pytest.mark.parametrize("name", BENCHMARK["LOOPS"])

@@ -37,7 +37,7 @@ def test_every_config_trains_and_opens_without_trust(cli, train, choice):
     else:
         train(choice, "trainer.max_steps=2", "trainer.strategy=auto")
     cli("train", "checkpoint=run", "trainer.max_steps=3", "output_dir=run")
-    precision = ["trainer.precision=bf16-mixed"] * ("bf16" in choice)
+    precision = ["trainer.precision=bf16-mixed"] if "bf16" in choice else []
     assert yaml.safe_load(cli("evaluate", "checkpoint=run", *precision).out) == metrics("run")
 
 
