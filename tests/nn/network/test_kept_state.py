@@ -1,7 +1,6 @@
 """Layers that keep state in an attribute, against a plain loop over a copy of them."""
 
 import copy
-import pickle
 from collections import deque
 
 import pytest
@@ -124,12 +123,6 @@ def test_a_reset_is_also_refused_in_a_stream():
 def test_two_layers_cannot_share_the_state():
     with pytest.raises(UserError, match="'a' and 'b' are one module"):
         Network({"x": 4}, {"a": Leaky(), "b": "a"}, {"a": "x", "b": "a"}, "b")
-
-
-def test_a_pickle_whose_layers_were_not_tried_for_state():
-    net, x = alone(Leaky()), torch.rand(5, 2, 4)
-    del net._analysis.traits.stateful
-    assert_close(pickle.loads(pickle.dumps(net))(x), alone(Leaky())(x))
 
 
 class Hidden(nn.Module):

@@ -91,6 +91,10 @@ class Layers(PassesMasks):
         """Return each layer's module, or the name of the layer whose weights it shares."""
         return {name: self._shares.get(name) or self[name] for name in self._names}
 
+    def modules_within(self) -> list[nn.Module]:
+        """Return all modules of each layer in turn, so those of a shared layer more than once."""
+        return [module for name in self._names for module in self[name].modules()]
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchnerv._compat import constant_when_compiled
 from torchnerv.compiler.backends.registry import BACKENDS
 from torchnerv.errors import UserError
-from torchnerv.nn.network import dense, describe, frame, reference, stepped
+from torchnerv.nn.network import dense, describe, frame, pickling, reference, stepped
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.fusion import Fusion
 from torchnerv.nn.network.graph import Graph
@@ -20,7 +20,6 @@ from torchnerv.nn.network.layers import (
     Nested,
     State,
     flagged_in_place,
-    is_stock,
     state_shapes,
 )
 from torchnerv.nn.network.probe import TOKENS, Row, Traits
@@ -137,28 +136,35 @@ class Network(Nested):
             "backend": self.backend,
         }
 
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.to_state(super().__getstate__(), self._known_traits())
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if self._analysis and not hasattr(self._analysis.traits, "stateful"):  # an earlier release
-            self._analysis.traits.stateful = {}
-            if not is_stock(self.layers):
-                self._analysis = None
+        attributes, traits = pickling.from_state(state)
+        super().__setstate__(attributes)
+        if traits:
+            self._analyse(traits)
 
     def _require_backend(self) -> None:
         if self.backend not in (names := ("auto", "reference", "stepped", "fused", *BACKENDS)):
             raise UserError(f"backend must be one of {', '.join(names)}, got {self.backend!r}")
 
-    def _analyse(self) -> _Analysis:
-        """Anew if a module within has been replaced, or its hooks or `inplace` have changed."""
-        layers, old = [self.layers[name] for name in self.graph.arguments], self._analysis
-        modules = [module for layer in layers for module in layer.modules()]
-        in_place, hooked = [*map(flagged_in_place, modules)], [*map(watched, layers)]
-        if old and old.in_place == in_place and all(map(operator.is_, modules, old.modules)):
-            if old.hooked == hooked:
-                return old
-            traits = old.traits  # a new hook must not see the layer being tried
-        else:
-            traits = Traits(self.graph, self.layers, self._inputs, self._sizes)
+    def _known_traits(self) -> Traits | None:
+        """Return the last traits, unless a module within or its `inplace` has changed since."""
+        old, modules = self._analysis, self.layers.modules_within()
+        if not old or old.in_place != [*map(flagged_in_place, modules)]:
+            return None
+        return old.traits if all(map(operator.is_, modules, old.modules)) else None
+
+    def _analyse(self, traits: Traits | None = None) -> _Analysis:
+        """Return the schedule, which is made anew if the layers or their hooks have changed."""
+        hooked = [watched(self.layers[name]) for name in self.graph.arguments]
+        traits = traits or self._known_traits()  # a new hook must not see its layer being tried
+        if traits and self._analysis and self._analysis.hooked == hooked:
+            return self._analysis
+        traits = traits or Traits(self.graph, self.layers, self._inputs, self._sizes)
+        modules = self.layers.modules_within()
+        in_place = [*map(flagged_in_place, modules)]
         stages = schedule(self.graph, self.layers, traits)
         self._analysis = _Analysis(traits, stages, Fusion(), modules, in_place, hooked)
         return self._analysis

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -85,6 +85,25 @@ def _kept_state(layer: nn.Module, rows: list[Row]) -> str | None:
     return kept_state(layer, lambda: [_sample(row, layer) for row in rows])
 
 
+def stateful_layers(graph: Graph, layers: Layers, rows: Mapping[Port, Row]) -> dict[str, str]:
+    """Return `Traits.stateful` for layers that are known to fit together, and may have run."""
+    found = {}
+    for name, edges in graph.arguments.items():
+        layer, given = layers[name], [rows[edge.port] for edge in edges]
+        if is_sequence_layer(layer) or is_stock(layer):
+            continue
+        with _harmless(layer), undone(layer), torch.random.fork_rng([]), suppress(Exception):
+            try:
+                on_rows(layer, [_sample(row, layer) for row in given], copy=False)
+            except RuntimeError:  # it holds a state for another number of rows
+                found[name] = "an attribute"
+        if name not in found:
+            with _harmless(layer):
+                if attribute := _kept_state(layer, given):
+                    found[name] = attribute
+    return found
+
+
 class Traits:
     """What the backends need to know of the layers. Making it checks that they fit together.
 
@@ -114,6 +133,25 @@ class Traits:
                 found = self.rows.get(port, "no such result")
                 raise UserError(f"sizes gives {str(port)!r} {row}, but it has {found}")
         self._check_shared_state()
+
+    def facts(self) -> dict[str, Any]:
+        """Return the attributes as plain values."""
+        return {
+            "rows": {tuple(port): tuple(row) for port, row in self.rows.items()},
+            "results": self.results,
+            "in_place": sorted(self.in_place),
+            "mixing": sorted(self.mixing),
+            "stateful": self.stateful,
+        }
+
+    @classmethod
+    def from_facts(cls, facts: Mapping[str, Any]) -> Self:
+        """Return the traits that gave these `facts`, without calling any layer."""
+        traits = cls.__new__(cls)
+        traits.rows = {Port(*port): Row(*row) for port, row in facts["rows"].items()}
+        traits.results, traits.stateful = facts["results"], facts["stateful"]
+        traits.in_place, traits.mixing = set(facts["in_place"]), set(facts["mixing"])
+        return traits
 
     def _check_shared_state(self) -> None:
         """Only the layers of one cycle take turns, step by step."""

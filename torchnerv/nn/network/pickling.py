@@ -1,0 +1,68 @@
+"""A pickled `Network`: its definition and its layers, with none of this package's inner classes.
+
+The graph and the schedule are derived anew when it is loaded. What trying the layers has shown is
+stored beside the definition, as plain values. A second try would be seen by their hooks, and a
+layer that keeps state may by then refuse it.
+"""
+
+from typing import Any
+
+from torchnerv.nn.network.graph import Graph, Port
+from torchnerv.nn.network.layers import Layers, flagged_in_place
+from torchnerv.nn.network.probe import Row, Traits, stateful_layers
+
+Attributes = dict[str, Any]
+
+
+def _definition(attributes: Attributes) -> dict[str, Any]:
+    graph: Graph = attributes["graph"]
+    return {
+        "inputs": {name: tuple(row) for name, row in attributes["_inputs"].items()},
+        "connections": {name: [e.text for e in edges] for name, edges in graph.arguments.items()},
+        "outputs": [edge.text for edge in graph.outputs],
+        "sizes": {tuple(port): tuple(row) for port, row in attributes["_sizes"].items()},
+    }
+
+
+def to_state(attributes: Attributes, traits: Traits | None) -> Attributes:
+    """Return what to pickle, given a network's attributes and the traits of its current layers."""
+    derived = "graph", "_inputs", "_sizes", "_analysis"
+    state = {name: value for name, value in attributes.items() if name not in derived}
+    children = state["_modules"]
+    state["_modules"] = children | {"layers": children["layers"].__getstate__()}
+    state["_definition"] = _definition(attributes) | {"traits": traits and traits.facts()}
+    return state
+
+
+def _from_analysis(state: Attributes) -> Attributes:
+    """Convert a pickle that holds the analysis itself. Of that, only the traits are read."""
+    analysis, layers = state["_analysis"], state["_modules"]["layers"]
+    if not (analysis and _is_loaded(layers) and analysis.modules == layers.modules_within()):
+        return to_state(state, None)
+    if analysis.in_place != [*map(flagged_in_place, analysis.modules)]:
+        return to_state(state, None)
+    if not hasattr(analysis.traits, "stateful"):
+        analysis.traits.stateful = stateful_layers(state["graph"], layers, analysis.traits.rows)
+    return to_state(state, analysis.traits)
+
+
+def _is_loaded(layers: Layers) -> bool:
+    """Whether all modules have their attributes. One that refers to its network may come later."""
+    return all(vars(module) for module in layers.modules())
+
+
+def from_state(state: Attributes) -> tuple[Attributes, Traits | None]:
+    """Return the arguments of `to_state`, given its result."""
+    attributes = dict(state if "_definition" in state else _from_analysis(state))
+    definition, children = attributes.pop("_definition"), attributes["_modules"]
+    layers = Layers.__new__(Layers)
+    layers.__setstate__(children["layers"])
+    inputs, traits = definition["inputs"], definition["traits"]
+    attributes |= {
+        "_modules": children | {"layers": layers},
+        "graph": Graph(inputs, layers, definition["connections"], definition["outputs"]),
+        "_inputs": {name: Row(*row) for name, row in inputs.items()},
+        "_sizes": {Port(*port): Row(*row) for port, row in definition["sizes"].items()},
+        "_analysis": None,
+    }
+    return attributes, Traits.from_facts(traits) if traits and _is_loaded(layers) else None
