@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from torchnerv._aliases import moved_from
+from torchnerv._aliases import register_pickled_modules
 
 if TYPE_CHECKING:
     from torchnerv.loops.explain import explain
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["explain", "load", "scan"]
 __version__ = "0.1.0"
 
+register_pickled_modules()
 
 _HOMES = {
     "load": "serialization.checkpoint",
@@ -27,4 +28,4 @@ def __getattr__(name: str) -> Any:
         return globals().setdefault(
             name, getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
         )
-    return moved_from(__name__)(name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

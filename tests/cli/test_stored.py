@@ -16,7 +16,9 @@ def test_every_version_is_kept():
         assert len(list(STORED.glob(f"version_{version}/*.ckpt"))) >= 5
 
 
-@pytest.mark.parametrize("file", sorted(STORED.glob("*/*.ckpt")), ids=lambda file: file.stem)
+@pytest.mark.parametrize(
+    "file", sorted(STORED.glob("*/*.ckpt")), ids=lambda file: f"{file.parent.name}-{file.stem}"
+)
 def test_it_gives_its_outputs_and_goes_on_training(cli, file, recwarn):
     inputs, expected = torch.load(file.with_name("calls.pt"))[file.stem]
     for path in (file, file.with_suffix(".safetensors")):

@@ -1,6 +1,6 @@
-"""Writes small runs in the current format, for every later version to open. Never edit old ones.
+"""Writes small runs with the installed release, for every later one to open. Never edit old ones.
 
-python -m tests.stored.write
+python -m tests.stored.write FOLDER
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from tests.go.records import write_games
 from tests.images import write_classes
 from tests.speech import write_recordings
 from torchnerv.cli.main import main
-from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY
+from torchnerv.serialization.checkpoint import KEY
 
 NARROW = ("0.out_channels=4", "3.in_channels=4", "3.out_channels=4")
 NARROW += ("5.in_channels=4", "5.out_channels=4")
@@ -58,7 +58,7 @@ def _command(*arguments):
 
 
 if __name__ == "__main__":
-    (folder := Path(__file__).parent / f"version_{FORMAT_VERSION}").mkdir()
+    (folder := Path(sys.argv[1]).absolute()).mkdir()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), torch.no_grad():
         write_data()
         calls = {}

@@ -1,57 +1,71 @@
-"""Stores what a release's programs depend on: its public names, and its objects pickled whole.
+"""Stores modules, tasks and buffers, pickled whole, beside the runs that `write` has stored.
 
 python -m tests.stored.write_pickles FOLDER
 
 Run it on the released commit, and never edit what an earlier release wrote.
 """
 
-import ast
 import contextlib
-import json
 import sys
 import tempfile
+from copy import deepcopy
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import torch
+from torch.ao.quantization import quantize_dynamic
 
 import torchnerv
+from tests.stored.own import Leaky, NamedLSTM
 from tests.stored.write import examples
 from torchnerv import nn
 from torchnerv.data import SequenceBuffer, ShuffleBuffer, ShuffleBufferDataModule, TextDataModule
 from torchnerv.tasks import Checkpoints, FrameClassifier, ImageClassifier, LanguageModel
 
 
-def _defined(tree):
-    for node in tree.body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            yield node.name
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            names = [n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name)]
-            yield from ast.literal_eval(node.value) if names == ["__all__"] else names
-
-
-def public_names():
-    package, found = Path(torchnerv.__file__).parent, {}
-    for file in sorted(package.rglob("*.py")):
-        parts = file.relative_to(package.parent).with_suffix("").parts
-        if not (module := ".".join(parts).removesuffix(".__init__")).count("._"):
-            names = _defined(ast.parse(file.read_text("utf-8")))
-            found[module] = sorted({name for name in names if not name.startswith("_")})
-    return found
+def _network():
+    """With a cycle, a look ahead, shared weights, ids, a sequence layer and an inner network."""
+    inner = nn.Network({"x": 3}, {"sum": nn.Add()}, {"sum": ["x", "sum@-2"]}, "sum", fill=0.5)
+    layers = {"hot": nn.OneHot(5), "all": nn.Concat(), "h": torch.nn.Linear(8, 3), "again": "h"}
+    layers |= {"wide": nn.Concat(), "lstm": nn.LSTM(3, 3), "inner": inner}
+    connections = {"hot": "ids", "all": ["hot", "h@-1"], "h": "all", "wide": ["hot@+1", "h"]}
+    connections |= {"again": "wide", "lstm": "again", "inner": "lstm"}
+    return nn.Network({"ids": None}, layers, connections, ["inner", "h"], sizes={"h": 3})
 
 
 def modules(folder):
-    """Each with an input, and the output that it gave."""
+    """Each has run, and comes with an input and the output that its next call gives."""
     inputs = examples()
     found = {name: (torchnerv.load(folder / f"{name}.ckpt"), x) for name, x in inputs.items()}
+    frames, pixels = inputs["network"], torch.randn(2, 2, 5, 5)
     found["packed"] = nn.pack_binary(found["images"][0]), inputs["images"]
-    found["gru"] = nn.GRU(8, 3, 2, "input", bidirectional=True), inputs["network"]
-    found["cell"] = nn.GRUCell(8, 3, reset_after=False), inputs["network"][0]
+    found["conv"] = nn.Conv2d(2, 3, 3, binary=True, dot=0.1, batch_norm=True).eval(), pixels
+    found["graph"] = _network(), inputs["text"]
+    loop = {"sum": nn.Add(), "leaky": Leaky()}, {"sum": ["x", "leaky@-1"], "leaky": "sum"}
+    found["stateful"] = (
+        nn.Network({"x": 8}, *loop, "leaky", {"leaky": 8}, backend="stepped"),
+        frames,
+    )
+    loop[0]["leaky"].potential = 0
+    layers = {
+        "gru": nn.GRU(8, 3, 2, "input", bidirectional=True, backend="stepped"),
+        "lstm": nn.LSTM(8, 3, proj_size=2),
+        "rnn": nn.RNN(8, 3, nonlinearity="relu"),
+        "replaced": nn.replace_rnns(torch.nn.GRU(8, 3)),
+        "subclass": nn.replace_rnns(NamedLSTM(8, 3)),
+        "scale": torch.nn.Sequential(nn.Scale(8), nn.Normalize(8), nn.Split([3, 5])),
+        "duplicate": nn.DuplicateLayer(2),
+    }
+    for kind in (nn.GRU, nn.LSTM):
+        layers[f"quantised {kind.__name__}"] = quantize_dynamic(torch.nn.Sequential(kind(8, 3)))
+    found |= {name: (layer, frames) for name, layer in layers.items()}
+    found["cell"] = nn.GRUCell(8, 3, reset_after=False), frames[0]
+    found["quantised cell"] = quantize_dynamic(torch.nn.Sequential(nn.GRUCell(8, 3))), frames[0]
     with torch.no_grad():
-        return {name: (module, x, module(x)) for name, (module, x) in found.items()}
+        for module, x in found.values():
+            module(x)
+        return {name: (module, x, deepcopy(module)(x)) for name, (module, x) in found.items()}
 
 
 def training(models):
@@ -86,8 +100,6 @@ def buffers():
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).absolute()
-    lines = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in public_names().items())
-    (folder / "names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         stored = {"modules": (models := modules(folder)), "buffers": buffers()}
         torch.save(stored | {"training": training(models)}, folder / "pickles.pt")

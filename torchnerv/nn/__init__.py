@@ -1,6 +1,8 @@
 """The modules. Importing them loads torch and nothing else heavy."""
 
-from torchnerv._aliases import moved_from
+from typing import Any
+
+from torchnerv._aliases import moved_class
 from torchnerv.nn import conv_fusion, functional  # noqa: F401 (the first registers with torch)
 from torchnerv.nn.binary import binarize_model, pack_binary
 from torchnerv.nn.conv import Conv2d, collect_penalties
@@ -42,5 +44,8 @@ __all__ = [
     "replace_rnns",
     "restore_rnns",
 ]
-__all__ += ["CharRNN", "ConvNet", "GoNet", "SpeechDNN"]  # these live in `torchnerv.models`
-__getattr__ = moved_from(__name__)
+
+
+def __getattr__(name: str) -> Any:
+    """Find the classes of `torchnerv.models`, which checkpoints and configs also name here."""
+    return moved_class(__name__, name)

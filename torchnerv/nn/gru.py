@@ -4,8 +4,9 @@ import torch
 from torch import nn
 
 from torchnerv._compat import QConfigOf
-from torchnerv.nn.gru_base import Bias, GRUBase
+from torchnerv.nn.gru_base import GRUBase
 from torchnerv.nn.recurrent.layer import RecurrentLayer, create_stack
+from torchnerv.nn.recurrent.parameters import Bias
 from torchnerv.nn.recurrent.scripted import WithOneState
 
 

@@ -3,8 +3,6 @@
 from torchnerv.nn.recurrent.parameters import GATES, Bias, Recurrent
 from torchnerv.ops.rnn import stored_programs  # noqa: F401 (it registers an operator)
 
-__all__ = ["GATES", "Bias", "GRUBase"]
-
 
 class GRUBase(Recurrent):
     def __init__(

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv._compat import QConfigOf, name_weights, weight_names
-from torchnerv.nn.gru_base import Bias, GRUBase
+from torchnerv.nn.gru_base import GRUBase
 from torchnerv.nn.recurrent.arguments import cell_call
 from torchnerv.nn.recurrent.parameters import (
+    Bias,
     backend_of,
     create_parameters,
     described,

@@ -93,6 +93,12 @@ class PackedConv2d(nn.Module):
         self.register_buffer("scale", scale.to(weight.dtype))
         self.register_buffer("bias", bias.to(weight.dtype, copy=True))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"window": tuple(self.window)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"window": reference.Window(*state["window"])})
+
     def forward(self, input: Tensor) -> Tensor:
         """Return the convolution's output, after the activation if there is one.
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv.errors import UserError
-from torchnerv.nn import Network, PackedConv2d, pack_binary
+from torchnerv.nn import PackedConv2d, pack_binary
 from torchnerv.nn.binary import stored_bytes
 from torchnerv.serialization.flat_model import (
     BATCH,
@@ -37,12 +37,6 @@ _MAX_BYTES = 2**31  # of a protocol buffer
 _TRACED_BATCH = 3
 
 Shapes = dict[str, list[int | str]]
-
-
-def has_cycles(model: nn.Module) -> bool:
-    """Whether it contains a `Network` with a cycle, which a graph runs in a `Scan`."""
-    networks = (module for module in model.modules() if isinstance(module, Network))
-    return any(group.delay for network in networks for group in network.graph.groups)
 
 
 def _first_line(error: BaseException) -> str:

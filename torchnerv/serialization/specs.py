@@ -10,7 +10,6 @@ import torch
 
 import torchnerv.models
 import torchnerv.nn
-from torchnerv._aliases import current_path
 from torchnerv.errors import UserError
 from torchnerv.serialization.torch_losses import FUNCTIONS
 
@@ -64,7 +63,7 @@ def targets(spec: Any) -> Iterator[Any]:
 def require_known(spec: Any, known: frozenset[str]) -> None:
     """Refuse a spec from a checkpoint that names anything outside `known`, at any depth."""
     for target in targets(spec):
-        if not isinstance(target, str) or not {target, current_path(target)} & known:
+        if not isinstance(target, str) or target not in known:
             raise UserError(
                 f"the checkpoint asks to run {target!r}, which is not one of torchnerv's or "
                 "torch.nn's classes. If you trust its author, set trust_checkpoint=true"

@@ -108,11 +108,11 @@ class Task(BeforeTransfer, TunableRate, KeepsArguments):
         self._restored: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_applied": None}
+        return super().__getstate__() | {"_applied": None, "_call": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._call = Caller(self.model)  # what an older pickle knows of the model is less
+        self._call = Caller(self.model)
 
     @_on_class_only
     def load_from_checkpoint(

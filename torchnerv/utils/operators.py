@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from torchnerv import _compat
-from torchnerv._aliases import moved_from
 
 LIBRARY = torch.library.Library("torchnerv", "DEF")
-__getattr__ = moved_from(__name__)
 
 
 def define(
@@ -86,13 +84,3 @@ def recording() -> bool:
 def exporting_onnx() -> bool:
     tracing = torch.compiler.is_exporting() or torch.jit.is_tracing()
     return tracing and torch.onnx.is_in_onnx_export()
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone()
-
-
-def refused_by_onnx(reason: str) -> Callable[[Tensor], Tensor]:
-    """An identity. The exporter swallows an error raised while tracing, but it names an operator
-    that it lacks."""
-    return define(reason, _copy, _copy)

@@ -101,7 +101,7 @@ def test_no_command_runs_a_strangers_target(cli, refused, command, section):
 
 
 def test_a_users_own_model_opens_with_trust(cli, train, refused):
-    train("model._target_=torchnerv.nn.char_rnn.CharRNN", "output_dir=own")
+    train("model._target_=torchnerv.models.char_rnn.CharRNN", "output_dir=own")
     assert "trust_checkpoint=true" in refused(cli, "evaluate", "checkpoint=own")
     printed = cli("evaluate", "checkpoint=own", "trust_checkpoint=true")
     assert json.loads(printed.out) == metrics("own")

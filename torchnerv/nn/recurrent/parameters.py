@@ -6,6 +6,7 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor, nn
 
+from torchnerv._aliases import current_backend
 from torchnerv._compat import (
     FlatParameters,
     current_weights,
@@ -75,14 +76,23 @@ class Recurrent(FlatParameters):
         else:
             self._flat = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if self._flat is not None:
+            state["_flat"] = tuple(self._flat)
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_all_weights" not in state:  # a pickle of the first release
+        state = dict(state)
+        if "_all_weights" not in state:  # a GRU that was pickled without torch's attributes
             vars(self).update({"mode": "GRU"} | state)
             name_weights(self, vars(self).pop("_names"))
             state = dict(vars(self))
+        if state.get("_flat") is not None:
+            state["_flat"] = Flat(*state["_flat"])
         for name in ("backend", "_first_backend"):
-            if state.get(name) == "triton_tiled":
-                state[name] = "triton"
+            if isinstance(state.get(name), str):
+                state[name] = current_backend(state[name])
         super().__setstate__(state)
 
 

@@ -29,6 +29,7 @@ class PassesMasks(nn.Module):
 
 
 def _blank(subclass: type, ours: type) -> nn.Module:
+    """Return an empty layer to unpickle into. Stored pickles call this function by its name."""
     return object.__new__(_combined(subclass, ours))
 
 
