@@ -205,7 +205,7 @@ def sampler(rounds: int) -> None:
 
 def start_up() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | dict.fromkeys(("NUMBA_CACHE_DIR", "TORCHNERV_CACHE"), folder)
+        environment = os.environ | {"TORCHNERV_CACHE": folder}
 
         def seconds(cell: str) -> float:
             command = [sys.executable, "-c", START.format(cell)]

@@ -241,7 +241,7 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(arguments.threads)
     machine = (
-        f"{processor()} ({target.CPU_NAME}, {8 * target.VECTOR_BYTES}-bit vectors), "
+        f"{processor()} ({target.CPU.name}, {8 * target.CPU.vector_bytes}-bit vectors), "
         f"{arguments.threads} threads, float32, torch {torch.__version__}"
     )
     print(machine)

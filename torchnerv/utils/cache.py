@@ -4,11 +4,6 @@ import os
 from pathlib import Path
 
 
-def cache_is_named() -> bool:
-    """Say whether the user has chosen the cache folder."""
-    return bool(os.environ.get("TORCHNERV_CACHE"))
-
-
 def cache_folder() -> Path:
     """Return the folder that `TORCHNERV_CACHE` names, or else `torchnerv` in the user's cache.
 

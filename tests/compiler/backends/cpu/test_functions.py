@@ -1,38 +1,35 @@
-from typing import NamedTuple
+from array import array
+from pathlib import Path
 
 import pytest
 import torch
 
-from torchnerv.compiler.backends.cpu.primitives import kernel
-from torchnerv.compiler.backends.cpu.primitives.functions import (
-    erf,
-    exp,
-    expm1,
-    log,
-    log1p,
-    maximum,
-    minimum,
-    sigmoid,
-)
-from torchnerv.compiler.backends.cpu.primitives.job import Real1, Real2
-from torchnerv.compiler.backends.cpu.primitives.vector import lanes, load, store
+from torchnerv.compiler.backends.cpu.primitives import functions
+from torchnerv.compiler.backends.cpu.primitives.machine_code import fingerprint, native_function
+from torchnerv.compiler.backends.cpu.primitives.scalars import loop
+from torchnerv.compiler.backends.cpu.primitives.vectors import maximum, minimum
+from torchnerv.compiler.backends.cpu.primitives.views import Words
 
-TWINS = [torch.exp, torch.expm1, torch.log, torch.log1p, torch.sigmoid, torch.erf]
-TWINS += [lambda x: x.clamp(min=1), lambda x: x.clamp(max=1)]
+FUNCTIONS = {
+    name: getattr(functions, name) for name in ["exp", "expm1", "log", "log1p", "sigmoid", "erf"]
+}
+FUNCTIONS |= {"maximum": lambda x: maximum(x.of(1), x), "minimum": lambda x: minimum(x, x.of(1))}
+TWINS = {"maximum": lambda x: x.clamp(min=1), "minimum": lambda x: x.clamp(max=1)}
 
 
-class Each(NamedTuple):
-    x: Real1
-    y: Real2
+def apply(name, x):
+    def emit(address):
+        words = Words(address)
+        source, result = words.view(x.dtype, 1), words.view(x.dtype, 1)
+        function = FUNCTIONS.get(name) or getattr(functions, name)
+        for j in loop(0, source.shape[0], source.lanes):
+            result.store_within(j, function(source.load_within(j)))
 
-
-def each(job: Each) -> None:
-    for j in range(0, len(job.x), lanes(job.x)):
-        x = load(job.x, j)
-        for k, y in enumerate(
-            (exp(x), expm1(x), log(x), log1p(x), sigmoid(x), erf(x), maximum(1, x), minimum(x, 1))
-        ):
-            store(job.y[k], j, y)
+    y = torch.empty_like(x)
+    words = array("q", [x.data_ptr(), len(x), 1, y.data_ptr(), len(y), 1])
+    kernel = native_function(f"{name} {x.dtype} {fingerprint(Path(__file__).parent)}", emit)
+    kernel(words.buffer_info()[0])
+    return y
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -45,10 +42,21 @@ def test_errors_from_the_smallest_numbers_to_the_largest(dtype):
     x = torch.cat([sizes, -sizes, torch.tensor([1, -1, torch.inf, -torch.inf, torch.nan])]).to(
         dtype
     )
-    y = x.new_empty(len(TWINS), len(x))
-    kernel.launch(each, Each(x, y), dtype, 1)
-    for found, twin in zip(y, TWINS, strict=True):
-        expected = twin(x.double()).to(dtype)
+    for name in FUNCTIONS:
+        expected = (TWINS.get(name) or getattr(torch, name))(x.double()).to(dtype)
         torch.testing.assert_close(
-            found, expected, rtol=4 * info.eps, atol=info.tiny, equal_nan=True
+            apply(name, x), expected, rtol=4 * info.eps, atol=info.tiny, equal_nan=True
         )
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 4e-7), (torch.float64, 1e-15)])
+def test_the_error_of_tanh(dtype, bound):
+    x = torch.linspace(-60, 60, 2_000_003, dtype=dtype)
+    assert (apply("tanh", x) - x.double().tanh()).abs().max() < bound
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_tanh_saturates_exactly(dtype):
+    x = torch.tensor([-torch.inf, -1e30, -60, 0, 60, 1e30, torch.inf, torch.nan], dtype=dtype)
+    expected = torch.tensor([-1, -1, -1, 0, 1, 1, 1, torch.nan], dtype=dtype)
+    torch.testing.assert_close(apply("tanh", x), expected, rtol=0, atol=0, equal_nan=True)

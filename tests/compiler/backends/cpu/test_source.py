@@ -73,21 +73,19 @@ def test_other_sizes_and_numbers_need_no_new_machine_code():
 
 LATER = """
 import sys, torch
-from numba.core import event
 from tests.loops.cases import looped, plain
 from torchnerv.compiler.backends.cpu.primitives import machine_code
 if sys.argv[1:]:
     machine_code.compile_object = None
-with event.install_recorder("numba:run_pass") as passes:
-    looped(plain)(torch.ones(50, 7 + len(sys.argv), 3).double())[0]["h"].sum().backward()
+looped(plain)(torch.ones(50, 7 + len(sys.argv), 3).double())[0]["h"].sum().backward()
 looped(lambda cell, x, h: cell.norm(x + h).sigmoid(), norm=torch.nn.LayerNorm(3)).plan()
-print(len(passes.buffer), "torch._dynamo" in sys.modules or "sympy" in sys.modules)
+print("torch._dynamo" in sys.modules or "sympy" in sys.modules)
 """
 
 
 def test_a_later_process_compiles_nothing():
     python("-c", LATER)
-    assert python("-c", LATER, "later").stdout.split() == ["0", "False"]
+    assert python("-c", LATER, "later").stdout.split() == ["False"]
 
 
 def test_an_interrupted_compile_leaves_nothing_behind(tmp_path, monkeypatch):

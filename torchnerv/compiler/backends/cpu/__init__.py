@@ -1,10 +1,10 @@
-"""The backend for the CPU. Importing any module here loads Numba.
+"""The backend for the CPU, which writes LLVM IR on the `primitives`.
 
-- `layout`: where a kernel finds its arguments and its scratch memory
+- `memory_map`: where a kernel finds its arguments and its scratch memory
 - `render`: a schedule as Python source, which writes the kernel's LLVM IR when it is run
-- `counters`, `vectors`, `single`, `frames`, `lanes`, `products`, `dots`: what that source calls
-- `routines`: the matrix products, which Numba compiles once for all kernels
-- `plan`: how a call's rows are shared out among threads
+- `elementwise`, `frames`, `lanes`, `products`, `dots`: what that source calls
+- `routines`: the matrix products, which are compiled once for all kernels
+- `plan`, `teams`: how a call's rows are shared out among threads
 - `pauses`: how a long kernel lets Python handle signals
 - `kernel`: compiling and launching
 """

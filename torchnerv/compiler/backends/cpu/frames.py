@@ -7,20 +7,26 @@ from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
-from numba.core import cgutils
 
-from torchnerv.compiler.backends.cpu.counters import Int
-from torchnerv.compiler.backends.cpu.layout import (
+from torchnerv.compiler.backends.cpu.elementwise import Elementwise
+from torchnerv.compiler.backends.cpu.memory_map import (
     COUNTER_WORDS,
     TENSOR_WORDS,
     Header,
     counter_words,
 )
 from torchnerv.compiler.backends.cpu.pauses import Pauses
-from torchnerv.compiler.backends.cpu.primitives.sync import emit_barrier, increment
-from torchnerv.compiler.backends.cpu.primitives.target import VECTOR_BYTES
-from torchnerv.compiler.backends.cpu.primitives.view import I64
-from torchnerv.compiler.backends.cpu.vectors import Vector, Vectors
+from torchnerv.compiler.backends.cpu.primitives import sync, target
+from torchnerv.compiler.backends.cpu.primitives.scalars import (
+    Int,
+    Integer,
+    builder,
+    clear_bytes,
+    loop,
+    smaller,
+    when,
+)
+from torchnerv.compiler.backends.cpu.primitives.vectors import Vector, load_masked
 from torchnerv.compiler.passes.columns import SHARE_UNIT
 
 
@@ -63,15 +69,14 @@ class Frames:
         job: The `Header`, whose fields are values of the kernel.
     """
 
-    def __init__(self, vectors: Vectors, words: ir.Value) -> None:
-        self.vectors, self.builder, self.zero = vectors, vectors.builder, vectors.zero
-        self._words = Int(self.builder, self.builder.ptrtoint(words, I64))
-        self.job = Header(*map(self._words.word, range(len(Header._fields))))  # type: ignore[arg-type]
+    def __init__(self, elements: Elementwise, words: Int) -> None:
+        self.elements, self._words = elements, words
+        self.job = Header(*map(words.word, range(len(Header._fields))))
 
     def begin(
         self, backward: bool, tensors: int, numbers: int, packed: int, partials: int, **widths: int
     ) -> None:
-        """Find this thread's number and its memory, given the sizes of a `Layout`."""
+        """Find this thread's number and its memory, given the sizes of a `MemoryMap`."""
         job, self._backward, self.widths = self.job, backward, widths | {"next": widths["carry"]}
         first = len(Header._fields)
         self._tensors = [
@@ -81,15 +86,14 @@ class Frames:
         first += TENSOR_WORDS * tensors
         self._numbers = [self._words.word(first + k) for k in range(numbers)]
         self._counters = self._words + 8 * (first + numbers)
-        self.threads = self.zero + job.groups * job.parts
+        self.threads = job.groups * job.parts
         # No counter needs to be zeroed between two runs of one job.
-        arrived = Int(self.builder, increment(self.builder, self._counter(0).pointer(I64)))
-        self.thread = arrived % self.threads
+        self.thread = sync.increment(self._counter(0)) % self.threads
         self.group, self.part = self.thread // job.parts, self.thread % job.parts
         self._starts = self.group * (job.steps + 3) * 8 + job.starts
         self._members = self.group * job.rows * 24 + job.members
 
-        self.of_threads = self.zero + job.scratch + packed
+        self.of_threads = job.scratch + packed
         self.of_groups = self.of_threads + self.threads * job.thread_bytes
         local = self.of_threads + self.thread * job.thread_bytes
         self.partials = self.of_groups + self.group * job.group_bytes
@@ -100,15 +104,12 @@ class Frames:
         self._buffers["tape"] = self._starts.word(job.steps + 2) * widths["tape"] + job.tape
         self.panels = self._buffers["sums"] + 2 * widths["sums"]
 
-        end, progress = (
-            self._counters + 8 * counter_words(job.groups),
-            self._counter(2 * self.group + 2) + 8,
-        )
-        self._pauses = Pauses(end, progress, self.part.compare("==", 0))
+        end = self._counters + 8 * counter_words(job.groups)
+        self._pauses = Pauses(end, self._counter(2 * self.group + 2) + 8, self.part == 0)
         with self._pauses.at_start():
-            self._clear(self._buffers["sums"], 2 * widths["sums"])
-            with self.part.when("==", 0):
-                self._clear(self.partials, partials)
+            clear_bytes(self._buffers["sums"], 2 * widths["sums"])
+            with when(self.part == 0):
+                clear_bytes(self.partials, partials)
 
     def at_start(self) -> AbstractContextManager[Any]:
         return self._pauses.at_start()
@@ -116,12 +117,8 @@ class Frames:
     def at_end(self) -> AbstractContextManager[Any]:
         return self._pauses.at_end()
 
-    def _counter(self, number: Int | int) -> Int:
+    def _counter(self, number: Integer) -> Int:
         return self._counters + 8 * COUNTER_WORDS * (number + 1)
-
-    def _clear(self, address: Int, size: int) -> None:
-        if size:
-            cgutils.memset(self.builder, address.pointer(ir.IntType(8)), I64(size), 0)
 
     def barrier(self, span: Span | None = None) -> None:
         """Wait for the other threads of a span, or for all."""
@@ -129,67 +126,68 @@ class Frames:
         self._meet(threads, counter)
 
     def _meet(self, threads: Int, counter: Int) -> None:
-        with threads.when(">", 1):
-            emit_barrier(self.builder, counter.pointer(I64), threads.value)
+        with when(threads > 1):
+            sync.barrier(counter, threads)
 
-    def _counted(self, start: Int, stop: Int | int) -> Iterator[Int]:
+    def _counted(self, start: Int, stop: Integer) -> Iterator[Int]:
         """Count from `start` to `stop`, or the other way in the backward pass."""
-        for counter in start.up_to(stop):
+        for counter in loop(start, stop):
             yield start + stop - 1 - counter if self._backward else counter
 
     def chunks(self) -> Iterator[Span]:
         job, counter = self.job, self._counter(2 * self.group + 2)
-        count, parts = (self.zero + job.steps + job.chunk - 1) // job.chunk, self.zero + job.parts
-        timing = self.zero + job.stretch, self.zero + job.milliseconds
+        count, parts = (job.steps + job.chunk - 1) // job.chunk, job.parts
+        timing = job.stretch, job.milliseconds
         for done in self._pauses.chunks(count, *timing, partial(self._meet, parts, counter)):
             first = (count - 1 - done if self._backward else done) * job.chunk
-            stop = (first + job.chunk).at_most(job.steps)
+            stop = smaller(first + job.chunk, job.steps)
             yield Span(first, stop, self._starts.word(first), parts, counter)
 
     def steps(self, chunk: Span) -> Iterator[Span]:
         assert chunk.stop is not None
-        parts, counter = self.zero + self.job.loop_parts, self._counter(2 * self.group + 3)
-        with self.part.when("<", parts):
+        parts, counter = self.job.loop_parts, self._counter(2 * self.group + 3)
+        with when(self.part < parts):
             for step in self._counted(chunk.first, chunk.stop):
                 yield Span(step, None, chunk.chunk, parts, counter)
 
     def first_frame(self, span: Span) -> tuple[Frame, Int]:
         """Return the frame from which a span's rows lie in the buffers, and their number."""
-        start, stop = self._starts.word(span.first), span.stop or span.first + 1
-        frame = Frame(span.first, self.zero, self.zero, start, span.chunk)
+        start = self._starts.word(span.first)
+        stop = span.first + 1 if span.stop is None else span.stop
+        frame = Frame(span.first, Int(0), Int(0), start, span.chunk)
         return frame, self._starts.word(stop) - start
 
     def frames(self, span: Span) -> Iterator[Frame]:
         """Yield this thread's frames. In the loop, a row always goes to the same thread."""
-        for step in span.first.up_to(span.stop) if span.stop else [span.first]:
+        for step in [span.first] if span.stop is None else loop(span.first, span.stop):
             start = self._starts.word(step)
-            first = (self.part + start) % span.parts if span.stop else self.part
-            for rank in first.up_to(self._starts.word(step + 1) - start, span.parts):
+            first = self.part if span.stop is None else (self.part + start) % span.parts
+            for rank in loop(first, self._starts.word(step + 1) - start, span.parts):
                 yield Frame(step, rank, self._members.word(3 * rank), start + rank, span.chunk)
 
     def all_frames(self, step: Span) -> Iterator[Frame]:
         """Yield each frame of a step, for threads that each have their `own_features` of it."""
         start = self._starts.word(step.first)
-        for rank in self.zero.up_to(self._starts.word(step.first + 1) - start):
+        for rank in loop(self._starts.word(step.first + 1) - start):
             yield Frame(step.first, rank, self._members.word(3 * rank), start + rank, step.chunk)
 
     def own_features(self, step: Span, size: int, lanes: int) -> Iterator[Int]:
         """Yield the index of this thread's vectors among `size` features."""
         units = size // SHARE_UNIT
         first, stop = (units * (self.part + k) // step.parts * SHARE_UNIT for k in (0, 1))
-        return self.vectors.between(first, stop, lanes)
+        return self.elements.between(first, stop, lanes)
 
     def rows(self, end: str) -> Iterator[Frame]:
         """Yield a frame for each row, whose `carry` is the `"first"` or the `"last"` one."""
-        for rank in self.part.up_to(self._starts.word(self.job.steps + 1), self.job.parts):
+        for rank in loop(self.part, self._starts.word(self.job.steps + 1), self.job.parts):
             step = self._members.word(3 * rank + 1 + ((end == "last") != self._backward))
             row = self._members.word(3 * rank)
-            yield Frame(step + self._backward, rank, row, self.zero, self.zero)
+            yield Frame(step + self._backward, rank, row, Int(0), Int(0))
 
     def tensor_address(self, array: Array) -> Int:
         return self._tensors[int(array.buffer)][0]
 
-    def address(self, frame: Frame, array: Array, index: Int | int) -> Int:
+    def address(self, frame: Frame, array: Array, index: Integer) -> Int:
         buffer, at = array.buffer, array.offset + array.dtype.itemsize * index
         if isinstance(buffer, int):
             start, by_step, by_row = self._tensors[buffer]
@@ -200,7 +198,7 @@ class Frames:
         elif buffer in ("chunk", "tape"):
             row = frame.number - frame.chunk if buffer == "chunk" else frame.number
         elif buffer != "step":
-            row = self.zero
+            row = Int(0)
         return self._buffers[buffer] + row * self.widths[buffer] + at
 
     def row_bytes(self, array: Array) -> Int:
@@ -210,77 +208,75 @@ class Frames:
         self,
         frame: Frame,
         array: Array,
-        index: Int | int,
+        index: Integer,
         offset: Vector | None = None,
         shared: bool = False,
     ) -> Vector:
         """Read elements, each `offset` further on. That may be `shared` by all lanes."""
-        vectors, address = self.vectors, self.address(frame, array, index)
+        elements, address, dtype = self.elements, self.address(frame, array, index), array.dtype
         if offset is None:
-            return vectors.read(address, array.dtype)
+            return elements.read(address, dtype)
         if shared:
-            return vectors.read(
-                address + vectors.lane(offset, 0) * array.dtype.itemsize, array.dtype
-            )
-        return vectors.gather(vectors.addresses(address, offset, array.dtype.itemsize), array.dtype)
+            return elements.read(address + Int(offset[0]) * dtype.itemsize, dtype)
+        addresses = elements.addresses(address, offset, dtype.itemsize)
+        return load_masked(addresses, dtype, elements.valid_lanes())
 
-    def store(self, frame: Frame, array: Array, index: Int | int, x: Vector) -> None:
-        self.vectors.write(self.address(frame, array, index), x)
+    def store(self, frame: Frame, array: Array, index: Integer, x: Vector) -> None:
+        self.elements.write(self.address(frame, array, index), x)
 
     def add_to(
         self,
         frame: Frame,
         array: Array,
-        index: Int | int,
+        index: Integer,
         x: Vector,
         offset: Vector | None = None,
         shared: bool = False,
     ) -> None:
-        vectors, address = self.vectors, self.address(frame, array, index)
+        elements, address = self.elements, self.address(frame, array, index)
         if offset is None:
-            self._add(address, x)
+            elements.add_at(address, x)
         elif shared and address.stride:
-            self._add(address + vectors.lane(offset, 0) * x.dtype.itemsize, x)
+            elements.add_at(address + Int(offset[0]) * x.dtype.itemsize, x)
         else:
-            vectors.add_in_turn(vectors.addresses(address, offset, x.dtype.itemsize), x)
+            elements.add_in_turn(elements.addresses(address, offset, x.dtype.itemsize), x)
 
-    def _add(self, address: Int, x: Vector) -> None:
-        self.vectors.write(
-            address, self.vectors.apply("add", self.vectors.read(address, x.dtype), x)
-        )
-
-    def copy(self, frame: Frame, target: Array, source: Array, size: int) -> None:
-        for j in self.whole_vectors(size, target.dtype):
-            self.store(frame, target, j, self.load(frame, source, j))
+    def copy(self, frame: Frame, to: Array, source: Array, size: int) -> None:
+        for j in self.whole_vectors(size, to.dtype):
+            self.store(frame, to, j, self.load(frame, source, j))
 
     def number(self, number: int, dtype: torch.dtype) -> Vector:
         value, kind = self._numbers[number].value, torch.int64
         if dtype.is_floating_point:
-            value, kind = self.builder.bitcast(value, ir.DoubleType()), torch.float64
-        return self.vectors.cast(self.vectors.splat(value, kind), dtype)
+            value, kind = builder().bitcast(value, ir.DoubleType()), torch.float64
+        return self.elements.splat(value, kind).to(dtype)
 
     def whole_vectors(self, size: int, dtype: torch.dtype) -> Iterator[Int]:
-        return self.vectors.vectors(size, VECTOR_BYTES // max(dtype.itemsize, 4))
+        return self.elements.vectors(size, target.CPU.vector_bytes // max(dtype.itemsize, 4))
 
     def bank(self, sums: Array, size: int) -> None:
         """Move a chunk's sums to those of the earlier ones. One running sum would lose digits."""
         for j in self.whole_vectors(size, sums.dtype):
             address = self._buffers["sums"] + sums.offset + j * sums.dtype.itemsize
-            self._add(address + self.widths["sums"], self.vectors.read(address, sums.dtype))
-            self.vectors.write(address, self.vectors.constant(0, sums.dtype))
+            self.elements.add_at(
+                address + self.widths["sums"], self.elements.read(address, sums.dtype)
+            )
+            self.elements.write(address, self.elements.constant(0, sums.dtype))
 
     def add_up(
-        self, target: Int, terms: Int, count: Int, apart: Int | int, like: Array, size: int
+        self, total: Int, terms: Int, count: Int, apart: Integer, like: Array, size: int
     ) -> None:
         """Add `count` rows of `size` elements, which lie so many bytes `apart`, to one row."""
-        for k in self.zero.up_to(count):
+        for k in loop(count):
             for j in self.whole_vectors(size, like.dtype):
                 at = j * like.dtype.itemsize
-                self._add(target + at, self.vectors.read(terms + k * apart + at, like.dtype))
+                self.elements.add_at(
+                    total + at, self.elements.read(terms + k * apart + at, like.dtype)
+                )
 
-    def collect_sums(self, target: Array, sums: Array, size: int) -> None:
+    def collect_sums(self, gradient: Array, sums: Array, size: int) -> None:
         """Add all threads' sums to a weight's gradient."""
         banked = self.of_threads + self.widths["local"] + self.widths["sums"] + sums.offset
-        with self.thread.when("==", 0):
-            start = self.tensor_address(target)
+        with when(self.thread == 0):
+            start = self.tensor_address(gradient)
             self.add_up(start, banked, self.threads, self.job.thread_bytes, sums, size)

@@ -13,36 +13,37 @@ import torch
 from torch import Tensor
 
 from torchnerv.compiler.backends import Kernel
-from torchnerv.compiler.backends.cpu import pauses
+from torchnerv.compiler.backends.cpu import pauses, routines
 from torchnerv.compiler.backends.cpu import plan as planning
+from torchnerv.compiler.backends.cpu.elementwise import OPERATIONS, Elementwise
 from torchnerv.compiler.backends.cpu.frames import Array, Frames
 from torchnerv.compiler.backends.cpu.lanes import LaneFrames
-from torchnerv.compiler.backends.cpu.layout import (
-    LANES,
+from torchnerv.compiler.backends.cpu.memory_map import (
     TENSOR_WORDS,
     Header,
-    Layout,
+    MemoryMap,
+    block_rows,
     counter_words,
 )
 from torchnerv.compiler.backends.cpu.plan import Cost, Plan
-from torchnerv.compiler.backends.cpu.primitives import memory, routine, scalars, threads
-from torchnerv.compiler.backends.cpu.primitives.kernel import fingerprint
-from torchnerv.compiler.backends.cpu.primitives.machine_code import Native, native_function
+from torchnerv.compiler.backends.cpu.primitives import memory, scalars, threads
+from torchnerv.compiler.backends.cpu.primitives.machine_code import (
+    Native,
+    fingerprint,
+    native_function,
+)
 from torchnerv.compiler.backends.cpu.primitives.subnormals import subnormals_flushed
 from torchnerv.compiler.backends.cpu.products import Matrix, Operand, Products
 from torchnerv.compiler.backends.cpu.render import render
-from torchnerv.compiler.backends.cpu.vectors import OPERATIONS, Vectors
-from torchnerv.compiler.ir.loop import Arguments, Extent
+from torchnerv.compiler.ir.loop import ROLES, Arguments, Extent
 from torchnerv.compiler.ir.schedule import Phase, Schedule
 from torchnerv.compiler.ir.values import DTYPES
-
-_OF_FRAMES = {"input", "output", "cotangent", "input_grad"}
 
 
 def _emit(source: str, schedule: Schedule, words: scalars.Int) -> None:
     """Run rendered source, with the public methods of the three writers as its globals."""
-    vectors = Vectors(scalars.builder())
-    frames = (LaneFrames if schedule.narrow else Frames)(vectors, vectors.builder.function.args[0])
+    elements = Elementwise()
+    frames = (LaneFrames if schedule.narrow else Frames)(elements, words)
     names: dict[str, Any] = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
     names |= {
         "inf": math.inf,
@@ -51,11 +52,11 @@ def _emit(source: str, schedule: Schedule, words: scalars.Int) -> None:
         "Matrix": Matrix,
         "Operand": Operand,
     }
-    names |= {name: partial(vectors.apply, name) for name in OPERATIONS}
-    for writer in (vectors, frames, Products(frames)):
+    names |= OPERATIONS
+    for writer in (elements, frames, Products(frames)):
         names |= {name: getattr(writer, name) for name in dir(type(writer)) if name[0] != "_"}
     exec(compile(source, "<torchnerv kernel>", "exec"), names)
-    with subnormals_flushed(vectors.builder) if schedule.flushes else nullcontext():
+    with subnormals_flushed() if schedule.flushes else nullcontext():
         names["kernel"]()
 
 
@@ -75,22 +76,22 @@ class CpuKernel(Kernel):
     """
 
     def __init__(self, schedule: Schedule, packs: bool = True) -> None:
-        self.schedule, self._layout = schedule, Layout(schedule, packs)
-        self.source = render(schedule, layout := self._layout)
-        self.tensors, self.tape_bytes = layout.tensors, layout.widths["tape"]
+        self.schedule, self._map = schedule, MemoryMap(schedule, packs)
+        self.source = render(schedule, memory_map := self._map)
+        self.tensors, self.tape_bytes = memory_map.tensors, memory_map.widths["tape"]
         self._kinds = [
-            (leaf.dtype.itemsize, leaf.op in _OF_FRAMES, "weight" not in leaf.op)
-            for leaf in layout.tensors
+            (leaf.dtype.itemsize, ROLES[leaf.op].axes == 2, ROLES[leaf.op].axes > 0)
+            for leaf in memory_map.tensors
         ]
-        self._numbers = [(leaf.attr, leaf.dtype.is_floating_point) for leaf in layout.numbers]
-        self._format = f"{len(Header._fields) + TENSOR_WORDS * len(layout.tensors)}q"
+        self._numbers = [(leaf.attr, leaf.dtype.is_floating_point) for leaf in memory_map.numbers]
+        self._format = f"{len(Header._fields) + TENSOR_WORDS * len(memory_map.tensors)}q"
         self._format += "".join("d" if real else "q" for _, real in self._numbers)
         products = schedule.multiply_adds()
         matrices = {(p.weight, p.block) for p in schedule.products(Phase.LOOP)}
         self._cost = Cost(
             schedule.multiply_adds(Phase.LOOP),
             products,
-            products + schedule.element_work() * (LANES if schedule.narrow else 1),
+            products + schedule.element_work() * (block_rows() if schedule.narrow else 1),
             sum(
                 math.prod((*w.shape[:-2], len(block.rows), len(block.columns), w.dtype.itemsize))
                 for w, block in matrices
@@ -99,9 +100,9 @@ class CpuKernel(Kernel):
 
     @cached_property
     def _function(self) -> Native:
-        weights = (weight for weight, _ in (*self._layout.packed, *self._layout.partials))
+        weights = (weight for weight, _ in (*self._map.packed, *self._map.partials))
         for dtype in {weight.dtype for weight in weights}:
-            routine.link(dtype)
+            routines.link(dtype)
         options = self.schedule.narrow, self.schedule.flushes, fingerprint(Path(__file__).parent)
         return native_function(
             f"{options}{self.source}", partial(_emit, self.source, self.schedule)
@@ -109,8 +110,8 @@ class CpuKernel(Kernel):
 
     def plan(self, extent: Extent, threads: int | None = None) -> Plan:
         narrow, threads = self.schedule.narrow, threads or torch.get_num_threads()
-        rows = -(-extent.batch // LANES) if narrow else extent.batch
-        divide = planning.divide if self._layout.packs else planning.divide_weights
+        rows = -(-extent.batch // block_rows()) if narrow else extent.batch
+        divide = planning.divide if self._map.packs else planning.divide_weights
         division = divide(extent.steps, rows, self._cost, threads)
         return (planning.plan_blocks if narrow else planning.plan)(extent, division)
 
@@ -127,10 +128,10 @@ class CpuKernel(Kernel):
         allocate: Callable[[int], Tensor] = memory.borrow,
     ) -> tuple[array, Tensor]:
         """Return the words for tensors with those addresses and strides, and the scratch memory."""
-        layout, (steps, _, _, reverse) = self._layout, plan.extent
+        memory_map, (steps, _, _, reverse) = self._map, plan.extent
         groups, parts, _, rows, chunk, _ = plan.division
-        sizes = layout.thread_bytes(rows * chunk), layout.group_bytes(rows, rows * chunk)
-        total = layout.packed_bytes + groups * (parts * sizes[0] + sizes[1])
+        sizes = memory_map.thread_bytes(rows * chunk), memory_map.group_bytes(rows, rows * chunk)
+        total = memory_map.packed_bytes + groups * (parts * sizes[0] + sizes[1])
         scratch = allocate(total)
         words: list[Any] = [
             *plan.division,

@@ -1,150 +1,144 @@
 """Frames whose vectors go across rows, for a loop whose rows are narrow.
 
-What `Frames` takes for one row is here a block of `LANES` rows, and each element in the kernel's
+What `Frames` takes for one row is here a block of rows, and each element in the kernel's
 own buffers is a whole vector. Every block goes through all steps, with a mask of its real rows.
 """
 
 from collections.abc import Iterator
 
 import torch
-from llvmlite import ir
 
-from torchnerv.compiler.backends.cpu.counters import Int
+from torchnerv.compiler.backends.cpu.elementwise import OPERATIONS, Elementwise
 from torchnerv.compiler.backends.cpu.frames import Array, Frame, Frames, Span
-from torchnerv.compiler.backends.cpu.layout import LANES
-from torchnerv.compiler.backends.cpu.primitives.view import I32
-from torchnerv.compiler.backends.cpu.vectors import Vector, Vectors
+from torchnerv.compiler.backends.cpu.memory_map import block_rows
+from torchnerv.compiler.backends.cpu.primitives.scalars import (
+    I32,
+    Int,
+    Integer,
+    Variable,
+    builder,
+    either,
+    loop,
+    when,
+)
+from torchnerv.compiler.backends.cpu.primitives.vectors import (
+    Vector,
+    load,
+    load_masked,
+    store,
+    store_masked,
+    where,
+)
 
 
 class LaneFrames(Frames):
-    def __init__(self, vectors: Vectors, words: ir.Value) -> None:
-        super().__init__(vectors, words)
-        vectors.lanes = vectors.valid = LANES
+    def __init__(self, elements: Elementwise, words: Int) -> None:
+        super().__init__(elements, words)
+        self._lanes = elements.lanes = elements.valid = block_rows()
 
     def _bounds(self, frame: Frame) -> list[Vector]:
         """Return the first step and the stop of a block's rows, or -1 where it has no row."""
-        start = frame.row * (8 * LANES) + self.job.bounds
-        addresses = (Int(self.builder, (start + 4 * LANES * k).value, 4) for k in (0, 1))
-        return [self.vectors.read(address, torch.int32) for address in addresses]
+        start = frame.row * (8 * self._lanes) + self.job.bounds
+        return [load(start + 4 * self._lanes * k, torch.int32) for k in (0, 1)]
 
     def frames(self, span: Span) -> Iterator[Frame]:
-        apply = self.vectors.apply
         for frame in super().frames(span):
             first, stop = self._bounds(frame)
-            step = self.vectors.splat(self.builder.trunc(frame.step.value, I32), torch.int32)
-            self._real = apply(
-                "bit_and", apply("less_equal", first, step), apply("less", step, stop)
-            )
+            step = self.elements.splat(builder().trunc(frame.step.value, I32), torch.int32)
+            self._real = (first <= step) & (step < stop)
             yield frame
 
     def rows(self, end: str) -> Iterator[Frame]:
         for frame in super().rows(end):
-            zero = self.vectors.constant(0, torch.int32)
-            self._real = self.vectors.apply("less_equal", zero, self._bounds(frame)[0])
+            self._real = self._bounds(frame)[0] >= 0
             yield frame
 
-    def _own(self, frame: Frame, array: Array, index: Int | int) -> Int:
+    def _in_buffer(self, frame: Frame, array: Array, index: Integer) -> Int:
         """Return the address of an element's vector in one of the kernel's buffers."""
-        start = self.address(frame, array._replace(offset=array.offset * LANES), index * LANES)
-        return Int(self.builder, start.value, array.dtype.itemsize)
+        widened = array._replace(offset=array.offset * self._lanes)
+        return Int(self.address(frame, widened, index * self._lanes), array.dtype.itemsize)
+
+    def _in_tensor(self, frame: Frame, array: Array, index: Integer) -> Int:
+        """Return the address of an element of the block's first row, in a caller's tensor."""
+        return self.address(frame._replace(row=frame.row * self._lanes), array, index)
 
     def _addresses(
-        self, frame: Frame, array: Array, index: Int | int, offset: Vector | None
+        self, frame: Frame, array: Array, index: Integer, offset: Vector | None = None
     ) -> Vector:
-        vectors, itemsize = self.vectors, array.dtype.itemsize
+        elements, itemsize = self.elements, array.dtype.itemsize
         if isinstance(array.buffer, str):
-            return vectors.addresses(self._own(frame, array, index), offset, itemsize * LANES)
-        start = self.address(frame._replace(row=frame.row * LANES), array, index)
-        lanes = vectors.position(Int(self.builder, self.zero.value, 1))
-        apart = vectors.apply("mul", lanes, vectors.splat(self.row_bytes(array).value, torch.int64))
-        return vectors.apply("add", vectors.addresses(start, offset, itemsize), apart)
+            start = self._in_buffer(frame, array, index)
+            return elements.addresses(start, offset, itemsize * self._lanes)
+        row_bytes = elements.splat(self.row_bytes(array).value, torch.int64)
+        apart = elements.position(Int(0, stride=1)) * row_bytes
+        return elements.addresses(self._in_tensor(frame, array, index), offset, itemsize) + apart
 
     def load(
         self,
         frame: Frame,
         array: Array,
-        index: Int | int,
+        index: Integer,
         offset: Vector | None = None,
         shared: bool = False,
     ) -> Vector:
-        vectors, builder = self.vectors, self.builder
+        dtype = array.dtype
         if offset is None and isinstance(array.buffer, str):
-            return vectors.read(self._own(frame, array, index), array.dtype)
+            return load(self._in_buffer(frame, array, index), dtype, self._lanes)
         if offset is None and not array.has_rows:
             return super().load(frame, array, index)
         if offset is not None or not array.is_scalar:
-            return vectors.gather(
-                self._addresses(frame, array, index, offset), array.dtype, self._real
-            )
-        start, found = self.address(frame._replace(row=frame.row * LANES), array, index), []
-        with builder.if_else(self.row_bytes(array).compare("==", array.dtype.itemsize)) as (
-            dense,
-            apart,
-        ):
+            return load_masked(self._addresses(frame, array, index, offset), dtype, self._real)
+        x = Variable(self.elements.constant(0, dtype))
+        with either(self.row_bytes(array) == dtype.itemsize) as (dense, apart):
             with dense:
-                found.append((vectors.read_masked(start, array.dtype, self._real), builder.block))
+                x.value = load_masked(self._in_tensor(frame, array, index), dtype, self._real)
             with apart:
-                addresses = self._addresses(frame, array, index, None)
-                found.append((vectors.gather(addresses, array.dtype, self._real), builder.block))
-        either = builder.phi(found[0][0].value.type)
-        for x, block in found:
-            either.add_incoming(x.value, block)
-        return Vector(either, array.dtype)
+                x.value = load_masked(self._addresses(frame, array, index), dtype, self._real)
+        return x.value
 
-    def store(self, frame: Frame, array: Array, index: Int | int, x: Vector) -> None:
-        vectors = self.vectors
+    def store(self, frame: Frame, array: Array, index: Integer, x: Vector) -> None:
         if array.buffer == "next":  # a row that is not running keeps its carry
-            x = vectors.apply(
-                "where", self._real, x, self.load(frame, array._replace(buffer="carry"), index)
-            )
+            x = where(self._real, x, self.load(frame, array._replace(buffer="carry"), index))
         if isinstance(array.buffer, str):
-            vectors.write(self._own(frame, array, index), x)
-            return
-        if not array.is_scalar:
-            vectors.scatter(self._addresses(frame, array, index, None), x, self._real)
-            return
-        with self.builder.if_else(self.row_bytes(array).compare("==", array.dtype.itemsize)) as (
-            dense,
-            apart,
-        ):
-            with dense:
-                vectors.write_masked(
-                    self.address(frame._replace(row=frame.row * LANES), array, index), x, self._real
-                )
-            with apart:
-                vectors.scatter(self._addresses(frame, array, index, None), x, self._real)
+            store(self._in_buffer(frame, array, index), x)
+        elif not array.is_scalar:
+            store_masked(self._addresses(frame, array, index), x, self._real)
+        else:
+            with either(self.row_bytes(array) == array.dtype.itemsize) as (dense, apart):
+                with dense:
+                    store_masked(self._in_tensor(frame, array, index), x, self._real)
+                with apart:
+                    store_masked(self._addresses(frame, array, index), x, self._real)
 
     def add_to(
         self,
         frame: Frame,
         array: Array,
-        index: Int | int,
+        index: Integer,
         x: Vector,
         offset: Vector | None = None,
         shared: bool = False,
     ) -> None:
-        vectors = self.vectors
-        x = vectors.apply("where", self._real, x, vectors.constant(0, x.dtype))
-        total = vectors.apply("add", self.load(frame, array, index, offset), x)
+        total = OPERATIONS["add"](self.load(frame, array, index, offset), where(self._real, x, 0))
         if offset is None:
             self.store(frame, array, index, total)
         else:
-            vectors.scatter(self._addresses(frame, array, index, offset), total, self._real)
+            store_masked(self._addresses(frame, array, index, offset), total, self._real)
 
-    def copy(self, frame: Frame, target: Array, source: Array, size: int) -> None:
-        for j in self.vectors.loop(size):
-            self.store(frame, target, j, self.load(frame, source, j))
+    def copy(self, frame: Frame, to: Array, source: Array, size: int) -> None:
+        for j in self.elements.loop(size):
+            self.store(frame, to, j, self.load(frame, source, j))
 
     def bank(self, sums: Array, size: int) -> None:
-        super().bank(sums._replace(offset=sums.offset * LANES), size * LANES)
+        super().bank(sums._replace(offset=sums.offset * self._lanes), size * self._lanes)
 
-    def collect_sums(self, target: Array, sums: Array, size: int) -> None:
-        vectors, dtype = self.vectors, sums.dtype
-        banked = self.of_threads + self.widths["local"] + self.widths["sums"] + sums.offset * LANES
-        with self.thread.when("==", 0):
-            for j in vectors.loop(size):
-                total = vectors.reduction("sum", dtype, LANES)
-                for thread in self.zero.up_to(self.threads):
-                    start = banked + thread * self.job.thread_bytes + j * (LANES * dtype.itemsize)
-                    total.take(vectors.read(Int(self.builder, start.value, dtype.itemsize), dtype))
-                self._add(self.tensor_address(target) + j * dtype.itemsize, total.of_all_lanes())
+    def collect_sums(self, gradient: Array, sums: Array, size: int) -> None:
+        dtype, lanes = sums.dtype, self._lanes
+        banked = self.of_threads + self.widths["local"] + self.widths["sums"] + sums.offset * lanes
+        with when(self.thread == 0):
+            for j in self.elements.loop(size):
+                total, at = self.elements.reduction("sum", dtype, lanes), j * dtype.itemsize
+                for thread in loop(self.threads):
+                    start = banked + thread * self.job.thread_bytes
+                    total.take(load(start + at * lanes, dtype, lanes))
+                self.elements.add_at(self.tensor_address(gradient) + at, total.of_all_lanes())

@@ -11,14 +11,22 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from llvmlite import ir
-from numba.core import cgutils
-
-from torchnerv.compiler.backends.cpu.counters import Int
 from torchnerv.compiler.backends.cpu.primitives import threads
 from torchnerv.compiler.backends.cpu.primitives.machine_code import Native
-from torchnerv.compiler.backends.cpu.primitives.vector import call
-from torchnerv.compiler.backends.cpu.primitives.view import I32, I64
+from torchnerv.compiler.backends.cpu.primitives.scalars import (
+    I32,
+    I64,
+    Bool,
+    Int,
+    Integer,
+    Variable,
+    builder,
+    call,
+    loop,
+    select,
+    stack_slot,
+    when,
+)
 
 MILLISECONDS = 300
 """How long a kernel runs before it pauses."""
@@ -34,16 +42,22 @@ def run_to_the_end(function: Native, job: array, count: int) -> None:
         threads.run(function, start, count)
 
 
-def _now(builder: ir.IRBuilder) -> Int:
+def _now() -> Int:
     """Read a monotonic clock, in milliseconds."""
     if sys.platform == "win32":
-        return Int(builder, call(builder, "GetTickCount64", I64))
-    parts = cgutils.alloca_once(builder, I64, size=2)
-    call(builder, "clock_gettime", I32, I32(time.CLOCK_MONOTONIC), parts)
-    seconds, nanoseconds = (
-        Int(builder, builder.load(builder.gep(parts, [I64(k)]))) for k in (0, 1)
-    )
+        return Int(call("GetTickCount64", I64))
+    parts = stack_slot(I64, 2)
+    call("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), parts)
+    seconds, nanoseconds = (Int(builder().load(builder().gep(parts, [I64(k)]))) for k in (0, 1))
     return seconds * 1000 + nanoseconds // 10**6
+
+
+def _read(address: Int) -> Int:
+    return Int(builder().load_atomic(address.pointer(I64), "monotonic", 8))
+
+
+def _write(address: Int, value: Integer) -> None:
+    builder().store_atomic(Int(value).value, address.pointer(I64), "monotonic", 8)
 
 
 class Pauses:
@@ -55,24 +69,18 @@ class Pauses:
         leads: Whether the thread is the one that writes it.
     """
 
-    def __init__(self, end: Int, progress: Int, leads: ir.Value) -> None:
-        self._builder, self._progress, self._leads = end.builder, progress, leads
+    def __init__(self, end: Int, progress: Int, leads: Bool) -> None:
+        self._progress, self._leads = progress, leads
         self._resumed, self._paused = end.word(_RESUMED), end + 8 * _PAUSED
-        self._done = end.choose(self._resumed.compare("!=", 0), self._read(progress), 0)
-
-    def _read(self, address: Int) -> Int:
-        return Int(self._builder, self._builder.load_atomic(address.pointer(I64), "monotonic", 8))
-
-    def _write(self, address: Int, value: Int | int) -> None:
-        self._builder.store_atomic(address.of(value).value, address.pointer(I64), "monotonic", 8)
+        self._done = select(self._resumed != 0, _read(progress), 0)
 
     def at_start(self) -> AbstractContextManager[Any]:
         """Return a context for code that only the first launch runs."""
-        return self._resumed.when("==", 0)
+        return when(self._resumed == 0)
 
     def at_end(self) -> AbstractContextManager[Any]:
         """Return one for the last launch. All threads must have met since they left `chunks`."""
-        return self._read(self._paused).when("==", 0)
+        return when(_read(self._paused) == 0)
 
     def chunks(
         self, count: Int, stretch: Int, limit: Int, meet: Callable[[], None]
@@ -84,24 +92,21 @@ class Pauses:
             limit: The time in milliseconds.
             meet: Writes a barrier for the group's threads, which must all stop at the same chunk.
         """
-        builder, deadline = self._builder, cgutils.alloca_once(self._builder, I64)
-        with count.when(">", stretch):
-            builder.store((_now(builder) + limit).value, deadline)
-        left = builder.append_basic_block("left")
-        for number in self._done.up_to(count):
+        deadline = Variable(Int(0))
+        with when(count > stretch):
+            deadline.value = _now() + limit
+        left = builder().append_basic_block("left")
+        for number in loop(self._done, count):
             yield number
             done = number + 1
-            with (done & (stretch - 1)).when("==", 0), done.when("<", count):
-                with (
-                    builder.if_then(self._leads),
-                    _now(builder).when(">=", Int(builder, builder.load(deadline))),
-                ):
-                    self._write(self._progress, done)
-                    self._write(self._paused, 1)
+            with when((done & (stretch - 1) == 0) & (done < count)):
+                with when(self._leads), when(_now() >= deadline.value):
+                    _write(self._progress, done)
+                    _write(self._paused, 1)
                 meet()
-                with self._read(self._progress).when("==", done):
-                    builder.branch(left)
-        with builder.if_then(self._leads):
-            self._write(self._progress, count)
-        builder.branch(left)
-        builder.position_at_end(left)
+                with when(_read(self._progress) == done):
+                    builder().branch(left)
+        with when(self._leads):
+            _write(self._progress, count)
+        builder().branch(left)
+        builder().position_at_end(left)

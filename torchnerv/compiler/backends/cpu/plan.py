@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from torchnerv.compiler.backends import Extent
-from torchnerv.compiler.backends.cpu.layout import LANES
-from torchnerv.compiler.backends.cpu.primitives.teams import plan_teams, row_order
+from torchnerv.compiler.backends.cpu.memory_map import block_rows
+from torchnerv.compiler.backends.cpu.teams import plan_teams, row_order
 
 _THREAD_WORK = 400_000  # multiply-adds that pay for waking a thread
 _STEP_WORK = 50_000  # multiply-adds per thread that pay for two barriers in a step
@@ -49,7 +49,7 @@ class Plan:
         members: `[groups, rows, 3]`: each row's place in the batch, its first step and its stop.
         frames: Of all groups.
         bounds: Where vectors go across the rows, all of the above counts blocks of rows, and this
-            has each row's first step and its stop, as `[blocks, 2, LANES]`.
+            has each row's first step and its stop, as `[blocks, 2, rows]`.
     """
 
     extent: Extent
@@ -111,10 +111,10 @@ def plan(extent: Extent, division: Division) -> Plan:
 @lru_cache(maxsize=32)
 def plan_blocks(extent: Extent, division: Division) -> Plan:
     """Return the plan for vectors that go across the rows."""
-    steps, batch, lengths, reverse = extent
-    blocks, own = -(-batch // LANES), np.array(lengths or steps)
-    bounds = np.full((2, blocks * LANES), -1, np.int32)
+    (steps, batch, lengths, reverse), rows = extent, block_rows()
+    blocks, own = -(-batch // rows), np.array(lengths or steps)
+    bounds = np.full((2, blocks * rows), -1, np.int32)
     bounds[0, :batch] = steps - own if reverse else 0
     bounds[1, :batch] = steps if reverse else own
     whole = plan(Extent(steps, blocks, None, reverse), division)
-    return replace(whole, bounds=bounds.reshape(2, blocks, LANES).swapaxes(0, 1).copy())
+    return replace(whole, bounds=bounds.reshape(2, blocks, rows).swapaxes(0, 1).copy())

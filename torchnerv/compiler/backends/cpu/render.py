@@ -8,8 +8,9 @@ from itertools import count, groupby
 
 import torch
 
-from torchnerv.compiler.backends.cpu.layout import LANES, Layout, heads_of
-from torchnerv.compiler.backends.cpu.primitives.target import VECTOR_BYTES
+from torchnerv.compiler.backends.cpu.memory_map import MemoryMap, block_rows, heads_of
+from torchnerv.compiler.backends.cpu.primitives import target
+from torchnerv.compiler.ir.loop import ROLES
 from torchnerv.compiler.ir.values import REDUCTIONS, Block, Value, leaf
 from torchnerv.compiler.passes.columns import shared_width
 from torchnerv.compiler.passes.hoist import Phase
@@ -19,8 +20,11 @@ from torchnerv.compiler.passes.stores import Access, Product
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
-    runs = ((line, list(run)) for line, run in groupby(lines))
-    return [f"    {line}" for line, run in runs for _ in run[: 1 if "barrier" in line else None]]
+    """Indent a body, in which one barrier stands for several in a row."""
+    kept: list[str] = []
+    for line, run in groupby(lines):
+        kept += [line] if "barrier" in line else run
+    return [f"    {line}" for line in kept]
 
 
 def _within(context: str, lines: Sequence[str]) -> list[str]:
@@ -32,11 +36,11 @@ def _dtype(dtype: torch.dtype) -> str:
 
 
 class _Renderer:
-    def __init__(self, schedule: Schedule, layout: Layout) -> None:
-        self._schedule, self._layout, self._numbers = schedule, layout, count()
+    def __init__(self, schedule: Schedule, memory: MemoryMap) -> None:
+        self._schedule, self._memory, self._numbers = schedule, memory, count()
         self._names: dict[object, str] = {}
         self._declarations: list[str] = []
-        self._width = shared_width(schedule) if layout.packs else 0
+        self._width = shared_width(schedule) if memory.packs else 0
 
     def _declared(self, key: object, name: str, text: str) -> str:
         if key not in self._names:
@@ -45,8 +49,10 @@ class _Renderer:
         return self._names[key]
 
     def _tensor(self, value: Value) -> str:
-        kind = f", {'weight' not in value.op}, {value.size == 1}" * self._schedule.narrow
-        text = f"Array({self._layout.tensors.index(value)}, 0, {_dtype(value.dtype)}{kind})"
+        fields = [self._memory.tensors.index(value), 0, _dtype(value.dtype)]
+        if self._schedule.narrow:
+            fields += [ROLES[value.op].axes > 0, value.size == 1]
+        text = f"Array({', '.join(map(str, fields))})"
         return self._declared(value, value.name, text)
 
     def _array(self, value: Value) -> str:
@@ -59,7 +65,7 @@ class _Renderer:
     def _matrix(self, weight: Value, block: Block) -> str:
         rows, columns = weight.shape[-2:]
         shape = heads_of(weight), len(block.rows), len(block.columns)
-        scratch = (self._layout.packed | self._layout.partials).get((weight, block), 0)
+        scratch = (self._memory.packed | self._memory.partials).get((weight, block), 0)
         start = block.rows.start * columns + block.columns.start
         fields = self._tensor(weight), start, shape, (rows * columns, columns), block.transposed
         text = f"Matrix({', '.join(map(str, fields))}, {scratch})"
@@ -72,7 +78,9 @@ class _Renderer:
     @staticmethod
     def _index(access: Access) -> str:
         terms = [f"{s} * i{k}" if s != 1 else f"i{k}" for k, s in enumerate(access.strides) if s]
-        return " + ".join([str(access.offset)] * (bool(access.offset) or not terms) + terms)
+        if access.offset or not terms:
+            terms.insert(0, str(access.offset))
+        return " + ".join(terms)
 
     def _at(self, access: Access) -> str:
         return f"frame, {self._array(access.array)}, {self._index(access)}"
@@ -88,19 +96,26 @@ class _Renderer:
         if value.op == "position":
             return f"position({self._index(value.attr)})"
         if value.op == "number":
-            return f"number({self._layout.numbers.index(value)}, {dtype})"
+            return f"number({self._memory.numbers.index(value)}, {dtype})"
         if value.op == "constant":
             return f"constant({value.attr!r}, {dtype})"
-        return f"{value.op}({', '.join(args + [dtype] * (value.op == 'cast'))})"
+        if value.op == "cast":
+            args.append(dtype)
+        return f"{value.op}({', '.join(args)})"
 
     def _nest(self, nest: Nest, shared: bool) -> list[str]:
-        axis, lanes = (-1, LANES) if self._schedule.narrow else vector_axis(nest, VECTOR_BYTES)[:2]
+        axis, lanes = -1, block_rows()
+        if not self._schedule.narrow:
+            axis, lanes = vector_axis(nest, target.CPU.vector_bytes)[:2]
         names = dict[Value, str]()
         body, before, after, kept = [], [], [], len(nest.sizes) - nest.reduced
         for value in nest.values():
-            text, inline = self._expression(value, names, axis), value.op in ("constant", "at")
-            names[value] = text if inline else f"v{next(self._numbers)}"
-            body += [f"{names[value]} = {text}"] * (not inline)
+            text = self._expression(value, names, axis)
+            if value.op in ("constant", "at"):
+                names[value] = text
+            else:
+                names[value] = f"v{next(self._numbers)}"
+                body.append(f"{names[value]} = {text}")
         for store in nest.stores:
             at, element = self._at(store.target), names[store.element]
             if store.how in REDUCTIONS:
@@ -125,7 +140,8 @@ class _Renderer:
         arguments = [span, *operands, self._matrix(weight, block)]
         if self._width and phase != Phase.AFTER and len(block.width) % self._width == 0:
             arguments.append(str(self._width))
-        return f"multiply{'_unpacked' * (not self._layout.packs)}({', '.join(arguments)})"
+        function = "multiply" if self._memory.packs else "multiply_unpacked"
+        return f"{function}({', '.join(arguments)})"
 
     def _phase(self, phase: Phase, span: str) -> Iterator[str]:
         shared, places = phase == Phase.LOOP and self._width > 0, self._schedule.places
@@ -133,8 +149,10 @@ class _Renderer:
             if lines := [
                 line for nest in nests if nest.stores for line in self._nest(nest, shared)
             ]:
-                yield from (f"for frame in {'all_' * shared}frames({span}):", *_indented(lines))
-            yield from [f"barrier({span})"] * bool(products)
+                yield f"for frame in {'all_frames' if shared else 'frames'}({span}):"
+                yield from _indented(lines)
+            if products:
+                yield f"barrier({span})"
             yield from (self._product(phase, span, product) for product in products)
             # A thread that keeps to its own features may go on, unless it could then overwrite
             # what the others are still multiplying.
@@ -146,38 +164,40 @@ class _Renderer:
         yield from ("barrier(chunk)", "for s in steps(chunk):")
         yield from _indented([*self._phase(Phase.LOOP, "s")] or ["pass"])
         yield from ("barrier(chunk)", *self._phase(Phase.AFTER, "chunk"), "barrier(chunk)")
-        for target, block, depth, *factors in self._schedule.outers:
+        for gradient, block, depth, *factors in self._schedule.outers:
             operands = ", ".join(self._operand(factor, depth) for factor in factors)
-            yield f"add_outer(chunk, {self._matrix(target, block)}, {operands})"
+            yield f"add_outer(chunk, {self._matrix(gradient, block)}, {operands})"
         yield from (f"bank({self._array(value)}, {value.size})" for value in summed)
         yield "barrier(chunk)"
 
     def _ends(self, end: str) -> Iterator[str]:
-        yield from [f"for frame in rows({end!r}):"] * bool(self._schedule.carries)
+        if self._schedule.carries:
+            yield f"for frame in rows({end!r}):"
         for carry in self._schedule.carries:
             pair = [self._array(carry), self._tensor(leaf(end, carry.attr, carry))]
-            target, source = pair if end == "first" else pair[::-1]
-            yield f"    copy(frame, {target}, {source}, {carry.size})"
+            to, source = pair if end == "first" else pair[::-1]
+            yield f"    copy(frame, {to}, {source}, {carry.size})"
 
     def source(self) -> str:
-        layout = self._layout
+        memory = self._memory
         summed = [value for value in self._schedule.places if value.op == "weight_grad"]
-        start = [*(f"prepare({self._matrix(*key)})" for key in layout.packed), *self._ends("first")]
+        start = [*(f"prepare({self._matrix(*key)})" for key in memory.packed), *self._ends("first")]
         body = [*_within("at_start", start), "barrier()", "for chunk in chunks():"]
         body += [*_indented(self._chunk(summed)), *self._ends("last")]
         end = []
-        for key in layout.partials:  # two blocks of one gradient may overlap
+        for key in memory.partials:  # two blocks of one gradient may overlap
             end += ["barrier()", f"collect({self._matrix(*key)})"]
-        end += ["barrier()"] * bool(summed)
+        if summed:
+            end.append("barrier()")
         end += (f"collect_sums({self._tensor(v)}, {self._array(v)}, {v.size})" for v in summed)
         body += [*end[:1], *_within("at_end", end[1:])]  # the first barrier is met at a pause too
-        sizes = {"backward": self._schedule.backward, "tensors": len(layout.tensors)}
-        sizes |= {"numbers": len(layout.numbers), "packed": layout.packed_bytes}
-        sizes |= {"partials": layout.partial_bytes, **layout.widths}
+        sizes = {"backward": self._schedule.backward, "tensors": len(memory.tensors)}
+        sizes |= {"numbers": len(memory.numbers), "packed": memory.packed_bytes}
+        sizes |= {"partials": memory.partial_bytes, **memory.widths}
         begin = f"begin({', '.join(f'{name}={size}' for name, size in sizes.items())})"
         return "\n".join(["def kernel():", *_indented([begin, *self._declarations, *body]), ""])
 
 
-def render(schedule: Schedule, layout: Layout) -> str:
+def render(schedule: Schedule, memory: MemoryMap) -> str:
     """Return the source of a function `kernel`. It depends on neither the batch nor the length."""
-    return _Renderer(schedule, layout).source()
+    return _Renderer(schedule, memory).source()

@@ -1,73 +1,86 @@
 """The matrix products that generated kernels call. Each does one thread's part of the work."""
 
-from torchnerv.compiler.backends.cpu.primitives.job import Real2
+import torch
+
+from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.compiler.backends.cpu.primitives.matmul import matmul, pack, pack_transposed
-from torchnerv.compiler.backends.cpu.primitives.routine import routine
-from torchnerv.compiler.backends.cpu.primitives.target import TILE_ROWS, TILE_VECTORS
-from torchnerv.compiler.backends.cpu.primitives.vector import inline, lanes
+from torchnerv.compiler.backends.cpu.primitives.routine import Routine
+from torchnerv.compiler.backends.cpu.primitives.scalars import (
+    Int,
+    either,
+    loop,
+    select,
+    smaller,
+    when,
+)
+from torchnerv.compiler.backends.cpu.primitives.target import TILE_VECTORS
+from torchnerv.compiler.backends.cpu.primitives.views import View
 from torchnerv.compiler.passes.columns import SHARE_UNIT
 
 
-@inline
-def _share(size: int, unit: int, part: int, parts: int) -> slice:
+def _share(size: Int, unit: int, part: Int, parts: Int) -> slice:
     units = (size + unit - 1) // unit
     return slice(units * part // parts * unit, units * (part + 1) // parts * unit)
 
 
-@routine
-def _matmul(c: Real2, a: Real2, packed: Real2, accumulate: int) -> None:
-    matmul(c, a, packed, accumulate != 0)
-
-
-@routine
-def _pack(packed: Real2, b: Real2) -> None:
-    pack(packed, b)
-
-
-@routine
-def _columns(c: Real2, a: Real2, packed: Real2, start: int, stop: int) -> None:
+def _columns(c: View, a: View, packed: View, start: Int, stop: Int) -> None:
     """Compute some columns of `c = a @ b`, of which the first may lie within a panel."""
-    width = TILE_VECTORS * lanes(c)
+    width = TILE_VECTORS * c.lanes
     panel, skipped = divmod(start, width)
-    border = min(stop, start + -skipped % width)
-    _matmul(c[:, start:border], a, packed[panel:, skipped:], False)
-    _matmul(c[:, border:stop], a, packed[border // width :], False)
+    border = smaller(stop, select(skipped == 0, start, (panel + 1) * width))
+    matmul(c[:, start:border], a, packed[panel:, skipped:], False)
+    matmul(c[:, border:stop], a, packed[border // width :], False)
 
 
-@routine
-def multiply(c: Real2, a: Real2, packed: Real2, part: int, parts: int, period: int) -> None:
+def _multiply_a_part(c: View, a: View, packed: View, part: Int, parts: Int) -> None:
+    """Compute some columns of `c = a @ b`, or some rows if those share out better."""
+    height = target.CPU.tile_rows
+    is_tall = (c.shape[0] >= 2 * height * parts) & (packed.shape[0] < 8 * parts)
+    with either(is_tall) as (by_rows, by_columns):
+        with by_rows:
+            rows = _share(c.shape[0], height, part, parts)
+            matmul(c[rows], a[rows], packed, False)
+        with by_columns:
+            own = _share(c.shape[1], c.lanes, part, parts)
+            _columns(c, a, packed, own.start, own.stop)
+
+
+@Routine
+def multiply(c: View, a: View, packed: View, part: Int, parts: Int, period: Int) -> None:
     """Compute a part of `c = a @ b`.
 
-    With a `period`, that is the same share of each block of so many columns. Otherwise it is some
-    columns, or some rows if those share out better.
+    With a `period`, that is the same share of each block of so many columns.
     """
-    if parts == 1:
-        _matmul(c, a, packed, False)
-    elif period:
+    with when(parts == 1):
+        matmul(c, a, packed, False)
+    with when((parts > 1) & (period == 0)):
+        _multiply_a_part(c, a, packed, part, parts)
+    with when((parts > 1) & (period > 0)):
         own = _share(period, SHARE_UNIT, part, parts)
-        for start in range(0, c.shape[1], period):
+        for start in loop(0, c.shape[1], period):
             _columns(c, a, packed, start + own.start, start + own.stop)
-    elif len(c) >= 2 * TILE_ROWS * parts and len(packed) < 8 * parts:
-        rows = _share(len(c), TILE_ROWS, part, parts)
-        _matmul(c[rows], a[rows], packed, False)
-    else:
-        own = _share(c.shape[1], lanes(c), part, parts)
-        _columns(c, a, packed, own.start, own.stop)
 
 
-@routine
-def add_outer(sums: Real2, left: Real2, right: Real2, panels: Real2, part: int, parts: int) -> None:
+@Routine
+def add_outer(sums: View, left: View, right: View, panels: View, part: Int, parts: Int) -> None:
     """Compute a part of `sums += left.T @ right`."""
-    rows = _share(len(sums), TILE_ROWS, part, parts)
-    _pack(panels, right)
-    _matmul(sums[rows], left[:, rows].T, panels, True)
+    rows = _share(sums.shape[0], target.CPU.tile_rows, part, parts)
+    pack(panels, right)
+    matmul(sums[rows], left[:, rows].T, panels, True)
 
 
-@routine
-def prepare(packed: Real2, matrix: Real2, transposed: int, part: int, parts: int) -> None:
+@Routine
+def prepare(packed: View, matrix: View, transposed: Int, part: Int, parts: Int) -> None:
     """Pack a part of a matrix, or of its transpose."""
-    width, panels = TILE_VECTORS * lanes(packed), packed[_share(len(packed), 1, part, parts)]
-    if transposed:
-        pack_transposed(panels, matrix[_share(len(matrix), width, part, parts)])
-    else:
-        _pack(panels, matrix[:, _share(matrix.shape[1], width, part, parts)])
+    width, panels = TILE_VECTORS * packed.lanes, packed[_share(packed.shape[0], 1, part, parts)]
+    with either(transposed != 0) as (of_the_transpose, as_it_is):
+        with of_the_transpose:
+            pack_transposed(panels, matrix[_share(matrix.shape[0], width, part, parts)])
+        with as_it_is:
+            pack(panels, matrix[:, _share(matrix.shape[1], width, part, parts)])
+
+
+def link(dtype: torch.dtype) -> None:
+    """Compile or load all routines, each after those that it calls."""
+    for routine in (matmul, pack, multiply, add_outer, prepare):
+        routine.link(dtype)

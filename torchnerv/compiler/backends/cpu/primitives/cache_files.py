@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from torchnerv.utils.atomic import replacing
-from torchnerv.utils.cache import cache_folder, cache_is_named
+from torchnerv.utils.cache import cache_folder
 
 MAX_BYTES = 256 * 2**20
 """The size of a folder's kernels, past which those that have gone unused longest are removed."""
@@ -18,24 +18,17 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _warned = False
 
 
-def folders() -> list[Path]:
-    """Return the folders for kernels, the preferred one first.
-
-    That is torchnerv's cache. Where `NUMBA_CACHE_DIR` is set, it takes the place of the default
-    cache, and stands behind one that `TORCHNERV_CACHE` names.
-    """
-    numbas = [Path(named, "torchnerv")] if (named := os.environ.get("NUMBA_CACHE_DIR")) else []
-    return [cache_folder() / "kernels", *numbas] if cache_is_named() or not numbas else numbas
+def _folder() -> Path:
+    return cache_folder() / "kernels"
 
 
-def warn_of_no_cache(error: Exception, variable: str = "TORCHNERV_CACHE") -> None:
-    """Say that kernels cannot be kept, once in a process."""
+def _warn_once(error: OSError) -> None:
     global _warned
     if not _warned:
         _warned = True
         warnings.warn(
             f"torchnerv cannot keep its compiled kernels, so each process compiles them ({error}). "
-            f"Set {variable} to a writable folder with free space.",
+            "Set TORCHNERV_CACHE to a writable folder with free space.",
             stacklevel=1,
         )
 
@@ -46,17 +39,17 @@ def _checksum(name: str, contents: bytes) -> bytes:
 
 
 def read(name: str) -> bytes | None:
-    """Return what was written under `name`, or None if no folder has an undamaged copy."""
-    with suppress(OSError):  # there may be no home folder
-        for folder in folders():
-            with suppress(OSError):
-                stored = (folder / name).read_bytes()
-                checksum, contents = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-                if checksum == _checksum(name, contents):
-                    with suppress(OSError):  # the folder may be read-only
-                        os.utime(folder / name)
-                    return contents
-    return None
+    """Return what was written under `name`, or None if there is no undamaged copy."""
+    try:
+        stored = (file := _folder() / name).read_bytes()
+    except OSError:
+        return None
+    checksum, contents = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    if checksum != _checksum(name, contents):
+        return None
+    with suppress(OSError):  # the folder may be read-only
+        os.utime(file)
+    return contents
 
 
 def _prune(folder: Path) -> None:
@@ -65,7 +58,7 @@ def _prune(folder: Path) -> None:
     for file in folder.iterdir():
         with suppress(OSError):  # another process may be pruning too
             status = file.stat()
-            if file.suffix in (".nbc", ".o"):
+            if file.suffix == ".o":
                 kernels.append((status.st_mtime_ns, status.st_size, file))
             elif file.suffix == ".partial" and time.time() - status.st_mtime > _ABANDONED_AFTER:
                 file.unlink()
@@ -77,18 +70,11 @@ def _prune(folder: Path) -> None:
 
 
 def write(name: str, contents: bytes) -> None:
-    """Keep `contents` in the first folder that takes it, and warn if none does."""
-    failures = []
+    """Keep `contents`, or warn if that cannot be done."""
     try:
-        for folder in folders():
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                with replacing(folder / name) as partial:
-                    partial.write_bytes(_checksum(name, contents) + contents)
-                _prune(folder)
-                return
-            except OSError as error:
-                failures.append(OSError(f"{folder}: {error.strerror}"))
+        (folder := _folder()).mkdir(parents=True, exist_ok=True)
+        with replacing(folder / name) as partial:
+            partial.write_bytes(_checksum(name, contents) + contents)
+        _prune(folder)
     except OSError as error:
-        failures.append(error)
-    warn_of_no_cache(failures[0])
+        _warn_once(error)

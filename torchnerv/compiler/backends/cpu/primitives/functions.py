@@ -1,229 +1,228 @@
-"""Comparisons and elementary functions on vectors, for generated kernels. Truth is 0 or 1.
+"""Elementary functions on vectors of floats.
 
-They treat NaN and infinities as PyTorch does. They are right to a few units in the last place.
-The rarer ones call the C library.
+They treat NaN and infinities as PyTorch does, and are right to a few units in the last place. The
+rarer ones call the C library for each lane.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from functools import partial
+from itertools import zip_longest
+from operator import or_
+from typing import NamedTuple
 
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
+import torch
 
-from torchnerv.compiler.backends.cpu.primitives.activations import clamp, emit_erf, polynomial
-from torchnerv.compiler.backends.cpu.primitives.vector import (
+from torchnerv.compiler.backends.cpu.primitives.scalars import Bool, Variable, call, when
+from torchnerv.compiler.backends.cpu.primitives.vectors import (
     Vector,
-    broadcast,
-    call,
-    constant,
-    define,
     fold,
+    intrinsic,
     multiply_add,
+    where,
 )
-from torchnerv.compiler.backends.cpu.primitives.view import I32
 
-Builder: TypeAlias = ir.IRBuilder
-Lanes: TypeAlias = ir.Value
-
-# ln 2 in two parts, the first so short that its product with an exponent is exact.
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
+sqrt, floor, ceil, trunc, round = (
+    partial(intrinsic, name) for name in ("sqrt", "floor", "ceil", "trunc", "rint")
+)
 
 
-def _on_vectors(arity: int) -> Callable[[Any], Any]:
-    """In a kernel, the function is called without the builder."""
-
-    def register(emit: Any) -> Any:
-        define(emit, arity, emit)
-        return emit
-
-    return register
+def _clamp(x: Vector, low: float, high: float) -> Vector:
+    """A comparison is false for NaN, which therefore passes through."""
+    x = where(x > high, high, x)
+    return where(x < low, low, x)
 
 
-def _is_single(x: Lanes) -> bool:
-    return isinstance(x.type.element, ir.FloatType)
+def _polynomial(coefficients: Sequence[float], x: Vector) -> Vector:
+    """The coefficient of the lowest power comes first."""
+    total = x.of(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = multiply_add(total, x, coefficient)
+    return total
 
 
-def _llvm(builder: Builder, name: str, *args: Lanes) -> Lanes:
-    kind = args[0].type
-    return call(builder, f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}", kind, *args)
-
-
-def _as_llvm(name: str, arity: int = 1) -> Any:
-    return _on_vectors(arity)(lambda builder, *args: _llvm(builder, name, *args))
-
-
-def _comparison(predicate: str) -> Any:
-    def emit(builder: Builder, a: Lanes, b: Lanes) -> Lanes:
-        compare = builder.fcmp_unordered if predicate == "!=" else builder.fcmp_ordered
-        return builder.select(compare(predicate, a, b), constant(a.type, 1), constant(a.type, 0))
-
-    return _on_vectors(2)(emit)
-
-
-less, at_most, equal, unequal = map(_comparison, ("<", "<=", "==", "!="))
-abs, sqrt, floor, ceil, sin, cos = map(_as_llvm, ("fabs", "sqrt", "floor", "ceil", "sin", "cos"))
-round, trunc, power = _as_llvm("rint"), _as_llvm("trunc"), _as_llvm("pow", 2)
-
-
-def _if(builder: Builder, x: Lanes, predicate: str, limit: float, then: Any, other: Lanes) -> Lanes:
-    then = then if isinstance(then, ir.Value) else constant(x.type, then)
-    return builder.select(builder.fcmp_ordered(predicate, x, constant(x.type, limit)), then, other)
-
-
-@_on_vectors(3)
-def where(builder: Builder, condition: Lanes, a: Lanes, b: Lanes) -> Lanes:
-    return _if(builder, condition, "==", 0, b, a)
-
-
-def _extreme(builder: Builder, predicate: str, a: Lanes, b: Lanes) -> Lanes:
-    chosen = builder.select(builder.fcmp_ordered(predicate, b, a), b, a)
-    return builder.select(builder.fcmp_unordered("uno", b, b), b, chosen)
-
-
-maximum = _on_vectors(2)(lambda builder, a, b: _extreme(builder, ">", a, b))
-minimum = _on_vectors(2)(lambda builder, a, b: _extreme(builder, "<", a, b))
-
-
-def _format(x: Lanes) -> tuple[ir.VectorType, int, int]:
-    """The integers as wide as these floats, the bits of the fraction, and the exponent's bias."""
-    bits, fraction, bias = (32, 23, 127) if _is_single(x) else (64, 52, 1023)
-    return ir.VectorType(ir.IntType(bits), x.type.count), fraction, bias
-
-
-def _reduced(builder: Builder, x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """exp(x) = (1 + r q) 2^n. Returns r, q and the integer n."""
-    (integers, fraction, _), kind = _format(x), x.type
-    magic = constant(kind, 1.5 * 2**fraction)  # adding it leaves an integer in the lowest bits
-    shifted = multiply_add(builder, x, constant(kind, 1 / math.log(2)), magic)
-    n = builder.fsub(shifted, magic)
-    for part in (_LN2_HIGH, _LN2_LOW):
-        x = multiply_add(builder, n, constant(kind, -part), x)
-    series = [1 / math.factorial(k) for k in range(1, 8 if _is_single(x) else 14)]
-    whole = builder.sub(builder.bitcast(shifted, integers), builder.bitcast(magic, integers))
-    return x, polynomial(builder, series, x), whole
-
-
-def _power_of_two(builder: Builder, n: Lanes, like: Lanes) -> Lanes:
-    integers, fraction, bias = _format(like)
-    bits = builder.shl(builder.add(n, constant(integers, bias)), constant(integers, fraction))
-    return builder.bitcast(bits, like.type)
-
-
-def _exp_parts(builder: Builder, x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """exp(x) = (1 + p) a b. The powers of two a and b are each far from overflow."""
-    integers, fraction, bias = _format(x)
-    r, q, whole = _reduced(builder, clamp(builder, x, (bias + fraction + 2) * math.log(2)))
-    half = builder.ashr(whole, constant(integers, 1))
-    a, b = (_power_of_two(builder, n, x) for n in (half, builder.sub(whole, half)))
-    return builder.fmul(r, q), a, b
-
-
-@_on_vectors(1)
-def exp(builder: Builder, x: Lanes) -> Lanes:
-    p, a, b = _exp_parts(builder, x)
-    return builder.fmul(multiply_add(builder, p, a, a), b)
-
-
-@_on_vectors(1)
-def expm1(builder: Builder, x: Lanes) -> Lanes:
-    far = builder.fsub(exp(builder, x), constant(x.type, 1))
-    return _if(builder, abs(builder, x), "<", 0.34, _exp_parts(builder, x)[0], far)
-
-
-@_on_vectors(1)
-def sigmoid(builder: Builder, x: Lanes) -> Lanes:
-    """Unlike that of `activations`, it is also right relative to a tiny result, as a log needs."""
-    one, (_, _, bias), x = constant(x.type, 1), _format(x), builder.fneg(x)
-    low, high = -(bias - 1) * math.log(2), (bias + 1) * math.log(2)  # where 2^n is infinite
-    r, q, n = _reduced(
-        builder, _if(builder, x := _if(builder, x, ">", high, high, x), "<", low, low, x)
-    )
-    scale = _power_of_two(builder, n, x)
-    return builder.fdiv(one, multiply_add(builder, multiply_add(builder, r, q, one), scale, one))
-
-
-@_on_vectors(1)
-def log(builder: Builder, x: Lanes) -> Lanes:
-    """x = m 2^e with m within a factor √2 of 1, and log(m) = 2 atanh((m - 1) / (m + 1))."""
-    (integers, fraction, bias), kind, one = _format(x), x.type, constant(x.type, 1)
-    shift = _if(builder, x, "<", 2.0 ** (1 - bias), fraction, constant(kind, 0))
-    normal = _if(builder, shift, ">", 0, builder.fmul(x, constant(kind, 2.0**fraction)), x)
-    bits, lowest = (builder.bitcast(v, integers) for v in (normal, constant(kind, 0.5**0.5)))
-    e = builder.ashr(builder.sub(bits, lowest), constant(integers, fraction))
-    m = builder.bitcast(builder.sub(bits, builder.shl(e, constant(integers, fraction))), kind)
-    s = builder.fdiv(builder.fsub(m, one), builder.fadd(m, one))
-    series = [2 / k for k in range(1, 10 if _is_single(x) else 22, 2)]
-    result = builder.fmul(s, polynomial(builder, series, builder.fmul(s, s)))
-    e = builder.fsub(builder.sitofp(e, kind), shift)
-    for part in (_LN2_LOW, _LN2_HIGH):
-        result = multiply_add(builder, e, constant(kind, part), result)
-    result = _if(builder, x, "<", math.inf, result, x)
-    return _if(builder, x, "==", 0, -math.inf, _if(builder, x, "<", 0, math.nan, result))
-
-
-@_on_vectors(1)
-def log1p(builder: Builder, x: Lanes) -> Lanes:
-    """The logarithm of the rounded sum, corrected by what the rounding lost."""
-    one = constant(x.type, 1)
-    rounded = builder.fadd(x, one)
-    lost = builder.fdiv(builder.fsub(x, builder.fsub(rounded, one)), rounded)
-    lost = _if(builder, abs(builder, lost), "<", 1, lost, constant(x.type, 0))
-    return builder.fadd(log(builder, rounded), lost)
-
-
-def _by_lanes(builder: Builder, name: str, x: Lanes) -> Lanes:
-    for lane in map(I32, range(x.type.count)):
-        number = call(builder, name, x.type.element, builder.extract_element(x, lane))
-        x = builder.insert_element(x, number, lane)
+def _from_c_library(name: str, x: Vector) -> Vector:
+    name = f"{name}f" if x.dtype == torch.float32 else name
+    for lane in range(x.lanes):
+        x = x.replaced(lane, call(name, x.value.type.element, x[lane]))
     return x
 
 
-@_on_vectors(1)
-def atan(builder: Builder, x: Lanes) -> Lanes:
-    return _by_lanes(builder, "atanf" if _is_single(x) else "atan", x)
+def atan(x: Vector) -> Vector:
+    return _from_c_library("atan", x)
 
 
-@_on_vectors(1)
-def erf(builder: Builder, x: Lanes) -> Lanes:
-    return emit_erf(builder, x) if _is_single(x) else _by_lanes(builder, "erf", x)
+# Functions that saturate. They reach 1 exactly, so that a saturated gate passes no gradient.
 
 
-@intrinsic
-def largest(typing: Any, value: Any) -> Any:
-    """`largest(value)`: the greatest of a vector's lanes."""
+class _Rational(NamedTuple):
+    """f(x) = x P(x²) / Q(x²). The ratio passes 1 before |x| = `limit`."""
 
-    def emit(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        return fold(builder, args[0], lambda a, b: maximum(builder, a, b))
+    numerator: Sequence[float]
+    denominator: Sequence[float]
+    limit: float
 
-    return value.dtype(value), emit
-
-
-@intrinsic
-def splat(typing: Any, like: Any, number: Any) -> Any:
-    """`splat(like, number)`: the number in every lane of a vector of an array's element type."""
-    vector = Vector(like.dtype)
-
-    def emit(context: Any, builder: Builder, signature: Any, args: Any) -> Lanes:
-        return broadcast(builder, args[1], vector.lanes)
-
-    return vector(like, like.dtype), emit
+    def __call__(self, x: Vector) -> Vector:
+        x = _clamp(x, -self.limit, self.limit)
+        square = x * x
+        above = x * _polynomial(self.numerator, square)
+        return _clamp(above / _polynomial(self.denominator, square), -1, 1)
 
 
-@intrinsic
-def first(typing: Any, count: Any, value: Any, other: Any) -> Any:
-    """`first(count, value, other)`: so many lanes of one vector, and the rest of another."""
-
-    def emit(context: Any, builder: Builder, signature: Any, args: Any) -> Lanes:
-        positions = ir.VectorType(I32, value.lanes)(list(range(value.lanes)))
-        limit = broadcast(builder, builder.trunc(args[0], I32), value.lanes)
-        return builder.select(builder.icmp_signed("<", positions, limit), *args[1:])
-
-    return value(types.int64, value, value), emit
+def _lambert(terms: int, limit: float) -> _Rational:
+    """Cut off tanh(x) = x / (1 + x² / (3 + x² / (5 + ...))). An odd count overshoots."""
+    p: list[int] = []
+    q = [1]
+    for odd in range(2 * terms - 1, 0, -2):
+        p, q = q, [odd * a + b for a, b in zip_longest(q, [0, *p] if p else [], fillvalue=0)]
+    return _Rational([c / q[0] for c in p], [c / q[0] for c in q], limit)
 
 
-@intrinsic
-def one(typing: Any, value: Any) -> Any:
-    """`one(value)`: the number in a vector whose lanes are equal."""
-    return value.dtype(value), lambda _, builder, __, args: builder.extract_element(args[0], I32(0))
+_TANH = {
+    # The fit of least relative error on [0, 9].
+    torch.float32: _Rational(
+        (1.0, 0.133839771, 0.00349899312, 2.06612131e-05, 1.34197524e-08),
+        (1.0, 0.46717298, 0.0258901957, 0.00032910335, 7.80470089e-07),
+        limit=10.0,
+    ),
+    torch.float64: _lambert(terms=29, limit=26.0),
+}
+# The fit of least relative error on [0, 4].
+_ERF = _Rational(
+    (1.12837923, 0.192935348, 0.0530194826, 0.00385641865, 0.000283824193, 1.98987959e-06),
+    (1.0, 0.504317343, 0.115096271, 0.015153937, 0.0011787595, 3.74130468e-05),
+    limit=4.5,
+)
+
+
+def tanh(x: Vector) -> Vector:
+    """The absolute error is under 4e-7 in float32 and 1e-15 in float64."""
+    return _TANH[x.dtype](x)
+
+
+def erf(x: Vector) -> Vector:
+    return _ERF(x) if x.dtype == torch.float32 else _from_c_library("erf", x)
+
+
+# Exponentials and logarithms.
+
+
+class _Format(NamedTuple):
+    integers: torch.dtype  # as wide as the floats
+    fraction_bits: int
+    exponent_bias: int
+
+
+_FORMATS = {
+    torch.float32: _Format(torch.int32, 23, 127),
+    torch.float64: _Format(torch.int64, 52, 1023),
+}
+# ln 2 in two parts, the first so short that its product with an exponent is exact.
+_LN2, _LN2_HIGH, _LN2_LOW = math.log(2), 0.693359375, -2.1219444005469058e-4
+
+
+def _reduced(x: Vector) -> tuple[Vector, Vector, Vector]:
+    """Return r, q and the integer n, for exp(x) = (1 + r q) 2^n."""
+    integers, fraction, _ = _FORMATS[x.dtype]
+    magic = x.of(1.5 * 2**fraction)  # adding it leaves an integer in the lowest bits
+    shifted = multiply_add(x, 1 / _LN2, magic)
+    n = shifted - magic
+    r = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
+    series = [1 / math.factorial(k) for k in range(1, 8 if x.dtype == torch.float32 else 14)]
+    return r, _polynomial(series, r), shifted.bitcast(integers) - magic.bitcast(integers)
+
+
+def _power_of_two(n: Vector, dtype: torch.dtype) -> Vector:
+    _, fraction, bias = _FORMATS[dtype]
+    return ((n + bias) << fraction).bitcast(dtype)
+
+
+def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
+    """Return p and exp(x) = (1 + p) a b. The powers of two a and b are each far from overflow."""
+    _, fraction, bias = _FORMATS[x.dtype]
+    limit = (bias + fraction + 2) * _LN2
+    r, q, n = _reduced(_clamp(x, -limit, limit))
+    p, half = r * q, n >> 1
+    a, b = _power_of_two(half, x.dtype), _power_of_two(n - half, x.dtype)
+    return p, multiply_add(p, a, a) * b
+
+
+def exp(x: Vector) -> Vector:
+    return _exp_parts(x)[1]
+
+
+def expm1(x: Vector) -> Vector:
+    near_zero, whole = _exp_parts(x)
+    return where(abs(x) < 0.34, near_zero, whole - 1)
+
+
+def sigmoid(x: Vector) -> Vector:
+    """It is also right relative to a tiny result, as a logarithm of it needs."""
+    bias = _FORMATS[x.dtype].exponent_bias
+    r, q, n = _reduced(_clamp(-x, (1 - bias) * _LN2, (bias + 1) * _LN2))  # 2^n may be infinite
+    return 1 / multiply_add(multiply_add(r, q, 1), _power_of_two(n, x.dtype), 1)
+
+
+def log(x: Vector) -> Vector:
+    """x = m 2^e with m within a factor √2 of 1, and log(m) = 2 atanh((m - 1) / (m + 1))."""
+    integers, fraction, bias = _FORMATS[x.dtype]
+    is_subnormal = x < 2.0 ** (1 - bias)
+    bits = where(is_subnormal, x * 2.0**fraction, x).bitcast(integers)
+    e = (bits - x.of(0.5**0.5).bitcast(integers)) >> fraction
+    m = (bits - (e << fraction)).bitcast(x.dtype)
+    s = (m - 1) / (m + 1)
+    series = [2 / k for k in range(1, 10 if x.dtype == torch.float32 else 22, 2)]
+    e = e.to(x.dtype) - where(is_subnormal, fraction, x.of(0))
+    result = multiply_add(e, _LN2_HIGH, multiply_add(e, _LN2_LOW, s * _polynomial(series, s * s)))
+    result = where(x < math.inf, result, x)
+    return where(x == 0, -math.inf, where(x < 0, math.nan, result))
+
+
+def log1p(x: Vector) -> Vector:
+    """It is the logarithm of the rounded sum, corrected by what the rounding lost."""
+    rounded = x + 1
+    lost = (x - (rounded - 1)) / rounded
+    return log(rounded) + where(abs(lost) < 1, lost, 0)
+
+
+# For float32, these work in float64 and round once. float64 and huge angles go to the C library.
+
+_LARGEST_ANGLE = 1e6
+_PI_HIGH = 3.1415926218032837  # so short that its product with a number of half turns is exact
+_PI_LOW = 3.178650954705639e-08
+_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
+
+
+def _is_odd(x: Vector) -> Vector:
+    half = x * 0.5
+    return half - floor(half) == 0.5
+
+
+def _wave(name: str, half_turns: float, x: Vector) -> Vector:
+    """Return the sine of `x` plus so many half turns, which the C library has under that name."""
+    if x.dtype == torch.float64:
+        return intrinsic(name, x)
+    angle = x.to(torch.float64)
+    whole = round(multiply_add(angle, 1 / math.pi, half_turns))
+    turns = whole - half_turns
+    angle = multiply_add(turns, -_PI_LOW, multiply_add(turns, -_PI_HIGH, angle))
+    sine = angle * _polynomial(_SINE, angle * angle)
+    result = Variable(where(_is_odd(whole), -sine, sine).to(x.dtype))
+    is_huge = abs(x) > _LARGEST_ANGLE
+    with when(Bool(fold(is_huge, or_)), likely=False):
+        result.value = where(is_huge, intrinsic(name, x), result.value)
+    return result.value
+
+
+sin, cos = partial(_wave, "sin", 0), partial(_wave, "cos", 0.5)
+
+
+def power(x: Vector, y: Vector) -> Vector:
+    if x.dtype == torch.float64:
+        return intrinsic("pow", x, y)
+    size = abs(x)
+    result = exp(y.to(torch.float64) * log(size.to(torch.float64))).to(x.dtype)
+    result = where((size == 1) & (y == y), 1, result)
+    result = where((x.bitcast(torch.int32) < 0) & _is_odd(y), -result, result)
+    result = where((x < 0) & (x > -math.inf) & (floor(y) < y), math.nan, result)
+    return where((y == 0) | (x == 1), 1, result)

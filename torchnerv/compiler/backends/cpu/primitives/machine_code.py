@@ -76,14 +76,19 @@ def compile_object(name: str, emit: Callable[[Int], None]) -> bytes:
     return machine.emit_object(parsed)
 
 
+def symbol(key: str) -> str:
+    """Return the name of a `native_function`, by which code that is loaded later may call it."""
+    digest = hashlib.sha256(repr((key, target.CPU, llvmlite.__version__)).encode())
+    return f"kernel_{digest.hexdigest()[:32]}"
+
+
 def native_function(key: str, emit: Callable[[Int], None]) -> Native:
     """Return the function whose body `emit` writes, from memory or the cache if it is there.
 
     Args:
         key: Text that changes whenever what `emit` writes does, as a `fingerprint` does.
     """
-    digest = hashlib.sha256(repr((key, target.CPU, llvmlite.__version__)).encode())
-    name = f"kernel_{digest.hexdigest()[:32]}"
+    name = symbol(key)
     with _LOCK:
         if name not in _LOADED:
             if (code := cache_files.read(f"{name}.o")) is None:

@@ -1,115 +1,157 @@
-"""Matrix products on one thread, for use inside kernels.
+"""Matrix products on one thread.
 
-The right operand is packed first. It is cut into panels of TILE_VECTORS vectors of columns, and
-each panel lies flat in memory, row after row, as one row of an array of `packed_shape`.
+The right operand is packed first. It is cut into panels of `TILE_VECTORS` vectors of columns, and
+each panel lies flat in memory, row after row, as one row of an array of `packed_shape`. A product
+is then made of tiles, each of which has a few rows and one panel, and stays in registers.
 """
 
-from torchnerv.compiler.backends.cpu.primitives.target import TILE_ROWS, TILE_VECTORS, VECTOR_BYTES
-from torchnerv.compiler.backends.cpu.primitives.tile import tile, transpose_square
-from torchnerv.compiler.backends.cpu.primitives.vector import (
-    inline,
-    jit,
-    lanes,
-    load,
-    padded,
-    store,
-    total,
-    zero,
+from itertools import product
+
+from llvmlite import ir
+
+from torchnerv.compiler.backends.cpu.primitives import target, vectors
+from torchnerv.compiler.backends.cpu.primitives.routine import Routine
+from torchnerv.compiler.backends.cpu.primitives.scalars import (
+    I64,
+    Bool,
+    Int,
+    Variable,
+    builder,
+    cases,
+    either,
+    loop,
+    prefetch,
+    select,
 )
-from torchnerv.compiler.backends.cpu.primitives.view import Array
+from torchnerv.compiler.backends.cpu.primitives.target import CACHE_LINE, TILE_VECTORS
+from torchnerv.compiler.backends.cpu.primitives.vectors import Vector, constant, multiply_add
+from torchnerv.compiler.backends.cpu.primitives.views import View
 
 # One block of a panel stays in the first-level cache, and one block of `a` in the second.
 _BLOCK_DEPTH = 256
 _BLOCK_ROWS = 256
 
+_UNROLL = 4
+_COLUMNS_AHEAD = 8  # of `a`. The hardware does not fetch them itself if `a` is transposed.
+_IN_FLIGHT = 8  # independent sums that keep two multiply-add units with a latency of 4 busy
+
 
 def packed_shape(depth: int, columns: int, itemsize: int) -> tuple[int, int]:
-    """The shape of the array that holds a packed `[depth, columns]` matrix."""
-    width = TILE_VECTORS * VECTOR_BYTES // itemsize
+    """Return the shape of the array that holds a packed `[depth, columns]` matrix."""
+    width = TILE_VECTORS * target.CPU.vector_bytes // itemsize
     return -(-columns // width), depth * width
 
 
-@jit
-def pack_row(packed: Array, k: int, row: Array) -> None:
-    """Make `row` row `k` of a packed matrix."""
-    width = TILE_VECTORS * lanes(row)
-    for panel, start in enumerate(range(0, len(row), width)):
-        destination = padded(packed[panel, k * width :])
-        for j in range(0, width, lanes(row)):
-            store(destination, j, load(row, start + j))
+@Routine
+def pack(packed: View, b: View) -> None:
+    width = TILE_VECTORS * b.lanes
+    for k in loop(b.shape[0]):
+        for panel in loop((b.shape[1] + width - 1) // width):
+            for j in range(0, width, b.lanes):
+                packed[panel].store(k * width + j, b[k].load_within(panel * width + j))
 
 
-@jit
-def pack(packed: Array, b: Array) -> None:
-    for k in range(len(b)):
-        pack_row(packed, k, b[k])
-
-
-@jit
-def pack_transposed(packed: Array, weight: Array) -> None:
+def pack_transposed(packed: View, weight: View) -> None:
     """Pack `weight.T`."""
-    columns, depth = weight.shape
-    side = lanes(weight)
+    (columns, depth), side = weight.shape, weight.lanes
     width = TILE_VECTORS * side
-    for j in range(0, columns, side):
+    for j in loop(0, columns, side):
         panel = packed[j // width, j % width :]
-        squares = depth // side * side if j + side <= columns else 0
-        for k in range(0, squares, side):
-            transpose_square(panel[k * width :], weight[j:, k:])
-        for k in range(squares, depth):
-            for lane in range(side):
-                panel[k * width + lane] = weight[j + lane, k] if j + lane < columns else 0
+        in_squares = select(j + side <= columns, depth // side * side, 0)
+        for k in loop(0, in_squares, side):
+            square = [weight[j + i].load(k) for i in range(side)]
+            for i, row in enumerate(vectors.transposed(square)):
+                panel.store((k + i) * width, row)
+        for k in loop(in_squares, depth):
+            panel.store(k * width, constant(0, weight.dtype))
+            for lane in loop(weight[j : j + side].shape[0]):
+                number = vectors.load_number(weight[j + lane, k].address, weight.dtype)
+                vectors.store_number(panel[k * width + lane].address, number)
 
 
-@jit
-def matmul(c: Array, a: Array, packed: Array, accumulate: bool) -> None:
+def _hidden(address: Int) -> Int:
+    """Hide where an address came from. Else LLVM keeps one for each row and step, and spills."""
+    identity = ir.FunctionType(I64, [I64])
+    return Int(builder().asm(identity, "", "=r,0", [address.value], side_effect=True))
+
+
+def _tile(c: View, a: View, b: View, ahead: Int, accumulate: Bool, rows: int, count: int) -> None:
+    """Set so many `rows` and a `count` of vectors of `c` to `a @ b`, or add that to them.
+
+    `b` is a panel. Meanwhile the memory from `ahead` on is fetched into the cache, one line for
+    every four rows of `b`.
+    """
+    lanes, depth, column = c.lanes, a.shape[1], Variable(a.address)
+    cells = list(product(range(rows), range(count)))
+    a_rows, c_rows = [a.strides[0] * i for i in range(rows)], [c[i] for i in range(rows)]
+    # A small tile has too few sums to hide the latency, so consecutive steps take turns on banks.
+    turns = 1 if len(cells) >= _IN_FLIGHT else 2 if len(cells) > 2 else _UNROLL
+    banks = [{cell: Variable(constant(0, c.dtype)) for cell in cells} for _ in range(turns)]
+
+    def steps(k: Int, how_many: int) -> None:
+        own = [{cell: total.value for cell, total in bank.items()} for bank in banks[:how_many]]
+        of_b = b[k * (TILE_VECTORS * lanes) :]
+        for turn in range(how_many):
+            sums, start = own[turn % turns], _hidden(column.value)
+            column.value = start + a.strides[1]
+            if rows > 2:
+                prefetch(start + a.strides[1] * _COLUMNS_AHEAD)
+            right = [of_b.load((turn * TILE_VECTORS + j) * lanes) for j in range(count)]
+            for i in range(rows):
+                left = vectors.load_splat(start + a_rows[i], c.dtype)
+                for j in range(count):
+                    sums[i, j] = multiply_add(left, right[j], sums[i, j])
+        for (bank, sums), cell in product(zip(banks, own, strict=False), cells):
+            bank[cell].value = sums[cell]
+
+    for i, j in cells:
+        prefetch(c_rows[i].address + j * target.CPU.vector_bytes)
+    for number in loop(depth // _UNROLL):
+        prefetch(ahead + number * CACHE_LINE, locality=2)
+        steps(number * _UNROLL, _UNROLL)
+    for k in loop(depth & -_UNROLL, depth):
+        steps(k, 1)
+
+    totals: dict[tuple[int, int], Vector] = {
+        cell: sum((bank[cell].value for bank in banks[1:]), banks[0][cell].value) for cell in cells
+    }
+    with either(accumulate) as (adding, overwriting):
+        with adding:
+            for (i, j), total in totals.items():
+                c_rows[i].store(j * lanes, total + c_rows[i].load(j * lanes))
+        with overwriting:
+            for (i, j), total in totals.items():
+                c_rows[i].store(j * lanes, total)
+
+
+@Routine
+def matmul(c: View, a: View, packed: View, accumulate: Int) -> None:
     """Set `c` to `a @ b` or add that to it, given `b` packed.
 
     `a` has any strides and at least one column. The rows of `c` need room up to a whole vector.
     """
-    rows, columns = c.shape
-    width = TILE_VECTORS * lanes(c)
-    for top in range(0, rows, _BLOCK_ROWS):
-        for k in range(0, a.shape[1], _BLOCK_DEPTH):
+    (rows, columns), itemsize = c.shape, c.dtype.itemsize
+    width, height = TILE_VECTORS * c.lanes, target.CPU.tile_rows
+    for top in loop(0, rows, _BLOCK_ROWS):
+        for k in loop(0, a.shape[1], _BLOCK_DEPTH):
             left = a[top : top + _BLOCK_ROWS, k : k + _BLOCK_DEPTH]
-            fetched = left.shape[1] * 16 // c.itemsize
-            for panel, j in enumerate(range(0, columns, width)):
-                out = c[top : top + _BLOCK_ROWS, j : j + width]
+            depth, adds = left.shape[1], (accumulate != 0) | (k > 0)
+            for panel in loop((columns + width - 1) // width):
+                out = c[top : top + _BLOCK_ROWS, panel * width : (panel + 1) * width]
                 right = packed[panel, k * width :]
-                following = (
-                    packed[panel + 1, k * width :]
-                    if j + width < columns
-                    else packed[0, (k + left.shape[1]) * width :]
+                following = select(
+                    (panel + 1) * width < columns,
+                    packed[panel + 1, k * width].address,
+                    packed[0, (k + depth) * width].address,
                 )
-                for n, i in enumerate(range(0, len(out), TILE_ROWS)):
-                    ahead = (
-                        following[n * fetched :] if n * fetched < left.shape[1] * width else right
+                last_vector = (out.shape[1] - 1) // c.lanes
+                for i in loop(0, out.shape[0], height):
+                    fetched = i // height * depth * (CACHE_LINE // _UNROLL)
+                    ahead = select(
+                        fetched < depth * width * itemsize, following + fetched, right.address
                     )
-                    tile(out[i : i + TILE_ROWS], left[i:], right, ahead, accumulate or k > 0)
-
-
-@jit
-def dot_products(c: Array, a: Array, weight: Array) -> None:
-    """Set `c` to `a @ weight.T` with no packing. Nothing needs room past its end."""
-    side = lanes(c)
-    for j in range(len(weight)):
-        w = weight[j]
-        for i in range(len(c)):
-            x = a[i]
-            even = odd = zero(c)
-            for k in range(0, len(w), 2 * side):
-                even = even + load(x, k) * load(w, k)
-                odd = odd + load(x, k + side) * load(w, k + side)
-            c[i, j] = total(even + odd)
-
-
-@inline
-def linear(c: Array, a: Array, weight: Array, packed: Array) -> None:
-    """Set `c` to `a @ weight.T`, through `packed` unless that is empty.
-
-    For a few rows, reading the weight where it lies is quicker than packing it.
-    """
-    if len(packed):
-        matmul(c, a, packed, False)
-    else:
-        dot_products(c, a, weight)
+                    part = out[i : i + height]
+                    shape = (part.shape[0] - 1) * TILE_VECTORS + last_vector
+                    for case in cases(shape, height * TILE_VECTORS):
+                        last_row, last = divmod(case, TILE_VECTORS)
+                        _tile(part, left[i:], right, ahead, adds, last_row + 1, last + 1)

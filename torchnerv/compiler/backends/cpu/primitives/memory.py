@@ -1,15 +1,11 @@
-"""Memory for kernels: large results on huge pages, and scratch arrays cut from one block."""
+"""Memory for kernels: large results on huge pages, and a block of scratch memory that is kept."""
 
 import ctypes
 import mmap
 import threading
-from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
-
-from torchnerv.compiler.backends.cpu.primitives.target import CACHE_LINE
 
 _HUGE_PAGE = 2 << 20
 _LEAST_KEPT, _MOST_KEPT = 1 << 18, 1 << 25  # bytes
@@ -58,37 +54,3 @@ def give_back(block: Tensor) -> None:
     """Let this thread's next kernel use a block. A signal's handler may run one before that."""
     if block is _KEPT.block:
         _KEPT.is_free = True
-
-
-def zeros(shape: Shape, dtype: torch.dtype) -> Tensor:
-    """Zeros whose rows each start on a cache line of their own, with room up to the next."""
-    line = CACHE_LINE // dtype.itemsize
-    return empty((*shape[:-1], -(-shape[-1] // line) * line), dtype).zero_()[..., : shape[-1]]
-
-
-@lru_cache(maxsize=256)
-def _layout(shapes: tuple[Shape, ...], itemsizes: Shape) -> tuple[int, list[tuple[int, Shape]]]:
-    size, arrays = 0, []
-    for shape, itemsize in zip(shapes, itemsizes, strict=True):
-        strides, extent = [], itemsize
-        for length in reversed(shape):
-            strides.append(extent // itemsize)
-            # An odd number of lines, so that the rows of a column fall in different cache sets.
-            extent = (-(-extent * length // CACHE_LINE) | 1) * CACHE_LINE
-        arrays.append((size, (*shape, *reversed(strides))))
-        size += extent
-    return size, arrays
-
-
-def scratch(
-    dtype: torch.dtype, reals: tuple[Shape, ...], indices: tuple[Shape, ...]
-) -> tuple[Tensor, list[Any]]:
-    """Allocate uninitialised float arrays and then int64 arrays, as fields for a job.
-
-    Every row starts on a cache line and has room up to the next. The fields lie in the returned
-    block, which comes from `borrow`.
-    """
-    size, arrays = _layout(reals + indices, (dtype.itemsize,) * len(reals) + (8,) * len(indices))
-    block = borrow(size)
-    start = block.data_ptr()
-    return block, [(start + offset, *geometry) for offset, geometry in arrays]

@@ -1,58 +1,61 @@
-"""Routines: functions that kernels call by symbol, so that they are compiled once for all of them.
+"""Routines: functions that are compiled once for each dtype, and that all kernels then call."""
 
-A `jit` function is optimised anew in every kernel that uses it, which for the tile takes seconds.
-"""
-
+import inspect
 from collections.abc import Callable
-from functools import cache
-from typing import Any, TypeVar
+from pathlib import Path
 
-import llvmlite.binding
 import torch
-from llvmlite import ir
-from numba import types
-from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import lower_builtin
 
-from torchnerv.compiler.backends.cpu.primitives import kernel
-from torchnerv.compiler.backends.cpu.primitives.vector import call
-
-Function = TypeVar("Function", bound=Callable[..., None])
-
-_ROUTINES: list[Callable[..., None]] = []
-
-
-def symbol(function: Callable[..., None], real: types.Float) -> str:
-    return f"{function.__module__}.{function.__name__}.{real}"
+from torchnerv.compiler.backends.cpu.primitives import machine_code
+from torchnerv.compiler.backends.cpu.primitives.scalars import (
+    I64,
+    VOID,
+    Int,
+    Integer,
+    builder,
+    call,
+    stack_slot,
+)
+from torchnerv.compiler.backends.cpu.primitives.views import View, Words
 
 
-def routine(function: Function) -> Function:
-    """Its arguments are annotated like a job's fields, and the first has the kernel's floats."""
-    _ROUTINES.append(function)
+class Routine:
+    """Decorates a function of matrices and integers, which are annotated as `View` and `Int`.
 
-    class Typing(AbstractTemplate):
-        key = function
+    The first argument is a matrix, and the others have its dtype. A call writes a call, and
+    `link` writes the body.
+    """
 
-        def generic(self, args: Any, kwargs: Any) -> Any:
-            numbers = (types.Integer, types.Boolean)
-            return types.void(*(types.int64 if isinstance(a, numbers) else a for a in args))
+    def __init__(self, body: Callable[..., None]) -> None:
+        self._body = body
 
-    infer_global(function, types.Function(Typing))
+    def _key(self, dtype: torch.dtype) -> str:
+        sources = machine_code.fingerprint(Path(inspect.getfile(self._body)).parent)
+        return f"{self._body.__name__} {dtype} {sources}"
 
-    @lower_builtin(function, types.VarArg(types.Any))
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        call(builder, symbol(function, signature.args[0].dtype), ir.VoidType(), *args)
+    def __call__(self, first: View, *rest: "View | Integer") -> None:
+        words: list[Int] = []
+        for arg in (first, *rest):
+            words += (
+                (arg.address, *arg.shape, *arg.strides) if isinstance(arg, View) else [Int(arg)]
+            )
+        memory = stack_slot(I64, len(words))
+        for position, word in enumerate(words):
+            builder().store(word.value, builder().gep(memory, [I64(position)]))
+        call(machine_code.symbol(self._key(first.dtype)), VOID, memory)
 
-    return function
+    def link(self, dtype: torch.dtype) -> None:
+        """Compile or load it. That must come before the loading of any code that calls it."""
 
+        def emit(address: Int) -> None:
+            word = Words(address).integer
+            self._body(
+                *(
+                    View(word(), dtype, (word(), word()), (word(), word()))
+                    if parameter.annotation is View
+                    else word()
+                    for parameter in inspect.signature(self._body).parameters.values()
+                )
+            )
 
-@cache
-def _link(function: Callable[..., None], dtype: torch.dtype) -> None:
-    address = kernel.compiled(function, dtype).address
-    llvmlite.binding.add_symbol(symbol(function, kernel.REALS[dtype]), address)
-
-
-def link(dtype: torch.dtype) -> None:
-    """Compile or load all routines. Call this before the first launch of a kernel that uses one."""
-    for function in _ROUTINES:
-        _link(function, dtype)
+        machine_code.native_function(self._key(dtype), emit)

@@ -156,6 +156,32 @@ def loop(start: Integer, stop: "Integer | None" = None, step: Integer = 1) -> It
     writer.position_at_end(done)
 
 
+def while_loop(condition: Callable[[], Bool]) -> Iterator[None]:
+    """Yield once, while the body of a loop is written that runs as long as the condition holds."""
+    writer = builder()
+    check, body, done = map(writer.append_basic_block, ("check", "body", "done"))
+    writer.branch(check)
+    writer.position_at_end(check)
+    writer.cbranch(condition().value, body, done)
+    writer.position_at_end(body)
+    yield
+    writer.branch(check)
+    writer.position_at_end(done)
+
+
+def cases(number: Int, count: int) -> Iterator[int]:
+    """Yield each value under `count` that a number may have, while the code for it is written."""
+    writer = builder()
+    done = writer.append_basic_block("done")
+    choice = writer.switch(number.value, done)
+    for case in range(count):
+        choice.add_case(I64(case), block := writer.append_basic_block("case"))
+        writer.position_at_end(block)
+        yield case
+        writer.branch(done)
+    writer.position_at_end(done)
+
+
 def stack_slot(kind: ir.Type, count: int = 1) -> ir.Value:
     """Return a pointer to memory on the stack, which is set aside when the function starts."""
     with builder().goto_entry_block():

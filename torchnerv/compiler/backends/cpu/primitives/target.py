@@ -56,7 +56,3 @@ CPU = Processor(*_NAMED) if _NAMED else _host()
 
 Code reads this as `target.CPU` when it writes a kernel, so that a test can put another here.
 """
-
-# For the Numba dialect alone.
-TRIPLE, CPU_NAME, FEATURES = CPU
-VECTOR_BYTES, TILE_ROWS = CPU.vector_bytes, CPU.tile_rows

@@ -247,10 +247,14 @@ def load(address: Int, dtype: torch.dtype, lanes: int | None = None) -> Vector:
     return _from_memory(builder().load(address.pointer(kind), align=dtype.itemsize), dtype)
 
 
+def load_number(address: Int, dtype: torch.dtype) -> ir.Value:
+    return builder().load(address.pointer(in_memory(dtype)))
+
+
 def load_splat(address: Int, dtype: torch.dtype, lanes: int | None = None) -> Vector:
     """Read one element into every lane."""
-    one = load(address, dtype, 1)
-    return shuffle(one, one, [0] * (lanes or lanes_of(dtype)))
+    stored = torch.uint8 if dtype == torch.bool else dtype
+    return splat(load_number(address, stored), stored, lanes).to(dtype)
 
 
 def load_masked(address: Int | Vector, dtype: torch.dtype, mask: Vector) -> Vector:
@@ -264,6 +268,10 @@ def load_masked(address: Int | Vector, dtype: torch.dtype, mask: Vector) -> Vect
 def store(address: Int, x: Vector) -> None:
     value = _to_memory(x)
     builder().store(value, address.pointer(value.type), align=x.dtype.itemsize)
+
+
+def store_number(address: Int, number: ir.Value) -> None:
+    builder().store(number, address.pointer(number.type))
 
 
 def store_masked(address: Int | Vector, x: Vector, mask: Vector) -> None:

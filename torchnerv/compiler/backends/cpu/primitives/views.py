@@ -62,12 +62,12 @@ class View:
 
     def __setitem__(self, index: Index | tuple[Index, ...], value: Integer) -> None:
         """Write one integer."""
-        kind = vectors.in_memory(self.dtype)
-        builder().store(builder().trunc(Int(value).value, kind), self[index].address.pointer(kind))
+        number = builder().trunc(Int(value).value, vectors.in_memory(self.dtype))
+        vectors.store_number(self[index].address, number)
 
     def item(self) -> Int:
         """Read the first element, which is an integer."""
-        value = builder().load(self.address.pointer(vectors.in_memory(self.dtype)))
+        value = vectors.load_number(self.address, self.dtype)
         return Int((builder().sext if self.dtype.is_signed else builder().zext)(value, I64))
 
     def splat(self) -> Vector:

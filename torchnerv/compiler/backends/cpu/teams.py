@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from torchnerv.compiler.backends.cpu.primitives.target import TILE_ROWS
+from torchnerv.compiler.backends.cpu.primitives import target
 
 _CORE_CACHE = 400_000  # bytes of the loop's weights that stay in a core's own cache
 _SHARED_CACHE = 2_000_000  # bytes that a thread may stream from further away at every step,
@@ -36,7 +36,7 @@ def plan_teams(
     room = _SHARED_CACHE if batch >= threads * _MANY_ROWS else _CORE_CACHE
     wanted = -(-weight_bytes // room)
     if wanted > 1 or full_tiles:
-        wanted = max(wanted, -(-threads // -(-batch // TILE_ROWS)))
+        wanted = max(wanted, -(-threads // -(-batch // target.CPU.tile_rows)))
     parts = max(
         range(1, max(1, min(threads, most_parts)) + 1),
         key=lambda parts: (parts * min(batch, threads // parts), -abs(parts - wanted)),

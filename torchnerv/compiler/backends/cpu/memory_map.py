@@ -9,32 +9,40 @@ group of rows.
 import math
 from typing import Any, NamedTuple
 
+from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.compiler.backends.cpu.primitives.matmul import packed_shape
-from torchnerv.compiler.backends.cpu.primitives.target import CACHE_LINE, VECTOR_BYTES
+from torchnerv.compiler.backends.cpu.primitives.scalars import Int
+from torchnerv.compiler.backends.cpu.primitives.target import CACHE_LINE
 from torchnerv.compiler.ir.values import Block, Value, leaf
 from torchnerv.compiler.passes.schedule import Schedule
 
-LANES = VECTOR_BYTES // 4  # rows in a block, where vectors go across them
 COUNTER_WORDS = 16  # so that no two counters share a cache line
 TENSOR_WORDS = 3  # the address at the first step, and the bytes to the next step and the next row
 
 
 class Header(NamedTuple):
-    groups: int
-    parts: int  # threads in a team
-    loop_parts: int  # those of them that take part in the loop
-    rows: int  # the most in a group
-    chunk: int  # steps
-    stretch: int  # chunks from one look at the clock to the next, which is a power of two
-    steps: int
-    milliseconds: int  # after which the kernel pauses
-    starts: int  # the address of `Plan.starts`
-    members: int  # the address of `Plan.members`
-    bounds: int  # the address of `Plan.bounds`
-    thread_bytes: int
-    group_bytes: int
-    scratch: int = 0
-    tape: int = 0
+    """The first words of a kernel's arguments, as the kernel sees them."""
+
+    groups: Int
+    parts: Int  # threads in a team
+    loop_parts: Int  # those of them that take part in the loop
+    rows: Int  # the most in a group
+    chunk: Int  # steps
+    stretch: Int  # chunks from one look at the clock to the next, which is a power of two
+    steps: Int
+    milliseconds: Int  # after which the kernel pauses
+    starts: Int  # the address of `Plan.starts`
+    members: Int  # the address of `Plan.members`
+    bounds: Int  # the address of `Plan.bounds`
+    thread_bytes: Int
+    group_bytes: Int
+    scratch: Int
+    tape: Int
+
+
+def block_rows() -> int:
+    """Return the number of rows in a block, where vectors go across the rows."""
+    return target.CPU.vector_bytes // 4
 
 
 def counter_words(groups: Any) -> Any:
@@ -56,7 +64,7 @@ def heads_of(weight: Value) -> int:
     return math.prod(weight.shape[:-2])
 
 
-class Layout:
+class MemoryMap:
     """The part of a kernel's memory that does not depend on the call.
 
     Attributes:
@@ -80,7 +88,7 @@ class Layout:
         buffers = "local", "sums", "carry", "step", "chunk", "tape"
         self.widths = {buffer: spaced(schedule.widths[buffer]) for buffer in buffers}
         if schedule.narrow:
-            self.widths = {buffer: schedule.widths[buffer] * LANES for buffer in buffers}
+            self.widths = {buffer: schedule.widths[buffer] * block_rows() for buffer in buffers}
 
         self.packed, self.packed_bytes = dict[tuple[Value, Block], int](), 0
         for *_, weight, block in schedule.products() if packs else ():
@@ -89,18 +97,18 @@ class Layout:
                 size = packed_bytes(len(block.depth), len(block.width), weight.dtype.itemsize)
                 self.packed_bytes += heads_of(weight) * size
         self.partials, self.partial_bytes = dict[tuple[Value, Block], int](), 0
-        for target, block, *_ in schedule.outers:
-            if (target, block) not in self.partials:
-                self.partials[target, block] = self.partial_bytes
-                row = spaced(len(block.columns) * target.dtype.itemsize)
-                self.partial_bytes += heads_of(target) * len(block.rows) * row
+        for gradient, block, *_ in schedule.outers:
+            if (gradient, block) not in self.partials:
+                self.partials[gradient, block] = self.partial_bytes
+                row = spaced(len(block.columns) * gradient.dtype.itemsize)
+                self.partial_bytes += heads_of(gradient) * len(block.rows) * row
         self._outers = schedule.outers
 
     def thread_bytes(self, frames: int) -> int:
         """Return the size of `local`, of `sums` twice, and of an outer product's packed factor."""
         panels = (
-            packed_bytes(max(frames, depth), len(block.columns), target.dtype.itemsize)
-            for target, block, depth, *_ in self._outers
+            packed_bytes(max(frames, depth), len(block.columns), gradient.dtype.itemsize)
+            for gradient, block, depth, *_ in self._outers
         )
         return spaced(self.widths["local"] + 2 * self.widths["sums"] + max(panels, default=0))
 

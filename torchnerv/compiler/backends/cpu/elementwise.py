@@ -1,0 +1,164 @@
+"""A kernel's element-wise work: loops over vectors, operations, loads, stores and reductions."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+
+import torch
+from llvmlite import ir
+
+from torchnerv.compiler.backends.cpu.primitives import functions, scalars, vectors
+from torchnerv.compiler.backends.cpu.primitives.scalars import Int, Integer, Variable, builder
+from torchnerv.compiler.backends.cpu.primitives.vectors import Vector, where
+
+
+def _add(a: Vector, b: Vector) -> Vector:
+    return a | b if a.dtype == torch.bool else a + b
+
+
+def _floor_divide(a: Vector, b: Vector) -> Vector:
+    """Divide integers. A processor would trap on a divisor of 0, and on one of -1 at the limit."""
+    if not a.dtype.is_signed:
+        return a.like(builder().udiv(a.value, where(b == 0, 1, b).value))
+    unsafe = (b == 0) | (b == -1)
+    b = where(unsafe, 1, b)
+    quotient, rest = (a.like(how(a.value, b.value)) for how in (builder().sdiv, builder().srem))
+    return where(unsafe, -a, quotient - ((rest != 0) & ((a ^ b) < 0)).to(a.dtype))
+
+
+_FUNCTIONS = "floor ceil round trunc sqrt exp expm1 log log1p sigmoid tanh erf atan sin cos power"
+
+OPERATIONS: dict[str, Callable[..., Vector]] = {
+    "add": _add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "abs": operator.abs,
+    "maximum": vectors.maximum,
+    "minimum": vectors.minimum,
+    "where": where,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "bit_and": operator.and_,
+    "bit_or": operator.or_,
+    "bit_xor": operator.xor,
+    "bit_not": operator.invert,
+    "floor_divide": _floor_divide,
+    "fmod": lambda a, b: a.like(builder().frem(a.value, b.value)),
+    "cast": Vector.to,
+    **{name: getattr(functions, name) for name in _FUNCTIONS.split()},
+}
+"""For each element-wise operation of the lowered form, what writes it.
+
+No product is fused with a sum, so that a value that the backward pass computes again is equal to
+the forward pass's, bit for bit.
+"""
+
+
+class Elementwise:
+    """Writes loops over vectors, and the loads and stores within them.
+
+    Attributes:
+        lanes: Of the vectors in the loop that is being written.
+        valid: How many of them hold elements. The others may hold anything.
+    """
+
+    def __init__(self) -> None:
+        self.lanes = self.valid = 1
+
+    def loop(self, size: int) -> Iterator[Int]:
+        return iter([Int(0)]) if size == 1 else scalars.loop(size)
+
+    def vectors(self, size: int, lanes: int) -> Iterator[Int]:
+        """Yield the index of the whole vectors among `size` elements, and then that of the rest."""
+        whole, before = size - size % lanes, (self.lanes, self.valid)
+        self.lanes = self.valid = lanes
+        for start in scalars.loop(0, whole, lanes) if whole > lanes else range(0, whole, lanes):
+            yield Int(start, stride=1)
+        if whole < size:
+            self.valid = size - whole
+            yield Int(whole, stride=1)
+        self.lanes, self.valid = before
+
+    def between(self, first: Int, stop: Int, lanes: int) -> Iterator[Int]:
+        """Yield the index of the vectors in a range that holds only whole ones."""
+        before, self.lanes, self.valid = (self.lanes, self.valid), lanes, lanes
+        for start in scalars.loop(first, stop, lanes):
+            yield Int(start, stride=1)
+        self.lanes, self.valid = before
+
+    def constant(self, number: float, dtype: torch.dtype) -> Vector:
+        return vectors.constant(number, dtype, self.lanes)
+
+    def splat(self, number: ir.Value, dtype: torch.dtype) -> Vector:
+        return vectors.splat(number, dtype, self.lanes)
+
+    def position(self, index: Integer) -> Vector:
+        """Return each lane's value of an index."""
+        index = index if isinstance(index, Int) else Int(index)
+        steps = [index.stride * lane for lane in range(self.lanes)]
+        return self.splat(index.value, torch.int64) + vectors.constant(steps, torch.int64)
+
+    def valid_lanes(self) -> Vector:
+        return vectors.constant([lane < self.valid for lane in range(self.lanes)], torch.bool)
+
+    def read(self, address: Int, dtype: torch.dtype) -> Vector:
+        """Load the valid lanes, which are `address.stride` bytes apart."""
+        if address.stride == 0:
+            return vectors.load_splat(address, dtype, self.lanes)
+        if address.stride == dtype.itemsize:
+            return vectors.load(address, dtype, self.valid).resized(self.lanes)
+        x = self.constant(0, torch.uint8 if dtype == torch.bool else dtype)
+        for lane in range(self.valid):
+            x = x.replaced(lane, vectors.load_number(address + lane * address.stride, x.dtype))
+        return x.to(dtype)
+
+    def write(self, address: Int, x: Vector) -> None:
+        x = x.to(torch.uint8) if x.dtype == torch.bool else x
+        if address.stride == x.dtype.itemsize:
+            vectors.store(address, x.resized(self.valid))
+            return
+        for lane in range(self.valid if address.stride else 1):
+            vectors.store_number(address + lane * address.stride, x[lane])
+
+    def add_at(self, address: Int, x: Vector) -> None:
+        self.write(address, _add(self.read(address, x.dtype), x))
+
+    def addresses(self, start: Int, offset: Vector | None, unit: int) -> Vector:
+        """Return the address of each lane, which is `offset` times so many bytes further on."""
+        return self.position(start) if offset is None else self.position(start) + offset * unit
+
+    def add_in_turn(self, addresses: Vector, x: Vector) -> None:
+        """Add each valid lane to the element at its address, which others may have too."""
+        for lane in range(self.valid):
+            self.add_at(Int(addresses[lane]), self.splat(x[lane], x.dtype))
+
+    def reduction(self, how: str, dtype: torch.dtype, lanes: int) -> "Reduction":
+        return Reduction(self, how, dtype, lanes)
+
+
+class Reduction:
+    """A running `sum` or `max` in each lane."""
+
+    def __init__(self, elements: Elementwise, how: str, dtype: torch.dtype, lanes: int) -> None:
+        self._elements, self._combine = elements, _add if how == "sum" else vectors.maximum
+        start: float = 0
+        if how == "max" and dtype != torch.bool:
+            start = -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
+        self._start = vectors.constant(start, dtype, lanes)
+        self._total = Variable(self._start)
+
+    def take(self, x: Vector) -> None:
+        if self._elements.valid < self._elements.lanes:
+            x = where(self._elements.valid_lanes(), x, self._start)
+        self._total.value = self._combine(self._total.value, x)
+
+    def by_lane(self) -> Vector:
+        return self._total.value
+
+    def of_all_lanes(self) -> Vector:
+        total = vectors.fold(self._total.value, self._combine)
+        return self._elements.splat(total, self._start.dtype)
