@@ -4,7 +4,7 @@ python scripts/gpu_check.py [PART ...] [--list]
 
 Without a name it runs all parts, the most telling first. Each benchmark prints its own tables.
 
-It needs torch, Triton, Lightning, Numba, pytest, pytest-xdist and Hypothesis, but not Hydra,
+It needs torch, Triton, Lightning, llvmlite, pytest, pytest-xdist and Hypothesis, but not Hydra,
 data or an installed torchnerv. TorchRL is timed if it is there.
 """
 

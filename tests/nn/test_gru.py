@@ -263,5 +263,5 @@ def test_importing_loads_nothing_else_heavy():
     code = "import sys, torch; a = {*sys.modules}; import torchnerv.nn; print(*{*sys.modules} - a)"
     loaded = python("-c", code).stdout.split()
     assert "torchnerv.nn.gru" in loaded
-    heavy = ("lightning", "hydra", "numba", "triton", "torch._dynamo")
+    heavy = ("lightning", "hydra", "llvmlite", "triton", "torch._dynamo")
     assert not [name for name in loaded if name.startswith(heavy)]

@@ -103,6 +103,9 @@ class Int(Symbolic):
 
     __radd__, __rmul__ = __add__, __mul__
 
+    def __neg__(self) -> "Int":
+        return 0 - self
+
     def __divmod__(self, other: Integer) -> tuple["Int", "Int"]:
         return self // other, self % other
 
