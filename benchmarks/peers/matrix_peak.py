@@ -19,7 +19,7 @@ _BLOCK = 192  # the tile works on blocks that stay in a core's cache, which is i
 def _write_products(address: Int) -> None:
     words = Words(address)
     repeats, c, a, packed = words.integer(), *(words.view(torch.float32, 3) for _ in range(3))
-    thread = sync.increment(words.address_of_next())
+    thread = sync.take_number(words.address_of_next())
     for _ in loop(repeats):
         matmul(c[thread], a[thread], packed[thread], True)
 
@@ -34,7 +34,7 @@ def _tile() -> Callable[[], None]:
     def run() -> None:
         views = (word for x in arrays for word in (x.data_ptr(), *x.shape, *x.stride()))
         words = array("q", [(SIDE // _BLOCK) ** 3 // count, *views, 0])
-        threads.run(function, words.buffer_info()[0], count)
+        threads.run(function, words, count)
 
     return run
 

@@ -88,7 +88,7 @@ class Frames:
         self._counters = self._words + 8 * (first + numbers)
         self.threads = job.groups * job.parts
         # No counter needs to be zeroed between two runs of one job.
-        self.thread = sync.increment(self._counter(0)) % self.threads
+        self.thread = sync.take_number(self._counter(0)) % self.threads
         self.group, self.part = self.thread // job.parts, self.thread % job.parts
         self._starts = self.group * (job.steps + 3) * 8 + job.starts
         self._members = self.group * job.rows * 24 + job.members

@@ -188,7 +188,7 @@ class CpuKernel(Kernel):
             if count == 1:
                 function(start)
             else:
-                threads.run(function, start, count)
+                threads.run(function, job, count)
             idle.append(own)
 
         return launch

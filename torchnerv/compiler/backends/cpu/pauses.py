@@ -2,16 +2,17 @@
 
 Between two chunks of steps, a group of rows whose time is up notes how far it has come and stops.
 All that it needs to go on lies in the scratch memory, so the results do not depend on the pauses.
+
+The progress and the flags need no ordering of their own. A barrier, or the end of a launch, lies
+between each write and the reads that must see it.
 """
 
-import sys
-import time
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torchnerv.compiler.backends.cpu.primitives import threads
+from torchnerv.compiler.backends.cpu.primitives import target, threads
 from torchnerv.compiler.backends.cpu.primitives.machine_code import Native
 from torchnerv.compiler.backends.cpu.primitives.scalars import (
     I32,
@@ -36,18 +37,18 @@ _RESUMED, _PAUSED = -2, -1  # the flags, among a job's words
 
 def run_to_the_end(function: Native, job: array, count: int) -> None:
     """Launch a kernel on `count` threads until it has finished, or a signal's handler raises."""
-    threads.run(function, start := job.buffer_info()[0], count)
+    threads.run(function, job, count)
     while job[_PAUSED]:
         job[_RESUMED], job[_PAUSED] = 1, 0
-        threads.run(function, start, count)
+        threads.run(function, job, count)
 
 
 def _now() -> Int:
     """Read a monotonic clock, in milliseconds."""
-    if sys.platform == "win32":
+    if target.CPU.is_windows:
         return Int(call("GetTickCount64", I64))
-    parts = stack_slot(I64, 2)
-    call("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), parts)
+    parts, clock_monotonic = stack_slot(I64, 2), 6 if target.CPU.is_macos else 1
+    call("clock_gettime", I32, I32(clock_monotonic), parts)
     seconds, nanoseconds = (Int(builder().load(builder().gep(parts, [I64(k)]))) for k in (0, 1))
     return seconds * 1000 + nanoseconds // 10**6
 

@@ -10,15 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from torchnerv.compiler.backends.cpu.primitives.scalars import (
-    I64,
-    Bool,
-    Int,
-    builder,
-    either,
-    loop,
-    smaller,
-)
+from torchnerv.compiler.backends.cpu.primitives import sync
+from torchnerv.compiler.backends.cpu.primitives.scalars import Bool, Int, either, loop, smaller
 from torchnerv.compiler.backends.cpu.primitives.target import CACHE_LINE
 from torchnerv.compiler.backends.cpu.primitives.views import View, Words
 from torchnerv.ops.binary.reference import WORD
@@ -109,8 +102,7 @@ class Job:
 
     def __init__(self, address: Int, dtype: torch.dtype) -> None:
         words = Words(address)
-        counter = words.address_of_next().pointer(I64)
-        self._thread = Int(builder().atomic_rmw("add", counter, I64(1), "monotonic"))
+        self._thread = sync.take_number(words.address_of_next())
         input, bits, scale, bias, output, self._scratch = (words.integer() for _ in range(6))
         down, across = (Axis(*(words.integer() for _ in Axis._fields)) for _ in range(2))
         self.sizes = sizes = Sizes(down, across, *(words.integer() for _ in Sizes._fields[2:]))

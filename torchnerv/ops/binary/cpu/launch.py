@@ -108,6 +108,6 @@ def conv2d(input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor, window: Win
         scratch = memory.borrow(plan.scratch_bytes)
         addresses = [x.data_ptr() for x in (input, bits, scale, bias, output, scratch)]
         job = array("q", [0, *addresses]) + plan.encoded_sizes
-        threads.run(plan.function, job.buffer_info()[0], plan.sizes.threads)
+        threads.run(plan.function, job, plan.sizes.threads)
         memory.give_back(scratch)
     return output.permute(0, 3, 1, 2)

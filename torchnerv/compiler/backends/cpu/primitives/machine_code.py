@@ -46,8 +46,10 @@ def _machine(processor: target.Processor) -> Any:
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     relocation = "static" if processor.is_x86 else "default"
-    return llvm.Target.from_triple(processor.triple).create_target_machine(
-        processor.name, processor.features, opt=2, reloc=relocation, jit=True
+    # LLVM's loader takes ELF on Windows. In the large code model, a call reaches any address.
+    triple = f"{processor.triple}-elf" if processor.is_windows else processor.triple
+    return llvm.Target.from_triple(triple).create_target_machine(
+        processor.name, processor.features, opt=2, reloc=relocation, codemodel="large", jit=True
     )
 
 
@@ -60,7 +62,7 @@ def _engine() -> Any:
 def compile_object(name: str, emit: Callable[[Int], None]) -> bytes:
     """Return the object file of the function whose body `emit` writes, for any processor."""
     module, machine = ir.Module(name), _machine(target.CPU)
-    module.triple, module.data_layout = target.CPU.triple, str(machine.target_data)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     write_function(module, name, emit)
     parsed = llvm.parse_assembly(str(module), llvm.create_context())
     parsed.verify()
@@ -74,6 +76,14 @@ def compile_object(name: str, emit: Callable[[Int], None]) -> bytes:
     finally:
         llvm.set_option("torchnerv", "-disable-vector-combine=false")
     return machine.emit_object(parsed)
+
+
+def load(name: str, code: bytes) -> Native:
+    """Link an object file into the process, and return its function."""
+    engine = _engine()
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address(name))
 
 
 def symbol(key: str) -> str:
@@ -93,9 +103,5 @@ def native_function(key: str, emit: Callable[[Int], None]) -> Native:
         if name not in _LOADED:
             if (code := cache_files.read(f"{name}.o")) is None:
                 cache_files.write(f"{name}.o", code := compile_object(name, emit))
-            engine = _engine()
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            address = engine.get_function_address(name)
-            _LOADED[name] = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+            _LOADED[name] = load(name, code)
         return _LOADED[name]

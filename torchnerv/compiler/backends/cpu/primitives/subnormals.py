@@ -13,7 +13,10 @@ _FLUSH_RESULTS, _FLUSH_OPERANDS = 1 << 15, 1 << 6  # the bits FTZ and DAZ of x86
 
 @contextmanager
 def subnormals_flushed() -> Iterator[None]:
-    """Write code that sets the thread's mode around the body. Only x86 is slow on subnormals."""
+    """Write code that sets the thread's mode around the body, and then restores it.
+
+    Only x86 is slow on subnormal numbers, so other processors keep them.
+    """
     if not target.CPU.is_x86:
         yield
         return

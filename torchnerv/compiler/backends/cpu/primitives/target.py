@@ -25,6 +25,14 @@ class Processor(NamedTuple):
     def is_arm(self) -> bool:
         return self.triple.startswith(("arm64", "aarch64"))
 
+    @property
+    def is_windows(self) -> bool:
+        return "-windows" in self.triple
+
+    @property
+    def is_macos(self) -> bool:
+        return "-apple-" in self.triple
+
     def has(self, feature: str) -> bool:
         return f",+{feature}," in f",{self.features},"
 

@@ -5,6 +5,8 @@ A second pool would fight torch's for the cores, because idle OpenMP threads spi
 
 import ctypes
 import os
+import threading
+from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,15 +46,32 @@ def _grants(openmp: ctypes.CDLL, threads: int) -> bool:
     )
 
 
-def _lead(function: Callable[[int], None], argument: int, threads: int) -> None:
-    with ThreadPoolExecutor(threads - 1) as pool:
-        for _ in range(threads - 1):
-            pool.submit(function, argument)
+def _on_new_threads(function: Callable[[int], None], argument: int, threads: int) -> None:
+    """Start a team, of which the calling thread is a member, and wait for it."""
+    all_started = threading.Barrier(threads)
+
+    def member() -> None:
+        all_started.wait()
         function(argument)
 
+    with ThreadPoolExecutor(threads - 1) as pool:
+        try:
+            others = [pool.submit(member) for _ in range(threads - 1)]
+        except RuntimeError:  # no more threads can be had, and the kernel would wait for them
+            all_started.abort()
+            raise
+        member()
+    for other in others:
+        other.result()
 
-def run(function: Callable[[int], None], argument: int, threads: int) -> None:
-    """Call the ctypes `function(argument)` on `threads` concurrent threads, and wait for them."""
+
+def run(function: Callable[[int], None], words: array, threads: int) -> None:
+    """Call a ctypes function with the address of `words` on so many threads at once, and wait.
+
+    The threads see all that was written before the call, and the caller then sees all that they
+    wrote. OpenMP's fork and join order that, as do Python's locks.
+    """
+    argument = words.buffer_info()[0]
     if threads == 1:
         function(argument)
     elif _openmp is not None and _grants(_openmp, threads):
@@ -61,4 +80,4 @@ def run(function: Callable[[int], None], argument: int, threads: int) -> None:
         # Ctrl-C raises in the main thread alone, and so cannot leave a team short of a member.
         # Leaving the block waits for the team, whose memory must stay until it has returned.
         with ThreadPoolExecutor(1) as leader:
-            leader.submit(_lead, function, argument, threads).result()
+            leader.submit(_on_new_threads, function, argument, threads).result()
