@@ -1,18 +1,17 @@
-"""The kernels compiled for other processors than this one."""
-
-import platform
+"""Kernels with other vector widths and tile shapes than this processor's, which run here."""
 
 import pytest
 
+from tests.compiler.backends.cpu.processors import NARROWER
 from tests.helpers import python
 from torchnerv.compiler.backends.cpu.primitives import target
-
-NARROWER = [("x86-64", "+sse2"), ("haswell", "+avx,+avx2,+fma")]
+from torchnerv.compiler.backends.cpu.primitives.target import Processor
 
 COMPARE = """
 import torch
 from torchnerv.compiler.backends.cpu.primitives import target
 {patch}
+from tests.compiler.backends.cpu.ports import workloads
 from tests.rnn_case import Case
 masked = dict(bidirectional=True, lengths=True, resets=True)
 for reset_after in (True, False):
@@ -24,51 +23,50 @@ for reset_after in (True, False):
         Case(1, 2, 19, 37, reset_after=reset_after),
     ):
         case.check("auto", torch.float32)
-print(target.VECTOR_BYTES, target.TILE_ROWS)
+workloads.convolution()
+print(target.CPU.vector_bytes, target.CPU.tile_rows)
 """
+
+OTHER_TILES = """
+class With{width}Bytes(target.Processor):
+    vector_bytes, tile_rows = {width}, 8
+target.CPU = With{width}Bytes(*target.CPU[:2], target.CPU.features.replace("+avx512", "-avx512"))
+"""
+
+each_narrower = pytest.mark.parametrize("processor", NARROWER, ids=lambda processor: processor.name)
 
 
 @pytest.mark.parametrize(
-    ("features", "registers"),
-    [("+avx,+avx2,+avx512f", (64, 32)), ("+avx,-avx512f", (32, 16)), ("+neon", (16, 32))],
+    ("triple", "features", "shape"),
+    [
+        ("x86_64-unknown-linux-gnu", "+avx,+avx2,+avx512f", (64, 8)),
+        ("x86_64-pc-windows-msvc", "+avx,-avx512f", (32, 4)),
+        ("x86_64-apple-darwin23.0.0", "-avx", (16, 4)),
+        ("arm64-apple-darwin23.0.0", "", (16, 8)),
+    ],
 )
-def test_register_file(features, registers):
-    assert target.register_file(features) == registers
+def test_vector_width_and_tile_rows(triple, features, shape):
+    processor = Processor(triple, features=features)
+    assert (processor.vector_bytes, processor.tile_rows) == shape
 
 
-def narrower(name, features):
-    wide = target.register_file(features)[0] >= target.VECTOR_BYTES
-    marks = [
-        pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors"),
-        pytest.mark.skipif(wide, reason="not narrower than this processor"),
-    ]
-    return pytest.param(name, features, marks=marks, id=name)
+@each_narrower
+def test_narrower_processors(processor):
+    result = python("-c", COMPARE.format(patch=""), TORCHNERV_CPU_TARGET=" ".join(processor))
+    assert result.stdout.split() == [str(processor.vector_bytes), "4"]
 
 
-def other_tiles(width, name):
-    own = (width, 8) == (target.VECTOR_BYTES, target.TILE_ROWS)
-    return pytest.param(width, marks=pytest.mark.skipif(own, reason="this processor's"), id=name)
-
-
-@pytest.mark.parametrize(("name", "features"), [narrower(*entry) for entry in NARROWER])
-def test_narrower_processors(name, features):
-    width = target.register_file(features)[0]
-    result = python(
-        "-c", COMPARE.format(patch=""), TORCHNERV_CPU_NAME=name, TORCHNERV_CPU_FEATURES=features
-    )
-    assert result.stdout.split() == [str(width), "4"]
-
-
-@pytest.mark.parametrize("width", [other_tiles(64, "avx512"), other_tiles(16, "neon")])
+@pytest.mark.parametrize("width", [64, 16], ids=["avx512", "neon"])
 def test_the_tile_shapes_of_other_processors(width):
     """LLVM splits or widens the vectors into whatever instructions this processor has."""
-    patch = f"target.VECTOR_BYTES, target.TILE_ROWS = {width}, 8"
-    assert python("-c", COMPARE.format(patch=patch)).stdout.split() == [str(width), "8"]
+    if (target.CPU.vector_bytes, target.CPU.tile_rows) == (width, 8):
+        pytest.skip("this processor's")
+    code = COMPARE.format(patch=OTHER_TILES.format(width=width))
+    assert python("-c", code).stdout.split() == [str(width), "8"]
 
 
-@pytest.mark.parametrize(("name", "features"), [narrower(*entry) for entry in NARROWER])
-def test_fused_cells_on_narrower_processors(name, features):
+@each_narrower
+def test_fused_cells_on_narrower_processors(processor):
     tests = ["tests/compiler/backends/cpu/test_functions.py", "tests/loops/test_loops.py"]
     options = ["-m", "pytest", "-q", "-k", "not random_ or 0 or 6", *tests]
-    result = python(*options, TORCHNERV_CPU_NAME=name, TORCHNERV_CPU_FEATURES=features)
-    assert " passed" in result.stdout
+    assert " passed" in python(*options, TORCHNERV_CPU_TARGET=" ".join(processor)).stdout
