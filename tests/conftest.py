@@ -19,7 +19,7 @@ pytest.register_assert_rewrite("tests.rnn_case")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "lightning"])
 
-
+os.environ["TORCHNERV_VERIFY"] = "1"  # the compiler checks each pass
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
 

@@ -87,7 +87,7 @@ def test_ctrl_c_ends_the_sweep(train):
 
 
 def test_a_sweep_of_evaluations(cli, train):
-    train("-m", "seed=1,2")
+    train("hydra.mode=MULTIRUN", "seed=1,2")
     last = cli("evaluate", "-m", "checkpoint=run/0,run/1").err.splitlines()[-1]
     assert last.split() == ["1", "checkpoint=run/1", *figures("run/1")]
 
