@@ -10,6 +10,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.helpers import speed_up_the_interpreter
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
@@ -17,11 +19,12 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.rnn_case")
 # A shell starts a background job with Ctrl-C ignored, and several tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "lightning"])
+multiprocessing.set_forkserver_preload(["torch._dynamo", "lightning", "triton.runtime.interpreter"])
 
 os.environ["TORCHNERV_VERIFY"] = "1"  # the compiler checks each pass
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
+speed_up_the_interpreter()
 
 
 def pytest_collection_modifyitems():

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, speed_up_the_interpreter
 
 PROCESSES = multiprocessing.get_context("forkserver")
 
@@ -46,6 +46,7 @@ def _run(arguments, cwd, environment, outputs):
     os.environ.clear()
     os.environ.update(environment)
     _start_the_libraries_anew()
+    speed_up_the_interpreter()
     folders = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     sys.path[:0] = map(os.path.abspath, folders)
     try:
