@@ -11,7 +11,7 @@ from torchnerv.compiler.backends.triton.backend import TritonBackend
 from torchnerv.compiler.unsupported import Unsupported
 
 BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "triton": TritonBackend}
-"""Each backend, by the name with which `scan` and `Network` can be asked for it."""
+"""Each backend, by the name with which a user can ask for it."""
 
 
 def device_of(tensors: Sequence[Tensor]) -> torch.device:

@@ -1,7 +1,10 @@
 """The typed form of a loop, which stands between the front end and every backend.
 
-- `values`: expressions for one row, and the loop that they make up
+- `values`: expressions for one row
+- `loop`: the loop that they make up, and the tensors that a call passes to it
+- `schedule`: a loop as nests and products on memory, which the passes make for a backend
 - `primitives`: the element-wise operations, with their meaning in torch and their derivatives
 - `printer`: a loop as text
+- `verifier`: checks a loop by the `type_rules`, and a schedule by the `schedule_rules`
 - `interpreter`: a loop in torch operations, which is the reference of every backend
 """

@@ -71,7 +71,7 @@ _RULES: dict[str, Callable[..., Tensor]] = {
 
 
 def _scalar(number: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Unlike `torch.tensor`, this does not wait for a GPU."""
+    """Return a tensor of one number. Unlike `torch.tensor`, this does not wait for a GPU."""
     exact = torch.tensor(number, dtype=dtype, device="cpu").item()
     return torch.full([1], exact, dtype=dtype, device=device)
 

@@ -119,7 +119,7 @@ def block_fault(block: Block, weight: Value) -> str | None:
 
 def _matmul(value: Value, x: Value, weight: Value) -> str | None:
     if weight.op != "weight":
-        return f"multiplies by a {weight.op}, which is no weight"
+        return "multiplies by a value that is no weight"
     block: Block = value.attr
     fits = (
         x.dtype == weight.dtype

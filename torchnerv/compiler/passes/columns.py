@@ -1,4 +1,4 @@
-"""Finds the loops whose features can be shared out among workers, as the hidden units of a GRU can.
+"""Finds the loops whose features can be shared out among workers, as those of a gated cell can.
 
 A worker then does the element-wise work of its own features, and the columns of each product that
 feed them. It waits for the others only before a product, which reads all features.
@@ -33,4 +33,4 @@ def shared_width(schedule: Schedule) -> int:
         and all(p.result.array.size == len(p.block.width) for p in products)
         and all(len(p.block.width) % width == 0 for p in products)
     )
-    return width * fits
+    return width if fits else 0

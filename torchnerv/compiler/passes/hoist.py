@@ -45,6 +45,13 @@ def split_products(loop: Loop) -> Loop:
     return loop.rewritten({}, split)
 
 
+def needed_in_order(loop: Loop) -> set[Value]:
+    """Return the values that a step needs before the next one can begin."""
+    # The steps of one row add to the same memory, so they must take turns as for a carry.
+    by_row = (value for target, value in loop.results.items() if target.op == "row_grad")
+    return set(ancestors([*loop.carries.values(), *by_row]))
+
+
 def phases(loop: Loop) -> dict[Value, Phase]:
     """Return the phase in which each value is computed.
 
@@ -53,9 +60,7 @@ def phases(loop: Loop) -> dict[Value, Phase]:
     """
     values = loop.values()
     recurrent = dependents(values, loop.carries)
-    # The steps of one row add to the same memory, so they must take turns as for a carry.
-    by_row = (value for target, value in loop.results.items() if target.op == "row_grad")
-    feeding = set(ancestors([*loop.carries.values(), *by_row]))
+    feeding = needed_in_order(loop)
     products = [value for value in values if value.op == "matmul"]
     early = [value for value in products if value not in recurrent]
     before = {*ancestors(early), *dependents(values, early)} - recurrent

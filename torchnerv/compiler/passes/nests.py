@@ -93,7 +93,7 @@ def fuse(stores: Sequence[Store]) -> list[Nest]:
                 same = (writer.how, writer.sizes, writer.target) == ("set", store.sizes, load.attr)
                 if same and len(own) == 1 and not load.args:
                     in_registers[load] = number, writer.element
-                earliest = max(earliest, number + (load not in in_registers))
+                earliest = max(earliest, number if load in in_registers else number + 1)
 
         def fits(nest: list[Store], store: Store = store) -> bool:
             reductions = {other.reduced for other in (*nest, store)} - {()}

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from torchnerv.compiler.ir.loop import Loop
 from torchnerv.compiler.ir.schedule import Access, Nest, Phase, Product, Schedule, room_of
-from torchnerv.compiler.ir.values import REDUCTIONS, Shape, Value, ancestors
+from torchnerv.compiler.ir.values import REDUCTIONS, Shape, Value
 from torchnerv.compiler.ir.verifier import verified
-from torchnerv.compiler.passes.hoist import copy_in
+from torchnerv.compiler.passes.hoist import copy_in, needed_in_order
 
 CARRIES = "carry", "carry_grad", "next"
 
@@ -43,8 +43,7 @@ def outermost(shape: Shape) -> int:
 @verified
 def with_late_reductions(loop: Loop, parts: int) -> Loop:
     """Leave to after the loop what would join the parts in a reduction that no carry needs."""
-    by_row = (value for target, value in loop.results.items() if target.op == "row_grad")
-    feeding = set(ancestors([*loop.carries.values(), *by_row]))
+    feeding = needed_in_order(loop)
 
     def partial(value: Value, args: tuple[Value, ...]) -> Value | None:
         if value.op not in REDUCTIONS or value in feeding:
@@ -89,7 +88,7 @@ def _uses(work: Nest | Product) -> Iterator[_Use]:
 
 def _candidates(work: Nest | Product, parts: int) -> list[int]:
     if isinstance(work, Product):
-        return [0] * (len(work.weight.shape) == 3 and work.weight.shape[0] == parts)
+        return [0] if work.weight.shape[:-2] == (parts,) else []
     kept = work.sizes[: len(work.sizes) - work.reduced]
     return [axis for axis, size in enumerate(kept) if size % parts == 0]
 
@@ -99,7 +98,8 @@ def divide(schedule: Schedule, parts: int) -> Parts | None:
     works = [work for segment in schedule.phases[Phase.LOOP] for work in segment.works()]
     uses = {id(work): [*_uses(work)] for work in works}
     every = [use for own in uses.values() for use in own]
-    written, read = ({identity(u.access.array) for u in every if u.writes == w} for w in (1, 0))
+    written = {identity(use.access.array) for use in every if use.writes}
+    read = {identity(use.access.array) for use in every if not use.writes}
     divided = written & read | {*map(identity, schedule.carries)}
     inner, axes = frozenset(divided), dict[int, int]()
 
@@ -114,13 +114,15 @@ def divide(schedule: Schedule, parts: int) -> Parts | None:
         own = (use for use in uses[id(work)] if axis < 0 or not fits(use, axis))
         return {identity(use.access.array) for use in own} & divided
 
-    before = -1
-    while before != (before := len(divided)):
+    while True:  # an array that is not divided after all may stop others from being so
+        before = len(divided)
         for work in works:
             writes = [use for use in uses[id(work)] if use.writes]
             able = (a for a in _candidates(work, parts) if all(fits(use, a) for use in writes))
             axis = axes[id(work)] = min(able, key=lambda a: len(misfits(work, a)), default=-1)
             divided -= misfits(work, axis)
+        if len(divided) == before:
+            break
     for work in (work for work in works if axes[id(work)] < 0):
         # Each part would add to the same memory, or all would need every head's weights.
         if isinstance(work, Product) or any(s.element.op == "at" for s in work.stores):

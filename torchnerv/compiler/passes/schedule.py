@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from torchnerv.compiler.ir.loop import Loop
 from torchnerv.compiler.ir.schedule import (
     ALIGNMENT,
+    OuterProduct,
     Phase,
     Place,
     Product,
@@ -35,12 +36,12 @@ def _written(item: Store | Product) -> Value:
 
 
 def _times(items: Sequence[Store | Product]) -> list[Time]:
-    """Do everything as early as its phase allows, but spare the loop a segment where possible."""
+    """Return each item's time: the earliest in its phase, unless a later one saves a segment."""
     ready, times, reads = dict[Value, Time](), list[Time](), [*map(_reads, items)]
     for item, read in zip(items, reads, strict=True):
         phase, number = max([(item.phase, 0), *(ready[array] for array in read if array in ready)])
         times.append((phase, number))
-        done = phase, number + isinstance(item, Product)
+        done = phase, number + 1 if isinstance(item, Product) else number
         ready[_written(item)] = max(done, ready.get(_written(item), done))
 
     start, needed = (Phase.LOOP, 0), set[Value]()
@@ -66,25 +67,12 @@ class _Allocator:
             self.widths[buffer] += size + -size % (4 if packed else self._alignment)
 
 
-@verified
-def schedule(
-    loop: Loop,
-    tape: Sequence[Value] = (),
-    backward: bool = False,
-    narrow: bool = False,
-    flushes: bool = False,
-) -> Schedule:
-    """Return the schedule of a loop with no gradient rules in it.
-
-    Args:
-        tape: All `tape` leaves of the forward pass, which the backward pass may not all read.
-    """
-    items, outers, taped = lower_to_stores(loop)
-    assert not narrow or all(isinstance(item, Store) for item in (*items, *outers))
+def _segments(items: Sequence[Store | Product]) -> dict[Time, Segment]:
+    """Return the work that is done at each time, in order."""
     at = defaultdict[Time, list[Store | Product]](list)
     for item, time in zip(items, _times(items), strict=True):
         at[time].append(item)
-    segments = {
+    return {
         time: Segment(
             fuse([item for item in at[time] if isinstance(item, Store)]),
             [item for item in at[time] if isinstance(item, Product)],
@@ -92,6 +80,11 @@ def schedule(
         for time in sorted(at)
     }
 
+
+def _live_ranges(
+    segments: dict[Time, Segment], outers: list[OuterProduct], taped: Container[Value]
+) -> dict[Value, set[Time]]:
+    """Return the times at which each array is used, and drop the stores that nothing reads."""
     # A product works on all rows at once, so it counts as a time of its own.
     touched = defaultdict[Value, set[Time]](set)
     for time, (nests, products) in segments.items():
@@ -108,8 +101,18 @@ def schedule(
             nest.stores[:] = (store for store, kept in zip(nest.stores, live, strict=True) if kept)
             for store in nest.stores:
                 touched[store.target.array].add(time)
+    return touched
 
-    memory = _Allocator(4 if narrow else ALIGNMENT)
+
+def _allocated(
+    loop: Loop,
+    tape: Sequence[Value],
+    taped: dict[Value, Value],
+    touched: dict[Value, set[Time]],
+    alignment: int,
+) -> _Allocator:
+    """Give each array a place in the smallest buffer that keeps it for all of its times."""
+    memory = _Allocator(alignment)
     whole = [value for value in tape if value.size * value.dtype.itemsize % ALIGNMENT == 0]
     memory.take("tape", [*whole, *(value for value in tape if value not in whole)], packed=True)
     memory.take("carry", loop.carries)
@@ -125,6 +128,27 @@ def schedule(
             memory.take("local", [value])
         else:
             memory.take("step" if {p for p, _ in times} == {Phase.LOOP} else "chunk", [value])
+    return memory
+
+
+@verified
+def schedule(
+    loop: Loop,
+    tape: Sequence[Value] = (),
+    backward: bool = False,
+    narrow: bool = False,
+    flushes: bool = False,
+) -> Schedule:
+    """Return the schedule of a loop with no gradient rules in it.
+
+    Args:
+        tape: All `tape` leaves of the forward pass, which the backward pass may not all read.
+    """
+    items, outers, taped = lower_to_stores(loop)
+    assert not narrow or all(isinstance(item, Store) for item in (*items, *outers))
+    segments = _segments(items)
+    touched = _live_ranges(segments, outers, taped)
+    memory = _allocated(loop, tape, taped, touched, 4 if narrow else ALIGNMENT)
     by_phase = {p: [segment for (own, _), segment in segments.items() if own == p] for p in Phase}
     return Schedule(
         loop,

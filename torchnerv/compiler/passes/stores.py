@@ -32,7 +32,7 @@ def _overruns(value: Value) -> bool:
     return value.op == "matmul" and value.shape[-1] * value.dtype.itemsize % ALIGNMENT != 0
 
 
-def _long(shape: Shape) -> Shape:
+def _squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
@@ -47,7 +47,7 @@ def _viewed(value: Value) -> Value:
     """Return the value in whose memory a product can read this one."""
     while value.op == "slice" or (
         value.op == "reshape"
-        and _long(value.shape)[-1:] == value.shape[-1:]
+        and _squeezed(value.shape)[-1:] == value.shape[-1:]
         and not _merges_axes(value)
     ):
         value = value.args[0]
@@ -120,7 +120,8 @@ def _stored_values(loop: Loop, values: list[Value], phase_of: dict[Value, Phase]
     demand, depth = Counter[Value](), Counter[Value]()
     for target, value in (*loop.carries.items(), *loop.results.items()):
         for term in _terms(target, value):
-            demand[term] += term.size * (target.op != "tape")
+            if target.op != "tape":
+                demand[term] += term.size
     for value in reversed(values):
         if not value.args:
             continue
@@ -158,7 +159,7 @@ def _combined(weights: Sequence[int], position: Position, loops: int) -> Shape:
     return tuple(sum(weight * terms[k] for weight, terms in pairs) for k in range(loops + 1))
 
 
-def _counters(shape: Shape) -> Position:
+def _loop_position(shape: Shape) -> Position:
     """Return the position in a value of that shape, with a loop for each axis longer than 1."""
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     return tuple((0, *(int(axis == own) for own in axes)) for axis in range(len(shape)))
@@ -206,7 +207,7 @@ class _Formulas:
         return make(value.op, args, (), value.dtype, value.attr)
 
     def _gathered(self, value: Value, position: Position) -> Value:
-        """Find the stride along the axis by giving that a loop of its own."""
+        """Return an indirect load, whose stride is found by giving the axis a loop of its own."""
         source, positions = value.args
         own = (*(0,) * (self._loops + 1), 1)
         where = tuple(own if a == value.attr else (*terms, 0) for a, terms in enumerate(position))
@@ -251,6 +252,7 @@ class Work(NamedTuple):
 
 
 def lower_to_stores(loop: Loop) -> Work:
+    """Return a step as stores and products, which are not yet fused or given their places."""
     loop = _with_copies(loop)
     values, phase_of = loop.values(), phases(loop)
     stored = _stored_values(loop, values, phase_of)
@@ -260,7 +262,7 @@ def lower_to_stores(loop: Loop) -> Work:
         phase: Phase, how: str, array: Value, shape: Shape, value: Value, offset: int = 0
     ) -> Store:
         """Write `value` into `array`, whose memory is read as having that `shape`."""
-        sizes, position = _long(value.shape), _counters(value.shape)
+        sizes, position = _squeezed(value.shape), _loop_position(value.shape)
         formulas = _Formulas(stored, len(sizes))
         element = (formulas.computed if value is array else formulas.element)(value, position)
         axes = array.attr if how in REDUCTIONS else ()
@@ -271,7 +273,7 @@ def lower_to_stores(loop: Loop) -> Work:
         )
 
     def scattering(phase: Phase, array: Value, value: Value) -> Store:
-        sizes, position = _long(value.args[0].shape), _counters(value.args[0].shape)
+        sizes, position = _squeezed(value.args[0].shape), _loop_position(value.args[0].shape)
         formulas = _Formulas(stored, len(sizes))
         term, at = (formulas.element(arg, position) for arg in value.args)
         element = make("at", (term, at * dense_strides(value.shape)[value.attr]), (), value.dtype)

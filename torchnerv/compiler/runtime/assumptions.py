@@ -31,7 +31,8 @@ def steps_that_held(assumed: Assumptions, outputs: Sequence[Tensor], reverse: bo
     }
     evaluate(assumed.tests, known, steps)
     failures = [~known[test].flatten() for test in assumed.tests]
-    failures += [outputs[-1].any(1)] if assumed.broken else []
+    if assumed.broken:
+        failures.append(outputs[-1].any(1))
     failed = torch.stack(failures).any(0).cpu().nonzero()
     if not len(failed):
         return None

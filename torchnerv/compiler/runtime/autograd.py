@@ -37,6 +37,8 @@ def _recomputed(
 
 
 class FusedScan(torch.autograd.Function):
+    """One node of the graph, whose two passes are a launch's kernels."""
+
     @staticmethod
     def forward(ctx: Any, launch: Launch, checks: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         executable, loop = launch.executable, launch.program.loop
@@ -112,5 +114,5 @@ def run_kernels(
     else:
         results = launch.forward(tensors)[0]
     for k, layout in enumerate(lowered.results):
-        results[k] = layout.leave(results[k], rows, int(k >= carries))
+        results[k] = layout.leave(results[k], rows, 0 if k < carries else 1)
     return results

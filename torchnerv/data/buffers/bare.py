@@ -6,7 +6,12 @@ from lightning import Callback
 from lightning.pytorch.utilities import CombinedLoader
 
 from torchnerv._compat import recount_batches, take_loader_states, training_fetcher
-from torchnerv.data.buffers.base import Buffer
+from torchnerv.data.buffers.position import Position
+
+
+def _is_buffer(loader: Any) -> bool:
+    """Tell a buffer by its base class, since the module of `Buffer` imports this one."""
+    return isinstance(loader, Position)
 
 
 def _with_state(trainer: Any) -> list[Any]:
@@ -21,7 +26,7 @@ def _finish_passes(trainer: Any) -> None:
     if not (trainer.is_last_batch or done >= trainer.num_training_batches):
         return
     for loader in _with_state(trainer):
-        if isinstance(loader, Buffer) and loader.state_dict()["batch"]:
+        if _is_buffer(loader) and loader.state_dict()["batch"]:
             loader.set_epoch(loader.epoch + 1)
 
 
@@ -41,13 +46,13 @@ def _restore_positions(trainer: Any, states: list[dict[str, Any]]) -> None:
     Lightning does not after a whole epoch, nor if a scheduler has had it count the batches.
     """
     loaders = _with_state(trainer)
-    if len(loaders) != len(states) or not any(isinstance(x, Buffer) for x in loaders):
+    if len(loaders) != len(states) or not any(_is_buffer(x) for x in loaders):
         return
     done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
     if not trainer.fit_loop.restarting or trainer.is_last_batch:
         done = 0
     for loader, state in zip(loaders, states, strict=True):
-        if not isinstance(loader, Buffer) or "epoch" not in state:
+        if not _is_buffer(loader) or "epoch" not in state:
             continue
         if done == 0 or done >= trainer.num_training_batches:
             state = state | {"epoch": state["epoch"] + (state["batch"] > 0), "batch": 0}
@@ -59,7 +64,7 @@ def _restore_positions(trainer: Any, states: list[dict[str, Any]]) -> None:
 
 def _recount(trainer: Any, loader: Any) -> bool:
     """Lightning asks for the length once, and would keep to it when the data grows or shrinks."""
-    sized = isinstance(loader, Buffer) and loader.sized
+    sized = _is_buffer(loader) and loader.sized
     return sized and recount_batches(trainer, loader, len(loader))
 
 
@@ -90,7 +95,7 @@ class BareBuffers(Callback):
     def on_train_epoch_start(self, trainer: Any, *_: Any) -> None:
         if trainer.overfit_batches:
             for loader in _with_state(trainer):
-                if isinstance(loader, Buffer):
+                if _is_buffer(loader):
                     loader.set_epoch(0)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:

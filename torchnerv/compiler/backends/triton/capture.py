@@ -25,13 +25,13 @@ _LOCK = threading.Lock()
 
 @cache
 def _capture_stream(stream: torch.cuda.Stream) -> torch.cuda.Stream:
-    """Graphs for two streams may run at once, so they must not share a workspace."""
+    """Return one for each stream, since graphs that run at once must not share a workspace."""
     return torch.cuda.Stream(stream.device, priority=_PRIORITY)
 
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """The collector could destroy an old graph, which CUDA does not permit during a capture."""
+    """Stop the collector, since CUDA lets no old graph be destroyed during a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -35,7 +35,9 @@ class Code:
 
     def __init__(self, name: str, source: Source, parameters: Parameters) -> None:
         self.name, self.source, self.parameters = name, source, parameters
-        signature = ", ".join(key + ": tl.int64" * (not own) for key, own in parameters.items())
+        signature = ", ".join(
+            key if dtype else f"{key}: tl.int64" for key, dtype in parameters.items()
+        )
         self.text = "\n    ".join([f"def {name}({signature}):", *source.lines]) + "\n"
 
     @classmethod

@@ -97,7 +97,8 @@ def constant(number: float, dtype: torch.dtype) -> str:
     else:
         number = int(torch.tensor(number, device="cpu").to(dtype))
     text = f"tl.full([], {number if math.isfinite(number) else f'float({str(number)!r})'}, "
-    return f"{text}{in_register(dtype)})" + " * -1" * (repr(number) == "-0.0")
+    text += f"{in_register(dtype)})"
+    return f"{text} * -1" if repr(number) == "-0.0" else text
 
 
 def number(name: str, dtype: torch.dtype) -> str:

@@ -31,7 +31,7 @@ class Plan(NamedTuple):
 
 @contextmanager
 def _on(device: torch.device) -> Iterator[None]:
-    """Triton compiles for the current device and launches there, whatever its arguments' is."""
+    """Make a device the current one, since Triton ignores the device of a kernel's arguments."""
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with current, torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
@@ -47,7 +47,7 @@ class TritonKernel(Kernel):
 
     @property
     def strategy(self) -> Strategy:
-        """The one that runs, which it may take compiling to find."""
+        """The strategy that runs. Finding it may compile some kernels."""
         with _on(self._device):
             return self.stages.strategy
 

@@ -58,7 +58,9 @@ class BufferMap:
     def __init__(self, strategy: Strategy) -> None:
         schedule = self._schedule = strategy.schedule
         places, by_torch = schedule.places, schedule.products(Phase.LOOP)
-        shared = [x.array for p in by_torch for x in p[1:3]] if strategy.kind == "graph" else []
+        shared = [
+            x.array for p in by_torch for x in (p.result, p.operand) if strategy.kind == "graph"
+        ]
         self._shared = set(shared)
         chunk = (array for array, place in places.items() if place.buffer == "chunk")
         self.rows = {

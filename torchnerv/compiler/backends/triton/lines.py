@@ -18,7 +18,10 @@ class Lines:
     def let(self, text: str, name: str = "v", before: bool = False) -> str:
         """Define a new variable, here or `before` the loop, and return its name."""
         line = f"{(name := f'{name}{next(self._numbers)}')} = {text}"
-        self._before.append(line) if before else self.emit(line)
+        if before:
+            self._before.append(line)
+        else:
+            self.emit(line)
         return name
 
     def once(self, text: str, name: str = "c", before: bool = True) -> str:
@@ -34,7 +37,8 @@ class Lines:
         self._known.append({})
         start = len(self._lines)
         yield
-        self.emit(*["pass"] * (len(self._lines) == start))
+        if len(self._lines) == start:
+            self.emit("pass")
         self._known.pop()
 
     def all(self) -> list[str]:

@@ -28,7 +28,7 @@ Needs = dict[Hashable, int]
 
 
 def _written_as(array: Value) -> Hashable:
-    """A step does not read what it writes to its next carry."""
+    """Return the key under which a write counts. A step does not read its next carries."""
     return array if array.op == "next" else identity(array)
 
 
@@ -38,7 +38,7 @@ class Memory:
     Args:
         added: The arrays to which something is added, which registers cannot stand for.
         known: The `needs` of an earlier writing of the kernel, or None to store everything.
-        room: The registers that may hold weights through all steps.
+        free_registers: The registers that may hold weights through all steps.
 
     Attributes:
         registers: The name and the shape of each value that is at hand, by `Tile.key`.
@@ -51,10 +51,10 @@ class Memory:
         parts: Parts,
         added: Collection[Hashable],
         known: Needs | None,
-        room: int,
+        free_registers: int,
     ) -> None:
         self._lines, self._layout, self._parts = lines, layout, parts
-        self._added, self._known, self._room = added, known, room
+        self._added, self._known, self._free_registers = added, known, free_registers
         self.scratch = row_of({key: size for key, size in (known or {}).items() if size})
         self.needs: Needs = {}
         self.registers: dict[Hashable, tuple[str, list[int]]] = {}
@@ -83,8 +83,9 @@ class Memory:
             return name if name != buffer else f"{name} + (group * batch + rows) * {array.size}"
         if buffer == array.name:
             start = f"{buffer}.to({dtype})" if array.dtype == torch.bool else buffer
-            start += f" + t * {buffer}_step" * (array.op in OF_FRAMES)
-            return start + f" + rows * {buffer}_row" * (array.op != "weight")
+            if array.op in OF_FRAMES:
+                start += f" + t * {buffer}_step"
+            return start if array.op == "weight" else f"{start} + rows * {buffer}_row"
         if buffer != "scratch":
             row, width = self._layout.offset(array), self._layout.rows[buffer].width
             frames = "rows" if buffer == "shared" else "(t * batch + rows)"
@@ -96,47 +97,57 @@ class Memory:
         turn = "(done + 1)" if array.op == "next" else "done"  # a carry's two halves change places
         return f"{start} + {turn} % 2 * {self._size(array) // array.dtype.itemsize}"
 
-    def _address(self, tile: Tile, access: Access, further: str = "") -> str:
-        array, start = access.array, self._start(access.array, bool(further))
+    def _address(self, tile: Tile, access: Access, indirect: str = "") -> str:
+        array, start = access.array, self._start(access.array, bool(indirect))
         if array.op in CARRIES:  # whose address depends on more than the step
             start = self._lines.let(start, "at")
         elif not start.isidentifier():
             of_step = array.op in OF_FRAMES or self._layout.buffer(array) in ("tape", "chunk")
             start = self._lines.once(start, "at", before=not of_step)
-        if array.op != "weight" and not (array.op == "weight_grad" and further):
+        if array.op != "weight" and not (array.op == "weight_grad" and indirect):
             start = tile.by_row(start)
-        terms = tile.terms(access, not self._is_divided(array)) + [further] * bool(further)
-        return " + ".join([start, *terms])
+        terms = tile.terms(access, not self._is_divided(array))
+        return " + ".join([start, *terms, indirect] if indirect else [start, *terms])
 
     def holds(self, tile: Tile, access: Access) -> bool:
         """Whether registers have the value."""
         return tile.is_whole and tile.key(access) in self.registers
 
-    def load(self, tile: Tile, access: Access, further: str = "", rows: str = "live") -> str:
-        """Return the name of a value, which is read `further` elements on in some `rows`."""
-        array, shape, buffer = (
-            access.array,
-            tile.shape(access.strides),
-            self._layout.buffer(access.array),
-        )
-        if not further and self.holds(tile, access):
+    def load(self, tile: Tile, access: Access, indirect: str = "", rows: str = "live") -> str:
+        """Return the name of a value, and write its load unless registers hold it.
+
+        Args:
+            indirect: The name of an index that is added to the address, for a gather.
+            rows: The name of the mask of the rows that are read.
+        """
+        array, shape = access.array, tile.shape(access.strides)
+        buffer = self._layout.buffer(array)
+        if not indirect and self.holds(tile, access):
             name, own = self.registers[tile.key(access)]
             return name if own == shape else self._lines.let(f"tl.reshape({name}, {shape})")
         halves = 0 if buffer != "scratch" else 2 if array.op in CARRIES else 1
         self.needs[identity(array)] = halves * self._size(array)
         self._has_read |= buffer == "scratch"
-        size = math.prod(shape[array.op == "weight" :]) * max(1, array.dtype.itemsize // 4)
-        stays = (
-            array.op in ("weight", "row") and tile.is_whole and not further and size <= self._room
+        elements = math.prod(shape[1:] if array.op == "weight" else shape)
+        size = elements * max(1, array.dtype.itemsize // 4)
+        is_resident = (
+            array.op in ("weight", "row")
+            and tile.is_whole
+            and not indirect
+            and size <= self._free_registers
         )
-        mask = [tile.by_row("valid" if stays else rows)] * bool(array.op != "weight" or further)
-        mask += tile.bounds(None if further else access.strides)
-        address = self._address(tile, access, further)
-        address += f" + tl.zeros({tile.shape()}, tl.int32)" * bool(further)
+        mask = tile.bounds(None if indirect else access.strides)
+        if array.op != "weight" or indirect:
+            mask.insert(0, tile.by_row("valid" if is_resident else rows))
+        address = self._address(tile, access, indirect)
+        if indirect:
+            address += f" + tl.zeros({tile.shape()}, tl.int32)"
         arguments = f"{address}, {' & '.join(mask)}, 0.0" if mask else address
         text = e.loaded(f"tl.load({arguments})", array.dtype)
-        self._room -= size * stays
-        return self._lines.once(text) if stays else self._lines.let(text)
+        if not is_resident:
+            return self._lines.let(text)
+        self._free_registers -= size
+        return self._lines.once(text)
 
     def _is_read(self, array: Value) -> bool:
         return self._known is None or identity(array) in self._known
@@ -159,14 +170,15 @@ class Memory:
             self._written.add(_written_as(array))
 
     def add(
-        self, tile: Tile, access: Access, name: str, further: str = "", rows: str = "live"
+        self, tile: Tile, access: Access, name: str, indirect: str = "", rows: str = "live"
     ) -> None:
         """Add to memory. Other programs do so at the same place only if it is found by an index."""
         if self._layout.buffer(access.array) == "scratch" and not self._is_read(access.array):
             return
         mask = [tile.by_row(rows), *tile.bounds()]
-        mask += ["(part == 0)"] * (self._parts.number > 1 and tile.divided is None)
-        address = self._address(tile, access, further)
+        if self._parts.number > 1 and tile.divided is None:
+            mask.append("(part == 0)")
+        address = self._address(tile, access, indirect)
         self._lines.emit(
             f"add_to({address}, {name}, {' & '.join(mask)}, tl.zeros({tile.shape()}, tl.int32))"
         )

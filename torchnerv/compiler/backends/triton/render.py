@@ -184,8 +184,11 @@ class Renderer:
     def _product(self, product: Product) -> None:
         dtype, block = product.weight.dtype, product.block
         given, made = (self._tile(product, len(side)) for side in (block.depth, block.width))
-        result, operand = (x._replace(strides=(0, *x.strides)[-3::2]) for x in product[1:3])
-        self.memory.barrier([operand.array] * (not self.memory.holds(given, operand)))
+        result, operand = (
+            x._replace(strides=(0, *x.strides)[-3::2]) for x in (product.result, product.operand)
+        )
+        if not self.memory.holds(given, operand):
+            self.memory.barrier([operand.array])
         x, (_, depth), (_, width) = self.memory.load(given, operand), given.blocks, made.blocks
         for bound in given.bounds():
             x = self.lines.let(f"tl.where({bound}, {x}, 0)")
@@ -200,8 +203,9 @@ class Renderer:
         self.lines.emit(
             f"t = tl.where(reverse != 0, steps - 1 - {number}, {number})",
             "live = valid & (t < ends)",
-            *["done = tl.where(reverse != 0, ends - 1 - t, t)"] * bool(self._nexts),
         )
+        if self._nexts:
+            self.lines.emit("done = tl.where(reverse != 0, ends - 1 - t, t)")
         self.memory.registers = dict(self._carries)
         for work in works:
             if isinstance(work, Product):
@@ -216,9 +220,8 @@ class Renderer:
 
     def copy_carries(self, end: str, in_registers: bool) -> None:
         """Write the copy of each carry from its `first` value, or to its `last`."""
-        self.lines.emit(
-            *["done = ends" if end == "last" else "done = 0 * ends"] * bool(self._nexts)
-        )
+        if self._nexts:
+            self.lines.emit("done = ends" if end == "last" else "done = 0 * ends")
         self.memory.registers = dict(self._carries)
         carries = {carry.attr: carry for carry in self._strategy.schedule.carries}
         for nest, access in self._nexts:
@@ -239,6 +242,7 @@ class Renderer:
             self.memory.barrier([access.array])
             self.memory.add(tile, access, total, rows="valid")
         prologue = _PROLOGUE.format(parts=self._parts.number, rows=self._rows).splitlines()
-        warps = max(min(4, self._elements // 32), self._elements // 256, 4 * self._has_dots)
+        fewest = 4 if self._has_dots else min(4, self._elements // 32)
+        warps = max(fewest, self._elements // 256)
         lines, width = [*prologue, *self.lines.all()], self.memory.scratch.width
         return Source(lines, self._rows, self._parts.number, width, max(1, min(8, warps)))

@@ -59,7 +59,9 @@ class _Fixed:
                 if k == steps[-1]:
                     return
                 for product in products:
-                    buffers.multiply(self._stages.layout, vars(self), self.weights, product)
+                    buffers.multiply(
+                        self._stages.layout, {"shared": self.shared}, self.weights, product
+                    )
 
 
 class Replay:
@@ -76,11 +78,8 @@ class Replay:
         return self._fixed.get(key) or self._fixed.put(key, _Fixed(self._stages, batch, device))
 
     def __call__(self, arguments: dict[str, Any], tensors: Arguments, device: torch.device) -> None:
-        steps, batch, code = (
-            arguments["steps"],
-            arguments["batch"],
-            self._stages.phases[Phase.LOOP][0].code,
-        )
+        steps, batch = arguments["steps"], arguments["batch"]
+        code = self._stages.phases[Phase.LOOP][0].code
         assert code
         fixed = self._fixed_for(batch, device)
         scratch = buffers.scratch_for(code, buffers.grid_of(code, batch), device)

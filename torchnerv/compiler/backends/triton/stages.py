@@ -40,7 +40,7 @@ def _within_step(segment: Segment) -> Writer:
 
 
 def _between_steps(last: Segment, first: Segment) -> Writer:
-    """One kernel ends a step and begins the next. A graph may launch it past the last step."""
+    """Write the kernel that ends a step and begins the next. It does nothing past the last step."""
 
     def write(kernel: Renderer) -> None:
         with kernel.lines.block("if k == 0:"):
@@ -88,16 +88,19 @@ class Stages:
     def _outside(self, phase: Phase, segments: list[Segment]) -> list[Stage]:
         stages = []
         for nests, products in segments:
-            writers = [_through_all_steps(nests)] * any(nest.stores for nest in nests)
-            codes = self._codes(phase.name.lower(), nests, writers)
-            stages.append(Stage(codes[0] if codes else None, products))
+            code = None
+            if any(nest.stores for nest in nests):
+                (code,) = self._codes(phase.name.lower(), nests, [_through_all_steps(nests)])
+            stages.append(Stage(code, products))
         return stages
 
     def _loop(self, segments: list[Segment]) -> list[Stage]:
         works = [work for segment in segments for work in segment.works()]
         if self.strategy.kind != "graph":
             return [Stage(c, []) for c in self._codes("loop", works, [_through_all_steps(works)])]
-        first, *middle, last = segments + [Segment([], [])] * bool(segments[-1].products)
+        if segments[-1].products:  # a step must end with a kernel
+            segments = [*segments, Segment([], [])]
+        first, *middle, last = segments
         writers = [_between_steps(last, first), *map(_within_step, middle)]
         codes = self._codes("step", self.strategy.schedule.nests(Phase.LOOP), writers, True)
         return [Stage(code, s.products) for code, s in zip(codes, [first, *middle], strict=True)]

@@ -93,20 +93,21 @@ def _suits_dot(product: Value) -> bool:
 
 
 def _with_dots(loop: Loop, like: Schedule, chip: Chip) -> Strategy | None:
+    """Give the products to `tl.dot`, if their weights fit in shared memory."""
     loop = by_gates(loop)
     loop = without_products(loop, {p for p in inner_products(loop) if not _suits_dot(p)})
     if len(heads := {*map(_heads, products := inner_products(loop))}) != 1:
         return None
     strategy = _divided("dot", loop, like, [n for n in heads if n > 1])
     blocks = {(p.args[1], p.attr): math.prod(padded(len(n)) for n in p.attr[:2]) for p in products}
-    held = sum(size * weight.dtype.itemsize for (weight, _), size in blocks.items())
+    resident = sum(size * weight.dtype.itemsize for (weight, _), size in blocks.items())
     exact = {torch.float64} if chip.tf32 else {torch.float64, torch.float32}
     # Without the matrix units, a product is unrolled and takes registers for all of its weights.
     unrolled = sum(size * w.dtype.itemsize for (w, _), size in blocks.items() if w.dtype in exact)
     nests = strategy.schedule.nests(Phase.LOOP)
     fits = (
         {strategy.parts.number} == heads
-        and held + _SPARE_BYTES <= chip.shared_bytes
+        and resident + _SPARE_BYTES <= chip.shared_bytes
         and unrolled <= chip.registers // 2
         and DOT_ROWS * strategy.largest(nests) <= 2 * tile_elements(chip)
     )
@@ -114,7 +115,7 @@ def _with_dots(loop: Loop, like: Schedule, chip: Chip) -> Strategy | None:
 
 
 def _with_sums(loop: Loop, like: Schedule, chip: Chip) -> Strategy | None:
-    """The weights are then read at each step, so they must stay in the first-level cache."""
+    """Turn products into sums, if the weights that each step then reads fit the L1 cache."""
     products = inner_products(loop)
     heads = sorted({*map(_heads, products)} - {1})
     strategy = _divided("registers", without_products(loop, {*products}), like, heads[:1])

@@ -26,11 +26,12 @@ class Tile(NamedTuple):
     @classmethod
     def of(cls, rows: int, sizes: Shape, divided: int | None, most: int | None) -> "Tile":
         """Return the tile of at `most` so many elements, which prefers the inner loops."""
-        blocks: list[int] = []
-        room = most and max(1, most // rows)
+        if most is None:
+            return cls(rows, sizes, tuple(map(padded, sizes)), divided)
+        blocks, room = list[int](), max(1, most // rows)
         for size in reversed(sizes):
-            blocks.insert(0, min(padded(size), room or padded(size)))
-            room = room and room // blocks[0]
+            blocks.insert(0, min(padded(size), room))
+            room //= blocks[0]
         return cls(rows, sizes, tuple(blocks), divided)
 
     @property
@@ -57,8 +58,9 @@ class Tile(NamedTuple):
 
     def terms(self, access: Access, by_part: bool = True) -> list[str]:
         """Return the terms of an access's position in its array."""
-        terms = [str(access.offset)] * bool(access.offset)
-        terms += [f"part * {self.by_part(access)}"] * bool(by_part and self.by_part(access))
+        terms = [str(access.offset)] if access.offset else []
+        if by_part and self.by_part(access):
+            terms.append(f"part * {self.by_part(access)}")
         pairs = zip(self.counters, access.strides, strict=True)
         return terms + [name if n == 1 else f"{name} * {n}" for name, n in pairs if n]
 
