@@ -18,7 +18,8 @@ from torchnerv.compiler.ir.schedule_rules import schedule_faults
 from torchnerv.compiler.ir.type_rules import block_fault, value_fault
 from torchnerv.compiler.ir.values import Value
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 enabled = os.environ.get("TORCHNERV_VERIFY") == "1"
 

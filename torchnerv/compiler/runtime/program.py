@@ -181,7 +181,7 @@ class Program:
         return self.executable(wanted, backend)
 
 
-_PROGRAMS = Recent[str, Program](128)
+_PROGRAMS = Recent[tuple[str, frozenset[Value]], Program](128)
 
 
 def program_of(loop: Loop) -> Program:
@@ -189,4 +189,7 @@ def program_of(loop: Loop) -> Program:
     if verifier.enabled:
         verifier.verify(loop, "lowering")
     text = text_of(loop)
-    return _PROGRAMS.get(text) or _PROGRAMS.put(text, Program(loop, text))
+    # A call names its tensors by leaves, and the text shows the shapes () and (1,) alike.
+    leaves = (value for value in loop.values() if not value.args)
+    key = text, frozenset([*leaves, *loop.carries, *loop.results])
+    return _PROGRAMS.get(key) or _PROGRAMS.put(key, Program(loop, text))

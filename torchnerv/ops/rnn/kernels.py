@@ -260,7 +260,7 @@ class Kernels(NamedTuple):
         d_hx, d_input = joined(found[: kind.states]).to(d_h_n.dtype), found[kind.states]
         if not want_weights:
             return d_input, d_hx, []
-        d_weights = [g for g in found[kind.states + 1 :] if g is not None]
+        d_weights: list[Any] = [g for g in found[kind.states + 1 :] if g is not None]
         if looked_up:
             d_weights.insert(0, _table_gradient(w_ih, without_padding(input, lengths), d_input))
         elif input.dim() == 2:
