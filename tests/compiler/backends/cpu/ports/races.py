@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 from llvmlite import ir
 
+from torchnerv.compiler.backends.cpu.primitives import sync
 from torchnerv.compiler.backends.cpu.primitives.scalars import I8, I32, I64, VOID, call
 
 _ORDERINGS = {"monotonic": 0, "acquire": 2, "release": 3, "acq_rel": 4, "seq_cst": 5}
@@ -69,6 +70,17 @@ class _Builder(ir.IRBuilder):
         call("__tsan_atomic64_store", VOID, pointer, value, I32(_ORDERINGS[ordering]))
 
 
+def _barrier_left_together(counter, threads, barrier=sync.barrier):
+    """Wait again, unseen by the sanitizer, on the second word after the counter.
+
+    Else a thread that leaves late could acquire another's arrival at the next barrier, which would
+    order all that the two do in between.
+    """
+    barrier(counter, threads)
+    with patch.dict(_ORDERINGS, dict.fromkeys(_ORDERINGS, _ORDERINGS["monotonic"])):
+        barrier(counter + 16, threads)
+
+
 @contextmanager
 def reporting_accesses(**weakened):
     """Within it, kernels are written with those reports.
@@ -77,5 +89,9 @@ def reporting_accesses(**weakened):
         weakened: For some orderings, the one that takes their place.
     """
     orderings = {old: _ORDERINGS[new] for old, new in weakened.items()}
-    with patch.object(ir, "IRBuilder", _Builder), patch.dict(_ORDERINGS, orderings):
+    with (
+        patch.object(ir, "IRBuilder", _Builder),
+        patch.object(sync, "barrier", _barrier_left_together),
+        patch.dict(_ORDERINGS, orderings),
+    ):
         yield

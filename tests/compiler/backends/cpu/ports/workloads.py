@@ -60,8 +60,8 @@ def exchange():
 
     def emit(address):
         words = Words(address)
-        thread, counter = sync.take_number(words.address_of_next()), words.address_of_next()
         numbers, index = words.view(torch.int64, 2), words.integer()
+        thread, counter = sync.take_number(words.address_of_next()), words.address_of_next()
         start = Int(builder().ptrtoint(stack_slot(I64, 4096), I64))
         frame = View(start, torch.int64, [4096], [8])
         frame[index * thread] = 10 + thread
@@ -70,7 +70,7 @@ def exchange():
         numbers[1, thread] = numbers[0, 1 - thread].item()
 
     numbers = torch.zeros(2, 2, dtype=torch.int64)
-    job = array("q", [0, 0, numbers.data_ptr(), *numbers.shape, *numbers.stride(), 4095])
+    job = array("q", [numbers.data_ptr(), *numbers.shape, *numbers.stride(), 4095, 0, 0, 0, 0])
     key = f"exchange {machine_code.fingerprint(Path(__file__).parent)}"
     pool.run(machine_code.native_function(key, emit), job, 2)
     assert numbers.tolist() == [[10, 11], [11, 10]]
