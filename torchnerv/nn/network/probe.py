@@ -39,7 +39,7 @@ TOKENS = Row((), torch.int64)
 
 
 @contextmanager
-def _harmless(layer: nn.Module) -> Iterator[None]:
+def _evaluating(layer: nn.Module) -> Iterator[None]:
     """In evaluation mode, no statistics move and no random numbers are drawn."""
     modes = [(module, module.training) for module in layer.modules()]
     try:
@@ -62,14 +62,15 @@ def _sample(row: Row, layer: nn.Module) -> Tensor:
 
 
 def _writes(layer: nn.Module, rows: list[Row]) -> bool:
-    """Whether a layer of the user's writes to an argument in training mode. Call it `_harmless`."""
+    """Whether a layer of the user's writes to an argument in training mode."""
     if is_sequence_layer(layer) or is_stock(layer):
         return False
     arguments = [_sample(row, layer) for row in rows]
     buffers = [(buffer, buffer.clone()) for buffer in layer.buffers()]
     for module in layer.modules():
         module.training = True
-    with torch.random.fork_rng([arguments[0].device] * arguments[0].is_cuda), suppress(Exception):
+    gpus = [arguments[0].device] if arguments[0].is_cuda else []
+    with torch.random.fork_rng(gpus), suppress(Exception):
         on_rows(layer, arguments, copy=False)  # it may need more rows to train on
     for module in layer.modules():
         module.training = False
@@ -79,7 +80,7 @@ def _writes(layer: nn.Module, rows: list[Row]) -> bool:
 
 
 def _kept_state(layer: nn.Module, rows: list[Row]) -> str | None:
-    """Return where a layer keeps something that outlasts a call. Call it `_harmless`."""
+    """Return where a layer keeps something that outlasts a call, within `_evaluating`."""
     if is_sequence_layer(layer) or is_stock(layer):
         return None
     return kept_state(layer, lambda: [_sample(row, layer) for row in rows])
@@ -92,13 +93,13 @@ def stateful_layers(graph: Graph, layers: Layers, rows: Mapping[Port, Row]) -> d
         layer, given = layers[name], [rows[edge.port] for edge in edges]
         if is_sequence_layer(layer) or is_stock(layer):
             continue
-        with _harmless(layer), undone(layer), torch.random.fork_rng([]), suppress(Exception):
+        with _evaluating(layer), undone(layer), torch.random.fork_rng([]), suppress(Exception):
             try:
                 on_rows(layer, [_sample(row, layer) for row in given], copy=False)
             except RuntimeError:  # it holds a state for another number of rows
                 found[name] = "an attribute"
         if name not in found:
-            with _harmless(layer):
+            with _evaluating(layer):
                 if attribute := _kept_state(layer, given):
                     found[name] = attribute
     return found
@@ -237,7 +238,7 @@ class Traits:
     def _try(self, name: str, rows: list[Row], delay: int) -> None:
         layer, edges = self._layers[name], self._graph.arguments[name]
         given = ", ".join(f"{edge.text!r} ({row})" for edge, row in zip(edges, rows, strict=True))
-        with _harmless(layer), ExitStack() as afterwards:
+        with _evaluating(layer), ExitStack() as afterwards:
             if attribute := _kept_state(layer, rows):
                 self.stateful[name] = attribute
                 afterwards.enter_context(undone(layer))

@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from torchnerv._compat import is_expanded, unexpanded
 from torchnerv.ops.rnn import packing
-from torchnerv.ops.rnn.call import Call, Weights
-from torchnerv.ops.rnn.cells import CELLS, joined
+from torchnerv.ops.rnn.call import Call
+from torchnerv.ops.rnn.cells import CELLS, Weights, joined
 from torchnerv.utils.arguments import Lengths, as_lengths, as_resets, is_integer
 from torchnerv.utils.operators import autocasting
 from torchnerv.utils.saved import own_mask, own_values

@@ -20,7 +20,8 @@ from torchnerv._compat import (
 )
 from torchnerv.nn.recurrent.parameters import GATES, backend_of, weights_of
 from torchnerv.ops.rnn import dispatch, stream
-from torchnerv.ops.rnn.call import Call, Weights
+from torchnerv.ops.rnn.call import Call
+from torchnerv.ops.rnn.cells import CELLS, Weights
 from torchnerv.utils.transfer import traced
 
 Shortcut = Callable[[Any, Any, Any, Any], Any]
@@ -29,7 +30,7 @@ Shortcut = Callable[[Any, Any, Any, Any], Any]
 _MOST_MODULES = 1024
 _SHORTCUTS: dict[int, Shortcut] = {}  # by a module's id, which only serves as a hint
 _OPTIONS = "__class__", "backend", "mode", "reset_after", "bias_gates", "_all_weights"
-_OPTIONS_OF_LAYERS = "batch_first", "dropout", "training"
+_OPTIONS_OF_LAYERS = *_OPTIONS, "batch_first", "dropout", "training"
 
 
 def streamed(module: Any, input: Any, hx: Any, resets: Any) -> Any:
@@ -60,7 +61,7 @@ def _is_plain(tensor: Any, dtype: torch.dtype) -> bool:
 def _fit(call: Call, widths: list[int]) -> bool:
     """Whether the weights have the shapes that the module's options promise."""
     inputs, stacked = call.weights[0].w_ih.shape[-1], call.weights[0].w_hh.shape[0]
-    gates, fits = stream.CELLS[call.cell].gates, call.has_ids or call.input.shape[2] == inputs
+    gates, fits = CELLS[call.cell].gates, call.has_ids or call.input.shape[2] == inputs
     for k, weights in enumerate(call.weights):
         rows = (stacked, widths[0] if k else inputs), (gates * widths[-1], widths[0])
         shapes = *rows, (stacked,), (stacked,), (widths[0], widths[-1])
@@ -97,7 +98,7 @@ def start_stream(
         return None
 
     run, is_alike = stream.Stream(call).run, tensor_guard([input, *parts, *weights, *masks])
-    options_of = attrgetter(*_OPTIONS, *_OPTIONS_OF_LAYERS * isinstance(module, nn.RNNBase))
+    options_of = attrgetter(*(_OPTIONS_OF_LAYERS if isinstance(module, nn.RNNBase) else _OPTIONS))
     threads = torch.get_num_threads()
     options, weights_now = options_of(module), _weight_getter(module, weights)
     ids, h_like, c_like = call.has_ids and call.weights[0].w_ih.shape[1], zeros[0], zeros[-1]

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv.ops.rnn.call import Call, Weights
-from torchnerv.ops.rnn.cells import CELLS, joined
+from torchnerv.ops.rnn.call import Call
+from torchnerv.ops.rnn.cells import CELLS, Weights, joined
 from torchnerv.ops.rnn.stack import with_dropout
 
 

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from torchnerv.ops.rnn.cells import Weights, cell_name
 
-__all__ = ["Call", "Flat", "Weights"]
-
 
 class Flat(NamedTuple):
     """The buffer that holds a module's parameters for cuDNN: see `cudnn.flat`."""

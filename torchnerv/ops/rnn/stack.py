@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv.ops.rnn.call import Call, Weights
+from torchnerv.ops.rnn.call import Call
+from torchnerv.ops.rnn.cells import Weights
 from torchnerv.utils.ranges import checked_lengths
 from torchnerv.utils.transfer import to_device
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv.ops.rnn.call import Weights
+from torchnerv.ops.rnn.cells import Weights
 from torchnerv.utils.ranges import checked_ids
 
 

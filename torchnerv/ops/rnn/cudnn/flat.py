@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv._compat import flatten_rnn_weights
-from torchnerv.ops.rnn.call import Flat, Weights
+from torchnerv.ops.rnn.call import Flat
+from torchnerv.ops.rnn.cells import Weights
 from torchnerv.ops.rnn.cudnn import support
 
 

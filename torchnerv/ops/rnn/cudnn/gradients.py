@@ -7,7 +7,8 @@ from torch import Tensor
 
 from torchnerv._compat import transforms_active
 from torchnerv.ops.rnn import reference
-from torchnerv.ops.rnn.call import Call, Weights
+from torchnerv.ops.rnn.call import Call
+from torchnerv.ops.rnn.cells import Weights
 from torchnerv.ops.rnn.cudnn import run
 from torchnerv.ops.rnn.stack import run_stack, with_dropout
 from torchnerv.utils.operators import recomputed_gradients

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchnerv.ops.rnn import builtin, reference
-from torchnerv.ops.rnn.call import Call, Flat, Weights
-from torchnerv.ops.rnn.cells import CELLS
+from torchnerv.ops.rnn.call import Call, Flat
+from torchnerv.ops.rnn.cells import CELLS, Weights
 from torchnerv.ops.rnn.cudnn.flat import arranged, holds
 from torchnerv.ops.rnn.cudnn.pieces import Pieces, cut
 from torchnerv.ops.rnn.stack import run_stack
