@@ -1,6 +1,8 @@
 """The kernels for Linux on ARM, for macOS on ARM and for Windows, from a Linux machine."""
 
+import ctypes
 import multiprocessing
+import os
 import platform
 import struct
 import sys
@@ -78,14 +80,23 @@ def test_windows(windows, workload):
 
 
 def load_in_a_child(processor, objects, functions):
-    """Have LLVM's loader place and relocate the code. On a fault it would end the process."""
+    """Have LLVM's loader place and relocate the code. On a fault it would end the process.
+
+    If a symbol is missing it says nothing, and relocates no call. So the loaded code must hold the
+    address that the functions were given.
+    """
+    given = 0x7654_3210_ABC0
 
     def load():
         target.CPU, platform.machine = processor, lambda: processor.triple.split("-")[0]
         machine_code._engine.cache_clear()
         for name in functions:
-            llvm.add_symbol(name, 2**46)
-        assert all(machine_code.load(name, code) for name, code in objects.items())
+            llvm.add_symbol(name, given)
+        memory = os.open("/proc/self/mem", os.O_RDONLY)
+        for name, code in objects.items():
+            start = ctypes.cast(machine_code.load(name, code), ctypes.c_void_p).value
+            if any(f"{function}\0".encode() in code for function in functions):
+                assert struct.pack("<Q", given) in os.pread(memory, len(code), start)
 
     child = multiprocessing.get_context("fork").Process(target=load)
     child.start()
