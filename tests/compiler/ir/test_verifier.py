@@ -28,9 +28,8 @@ def raises(message):
     return pytest.raises(VerificationError, match=re.escape(message))
 
 
-@pytest.fixture(autouse=True)
-def _enabled(monkeypatch):
-    monkeypatch.setattr(verifier, "enabled", True)
+def test_it_is_on_in_the_tests():
+    assert verifier.enabled
 
 
 @pytest.mark.parametrize(
