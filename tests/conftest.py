@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import speed_up_the_interpreter
+from tests import shortcuts
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -24,7 +24,7 @@ multiprocessing.set_forkserver_preload(["torch._dynamo", "lightning", "triton.ru
 os.environ["TORCHNERV_VERIFY"] = "1"  # the compiler checks each pass
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
-speed_up_the_interpreter()
+shortcuts.install()
 
 
 def pytest_collection_modifyitems():

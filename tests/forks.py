@@ -15,7 +15,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.helpers import ROOT, speed_up_the_interpreter
+from tests import shortcuts
+from tests.helpers import ROOT
 
 PROCESSES = multiprocessing.get_context("forkserver")
 
@@ -46,9 +47,9 @@ def _run(arguments, cwd, environment, outputs):
     os.environ.clear()
     os.environ.update(environment)
     _start_the_libraries_anew()
-    speed_up_the_interpreter()
     folders = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     sys.path[:0] = map(os.path.abspath, folders)
+    shortcuts.install()
     try:
         _execute(arguments)
     finally:

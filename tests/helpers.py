@@ -1,9 +1,7 @@
-import importlib.util
 import os
 import subprocess
 import sys
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -27,13 +25,6 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
-
-
-@cache
-def speed_up_the_interpreter():
-    """Triton's, if this process uses it."""
-    if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
-        importlib.import_module("tests.quick_triton").install()
 
 
 def python(*arguments, cwd=ROOT, check=True, **environment):

@@ -1,5 +1,4 @@
 import csv
-import functools
 import sys
 from pathlib import Path
 
@@ -7,9 +6,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from hydra._internal.hydra import Hydra
 from matplotlib.figure import Figure
-from omegaconf import grammar_parser
 
 import torchnerv
 from tests.cli.tiny import CORPUS, OWN, TINY, TRUSTED
@@ -20,25 +17,6 @@ from torchnerv.cli.main import main
 def _in_a_folder_with_text(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.txt").write_text(CORPUS, "utf-8")
-
-
-@pytest.fixture(autouse=True, scope="package")
-def _a_quicker_hydra():
-    """Hydra takes longer to compose a config than a tiny run takes to train.
-
-    It composes each twice, the first time only to read `hydra.mode`. Were the shortcut here ever
-    wrong about that key, an assertion in Hydra would fail.
-    """
-    get_mode = Hydra.get_mode
-
-    def get_mode_if_named(app, name, overrides):
-        named = any("hydra.mode" in override for override in overrides)
-        return get_mode(app, name, overrides) if named else None
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Hydra, "get_mode", get_mode_if_named)
-        patch.setattr("omegaconf.base.parse", functools.cache(grammar_parser.parse))
-        yield
 
 
 @pytest.fixture(autouse=True, scope="package")
