@@ -75,7 +75,7 @@ def test_a_test_in_python_waits_once_for_all_the_kernels_steps():
             sorted(name.rpartition("/")[2].split(":")[0] for name in stand_in.waits.elements())
         )
     assert found[1] == found[2]
-    assert found[2].count("takeover.py") == 1
+    assert found[2].count("assumptions.py") == 1
 
 
 @pytest.mark.parametrize("backend", ["stepped", "triton"])
