@@ -30,7 +30,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from torchnerv._compat import autograd_within_operator
 from torchnerv.compiler.backends.triton import chip, code, render, replay, strategy
+from torchnerv.compiler.frontend import trust
 from torchnerv.ops.rnn.cudnn import support
+
+trust.TRUSTED.add(__name__)  # else its counting would pass for a side effect of a step
 
 NAME = "standin"
 backend_registration._setup_privateuseone_for_python_backend(NAME)

@@ -9,7 +9,9 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_TRUSTED = _words("torch torchnerv numpy")
+TRUSTED = {"torch", "torchnerv", "numpy"}
+"""The packages whose Python changes only tensors, and the objects that it is given."""
+
 _WITH_EFFECTS = tuple(
     _words(
         """torch.serialization torch.hub torch.optim torch.utils.tensorboard torch.utils.data
@@ -17,7 +19,7 @@ _WITH_EFFECTS = tuple(
         numpy.lib.npyio"""
     )
 )
-_PURE_EXTENSIONS = _TRUSTED | _words(
+_PURE_EXTENSIONS = TRUSTED | _words(
     """builtins pybind11_builtins types math cmath itertools operator _operator functools _functools
     collections _collections _abc _bisect _heapq _struct re _sre _string weakref _weakref typing
     _typing _contextvars _random _warnings array _thread"""
@@ -65,7 +67,7 @@ class Origin(Enum):
 def origin_of(module: str | None) -> Origin:
     """Return the origin of the code in the module of that name."""
     package = (name := module or "").partition(".")[0]
-    if package in _TRUSTED and not name.startswith(_WITH_EFFECTS):
+    if package in TRUSTED and not name.startswith(_WITH_EFFECTS):
         is_random = package == "torch" and name.endswith((".random", ".mps"))
         return Origin.RANDOM if is_random else Origin.TRUSTED
     if package.startswith("namedtuple_"):
