@@ -16,8 +16,6 @@ from torchnerv.compiler.ir.loop import Arguments, Extent
 from torchnerv.compiler.ir.schedule import Schedule
 from torchnerv.compiler.ir.values import DTYPES
 
-__all__ = ["Backend", "Extent", "Kernel"]
-
 
 class Kernel(ABC):
     """The code for one pass of a loop. It depends on neither the batch nor the length.

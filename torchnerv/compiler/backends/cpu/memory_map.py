@@ -13,8 +13,8 @@ from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.compiler.backends.cpu.primitives.matmul import packed_shape
 from torchnerv.compiler.backends.cpu.primitives.scalars import Int
 from torchnerv.compiler.backends.cpu.primitives.target import CACHE_LINE
+from torchnerv.compiler.ir.schedule import Schedule
 from torchnerv.compiler.ir.values import Block, Value, leaf
-from torchnerv.compiler.passes.schedule import Schedule
 
 COUNTER_WORDS = 16  # so that no two counters share a cache line
 TENSOR_WORDS = 3  # the address at the first step, and the bytes to the next step and the next row

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchnerv.compiler.backends import Extent
 from torchnerv.compiler.backends.cpu.memory_map import block_rows
 from torchnerv.compiler.backends.cpu.teams import plan_teams, row_order
+from torchnerv.compiler.ir.loop import Extent
 
 _THREAD_WORK = 400_000  # multiply-adds that pay for waking a thread
 _STEP_WORK = 50_000  # multiply-adds per thread that pay for two barriers in a step

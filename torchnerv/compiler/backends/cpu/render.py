@@ -11,12 +11,10 @@ import torch
 from torchnerv.compiler.backends.cpu.memory_map import MemoryMap, block_rows, heads_of
 from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.compiler.ir.loop import ROLES
+from torchnerv.compiler.ir.schedule import Access, Nest, Phase, Product, Schedule
 from torchnerv.compiler.ir.values import REDUCTIONS, Block, Value, leaf
 from torchnerv.compiler.passes.columns import shared_width
-from torchnerv.compiler.passes.hoist import Phase
-from torchnerv.compiler.passes.nests import Nest, is_uniform, vector_axis
-from torchnerv.compiler.passes.schedule import Schedule
-from torchnerv.compiler.passes.stores import Access, Product
+from torchnerv.compiler.passes.nests import is_uniform, vector_axis
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
