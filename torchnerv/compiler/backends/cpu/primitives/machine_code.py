@@ -5,10 +5,12 @@ and the code is loaded by an engine of ours.
 """
 
 import ctypes
+import gc
 import hashlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -59,23 +61,39 @@ def _engine() -> Any:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target.CPU))
 
 
-def compile_object(name: str, emit: Callable[[Int], None]) -> bytes:
-    """Return the object file of the function whose body `emit` writes, for any processor."""
-    module, machine = ir.Module(name), _machine(target.CPU)
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    """Let llvmlite's many objects die young, or they set off a search of the whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _text(name: str, emit: Callable[[Int], None], machine: Any) -> str:
+    module = ir.Module(name)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     write_function(module, name, emit)
-    parsed = llvm.parse_assembly(str(module), llvm.create_context())
-    parsed.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-    passes = llvm.create_pass_builder(machine, options)
-    # In LLVM 22 that pass aborts the process on a shuffle of selects whose condition is a scalar.
-    llvm.set_option("torchnerv", "-disable-vector-combine=true")
-    try:
-        passes.getModulePassManager().run(parsed, passes)
-    finally:
-        llvm.set_option("torchnerv", "-disable-vector-combine=false")
-    return machine.emit_object(parsed)
+    return str(module)
+
+
+def compile_object(name: str, emit: Callable[[Int], None]) -> bytes:
+    """Return the object file of the function whose body `emit` writes, for any processor."""
+    machine = _machine(target.CPU)
+    with _collection_paused():
+        text = _text(name, emit, machine)
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.verify()
+        # The code comes with its vectors and tiles in place and its addresses hoisted. LLVM's
+        # standard passes would take most of the time and gain nothing.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()  # puts each `Variable` in a register
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return machine.emit_object(module)
 
 
 def load(name: str, code: bytes) -> Native:

@@ -7,19 +7,16 @@ is then made of tiles, each of which has a few rows and one panel, and stays in 
 
 from itertools import product
 
-from llvmlite import ir
-
 from torchnerv.compiler.backends.cpu.primitives import target, vectors
 from torchnerv.compiler.backends.cpu.primitives.routine import Routine
 from torchnerv.compiler.backends.cpu.primitives.scalars import (
-    I64,
     Bool,
     Int,
     Variable,
-    builder,
     cases,
     either,
     loop,
+    opaque,
     prefetch,
     select,
 )
@@ -69,12 +66,6 @@ def pack_transposed(packed: View, weight: View) -> None:
                 vectors.store_number(panel[k * width + lane].address, number)
 
 
-def _hidden(address: Int) -> Int:
-    """Hide where an address came from. Else LLVM keeps one for each row and step, and spills."""
-    identity = ir.FunctionType(I64, [I64])
-    return Int(builder().asm(identity, "", "=r,0", [address.value], side_effect=True))
-
-
 def _tile(c: View, a: View, b: View, ahead: Int, accumulate: Bool, rows: int, count: int) -> None:
     """Set so many `rows` and a `count` of vectors of `c` to `a @ b`, or add that to them.
 
@@ -92,7 +83,7 @@ def _tile(c: View, a: View, b: View, ahead: Int, accumulate: Bool, rows: int, co
         own = [{cell: total.value for cell, total in bank.items()} for bank in banks[:how_many]]
         of_b = b[k * (TILE_VECTORS * lanes) :]
         for turn in range(how_many):
-            sums, start = own[turn % turns], _hidden(column.value)
+            sums, start = own[turn % turns], opaque(column.value)
             column.value = start + a.strides[1]
             if rows > 2:
                 prefetch(start + a.strides[1] * _COLUMNS_AHEAD)

@@ -8,8 +8,7 @@ specialise, and `loop` and `when` become the kernel's loops and branches:
             total.value += i
 """
 
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, Generic, NoReturn, TypeAlias, TypeVar
@@ -18,7 +17,43 @@ from llvmlite import ir
 
 I8, I32, I64, VOID = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.VoidType()
 
-_BUILDER: ContextVar[ir.IRBuilder] = ContextVar("builder")
+
+class Builder(ir.IRBuilder):
+    """Writes one function, and keeps the arithmetic of its addresses out of its inner loops."""
+
+    def __init__(self, block: ir.Block) -> None:
+        super().__init__(block)
+        self._begun: dict[ir.Block, int] = {block: 0}
+        self._written: dict[tuple[str, Any, Any], ir.Value] = {}
+
+    def position_at_end(self, block: ir.Block) -> None:
+        self._begun.setdefault(block, len(self._begun))
+        super().position_at_end(block)
+
+    def _age(self, value: ir.Value) -> int:
+        return self._begun[value.parent]
+
+    def hoisted(self, instruction: str, a: ir.Value, b: ir.Value | int) -> ir.Value:
+        """Write an instruction only once, in the block that makes the later of its operands."""
+        if (key := (instruction, a, b)) not in self._written:
+            with self.goto_block((a if isinstance(b, int) else max(a, b, key=self._age)).parent):
+                operand = I64(b) if isinstance(b, int) else b
+                self._written[key] = getattr(self, instruction)(a, operand)
+        return self._written[key]
+
+    def linear(self, terms: Mapping[ir.Value, int], constant: int) -> ir.Value:
+        """Write a sum of values times their factors, each addition as early as it can be done."""
+        total = None
+        for term in sorted(terms, key=self._age):
+            if terms[term] != 1:
+                term = self.hoisted("mul", term, terms[term])
+            total = term if total is None else self.hoisted("add", total, term)
+        if total is None:
+            return I64(constant)
+        return self.add(total, I64(constant)) if constant else total  # an access adds it for free
+
+
+_BUILDER: ContextVar[Builder] = ContextVar("builder")
 builder = _BUILDER.get
 """Return llvmlite's builder of the function that is being written."""
 
@@ -26,7 +61,7 @@ builder = _BUILDER.get
 class Symbolic:
     """A value that is known only when the kernel runs."""
 
-    value: ir.Value
+    value: Any
 
     def like(self, value: ir.Value) -> Any:
         """Return another value of the same kind."""
@@ -68,43 +103,60 @@ def _comparison(predicate: str) -> Any:
 class Int(Symbolic):
     """An int64, which may be an address. `//` and `%` round towards zero, as in C.
 
+    It is kept as a constant plus values times their factors, and written only when it is used.
+
     Attributes:
         stride: For the index of a vector's elements, how much it rises from lane to lane.
     """
 
     def __init__(self, value: "Int | int | ir.Value", stride: int = 0) -> None:
+        self.stride, self._terms, self._constant = stride, dict[ir.Value, int](), 0
         if isinstance(value, Int):
-            value = value.value
-        self.value, self.stride = I64(int(value)) if isinstance(value, int) else value, stride
+            self._terms, self._constant = value._terms, value._constant
+        elif isinstance(value, int | ir.Constant):
+            self._constant = int(getattr(value, "constant", value))
+        else:
+            self._terms = {value: 1}
 
-    __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", swapped=True)
+    @property
+    def value(self) -> ir.Value:
+        return builder().linear(self._terms, self._constant)
+
     __floordiv__, __rfloordiv__ = _arithmetic("sdiv"), _arithmetic("sdiv", swapped=True)
     __mod__, __and__, __or__ = _arithmetic("srem"), _arithmetic("and_"), _arithmetic("or_")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
 
-    def _combined(self, other: "Int", function: Any, neutral: int) -> ir.Value:
-        """Add or multiply. Addresses are full of constants, for which no instruction is written."""
-        a, b = (getattr(side.value, "constant", None) for side in (self, other))
-        if a is not None and b is not None:
-            return I64(function(a, b))
-        if neutral in (a, b):
-            return other.value if a == neutral else self.value
-        return getattr(builder(), function.__name__)(self.value, other.value)
-
     def __add__(self, other: Integer) -> "Int":
         other = other if isinstance(other, Int) else Int(other)
-        return Int(self._combined(other, operator.add, 0), self.stride + other.stride)
+        total = Int(self._constant + other._constant, self.stride + other.stride)
+        total._terms = self._terms | {
+            term: self._terms.get(term, 0) + factor for term, factor in other._terms.items()
+        }
+        return total
 
     def __mul__(self, other: Integer) -> "Int":
-        stride = self.stride * other if isinstance(other, int) else 0
-        return Int(self._combined(Int(other), operator.mul, 1), stride)
+        if isinstance(other, Int):
+            if not other._terms:
+                return self * other._constant
+            if not self._terms:
+                return other * self._constant
+            return Int(builder().hoisted("mul", self.value, other.value))
+        scaled = Int(self._constant * other, self.stride * other)
+        scaled._terms = {term: factor * other for term, factor in self._terms.items()}
+        return scaled
+
+    def __sub__(self, other: Integer) -> "Int":
+        return self + -other
+
+    def __rsub__(self, other: int) -> "Int":
+        return -self + other
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __neg__(self) -> "Int":
-        return 0 - self
+        return self * -1
 
     def __divmod__(self, other: Integer) -> tuple["Int", "Int"]:
         return self // other, self % other
@@ -141,21 +193,29 @@ def either(condition: Bool, likely: bool | None = None) -> AbstractContextManage
     return builder().if_else(condition.value, likely)
 
 
+def opaque(number: Int) -> Int:
+    """Return the same number, but hide from LLVM that it rises evenly in a loop.
+
+    LLVM would give each address a counter of its own. That search takes longer than all the rest
+    of a compile, and the counters then do not fit in the registers.
+    """
+    return Int(builder().asm(ir.FunctionType(I64, [I64]), "", "=r,0", [number.value], False))
+
+
 def loop(start: Integer, stop: "Integer | None" = None, step: Integer = 1) -> Iterator[Int]:
     """Yield the counter of a loop, once. The arguments are those of `range`, with a step over 0."""
-    start, stop = (0, start) if stop is None else (start, stop)
+    first, stop = (Int(0), start) if stop is None else (Int(start), stop)
     writer = builder()
-    before = writer.block
-    check, body, done = map(writer.append_basic_block, ("check", "body", "done"))
-    writer.branch(check)
-    writer.position_at_end(check)
-    counter = writer.phi(I64)
-    counter.add_incoming(Int(start).value, before)
-    writer.cbranch((Int(counter) < stop).value, body, done)
+    before, initial = writer.block, first.value
+    body, done = map(writer.append_basic_block, ("body", "done"))
+    writer.cbranch((first < stop).value, body, done)
     writer.position_at_end(body)
+    counter = writer.phi(I64)
+    counter.add_incoming(initial, before)
     yield Int(counter)
-    counter.add_incoming(writer.add(counter, Int(step).value, flags=["nsw"]), writer.block)
-    writer.branch(check)
+    following = opaque(Int(counter) + step)
+    counter.add_incoming(following.value, writer.block)
+    writer.cbranch((following < stop).value, body, done)
     writer.position_at_end(done)
 
 
@@ -238,7 +298,7 @@ def write_function(module: ir.Module, name: str, emit: Callable[[Int], None]) ->
     function.attributes.add("nounwind")
     entry, body = map(function.append_basic_block, ("entry", "start"))
     ir.IRBuilder(entry).branch(body)
-    token = _BUILDER.set(writer := ir.IRBuilder(body))
+    token = _BUILDER.set(writer := Builder(body))
     try:
         emit(Int(writer.ptrtoint(function.args[0], I64)))
         writer.ret_void()
