@@ -44,8 +44,9 @@ def pack(packed: View, b: View) -> None:
     width = TILE_VECTORS * b.lanes
     for k in loop(b.shape[0]):
         for panel in loop((b.shape[1] + width - 1) // width):
-            for j in range(0, width, b.lanes):
-                packed[panel].store(k * width + j, b[k].load_within(panel * width + j))
+            row = b[k, panel * width : (panel + 1) * width]
+            for j in loop(0, row.shape[0], b.lanes):
+                packed[panel].store(k * width + j, row.load_within(j))
 
 
 def pack_transposed(packed: View, weight: View) -> None:
