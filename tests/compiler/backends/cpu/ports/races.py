@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from llvmlite import ir
 
-from torchnerv.compiler.backends.cpu.primitives import sync
+from torchnerv.compiler.backends.cpu.primitives import scalars, sync
 from torchnerv.compiler.backends.cpu.primitives.scalars import I8, I32, I64, VOID, call
 
 _ORDERINGS = {"monotonic": 0, "acquire": 2, "release": 3, "acq_rel": 4, "seq_cst": 5}
@@ -22,7 +22,7 @@ def _bytes_of(kind):
     return -(-int(kind.intrinsic_name[1:]) // 8)
 
 
-class _Builder(ir.IRBuilder):
+class _Builder(scalars.Builder):
     def _report(self, access, pointer, size):
         if not isinstance(pointer, ir.AllocaInstr):
             call(f"__tsan_{access}_range", VOID, self.bitcast(pointer, I8.as_pointer()), size)
@@ -90,7 +90,7 @@ def reporting_accesses(**weakened):
     """
     orderings = {old: _ORDERINGS[new] for old, new in weakened.items()}
     with (
-        patch.object(ir, "IRBuilder", _Builder),
+        patch.object(scalars, "Builder", _Builder),
         patch.object(sync, "barrier", _barrier_left_together),
         patch.dict(_ORDERINGS, orderings),
     ):
