@@ -233,8 +233,8 @@ class Kernels(NamedTuple):
         (steps, batch), kind, w_ih = input.shape[:2], CELLS[cell], weights.w_ih
         if not steps * batch:
             d_input = d_h_n.new_empty(steps, batch, w_ih.shape[1]) if want_input else None
-            d_weights = [w if w is None else w.new_zeros(w.shape) for w in weights]
-            return d_input, d_h_n.clone(memory_format=torch.contiguous_format), d_weights
+            zeros = [w if w is None else w.new_zeros(w.shape) for w in weights]
+            return d_input, d_h_n.clone(memory_format=torch.contiguous_format), zeros
         launch, tensors = self._prepared(
             input, d_h_n, weights, lengths, resets, reverse, cell, True, True
         )

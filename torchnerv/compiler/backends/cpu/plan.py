@@ -93,7 +93,7 @@ def divide_weights(steps: int, batch: int, cost: Cost, threads: int) -> Division
 @lru_cache(maxsize=32)
 def plan(extent: Extent, division: Division) -> Plan:
     (steps, batch, given, reverse), groups = extent, division.groups
-    lengths = [steps] * batch if given is None else given
+    lengths = [steps] * batch if given is None else list(given)
     order = np.array(row_order(lengths, groups))
     starts = np.zeros((groups, steps + 3), np.int64)
     members = np.zeros((groups, division.rows, 3), np.int64)
