@@ -1,14 +1,10 @@
-from array import array
-from pathlib import Path
-
 import pytest
 import torch
 
+from tests.compiler.backends.cpu.kernels import compiled
 from torchnerv.compiler.backends.cpu.primitives import functions
-from torchnerv.compiler.backends.cpu.primitives.machine_code import fingerprint, native_function
 from torchnerv.compiler.backends.cpu.primitives.scalars import loop
 from torchnerv.compiler.backends.cpu.primitives.vectors import maximum, minimum
-from torchnerv.compiler.backends.cpu.primitives.views import Words
 
 FUNCTIONS = {
     name: getattr(functions, name) for name in ["exp", "expm1", "log", "log1p", "sigmoid", "erf"]
@@ -18,17 +14,12 @@ TWINS = {"maximum": lambda x: x.clamp(min=1), "minimum": lambda x: x.clamp(max=1
 
 
 def apply(name, x):
-    def emit(address):
-        words = Words(address)
-        source, result = words.view(x.dtype, 1), words.view(x.dtype, 1)
+    def write(source, result):
         function = FUNCTIONS.get(name) or getattr(functions, name)
         for j in loop(0, source.shape[0], source.lanes):
             result.store_within(j, function(source.load_within(j)))
 
-    y = torch.empty_like(x)
-    words = array("q", [x.data_ptr(), len(x), 1, y.data_ptr(), len(y), 1])
-    kernel = native_function(f"{name} {x.dtype} {fingerprint(Path(__file__).parent)}", emit)
-    kernel(words.buffer_info()[0])
+    compiled(write, x, y := torch.empty_like(x))(x, y)
     return y
 
 
