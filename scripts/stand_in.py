@@ -28,7 +28,7 @@ from torch import Tensor
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
 
-from torchnerv._compat import autograd_within_operator
+from torchnerv._compat.modes import autograd_within_operator
 from torchnerv.compiler.backends.triton import chip, code, render, replay, strategy
 from torchnerv.compiler.frontend import trust
 from torchnerv.ops.rnn.cudnn import support

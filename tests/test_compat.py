@@ -22,7 +22,71 @@ from torch.nn.utils import parametrize
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.helpers import QUIET, ROOT, python
-from torchnerv import _compat
+from torchnerv._compat.modes import (
+    autograd_within_operator,
+    constant_when_compiled,
+    counting_flops,
+    in_backward,
+    in_dispatch_mode,
+    loop_operator,
+    products_may_use_tf32,
+    saving_with_hooks,
+    traced_apart,
+    tracing_with_fakes,
+    tracing_with_proxies,
+    transforms_active,
+    uncached_weights,
+    unknown_numbers_allowed,
+    without_modes,
+)
+from torchnerv._compat.modules import (
+    HOOK_TABLES,
+    MEMBER_TABLES,
+    ExportedToScript,
+    QConfigOf,
+    convolve,
+    convolves_as_torch,
+    fusers,
+    global_hooks,
+    has_hooks,
+    hook_tables,
+    own_buffers,
+    own_children,
+    own_parameters,
+    padding_sides,
+    uncompiled,
+)
+from torchnerv._compat.recurrent import (
+    FlatParameters,
+    RecurrentBase,
+    flatten_rnn_weights,
+    name_weights,
+    weight_names,
+)
+from torchnerv._compat.tensors import (
+    EXTENSION_FILE,
+    assert_on_device,
+    base_of,
+    for_each,
+    has_gradient_hooks,
+    has_storage,
+    is_composite,
+    is_python_node,
+    no_longer_a_view,
+    node_outputs,
+    pytree,
+    tensor_guard,
+    version,
+    written_arguments,
+)
+from torchnerv._compat.trainer import (
+    BeforeTransfer,
+    attached_trainer,
+    set_logger_step,
+    skip_sigterm_broadcast,
+    training_fetcher,
+    validates_next,
+)
 
 aten = torch.ops.aten
 
@@ -44,12 +108,12 @@ def test_no_other_module_uses_a_private_name():
     found = {
         f"{file.name}: {path}"
         for file, path in imports()
-        if file.name != "_compat.py" and re.match(r"(torch|lightning)\b.*\._", path)
+        if file.parent.name != "_compat" and re.match(r"(torch|lightning)\b.*\._", path)
     }
-    attributes = [(f, node) for f, node in nodes(ast.Attribute) if f.name != "_compat.py"]
+    attributes = [(f, node) for f, node in nodes(ast.Attribute) if f.parent.name != "_compat"]
     own = {"_replace", "_make", "_asdict", "_fields", "_field_defaults"}  # of named tuples
     own |= {node.attr for _, node in attributes if isinstance(node.ctx, ast.Store)}
-    own |= {node.name for f, node in nodes(ast.FunctionDef) if f.name != "_compat.py"}
+    own |= {node.name for f, node in nodes(ast.FunctionDef) if f.parent.name != "_compat"}
     own |= {node.id for _, node in nodes(ast.Name) if isinstance(node.ctx, ast.Store)}
     for file, node in attributes:
         if re.match("_[a-zA-Z]", node.attr) and node.attr not in own:
@@ -75,7 +139,7 @@ def test_modes():
     seen, x = [], torch.ones(1, requires_grad=True)
 
     def look(x):
-        modes = _compat.transforms_active, _compat.tracing_with_proxies, _compat.in_backward
+        modes = transforms_active, tracing_with_proxies, in_backward
         seen.append([mode() for mode in modes])
         return x
 
@@ -93,11 +157,11 @@ def test_modes():
 def test_tf32(allowed):
     torch.backends.cudnn.allow_tf32 = allowed
     torch.backends.cuda.matmul.allow_tf32 = not allowed
-    assert _compat.products_may_use_tf32() != allowed
+    assert products_may_use_tf32() != allowed
 
 
 def test_a_constant_is_not_traced():
-    @_compat.constant_when_compiled
+    @constant_when_compiled
     def number():
         return len(Path.cwd().name) * 0 + 2  # a compiler cannot follow the call of the system
 
@@ -109,7 +173,7 @@ def test_a_constant_is_not_traced():
 def test_uncached_weights():
     layer = parametrize.register_parametrization(nn.Linear(2, 2), "weight", nn.Tanh())
     with parametrize.cached():
-        with _compat.uncached_weights():
+        with uncached_weights():
             assert layer.weight is not layer.weight
         assert layer.weight is layer.weight
 
@@ -118,14 +182,14 @@ def test_autograd_within_an_operator():
     with torch._C._AutoDispatchBelowADInplaceOrView():
         x = torch.ones(1, requires_grad=True)
         assert not (2 * x).requires_grad
-        with _compat.autograd_within_operator():
+        with autograd_within_operator():
             assert (2 * x).requires_grad
 
 
 def test_a_dispatch_mode_does_not_import_the_compiler():
     python(
         "-c",
-        "import sys, torch; from torchnerv._compat import DispatchMode\n"
+        "import sys, torch; from torchnerv._compat.modes import DispatchMode\n"
         "class Seven(DispatchMode):\n"
         "    def __torch_dispatch__(self, *_): return 7.0\n"
         "x = torch.ones(1)\n"
@@ -136,27 +200,27 @@ def test_a_dispatch_mode_does_not_import_the_compiler():
 
 def test_tensors():
     x = torch.zeros(2, requires_grad=True)
-    assert not _compat.has_gradient_hooks(x)
+    assert not has_gradient_hooks(x)
     x.register_hook(print)
-    assert _compat.has_gradient_hooks(x)
+    assert has_gradient_hooks(x)
     y = torch.zeros(2)
-    assert _compat.version(y) < _compat.version(y.add_(1))
-    assert _compat.base_of(y[:1]) is y
-    assert _compat.base_of(y) is None
-    assert _compat.has_storage(y)
-    assert not torch.vmap(lambda row: row + _compat.has_storage(row))(torch.zeros(2)).any()
+    assert version(y) < version(y.add_(1))
+    assert base_of(y[:1]) is y
+    assert base_of(y) is None
+    assert has_storage(y)
+    assert not torch.vmap(lambda row: row + has_storage(row))(torch.zeros(2)).any()
     with pytest.raises(RuntimeError, match="untrue"):
-        _compat.assert_on_device(torch.tensor(False), "untrue")
-    assert ctypes.CDLL(_compat.EXTENSION_FILE).PyInit__C
-    assert _compat.pytree.tree_leaves({"a": [1, (2,)]}) == [1, 2]
+        assert_on_device(torch.tensor(False), "untrue")
+    assert ctypes.CDLL(EXTENSION_FILE).PyInit__C
+    assert pytree.tree_leaves({"a": [1, (2,)]}) == [1, 2]
 
 
 def test_operators():
-    assert _compat.written_arguments(aten.add_.Tensor) == [(0, "self")]
-    assert _compat.written_arguments(aten.add.Tensor) == _compat.written_arguments(len) == []
-    assert _compat.is_composite(aten.linear.default)
-    assert not _compat.is_composite(aten.mm.default)
-    assert not _compat.is_composite(aten.size.default)
+    assert written_arguments(aten.add_.Tensor) == [(0, "self")]
+    assert written_arguments(aten.add.Tensor) == written_arguments(len) == []
+    assert is_composite(aten.linear.default)
+    assert not is_composite(aten.mm.default)
+    assert not is_composite(aten.size.default)
 
 
 def test_autograds_nodes_and_hooks():
@@ -166,35 +230,35 @@ def test_autograds_nodes_and_hooks():
             return x + 1, None, x + 2
 
     x = torch.ones(1, requires_grad=True)
-    assert _compat.is_python_node(node := Twice.apply(x)[0].grad_fn)
-    assert not _compat.is_python_node((x + 1).grad_fn)
-    assert _compat.node_outputs(node) == 3
+    assert is_python_node(node := Twice.apply(x)[0].grad_fn)
+    assert not is_python_node((x + 1).grad_fn)
+    assert node_outputs(node) == 3
     with torch.autograd.graph.save_on_cpu():
-        assert _compat.saving_with_hooks()
-    assert not _compat.saving_with_hooks()
+        assert saving_with_hooks()
+    assert not saving_with_hooks()
 
 
 def test_a_view_that_may_be_detached_in_place():
     base = torch.ones(2, 3, requires_grad=True) * 2
-    row = _compat.no_longer_a_view(base[1])
+    row = no_longer_a_view(base[1])
     assert (row.requires_grad, row.data_ptr()) == (True, base[1].data_ptr())
     assert not row.detach_().requires_grad
 
 
 def test_a_modules_tables():
-    assert {*_compat.HOOK_TABLES, *_compat.MEMBER_TABLES} <= vars(torch.nn.Module()).keys()
+    assert {*HOOK_TABLES, *MEMBER_TABLES} <= vars(torch.nn.Module()).keys()
     with torch.nn.modules.module.register_module_forward_hook(print):
-        assert _compat.global_hooks() == [print]
+        assert global_hooks() == [print]
 
 
 def test_the_compilers_modes():
     seen = []
 
     def note(x):
-        seen.append(_compat.tracing_with_fakes())
-        with _compat.without_modes([]):
-            seen.append(_compat.tracing_with_fakes())
-        with _compat.unknown_numbers_allowed([x]):
+        seen.append(tracing_with_fakes())
+        with without_modes([]):
+            seen.append(tracing_with_fakes())
+        with unknown_numbers_allowed([x]):
             x.sum().item()
         seen.append(x.fake_mode.shape_env.pending_fresh_unbacked_symbols[:])
         return x
@@ -208,48 +272,46 @@ def test_higher_order_operators():
         assert isinstance(graph, torch.fx.GraphModule)
         return lambda x: [-y for y in graph(x)]
 
-    apart = torch.compile(
-        lambda x: _compat.traced_apart(negated, lambda x: x + 1, x), backend="eager"
-    )
+    apart = torch.compile(lambda x: traced_apart(negated, lambda x: x + 1, x), backend="eager")
     assert apart(torch.ones(1)) == -2
-    total, sums = _compat.loop_operator(lambda c, x: (c + x, c + x), torch.zeros(()), torch.ones(3))
+    total, sums = loop_operator(lambda c, x: (c + x, c + x), torch.zeros(()), torch.ones(3))
     assert (total, sums.tolist()) == (3, [1, 2, 3])
 
 
 def test_cudnns_layout_takes_our_arguments():
     with pytest.raises(NotImplementedError, match=r"_cudnn_rnn_flatten_weight.*CPU"):
-        _compat.flatten_rnn_weights([torch.zeros(3, 1)] * 2 + [torch.zeros(3)] * 2, "GRU", 1, False)
+        flatten_rnn_weights([torch.zeros(3, 1)] * 2 + [torch.zeros(3)] * 2, "GRU", 1, False)
 
 
 @pytest.mark.parametrize("hook", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
 def test_hooks(hook, monkeypatch):
     monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)
-    tables = _compat.hook_tables([layer := nn.Tanh()])
+    tables = hook_tables([layer := nn.Tanh()])
     for owner, prefix in ((layer, "register"), (nn.modules.module, "register_module")):
-        assert not _compat.has_hooks(layer)
+        assert not has_hooks(layer)
         assert not any(tables)
         with getattr(owner, f"{prefix}_{hook}_hook")(print):
-            assert _compat.has_hooks(layer)
+            assert has_hooks(layer)
             assert any(tables)
 
 
 def test_modules():
     norm = nn.BatchNorm1d(2)
-    assert list(_compat.own_parameters(norm)) == ["weight", "bias"]
-    assert "running_mean" in _compat.own_buffers(norm)
-    assert _compat.own_children(nn.Sequential(norm, norm)) == {"0": norm, "1": norm}
-    assert _compat.uncompiled(torch.compile(norm)) is _compat.uncompiled(norm) is norm
+    assert list(own_parameters(norm)) == ["weight", "bias"]
+    assert "running_mean" in own_buffers(norm)
+    assert own_children(nn.Sequential(norm, norm)) == {"0": norm, "1": norm}
+    assert uncompiled(torch.compile(norm)) is uncompiled(norm) is norm
 
 
 def test_many_tensors_at_once():
-    _compat.for_each("add_", tensors := [torch.ones(1), torch.ones(2)], [torch.ones(())] * 2)
-    _compat.for_each("zero_", [])
+    for_each("add_", tensors := [torch.ones(1), torch.ones(2)], [torch.ones(())] * 2)
+    for_each("zero_", [])
     assert torch.cat(tensors).tolist() == [2, 2, 2]
 
 
 def test_an_export_that_tracing_does_not_see():
     class Own(nn.Tanh):
-        @_compat.ExportedToScript
+        @ExportedToScript
         def twice(self, x):
             return 2 * x
 
@@ -259,13 +321,13 @@ def test_an_export_that_tracing_does_not_see():
 
 
 def test_a_count_of_flops():
-    assert (_compat.in_dispatch_mode(), _compat.counting_flops()) == (False, False)
+    assert (in_dispatch_mode(), counting_flops()) == (False, False)
     with FlopCounterMode(display=False):
-        assert (_compat.in_dispatch_mode(), _compat.counting_flops()) == (True, True)
+        assert (in_dispatch_mode(), counting_flops()) == (True, True)
 
 
 def test_a_guard_of_tensors():
-    is_alike = _compat.tensor_guard([x := torch.zeros(2, 2)])
+    is_alike = tensor_guard([x := torch.zeros(2, 2)])
     assert is_alike(torch.ones(2, 2))
     others = x.t(), x[:1], x.double(), x.to("meta"), nn.Parameter(x), torch._neg_view(x)
     assert not any(map(is_alike, others))
@@ -278,33 +340,33 @@ def test_a_guard_of_tensors():
 def test_a_recurrent_layers_weights():
     layer = nn.GRU(1, 1, 2)
     kept = {k: vars(layer).pop(k) for k in [*vars(layer)] if re.match("_(all|flat)_weight", k)}
-    _compat.name_weights(layer, kept["_all_weights"])
+    name_weights(layer, kept["_all_weights"])
     assert {key: vars(layer)[key] for key in kept} == kept
-    assert _compat.weight_names(layer)[1][0] == "weight_ih_l1"
-    layer = _compat.RecurrentBase("GRU", 1, 1)
-    _compat.own_parameters(layer)["weight_ih_l0"] = new = nn.Parameter(torch.ones(3, 1))
+    assert weight_names(layer)[1][0] == "weight_ih_l1"
+    layer = RecurrentBase("GRU", 1, 1)
+    own_parameters(layer)["weight_ih_l0"] = new = nn.Parameter(torch.ones(3, 1))
     assert layer.listed_weights()[0] is new
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_quantisations_tables():
-    model = nn.Sequential(type("Own", (nn.Module,), {"qconfig": _compat.QConfigOf(nn.GRU)})())
+    model = nn.Sequential(type("Own", (nn.Module,), {"qconfig": QConfigOf(nn.GRU)})())
     assert not hasattr(model[0], "qconfig")
     torch.ao.quantization.propagate_qconfig_(model, {nn.GRU: default_dynamic_qconfig})
     assert model[0].qconfig is not None
-    assert (nn.Conv2d, nn.BatchNorm2d) in _compat.fusers()
+    assert (nn.Conv2d, nn.BatchNorm2d) in fusers()
 
 
 def test_convolutions():
     layer, x = nn.Conv2d(1, 1, (3, 2), padding="same"), torch.randn(1, 1, 4, 4)
-    assert torch.equal(_compat.convolve(layer, x, layer.weight), layer(x))
-    assert list(_compat.padding_sides(layer)) == [0, 1, 1, 1]
-    assert _compat.convolves_as_torch(layer)
-    assert not _compat.convolves_as_torch(type("Own", (nn.Conv2d,), {"_conv_forward": 1})(1, 1, 1))
+    assert torch.equal(convolve(layer, x, layer.weight), layer(x))
+    assert list(padding_sides(layer)) == [0, 1, 1, 1]
+    assert convolves_as_torch(layer)
+    assert not convolves_as_torch(type("Own", (nn.Conv2d,), {"_conv_forward": 1})(1, 1, 1))
 
 
 def test_parameters_are_flattened_when_they_move():
-    class Counted(_compat.FlatParameters):
+    class Counted(FlatParameters):
         calls = 0
 
         def flatten_parameters(self):
@@ -332,14 +394,14 @@ def test_the_broadcast_of_sigterm(monkeypatch, skipped):
 
     trainer = Trainer(max_steps=1, callbacks=[TwoRanks()], **QUIET)
     if skipped:
-        _compat.skip_sigterm_broadcast(trainer)
+        skip_sigterm_broadcast(trainer)
     trainer.fit(BoringModel())
     assert len(sent) == (not skipped)
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_look_before_the_transfer():
-    class Zeroed(_compat.BeforeTransfer, BoringModel):
+    class Zeroed(BeforeTransfer, BoringModel):
         def before_transfer(self, batch, device):
             return torch.zeros_like(batch, device=device)
 
@@ -354,14 +416,14 @@ def test_lightnings_loops(tmp_path):
 
     class Look(Callback):
         def on_train_batch_end(self, trainer, module, *_):
-            assert _compat.attached_trainer(module) is trainer
-            fetcher = _compat.training_fetcher(trainer)
-            seen.append((fetcher.fetched, fetcher.length, _compat.validates_next(trainer)))
-            _compat.set_logger_step(trainer, 70)
+            assert attached_trainer(module) is trainer
+            fetcher = training_fetcher(trainer)
+            seen.append((fetcher.fetched, fetcher.length, validates_next(trainer)))
+            set_logger_step(trainer, 70)
             module.log("seen", 1.0)
 
     model = BoringModel()
-    assert _compat.attached_trainer(model) is None
+    assert attached_trainer(model) is None
     options = QUIET | {"logger": CSVLogger(tmp_path), "log_every_n_steps": 1}
     Trainer(max_steps=2, val_check_interval=2, callbacks=[Look()], **options).fit(model)
     assert seen == [(1, 64, False), (2, 64, True)]

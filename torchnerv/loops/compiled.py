@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchnerv._compat import break_graph, python_draws, traced_apart
+from torchnerv._compat.modes import break_graph, python_draws, traced_apart
 from torchnerv.loops.call import Call
 from torchnerv.loops.custom_op import Body, call_body
 from torchnerv.loops.row_state import masks_of

@@ -10,7 +10,7 @@ from itertools import count, repeat
 import torch
 from torch import Tensor
 
-from torchnerv._compat import saving_with_hooks
+from torchnerv._compat.modes import saving_with_hooks
 from torchnerv.loops.recorded_step import Fusable
 from torchnerv.utils.recent import Recent
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from torchnerv._compat import (
+from torchnerv._compat.modes import (
     autograd_within_operator,
     tracing_with_fakes,
     unknown_numbers_allowed,

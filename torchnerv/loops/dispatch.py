@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv._compat import (
+from torchnerv._compat.modes import (
     tracing_with_fakes,
     tracing_with_proxies,
     transforms_active,

@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from torchnerv._compat import break_graph, loop_operator, python_draws
+from torchnerv._compat.modes import break_graph, loop_operator, python_draws
 from torchnerv.errors import FusionWarning
 from torchnerv.loops.call import Call
 from torchnerv.loops.reference import PlainLoop, Result, masked, real_frames, without_padding

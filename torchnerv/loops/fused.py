@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchnerv._compat import no_longer_a_view
+from torchnerv._compat.tensors import no_longer_a_view
 from torchnerv.compiler.frontend.effects.captured_state import CapturedState
 from torchnerv.compiler.ir.interpreter import evaluate, outside_values
 from torchnerv.compiler.ir.values import Value, ancestors

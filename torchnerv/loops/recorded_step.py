@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnerv._compat import base_of
+from torchnerv._compat.tensors import base_of
 from torchnerv.compiler.backends import Backend
 from torchnerv.compiler.frontend.effects.captured_state import CapturedState, load
 from torchnerv.compiler.frontend.effects.snapshot import GENERATORS, Change, same

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchnerv._compat import is_written, pytree, uncached_weights, unrecorded_copy, write_mark
+from torchnerv._compat.modes import uncached_weights
+from torchnerv._compat.tensors import is_written, pytree, unrecorded_copy, write_mark
 from torchnerv.compiler.frontend.effects.bytecode import Line
 from torchnerv.compiler.frontend.effects.captured_state import has_arrays, load, store
 from torchnerv.compiler.frontend.effects.snapshot import ABSENT, Change

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchnerv._compat import pytree
+from torchnerv._compat.tensors import pytree
 from torchnerv.errors import UserError
 
 

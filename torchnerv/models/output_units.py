@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from torch import nn
 
-from torchnerv._compat import uncompiled
+from torchnerv._compat.modules import uncompiled
 from torchnerv.models.speech_dnn import SpeechDNN
 from torchnerv.nn import Denormalize, Network
 

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from torchnerv._compat import convolve, convolves_as_torch, in_backward, padding_sides
+from torchnerv._compat.modes import in_backward
+from torchnerv._compat.modules import convolve, convolves_as_torch, padding_sides
 from torchnerv.nn.functional import binarize, dot_penalty
 from torchnerv.nn.overrides import has_own
 from torchnerv.nn.tracing import as_batch, batched_like, leaf_call, leaf_function

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from torchnerv._compat import fusers
+from torchnerv._compat.modules import fusers
 from torchnerv.nn.conv import Conv2d
 from torchnerv.nn.overrides import has_own
 

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from torchnerv._compat import QConfigOf
+from torchnerv._compat.modules import QConfigOf
 from torchnerv.nn.gru_base import GRUBase
 from torchnerv.nn.recurrent.layer import RecurrentLayer, create_stack
 from torchnerv.nn.recurrent.parameters import Bias

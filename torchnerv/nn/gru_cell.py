@@ -5,7 +5,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import QConfigOf, name_weights, weight_names
+from torchnerv._compat.modules import QConfigOf
+from torchnerv._compat.recurrent import name_weights, weight_names
 from torchnerv.nn.gru_base import GRUBase
 from torchnerv.nn.recurrent.arguments import cell_call
 from torchnerv.nn.recurrent.parameters import (

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from torchnerv._compat import HOOK_TABLES
+from torchnerv._compat.modules import HOOK_TABLES
 
 
 def has_own(module: nn.Module, method: str, kind: type | None = None) -> bool:

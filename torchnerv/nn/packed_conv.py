@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchnerv._compat import HOOK_OPTIONS, HOOK_TABLES, convolves_as_torch, padding_sides
+from torchnerv._compat.modules import HOOK_OPTIONS, HOOK_TABLES, convolves_as_torch, padding_sides
 from torchnerv.nn.conv import Conv2d
 from torchnerv.nn.overrides import hooks_of, ignores_its_module, name_of, replaced_methods
 from torchnerv.nn.tracing import as_batch, batched_like, leaf_call, leaf_function

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 from torch import Tensor, nn
 from torch.fx import Proxy, Tracer
 
-from torchnerv._compat import hook_tables
+from torchnerv._compat.modules import hook_tables
 
 P = ParamSpec("P")
 T = TypeVar("T")

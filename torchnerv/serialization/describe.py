@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import has_gradient_hooks, has_hooks, uncompiled
+from torchnerv._compat.modules import has_hooks, uncompiled
+from torchnerv._compat.tensors import has_gradient_hooks
 from torchnerv.models import CharRNN, ConvNet, GoNet, SpeechDNN
 from torchnerv.nn import Conv2d, Denormalize, ImageInput, Network, Normalize
 from torchnerv.serialization.specs import RECIPES, build

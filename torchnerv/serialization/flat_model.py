@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import uncompiled
+from torchnerv._compat.modules import uncompiled
 from torchnerv.nn import Network
 from torchnerv.utils.trees import mapped
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from torchnerv._compat import uncompiled
+from torchnerv._compat.modules import uncompiled
 
 FUNCTIONS: dict[str, type[nn.Module]] = {
     "binary_cross_entropy": nn.BCELoss,

@@ -11,7 +11,7 @@ import torch
 from lightning import LightningModule
 from torch import Tensor, nn
 
-from torchnerv._compat import uncompiled
+from torchnerv._compat.modules import uncompiled
 from torchnerv.errors import UserError
 from torchnerv.serialization import specs
 from torchnerv.serialization.describe import describe

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchnerv._compat import uncompiled
+from torchnerv._compat.modules import uncompiled
 from torchnerv.errors import UserError
 from torchnerv.serialization.flat_model import state_argument, state_keyword
 from torchnerv.utils.transfer import on_host

@@ -13,7 +13,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, StochasticWeightAveraging
 from torch import Tensor
 
-from torchnerv._compat import validates_next
+from torchnerv._compat.trainer import validates_next
 from torchnerv.errors import UserError
 from torchnerv.tasks.updates import Updates, is_logging_step
 from torchnerv.utils.arguments import non_negative, positive

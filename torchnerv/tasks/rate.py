@@ -6,7 +6,7 @@ from lightning import LightningModule
 from lightning.pytorch.callbacks import LearningRateFinder
 from torch.optim import Optimizer
 
-from torchnerv._compat import attached_trainer
+from torchnerv._compat.trainer import attached_trainer
 
 _NAMES = ("lr", "learning_rate")  # in the order in which the finder looks for them
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from torchnerv._compat import BeforeTransfer, attached_trainer, set_logger_step
+from torchnerv._compat.trainer import BeforeTransfer, attached_trainer, set_logger_step
 from torchnerv.errors import UserError
 from torchnerv.nn import collect_penalties
 from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY, Checkpoint

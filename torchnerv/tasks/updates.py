@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning import Trainer
 
-from torchnerv._compat import validates_next
+from torchnerv._compat.trainer import validates_next
 
 _POLL_SECONDS = 2
 _MOST_BETWEEN_LOOKS = 100  # updates

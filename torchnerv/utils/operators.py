@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv import _compat
+from torchnerv._compat.modes import constant_when_compiled
 
 LIBRARY = torch.library.Library("torchnerv", "DEF")
 
@@ -80,7 +80,7 @@ def recording() -> bool:
     return not torch.compiler.is_dynamo_compiling() and RECORDING.recorder is not None
 
 
-@_compat.constant_when_compiled  # Dynamo would say no, also within the body of an exported loop
+@constant_when_compiled  # Dynamo would say no, also within the body of an exported loop
 def exporting_onnx() -> bool:
     tracing = torch.compiler.is_exporting() or torch.jit.is_tracing()
     return tracing and torch.onnx.is_in_onnx_export()

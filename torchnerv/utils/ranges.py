@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv._compat import assert_on_device
+from torchnerv._compat.tensors import assert_on_device
 from torchnerv.utils.operators import LIBRARY, define, exporting_onnx
 
 

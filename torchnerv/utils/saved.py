@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv._compat import has_storage, in_dispatch_mode, transforms_active
+from torchnerv._compat.modes import in_dispatch_mode, transforms_active
+from torchnerv._compat.tensors import has_storage
 from torchnerv.utils.operators import LIBRARY, define, exporting_onnx, recording
 
 

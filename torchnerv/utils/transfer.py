@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchnerv._compat import base_of, has_storage, in_dispatch_mode, transforms_active, version
+from torchnerv._compat.modes import in_dispatch_mode, transforms_active
+from torchnerv._compat.tensors import base_of, has_storage, version
 
 _HOST_COPIES = WeakIdKeyDictionary()  # for a tensor on a device: its state when sent, and the copy
 

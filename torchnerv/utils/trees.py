@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torchnerv._compat import pytree
+from torchnerv._compat.tensors import pytree
 
 
 def mapped(function: Callable[[Any], Any], kind: type, tree: Any) -> Any:

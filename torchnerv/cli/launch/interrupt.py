@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
-from torchnerv._compat import skip_sigterm_broadcast
+from torchnerv._compat.trainer import skip_sigterm_broadcast
 from torchnerv.cli.messages import note
 from torchnerv.tasks import Checkpoints
 from torchnerv.tasks.updates import Poll, Updates

@@ -7,7 +7,7 @@ from lightning import Callback, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 
-from torchnerv._compat import training_fetcher
+from torchnerv._compat.trainer import training_fetcher
 
 
 def _loaders(trainer: Trainer) -> list[Any]:

@@ -66,7 +66,7 @@ class Origin(Enum):
 @lru_cache(maxsize=4096)
 def origin_of(module: str | None) -> Origin:
     """Return the origin of the code in the module of that name."""
-    package = (name := module or "").partition(".")[0]
+    package = (name := str(module)).partition(".")[0]
     if package in TRUSTED and not name.startswith(_WITH_EFFECTS):
         is_random = package == "torch" and name.endswith((".random", ".mps"))
         return Origin.RANDOM if is_random else Origin.TRUSTED
@@ -90,7 +90,7 @@ def is_pure(module: str | None, name: str) -> bool:
     Args:
         module: None for a method, whose object is judged apart.
     """
-    package = (module or "builtins").partition(".")[0]
+    package = str(module or "builtins").partition(".")[0]
     if package == "sys":
         return name in ("exc_info", "exception")  # which context managers ask for
     return package in _PURE_EXTENSIONS and name not in _IMPURE_BUILTINS

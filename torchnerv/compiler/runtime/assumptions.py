@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv._compat import DispatchMode, assert_on_device
+from torchnerv._compat.modes import DispatchMode
+from torchnerv._compat.tensors import assert_on_device
 from torchnerv.compiler.frontend.lowering.assumed import Assumptions
 from torchnerv.compiler.frontend.lowering.rerun import dropped
 from torchnerv.compiler.frontend.recording.recorder import operator_of

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv._compat import has_storage, saving_with_hooks, version
+from torchnerv._compat.modes import saving_with_hooks
+from torchnerv._compat.tensors import has_storage, version
 from torchnerv.compiler.frontend.lowering.lower import Lowered
 from torchnerv.compiler.ir.values import Value
 from torchnerv.compiler.runtime import self_check

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnerv._compat import for_each
+from torchnerv._compat.tensors import for_each
 from torchnerv.compiler.backends import Kernel
 from torchnerv.compiler.ir import verifier
 from torchnerv.compiler.ir.loop import OF_FRAMES, ROLES, Extent, first_of, last_of

@@ -5,7 +5,7 @@ from typing import Any
 from lightning import Callback
 from lightning.pytorch.utilities import CombinedLoader
 
-from torchnerv._compat import recount_batches, take_loader_states, training_fetcher
+from torchnerv._compat.trainer import recount_batches, take_loader_states, training_fetcher
 from torchnerv.data.buffers.position import Position
 
 

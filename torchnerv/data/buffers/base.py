@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchnerv._compat import trainer_setting_up
+from torchnerv._compat.trainer import trainer_setting_up
 from torchnerv.data.buffers.blocks import Reader
 from torchnerv.data.buffers.position import Position
 from torchnerv.data.buffers.read_ahead import Fill, Fills

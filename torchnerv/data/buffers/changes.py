@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchnerv._compat import version
+from torchnerv._compat.tensors import version
 
 CHECKSUMMED = 2**28  # bytes. Of more, evenly spaced rows are.
 

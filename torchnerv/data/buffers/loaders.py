@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning import Trainer
 
-from torchnerv._compat import recount_batches, training_fetcher
+from torchnerv._compat.trainer import recount_batches, training_fetcher
 from torchnerv.data.buffers.base import Buffer
 from torchnerv.data.buffers.store import Batch
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv._compat import transforms_active
+from torchnerv._compat.modes import transforms_active
 from torchnerv.nn.network.call import Call
 from torchnerv.nn.network.graph import Edge, Port
 from torchnerv.nn.network.product import LoopProduct

@@ -12,7 +12,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import in_dispatch_mode, override_test, own_children, tensor_guard
+from torchnerv._compat.modes import in_dispatch_mode
+from torchnerv._compat.modules import override_test, own_children
+from torchnerv._compat.tensors import tensor_guard
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.graph import Edge, Port
 from torchnerv.nn.network.layers import (

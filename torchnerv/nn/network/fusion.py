@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import has_hooks
+from torchnerv._compat.modules import has_hooks
 from torchnerv.compiler.backends.registry import has_kernels
 from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.unsupported import Unsupported

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from torchnerv._compat import is_written, own_buffers
+from torchnerv._compat.modules import own_buffers
+from torchnerv._compat.tensors import is_written
 from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.nn.network.layers import on_rows
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.ao.nn.quantized import dynamic
 
-from torchnerv._compat import own_children, version
+from torchnerv._compat.modules import own_children
+from torchnerv._compat.tensors import version
 from torchnerv.errors import UserError
 from torchnerv.nn.network.graph import Graph, hint
 from torchnerv.nn.recurrent.arguments import mode_of, state_widths

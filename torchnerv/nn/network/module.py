@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import constant_when_compiled
+from torchnerv._compat.modes import constant_when_compiled
 from torchnerv.compiler.backends.registry import BACKENDS
 from torchnerv.errors import UserError
 from torchnerv.nn.network import dense, describe, frame, pickling, reference, stepped

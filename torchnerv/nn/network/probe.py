@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import uncached_weights, version
+from torchnerv._compat.modes import uncached_weights
+from torchnerv._compat.tensors import version
 from torchnerv.errors import UserError
 from torchnerv.nn.network.graph import Edge, Graph, Group, Port
 from torchnerv.nn.network.kept_state import kept_state, undone

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchnerv._compat import transforms_active
+from torchnerv._compat.modes import transforms_active
 from torchnerv.nn.network.schedule import Part, Product
 from torchnerv.nn.network.stretches import sum_of_products
 from torchnerv.nn.network.timeline import joined

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from torchnerv._compat import constant_when_compiled, has_hooks
+from torchnerv._compat.modes import constant_when_compiled
+from torchnerv._compat.modules import has_hooks
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.lstm import LSTM
 from torchnerv.nn.network.graph import Edge, Graph, Group, Port

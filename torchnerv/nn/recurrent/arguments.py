@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torchnerv._compat import is_expanded, unexpanded
+from torchnerv._compat.recurrent import is_expanded, unexpanded
 from torchnerv.ops.rnn import packing
 from torchnerv.ops.rnn.call import Call
 from torchnerv.ops.rnn.cells import CELLS, Weights, joined

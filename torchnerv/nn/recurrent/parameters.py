@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv._aliases import current_backend
-from torchnerv._compat import (
+from torchnerv._compat.modules import own_parameters
+from torchnerv._compat.recurrent import (
     FlatParameters,
     current_weights,
     is_expanded,
     name_weights,
-    own_parameters,
     weight_names,
 )
 from torchnerv.nn.recurrent.arguments import mode_of

@@ -15,7 +15,7 @@ from torch.ao.quantization.quantization_mappings import get_default_dynamic_quan
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.nn.utils.rnn import PackedSequence
 
-from torchnerv._compat import current_weights, weight_names
+from torchnerv._compat.recurrent import current_weights, weight_names
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.gru_cell import GRUCell
 from torchnerv.nn.lstm import LSTM

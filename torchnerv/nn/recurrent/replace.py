@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from torchnerv._compat import CALLED_BY_RNN_FORWARD, HOOK_TABLES
+from torchnerv._compat.modules import HOOK_TABLES
+from torchnerv._compat.recurrent import CALLED_BY_RNN_FORWARD
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.gru_cell import GRUCell
 from torchnerv.nn.lstm import LSTM

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torchnerv._compat import ExportedToScript, RecurrentBase
+from torchnerv._compat.modules import ExportedToScript
+from torchnerv._compat.recurrent import RecurrentBase
 
 
 def as_in_torch(forward: Any) -> Any:

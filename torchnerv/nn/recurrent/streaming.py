@@ -12,12 +12,9 @@ import torch
 from torch import Tensor, empty_like, nn
 from torch.fx import Proxy
 
-from torchnerv._compat import (
-    in_dispatch_mode,
-    parameter_picker,
-    tensor_guard,
-    transforms_active,
-)
+from torchnerv._compat.modes import in_dispatch_mode, transforms_active
+from torchnerv._compat.recurrent import parameter_picker
+from torchnerv._compat.tensors import tensor_guard
 from torchnerv.nn.recurrent.parameters import GATES, backend_of, weights_of
 from torchnerv.ops.rnn import dispatch, stream
 from torchnerv.ops.rnn.call import Call

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchnerv._compat import transforms_active
+from torchnerv._compat.modes import transforms_active
 from torchnerv.ops.binary import reference, unpacked
 from torchnerv.ops.binary.reference import Window
 from torchnerv.utils.operators import define, exporting_onnx

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torchnerv._compat import transforms_active
+from torchnerv._compat.modes import transforms_active
 from torchnerv.ops.penalty.missing import is_stored_graph
 
 

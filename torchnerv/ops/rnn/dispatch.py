@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torchnerv._compat import counting_flops, transforms_active
+from torchnerv._compat.modes import counting_flops, transforms_active
 from torchnerv.compiler.backends.triton import chip
 from torchnerv.errors import BackendError
 from torchnerv.ops.rnn import builtin, onnx, operator, per_sample, reference, stepped, stream

@@ -10,11 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv._compat import (
-    autograd_within_operator,
-    has_storage,
-    transforms_active,
-)
+from torchnerv._compat.modes import autograd_within_operator, transforms_active
+from torchnerv._compat.tensors import has_storage
 from torchnerv.compiler.backends.cpu.backend import CPU
 from torchnerv.compiler.backends.triton.backend import on_triton
 from torchnerv.ops.rnn import reference, stepped

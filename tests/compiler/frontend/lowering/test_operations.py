@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from tests.loops.cases import compare, leaf, never_taking_over, tensors, vectors_across_rows
 from torchnerv import explain, scan
-from torchnerv._compat import is_composite
+from torchnerv._compat.tensors import is_composite
 from torchnerv.compiler.frontend.lowering import draws, on_gpus
 from torchnerv.compiler.frontend.lowering.operations import OPERATIONS
 from torchnerv.compiler.frontend.lowering.views import VIEWS

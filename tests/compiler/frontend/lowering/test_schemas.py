@@ -9,7 +9,7 @@ import torch
 
 from tests.loops.cases import compare, leaf
 from torchnerv import explain, scan
-from torchnerv._compat import argument_names
+from torchnerv._compat.tensors import argument_names
 from torchnerv.compiler.frontend.lowering import schemas
 from torchnerv.compiler.frontend.lowering.leaves import Leaves
 from torchnerv.compiler.frontend.lowering.operations import OPERATIONS

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from torchnerv._compat import products_may_use_tf32
+from torchnerv._compat.modes import products_may_use_tf32
 from torchnerv.compiler.backends import Backend, Kernel
 from torchnerv.compiler.backends.triton import chip as chips
 from torchnerv.compiler.ir.schedule import Schedule

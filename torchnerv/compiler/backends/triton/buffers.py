@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv._compat import for_each
+from torchnerv._compat.tensors import for_each
 from torchnerv.compiler.backends.triton.code import Code
 from torchnerv.compiler.backends.triton.layout import BufferMap, number_name, stride_names
 from torchnerv.compiler.ir.loop import Arguments, Extent

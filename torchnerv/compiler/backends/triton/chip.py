@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchnerv._compat import constant_when_compiled
+from torchnerv._compat.modes import constant_when_compiled
 
 
 class Chip(NamedTuple):

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from torchnerv._compat import for_each, products_may_use_tf32
+from torchnerv._compat.modes import products_may_use_tf32
+from torchnerv._compat.tensors import for_each
 from torchnerv.compiler.backends.triton import buffers
 from torchnerv.compiler.backends.triton.capture import captured
 from torchnerv.compiler.backends.triton.code import Code

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from torchnerv._compat import pytree
+from torchnerv._compat.tensors import pytree
 from torchnerv.compiler.frontend.effects.snapshot import ABSENT, CACHED_FUNCTION, Change
 from torchnerv.compiler.frontend.effects.watch import Watch
 

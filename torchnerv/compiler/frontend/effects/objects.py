@@ -32,7 +32,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import HOOK_TABLES, MEMBER_TABLES, own_children
+from torchnerv._compat.modules import HOOK_TABLES, MEMBER_TABLES, own_children
 from torchnerv.compiler.frontend.effects import bytecode, snapshot
 from torchnerv.compiler.frontend.effects.classes import (
     NATIVE,

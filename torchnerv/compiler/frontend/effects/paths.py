@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from torchnerv._compat import MEMBER_TABLES, own_children
+from torchnerv._compat.modules import MEMBER_TABLES, own_children
 from torchnerv.compiler.frontend.effects.bytecode import Access, Link
 from torchnerv.compiler.frontend.effects.classes import in_class
 from torchnerv.compiler.frontend.effects.objects import ATOMS, Objects

@@ -7,7 +7,7 @@ so a call with one that it does not know is refused.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torchnerv._compat import argument_names
+from torchnerv._compat.tensors import argument_names
 from torchnerv.compiler.frontend.recording.recorder import Operator
 
 _OF_ANY = {

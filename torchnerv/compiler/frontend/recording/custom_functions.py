@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnerv._compat import is_python_node, node_outputs
+from torchnerv._compat.tensors import is_python_node, node_outputs
 from torchnerv.compiler.frontend.recording.recorder import (
     Event,
     Recorder,

@@ -16,13 +16,8 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from torchnerv._compat import (
-    DispatchMode,
-    base_of,
-    is_composite,
-    saving_with_hooks,
-    written_arguments,
-)
+from torchnerv._compat.modes import DispatchMode, saving_with_hooks
+from torchnerv._compat.tensors import base_of, is_composite, written_arguments
 from torchnerv.compiler.frontend.trust import is_trusted
 from torchnerv.compiler.unsupported import Place, Unsupported
 from torchnerv.utils.operators import RECORDING, recording

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat import flatten_rnn_weights
+from torchnerv._compat.recurrent import flatten_rnn_weights
 from torchnerv.ops.rnn.call import Flat
 from torchnerv.ops.rnn.cells import Weights
 from torchnerv.ops.rnn.cudnn import support

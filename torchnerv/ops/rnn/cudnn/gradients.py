@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv._compat import transforms_active
+from torchnerv._compat.modes import transforms_active
 from torchnerv.ops.rnn import reference
 from torchnerv.ops.rnn.call import Call
 from torchnerv.ops.rnn.cells import Weights

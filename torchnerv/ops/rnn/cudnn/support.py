@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from torchnerv._compat import constant_when_compiled
+from torchnerv._compat.modes import constant_when_compiled
 
 
 @cache

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from torchnerv._compat import EXTENSION_FILE
+from torchnerv._compat.tensors import EXTENSION_FILE
 
 _PAUSE_SOFT = 1
 

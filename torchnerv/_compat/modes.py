@@ -1,0 +1,140 @@
+"""The modes of torch: transforms, tracing, dispatch and the compiler."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.utils import parametrize
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def transforms_active() -> bool:
+    """Whether `torch.func` or forward-mode AD is on. A custom gradient would be lost under them."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def tracing_with_proxies() -> bool:
+    """Whether `make_fx` is recording."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def tracing_with_fakes() -> bool:
+    """Whether tensors are being faked or functionalised, as they are within the compiler."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.FUNCTIONAL))
+
+
+def in_dispatch_mode() -> bool:
+    """Whether a `TorchDispatchMode` wants to see each operation."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def counting_flops() -> bool:
+    """Whether a `FlopCounterMode` is on. Importing its module would load Triton."""
+    if torch.compiler.is_compiling() or not in_dispatch_mode():
+        return False
+    homes = (type(mode).__module__ for mode in _get_current_dispatch_mode_stack())
+    return "torch.utils.flop_counter" in homes
+
+
+def saving_with_hooks() -> bool:
+    """Whether autograd hands what it saves to hooks, as it does under checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def in_backward() -> bool:
+    """Whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def products_may_use_tf32() -> bool:
+    """Whether torch's settings let a matrix product on a GPU round its factors to TF32."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """Do what `torch.compiler.assume_constant_result` does, without importing the compiler."""
+    function.__dict__["_dynamo_marked_constant"] = True
+    return function
+
+
+@contextmanager
+def uncached_weights() -> Iterator[None]:
+    """Suspend `parametrize.cached()`, which would keep a weight that a mere try has computed."""
+    depth, parametrize._cache_enabled = parametrize._cache_enabled, 0
+    try:
+        yield
+    finally:
+        parametrize._cache_enabled += depth
+
+
+@contextmanager
+def autograd_within_operator() -> Iterator[None]:
+    """Switch autograd back on inside a custom operator, where the dispatcher has it off."""
+    exclude, keys = torch._C._SetExcludeDispatchKeyGuard, torch.DispatchKey
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
+        yield
+
+
+@contextmanager
+def without_modes(examples: Sequence[Tensor]) -> Iterator[None]:
+    """Step out of the compiler's tracing, and into the mode of its fake `examples`."""
+    mode = getattr(next(iter(examples), None), "fake_mode", nullcontext())
+    with _disable_current_modes(), mode, unknown_numbers_allowed(examples):
+        yield
+
+
+def unknown_numbers_allowed(examples: Sequence[Any]) -> AbstractContextManager[Any]:
+    """Return a context in which `item()` on fake tensors need not show in an operator's results."""
+    mode = torch._guards.detect_fake_mode(examples)
+    shapes = mode and mode.shape_env
+    return shapes.ignore_fresh_unbacked_symbols() if shapes else nullcontext()
+
+
+def traced_apart(replacement: Callable[..., Any], function: Callable[..., Any], *args: Any) -> Any:
+    """Have Dynamo trace a function into a graph of its own, and run `replacement(graph)` for it.
+
+    If the function cannot be traced, `replacement` gets the function itself.
+    """
+    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+
+    return dynamo_bypassing_wrapper(replacement, function, *args)
+
+
+@constant_when_compiled
+def python_draws() -> int:
+    """Return how many calls of Python's `random` Dynamo has met so far in the graph it traces."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    with suppress(AttributeError):  # outside Dynamo
+        return len(InstructionTranslator.current_tx().output.random_calls)
+    return 0
+
+
+def break_graph(cause: str) -> None:
+    """Have Dynamo give up the function that it traces, which then runs as it is."""
+    torch._dynamo.graph_break(cause)
+
+
+def loop_operator(step: Callable[..., Any], init: Any, xs: Any) -> Any:
+    """Apply torch's prototype of `scan`, which its exporters keep as a loop."""
+    from torch._higher_order_ops.scan import scan
+
+    return scan(step, init, xs)
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every operation that reaches the dispatcher, without importing the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else the first operation would import the compiler, to switch it off
