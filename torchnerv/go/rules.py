@@ -65,10 +65,11 @@ def _chains(board: Integers) -> tuple[Integers, Integers, Integers]:
     """Each stone's chain, named by its first stone. By that name: some liberties, and how many."""
     chain, counts, liberties = full(POINTS, NOWHERE), full(POINTS, 0), empty(POINTS, _KEPT)
     waiting, counted_for = empty(POINTS), full(POINTS, NOWHERE)
+    left = Variable(Int(0))
     for first in loop(POINTS):
         with when((board[first] != 0) & (chain[first] == NOWHERE)):
-            chain[first], waiting[0], left = first, first, Variable(Int(1))
-            for _ in while_loop(lambda left=left: left.value > 0):
+            chain[first], waiting[0], left.value = first, first, Int(1)
+            for _ in while_loop(lambda: left.value > 0):
                 left.value -= 1
                 for near in _neighbours(waiting[left.value]):
                     with when((board[near] == board[first]) & (chain[near] == NOWHERE)):

@@ -42,11 +42,13 @@ def packed_shape(depth: int, columns: int, itemsize: int) -> tuple[int, int]:
 @Routine
 def pack(packed: View, b: View) -> None:
     width = TILE_VECTORS * b.lanes
+    whole, rest = divmod(b.shape[1], width)
     for k in loop(b.shape[0]):
-        for panel in loop((b.shape[1] + width - 1) // width):
-            row = b[k, panel * width : (panel + 1) * width]
-            for j in loop(0, row.shape[0], b.lanes):
-                packed[panel].store(k * width + j, row.load_within(j))
+        for panel in loop(whole):
+            for j in range(0, width, b.lanes):
+                packed[panel].store(k * width + j, b[k].load(panel * width + j))
+        for j in loop(0, rest, b.lanes):
+            packed[whole].store(k * width + j, b[k].load_within(whole * width + j))
 
 
 def pack_transposed(packed: View, weight: View) -> None:
