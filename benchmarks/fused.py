@@ -1,8 +1,6 @@
 """Fused cells beside step loops, built-in kernels and `jax.lax.scan`, forward plus backward.
 
-python benchmarks/fused.py [--release FOLDER]
-
-With the folder of another checkout, its `Network` is timed too, in a process of its own.
+python benchmarks/fused.py
 """
 
 import argparse
@@ -12,8 +10,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -39,16 +36,6 @@ CELLS = {
     "leaky integrator": cells.LeakyRNN,
 }
 BUILT_IN = {"torch.nn.LSTM": (cells.LSTM, nn.LSTM, 1), "torchnerv.nn.GRU": (cells.GRU, GRU, 1.3)}
-
-SERVE = """
-import sys, cells, torch
-shape = {1}
-net, (x, cotangent) = cells.{0}(shape[2]).network("fused"), torch.randn(2, *shape)
-leaves = [x.requires_grad_(), *net.parameters()]
-for _ in sys.stdin.buffer:
-    torch.autograd.grad(net(x)[0]["cell.0"], leaves, cotangent)
-    print(flush=True)
-"""
 
 START = """
 import time, torch
@@ -77,20 +64,7 @@ def in_scan(cell: cells.Cell, backend: str, shape: tuple) -> Work:
     return training(partial(cell.scan, backend=backend), cell.parameters(), shape)
 
 
-@contextmanager
-def in_release(folder: Path, kind: type, shape: tuple) -> Iterator[Work]:
-    command = [sys.executable, "-c", SERVE.format(kind.__name__, shape)]
-    options = {
-        "cwd": Path(__file__).parent,
-        "env": os.environ | {"PYTHONPATH": str(folder.resolve())},
-    }
-    with subprocess.Popen(
-        command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options
-    ) as server:
-        yield lambda: (server.stdin.write(b"\n"), server.stdout.readline()[0])
-
-
-def beside_loops(rounds: int, release: Path | None = None) -> None:
+def beside_loops(rounds: int) -> None:
     rows = []
     for shape, (name, kind) in itertools.product(SHAPES, CELLS.items()):
         cell = kind(shape[2])
@@ -103,19 +77,13 @@ def beside_loops(rounds: int, release: Path | None = None) -> None:
             from peers.jax_cells import scanned
 
             work["JAX"] = scanned(cell, shape)
-        with ExitStack() as stack:
-            if release:
-                work["release"] = stack.enter_context(in_release(release, kind, shape))
-            times = interleave(work, rounds, settle=0.02)
+        times = interleave(work, rounds, settle=0.02)
         speed = times["loop"] / times["scan"]
         rows.append([", ".join(map(str, shape)), name, *(f"{t * 1e3:.1f}" for t in times.values())])
         rows[-1] += [f"{speed:.1f}x", f"{SHAPES[shape]}x {verdict(speed >= SHAPES[shape])}"]
-        if release:
-            ratio = max(times["scan"], times["Network"]) / times["release"]
-            rows[-1].append(f"{ratio:.2f} {verdict(ratio <= 1.1)}")
     header = ["T, B, width", "cell", *(f"{name} ms" for name in work), "speed", "target"]
     title = f"{processor()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-    print_table(title, [*header, "time over the release's"] if release else header, rows)
+    print_table(title, header, rows)
 
 
 def beside_kernels(rounds: int) -> None:
@@ -155,7 +123,7 @@ def short_calls(rounds: int) -> None:
             }
             with torch.set_grad_enabled(learning), warnings.catch_warnings(action="ignore"):
                 own, loop = interleave(work, rounds // 3).values()
-            rows[-1].append(f"{own / loop:.2f}{' MISSED' * (own > 1.1 * loop + 50e-6)}")
+            rows[-1].append(f"{own / loop:.2f}{' MISSED' if own > 1.1 * loop + 50e-6 else ''}")
     header = ["cell", "B, width", "gradients", *(f"T={steps}" for steps in lengths)]
     print_table('The time of "auto" over the plain loop\'s', header, rows)
 
@@ -235,9 +203,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--release", type=Path, help="a checkout to compare with")
     options = parser.parse_args()
-    parts["loops"] = partial(beside_loops, release=options.release)
     for part in options.parts:
         parts[part](options.rounds)
 
