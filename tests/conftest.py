@@ -24,6 +24,9 @@ multiprocessing.set_forkserver_preload(["torch._dynamo", "lightning", "triton.ru
 os.environ["TORCHNERV_VERIFY"] = "1"  # the compiler checks each pass
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
+# Inductor would build and load a trial program for each of the processor's vector extensions.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 shortcuts.install()
 
 

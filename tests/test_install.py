@@ -24,7 +24,7 @@ def from_git(source):
 def test_trains_once_installed(tmp_path, origin):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__*cache__", "runs", "dist"))
-    options = ("--no-deps", "--no-build-isolation", "--no-index", "--target", site)
+    options = ("--no-deps", "--no-build-isolation", "--no-index", "--no-compile", "--target", site)
     python("-m", "pip", "install", *options, origin(source))
     shutil.rmtree(source)
     assert (site / "torchnerv" / "py.typed").exists()
