@@ -9,8 +9,11 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constrain
 train: .venv/.base
 	$(BIN)/torchnerv train $(ARGS)
 
+# The workers fill the cores, so idle OpenMP threads must sleep and not spin.
+test: export OMP_NUM_THREADS = 1
+test: export OMP_WAIT_POLICY = PASSIVE
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from hypothesis import strategies as st
 
+from tests.helpers import threads
 from torchnerv.nn import GRU, LSTM, RNN
 
 # The largest error allowed, as a share of the largest expected value (or of 1, if that is more).
@@ -147,7 +148,8 @@ def assert_same(actual, expected, dtype=torch.float64):
 def reference_results(gru, call):
     reference = copy.deepcopy(gru).to("cpu", torch.float64)
     reference.backend = "reference"
-    return results(reference, converted(call, torch.float64, "cpu"))
+    with threads(1):  # its many small operations would keep a team waiting
+        return results(reference, converted(call, torch.float64, "cpu"))
 
 
 def check_against_reference(gru, call):

@@ -25,9 +25,10 @@ MASKED = Case(bidirectional=True, lengths=True, resets=True)
 def test_any_options(target, dtype):
     # Triton is slow to interpret, and a kernel is compiled anew for each example.
     slow = target.backend == "triton"
+    most_rows = 5 if target.simulated else 20  # `test_awkward_sizes` has more rows than a tile
 
     @settings(max_examples=12 if slow or target.backend == "cpu" else 40)
-    @given(cases(max_steps=4, max_size=40) if slow else cases())
+    @given(cases(max_steps=4, max_batch=most_rows, max_size=40) if slow else cases())
     def check(case):
         target.check(case, dtype)
 

@@ -143,3 +143,11 @@ def test_the_folder_is_bounded(monkeypatch):
     assert cache_files.read("used.o")
     cache_files.write("new.o", bytes(1000))
     assert [path.name for path in files()] == ["new.o", "used.o"]
+
+
+def test_not_every_write_looks_at_all_files(monkeypatch):
+    monkeypatch.setattr(cache_files, "MAX_BYTES", 640_000)
+    with patch.object(cache_files, "_prune") as prune:
+        for number in range(25):
+            cache_files.write(f"{number}.o", bytes(1000))
+    assert prune.call_count == 3

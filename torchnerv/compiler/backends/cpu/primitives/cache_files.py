@@ -15,6 +15,9 @@ MAX_BYTES = 256 * 2**20
 
 _ABANDONED_AFTER = 3600  # seconds, for the partial file of a process that was killed
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_PRUNES_PER_FILL = 64
+_unpruned: dict[Path, int] = {}
+"""The bytes that this process has written to a folder since it last pruned it."""
 _warned = False
 
 
@@ -69,12 +72,20 @@ def _prune(folder: Path) -> None:
                 file.unlink()
 
 
+def _prune_if_due(folder: Path, written: int) -> None:
+    """Prune at a process's first write and then seldom, since it looks at every file."""
+    _unpruned[folder] = _unpruned.get(folder, MAX_BYTES) + written
+    if _unpruned[folder] * _PRUNES_PER_FILL >= MAX_BYTES:
+        _unpruned[folder] = 0
+        _prune(folder)
+
+
 def write(name: str, contents: bytes) -> None:
     """Keep `contents`, or warn if that cannot be done."""
     try:
         (folder := _folder()).mkdir(parents=True, exist_ok=True)
         with replacing(folder / name) as partial:
             partial.write_bytes(_checksum(name, contents) + contents)
-        _prune(folder)
+        _prune_if_due(folder, len(contents))
     except OSError as error:
         _warn_once(error)
