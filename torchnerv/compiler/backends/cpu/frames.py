@@ -246,10 +246,12 @@ class Frames:
             self.store(frame, to, j, self.load(frame, source, j))
 
     def number(self, number: int, dtype: torch.dtype) -> Vector:
+        """Return one of the call's numbers. It is converted where it is read, outside all loops."""
         value, kind = self._numbers[number].value, torch.int64
-        if dtype.is_floating_point:
-            value, kind = builder().bitcast(value, ir.DoubleType()), torch.float64
-        return self.elements.splat(value, kind).to(dtype)
+        with builder().goto_block(value.parent):
+            if dtype.is_floating_point:
+                value, kind = builder().bitcast(value, ir.DoubleType()), torch.float64
+            return self.elements.splat(value, kind).to(dtype)
 
     def whole_vectors(self, size: int, dtype: torch.dtype) -> Iterator[Int]:
         return self.elements.vectors(size, target.CPU.vector_bytes // max(dtype.itemsize, 4))

@@ -23,34 +23,33 @@ class Builder(ir.IRBuilder):
 
     def __init__(self, block: ir.Block) -> None:
         super().__init__(block)
+        self._first = block
         self._begun: dict[ir.Block, int] = {block: 0}
-        self._written: dict[tuple[str, Any, Any], ir.Value] = {}
+        self._written: dict[tuple[Any, ...], ir.Value] = {}
 
     def position_at_end(self, block: ir.Block) -> None:
         self._begun.setdefault(block, len(self._begun))
         super().position_at_end(block)
 
-    def _age(self, value: ir.Value) -> int:
-        return self._begun[value.parent]
-
-    def hoisted(self, instruction: str, a: ir.Value, b: ir.Value | int) -> ir.Value:
+    def hoisted(self, instruction: str, a: ir.Value, b: ir.Value) -> ir.Value:
         """Write an instruction only once, in the block that makes the later of its operands."""
-        if (key := (instruction, a, b)) not in self._written:
-            with self.goto_block((a if isinstance(b, int) else max(a, b, key=self._age)).parent):
-                operand = I64(b) if isinstance(b, int) else b
-                self._written[key] = getattr(self, instruction)(a, operand)
+        key = instruction, *(getattr(x, "constant", x) for x in (a, b))
+        if key not in self._written:
+            made = [x.parent for x in (a, b) if isinstance(x, ir.Instruction)]
+            with self.goto_block(max(made or [self._first], key=self._begun.__getitem__)):
+                self._written[key] = getattr(self, instruction)(a, b)
         return self._written[key]
 
     def linear(self, terms: Mapping[ir.Value, int], constant: int) -> ir.Value:
         """Write a sum of values times their factors, each addition as early as it can be done."""
         total = None
-        for term in sorted(terms, key=self._age):
+        for term in sorted(terms, key=lambda term: self._begun[term.parent]):
             if terms[term] != 1:
-                term = self.hoisted("mul", term, terms[term])
+                term = self.hoisted("mul", term, I64(terms[term]))
             total = term if total is None else self.hoisted("add", total, term)
         if total is None:
             return I64(constant)
-        return self.add(total, I64(constant)) if constant else total  # an access adds it for free
+        return self.hoisted("add", total, I64(constant)) if constant else total
 
 
 _BUILDER: ContextVar[Builder] = ContextVar("builder")
@@ -91,7 +90,9 @@ Integer: TypeAlias = "Int | int"
 def _arithmetic(instruction: str, swapped: bool = False) -> Callable[["Int", Integer], "Int"]:
     def method(self: "Int", other: Integer) -> "Int":
         a, b = (Int(other), self) if swapped else (self, Int(other))
-        return Int(getattr(builder(), instruction)(a.value, b.value))
+        if instruction in ("sdiv", "srem"):  # a branch may be what keeps the divisor from 0
+            return Int(getattr(builder(), instruction)(a.value, b.value))
+        return Int(builder().hoisted(instruction, a.value, b.value))
 
     return method
 
@@ -162,7 +163,10 @@ class Int(Symbolic):
         return self // other, self % other
 
     def pointer(self, kind: ir.Type = I8) -> ir.Value:
-        return builder().inttoptr(self.value, kind.as_pointer())
+        address = builder().linear(self._terms, 0)
+        if self._constant:  # an access adds that for free, so it is not worth a register
+            address = builder().add(address, I64(self._constant))
+        return builder().inttoptr(address, kind.as_pointer())
 
     def word(self, index: Integer) -> "Int":
         """Return an int64 of the array at this address, which never changes while a kernel runs."""
