@@ -47,8 +47,8 @@ def pack(packed: View, b: View) -> None:
         for panel in loop(whole):
             for j in range(0, width, b.lanes):
                 packed[panel].store(k * width + j, b[k].load(panel * width + j))
-        for j in loop(0, rest, b.lanes):
-            packed[whole].store(k * width + j, b[k].load_within(whole * width + j))
+        for at in loop(0, rest, b.lanes):
+            packed[whole].store(k * width + at, b[k].load_within(whole * width + at))
 
 
 def pack_transposed(packed: View, weight: View) -> None:
