@@ -15,7 +15,7 @@ from torchnerv.errors import UserError
 from torchnerv.nn import GRU, Concat, Network, binarize_model, pack_binary
 from torchnerv.nn.binary import stored_bytes
 from torchnerv.serialization import export_onnx, onnx
-from torchnerv.serialization.flat_model import tensors_of
+from torchnerv.utils.trees import tensors_of
 
 
 @pytest.fixture(autouse=True)

@@ -85,11 +85,8 @@ def unread(config: DictConfig, file: Path) -> list[str]:
     """
     known, hydra = _declared(file), _entries(HydraConfig.get(), ("hydra",))
     settings = [entry for entry in hydra if entry[0][1] != "overrides"]
-    used = {
-        "origin",
-        *known,
-        *_interpolated([*_entries(config), *settings]),
-    }  # see `merge_with_stored`
+    # `merge_with_stored` writes `origin` into a run's config.
+    used = {"origin", *known, *_interpolated([*_entries(config), *settings])}
     return [
         f"warning: nothing reads the key {key}, so it has no effect. The nearest known key is "
         f"{_nearest(key, known)}"

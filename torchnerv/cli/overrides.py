@@ -108,3 +108,8 @@ def in_one_line(error: Exception) -> str:
     if first.startswith("Ambiguous value"):
         return f"{first}. To sweep add -m, and for plain text quote it twice: \"key='a,b'\""
     return " ".join([first, *map(str.strip, rest)]) if isinstance(error, UserError) else first
+
+
+def typed_data(config: Config) -> Config:
+    """Return the keys of `data` that were set. The others are null, for the checkpoint's value."""
+    return {key: value for key, value in config["data"].items() if value is not None}

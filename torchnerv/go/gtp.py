@@ -66,8 +66,8 @@ class Engine:
     def _fixed_handicap(self, stones: str) -> str:
         if not 2 <= (count := int(stones)) <= 9:
             raise _Failure("invalid number of stones")
-        centre = count > 4 and count % 2
-        self._set_free_handicap(*(names := [*_STARS[: count - centre], *["K10"] * centre]))
+        names = [*_STARS[: count - 1], "K10"] if count in (5, 7, 9) else _STARS[:count]
+        self._set_free_handicap(*names)
         return " ".join(names)
 
     def _place_free_handicap(self, stones: str) -> str:

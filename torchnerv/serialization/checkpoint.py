@@ -68,26 +68,17 @@ def _exported(file: Path) -> dict[str, Any]:
     return {KEY: entry, "state_dict": {f"model.{name}": value for name, value in weights.items()}}
 
 
-def _upgrade(entry: Any) -> None:
-    """Give the classes and backends in a checkpoint's specs their current names, in place."""
-    if isinstance(entry, dict):
-        if specs.is_spec(entry):
-            entry["_target_"] = current_path(entry["_target_"])
-        if isinstance(backend := entry.get("backend"), str):
-            entry["backend"] = current_backend(backend)
-        entry = list(entry.values())
-    if isinstance(entry, list | tuple):
-        for item in entry:
-            _upgrade(item)
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
     contents: dict[str, Any]
 
     def __post_init__(self) -> None:
-        _upgrade(self.contents[KEY])
+        """Give the classes and backends in the stored specs their current names."""
+        for spec in filter(specs.is_spec, specs.specs_in(self.contents[KEY])):
+            spec["_target_"] = current_path(spec["_target_"])
+            if isinstance(backend := spec.get("backend"), str):
+                spec["backend"] = current_backend(backend)
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Checkpoint":

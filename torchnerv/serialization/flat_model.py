@@ -13,20 +13,13 @@ from torch import Tensor, nn
 
 from torchnerv._compat.modules import uncompiled
 from torchnerv.nn import Network
-from torchnerv.utils.trees import mapped
+from torchnerv.utils.trees import mapped, tensors_of
 
 Axes = dict[int, str]
 BATCH, TIME = "batch", "time"
 
 # How a model's code refuses an input.
 REFUSALS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
-
-
-def tensors_of(tree: Any) -> list[Tensor]:
-    """Return the tensors of a nested container, in the order in which `mapped` visits them."""
-    found: list[Tensor] = []
-    mapped(found.append, Tensor, tree)
-    return found
 
 
 def _filled(tree: Any, tensors: Sequence[Tensor]) -> Any:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from torchnerv.errors import UserError
-from torchnerv.serialization.flat_model import REFUSALS, Axes, FlatModel, resized, tensors_of
+from torchnerv.serialization.flat_model import REFUSALS, Axes, FlatModel, resized
 from torchnerv.utils import extras
+from torchnerv.utils.trees import tensors_of
 
 _TOLERANCE = 1e-3  # of the largest value. This looks for a wrong graph, not for rounding.
 _CURE = "To write it all the same, set check to false"

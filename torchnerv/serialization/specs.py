@@ -49,21 +49,34 @@ def is_spec(entry: Any) -> TypeGuard[dict[str, Any]]:
     return isinstance(entry, dict) and isinstance(entry.get("_target_"), str)
 
 
-def targets(spec: Any) -> Iterator[Any]:
-    """Yield all that a spec names, at any depth."""
-    if isinstance(spec, dict):
-        if "_target_" in spec:
-            yield spec["_target_"]
-        spec = list(spec.values())
-    if isinstance(spec, list | tuple):
-        for item in spec:
-            yield from targets(item)
+def specs_in(entry: Any) -> Iterator[dict[str, Any]]:
+    """Yield every dict that has a `_target_`, at any depth."""
+    if isinstance(entry, dict):
+        if "_target_" in entry:
+            yield entry
+        entry = list(entry.values())
+    if isinstance(entry, list | tuple):
+        for item in entry:
+            yield from specs_in(item)
+
+
+def target_of(spec: Any) -> Any:
+    """Import and return what a trusted spec names, or None where `build` will say why not."""
+    try:
+        return pkgutil.resolve_name(spec["_target_"])
+    except (AttributeError, ImportError, KeyError, TypeError, ValueError):
+        return None
+
+
+def classes_of(spec: Any) -> tuple[type, ...]:
+    """Return the class that a trusted spec names, with its bases. A function has none."""
+    return getattr(target_of(spec), "__mro__", ())
 
 
 def require_known(spec: Any, known: frozenset[str]) -> None:
     """Refuse a spec from a checkpoint that names anything outside `known`, at any depth."""
-    for target in targets(spec):
-        if not isinstance(target, str) or target not in known:
+    for found in specs_in(spec):
+        if not isinstance(target := found["_target_"], str) or target not in known:
             raise UserError(
                 f"the checkpoint asks to run {target!r}, which is not one of torchnerv's or "
                 "torch.nn's classes. If you trust its author, set trust_checkpoint=true"

@@ -15,9 +15,8 @@ from torchnerv._compat.modules import uncompiled
 from torchnerv.errors import UserError
 from torchnerv.serialization import specs
 from torchnerv.serialization.describe import describe
-from torchnerv.serialization.flat_model import tensors_of
 from torchnerv.serialization.torch_losses import torch_class
-from torchnerv.utils.trees import mapped
+from torchnerv.utils.trees import mapped, tensors_of
 
 PARTS = ("model", "loss", "optimizer", "scheduler")
 STORED_APART = ("model", "config", "vocabulary", "facts")  # each has its own place in a checkpoint
@@ -92,7 +91,7 @@ def _setting(value: Any) -> Any:
     """Return a spec that gives this argument back whole, or None if there is none."""
     if isinstance(value, nn.Module):  # whose weights may be nowhere in the checkpoint
         return describe(value) if torch_class(value) or not value.state_dict() else None
-    if any(specs.targets(value)):  # it is a spec itself, which would come back built
+    if any(specs.specs_in(value)):  # it is a spec itself, which would come back built
         return None
     spec = describe(value)
     return spec if sum(map(Tensor.numel, tensors_of(spec))) <= _LARGEST_TENSOR else None

@@ -117,8 +117,8 @@ class _Stored:
             wanted.discard("config")  # it may not be this model's
         return {name: self._argument(name, records[name]) for name in sorted(wanted)}
 
-    def _other_part(self, name: str, made: Any, asked: set[str]) -> list[Any]:
-        """Return, in a list, what must replace a part that a user's constructor has made itself.
+    def _part_to_keep(self, name: str, made: Any, asked: set[str]) -> Any:
+        """Return a part that a user's constructor has `made` itself, or what must replace it.
 
         `asked` are the constructor's own arguments that the caller gave, perhaps to change it.
         """
@@ -127,28 +127,26 @@ class _Stored:
         now, then = _spec_of(made), _spec_of(default if stored is None else stored)
         is_default = alike(now, _spec_of(default))
         if "parts" not in self.entry and name not in (self.entry.get("config") or {}):
-            return [stored] if is_default and self.takes(name) else []  # version 0.1 stored none
+            return stored if is_default and self.takes(name) else made  # it records no parts
         if name == "optimizer" and "lr" in self.entry:  # a constructor may pass the found rate on
             now, then = ([spec | {"lr": None} for spec in each] for each in (now, then))
         if alike(now, then) or not asked.isdisjoint({"lr", *self._hyperparameters}):
-            return []
+            return made
         if is_default and not asked:
-            return [default if stored is None else stored]
+            return default if stored is None else stored
         if "arguments" in self.entry:  # the constructor got all that it did in training
-            return []
-        return [
-            Missing(
-                f"the task's constructor has made another {name} than {self._checkpoint.path} was "
-                f"trained with: pass {name}=..., or training's arguments, to load_from_checkpoint"
-            )
-        ]
+            return made
+        return Missing(
+            f"the task's constructor has made another {name} than {self._checkpoint.path} was "
+            f"trained with: pass {name}=..., or training's arguments, to load_from_checkpoint"
+        )
 
     def complete(self, task: Any, arguments: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         """Give the task those of its parts that did not get through its constructor."""
         asked = given.keys() - {*PARTS, *STORED_APART, *_LIGHTNINGS}
         for name, made in zip(PARTS[1:], task._parts()[1:], strict=True):
             if name not in arguments:
-                for part in self._other_part(name, made, asked):
+                if (part := self._part_to_keep(name, made, asked)) is not made:
                     task._set_part(name, part)
             elif not self.takes(name):  # Lightning has dropped it
                 task._set_part(name, arguments[name])

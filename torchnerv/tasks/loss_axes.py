@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchnerv.serialization.flat_model import tensors_of
 from torchnerv.serialization.torch_losses import FUNCTIONS
+from torchnerv.utils.trees import tensors_of
 
 _OF_PAIRS = {"add", "sub", "subtract", "rsub", "mul", "multiply", "div", "truediv", "rdiv"}
 _OF_PAIRS |= {"atan2", "hypot", "lerp", "logaddexp", "pow", "special_xlog1py", "xlogy"}

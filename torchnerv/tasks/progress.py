@@ -53,7 +53,8 @@ class Progress(ProgressBar):
         assert self._bar is not None
         # Moving sums, without the first step and its compiling. They span many steps, because on a
         # GPU the host runs ahead until a logging step.
-        kept, self._batches = 0.98 * (self._batches > 1), self._batches + 1
+        kept = 0.98 if self._batches > 1 else 0
+        self._batches += 1
         self._targets = kept * self._targets + batch["targets"].numel() * trainer.world_size
         self._seconds = kept * self._seconds + time.perf_counter() - self._started
         if pl_module.device.type == "cpu" or is_logging_step(trainer, trainer.global_step):

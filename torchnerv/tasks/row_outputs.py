@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv.errors import UserError
-from torchnerv.serialization.flat_model import REFUSALS, tensors_of
+from torchnerv.serialization.flat_model import REFUSALS
 from torchnerv.tasks.calling import Batch, Caller
+from torchnerv.utils.trees import tensors_of
 
 Call = Callable[[nn.Module, Batch, Any], tuple[Tensor, Any]]
 """A `Caller`, or what takes its place: from a model, a batch and a state to outputs and a state."""

@@ -38,7 +38,10 @@ def try_optimizer(
         if scheduler_factory:
             scheduler = make_scheduler(scheduler_factory, optimizer, lambda: 100)
             optimizer.step(lambda: 0.0)
-            scheduler.step(*[0.0] * isinstance(scheduler, ReduceLROnPlateau))  # type: ignore[arg-type]
+            if isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step(0.0)
+            else:
+                scheduler.step()
     except (ArithmeticError, TypeError, ValueError) as error:
         raise UserError(f"optimizer or scheduler: {error}") from error
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchnerv.serialization.flat_model import tensors_of
+from torchnerv.utils.trees import tensors_of
 
 # These leave most values as they are, so one batch need not show what they do.
 _LIMITS = {"abs", "clamp", "clamp_max", "clamp_min", "clip", "hardtanh", "leaky_relu", "maximum"}

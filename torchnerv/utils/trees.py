@@ -3,9 +3,13 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
+
+from torch import Tensor
 
 from torchnerv._compat.tensors import pytree
+
+T = TypeVar("T")
 
 
 def mapped(function: Callable[[Any], Any], kind: type, tree: Any) -> Any:
@@ -31,3 +35,14 @@ def mapped(function: Callable[[Any], Any], kind: type, tree: Any) -> Any:
         return leaf
 
     return pytree.tree_map(visit, tree)
+
+
+def leaves(kind: type[T], tree: Any) -> list[T]:
+    """Return everything of that `kind` in `tree`, in the order in which `mapped` visits it."""
+    found: list[T] = []
+    mapped(found.append, kind, tree)
+    return found
+
+
+def tensors_of(tree: Any) -> list[Tensor]:
+    return leaves(Tensor, tree)

@@ -12,7 +12,7 @@ from torchnerv.cli.launch.trainer import (
     seed_generators,
 )
 from torchnerv.cli.messages import note
-from torchnerv.cli.overrides import Config
+from torchnerv.cli.overrides import Config, typed_data
 from torchnerv.cli.recipes import recipe_for
 from torchnerv.cli.runs.stored.task import stored_task
 from torchnerv.errors import UserError
@@ -25,7 +25,7 @@ def _evaluate(config: Config, trainer: Trainer) -> dict[str, float]:
     for name in ("model", "loss", "task"):  # a refusal comes before any data is read
         checkpoint.section(name, trust)
     stored = checkpoint.section("data", trust)
-    given = {key: value for key, value in config["data"].items() if value is not None}
+    given = typed_data(config)
     if foreign := given.keys() - stored.keys() - {"allow_pipes", "buffer_device"}:
         raise UserError(f"data.{min(foreign)} does not apply to this checkpoint's kind of data")
     if checkpoint.is_export and "path" not in given:

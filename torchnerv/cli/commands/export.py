@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchnerv.cli.commands.outputs import flag, output_file
 from torchnerv.cli.launch.trainer import make_trainer
 from torchnerv.cli.messages import note
-from torchnerv.cli.overrides import DATA_PATHS, Config, in_one_line
+from torchnerv.cli.overrides import DATA_PATHS, Config, in_one_line, typed_data
 from torchnerv.cli.runs.stored.data import StoredData, like_weights, transferred, with_overrides
 from torchnerv.cli.runs.stored.own_task import OwnTask
 from torchnerv.cli.runs.stored.task import own_target
@@ -150,7 +150,7 @@ def _onnx(
         row = _BOARD
     if row is None:
         inputs, axes = _from_data(config, checkpoint, model)
-    elif given := [key for key, value in config["data"].items() if value is not None]:
+    elif given := list(typed_data(config)):
         raise UserError(f"data.{given[0]} does not apply: the checkpoint says what its model takes")
     else:
         inputs, axes = _from_row(row, data, model)
@@ -168,11 +168,10 @@ def _onnx(
 
 
 def run(config: Config) -> None:
-    config = {"check": True, "without_task": False, "data": {}, **config}
     checkpoint = Checkpoint.read(config["checkpoint"])
     kinds = {safetensors.SUFFIX: "torchnerv.load", onnx.SUFFIX: "other runtimes"}
     output = output_file(config, kinds)
-    given = [f"data.{key}" for key, value in config["data"].items() if value is not None]
+    given = [f"data.{key}" for key in typed_data(config)]
     row = _row(checkpoint)
     if not flag(config, "without_task") and own_target(checkpoint, "task"):
         _require_model_alone(config, checkpoint, row)

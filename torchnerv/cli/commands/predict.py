@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchnerv.cli.commands.outputs import flag, output_file, require_apart
 from torchnerv.cli.launch.trainer import make_trainer
 from torchnerv.cli.messages import note
-from torchnerv.cli.overrides import Config
+from torchnerv.cli.overrides import Config, typed_data
 from torchnerv.cli.recipes import recipe_for
 from torchnerv.cli.recipes.images import GoRecipe
 from torchnerv.cli.recipes.text import TextRecipe
@@ -40,9 +40,14 @@ from torchnerv.serialization.metadata import ImageFacts, SpeechFacts
 from torchnerv.serialization.specs import build_loss
 from torchnerv.tasks import row_files
 from torchnerv.tasks.image_labels import write_image_labels
-from torchnerv.tasks.prediction import Predictor, write_labels, write_matrices
+from torchnerv.tasks.prediction import (
+    Predictor,
+    write_array,
+    write_labels,
+    write_matrices,
+    write_values,
+)
 from torchnerv.tasks.row_outputs import RowOutputs
-from torchnerv.tasks.speech_values import write_array, write_values
 
 _READING = ("allow_pipes", "num_bins", "encoding", "array")
 _OPTIONS = ("level", "subtract_priors", "columns")  # each applies to one kind of data
@@ -103,7 +108,7 @@ def _check_options(config: Config, facts: SpeechFacts, output: Path) -> None:
 
 def _images(config: Config, checkpoint: Checkpoint, facts: ImageFacts, trainer: Trainer) -> None:
     output, data = output_file(config, {".csv": "labels"}), config["data"]
-    foreign = [f"data.{k}" for k in data if k not in ("path", "batch_size") and data[k] is not None]
+    foreign = [f"data.{k}" for k in typed_data(config) if k not in ("path", "batch_size")]
     if foreign := foreign + [key for key in _OPTIONS if config[key]]:
         raise UserError(f"{foreign[0]} does not apply to images")
     if data["path"] is None:
@@ -123,8 +128,7 @@ def _speech(config: Config, checkpoint: Checkpoint, facts: SpeechFacts, trainer:
     output = output_file(config, {".csv": "a table", ".npy": "an array", ".ark": "Kaldi"})
     _check_options(config, facts, output)
     trust, device = config["trust_checkpoint"], trainer.strategy.root_device
-    given = {key: value for key, value in config["data"].items() if value is not None}
-    section = checkpoint.section("data", trust) | given
+    section = checkpoint.section("data", trust) | typed_data(config)
     if section["path"] is None:
         raise UserError("data.path=... is required")
     frames = _frames(section, facts)
@@ -220,7 +224,6 @@ def _other_command(config: Config, checkpoint: Checkpoint) -> str | None:
 
 
 def run(config: Config) -> None:
-    config = {"columns": None, "split": None} | config
     checkpoint = Checkpoint.read(config["checkpoint"])
     flag(config, "subtract_priors")
     if (size := config["data"]["batch_size"]) is not None and (type(size) is not int or size < 1):

@@ -11,6 +11,7 @@ from torchnerv.cli.messages import note
 from torchnerv.cli.overrides import Config
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
+from torchnerv.utils.trees import mapped
 
 
 class Recipe(ABC):
@@ -45,13 +46,9 @@ class Recipe(ABC):
         """Further files for the run folder."""
 
 
-def fill_placeholders(spec: Any, values: dict[str, Any]) -> Any:
+def fill_placeholders(spec: Config, values: dict[str, Any]) -> Config:
     """Return a config section with values in place of names like `$outputs`."""
-    if isinstance(spec, dict):
-        return {key: fill_placeholders(value, values) for key, value in spec.items()}
-    if isinstance(spec, list):
-        return [fill_placeholders(value, values) for value in spec]
-    return values.get(spec, spec)
+    return mapped(lambda text: values.get(text, text), str, spec)
 
 
 def report_change(source: object, given: Config, held_out: bool) -> None:

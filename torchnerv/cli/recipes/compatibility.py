@@ -1,11 +1,10 @@
 """Refuses a model, data and task that do not go together, and says which of them to change."""
 
 import inspect
-import pkgutil
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lightning import Trainer
 from torch import Tensor, nn
@@ -18,8 +17,9 @@ from torchnerv.cli.recipes.text import TextRecipe
 from torchnerv.errors import UserError
 from torchnerv.models import CharRNN, GoNet, SpeechDNN
 from torchnerv.serialization.flat_model import REFUSALS
+from torchnerv.serialization.specs import classes_of, target_of
 from torchnerv.tasks import FrameClassifier, ImageClassifier, LanguageModel, Task
-from torchnerv.utils.trees import mapped
+from torchnerv.utils.trees import leaves, mapped
 
 
 class _Kind(NamedTuple):
@@ -60,44 +60,29 @@ _KINDS: dict[type[Recipe], _Kind] = {
 _NULL_SIZES = ("vocab_size", "input_size", "output_size", "frames")
 
 
-def _named(section: Config) -> Any:
-    """Return what a section's `_target_` names, or None where building it will say why not."""
-    try:
-        return pkgutil.resolve_name(section["_target_"])
-    except (AttributeError, ImportError, KeyError, TypeError, ValueError):
-        return None
-
-
-def _derives(named: Any, base: type | None) -> bool:
-    return base is not None and isinstance(named, type) and issubclass(named, base)
-
-
 def _model_misfit(model: Config, kind: _Kind | None) -> str | None:
     """Return what the model is for or lacks, if the data does not suit it."""
-    texts: list[str] = []
-    mapped(texts.append, str, model)
     known = {name for other in _KINDS.values() for name in other.sizes}
-    if unfilled := known.intersection(texts) - set(kind.sizes if kind else ()):
+    if unfilled := known.intersection(leaves(str, model)) - set(kind.sizes if kind else ()):
         givers = (other.name for other in _KINDS.values() if unfilled <= set(other.sizes))
         names = " and ".join(sorted(unfilled))
         return f"takes {names} from {' or '.join(givers) or 'the data'}"
-    named = _named(model)
     for other in _KINDS.values():
-        if other is kind or not _derives(named, other.model):
+        if other is kind or other.model not in classes_of(model):
             continue
         if null := [key for key in _NULL_SIZES if key in model and model[key] is None]:
             return f"takes its {null[0]} from {other.name}"
-        if kind and named is other.model:
+        if kind and target_of(model) is other.model:
             return f"is for {other.name}"
     return None
 
 
 def _task_misfit(task: Config, kind: _Kind | None) -> str | None:
-    named = _named(task)
+    named = target_of(task)
     if named is Task:
         return "keeps no vocabulary, classes or statistics" if kind and kind.task else None
     for other in _KINDS.values():
-        if other is kind or not _derives(named, other.task):
+        if other is kind or other.task not in classes_of(task):
             continue
         needs_text = named is LanguageModel and "vocabulary" not in task
         if needs_text or (kind and kind.task):
@@ -107,7 +92,7 @@ def _task_misfit(task: Config, kind: _Kind | None) -> str | None:
 
 def _foreign_key(name: str, section: Config) -> str | None:
     """Return a key that one of our classes does not take, and that the user has not typed."""
-    named = _named(section)
+    named = target_of(section)
     if not getattr(named, "__module__", "").startswith("torchnerv.") or not callable(named):
         return None
     parameters = inspect.signature(named).parameters

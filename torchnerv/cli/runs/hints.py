@@ -1,7 +1,6 @@
 """Commands to show to the user, which run in a shell just as they are printed."""
 
 import os
-import pkgutil
 import re
 import shlex
 import sys
@@ -17,8 +16,8 @@ from torchnerv.cli.runs import resume
 from torchnerv.errors import UserError
 from torchnerv.models import GoNet
 from torchnerv.serialization.checkpoint import Checkpoint
-from torchnerv.serialization.specs import RECIPES, require_known, without_pipes
-from torchnerv.utils.trees import mapped
+from torchnerv.serialization.specs import RECIPES, classes_of, require_known, without_pipes
+from torchnerv.utils.trees import leaves
 
 _SECTIONS = ("model", "data", "task", "loss")  # what the commands that use a model may build
 _READING_DATA = ("evaluate", "predict")
@@ -45,10 +44,7 @@ def unused_output(name: str, run_folder: Path) -> Path:
 
 def is_go_net(spec: Any) -> bool:
     """Whether a model section names what `torchnerv play` takes. This imports what it names."""
-    try:
-        return issubclass(pkgutil.resolve_name(spec["_target_"]), GoNet)
-    except (AttributeError, ImportError, KeyError, TypeError, ValueError):
-        return False
+    return GoNet in classes_of(spec)
 
 
 def _needs_trust(checkpoint: Checkpoint) -> bool:
@@ -69,9 +65,7 @@ def _python_path(sections: list[Any]) -> list[str]:
     folders = os.environ["PYTHONPATH"].split(os.pathsep) if "PYTHONPATH" in os.environ else []
     if getattr(sys.modules["__main__"], "__package__", None) == "torchnerv":
         folders.insert(0, ".")  # `python -m` looks there, and the command `torchnerv` does not
-    texts: list[str] = []
-    mapped(texts.append, str, sections)
-    names = {re.split("[.:]", text)[0] for text in texts} & sys.modules.keys()
+    names = {re.split("[.:]", text)[0] for text in leaves(str, sections)} & sys.modules.keys()
     if any(PathFinder.find_spec(name, folders) for name in names - {"torch", "torchnerv"}):
         return [f"PYTHONPATH={shlex.quote(os.pathsep.join(folders))}"]
     return []

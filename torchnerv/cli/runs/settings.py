@@ -12,7 +12,7 @@ from torchnerv.cli.launch import requeue
 from torchnerv.cli.overrides import DATA_PATHS, Config, sweeping, typed_keys
 from torchnerv.cli.runs import folder as run_folder
 from torchnerv.cli.runs import resume, same_command
-from torchnerv.data.readers.kaldi_index import SPECIFIER
+from torchnerv.data.readers.files import SPECIFIER
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
 

@@ -12,8 +12,8 @@ import numpy as np
 from torchnerv.data.readers.cache import prepared, progress
 from torchnerv.data.readers.files import Paths
 from torchnerv.data.readers.labels import LabelReader
-from torchnerv.data.readers.manifest import Recording, manifest_files, read_manifest
-from torchnerv.data.readers.recording import shared_audio
+from torchnerv.data.readers.manifest import manifest_files, read_manifest
+from torchnerv.data.readers.recording import Recording, shared_audio
 from torchnerv.data.readers.segments import Segment
 from torchnerv.data.readers.sound import Sound
 from torchnerv.data.readers.table import Arrays, Table

@@ -14,8 +14,7 @@ import numpy as np
 
 from torchnerv.data.readers.cache import packed, prepared, progress, scratch_folder, unpacked
 from torchnerv.data.readers.eviction import Lease
-from torchnerv.data.readers.files import SPECIFIER as SPECIFIER
-from torchnerv.data.readers.files import Paths, Referents, expand, gzipped, kind, lines
+from torchnerv.data.readers.files import SPECIFIER, Paths, Referents, expand, gzipped, kind, lines
 from torchnerv.data.readers.kaldi_archive import entries, read_header
 from torchnerv.data.readers.wav_scp import lists_audio, read_wav_scp
 from torchnerv.errors import UserError

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from torchnerv.data.readers import csv_manifest, json_lines, wav_scp
 from torchnerv.data.readers.files import SPECIFIER, Paths, expand, kind
-from torchnerv.data.readers.recording import SPLITS as SPLITS
-from torchnerv.data.readers.recording import Recording as Recording
+from torchnerv.data.readers.recording import Recording
 from torchnerv.errors import UserError
 
 SUFFIXES = (*csv_manifest.SUFFIXES, *json_lines.SUFFIXES)

@@ -12,7 +12,7 @@ from torchnerv.data.readers.formats import open_table
 from torchnerv.data.readers.join import per_utterance
 from torchnerv.data.readers.kaldi import KaldiReader
 from torchnerv.data.readers.labels import LabelReader, has_phrases
-from torchnerv.data.readers.manifest import SPLITS
+from torchnerv.data.readers.recording import SPLITS
 from torchnerv.data.readers.table import Subset, Table, held_out
 from torchnerv.errors import UserError
 

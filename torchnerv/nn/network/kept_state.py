@@ -57,7 +57,7 @@ def _size_lazy_modules(layer: nn.Module, arguments: list[Tensor]) -> None:
 
 def _observed(layer: nn.Module, arguments: list[Tensor]) -> dict[str, Tensor]:
     """Call a layer. Return copies of its results, and of what it then holds for each row."""
-    with torch.random.fork_rng([arguments[0].device] * arguments[0].is_cuda):
+    with torch.random.fork_rng([arguments[0].device] if arguments[0].is_cuda else []):
         results = on_rows(layer, arguments, copy=False)
     found = {}
     for path, module in layer.named_modules():

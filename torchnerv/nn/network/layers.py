@@ -153,7 +153,8 @@ def on_sequences(
 ) -> tuple[Sequence[Tensor], State]:
     """A sequence layer's results for arguments `[T, B, ...]`, and its part of the next state."""
     if len(arguments) != (takes := len(layer.graph.inputs) if isinstance(layer, Nested) else 1):
-        raise TypeError(f"it takes {takes} source{'s' * (takes > 1)}: join others with a Concat")
+        sources = "sources" if takes > 1 else "source"
+        raise TypeError(f"it takes {takes} {sources}: join others with a Concat")
     if not isinstance(layer, Nested):
         (input,), keys = arguments, _state_keys(name, layer)
         hx = tuple(map(state.get, keys)) if len(keys) > 1 and state else state.get(name)

@@ -31,6 +31,13 @@ _STAGES = {"predict": "predict", "test": "test", "val": "validate", "train": "fi
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
+def build_data(section: Config) -> LightningDataModule:
+    """Build a DataModule of the user's."""
+    if not isinstance(data := build(section), LightningDataModule):
+        raise UserError("data._target_ must name what makes a LightningDataModule")
+    return data
+
+
 def _merged(stored: Any, given: Any) -> Any:
     if not (isinstance(stored, dict) and isinstance(given, dict)):
         return given
@@ -123,9 +130,7 @@ class StoredData:
     ) -> None:
         self._seed = checkpoint.section("seed", trust=False) or 0
         seed_generators(self._seed)
-        self.module = data = build(section)
-        if not isinstance(data, LightningDataModule):
-            raise UserError("data._target_ must name what makes a LightningDataModule")
+        self.module = data = build_data(section)
         data.trainer, self._device = trainer, trainer.strategy.root_device
         self._state = checkpoint.contents.get(type(data).__qualname__)
         self._source, self._splits = section["_target_"], [split] if split else SPLITS

@@ -22,8 +22,8 @@ from torchnerv.cli.runs.stored.data import NAMES, SPLITS, StoredData
 from torchnerv.data.buffers.base import Buffer
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
-from torchnerv.serialization.flat_model import tensors_of
 from torchnerv.tasks.row_outputs import has_lanes
+from torchnerv.utils.trees import tensors_of
 
 # How much of each split is read for the comparison.
 _MOST_ROWS, _MOST_BYTES = 2**17, 2**26

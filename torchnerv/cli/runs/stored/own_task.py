@@ -19,11 +19,12 @@ from torchnerv.cli.runs.stored.data import TRANSFER_HOOKS, as_dict, transferred
 from torchnerv.cli.runs.stored.task import stored_task
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
-from torchnerv.serialization.flat_model import REFUSALS, takes_state, tensors_of
+from torchnerv.serialization.flat_model import REFUSALS, takes_state
 from torchnerv.tasks import Task
 from torchnerv.tasks.calling import Batch, Caller
 from torchnerv.tasks.row_outputs import has_lanes
 from torchnerv.tasks.watched_step import ModelCall, WatchedStep
+from torchnerv.utils.trees import tensors_of
 
 _AS_LOADED = "the batch as the task takes it"  # a key that no argument can be named after
 
@@ -112,10 +113,8 @@ class OwnTask:
         if checkpoint.vocabulary:
             options["vocabulary"] = checkpoint.vocabulary
         task: Any = stored_task(checkpoint, trust, **options)
-        self._name, self._data = (
-            type(task).__name__,
-            LightningDataModule() if data is None else data,
-        )
+        self._name = type(task).__name__
+        self._data = LightningDataModule() if data is None else data
         bases = (_Unscored,) if type(task) is Task else (type(task), _Unscored)
         task.__class__ = type(self._name, bases, {})
         self.task, self._device = task, trainer.strategy.root_device
