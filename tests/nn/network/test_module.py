@@ -184,6 +184,15 @@ def test_state_dict_deepcopy_and_pickle_after_a_backward_pass(seed):
         assert_same(results(clone, call), expected)
 
 
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_layers_that_refer_to_their_network_can_be_copied_alone(clone):
+    net = random_network(0, future=True, mixing=True)
+    expected = results(net, call := random_call(net, 6, 3, True, True))
+    name = next(iter(net.layers))
+    vars(net.layers[name])["network"] = net
+    assert_same(results(clone(net.layers)[name].network, call), expected)
+
+
 def test_the_state_follows_to():
     for net in (elman(), running_sum(-1)):
         (state,) = net.to("meta", torch.float16).initial_state(2).values()

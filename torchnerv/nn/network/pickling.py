@@ -47,8 +47,14 @@ def _from_analysis(state: Attributes) -> Attributes:
 
 
 def _is_loaded(layers: Layers) -> bool:
-    """Whether all modules have their attributes. One that refers to its network may come later."""
-    return all(vars(module) for module in layers.modules())
+    """Whether all modules are there and have their attributes.
+
+    Where one refers to its network, the network may be loaded before it or before the others.
+    """
+    try:
+        return all(vars(module) for name in layers for module in layers[name].modules())
+    except KeyError:
+        return False
 
 
 def from_state(state: Attributes) -> tuple[Attributes, Traits | None]:
