@@ -84,7 +84,8 @@ class PackedConv2d(nn.Module):
         left, right, top, bottom = sides = padding_sides(layer)
         plain = layer.padding_mode == "zeros" and (left, top) == (right, bottom)
         self._padding = None if plain else (sides, layer.padding_mode.replace("zeros", "constant"))
-        pairs: Any = layer.kernel_size, layer.stride, (top * plain, left * plain), layer.dilation
+        padding = (top, left) if plain else (0, 0)
+        pairs: Any = layer.kernel_size, layer.stride, padding, layer.dilation
         self.window = reference.Window._make((*pairs, layer.groups))
 
         weight = layer.weight.detach()

@@ -9,8 +9,10 @@ from torch import nn
 
 from torchnerv.cli.messages import note
 from torchnerv.cli.overrides import Config
+from torchnerv.cli.runs.settings import absolute
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
+from torchnerv.serialization.specs import build
 from torchnerv.utils.trees import mapped
 
 
@@ -44,6 +46,23 @@ class Recipe(ABC):
 
     def write_results(self, folder: Path, task: Any) -> None:  # noqa: B027
         """Further files for the run folder."""
+
+    def _make_evaluation_data(
+        self, checkpoint: Checkpoint, stored: Config, given: Config, **options: Any
+    ) -> bool:
+        """Make data that validates on the run's own set, or else on a path that was typed.
+
+        Returns:
+            Whether it is the run's own set, and has changed since training.
+        """
+        path = given.get("path", stored["path"])
+        section = stored | given | {"path": stored["path"]}
+        own = stored["path"] in (path, absolute(path))
+        if not own or stored["val_path"]:  # the training set is not needed
+            section |= {"path": None, "val_path": stored["val_path"] if own else path}
+        self.data = build(section, **options)
+        state = checkpoint.contents.get(type(self.data).__qualname__)
+        return bool(own and state and not self.data.same_split(state))
 
 
 def fill_placeholders(spec: Config, values: dict[str, Any]) -> Config:

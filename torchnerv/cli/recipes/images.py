@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe, fill_placeholders, report_change, try_loss
 from torchnerv.cli.runs.hints import command_for, is_go_net, unused_output
-from torchnerv.cli.runs.settings import absolute
 from torchnerv.models.go_points import POINTS
 from torchnerv.serialization.checkpoint import Checkpoint
 from torchnerv.serialization.specs import build, build_loss
@@ -18,16 +17,10 @@ from torchnerv.serialization.specs import build, build_loss
 class _Convolutional(Recipe):
     def _evaluated(self, checkpoint: Checkpoint, stored: Config, given: Config, **more: Any) -> Any:
         """Training's own validation set, or another path's, or all that another path holds."""
-        path = given.pop("path", stored["path"])
-        section, own = stored | given, stored["path"] in (path, absolute(path))
-        if not own or stored["val_path"]:  # the training set is not needed
-            section |= {"path": None, "val_path": stored["val_path"] if own else path}
-        self.data = data = build(section, **more)
-        state = checkpoint.contents.get(type(data).__qualname__)
-        if own and state and not data.same_split(state):
-            held_out = data.train is not None and data.train.source == data.val.source
-            report_change(data.val.source, given, held_out)
-        return data.val
+        if self._make_evaluation_data(checkpoint, stored, given, **more):
+            train, val = self.data.train, self.data.val
+            report_change(val.source, given, train is not None and train.source == val.source)
+        return self.data.val
 
     def write_results(self, folder: Path, task: Any) -> None:
         if getattr(task, "cosines", None) is None:

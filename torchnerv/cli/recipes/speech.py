@@ -6,7 +6,6 @@ from typing import Any
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe, fill_placeholders, report_change, try_loss
 from torchnerv.cli.runs.hints import command_for, unused_output
-from torchnerv.cli.runs.settings import absolute
 from torchnerv.data import SpeechDataModule
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
@@ -45,14 +44,11 @@ class SpeechRecipe(Recipe):
             try_loss(loss, facts.outputs, facts.regression)
 
     def for_evaluation(self, checkpoint: Checkpoint, stored: Config, given: Config) -> str:
-        path, labels = given.pop("path", stored["path"]), given.pop("labels", None)
-        section = stored | given | ({"val_labels": labels} if labels else {})
-        own = stored["path"] in (path, absolute(path))
-        if not own or stored["val_path"]:  # the training set is not needed
-            section |= {"path": None, "val_path": stored["val_path"] if own else path}
-        self.data = data = build(section, facts=checkpoint.speech)
-        state = checkpoint.contents.get(type(data).__qualname__)
-        if own and state and not data.same_split(state):
+        if labels := given.pop("labels", None):
+            given["val_labels"] = labels
+        changed = self._make_evaluation_data(checkpoint, stored, given, facts=checkpoint.speech)
+        data = self.data
+        if changed:
             report_change(data.val_name, given, held_out=_share_has_moved(data, checkpoint))
         return f"{_amount(data.val)} from {data.val_name}, labelled by {data.val_labels_name}"
 

@@ -213,10 +213,8 @@ class SequenceBuffer(Buffer):
             if left <= 0:
                 return
             some = next((pieces[0][1] for pieces in lanes if pieces), None)
-            store, batches = (
-                self._store(taken, self._store_rows, 2, some),
-                min(left, self.read_ahead),
-            )
+            store = self._store(taken, self._store_rows, 2, some)
+            batches = min(left, self.read_ahead)
             if batch == first:
                 self._require_plan_room(batches)
             with store.filling():

@@ -95,10 +95,8 @@ class ShuffleBuffer(Buffer):
     ) -> None:
         place = (device, batch_device, seed, rank, world_size, even_ranks)
         super().__init__(readers, batch_size, context, shuffle, max_block_rows, *place)
-        self.buffer_size, self.drop_last = (
-            positive("buffer_size", buffer_size),
-            switch("drop_last", drop_last),
-        )
+        self.buffer_size = positive("buffer_size", buffer_size)
+        self.drop_last = switch("drop_last", drop_last)
         self._first_rules: tuple[int, str] | None = None  # their epoch, and the kind of device
         if self.buffer_size < self.batch_size:
             raise UserError(f"buffer_size={buffer_size} cannot hold one batch of {batch_size} rows")

@@ -18,10 +18,8 @@ Opener = Callable[..., Images]
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
-_TRAIN, _VAL = (
-    ("train", "training"),
-    ("val", "valid", "validation", "dev", "test", "testing", "t10k"),
-)
+_TRAIN = "train", "training"
+_VAL = "val", "valid", "validation", "dev", "test", "testing", "t10k"
 
 
 def named_set(name: str | None) -> Path:

@@ -62,10 +62,8 @@ class JoinedReader(Table):
                     "them, or set on_mismatch to skip"
                 )
             warnings.warn(f"skipped {summary}. For one, {first}", stacklevel=2)
-        self._places, self.trimmed = (
-            np.stack(places, 1)[kept],
-            int((longest > shortest)[kept].sum()),
-        )
+        self._places = np.stack(places, 1)[kept]
+        self.trimmed = int((longest > shortest)[kept].sum())
         keys = [key for key in features.keys if key not in self.skipped]
         files = [file for table in self._tables for file in table.files]
         super().__init__(features.source, keys, shortest[kept], files)

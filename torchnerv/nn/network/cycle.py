@@ -82,10 +82,8 @@ def run_cycle(
     for name, edges, product in stage.steps:
         layer: Any = call.layers[name]
         if product:
-            layer, edges = (
-                LoopProduct(layer, product, values, sizes),
-                tuple(p.edge for p in product.inner),
-            )
+            layer = LoopProduct(layer, product, values, sizes)
+            edges = tuple(p.edge for p in product.inner)
         slots = [(edge.port, edge.delay) if edge.delay else edge.port for edge in edges]
         for slot, edge in zip(slots, edges, strict=True):
             if edge.port.name not in members and slot not in outer:

@@ -40,10 +40,8 @@ class Timeline:
             ordered, self._order = self.lengths.sort(descending=True, stable=True)
             real = torch.arange(self.steps, device="cpu")[:, None] < ordered
             self._counts, (self._times, self._ranks) = real.sum(1), real.nonzero().unbind(1)
-            self._offsets, self.counts = (
-                self._counts.cumsum(0) - self._counts,
-                self._counts.tolist(),
-            )
+            self._offsets = self._counts.cumsum(0) - self._counts
+            self.counts = self._counts.tolist()
             self._places = self._sent(self._times * self.batch + self._order[self._ranks])
 
     def _sent(self, index: Tensor) -> Tensor:
