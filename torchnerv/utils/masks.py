@@ -14,7 +14,6 @@ class Masks(NamedTuple):
 
     real: Tensor | None  # steps within their row's length
     fresh: Tensor | None  # real steps that this direction enters with a zero state
-    reverse: bool
 
 
 def where(mask: Tensor, rows: Tensor, other: Tensor | float) -> Tensor:
@@ -35,7 +34,7 @@ def step_masks(lengths: Tensor | None, resets: Tensor | None, steps: int, revers
     if fresh is not None and reverse:
         # A piece that starts at t + 1 is the one that the reverse direction leaves to reach t.
         fresh = torch.cat([fresh, torch.zeros_like(fresh[:1])])[1:]
-    return Masks(real, fresh, reverse)
+    return Masks(real, fresh)
 
 
 def with_real_padding(x: Tensor, real: Tensor, first: Tensor, lengths: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ class _Values:
     def __init__(self, call: Call) -> None:
         self._call, (steps, _), device = call, call.like.shape[:2], call.like.device
         self.lengths = None if call.lengths is None else call.lengths.to(device)
-        self.real, starts, _ = step_masks(self.lengths, call.resets, steps, reverse=False)
+        self.real, starts = step_masks(self.lengths, call.resets, steps, reverse=False)
         self.sequence = None if starts is None else starts.long().cumsum(0)
         self.ports = {Port(name): self.unpadded(x) for name, x in call.inputs.items()}
 

@@ -3,7 +3,7 @@
 - `cells`: each one's step, which is all that they differ in
 - `call`, `stack`, `packing`, `tokens`: a call's standard form, its layers, and kinds of input
 - `reference`: the plain loop, which is the meaning of all else
-- `stepped`: that loop with its products in half precision
+- `stepped`, `per_sample`: its operations for half precision, and for per-sample gradients
 - `dispatch`: which backend serves a call
 - `lowered`, `kernels`, `stream`: a step in the form of `scan`'s compiler, and its kernels for a
   long call and for a few frames

@@ -57,3 +57,15 @@ class Call(NamedTuple):
 
         weights = [Weights(*map(cast, layer)) for layer in self.weights]
         return self._replace(input=cast(self.input), hx=cast(self.hx), weights=weights)
+
+
+class LayerCall(NamedTuple):
+    """The part of a `Call` that one layer computes in one direction."""
+
+    input: Tensor
+    hx: Tensor  # [B, S]
+    weights: Weights
+    lengths: Tensor | None  # on the input's device, like the resets
+    resets: Tensor | None
+    reverse: bool
+    cell: str

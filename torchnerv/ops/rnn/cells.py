@@ -11,6 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchnerv.utils.arguments import is_integer
+from torchnerv.utils.ranges import checked_ids
+
 
 class Weights(NamedTuple):
     """One layer in one direction, with G gates stacked in torch's order.
@@ -41,6 +44,14 @@ class TorchMath:
         if rows is None:
             return F.linear(x, weight, bias)
         return F.linear(x, weight[rows], None if bias is None else bias[rows])
+
+    @staticmethod
+    def project(input: Tensor, w_ih: Tensor, b_ih: Tensor | None) -> Tensor:
+        """Return `W_i x + b_i` for all steps. For a token id, the product is a column of W_i."""
+        if not is_integer(input):
+            return F.linear(input, w_ih, b_ih)
+        columns = F.embedding(checked_ids(input, w_ih.shape[1]), w_ih.t())
+        return columns if b_ih is None else columns + b_ih
 
 
 Math = Any

@@ -36,10 +36,6 @@ def require_backend(backend: str) -> None:
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
 
 
-def _autocast_dtype(call: Call) -> torch.dtype:
-    return product_dtype(call.hx)
-
-
 def _in_full_precision(layer: Layer, call: Call) -> tuple[Tensor, Tensor]:
     dtype = call.hx.dtype
     if dtype.itemsize >= 4:
@@ -49,7 +45,7 @@ def _in_full_precision(layer: Layer, call: Call) -> tuple[Tensor, Tensor]:
 
 
 def _stepped(call: Call) -> tuple[Tensor, Tensor]:
-    dtype = _autocast_dtype(call)
+    dtype = product_dtype(call.hx)
     if traced():
         layer = partial(operator.layer, backend=operator.STEPPED_IN.get(dtype, "stepped"))
     else:
@@ -58,7 +54,7 @@ def _stepped(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def _cudnn_dtype(call: Call) -> torch.dtype:
-    dtype = _autocast_dtype(call)
+    dtype = product_dtype(call.hx)
     return call.hx.dtype if support.objection(call.hx.device, dtype) else dtype
 
 
@@ -71,7 +67,7 @@ def _cudnn(call: Call) -> tuple[Tensor, Tensor]:
 
 def _in_triton(call: Call, checks: bool = False) -> tuple[Tensor, Tensor]:
     layer = partial(operator.layer, backend="triton", checks=checks)
-    return run_stack(layer, call.to(_autocast_dtype(call)))
+    return run_stack(layer, call.to(product_dtype(call.hx)))
 
 
 _RUN: dict[str, Callable[[Call], tuple[Tensor, Tensor]]] = {
@@ -116,7 +112,7 @@ def _drawback(backend: str, call: Call) -> str | None:
             return "a traced call cannot plan for its resets on the host"
         if len(call.input) * len(call.weights) < STEPS_WORTH_A_WAIT and not cudnn.masks_known(call):
             return "the masks are only on the device, and so few steps cost less than a wait"
-    return support.objection(call.hx.device, _autocast_dtype(call))
+    return support.objection(call.hx.device, product_dtype(call.hx))
 
 
 def _for_one_step(call: Call) -> tuple[str, str] | None:
@@ -144,7 +140,7 @@ def _serves_in_triton(call: Call) -> bool:
     """Whether cuDNN cannot run the call, and Triton's kernels can check themselves first."""
     possible = not traced() and chip.is_default_on(call.hx.device)
     return possible and bool(
-        _objection("cudnn", call) or support.objection(call.hx.device, _autocast_dtype(call))
+        _objection("cudnn", call) or support.objection(call.hx.device, product_dtype(call.hx))
     )
 
 
@@ -175,7 +171,7 @@ def explain(backend: str, call: Call) -> str:
     chosen, reason = choose(backend, call)
     if (backend, chosen) == ("auto", "triton"):
         kernels = operator.kernels_of(chosen, call.hx.device)
-        if kernels.has_failed_check(call.to(_autocast_dtype(call))):
+        if kernels.has_failed_check(call.to(product_dtype(call.hx))):
             return "reference: not triton, because a kernel has failed its self-check"
     if chosen == "cpu" and stream.is_short(call):
         reason += ". So few frames go through all layers in one native call"
@@ -194,7 +190,7 @@ def run(backend: str, call: Call) -> tuple[Tensor, Tensor]:
         return run_stack(onnx.layer, call)
     chosen, _ = choose(backend, call)
     if call.per_sample:
-        return run_stack(per_sample.layer, call)
+        return run_stack(partial(reference.layer, math=per_sample.WholeWeights), call)
     chosen = "reference" if recording() or counting_flops() else chosen
     if (backend, chosen) == ("auto", "triton"):
         return _in_triton(call, checks=True)

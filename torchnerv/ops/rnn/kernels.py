@@ -15,7 +15,7 @@ from torchnerv.compiler.runtime import self_check
 from torchnerv.compiler.runtime.launch import Launch
 from torchnerv.compiler.runtime.program import Executable, Program, program_of
 from torchnerv.ops.rnn import reference
-from torchnerv.ops.rnn.call import Call
+from torchnerv.ops.rnn.call import Call, LayerCall
 from torchnerv.ops.rnn.cells import CELLS, Weights, joined
 from torchnerv.ops.rnn.lowered import Lowered, Stack, lower, shapes_of
 from torchnerv.utils.masks import step_masks, without_padding
@@ -63,7 +63,8 @@ class Kernels(NamedTuple):
 
     backend: Backend
 
-    def _stack(self, input: Tensor, weights: Weights, resets: Tensor | None, cell: str) -> Stack:
+    def _stack(self, call: LayerCall) -> Stack:
+        input, _, weights, _, resets, _, cell = call
         shapes, kind = shapes_of(weights), "features"
         if input.dim() == 2:
             gates, ids = map(int, weights.w_ih.shape)
@@ -72,26 +73,18 @@ class Kernels(NamedTuple):
             shapes = (ids, gates) if kind == "table" else (gates, 1), *shapes[1:]
         return Stack(cell, weights.w_hh.dtype, (shapes,), kind, resets is not None)
 
-    def saved_size(self, input: Tensor, weights: Weights, resets: Tensor | None, cell: str) -> int:
+    def saved_size(self, call: LayerCall) -> int:
         """Return how many numbers `forward` keeps: its tape, and then the number of its threads."""
-        layer = _compiled(self._stack(input, weights, resets, cell))
-        each = layer.executable(True, self.backend).forward.tape_bytes // weights.w_hh.itemsize
-        return input.shape[0] * input.shape[1] * each + 1
+        kernel = _compiled(self._stack(call)).executable(True, self.backend).forward
+        each = kernel.tape_bytes // call.weights.w_hh.itemsize
+        return call.input.shape[0] * call.input.shape[1] * each + 1
 
     def _prepared(
-        self,
-        input: Tensor,
-        hx: Tensor,
-        weights: Weights,
-        lengths: Tensor | None,
-        resets: Tensor | None,
-        reverse: bool,
-        cell: str,
-        training: bool,
-        backward: bool = False,
+        self, call: LayerCall, training: bool, backward: bool = False
     ) -> tuple[Launch, list[Any]]:
         """Return a launch, and the tensor of each of its leaves."""
-        stack, (steps, batch) = self._stack(input, weights, resets, cell), input.shape[:2]
+        input, hx, weights, lengths, resets, reverse, cell = call
+        stack, (steps, batch) = self._stack(call), input.shape[:2]
         layer, w_ih = _compiled(stack), weights.w_ih
         executable = layer.executable(training, self.backend)
         if lengths is not None and not backward:
@@ -121,17 +114,7 @@ class Kernels(NamedTuple):
         )
         return launch, [x for _, x in pairs]
 
-    def _lowering_fault(
-        self,
-        input: Tensor,
-        hx: Tensor,
-        weights: Weights,
-        lengths: Tensor | None,
-        resets: Tensor | None,
-        reverse: bool,
-        cell: str,
-        training: bool,
-    ) -> str:
+    def _lowering_fault(self, call: LayerCall, training: bool) -> str:
         """Return how the lowered loop differs from the reference on a few frames."""
 
         def leaf(x: Any) -> Any:
@@ -141,6 +124,7 @@ class Kernels(NamedTuple):
         def widened(x: Any) -> Any:
             return x.to(wide(x.dtype)) if x is not None and x.is_floating_point() else x
 
+        input, hx, weights, lengths, resets, reverse, cell = call
         steps, rows = slice(self_check.STEPS), slice(self_check.ROWS)
         input, hx = input[steps, rows], self_check.made_up(hx[rows])  # zeros would hide many faults
         input = self_check.made_up(input) if input.is_floating_point() else input
@@ -148,12 +132,12 @@ class Kernels(NamedTuple):
         lengths = None if lengths is None else lengths[rows].clamp(max=len(input))
         rest = lengths, None if resets is None else resets[steps, rows], reverse, cell
         with torch.set_grad_enabled(training):
-            launch, tensors = self._prepared(input, hx, Weights(*own), *rest, training)
+            launch, tensors = self._prepared(LayerCall(input, hx, Weights(*own), *rest), training)
             known = dict(zip(launch.leaves, tensors, strict=True))
             *state, output = interpret(launch.program.loop, launch.extent, known, {})
             found = output.flatten(2), joined(state).flatten(1)
             expected = reference.layer(
-                widened(input), widened(hx), Weights(*map(widened, own)), *rest
+                LayerCall(widened(input), widened(hx), Weights(*map(widened, own)), *rest)
             )
             return self_check.difference(
                 found, expected, [x for x in leaves if x is not None], launch
@@ -165,42 +149,32 @@ class Kernels(NamedTuple):
         training = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         for k, weights in enumerate(call.weights):
             like = call.input if k < call.directions else call.hx  # only its rank counts
-            layer = _compiled(self._stack(like, weights, call.resets, call.cell))
+            own = LayerCall(like, call.hx, weights, None, call.resets, False, call.cell)
+            layer = _compiled(self._stack(own))
             if self_check.has_failed(layer.lowered, layer.executable(training, self.backend)):
                 return True
         return False
 
-    def is_trusted(self, input: Tensor, hx: Tensor, weights: Weights, *rest: Any) -> bool:
-        """Whether Triton's kernels agree with the reference. The arguments are `forward`'s."""
-        _, resets, _, cell, training = rest
-        layer = _compiled(self._stack(input, weights, resets, cell))
+    def is_trusted(self, call: LayerCall, training: bool) -> bool:
+        """Whether the kernels have passed the self-check, which the first such call runs."""
+        layer = _compiled(self._stack(call))
         executable = layer.executable(training, self.backend)
         verdict = executable.verdicts.get(executable.forward) and self_check.lowering_verdict(
             layer.lowered, executable
         )
-        if verdict is not None or not input.shape[0] * input.shape[1]:
+        if verdict is not None or 0 in call.input.shape[:2]:
             return bool(verdict)
         with torch.no_grad():
-            launch, tensors = self._prepared(input, hx, weights, *rest)
+            launch, tensors = self._prepared(call, training)
         return self_check.is_trusted(launch, lambda: tensors) and self_check.is_lowered_right(
-            layer.lowered, launch, partial(self._lowering_fault, input, hx, weights, *rest)
+            layer.lowered, launch, partial(self._lowering_fault, call, training)
         )
 
-    def forward(
-        self,
-        input: Tensor,
-        hx: Tensor,
-        weights: Weights,
-        lengths: Tensor | None,
-        resets: Tensor | None,
-        reverse: bool,
-        cell: str,
-        save: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, call: LayerCall, save: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Return the outputs, the last state, and what `backward` needs if `save` is set."""
-        launch, tensors = self._prepared(input, hx, weights, lengths, resets, reverse, cell, save)
-        size = self.saved_size(input, weights, resets, cell) if save else 0
-        saved = self.backend.empty((size,), hx.dtype)
+        input, hx, weights = call[:3]
+        launch, tensors = self._prepared(call, save)
+        saved = self.backend.empty((self.saved_size(call) if save else 0,), hx.dtype)
         if save and self.backend.plans_by_threads:
             saved[-1] = torch.get_num_threads()
         elif save:
@@ -214,15 +188,10 @@ class Kernels(NamedTuple):
 
     def backward(
         self,
+        call: LayerCall,
         d_output: Tensor,
         d_h_n: Tensor,
         saved: Tensor,
-        input: Tensor,
-        weights: Weights,
-        lengths: Tensor | None,
-        resets: Tensor | None,
-        reverse: bool,
-        cell: str,
         want_input: bool,
         want_weights: bool,
     ) -> tuple[Any, Tensor, list[Any]]:
@@ -230,14 +199,14 @@ class Kernels(NamedTuple):
 
         Only those that are wanted have a meaning. The list has None for a weight that is absent.
         """
+        input, _, weights, lengths, _, _, cell = call
         (steps, batch), kind, w_ih = input.shape[:2], CELLS[cell], weights.w_ih
         if not steps * batch:
             d_input = d_h_n.new_empty(steps, batch, w_ih.shape[1]) if want_input else None
             zeros = [w if w is None else w.new_zeros(w.shape) for w in weights]
             return d_input, d_h_n.clone(memory_format=torch.contiguous_format), zeros
-        launch, tensors = self._prepared(
-            input, d_h_n, weights, lengths, resets, reverse, cell, True, True
-        )
+        # The state's cotangent goes in its place, and so is split and widened in the same way.
+        launch, tensors = self._prepared(call._replace(hx=d_h_n), training=True, backward=True)
         loop, x = launch.program.loop, launch.leaves[kind.states]
         looked_up = input.dim() == 2 and x.dtype.is_floating_point
         wanted = {leaf for leaf in launch.leaves if leaf.op == "weight" and want_weights}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnerv.ops.rnn import reference
+from torchnerv.ops.rnn.call import LayerCall
 from torchnerv.ops.rnn.cells import CELLS, TorchMath, Weights, joined
 from torchnerv.ops.rnn.tokens import as_features
 from torchnerv.utils.masks import without_padding
@@ -36,31 +36,24 @@ def _as_loop(
         return list(after), after[0]
 
     first = [part.clone() for part in CELLS[cell].parts(hx, weights.w_hh)]
-    projected = reference.project(input, weights.w_ih, weights.b_ih)
+    projected = TorchMath.project(input, weights.w_ih, weights.b_ih)
     last, output = scan(step, first, projected, backend="stepped", **options)
     return output, joined(last)
 
 
-def layer(
-    input: Tensor,
-    hx: Tensor,
-    weights: Weights,
-    lengths: Tensor | None,
-    resets: Tensor | None,
-    reverse: bool,
-    cell: str,
-) -> tuple[Tensor, Tensor]:
+def layer(call: LayerCall) -> tuple[Tensor, Tensor]:
     """Export `reference.layer`. With resets or a projection, which ONNX lacks, it is a `Scan`."""
     if torch.jit.is_tracing():
         raise RuntimeError(
             "with an option or an argument that torch's lacks, a torchnerv layer exports to ONNX "
             "only with dynamo=True"
         )
+    input, hx, weights, lengths, resets, reverse, cell = call
     if not input.is_floating_point():
         input, (weights,) = as_features(without_padding(input, lengths), [weights])
     if resets is not None or weights.w_hr is not None:
         return _as_loop(input, hx, weights, cell, reverse=reverse, lengths=lengths, resets=resets)
-    (w_ih, w_hh, b_ih, b_hh, _), (name, order, attributes) = weights, _OPERATORS[CELLS[cell].name]
+    (w_ih, w_hh, b_ih, b_hh, _), (name, order, attributes) = weights, _OPERATORS[cell]
 
     def reordered(stacked: Tensor) -> Tensor:
         gates = stacked.chunk(len(order))

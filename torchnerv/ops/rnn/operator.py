@@ -4,7 +4,6 @@ A compiled kernel keeps what its own backward pass needs. For the stepped loop a
 saved values have a size that a compiler cannot know, the forward pass runs again under autograd.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torchnerv._compat.tensors import has_storage
 from torchnerv.compiler.backends.cpu.backend import CPU
 from torchnerv.compiler.backends.triton.backend import on_triton
 from torchnerv.ops.rnn import reference, stepped
+from torchnerv.ops.rnn.call import LayerCall
 from torchnerv.ops.rnn.cells import CELLS, Weights
 from torchnerv.ops.rnn.cudnn import run as cudnn
 from torchnerv.ops.rnn.kernels import Kernels
@@ -33,15 +33,12 @@ def kernels_of(backend: str, device: torch.device) -> Kernels:
     return Kernels(CPU if backend == "cpu" else on_triton(device))
 
 
-def _differentiable(
-    backend: str, input: Tensor, hx: Tensor, weights: Weights, *options: Any
-) -> tuple[Tensor, Tensor]:
+def _differentiable(call: LayerCall, backend: str) -> tuple[Tensor, Tensor]:
     """Run a layer by cuDNN or by the stepped loop, either of which autograd can follow."""
     if backend == "cudnn":
-        return cudnn.layer(input, hx, weights, *options)
-    layer = partial(stepped.layer, products=_NARROW_PRODUCTS.get(backend))
-    with torch.autocast(input.device.type, enabled=False):
-        return layer(input, hx, weights, *options)
+        return cudnn.layer(call)
+    with torch.autocast(call.input.device.type, enabled=False):
+        return stepped.layer(call, _NARROW_PRODUCTS.get(backend))
 
 
 def _require(like: Tensor, *expected: tuple[Tensor | None, Any, torch.dtype | None]) -> None:
@@ -55,9 +52,8 @@ def _require(like: Tensor, *expected: tuple[Tensor | None, Any, torch.dtype | No
             )
 
 
-def _check(
-    input: Tensor, hx: Tensor, weights: Weights, lengths: Any, resets: Any, cell: str, backend: str
-) -> None:
+def _check(call: LayerCall, backend: str) -> None:
+    input, hx, weights, lengths, resets, _, cell = call
     (steps, batch), (stacked, width), kind = input.shape[:2], weights.w_hh.shape, CELLS[cell]
     hidden, features = stacked // kind.gates, weights.w_ih.shape[1]
     if backend == "cpu" and not (hx.is_cpu and hx.dtype in (torch.float32, torch.float64)):
@@ -94,25 +90,24 @@ def _forward(
     save: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    arguments = input, hx, Weights(w_ih, w_hh, b_ih, b_hh, w_hr), lengths, resets
-    _check(*arguments, cell, backend)
+    weights = Weights(w_ih, w_hh, b_ih, b_hh, w_hr)
+    _check(call := LayerCall(input, hx, weights, lengths, resets, reverse, cell), backend)
     if backend in _COMPILED:
-        return kernels_of(backend, hx.device).forward(*arguments, reverse, cell, save)
+        return kernels_of(backend, hx.device).forward(call, save)
     with torch.no_grad():
-        output, h_n = _differentiable(backend, *arguments, reverse, cell)
+        output, h_n = _differentiable(call, backend)
     return output.contiguous(), h_n.clone(memory_format=torch.contiguous_format), hx.new_empty(0)
 
 
-def _saved_size(input: Tensor, weights: Weights, resets: Any, cell: str, backend: str) -> int:
-    if backend in _COMPILED:
-        return kernels_of(backend, input.device).saved_size(input, weights, resets, cell)
-    return 0
+def _saved_size(call: LayerCall, backend: str) -> int:
+    return kernels_of(backend, call.hx.device).saved_size(call) if backend in _COMPILED else 0
 
 
 def _fake_forward(input: Tensor, hx: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    weights, (_, resets, _, cell, save, backend) = Weights(*rest[:5]), rest[5:]
-    saved = hx.new_empty(_saved_size(input, weights, resets, cell, backend) if save else 0)
-    return hx.new_empty(*input.shape[:2], weights.w_hh.shape[1]), hx.new_empty(hx.shape), saved
+    weights, (*options, save, backend) = Weights(*rest[:5]), rest[5:]
+    size = _saved_size(LayerCall(input, hx, weights, *options), backend) if save else 0
+    output = hx.new_empty(*input.shape[:2], weights.w_hh.shape[1])
+    return output, hx.new_empty(hx.shape), hx.new_empty(size)
 
 
 def _backward(
@@ -135,22 +130,21 @@ def _backward(
 ) -> list[Tensor]:
     """Return the gradients that `needs` asks for, of the input, `hx` and the weights."""
     weights, frames = Weights(w_ih, w_hh, b_ih, b_hh, w_hr), input.shape[:2]
-    _check(input, hx, weights, lengths, resets, cell, backend)
+    _check(call := LayerCall(input, hx, weights, lengths, resets, reverse, cell), backend)
     _require(
         hx,
         (d_output, (*frames, w_hh.shape[1]), None),
         (d_h_n, hx.shape, None),
-        (saved, (_saved_size(input, weights, resets, cell, backend),), None),
+        (saved, (_saved_size(call, backend),), None),
     )
     if backend in _COMPILED:
         d_input, d_hx, d_weights = kernels_of(backend, hx.device).backward(
-            d_output, d_h_n, saved, input, weights,
-            lengths, resets, reverse, cell, needs[0], any(needs[2:]),
-        )  # fmt: skip
+            call, d_output, d_h_n, saved, needs[0], any(needs[2:])
+        )
         return [g for g, need in zip((d_input, d_hx, *d_weights), needs, strict=False) if need]
 
     def layer(input: Tensor, hx: Tensor, *own: Any) -> Any:
-        return _differentiable(backend, input, hx, Weights(*own), lengths, resets, reverse, cell)
+        return _differentiable(call._replace(input=input, hx=hx, weights=Weights(*own)), backend)
 
     with autograd_within_operator(), torch.no_grad():
         tensors = zip((input, hx, *weights), needs, strict=True)
@@ -186,8 +180,8 @@ def _gradients(ctx: Any, d_output: Tensor | None, d_h_n: Tensor | None, _: Any) 
     batched = not (has_storage(d_output) and has_storage(d_h_n))
     if torch.is_grad_enabled() or transforms_active() or batched:
 
-        def layer(input: Tensor, hx: Tensor, *weights: Any) -> tuple[Tensor, Tensor]:
-            return reference.layer(input, hx, Weights(*weights), lengths, resets, *options)
+        def layer(input: Tensor, hx: Tensor, *own: Any) -> tuple[Tensor, Tensor]:
+            return reference.layer(LayerCall(input, hx, Weights(*own), lengths, resets, *options))
 
         return tuple(recomputed_gradients(layer, tensors[:_FLOATS], needs, (d_output, d_h_n)))
     if not ctx.save and ctx.backend in _COMPILED:  # traced without gradients
@@ -212,27 +206,17 @@ class _Eager(torch.autograd.Function):
     backward = staticmethod(_gradients)
 
 
-def layer(
-    input: Tensor,
-    hx: Tensor,
-    weights: Weights,
-    lengths: Tensor | None,
-    resets: Tensor | None,
-    reverse: bool,
-    cell: str,
-    backend: str,
-    checks: bool = False,
-) -> tuple[Tensor, Tensor]:
+def layer(call: LayerCall, backend: str, checks: bool = False) -> tuple[Tensor, Tensor]:
     """Compute `reference.layer` by a backend's operator.
 
     Args:
         checks: Whether the reference takes the place of kernels that have not agreed with it.
     """
+    input, hx, weights, lengths, resets, reverse, cell = call
     tensors = [input, hx, *weights]
     wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     save = wanted and not torch.jit.is_tracing()  # a trace is checked against one without gradients
-    arguments = input, hx, weights, lengths, resets, reverse, cell
-    if checks and not kernels_of(backend, hx.device).is_trusted(*arguments, save):
-        return reference.layer(*arguments)
+    if checks and not kernels_of(backend, hx.device).is_trusted(call, save):
+        return reference.layer(call)
     run: Any = (_Eager.apply if save else _forward) if is_eager(tensors) else rnn_layer
     return run(*tensors, lengths, resets, reverse, cell, save, backend)[:2]

@@ -8,33 +8,20 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv.ops.rnn import reference
-from torchnerv.ops.rnn.cells import TorchMath, Weights
+from torchnerv.ops.rnn.cells import TorchMath
 from torchnerv.utils.arguments import is_integer
-from torchnerv.utils.masks import without_padding
 from torchnerv.utils.ranges import checked_ids
 
 
-class _WholeWeights(TorchMath):
+class WholeWeights(TorchMath):
+    """The operations of a step, in the form that such weights allow."""
+
     @staticmethod
     def linear(x: Any, weight: Any, bias: Any = None, rows: slice | None = None) -> Any:
         return F.linear(x, weight, bias)[..., rows or slice(None)]
 
-
-def layer(
-    input: Tensor,
-    h: Tensor,
-    weights: Weights,
-    lengths: Tensor | None,
-    resets: Tensor | None,
-    reverse: bool,
-    cell: str,
-) -> tuple[Tensor, Tensor]:
-    """Do what `reference.layer` does."""
-    x, size = without_padding(input, lengths), weights.w_ih.shape[1]
-    if is_integer(x):
-        x = F.one_hot(checked_ids(x, size), size).to(h.dtype)
-    projected = F.linear(x.transpose(0, 1), weights.w_ih, weights.b_ih).transpose(0, 1)
-    return reference.recurrence(
-        _WholeWeights, projected, h, weights, lengths, resets, reverse, cell
-    )
+    @staticmethod
+    def project(input: Tensor, w_ih: Tensor, b_ih: Tensor | None) -> Tensor:
+        if is_integer(input):
+            input = F.one_hot(checked_ids(input, w_ih.shape[1]), w_ih.shape[1]).to(w_ih.dtype)
+        return F.linear(input.transpose(0, 1), w_ih, b_ih).transpose(0, 1)

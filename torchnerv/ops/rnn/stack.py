@@ -6,14 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv.ops.rnn.call import Call
-from torchnerv.ops.rnn.cells import Weights
+from torchnerv.ops.rnn.call import Call, LayerCall
 from torchnerv.utils.ranges import checked_lengths
 from torchnerv.utils.transfer import to_device
 
-Layer = Callable[
-    [Tensor, Tensor, Weights, Tensor | None, Tensor | None, bool, str], tuple[Tensor, Tensor]
-]
+Layer = Callable[[LayerCall], tuple[Tensor, Tensor]]
 """A function like `reference.layer`."""
 
 
@@ -27,15 +24,8 @@ def run_stack(layer: Layer, call: Call) -> tuple[Tensor, Tensor]:
             x = F.dropout(x, call.dropout)
         outputs = []
         for index in range(first, first + call.directions):
-            output, state = layer(
-                x,
-                call.hx[index],
-                call.weights[index],
-                lengths,
-                resets,
-                index > first,
-                call.cell,
-            )
+            hx, weights, reverse = call.hx[index], call.weights[index], index > first
+            output, state = layer(LayerCall(x, hx, weights, lengths, resets, reverse, call.cell))
             outputs.append(output)
             states.append(state)
         x = outputs[0] if call.directions == 1 else torch.cat(outputs, dim=-1)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torchnerv.ops.rnn import reference
-from torchnerv.ops.rnn.cells import TorchMath, Weights
-from torchnerv.utils.masks import without_padding
+from torchnerv.ops.rnn.call import LayerCall
+from torchnerv.ops.rnn.cells import TorchMath
 
 
 class _Rounded(torch.autograd.Function):
@@ -48,21 +48,11 @@ class _HalfProducts(TorchMath):
             return product
         return product + (bias if rows is None else bias[rows])
 
+    def project(self, input: Tensor, w_ih: Tensor, b_ih: Tensor | None) -> Tensor:  # type: ignore[override]
+        project = self.linear if input.is_floating_point() else TorchMath.project
+        return project(input, w_ih, b_ih)
 
-def layer(
-    input: Tensor,
-    h: Tensor,
-    weights: Weights,
-    lengths: Tensor | None,
-    resets: Tensor | None,
-    reverse: bool,
-    cell: str,
-    products: torch.dtype | None,
-) -> tuple[Tensor, Tensor]:
+
+def layer(call: LayerCall, products: torch.dtype | None) -> tuple[Tensor, Tensor]:
     """Compute `reference.layer`, with the products in the dtype `products` if one is given."""
-    if products is None:
-        return reference.layer(input, h, weights, lengths, resets, reverse, cell)
-    math, input = _HalfProducts(products), without_padding(input, lengths)
-    project = math.linear if input.is_floating_point() else reference.project
-    projected = project(input, weights.w_ih, weights.b_ih)
-    return reference.recurrence(math, projected, h, weights, lengths, resets, reverse, cell)
+    return reference.layer(call, TorchMath if products is None else _HalfProducts(products))

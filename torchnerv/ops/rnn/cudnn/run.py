@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchnerv.ops.rnn import builtin, reference
-from torchnerv.ops.rnn.call import Call, Flat
+from torchnerv.ops.rnn.call import Call, Flat, LayerCall
 from torchnerv.ops.rnn.cells import CELLS, Weights
 from torchnerv.ops.rnn.cudnn.flat import arranged, holds
 from torchnerv.ops.rnn.cudnn.pieces import Pieces, cut
@@ -66,27 +66,17 @@ def _backwards(values: Tensor, lengths: Tensor | None) -> Tensor:
     )
 
 
-def layer(
-    input: Tensor,
-    hx: Tensor,
-    weights: Weights,
-    lengths: Tensor | None,
-    resets: Tensor | None,
-    reverse: bool,
-    cell: str,
-    flat: Flat | None = None,
-) -> tuple[Tensor, Tensor]:
+def layer(call: LayerCall, flat: Flat | None = None) -> tuple[Tensor, Tensor]:
     """`reference.layer`. With lengths, it runs on through the padding and then picks the states."""
+    input, hx, weights, lengths, resets, reverse, cell = call
     if not CELLS[cell].builtin:
         raise ValueError("cuDNN has no reset_after=False")
     if input.numel() == 0:
-        return reference.layer(input, hx, weights, lengths, resets, reverse, cell)
+        return reference.layer(call)
     if resets is not None:
-        call = with_host_masks(
-            Call(input, hx[None], [weights], lengths, resets, flat=flat, mode=cell)
-        )
-        if (ends := _ends(call)).any():
-            output, h_n = _packed(call, cut(ends, call.resets, [reverse], hx.device))
+        stack = Call(input, hx[None], [weights], lengths, resets, flat=flat, mode=cell)
+        if (ends := _ends(stack := with_host_masks(stack))).any():
+            output, h_n = _packed(stack, cut(ends, stack.resets, [reverse], hx.device))
             return output, h_n[0]
     if lengths is not None:
         lengths = checked_lengths(lengths, len(input))

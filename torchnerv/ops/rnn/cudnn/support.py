@@ -11,9 +11,11 @@ from torchnerv._compat.modes import constant_when_compiled
 def _dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
     if device.type != "cuda" or torch.version.hip or not torch.backends.cudnn.is_available():
         return ()
+    dtypes = torch.float16, torch.float32, torch.float64
     recent = (torch.backends.cudnn.version() or 0) >= 91300
-    bfloat16 = recent and torch.cuda.get_device_capability(device) >= (8, 0)
-    return torch.float16, torch.float32, torch.float64, *[torch.bfloat16] * bfloat16
+    if recent and torch.cuda.get_device_capability(device) >= (8, 0):
+        return *dtypes, torch.bfloat16
+    return dtypes
 
 
 @constant_when_compiled
