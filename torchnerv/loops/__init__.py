@@ -1,6 +1,6 @@
 """What users call to run a loop over time: `scan` and `explain`.
 
-- `scan`, `explain`: those two, with `call` and `trees` for their arguments
+- `scan`, `explain`: those two, with `call` and `trees` for their arguments and `describe` for text
 - `reference`: the plain loop, which is the meaning of all else
 - `first_steps`, `row_state`: a carry that starts as a number, and masks on state in attributes
 - `run`, `dispatch`: which way a call takes, with `costs` for whether a kernel pays

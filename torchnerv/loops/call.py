@@ -89,14 +89,13 @@ class Call(NamedTuple):
 
 
 def pair(result: Any) -> tuple[Any, Any]:
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        found = (
-            f"{len(result)} values"
-            if isinstance(result, tuple | list)
-            else f"a {type(result).__name__}"
-        )
-        raise UserError(f"the step must return (carry, y), got {found}. Its y may be None")
-    return result[0], result[1]
+    if not isinstance(result, tuple | list):
+        found = f"a {type(result).__name__}"
+    elif len(result) != 2:
+        found = f"{len(result)} values"
+    else:
+        return result[0], result[1]
+    raise UserError(f"the step must return (carry, y), got {found}. Its y may be None")
 
 
 def _type(tensor: Tensor) -> str:

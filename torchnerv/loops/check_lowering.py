@@ -94,14 +94,10 @@ def lowering_fault(call: Call, fusable: Fusable, state: Sequence[Tensor], launch
     Both start each step from the same carry, and have the same random draws.
 
     Raises:
-        check.Undecided: None of those steps has kept to what the kernel assumes.
+        Undecided: None of those steps has kept to what the kernel assumes.
     """
-    step, steps, active = (
-        _Step(fusable),
-        min(call.steps, self_check.STEPS),
-        launch.executable.active,
-    )
-    lowered = step.lowered
+    step, steps = _Step(fusable), min(call.steps, self_check.STEPS)
+    lowered, active = step.lowered, launch.executable.active
     # A sequence may start with zeros, which hide many faults. But if steps are left out, an index
     # could leave its range.
     stride = 1 if lowered.assumed.broken else max(1, (call.steps - 1) // max(1, steps - 1))

@@ -6,7 +6,7 @@ The forward one runs `scan` with autograd on, and keeps that graph for as long a
 import uuid
 import weakref
 from collections.abc import Sequence
-from itertools import count, islice
+from itertools import compress, count, islice
 from typing import Any
 
 import torch
@@ -76,17 +76,14 @@ class Body:
         """Return for each tensor among the operands whether a result that is `given` reads it."""
         nodes = list(self._module.graph.nodes)
         operands, (carry, ys) = nodes[: len(self._is_tensor)], nodes[-1].args[0]
-        found = {node for node, wanted in zip((*carry, *ys), given, strict=True) if wanted}
-        found |= {
-            node for node, wanted in zip(operands[: len(carry)], given, strict=False) if wanted
-        }
+        found = {*compress((*carry, *ys), given), *compress(operands[: len(carry)], given)}
         for _ in range(len(carry) + 1):
             found |= {
                 after for before, after in zip(operands, carry, strict=False) if before in found
             }
             for node in reversed(nodes):
                 found.update(node.all_input_nodes if node in found else ())
-        return [node in found for node, own in zip(operands, self._is_tensor, strict=True) if own]
+        return [node in found for node in compress(operands, self._is_tensor)]
 
     def operands(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Any]:
         sources = iter(numbers), iter(tensors)
@@ -95,26 +92,20 @@ class Body:
     def run(
         self, operands: list[Any], lengths: Tensor | None, steps: int, unrolled: bool = False
     ) -> list[Tensor]:
-        init, xs, free = (
-            operands[: self._carries],
-            operands[self._carries : self._own],
-            operands[self._own :],
-        )
-        forward = self._module.forward
+        init, xs = operands[: self._carries], operands[self._carries : self._own]
+        free, forward = operands[self._own :], self._module.forward
 
         def step(carry: Any, x: Any) -> Any:
             after, ys = forward(*carry, *x, *free)
             return tuple(after), tuple(ys)
 
-        call = checked(step, tuple(init), tuple(xs), steps, 0, self._reverse, lengths)._replace(
-            dim=self._dim
-        )
+        call = checked(step, tuple(init), tuple(xs), steps, 0, self._reverse, lengths)
+        call = call._replace(dim=self._dim)
         with torch.autocast(*self._autocast):
-            carry, _, ys = (
-                PlainLoop(call).finish()
-                if unrolled
-                else run_graph(call, self._backend, free, self._warn, self.name)
-            )
+            if unrolled:
+                carry, _, ys = PlainLoop(call).finish()
+            else:
+                carry, _, ys = run_graph(call, self._backend, free, self._warn, self.name)
         return [*carry, *ys]
 
     def fake_results(self, operands: list[Any], steps: int) -> list[Tensor]:
@@ -169,22 +160,14 @@ def _backward(
     name: str, token: Tensor, cotangents: list[Tensor | None], sizes: list[int], needs: list[bool]
 ) -> list[Tensor]:
     wanted, results = _GRAPHS[int(token)]
-    pairs = [
-        (y, g)
-        for y, g in zip(results, cotangents, strict=True)
-        if g is not None and y.requires_grad
-    ]
+    pairs = zip(results, cotangents, strict=True)
+    live = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
+    if not live:
+        return [x.new_zeros(x.shape) for x in wanted]
+    ys, given = zip(*live, strict=True)
     with autograd_within_operator():
-        gradients = (
-            torch.autograd.grad(
-                [y for y, _ in pairs],
-                wanted,
-                [g for _, g in pairs],
-                retain_graph=True,
-                materialize_grads=True,
-            )
-            if pairs
-            else map(torch.zeros_like, wanted)
+        gradients = torch.autograd.grad(
+            ys, wanted, given, retain_graph=True, materialize_grads=True
         )
     return [g.detach().clone(memory_format=torch.contiguous_format) for g in gradients]
 
@@ -192,10 +175,7 @@ def _backward(
 def _fake_backward(
     name: str, token: Tensor, _: Any, sizes: list[int], needs: list[bool]
 ) -> list[Tensor]:
-    each, kinds = (
-        iter(sizes),
-        (kind for kind, needed in zip(_BODIES[name].kinds, needs, strict=True) if needed),
-    )
+    each, kinds = iter(sizes), compress(_BODIES[name].kinds, needs)
     return [
         torch.empty([*islice(each, rank)], dtype=dtype, device=device)
         for rank, dtype, device in kinds
@@ -208,7 +188,9 @@ _FORWARD = define("scan", _forward, _fake_forward, _TAGS)
 _BACKWARD = define("scan_backward", _backward, _fake_backward, _TAGS[1:])
 
 
-class _Opaque(torch.autograd.Function):
+class _CompiledScan(torch.autograd.Function):
+    """Joins the two operators to autograd."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -221,9 +203,7 @@ class _Opaque(torch.autograd.Function):
     ) -> Any:
         *results, token = _FORWARD(name, list(tensors), numbers, lengths, steps, needs)
         ctx.name, ctx.needs = name, needs
-        ctx.sizes = [
-            size for x, needed in zip(tensors, needs, strict=True) if needed for size in x.shape
-        ]
+        ctx.sizes = [size for x in compress(tensors, needs) for size in x.shape]
         ctx.save_for_backward(token)
         ctx.set_materialize_grads(False)
         return tuple(results)
@@ -247,4 +227,4 @@ def call_body(body: Body, operands: list[Any], lengths: Tensor | None, steps: in
     tensors = [x for x in operands if isinstance(x, Tensor)]
     numbers = [x for x in operands if not isinstance(x, Tensor)]
     needs = [torch.is_grad_enabled() and x.requires_grad for x in tensors]
-    return list(_Opaque.apply(body.name, numbers, lengths, steps, needs, *tensors))
+    return list(_CompiledScan.apply(body.name, numbers, lengths, steps, needs, *tensors))

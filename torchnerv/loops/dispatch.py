@@ -28,6 +28,7 @@ from torchnerv.loops.call import Call
 from torchnerv.loops.fused import KernelStart
 from torchnerv.loops.recorded_step import Fusable, RecordedStep, side_effect
 from torchnerv.loops.reference import PlainLoop
+from torchnerv.utils.operators import autocasting
 from torchnerv.utils.transfer import capturing
 
 MOST_RECORDS = 4
@@ -54,9 +55,9 @@ def check_mode(tensors: Sequence[Tensor], name: str) -> Backend:
         check_dtype(tensor.dtype, backend.dtypes)
         if not tensor.numel():
             raise Unsupported("has a tensor with no elements")
-    autocasts = not backend.supports_autocast and torch.is_autocast_enabled("cpu")
+    autocasts = not backend.supports_autocast and autocasting(backend.device)
     if autocasts and not any(x.dtype == torch.float64 for x in tensors):
-        cure = 'Call it under torch.autocast("cpu", enabled=False)'
+        cure = f'Call it under torch.autocast("{backend.device.type}", enabled=False)'
         raise Unsupported("runs under autocast, which the kernels do not follow", cure)
     return backend
 

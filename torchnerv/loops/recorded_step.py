@@ -153,7 +153,7 @@ class RecordedStep:
     """One step that has run.
 
     Args:
-        watch: A new one. If it is dry_run, the step is also stopped before it changes a tensor
+        watch: A new one. In a dry run, the step is also stopped before it changes a tensor
             from outside.
         previous: The watch of the step before, if there was one.
 
@@ -272,15 +272,8 @@ class RecordedStep:
         _check_devices(trace, backend.device)
         types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
         options = len(carry), tuple(trace.state.items()), self._call.rows, torch.get_default_dtype()
-        key = (
-            types,
-            tuple(trace.outside.items()),
-            trace.operations,
-            customs,
-            results,
-            options,
-            backend.dtypes,
-        )
+        outside = tuple(trace.outside.items())
+        key = types, outside, trace.operations, customs, results, options, backend.dtypes
         if (known := _KNOWN.get(key)) is None:
             try:
                 lowered = lower(

@@ -98,12 +98,8 @@ class PlainLoop:
             return self.carry, self.y_tree, self.stacked()
         if not done:
             self.advance(*call.apply(self.carry, frames.pop(0)))
-        carry, step, filled, leaves = (
-            call.carry_tree.filled(self.carry),
-            call.step,
-            call.x_tree.filled,
-            self.y_tree.leaves,
-        )
+        carry = call.carry_tree.filled(self.carry)
+        step, filled, leaves = call.step, call.x_tree.filled, self.y_tree.leaves
         for x in frames:
             carry, y = step(carry, filled(x))
             self.outputs.append(leaves(y) or self.outputs_of(y))

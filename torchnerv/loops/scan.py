@@ -113,9 +113,10 @@ def scan(
             either direction, and `reset_to` takes its place.
         reset_to: A tree like `init`, or one tensor or number for all of it, which is broadcast.
             Zeros by default.
-        backend: `"stepped"` is the plain loop, `"fused"` a kernel for the tensors' device, and
-            `"triton"` one for a GPU or for Triton's interpreter. `"auto"` takes a kernel where
-            there is one and it pays, and gives a `FusionWarning` where there is none.
+        backend: `"stepped"` is the plain loop, and `"fused"` a kernel for the tensors' device.
+            `"cpu"` names the CPU's kernels, and `"triton"` those for a GPU or for Triton's
+            interpreter. `"auto"` takes a kernel where there is one and it pays, and gives a
+            `FusionWarning` where there is none.
 
     Returns:
         The last carry, and each `y` stacked along `dim`. With no steps the carry is `init`.
@@ -130,7 +131,7 @@ def scan(
         ValueError: The carry changes its structure or shape, or the sequences differ in length.
             The message names the leaf. Or `lengths` or `resets` cannot be applied to state that the
             step keeps in attributes.
-        BackendError: `backend="fused"` or `"triton"` cannot serve the call.
+        BackendError: `backend="fused"`, `"cpu"` or `"triton"` cannot serve the call.
 
     Example:
         >>> cell, xs = nn.GRUCell(3, 8), torch.randn(100, 4, 3)

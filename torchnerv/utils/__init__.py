@@ -1,1 +1,1 @@
-"""Plumbing that belongs to no one part: files, the cache folder, optional libraries, trees."""
+"""Plumbing that belongs to no one part: files, the cache folder, checks, masks and transfers."""

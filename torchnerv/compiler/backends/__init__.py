@@ -22,7 +22,8 @@ class Kernel(ABC):
 
     Attributes:
         source: What a person may read of that code.
-        tape_bytes: What the tape has for each frame, unless vectors go across the rows.
+        tape_bytes: What the tape has for each frame, unless vectors go across the rows. A layer
+            sets so much aside itself, in any dtype, and does not call `new_tape`.
     """
 
     schedule: Schedule
@@ -35,7 +36,9 @@ class Kernel(ABC):
 
     @abstractmethod
     def plan(self, extent: Extent, threads: int | None = None) -> Any:
-        """Return how a call's work is divided. Its backward pass is given the same plan.
+        """Return how a call's work is divided, in any form but None.
+
+        The backward kernel is given the plan of the forward kernel.
 
         Args:
             threads: The most that may run, which by default is torch's number.
@@ -51,10 +54,15 @@ class Kernel(ABC):
     ) -> None:
         """Run the loop, compiling it if need be.
 
+        The steps run from the last to the first if either `Extent.reverse` or `Schedule.backward`
+        is set, but not both. A row's padding is skipped: its results hold zeros there already.
+
         Args:
             tensors: What is read and what is written, as `ir.loop.ROLES` describes them. There may
                 be more than the loop uses.
             numbers: The value of each `number` leaf, by its `attr`.
+            tape: Where the forward pass writes the leaves of `Schedule.tape`, in a layout of the
+                backend's own, and the backward pass reads them. None if no gradient is wanted.
         """
 
 

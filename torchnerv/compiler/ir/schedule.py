@@ -43,9 +43,8 @@ def room_of(value: Value) -> Shape:
     """Return the shape of the memory that holds a value."""
     if value.op != "matmul" or value.size == value.shape[-1]:
         return value.shape
-    return *value.shape[:-1], value.shape[-1] + -value.shape[-1] % (
-        ALIGNMENT // value.dtype.itemsize
-    )
+    *rows, width = value.shape
+    return *rows, width + -width % (ALIGNMENT // value.dtype.itemsize)
 
 
 class Access(NamedTuple):

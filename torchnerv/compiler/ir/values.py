@@ -121,6 +121,11 @@ class Value:
             return self.reshape(shape)
         return self._derived("transpose", shape, tuple(order))
 
+    def swapped(self) -> "Value":
+        """Swap the last two axes."""
+        rank = len(self.shape)
+        return self.transpose((*range(rank - 2), rank - 1, rank - 2))
+
     def broadcast(self, shape: Sequence[int]) -> "Value":
         source, shape = self.args[0] if self.op == "broadcast" else self, tuple(shape)
         if source.size == math.prod(shape):

@@ -154,10 +154,7 @@ def _step_back(
             continue
         if value.op == "matmul" and (weight := value.args[1]) in active:
             factors = (g, value.args[0]) if value.attr.transposed else (value.args[0], g)
-            target, block = (
-                gradient_of(weight),
-                value.attr._replace(transposed=False),
-            )
+            target, block = gradient_of(weight), value.attr._replace(transposed=False)
             outers.append(Outer(target, block, *(_masked(factor, flags) for factor in factors)))
         if value.op in _RULES:
             gradients = _RULES[value.op](g, value)

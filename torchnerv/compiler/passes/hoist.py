@@ -5,9 +5,7 @@ from functools import reduce
 from itertools import groupby
 
 from torchnerv.compiler.ir.loop import Loop
-from torchnerv.compiler.ir.schedule import (
-    Phase,
-)
+from torchnerv.compiler.ir.schedule import Phase
 from torchnerv.compiler.ir.values import Block, Value, ancestors, concat, dependents, make, matmul
 from torchnerv.compiler.ir.verifier import verified
 

@@ -28,7 +28,7 @@ def without_products(loop: Loop, only: Container[Value] | None = None) -> Loop:
         weight = weight.slice(rank - 2, rows.start, rows.stop)
         weight = weight.slice(rank - 1, columns.start, columns.stop)
         if transposed:
-            weight = weight.transpose((*range(rank - 2), rank - 1, rank - 2))
+            weight = weight.swapped()
         x, weight = x.cast(wide(x.dtype)), weight.cast(wide(x.dtype))
         terms = x.reshape((*x.shape, 1)) * weight.reshape((*x.shape[:-2], 1, *weight.shape[-2:]))
         return terms.sum([rank - 1]).reshape(value.shape).cast(value.dtype)

@@ -5,12 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torchnerv.compiler.ir.primitives import cost_of
-from torchnerv.compiler.ir.schedule import (
-    Access,
-    Nest,
-    Store,
-    accesses,
-)
+from torchnerv.compiler.ir.schedule import Access, Nest, Store, accesses
 from torchnerv.compiler.ir.values import Shape, Value, ancestors, make, rewrite
 
 

@@ -97,7 +97,7 @@ def _with_copies(loop: Loop) -> Loop:
             args = _copy(args[0]), args[1]
         if value.op != "matmul" and phase_of[value] == Phase.AFTER:
             args = tuple(_copy(arg) if arg in loop.carries else arg for arg in args)
-        return make(value.op, args, value.shape, value.dtype, value.attr)
+        return value.with_args(args)
 
     new = loop.rewritten({}, copying)
     outers = tuple(

@@ -54,12 +54,11 @@ def _sample(launch: Launch, tensors: Sequence[Tensor]) -> tuple[Launch, list[Ten
     extent = Extent(
         steps, rows, launch.executable.backend.row_lengths(lengths), launch.extent.reverse
     )
+    shapes = [(rows, *shape[1:]) for shape in launch.shapes]
     frames = {"input": (slice(steps), slice(rows)), "weight": ()}
     pairs = zip(launch.leaves, tensors, strict=True)
-    return launch._replace(
-        shapes=[(rows, *shape[1:]) for shape in launch.shapes],
-        extent=extent,
-    ), [x.detach()[frames.get(leaf.op, slice(rows))] for leaf, x in pairs]
+    sampled = [x.detach()[frames.get(leaf.op, slice(rows))] for leaf, x in pairs]
+    return launch._replace(shapes=shapes, extent=extent), sampled
 
 
 def _tolerance(launch: Launch) -> float:

@@ -70,8 +70,8 @@ class Network(Nested):
         sizes: Widths on a cycle that cannot be inferred.
         fill: The value that a delayed edge reads where there is no such step.
         backend: `"reference"` is the definition. `"stepped"` runs the schedule that `plan()` shows.
-            `"fused"` also compiles each cycle into kernels, `"triton"` into those for a GPU or for
-            Triton's interpreter, and `"auto"` does so where it can.
+            `"fused"` also compiles each cycle into kernels, `"cpu"` into the CPU's, `"triton"` into
+            those for a GPU or for Triton's interpreter, and `"auto"` does so where it can.
 
     Raises:
         UserError: A source is unknown, a cycle has no delay or has delays in both directions, or a
@@ -282,7 +282,7 @@ class Network(Nested):
             UserError: The inputs or the state do not have this network's names and shapes, or
                 a layer keeps state in an attribute, which `lengths` or `resets` cannot reach.
             ValueError: `lengths` or `resets` do not fit the inputs.
-            BackendError: `backend="fused"` or `"triton"` cannot serve the call.
+            BackendError: `backend="fused"`, `"cpu"` or `"triton"` cannot serve the call.
 
         Example:
             >>> from torchnerv.nn import Add

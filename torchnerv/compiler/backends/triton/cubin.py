@@ -12,10 +12,8 @@ _HAS_DATA = 4  # the format of an attribute whose 16-bit value is the size of th
 
 
 def _section(elf: bytes, name: bytes) -> bytes:
-    (table,), (size, count, of_names) = (
-        struct.unpack_from("<Q", elf, 0x28),
-        struct.unpack_from("<3H", elf, 0x3A),
-    )
+    (table,) = struct.unpack_from("<Q", elf, 0x28)
+    size, count, of_names = struct.unpack_from("<3H", elf, 0x3A)
     headers = [struct.unpack_from("<I20x2Q", elf, table + k * size) for k in range(count)]
     names = headers[of_names][1]
     own = (header for header in headers if elf.startswith(name + b"\0", names + header[0]))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,11 +22,6 @@ from torchnerv.compiler.passes.sums import wide_leaf
 
 MOST_SPILLED_BYTES = 512
 """For each thread. With more, a kernel that holds its weights loses to one that does not."""
-
-
-class Plan(NamedTuple):
-    extent: Extent
-    device: torch.device
 
 
 @contextmanager
@@ -86,12 +81,12 @@ class TritonKernel(Kernel):
     def _replay(self) -> Replay:
         return Replay(self.stages)
 
-    def plan(self, extent: Extent, threads: int | None = None) -> Plan:
-        return Plan(extent, self._device)
+    def plan(self, extent: Extent, threads: int | None = None) -> Extent:
+        return extent
 
-    def new_tape(self, plan: Plan) -> Tensor:
-        size = plan.extent.steps * plan.extent.batch * self.tape_bytes
-        return torch.empty(size, dtype=torch.uint8, device=plan.device)
+    def new_tape(self, plan: Extent) -> Tensor:
+        size = plan.steps * plan.batch * self.tape_bytes
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def _unaliased(self, tensors: Arguments) -> Arguments:
         """Copy each first carry that all parts read, and the first to finish would overwrite."""
@@ -102,30 +97,28 @@ class TritonKernel(Kernel):
                 found[first_of(carry)] = first.clone()
         return found
 
-    def _run(self, phase: Phase, plan: Plan, arguments: dict[str, Any], tensors: Arguments) -> None:
+    def _run(
+        self, phase: Phase, plan: Extent, arguments: dict[str, Any], tensors: Arguments
+    ) -> None:
         if phase == Phase.LOOP and self.stages.strategy.kind == "graph":
-            self._replay(arguments, tensors, plan.device)
+            self._replay(arguments, tensors, self._device)
             return
-        groups = 1 if phase == Phase.LOOP else buffers.groups_of(plan.extent)
+        groups = 1 if phase == Phase.LOOP else buffers.groups_of(plan)
         for code, products in self.stages.phases[phase]:
             if code:
-                grid = buffers.grid_of(code, plan.extent.batch, groups)
-                scratch = buffers.scratch_for(code, grid, plan.device)
+                grid = buffers.grid_of(code, plan.batch, groups)
+                scratch = buffers.scratch_for(code, grid, self._device)
                 code.launch(grid, arguments | {"scratch": scratch})
             for product in products:
                 buffers.multiply(self.stages.layout, arguments, tensors, product)
 
     def __call__(
-        self,
-        plan: Plan,
-        tensors: Arguments,
-        numbers: Mapping[int, float],
-        tape: Tensor | None,
+        self, plan: Extent, tensors: Arguments, numbers: Mapping[int, float], tape: Tensor | None
     ) -> None:
-        with _on(plan.device):
+        with _on(self._device):
             layout, tensors = self.stages.layout, self._unaliased(tensors)
-            arguments = buffers.arguments_of(layout, *plan, tensors, numbers, tape)
-            arguments["reverse"] = int(plan.extent.reverse != self.schedule.backward)
+            arguments = buffers.arguments_of(layout, plan, self._device, tensors, numbers, tape)
+            arguments["reverse"] = int(plan.reverse != self.schedule.backward)
             for phase in Phase:
                 self._run(phase, plan, arguments, tensors)
             for outer in self.stages.strategy.schedule.outers:

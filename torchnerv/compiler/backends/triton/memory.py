@@ -10,12 +10,7 @@ from collections.abc import Collection, Hashable, Iterable
 import torch
 
 from torchnerv.compiler.backends.triton import expressions as e
-from torchnerv.compiler.backends.triton.layout import (
-    BufferMap,
-    bytes_of,
-    row_of,
-    sum_name,
-)
+from torchnerv.compiler.backends.triton.layout import BufferMap, bytes_of, row_of, sum_name
 from torchnerv.compiler.backends.triton.lines import Lines
 from torchnerv.compiler.backends.triton.tiles import Tile
 from torchnerv.compiler.ir.loop import OF_FRAMES, SUMS

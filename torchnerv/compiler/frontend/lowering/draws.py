@@ -73,10 +73,8 @@ def _integers(site: Site, like: Any, *bounds: int, generator: Any = None) -> Row
     if not isinstance(high, int) or high - low > _MOST_INTEGERS:
         raise f.NoFusedForm
     noise = _noise(site._replace(dtype=torch.float64), torch.rand, like, generator)
-    span, start = (
-        site.leaves.number(high - low, torch.float64),
-        site.leaves.number(low, torch.int64),
-    )
+    span = site.leaves.number(high - low, torch.float64)
+    start = site.leaves.number(low, torch.int64)
     return noise.like(apply("floor", noise.value * span).cast(torch.int64) + start)
 
 

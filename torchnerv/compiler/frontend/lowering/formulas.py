@@ -15,22 +15,10 @@ from torchnerv.compiler.unsupported import Unsupported
 
 Operand = Value | float
 
-absolute, exp, expm1, log, log1p, sqrt, sigmoid, tanh, maximum, minimum = (
-    partial(apply, name)
-    for name in [
-        "abs",
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "sqrt",
-        "sigmoid",
-        "tanh",
-        "maximum",
-        "minimum",
-    ]
-)
-unequal = partial(apply, "not_equal")
+absolute, unequal = partial(apply, "abs"), partial(apply, "not_equal")
+exp, expm1, log, log1p = (partial(apply, name) for name in ("exp", "expm1", "log", "log1p"))
+sqrt, sigmoid, tanh = (partial(apply, name) for name in ("sqrt", "sigmoid", "tanh"))
+maximum, minimum = partial(apply, "maximum"), partial(apply, "minimum")
 
 
 class NoFusedForm(Unsupported):
@@ -52,7 +40,7 @@ def fmod(x: Value, y: Value) -> Value:
     if x.dtype.is_floating_point:
         return apply("fmod", x, y)
     rest = x - apply("floor_divide", x, y) * y
-    return where(unequal(rest, 0) & unequal(rest < 0, x < 0), rest - y, rest)
+    return where(_has_other_sign(rest, x), rest - y, rest)
 
 
 def _has_other_sign(rest: Value, y: Value) -> Value:

@@ -30,11 +30,6 @@ from torchnerv.compiler.unsupported import Unsupported
 MAX_SIZE = 16
 
 
-def _swapped(x: Value) -> Value:
-    rank = len(x.shape)
-    return x.transpose((*range(rank - 2), rank - 1, rank - 2))
-
-
 def _times(a: Value, b: Value) -> Value:
     terms = a.reshape((*a.shape, 1)) * b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
     return terms.sum([len(a.shape) - 1]).reshape((*terms.shape[:-2], b.shape[-1]))
@@ -114,7 +109,7 @@ def _substituted(uppers: Sequence[Value], rights: Sequence[Value]) -> Value:
     down, known = len(uppers[0].shape) - 2, None
     for upper, right in zip(uppers[::-1], rights[::-1], strict=True):
         if known:
-            right = right - (_swapped(_column(upper, 1, upper.shape[-1])) * known).sum([down])
+            right = right - (_column(upper, 1, upper.shape[-1]).swapped() * known).sum([down])
         own = right / _column(upper, 0)
         known = concat([own, known], down) if known else own
     assert known
@@ -133,7 +128,7 @@ def _solved(rounds: list[_Round], b: Value) -> Value:
 
 def _inverse(rounds: list[_Round], a: Value) -> Value:
     inverse = _solved(rounds, equal(*_positions(a)).cast(a.dtype).broadcast(a.shape))
-    return custom(inverse, [a], lambda g, y: [-_times(_times(_swapped(y), g), _swapped(y))])
+    return custom(inverse, [a], lambda g, y: [-_times(_times(y.swapped(), g), y.swapped())])
 
 
 def _triangular(a: Value, b: Value, upper: bool) -> Value:
@@ -186,7 +181,7 @@ def _solve(site: Site, a: Rows, b: Rows, left: bool = True) -> Any:
 def _pivots(site: Site, a: Rows) -> tuple[list[Value], Value]:
     """Return the factors of a determinant, and the gradient of its logarithm."""
     rounds = _decomposed(site, _square(a))
-    return [own.signed_pivot for own in rounds], _swapped(_inverse(rounds, a.value))
+    return [own.signed_pivot for own in rounds], _inverse(rounds, a.value).swapped()
 
 
 def _determinant(site: Site, a: Rows) -> Any:
@@ -204,26 +199,20 @@ def _log_determinant(site: Site, a: Rows) -> Any:
 
 
 def _cholesky(site: Site, a: Rows, upper: bool = False) -> Any:
-    own = _swapped(_square(a)) if upper else _square(a)
+    own = _square(a).swapped() if upper else _square(a)
     size, down, across = a.shape[-1], a.rank - 2, a.rank - 1
     # One triangle is read, but the gradient is that for a symmetric matrix.
-    rest, columns = custom(own, [own], lambda g, _: [(g + _swapped(g)) * 0.5]), []
+    rest, columns = custom(own, [own], lambda g, _: [(g + g.swapped()) * 0.5]), []
     for k in range(size):
-        column, left = rest.slice(across, 0, 1), size - k
-        pivot = column.slice(down, 0, 1)
-        _require_pivot(
-            site, pivot, f.absolute(own.slice(down, k, k + 1).slice(across, k, k + 1)), size
-        )
+        column, left = _column(rest, 0), size - k
+        _require_pivot(site, pivot := _row(column, 0), f.absolute(_column(_row(own, k), k)), size)
         column = column / f.sqrt(pivot)
         columns.append(concat([zeros(resized(column.shape, down, k), own.dtype), column], down))
-        below = column.slice(down, 1, left)
-        rest = (
-            rest.slice(down, 1, left).slice(across, 1, left) - below * _swapped(below)
-            if left > 1
-            else rest
-        )
+        if left > 1:
+            below = _row(column, 1, left)
+            rest = _column(_row(rest, 1, left), 1, left) - below * below.swapped()
     factor = concat(columns, across)
-    return a.like(_swapped(factor) if upper else factor), _no_error(a)
+    return a.like(factor.swapped() if upper else factor), _no_error(a)
 
 
 def _solve_triangular(
@@ -239,11 +228,11 @@ def _solve_triangular(
 def _cholesky_solve(site: Site, b: Rows, factor: Rows, upper: bool = False) -> Rows:
     def solve(lower: Value, b: Value) -> Value:
         def twice(b: Value) -> Value:
-            return _triangular(_swapped(lower), _triangular(lower, b, upper=False), upper=True)
+            return _triangular(lower.swapped(), _triangular(lower, b, upper=False), upper=True)
 
         def rule(g: Value, x: Value) -> list[Value]:
-            half = _times(twice(g), _swapped(x))  # torch gives both triangles a gradient
-            return [-_times(half + _swapped(half), lower), twice(g)]
+            half = _times(twice(g), x.swapped())  # torch gives both triangles a gradient
+            return [-_times(half + half.swapped(), lower), twice(g)]
 
         _require_diagonal(site, lower)
         return custom(twice(b), [lower, b], rule)

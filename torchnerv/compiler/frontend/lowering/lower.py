@@ -19,6 +19,7 @@ from torchnerv.compiler.frontend.lowering.tensor_rows import TensorRows
 from torchnerv.compiler.frontend.lowering.views import VIEWS, Move, View, viewed, written
 from torchnerv.compiler.frontend.recording.custom_functions import (
     Custom,
+    interleaved,
     is_linear,
     nonlinear_refusal,
 )
@@ -114,8 +115,9 @@ class _Lowering:
         return tuple(self._decoded(x, slots) for x in item) if type(item) is tuple else item
 
     def blamed(self, refusal: Unsupported, operation: Operation) -> Unsupported:
-        refusal.reason += f" ({operation[0].name})"
-        refusal.place = self._trace.places[operation[4][0]]
+        operator, *_, results = operation
+        refusal.reason += f" ({operator.name})"
+        refusal.place = self._trace.places[results[0]]
         return refusal
 
     def add(self, operation: Operation) -> None:
@@ -123,7 +125,8 @@ class _Lowering:
         if operator.is_test:
             tested, (_, answer) = encoded
             self.script.append(tested and answer)
-            self.tests += [(self.read(tested).value, answer)] if tested else []
+            if tested:
+                self.tests.append((self.read(tested).value, answer))
             return
         try:
             self._add(operation)
@@ -230,12 +233,10 @@ class _Lowering:
         def assign(slots: Sequence[Slot], value: Value) -> None:
             start = 0
             for slot, rows in zip(slots, results, strict=True):
-                part = (
-                    value
-                    if len(results) == 1
-                    else value.slice(0, start, start := start + rows.value.size)
-                )
+                stop = start + rows.value.size
+                part = value if len(results) == 1 else value.slice(0, start, stop)
                 self._set(slot, rows.like(part.reshape(rows.value.shape)))
+                start = stop
 
         cotangent, result = values.placeholder(whole), values.placeholder(whole)
         assign(custom.cotangents, cotangent)
@@ -287,24 +288,19 @@ def _lower(
         lowering.bases[slot] = Rows(leaves[-1], batch, lowering.leaves)
         given.append(TensorRows(shape, batch))
 
-    # A Function's forward pass has ended when an operation passes gradients again.
-    waiting, done = list(customs), set[Slot]()
-    for operation in (*trace.operations, None):
-        while waiting and (not operation or operation[3]) and done >= {*waiting[0].results}:
-            lowering.add_custom(waiting.pop(0))
-        if operation:
-            lowering.add(operation)
-            done.update(operation[4])
+    for item in interleaved(trace.operations, customs):
+        if isinstance(item, Custom):
+            lowering.add_custom(item)
+        else:
+            lowering.add(item)
 
     made = [lowering.read(slot) for slot in results]
     made[:carries] = map(Rows.with_batch, made, (layout.batch for layout in given[:carries]))
     if masked and rows > 1:  # each row's outputs end with that row
         made = [y.with_batch(Batch(0, 1, rows)) if y.shape[:1] == (rows,) else y for y in made]
     for slot, result in zip(results, made, strict=True):
-        if (
-            result.shape != (tensor := trace.values[slot.number]).shape
-            or result.dtype != tensor.dtype
-        ):
+        recorded = trace.values[slot.number]
+        if result.shape != recorded.shape or result.dtype != recorded.dtype:
             raise Unsupported("changes the shape of a result in place")
     own = lowering.leaves
     assumed = assumptions(lowering.tests, own)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchnerv.compiler.frontend.lowering import draws
-from torchnerv.compiler.frontend.recording.custom_functions import Custom
+from torchnerv.compiler.frontend.recording.custom_functions import Custom, interleaved
 from torchnerv.compiler.frontend.recording.recorder import tensors_in
 from torchnerv.compiler.frontend.recording.trace import Literal, Operation, Slot
 from torchnerv.compiler.ir.values import HALVES
@@ -85,15 +85,11 @@ def rerun(
     Args:
         drawn: The result of each random operation in turn, which for dropout is its mask.
     """
-    waiting, done = list(customs), set[Slot]()
-    for operation in (*operations, None):
-        # A Function's forward pass has ended when an operation passes gradients again.
-        while waiting and (not operation or operation[3]) and done >= {*waiting[0].results}:
-            custom = waiting.pop(0)
-            inputs = (values[source.number] for source, _ in custom.gradients)
-            results = _WithRecordedBackward.apply(custom, values, *inputs)
-            for slot, tensor in zip(custom.results, results, strict=True):
+    for item in interleaved(operations, customs):
+        if isinstance(item, Custom):
+            inputs = (values[source.number] for source, _ in item.gradients)
+            results = _WithRecordedBackward.apply(item, values, *inputs)
+            for slot, tensor in zip(item.results, results, strict=True):
                 values[slot.number] = tensor
-        if operation:
-            _run(operation, values, drawn)
-            done.update(operation[4])
+        else:
+            _run(item, values, drawn)

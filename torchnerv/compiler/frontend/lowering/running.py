@@ -1,4 +1,4 @@
-"""The table's entries for running sums and the like, in rounds that each double their reach."""
+"""The table's entries for running sums and the like, in rounds that each double their distance."""
 
 import math
 import operator
@@ -12,15 +12,15 @@ from torchnerv.compiler.frontend.lowering.site import Entry, Site
 from torchnerv.compiler.ir.values import Value, concat, custom, equal, where
 
 
-def _reaches(size: int) -> list[int]:
+def _distances(size: int) -> list[int]:
     return [2**k for k in range(math.ceil(math.log2(size)))]
 
 
 def running(x: Value, axis: int, combine: Callable[[Value, Value], Value]) -> Value:
     size = x.shape[axis]
-    for reach in _reaches(size):
-        later = combine(x.slice(axis, 0, size - reach), x.slice(axis, reach, size))
-        x = concat([x.slice(axis, 0, reach), later], axis)
+    for distance in _distances(size):
+        later = combine(x.slice(axis, 0, size - distance), x.slice(axis, distance, size))
+        x = concat([x.slice(axis, 0, distance), later], axis)
     return x
 
 
@@ -49,12 +49,12 @@ def _logcumsumexp(_: Site, x: Value, axis: int) -> Value:
     size = x.shape[axis]
 
     def rule(g: Value, y: Value) -> list[Value]:
-        for reach in _reaches(size):
-            early, late = y.slice(axis, 0, size - reach), y.slice(axis, reach, size)
-            further = where(equal(early, late), 1, exp(early - late)) * g.slice(axis, reach, size)
-            g = concat(
-                [g.slice(axis, 0, size - reach) + further, g.slice(axis, size - reach, size)], axis
-            )
+        for distance in _distances(size):
+            cut = size - distance
+            early, late = y.slice(axis, 0, cut), y.slice(axis, distance, size)
+            ratio = where(equal(early, late), 1, exp(early - late))
+            sums = g.slice(axis, 0, cut) + ratio * g.slice(axis, distance, size)
+            g = concat([sums, g.slice(axis, cut, size)], axis)
         return [exp(x - y) * g]
 
     return custom(running(x, axis, logaddexp), [x], rule)

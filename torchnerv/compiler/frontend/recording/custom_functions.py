@@ -3,7 +3,8 @@
 The forward record does not fix it: two surrogate gradients with different slopes look alike there.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -201,3 +202,20 @@ def shows_all_functions(trace: Trace, events: list[Event]) -> bool:
         and all(tensor.requires_grad for tensor in entering if id(tensor) in trace.varying)
         and all(source for node in nodes for source, _ in node.next_functions)  # type: ignore[union-attr]
     )
+
+
+def interleaved(
+    operations: Sequence[Operation], customs: Sequence[Custom]
+) -> Iterator[Operation | Custom]:
+    """Yield the operations, and each custom gradient where its Function's forward pass has ended.
+
+    That is where its results are made and an operation passes gradients again.
+    """
+    waiting, made = list(customs), set[Slot]()
+    for operation in operations:
+        *_, grad_enabled, results = operation
+        while waiting and grad_enabled and made.issuperset(waiting[0].results):
+            yield waiting.pop(0)
+        yield operation
+        made.update(results)
+    yield from takewhile(lambda custom: made.issuperset(custom.results), waiting)
