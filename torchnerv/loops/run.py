@@ -37,7 +37,9 @@ def _identity(step: Any) -> Hashable:
 
 
 def _is_ours(file: str) -> bool:
-    return Path(file).is_relative_to(Path(__file__).parent)
+    """Whether a file is a part of `scan` or of its compiler, at which no message should point."""
+    package = Path(__file__).parents[1]
+    return any(Path(file).is_relative_to(package / folder) for folder in ("loops", "compiler"))
 
 
 def in_full(refusal: Unsupported, step: Step) -> str:

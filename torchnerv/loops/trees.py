@@ -88,9 +88,8 @@ class Tree:
                     "takes tensors in tuples, lists, dicts and dataclasses here. Wrap a number in "
                     "torch.tensor"
                 )
-        return cls(name, spec, [x is not None for x in leaves]), [
-            x for x in leaves if x is not None
-        ]
+        tensors = [x for x in leaves if x is not None]
+        return cls(name, spec, [x is not None for x in leaves]), tensors
 
     def filled(self, tensors: Sequence[Any]) -> Any:
         """Return the tree that has these tensors as its leaves."""

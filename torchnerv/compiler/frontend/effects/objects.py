@@ -315,7 +315,7 @@ class Objects(ABC):
         reason = f"may advance an iterator or a file (a {type(item).__name__})"
         self.refuse(reason, "Pass what it yields in xs")
 
-    def _opaque(self, item: Any) -> None:
+    def _with_hidden_state(self, item: Any) -> None:
         self.refuse(*unseen(f"a {type(item).__name__}"))
 
 
@@ -332,7 +332,7 @@ _BY_BASE: list[tuple[Any, Visitor]] = [
     (ModuleType, Objects._python_module),
     (np.random.Generator, lambda objects, item: objects._pending.append(item.bit_generator)),
     (GENERATORS, Objects._generator),
-    (torch.jit.ScriptModule, Objects._opaque),
+    (torch.jit.ScriptModule, Objects._with_hidden_state),
     (torch.Generator, lambda objects, item: objects._open(vars(torch.Generator))),
     (np.ndarray | np.void | bytearray | array | memoryview, Objects._array),
     (ContextVar, Objects._variable),
@@ -366,7 +366,7 @@ def _visitor(kind: type) -> Visitor:
     if any(issubclass(base, Iterator) for base in native_classes(kind)):
         return Objects._iterator
     if not is_transparent(kind):
-        return Objects._opaque
+        return Objects._with_hidden_state
     if issubclass(kind, dict | list | set | deque):
         return partial(_instance_and, Objects._container)
     is_native = len(native_classes(kind)) > 1

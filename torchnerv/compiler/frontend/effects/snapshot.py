@@ -215,9 +215,7 @@ class Snapshot:
         """Undo the changes."""
         changes = self.changes()
         for holder, key, before, _ in changes:
-            if kind := self._classes.get(
-                id(holder)
-            ):  # only this way do Python's caches learn of it
+            if kind := self._classes.get(id(holder)):  # or Python's caches would not learn of it
                 delattr(kind, key) if before is ABSENT else setattr(kind, key, before)
         changed = {id(change.holder) for change in changes} - self._classes.keys()
         for probe, before in reversed(self._probes):

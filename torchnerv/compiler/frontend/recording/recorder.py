@@ -247,11 +247,9 @@ class Recorder(DispatchMode):
             self.events[-1] = self.events[-1]._replace(result=result)
         elif operator.name == "select" and self._is_just_read(args[2]):
             indices = [*[None] * args[1], self.events[-1].args[0]]
-            whole: Any = {
-                "operator": operator_of(torch.ops.aten.index.Tensor),
-                "args": (args[0], indices),
-            }
-            self.events[-1] = self.events[-1]._replace(**whole, result=result)
+            index = operator_of(torch.ops.aten.index.Tensor)
+            last = self.events[-1]._replace(operator=index, args=(args[0], indices), result=result)
+            self.events[-1] = last
             self.selected.append(result)
         elif len(self.events) <= MAX_OPERATIONS:
             self.events.append(
@@ -269,13 +267,9 @@ class Recorder(DispatchMode):
         """Record it whole. Its parts read the ids' range in Python, which differs at each step."""
         start, result = len(self.events), F.one_hot(tensor, num_classes)
         if num_classes > 0 and start < len(self.events) <= MAX_OPERATIONS:
-            whole: Any = (
-                operator_of(torch.ops.aten.one_hot.default),
-                (tensor, num_classes),
-                {},
-                result,
-            )
-            self.events[start:] = [Event._make((*whole, torch.is_grad_enabled(), self.place))]
+            whole, args = operator_of(torch.ops.aten.one_hot.default), (tensor, num_classes)
+            event = Event(whole, args, {}, result, torch.is_grad_enabled(), self.place)
+            self.events[start:] = [event]
         return result
 
     def _is_just_made(self, tensor: Tensor) -> bool:

@@ -243,11 +243,9 @@ class Trace:
             literal = operator.name in _WITH_LITERALS or (
                 operator.pure == "pow" and type(args[1]) is float and args[1] in _PLAIN_POWERS
             )
-            named = (
-                tuple(zip(kwargs, self._encoded(kwargs.values(), literal), strict=True))
-                if kwargs
-                else ()
-            )
+            named: tuple[tuple[str, Any], ...] = ()
+            if kwargs:
+                named = tuple(zip(kwargs, self._encoded(kwargs.values(), literal), strict=True))
             encoded = self._encoded(args, literal)
             if operator.writes and not operator.restrides:
                 slots = tuple(map(self.slot, results))
