@@ -10,7 +10,7 @@ from torchnerv.compiler.passes.schedule import schedule
 def width_shared_in(step, width=32):
     h, x = named("carry", 0, (1, width)), named("input", 0, (1, width))
     after = step(h, x, named("weight", 0, (width, 2 * width)))
-    return shared_width(schedule(Loop({h: after}, {leaf("output", 0, after): after})))
+    return shared_width(schedule(Loop({h: after}, {leaf("output", 0, after): after})), unit=16)
 
 
 def gated(h, x, weight):

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from tests.helpers import threads
 from tests.rnn_case import Case, assert_same, cases, reference_results, results
 from torchnerv.compiler.backends.cpu import plan
+from torchnerv.compiler.backends.cpu.plan import row_order
 from torchnerv.compiler.backends.cpu.primitives import threads as pool
-from torchnerv.compiler.backends.cpu.teams import row_order
 from torchnerv.nn import RNN
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -6,12 +6,13 @@ feed them. It waits for the others only before a product, which reads all featur
 
 from torchnerv.compiler.ir.schedule import Phase, Schedule, accesses
 
-SHARE_UNIT = 16
-"""A worker's features are a multiple of this many."""
 
+def shared_width(schedule: Schedule, unit: int) -> int:
+    """Return how many features a step has if only its products mix them, and else 0.
 
-def shared_width(schedule: Schedule) -> int:
-    """Return how many features a step has if only its products mix them, and else 0."""
+    Args:
+        unit: A worker's features must be a multiple of this many.
+    """
     segments, products = schedule.phases[Phase.LOOP], schedule.products(Phase.LOOP)
     nests = [nest for segment in segments for nest in segment.nests if nest.stores]
     if not (nests and products) or len(nests[0].sizes) != 1:
@@ -21,7 +22,7 @@ def shared_width(schedule: Schedule) -> int:
     changing |= {store.target.array for store in stores}
     own = [a for a in (*accesses(stores), *(s.target for s in stores)) if a.array in changing]
     fits = (
-        width % SHARE_UNIT == 0
+        width % unit == 0
         and all((nest.sizes, nest.reduced) == ((width,), 0) for nest in nests)
         and not any(value.op == "at" for nest in nests for value in nest.values())
         and not any(

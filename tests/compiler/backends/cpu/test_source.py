@@ -1,6 +1,7 @@
 """The generated source, and its cache on disk."""
 
 import ast
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 
 from tests.helpers import python
 from tests.loops.cases import Cell, check, compare, leaf, looped, plain
+from torchnerv.compiler.backends import cpu
 from torchnerv.compiler.backends.cpu.primitives import machine_code
 from torchnerv.nn import Concat, Network
 
@@ -95,3 +97,17 @@ def test_an_interrupted_compile_leaves_nothing_behind(tmp_path, monkeypatch):
         compare(*arguments)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
     compare(*arguments)
+
+
+def test_no_constant_from_outside_the_fingerprinted_folder_reaches_machine_code():
+    """The cache would go on serving the code that was compiled for its earlier value."""
+    imported = {
+        alias.name
+        for file in Path(cpu.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.ImportFrom) and not node.module.startswith(cpu.__name__)
+        for alias in node.names
+        if alias.name.isupper()
+    }
+    shown_in_the_source = {"DTYPES", "REDUCTIONS", "ROLES"}
+    assert imported - shown_in_the_source == {"EXTENSION_FILE"}  # which only launching reads

@@ -4,7 +4,7 @@
 - `render`: a schedule as Python source, which writes the kernel's LLVM IR when it is run
 - `elementwise`, `frames`, `lanes`, `products`, `dots`: what that source calls
 - `routines`: the matrix products, which are compiled once for all kernels
-- `plan`, `teams`: how a call's rows are shared out among threads
+- `plan`: how a call's rows are shared out among threads
 - `pauses`: how a long kernel lets Python handle signals
 - `kernel`: compiling and launching
 """

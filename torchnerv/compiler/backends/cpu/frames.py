@@ -11,6 +11,7 @@ from llvmlite import ir
 from torchnerv.compiler.backends.cpu.elementwise import Elementwise
 from torchnerv.compiler.backends.cpu.memory_map import (
     COUNTER_WORDS,
+    SHARE_UNIT,
     TENSOR_WORDS,
     Header,
     counter_words,
@@ -27,7 +28,6 @@ from torchnerv.compiler.backends.cpu.primitives.scalars import (
     when,
 )
 from torchnerv.compiler.backends.cpu.primitives.vectors import Vector, load_masked
-from torchnerv.compiler.passes.columns import SHARE_UNIT
 
 
 class Array(NamedTuple):

@@ -16,6 +16,7 @@ from torchnerv.compiler.backends.cpu.primitives.target import CACHE_LINE
 from torchnerv.compiler.ir.schedule import Schedule
 from torchnerv.compiler.ir.values import Block, Value, leaf
 
+SHARE_UNIT = 16  # a thread that keeps to its own features has a multiple of this many
 COUNTER_WORDS = 16  # so that no two counters share a cache line
 TENSOR_WORDS = 3  # the address at the first step, and the bytes to the next step and the next row
 

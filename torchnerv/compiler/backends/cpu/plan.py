@@ -1,17 +1,22 @@
 """How a call's rows are shared out among threads, and the order in which those meet their frames.
 
+Rows are divided among groups, which never wait for each other. The threads of one group are a
+team: they share each product, and so meet at a barrier in every step. That serves small batches,
+and weights too large for one core's cache.
+
 Each group's rows are sorted by length, longest first. The rows that run at a step are then the
 first of their group in both directions, and the group numbers its frames step by step.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from torchnerv.compiler.backends.cpu.memory_map import block_rows
-from torchnerv.compiler.backends.cpu.teams import plan_teams, row_order
+from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.compiler.ir.loop import Extent
 
 _THREAD_WORK = 400_000  # multiply-adds that pay for waking a thread
@@ -19,6 +24,10 @@ _STEP_WORK = 50_000  # multiply-adds per thread that pay for two barriers in a s
 _MOST_CHUNK_WORK = 2**32  # multiply-adds per thread, since a kernel pauses only between chunks
 _STRETCH_WORK = 2**22  # multiply-adds per thread, beside which a look at the clock costs nothing
 _FEW_ROWS = 3  # fewer take as long, since they wait for the weights
+_CORE_CACHE = 400_000  # bytes of the loop's weights that stay in a core's own cache
+_SHARED_CACHE = 2_000_000  # bytes that a thread may stream from further away at every step,
+_MANY_ROWS = 16  # if it has this many rows to spend them on
+_CHUNK_FRAMES = 128  # frames that are projected, or summed into a weight's gradient, at once
 
 
 class Cost(NamedTuple):
@@ -69,17 +78,28 @@ class Plan:
         return [0 if x is None else x.ctypes.data for x in (self.starts, self.members, self.bounds)]
 
 
+def _team_size(batch: int, threads: int, weight_bytes: int) -> int:
+    """Split by rows as far as that keeps the loop's weights in cache, and then within teams."""
+    room = _SHARED_CACHE if batch >= threads * _MANY_ROWS else _CORE_CACHE
+    if (wanted := -(-weight_bytes // room)) > 1:
+        tiles = -(-batch // target.CPU.tile_rows)
+        wanted = max(wanted, -(-threads // tiles))
+    return max(
+        range(1, threads + 1),
+        key=lambda parts: (parts * min(batch, threads // parts), -abs(parts - wanted)),
+    )
+
+
 @lru_cache(maxsize=256)
 def divide(steps: int, batch: int, cost: Cost, threads: int) -> Division:
     threads = max(1, min(threads, steps * batch * cost.total // _THREAD_WORK))
-    most_parts = threads if cost.products else 1
-    groups, parts, rows, chunk = plan_teams(
-        steps, batch, threads, cost.weight_bytes, most_parts, full_tiles=False
-    )
+    parts = _team_size(batch, threads, cost.weight_bytes) if cost.products else 1
+    groups = min(batch, threads // parts)
+    rows = -(-batch // groups)
     loop_parts = max(1, min(parts, max(rows, _FEW_ROWS) * cost.in_loop // _STEP_WORK))
     # A byte of weights that no cache holds takes as long to fetch as two multiply-adds or more.
     step_work = max(1, max(rows * cost.total, 2 * cost.weight_bytes) // parts)
-    chunk = max(1, min(chunk, _MOST_CHUNK_WORK // step_work))
+    chunk = max(1, min(steps, _CHUNK_FRAMES // rows, _MOST_CHUNK_WORK // step_work))
     stretch = 1 << (_STRETCH_WORK // (chunk * step_work)).bit_length()
     return Division(groups, parts, loop_parts, rows, chunk, stretch)
 
@@ -88,6 +108,25 @@ def divide_weights(steps: int, batch: int, cost: Cost, threads: int) -> Division
     """Return one team, for a few frames whose time goes into reading the weights."""
     parts = max(1, min(threads, (1 + steps * batch // _FEW_ROWS) * cost.products // _THREAD_WORK))
     return Division(1, parts, parts, batch, steps)
+
+
+def row_order(lengths: Sequence[int], groups: int) -> list[int]:
+    """The rows in such an order that group g has every `groups`-th from g on, longest first.
+
+    Dealing them like cards balances the groups. Neighbours are kept together if that does nearly as
+    well, because cores that write side by side take cache lines from each other.
+    """
+    by_length = partial(sorted, key=lengths.__getitem__, reverse=True)
+    dealt = by_length(range(len(lengths)))
+    together, start = dealt.copy(), 0
+    for group in range(groups):
+        stop = start + len(dealt[group::groups])
+        together[group::groups], start = by_length(range(start, stop)), stop
+
+    def longest(order: list[int]) -> int:
+        return max(sum(lengths[b] for b in order[group::groups]) for group in range(groups))
+
+    return together if longest(together) <= 1.05 * longest(dealt) else dealt
 
 
 @lru_cache(maxsize=32)

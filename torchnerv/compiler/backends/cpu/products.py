@@ -86,10 +86,8 @@ class Products:
         for turn in loop(along(size, depth)) if depth > 1 else [0]:
             views = []
             for (array, start, _, strides), width in zip(operands, widths, strict=True):
-                by_frame, by_row = (
-                    frames.widths[str(array.buffer)],
-                    strides[1] * array.dtype.itemsize,
-                )
+                by_frame = frames.widths[str(array.buffer)]
+                by_row = strides[1] * array.dtype.itemsize
                 address = frames.address(frame, array, start + head * strides[0])
                 address += turn * along(by_frame, by_row)
                 views.append(

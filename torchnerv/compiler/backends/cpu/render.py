@@ -8,7 +8,7 @@ from itertools import count, groupby
 
 import torch
 
-from torchnerv.compiler.backends.cpu.memory_map import MemoryMap, block_rows, heads_of
+from torchnerv.compiler.backends.cpu.memory_map import SHARE_UNIT, MemoryMap, block_rows, heads_of
 from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.compiler.ir.loop import ROLES
 from torchnerv.compiler.ir.schedule import Access, Nest, Phase, Product, Schedule
@@ -38,7 +38,7 @@ class _Renderer:
         self._schedule, self._memory, self._numbers = schedule, memory, count()
         self._names: dict[object, str] = {}
         self._declarations: list[str] = []
-        self._width = shared_width(schedule) if memory.packs else 0
+        self._width = shared_width(schedule, SHARE_UNIT) if memory.packs else 0
 
     def _declared(self, key: object, name: str, text: str) -> str:
         if key not in self._names:

@@ -2,6 +2,7 @@
 
 import torch
 
+from torchnerv.compiler.backends.cpu.memory_map import SHARE_UNIT
 from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.compiler.backends.cpu.primitives.matmul import matmul, pack, pack_transposed
 from torchnerv.compiler.backends.cpu.primitives.routine import Routine
@@ -15,7 +16,6 @@ from torchnerv.compiler.backends.cpu.primitives.scalars import (
 )
 from torchnerv.compiler.backends.cpu.primitives.target import TILE_VECTORS
 from torchnerv.compiler.backends.cpu.primitives.views import View
-from torchnerv.compiler.passes.columns import SHARE_UNIT
 
 
 def _share(size: Int, unit: int, part: Int, parts: Int) -> slice:

@@ -6,13 +6,13 @@ all streams. So the workspace must lie where nothing else can get it: in the gra
 For that, cuBLAS is only ever called on that stream during a capture, and its graphs share a pool.
 """
 
-import gc
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 
 import torch
+
+from torchnerv.utils.garbage import collection_paused
 
 _PRIORITY = -2
 """torch hands out 32 streams of each priority in turn. Nearly all programs ask for 0 or -1."""
@@ -29,18 +29,6 @@ def _capture_stream(stream: torch.cuda.Stream) -> torch.cuda.Stream:
     return torch.cuda.Stream(stream.device, priority=_PRIORITY)
 
 
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Stop the collector, since CUDA lets no old graph be destroyed during a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def captured(
     device: torch.device, warm_up: Callable[[], None], work: Callable[[], None]
 ) -> torch.cuda.CUDAGraph:
@@ -51,7 +39,7 @@ def captured(
     """
     warm_up()
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device)
-    with _LOCK, _without_garbage_collection():
+    with _LOCK, collection_paused():  # CUDA lets no old graph be destroyed during a capture
         side = _capture_stream(stream)
         first = _FIRST_GRAPHS.get(side)
         side.wait_stream(stream)

@@ -5,12 +5,10 @@ and the code is loaded by an engine of ours.
 """
 
 import ctypes
-import gc
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from llvmlite import ir
 
 from torchnerv.compiler.backends.cpu.primitives import cache_files, target
 from torchnerv.compiler.backends.cpu.primitives.scalars import Int, write_function
+from torchnerv.utils.garbage import collection_paused
 
 Native = Callable[[int], None]
 """A function of machine code, which takes the address of some int64 words."""
@@ -61,18 +60,6 @@ def _engine() -> Any:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target.CPU))
 
 
-@contextmanager
-def _collection_paused() -> Iterator[None]:
-    """Let llvmlite's many objects die young, or they set off a search of the whole heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _text(name: str, emit: Callable[[Int], None], machine: Any) -> str:
     module = ir.Module(name)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -83,7 +70,8 @@ def _text(name: str, emit: Callable[[Int], None], machine: Any) -> str:
 def compile_object(name: str, emit: Callable[[Int], None]) -> bytes:
     """Return the object file of the function whose body `emit` writes, for any processor."""
     machine = _machine(target.CPU)
-    with _collection_paused():
+    # Let llvmlite's many objects die young, or they set off a search of the whole heap.
+    with collection_paused():
         text = _text(name, emit, machine)
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.verify()
