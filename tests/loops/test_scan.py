@@ -12,7 +12,10 @@ from torch import nn
 
 from tests.loops.cases import as_step, by_hand, compare, leaf
 from torchnerv import explain, scan
+from torchnerv.compiler.frontend.recording import custom_functions
+from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import FusionWarning
+from torchnerv.loops.run import in_full
 from torchnerv.nn import GRU, GRUCell
 
 Pair = namedtuple("Pair", "h c")
@@ -353,3 +356,11 @@ def test_a_lazy_module_is_not_tried_but_is_fused():
     arguments = lambda h, x: ((layer(x) + h).tanh(), None), leaf(2, 3), leaf(9, 2, 5)
     assert "lazy module" in explain(*arguments)
     compare(*arguments)
+
+
+def test_a_refusal_points_at_a_users_line_but_not_at_the_compilers():
+    def text(file):
+        return in_full(Unsupported("sorts", place=("the step", file, 7)), print)
+
+    assert text("model.py") == "the step sorts, at model.py:7."
+    assert text(custom_functions.__file__) == "the step sorts."

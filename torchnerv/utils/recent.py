@@ -1,7 +1,6 @@
 """A table of bounded size, for results that `functools.lru_cache` cannot compute from their key."""
 
 from collections.abc import Hashable
-from contextlib import suppress
 from typing import Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
@@ -17,7 +16,7 @@ class Recent(Generic[Key, Entry]):
 
     def put(self, key: Key, entry: Entry) -> Entry:
         self._entries[key] = entry
-        for old in list(self._entries)[: -self._size] if len(self._entries) > self._size else ():
-            with suppress(KeyError):
-                del self._entries[old]
+        if len(self._entries) > self._size:
+            for old in list(self._entries)[: -self._size]:
+                self._entries.pop(old, None)  # another thread may have dropped it
         return entry
