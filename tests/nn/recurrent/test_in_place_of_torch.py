@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchnerv.nn
-from tests.helpers import python
+from tests.forks import forked_python
 from torchnerv.nn import GRU, LSTM, Conv2d, GRUCell, Network, replace_rnns, restore_rnns
 
 NAMES = pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN"])
@@ -254,7 +254,8 @@ def test_scripts_and_traces_run_where_only_torch_is_installed(name, tmp_path):
         "for path in sys.argv[2:]: torch.testing.assert_close(torch.jit.load(path)(x), y)\n"
         "assert 'torchnerv' not in sys.modules"
     )
-    python("-c", code, *(tmp_path / f"{file}.pt" for file in ("call", "script", "trace")))
+    files = (tmp_path / f"{file}.pt" for file in ("call", "script", "trace"))
+    forked_python("-c", code, *files)
 
 
 @NAMES
