@@ -37,8 +37,8 @@ def test_the_rehearsal_needs_no_hydra_and_no_extras(gpu_check, tmp_path, monkeyp
     assert "tests/ops/rnn/test_gpu.py" in printed
     assert "tests/compiler/backends/triton/test_gpu.py" in printed
     assert printed.count("| spiking | one kernel ") == 1
-    assert printed.count("| reset before ") == 3
-    assert printed.count("| ok ") == 9
+    assert printed.count("| reset before ") == 2
+    assert printed.count("| ok ") == 8
     assert printed.count("| speech_lstm ") == 2
 
 

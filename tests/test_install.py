@@ -2,10 +2,16 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.helpers import ROOT, python
+
+
+def not_in_a_checkout(folder, names):
+    outputs = ("runs", "dist") if Path(folder) == ROOT else ()
+    return shutil.ignore_patterns(".*", "__*cache__", *outputs)(folder, names)
 
 
 def from_a_wheel(source):
@@ -23,7 +29,7 @@ def from_git(source):
 @pytest.mark.parametrize("origin", [from_a_wheel, from_git])
 def test_trains_once_installed(tmp_path, origin):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__*cache__", "runs", "dist"))
+    shutil.copytree(ROOT, source, ignore=not_in_a_checkout)
     options = ("--no-deps", "--no-build-isolation", "--no-index", "--no-compile", "--target", site)
     python("-m", "pip", "install", *options, origin(source))
     shutil.rmtree(source)

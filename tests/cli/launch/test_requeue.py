@@ -10,6 +10,7 @@ from tests.cli.launch.test_srun import slurm as slurm
 from tests.cli.launch.test_srun import srun
 from tests.cli.runs.test_faults import fault, saved_step
 from tests.cli.tiny import TINY, assert_same_weights
+from tests.forks import forked_python
 from torchnerv.cli.recipes.text import TextRecipe
 
 UNNAMED = [key for key in TINY if "output_dir" not in key]
@@ -69,7 +70,7 @@ def test_two_ranks_stop_at_one_update():
     command = ["train", *TINY, "trainer.max_steps=30"]
     signals = ["+callbacks.limit._target_=tests.cli.one_process.TimeLimit"]
     signals += ["data._target_=tests.cli.one_process.DrawingText"]
-    first, second = srun([*command, *signals])
+    first, second = srun([*command, *signals], run=forked_python)
     assert (first.returncode, second.returncode) == (138, 0), first.stderr + second.stderr
     assert Path("calls").read_text() == "requeue 71 last.ckpt\n"
     assert 3 <= saved_step() <= 10

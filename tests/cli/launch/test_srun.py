@@ -40,13 +40,13 @@ def slurm(monkeypatch):
     lightning.pytorch.utilities.rank_zero_only.rank = 0
 
 
-def srun(*commands):
+def srun(*commands, run=python):
     """Runs the commands as two tasks. `RANK` in an argument becomes the task's number."""
     shared = {"PYTHONPATH": ROOT, "SLURM_NTASKS": 2, "MASTER_PORT": find_free_network_port()}
 
     def task(rank):
         own = json.dumps(commands).replace("RANK", str(rank))
-        return python(
+        return run(
             "-m", "tests.cli.one_process", own, cwd=".", check=False, SLURM_PROCID=rank, **shared
         )
 

@@ -31,7 +31,9 @@ def test_each_strategy_and_dtype(capability, oldest):
         pytest.skip("TORCHNERV_OLD_TRITON does not name a folder with Triton 3.6")
     path = {"PYTHONPATH": ROOT / os.environ["TORCHNERV_OLD_TRITON"]} if oldest else {}
     command = "-m", "tests.compiler.backends.triton.compile_ahead", capability, *KINDS
-    lines = python(*command, TRITON_INTERPRET=0, **path).stdout.splitlines()
+    lines = python(
+        *command, TRITON_INTERPRET=0, TRITON_DISABLE_LINE_INFO=1, **path
+    ).stdout.splitlines()
     passes = [json.loads(line) for line in lines]
     assert {(own["variant"], own["kind"]) for own in passes} == set(KINDS.items())
     for own in passes:
