@@ -3,7 +3,7 @@
 import pytest
 
 from tests.compiler.backends.cpu.processors import NARROWER
-from tests.helpers import python
+from tests.forks import forked_python
 from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.compiler.backends.cpu.primitives.target import Processor
 
@@ -52,7 +52,7 @@ def test_vector_width_and_tile_rows(triple, features, shape):
 
 @each_narrower
 def test_narrower_processors(processor):
-    result = python("-c", COMPARE.format(patch=""), TORCHNERV_CPU_TARGET=" ".join(processor))
+    result = forked_python("-c", COMPARE.format(patch=""), TORCHNERV_CPU_TARGET=" ".join(processor))
     assert result.stdout.split() == [str(processor.vector_bytes), "4"]
 
 
@@ -62,11 +62,11 @@ def test_the_tile_shapes_of_other_processors(width):
     if (target.CPU.vector_bytes, target.CPU.tile_rows) == (width, 8):
         pytest.skip("this processor's")
     code = COMPARE.format(patch=OTHER_TILES.format(width=width))
-    assert python("-c", code).stdout.split() == [str(width), "8"]
+    assert forked_python("-c", code).stdout.split() == [str(width), "8"]
 
 
 @each_narrower
 def test_fused_cells_on_narrower_processors(processor):
     tests = ["tests/compiler/backends/cpu/test_functions.py", "tests/loops/test_loops.py"]
     options = ["-m", "pytest", "-q", "-k", "not random_ or 0 or 6", *tests]
-    assert " passed" in python(*options, TORCHNERV_CPU_TARGET=" ".join(processor)).stdout
+    assert " passed" in forked_python(*options, TORCHNERV_CPU_TARGET=" ".join(processor)).stdout
