@@ -4,6 +4,7 @@ import array
 import collections
 import contextlib
 import copy
+import copyreg
 import dataclasses
 import functools
 import gc
@@ -329,7 +330,8 @@ def with_its_own_objects():
     return effect
 
 
-def test_a_step_that_changes_only_what_it_has_made_is_fused():
+def test_a_step_that_changes_only_what_it_has_made_is_fused(monkeypatch):
+    monkeypatch.setitem(copyreg.dispatch_table, io.StringIO, repr)  # as an extension may
     arguments = with_effect(with_its_own_objects()), leaf(2, 3), leaf(STEPS, 2, 3)
     with never_taking_over():
         compare(*arguments)

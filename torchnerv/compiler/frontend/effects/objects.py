@@ -174,9 +174,12 @@ class Objects(ABC):
     def _container(self, item: Any) -> None:
         self.opened.add(id(item))
         before = self.snapshot.add(item)
-        self._contents(before)
         if type(before) is dict:
+            # A table by class, such as that of `copy`, names many that the step does not use.
+            self._contents([key for key in before if not isinstance(key, type)])
             self._contents(before.values())
+        else:
+            self._contents(before)
 
     def _wrapper(self, item: Any) -> None:
         self._contents([x for x in gc.get_referents(item) if x is not type(item)])
