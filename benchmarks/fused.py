@@ -182,12 +182,12 @@ def start_up() -> None:
             )
 
         times = {
-            "empty cache": (seconds("LayerNormGRU"), 10),
-            "another cell": (seconds("ProjectedLSTM"), 10),
-            "later processes": (sorted(seconds("LayerNormGRU") for _ in range(3))[1], 1.5),
+            "empty cache": (seconds("LayerNormGRU"), 2),
+            "another cell": (seconds("ProjectedLSTM"), 2),
+            "later processes": (sorted(seconds("LayerNormGRU") for _ in range(3))[1], 0.3),
         }
     rows = [
-        [name, f"{s:.1f}", f"{limit} {verdict(s < limit)}"] for name, (s, limit) in times.items()
+        [name, f"{s:.2f}", f"{limit} {verdict(s < limit)}"] for name, (s, limit) in times.items()
     ]
     print_table("From importing torchnerv to the first gradients", ["", "s", "target"], rows)
 

@@ -123,9 +123,9 @@ def startup(rounds: int) -> None:
                 float(subprocess.check_output([*command, str(width)], env=environment))
                 for width in (256, 100, 256, 256, 256)
             )
-        row = [name, *(f"{seconds:.1f}" for seconds in (first, other, sorted(later)[1]))]
-        rows.append([*row, verdict(first < 8 and sorted(later)[1] < 1.5)])
-    header = ["layer", "empty cache", "another width", "later processes", "targets 8 and 1.5"]
+        row = [name, *(f"{seconds:.2f}" for seconds in (first, other, sorted(later)[1]))]
+        rows.append([*row, verdict(first < 2 and sorted(later)[1] < 0.3)])
+    header = ["layer", "empty cache", "another width", "later processes", "targets 2 and 0.3"]
     print_table("Seconds from importing torchnerv to the first gradients", header, rows)
 
 
