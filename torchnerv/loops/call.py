@@ -12,6 +12,7 @@ from torchnerv.errors import UserError
 from torchnerv.loops.trees import Tree
 from torchnerv.utils.arguments import Lengths, as_lengths, as_resets, at_least
 from torchnerv.utils.masks import step_masks, where
+from torchnerv.utils.saved import own_mask
 from torchnerv.utils.transfer import to_device
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
@@ -177,10 +178,8 @@ def checked(
         if x.dim() > 1:
             _require_rows(x_tree, k, x.transpose(0, 1), rows)
     call = call._replace(
-        rows=rows, lengths=None if lengths is None else as_lengths(lengths, rows, device)
+        rows=rows, lengths=None if lengths is None else own_mask(as_lengths(lengths, rows, device))
     )
-    if call.lengths is not None and call.lengths.is_cpu:  # the caller may fill its memory anew
-        call = call._replace(lengths=call.lengths.clone())
     if resets is None:
         return call
     mask = as_resets(resets, (rows, steps) if dim else (steps, rows), device)

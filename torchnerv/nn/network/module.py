@@ -15,13 +15,7 @@ from torchnerv.nn.network import dense, describe, frame, pickling, reference, st
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.fusion import Fusion
 from torchnerv.nn.network.graph import Graph
-from torchnerv.nn.network.layers import (
-    Layers,
-    Nested,
-    State,
-    flagged_in_place,
-    state_shapes,
-)
+from torchnerv.nn.network.layers import Layers, Nested, State, flagged_in_place, state_shapes
 from torchnerv.nn.network.probe import TOKENS, Row, Traits
 from torchnerv.nn.network.schedule import Stage, Step, schedule, watched
 from torchnerv.utils.arguments import Lengths, as_lengths, as_resets, is_integer, positive
