@@ -305,7 +305,7 @@ def test_explain_leaves_no_mark():
         return norm(h + torch.rand(3)), None
 
     before = torch.get_rng_state().tolist(), random.getstate()
-    assert "batch statistics" in explain(step, H, X)
+    assert "random numbers in Python" in explain(step, H, X)
     assert (count, counter.own, Counter.shared, log, norm.num_batches_tracked) == (0, 0, 0, [], 0)
     assert (torch.get_rng_state().tolist(), random.getstate()) == before
 

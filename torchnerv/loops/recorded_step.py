@@ -13,6 +13,7 @@ from torchnerv.compiler.frontend.effects.snapshot import GENERATORS, Change, sam
 from torchnerv.compiler.frontend.effects.watch import GraphWatch, Watch
 from torchnerv.compiler.frontend.lowering.leaves import Scalar
 from torchnerv.compiler.frontend.lowering.lower import Lowered, check_dtype, lower
+from torchnerv.compiler.frontend.lowering.rows import MixesRows
 from torchnerv.compiler.frontend.recording.custom_functions import (
     Custom,
     record_functions,
@@ -21,7 +22,6 @@ from torchnerv.compiler.frontend.recording.custom_functions import (
 from torchnerv.compiler.frontend.recording.recorder import (
     Event,
     Recorder,
-    batch_statistics,
     storage_of,
     tensors_in,
 )
@@ -138,6 +138,20 @@ def _custom_gradients(
     return customs, watch.reads
 
 
+def _lowered(
+    trace: Trace, customs: Sequence[Custom], results: Sequence[Slot], carries: int, call: Call
+) -> Lowered:
+    """Lower a step, as one row if it mixes rows and may well have no batch."""
+    arguments = trace, customs, results, carries, call.rows, call.backend.dtypes
+    try:
+        return lower(*arguments)
+    except MixesRows:
+        shapes = [trace.values[slot.number].shape for slot in trace.given]
+        if call.rows or (len({x[:1] for x in shapes}) == 1 and all(len(x) > 1 for x in shapes)):
+            raise
+    return lower(*arguments, whole_batch=True)
+
+
 def _alias(tensor: Tensor, copy: bool) -> Tensor:
     """Return another object for a tensor, so that it is told from the same one elsewhere.
 
@@ -198,8 +212,6 @@ class RecordedStep:
                 key for own, key, _ in places if isinstance(own, dict) and "__name__" not in own
             )
             name = next((key for key in keys if isinstance(key, str)), None)
-            if name == "num_batches_tracked":
-                return batch_statistics(refusal.place)
             if name:
                 refusal.reason = refusal.reason.replace("a tensor outside it", f"its {name}")
         return refusal
@@ -208,14 +220,18 @@ class RecordedStep:
         """Return the present state of each generator from which the step has drawn."""
         return {generator: generator.get_state() for generator in self._recorder.generators()}
 
-    def written(self) -> list[Tensor]:
-        """Return the tensors that the step has found in Python's objects, and has written to."""
+    def written(self) -> dict[Tensor, bool]:
+        """Return the tensors that the step has found in Python's objects, and has written to.
+
+        With each is whether it is a batch norm's running statistic.
+        """
         events, seen = self._recorder.events, self._watch.seen
         writes = (e for e in events if e.operator.writes and not e.operator.restrides)
         targets = (x for e in writes for x in e.operator.written(e.args, e.kwargs))
         bases = (x if id(x) in seen or base_of(x) is None else base_of(x) for x in targets)
         found = (x for x in bases if x is not None and id(x) in seen)
-        return list({id(x): x for x in found if not (x.is_leaf and x.requires_grad)}.values())
+        running = self._recorder.running_statistics
+        return {x: id(x) in running for x in found if not (x.is_leaf and x.requires_grad)}
 
     def traced(self, state: CapturedState) -> Trace:
         """Return the step's trace, or raise `Unsupported` for what it does to tensors."""
@@ -276,9 +292,7 @@ class RecordedStep:
         key = types, outside, trace.operations, customs, results, options, backend.dtypes
         if (known := _KNOWN.get(key)) is None:
             try:
-                lowered = lower(
-                    trace, customs, results, len(carry), self._call.rows, backend.dtypes
-                )
+                lowered = _lowered(trace, customs, results, len(carry), self._call)
                 known = _KNOWN.put(key, (lowered, program_of(lowered.loop)))
             except Unsupported as refusal:
                 at = next(

@@ -59,7 +59,6 @@ def assert_refused(net, reason):
     ("function", "reason"),
     [
         (lambda c, x, h: x + torch.poisson(h.abs()), "layer 'h' uses an operation"),
-        (lambda c, x, h: c.norm(x + h), "layer 'h' uses batch statistics"),
         (lambda c, x, h: x + h * h.sum().item(), "data-dependent control flow"),
         (lambda c, x, h: x + h * len(h.tolist()), "values from Python (tolist)"),
         (lambda c, x, h: x + h - h.mean(0), "mixes rows"),
@@ -111,7 +110,9 @@ def test_a_hook_that_comes_later(kind):
 
 
 def test_a_refused_step_is_left_as_it_was():
-    net = looped(lambda c, x, h: F.dropout(c.norm(x + h)), backend="auto", norm=nn.BatchNorm1d(3))
+    net = looped(
+        lambda c, x, h: torch.poisson(c.norm(x + h).abs()), backend="auto", norm=nn.BatchNorm1d(3)
+    )
     before = {key: value.clone() for key, value in net.state_dict().items()}, torch.get_rng_state()
     assert "not fused" in net.plan()
     torch.testing.assert_close((net.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)

@@ -104,7 +104,7 @@ def test_replaced_modules_and_weights():
     net.load_state_dict({k: 2 * v for k, v in net.state_dict().items()}, assign=True)
     check(net)
     cell.mix = nn.Sequential(cell.mix, nn.BatchNorm1d(3).double())
-    assert "batch statistics" in net.plan()
+    assert "mixes rows" in net.plan()
 
 
 def test_a_frozen_weight_that_thaws():

@@ -2,7 +2,7 @@
 
 import gc
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ class CapturedState(NamedTuple):
         before, after: The distinct tensors.
         in_place: The last of those, which it has written to instead.
         written: All of `before` that it has written to.
+        running_statistics: The ids of those among them that a batch norm updates. Its backward
+            pass has saved them, and would raise if autograd learnt of a write.
     """
 
     changes: Sequence[Change] = ()
@@ -29,11 +31,18 @@ class CapturedState(NamedTuple):
     after: Sequence[Tensor] = ()
     in_place: Sequence[Tensor] = ()
     written: Sequence[Tensor] = ()
+    running_statistics: Container[int] = ()
 
-    def with_written(self, tensors: Sequence[Tensor]) -> "CapturedState":
-        """Add the tensors that the step has written to, unless it has replaced them too."""
+    def with_written(self, tensors: Mapping[Tensor, bool]) -> "CapturedState":
+        """Add the tensors that the step has written to, unless it has replaced them too.
+
+        Args:
+            tensors: With each is whether it is a running statistic.
+        """
         own = [x for x in tensors if id(x) not in map(id, self.before)]
-        return CapturedState(self.changes, [*self.before, *own], [*self.after, *own], own, tensors)
+        running = {id(x) for x, is_running in tensors.items() if is_running}
+        before, after = [*self.before, *own], [*self.after, *own]
+        return CapturedState(self.changes, before, after, own, [*tensors], running)
 
     def now(self) -> list[Tensor]:
         """Return the state after the step, in tensors that `put` will leave as they are."""
@@ -48,7 +57,8 @@ class CapturedState(NamedTuple):
         """Leave the state as a step would that has made these tensors."""
         new = dict(zip(map(id, self.before), tensors, strict=True))
         for tensor in self.in_place:
-            tensor.copy_(new[id(tensor)])
+            target = tensor.data if id(tensor) in self.running_statistics else tensor
+            target.copy_(new[id(tensor)])
         for holder, key, before, _ in self.changes:
             store(holder, key, pytree.tree_map(lambda leaf: new.get(id(leaf), leaf), before))
 

@@ -5,6 +5,7 @@
   `reductions`, `products`, `attention`, `indexing`, `running`, `linalg`, `draws` and `on_gpus`.
 - `schemas`: the arguments that an entry may leave unread
 - `assumed`: the tests of values in Python, as outputs by which a kernel is checked
-- `rows`, `tensor_rows`: follow the batch axis, and `leaves`: ties the loop to the caller's tensors
+- `batch_axes`: finds the batch in the step's arguments, and `rows`, `tensor_rows`: follow it
+- `leaves`: ties the loop to the caller's tensors
 - `rerun`: runs a trace in torch again, to check its lowering
 """

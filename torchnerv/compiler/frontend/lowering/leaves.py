@@ -72,6 +72,7 @@ class Leaves:
         numbers: For each `number` leaf, its `Scalar` or its value. Those of a custom backward
             pass count down from -1, so that the others do not depend on them.
         noises: For each leaf of random numbers, the number of its draw and where that has rows.
+        given: For the leaf of each tensor that the step is given, that tensor's position.
         row_numbers: The leaf that holds each row's place in the batch.
         pools: For each `pooled` leaf, the reduction over the batch that it is, and of what.
         required: All that must hold at every frame, or the plain loop takes over. With each is
@@ -82,6 +83,7 @@ class Leaves:
 
     def __init__(self, inputs: int = 0) -> None:
         self._inputs, self.row_numbers = inputs, make("row", (), (), torch.int64, 0)
+        self.given: dict[Value, int] = {}
         self.draws: list[Draw] = []
         self.noises: dict[Value, tuple[int, Batch | None]] = {}
         self.pools: dict[Value, tuple[str, Value]] = {}

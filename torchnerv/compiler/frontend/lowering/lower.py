@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from torchnerv.compiler.frontend.lowering.assumed import Assumptions, assumptions
+from torchnerv.compiler.frontend.lowering.batch_axes import Places, on_first_axes, with_rows_found
 from torchnerv.compiler.frontend.lowering.formulas import NoFusedForm
 from torchnerv.compiler.frontend.lowering.leaves import Batch, Draw, Leaves, Scalar, Source
 from torchnerv.compiler.frontend.lowering.operations import KEEPING_HALVES, OPERATIONS
-from torchnerv.compiler.frontend.lowering.rows import MixesRows, Rows, aligned
+from torchnerv.compiler.frontend.lowering.rows import MixesRows, Rows, aligned, of_one_row
 from torchnerv.compiler.frontend.lowering.schemas import entry_arguments
 from torchnerv.compiler.frontend.lowering.site import Site, common_dtype
 from torchnerv.compiler.frontend.lowering.tensor_rows import TensorRows
@@ -117,7 +118,7 @@ class _Lowering:
     def blamed(self, refusal: Unsupported, operation: Operation) -> Unsupported:
         operator, *_, results = operation
         refusal.reason += f" ({operator.name})"
-        refusal.place = self._trace.places[results[0]]
+        refusal.place, refusal.slot = self._trace.places[results[0]], results[0]
         return refusal
 
     def add(self, operation: Operation) -> None:
@@ -275,27 +276,38 @@ def _lower(
     masked: bool,
     dtypes: Collection[torch.dtype],
     rows: int,
+    places: Places,
 ) -> Lowered:
     lowering, given, leaves = _Lowering(trace, rows, len(trace.given) - carries, dtypes), [], []
-    for k, slot in enumerate(trace.given):
+    for k, (slot, batch) in enumerate(zip(trace.given, places, strict=True)):
         tensor = trace.values[slot.number]
         shape = tuple(tensor.shape)
-        batch = Batch(0, 1, rows) if rows > 1 and shape[:1] == (rows,) else None
         op, number = ("carry", k) if k < carries else ("input", k - carries)
-        leaves.append(
-            values.make(op, (), (1, *shape[1:]) if batch else shape, tensor.dtype, number)
-        )
+        leaves.append(values.make(op, (), of_one_row(shape, batch), tensor.dtype, number))
+        lowering.leaves.given[leaves[-1]] = k
         lowering.bases[slot] = Rows(leaves[-1], batch, lowering.leaves)
         given.append(TensorRows(shape, batch))
 
     for item in interleaved(trace.operations, customs):
         if isinstance(item, Custom):
-            lowering.add_custom(item)
+            try:
+                lowering.add_custom(item)
+            except Unsupported as refusal:
+                refusal.slot = item.results[0]
+                raise
         else:
             lowering.add(item)
 
     made = [lowering.read(slot) for slot in results]
-    made[:carries] = map(Rows.with_batch, made, (layout.batch for layout in given[:carries]))
+    for k, batch in enumerate(places[:carries]):
+        try:
+            if not batch and (found := made[k].batch):
+                raise MixesRows({k: found})
+            made[k] = made[k].with_batch(batch)
+        except MixesRows as refusal:
+            refusal.place = trace.places.get(results[k])
+            refusal.slot = refusal.place and results[k]
+            raise
     if masked and rows > 1:  # each row's outputs end with that row
         made = [y.with_batch(Batch(0, 1, rows)) if y.shape[:1] == (rows,) else y for y in made]
     for slot, result in zip(results, made, strict=True):
@@ -340,23 +352,27 @@ def lower(
     carries: int,
     rows: int | None,
     dtypes: Collection[torch.dtype],
+    whole_batch: bool = False,
 ) -> Lowered:
     """Return the loop for a step whose first results and first arguments are so many `carries`.
 
     Args:
-        rows: The size of the batch. If it is None, that is the first tensor's first axis, unless
-            the step mixes those rows and may well have no batch.
+        rows: The size of the batch, which is then the first axis of the tensors that have it. If
+            it is None, the batch is sought on any axis.
         dtypes: Those that the backend has.
+        whole_batch: Whether all is one row, so that the step may work across its batch.
+
+    Raises:
+        MixesRows: It does that, and `whole_batch` is false.
     """
-    shapes = [trace.values[slot.number].shape for slot in trace.given]
-    sizes = [shape[0] for shape in shapes if shape]
-    lowered_for = partial(_lower, trace, customs, results, carries, rows is not None, dtypes)
-    try:
-        lowered = lowered_for(rows or next(iter(sizes), 1))
-        if rows and any(own.batch and own.batch[:2] != (0, 1) for own in lowered.results):
-            raise MixesRows  # lengths mask the first axis
-        return lowered
-    except MixesRows:
-        if rows or (len(set(sizes)) == 1 and all(len(shape) > 1 for shape in shapes)):
-            raise
-    return lowered_for(1)
+    shapes = [tuple(trace.values[slot.number].shape) for slot in trace.given]
+    attempt = partial(_lower, trace, customs, results, carries, rows is not None, dtypes)
+    if whole_batch:
+        return attempt(1, on_first_axes(shapes, 1))
+    if rows is None:
+        made = (tuple(trace.values[slot.number].shape) for slot in trace.places)
+        return with_rows_found(attempt, shapes, carries, made)
+    lowered = attempt(rows, on_first_axes(shapes, rows))
+    if any(own.batch and own.batch[:2] != (0, 1) for own in lowered.results):
+        raise MixesRows  # lengths mask the first axis
+    return lowered

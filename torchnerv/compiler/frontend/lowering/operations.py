@@ -26,7 +26,7 @@ from torchnerv.compiler.frontend.lowering import formulas as f
 from torchnerv.compiler.frontend.lowering import reductions as r
 from torchnerv.compiler.frontend.lowering.formulas import NoFusedForm, times
 from torchnerv.compiler.frontend.lowering.products import product
-from torchnerv.compiler.frontend.lowering.rows import MixesRows, Rows, concat
+from torchnerv.compiler.frontend.lowering.rows import Rows, concat
 from torchnerv.compiler.frontend.lowering.site import Entry, Site, each, elementwise
 from torchnerv.compiler.ir.primitives import sign
 from torchnerv.compiler.ir.values import Value, apply, constant, equal, index, where
@@ -145,7 +145,8 @@ def _group_norm(site: Site, x: Rows, gain: Any, bias: Any, groups: int, eps: Any
 def _batch_norm(site: Site, x: Rows, gain: Any, bias: Any, *statistics: Any) -> Any:
     *moments, training, eps = statistics
     if training:
-        raise MixesRows
+        y = r.normalised(x.value, x.own_axes([0, *range(2, x.rank)]), site.tensor(eps).value)
+        return _affine(site, x.like(y), gain, bias, x.rank - 2), None, None
     moments = [site.tensor(part).reshape(part.shape + (1,) * (x.rank - 2)) for part in moments]
     y = site.map(
         lambda x, m, v, e: (x - m.detach()) / f.sqrt(v.detach() + e), x, *moments, site.tensor(eps)

@@ -15,8 +15,16 @@ from torchnerv.compiler.unsupported import Unsupported
 
 
 class MixesRows(Unsupported):
-    def __init__(self) -> None:
+    """A row of a result depends on another row.
+
+    Attributes:
+        unless: For some of the step's given tensors, by their positions, a place of rows that may
+            avoid this. They have been taken to be the same for all rows.
+    """
+
+    def __init__(self, unless: dict[int, Batch] | None = None) -> None:
         super().__init__("mixes rows", "Each row of the batch must be computed from itself alone")
+        self.unless = unless or {}
 
 
 def _after_reshape(batch: Batch, old: Shape, new: Shape) -> Batch:
@@ -28,13 +36,13 @@ def _after_reshape(batch: Batch, old: Shape, new: Shape) -> Batch:
     raise MixesRows
 
 
-def _of_one_row(shape: Shape, batch: Batch | None) -> Shape:
+def of_one_row(shape: Shape, batch: Batch | None) -> Shape:
     return resized(shape, batch.axis, shape[batch.axis] // batch.size) if batch else shape
 
 
 def _split(value: Value, batch: Batch, leaves: Leaves) -> Value:
     """Return one row's part of a value that has so far been taken to be the same for all rows."""
-    op, axis, shape = value.op, batch.axis, _of_one_row(value.shape, batch)
+    op, axis, shape = value.op, batch.axis, of_one_row(value.shape, batch)
     if op == "weight" or value in leaves.noises:
         return leaves.by_row(value, batch)
     source = value.args[0] if value.args else value
@@ -81,6 +89,37 @@ def _split_custom(value: Value, batch: Batch, leaves: Leaves) -> Value:
     split = partial(_split, batch=batch, leaves=leaves)
     result, cotangent, itself = map(split, (value.args[0], rule.cotangent, rule.result))
     return ir.with_gradient(result, cotangent, itself, [(split(x), split(g)) for x, g in pairs])
+
+
+def _rows_of_arguments(value: Value, batch: Batch) -> list[tuple[Value, Batch]]:
+    """Return where the arguments of a value have rows, if it has them at that place."""
+    op, args = value.op, value.args
+    if op == "reshape":
+        try:
+            return [(args[0], _after_reshape(batch, value.shape, args[0].shape))]
+        except MixesRows:
+            return []
+    if op == "transpose":
+        return [(args[0], batch._replace(axis=value.attr[batch.axis]))]
+    if op == "matmul" and batch.axis == len(value.shape) - 1:
+        return []
+    if op in ("matmul", "custom"):
+        args = args[:1]
+    elif op == "gather" and batch.axis == value.attr:
+        args = args[1:]
+    period = batch.size * batch.inner
+    return [(arg, batch) for arg in args if arg.shape and arg.shape[batch.axis] % period == 0]
+
+
+def _rows_of_given(value: Value, batch: Batch, leaves: Leaves) -> dict[int, Batch]:
+    """Return where the given tensors that a value is made of must then have theirs."""
+    found, waiting = {value: batch}, [value]
+    while waiting:
+        for arg, place in _rows_of_arguments(own := waiting.pop(), found[own]):
+            if arg.batched and arg not in found:
+                found[arg] = place
+                waiting.append(arg)
+    return {k: found[leaf] for leaf, k in leaves.given.items() if leaf in found}
 
 
 @dataclass(frozen=True)
@@ -132,7 +171,10 @@ class Rows:
             return self
         if self.batch or not batch or self.shape[batch.axis] % (batch.size * batch.inner):
             raise MixesRows
-        return Rows(_split(self.value, batch, self.leaves), batch, self.leaves)
+        try:
+            return Rows(_split(self.value, batch, self.leaves), batch, self.leaves)
+        except MixesRows:
+            raise MixesRows(_rows_of_given(self.value, batch, self.leaves)) from None
 
     def reshape(self, shape: Sequence[int]) -> "Rows":
         if 0 in shape:
@@ -140,7 +182,7 @@ class Rows:
         rest = math.prod(self.shape) // math.prod(size for size in shape if size != -1)
         shape = tuple(rest if size == -1 else size for size in shape)
         batch = self.batch and _after_reshape(self.batch, self.shape, shape)
-        return Rows(self.value.reshape(_of_one_row(shape, batch)), batch, self.leaves)
+        return Rows(self.value.reshape(of_one_row(shape, batch)), batch, self.leaves)
 
     def unsqueeze(self, axis: int) -> "Rows":
         axis %= self.rank + 1
@@ -161,7 +203,7 @@ class Rows:
     def expand(self, shape: Sequence[int]) -> "Rows":
         padded = self.reshape((1,) * (len(shape) - self.rank) + self.shape)
         shape = tuple(own if n == -1 else n for n, own in zip(shape, padded.shape, strict=True))
-        return padded.like(padded.value.broadcast(_of_one_row(shape, padded.batch)))
+        return padded.like(padded.value.broadcast(of_one_row(shape, padded.batch)))
 
     def narrow(self, axis: int, start: int, stop: int) -> "Rows":
         if (batch := self.batch) and batch.axis == axis:

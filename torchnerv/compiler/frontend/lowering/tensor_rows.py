@@ -31,6 +31,8 @@ class TensorRows(NamedTuple):
         """Give an argument of the step the `kernel_shape`, after its `leading` axes."""
         if self._has_rows_first(rows):
             return tensor
+        if self.batch:
+            return self.batch.rows_first(tensor, leading)
         return tensor.unsqueeze(leading).expand(*tensor.shape[:leading], rows, *self.shape)
 
     def leave(self, tensor: Tensor, rows: int, leading: int) -> Tensor:

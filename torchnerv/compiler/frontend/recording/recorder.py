@@ -18,6 +18,11 @@ from torch.overrides import TorchFunctionMode
 
 from torchnerv._compat.modes import DispatchMode, saving_with_hooks
 from torchnerv._compat.tensors import base_of, is_composite, written_arguments
+from torchnerv.compiler.frontend.recording.batch_norm import (
+    BATCH_NORMS,
+    spelled_out,
+    updated_statistics,
+)
 from torchnerv.compiler.frontend.trust import is_trusted
 from torchnerv.compiler.unsupported import Place, Unsupported
 from torchnerv.utils.operators import RECORDING, recording
@@ -57,8 +62,8 @@ class Operator:
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
         self.is_foreign = op.namespace not in ("aten", "torchnerv")
         self.is_test = self.name == "_local_scalar_dense"
-        self.is_batch_norm = self.name in ("native_batch_norm", "cudnn_batch_norm")
-        self.is_suspect = self.is_foreign or self.is_batch_norm or self.name == "_print"
+        self.is_batch_norm = self.name in BATCH_NORMS
+        self.is_suspect = self.is_foreign or self.name == "_print"
         is_inert = op.namespace in ("profiler", "prim")  # these compute nothing
         self.is_composite = not is_inert and is_composite(op)
         self.is_special = self.is_composite or is_inert or self.name == "lift_fresh"
@@ -117,10 +122,6 @@ def outside_write(operator: Operator, tensor: Tensor, place: Place) -> Unsupport
     refusal = Unsupported(f"changes a tensor outside it ({operator.name})", cure, place)
     refusal.written = tensor
     return refusal
-
-
-def batch_statistics(place: Place | None) -> Unsupported:
-    return Unsupported("uses batch statistics", "Layer normalisation does fuse", place)
 
 
 def _generator(args: Any, kwargs: dict[str, Any]) -> torch.Generator:
@@ -188,6 +189,7 @@ class Recorder(DispatchMode):
         selected: The views that are recorded as copies, whose memory must not be written to.
         switched: For each tensor whose `requires_grad` the step has changed, what that was at
             first, and where it changed.
+        running_statistics: The ids of those that a batch norm has updated, unseen by autograd.
     """
 
     def __init__(self, dry_run: bool = False, restorable: Container[int] = ()) -> None:
@@ -202,6 +204,7 @@ class Recorder(DispatchMode):
         self.originals: dict[int, Tensor] = {}
         self.selected: list[Tensor] = []
         self.switched: dict[Tensor, tuple[bool, Place]] = {}
+        self.running_statistics: set[int] = set()
         self._own: set[int] = set()
         self._generators: dict[torch.Generator, Tensor] = {}
 
@@ -219,7 +222,7 @@ class Recorder(DispatchMode):
             for generator, state in self._generators.items():
                 generator.set_state(state)
             for tensor, before in self._backups.items():
-                tensor.detach_().copy_(before)
+                tensor.detach_().data.copy_(before)  # a batch norm may have saved it
             for tensor, (required, _) in self.switched.items() if self.dry_run else ():
                 if tensor.is_leaf:
                     tensor.requires_grad_(required)
@@ -251,6 +254,11 @@ class Recorder(DispatchMode):
             last = self.events[-1]._replace(operator=index, args=(args[0], indices), result=result)
             self.events[-1] = last
             self.selected.append(result)
+        elif operator.is_batch_norm and (updated := updated_statistics(args)):
+            self.running_statistics.update(map(id, updated))
+            for own, *call in spelled_out(op, args, result):
+                event = operator_of(own), *call, torch.is_grad_enabled(), self.place
+                self.events.append(Event._make(event))
         elif len(self.events) <= MAX_OPERATIONS:
             self.events.append(
                 Event(operator, args, kwargs, result, torch.is_grad_enabled(), self.place)
@@ -287,9 +295,8 @@ class Recorder(DispatchMode):
         )
 
     def _protect(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> None:
-        if operator.is_batch_norm and args[5]:  # its schema hides the writes
-            raise batch_statistics(self.place)
-        for tensor in operator.written(args, kwargs):
+        hidden = updated_statistics(args) if operator.is_batch_norm else []
+        for tensor in hidden or operator.written(args, kwargs):
             whole = tensor if (base := base_of(tensor)) is None else base
             if storage_of(tensor) in self._own or whole in self._backups:
                 continue

@@ -17,7 +17,6 @@ from torchnerv.compiler.frontend.recording.recorder import (
     Event,
     Operator,
     Reading,
-    batch_statistics,
     outside_write,
     storage_of,
     switches_gradients,
@@ -270,8 +269,6 @@ class Trace:
             raise Unsupported(f"uses an operator that is not torch's ({operator.op})", place=place)
         if operator.name == "_print":
             raise Unsupported("prints, which must happen at every step", place=place)
-        if operator.is_batch_norm and event.args[5]:
-            raise batch_statistics(place)
         # Autocast switches them on for its cached copy of a weight.
         is_cast = operator.name == "_to_copy" and id(event.args[0]) not in self.varying
         if event.grad_enabled and not self._grad_enabled and not is_cast:
