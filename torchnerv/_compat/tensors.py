@@ -117,3 +117,8 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """
     guards: Any = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def is_all_true(mask: Tensor) -> Tensor:
+    """Return `mask.all()`, by the operator with which torch validates arguments."""
+    return torch._is_all_true(mask)

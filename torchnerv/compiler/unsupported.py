@@ -1,5 +1,7 @@
 """The exception by which any stage of the compiler declines a step."""
 
+from typing import Any
+
 from torch import Tensor
 
 Place = tuple[str, str, int]
@@ -12,12 +14,14 @@ class Unsupported(Exception):
     Attributes:
         cure: What the user can do about it.
         written: The tensor from outside that the step writes to, if that is the cause.
+        slot: The first result of the recorded operation that is to blame, if one is.
     """
 
     def __init__(self, reason: str, cure: str = "", place: Place | None = None) -> None:
         super().__init__(reason)
         self.reason, self.cure, self.place = reason, cure, place
         self.written: Tensor | None = None
+        self.slot: Any = None
 
     def __str__(self) -> str:
         return f"{self.place[0] if self.place else 'the step'} {self.reason}"

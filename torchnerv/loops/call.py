@@ -1,21 +1,26 @@
 """One call of `scan`, checked and in the form that every way of running it takes."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchnerv._compat.tensors import is_all_true
 from torchnerv.compiler.backends import Backend
 from torchnerv.compiler.backends.cpu.backend import CPU
 from torchnerv.errors import UserError
 from torchnerv.loops.trees import Tree
 from torchnerv.utils.arguments import Lengths, as_lengths, as_resets, at_least
 from torchnerv.utils.masks import step_masks, where
+from torchnerv.utils.operators import recording
 from torchnerv.utils.saved import own_mask
 from torchnerv.utils.transfer import to_device
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
+Until = Callable[[Any], Any]
 RETURNED = "the carry that the step returns"
 
 
@@ -28,6 +33,7 @@ class Call(NamedTuple):
         reset_number: `reset_to`, if the caller has given one number for all state.
         rows: The size of the batch, if lengths or resets give it.
         backend: That of its kernels, if it gets any.
+        until: Takes the tree of a carry, and returns a checked boolean, which may be a tensor.
     """
 
     step: Step
@@ -43,6 +49,7 @@ class Call(NamedTuple):
     reset_number: float | None = None
     rows: int | None = None
     backend: Backend = CPU
+    until: Until | None = None
 
     def apply(self, carry: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
         """Run one step with its resets, and return the next carry's tensors and the tree `y`."""
@@ -55,19 +62,37 @@ class Call(NamedTuple):
         after, y = pair(self.step(self.carry_tree.filled(carry), self.x_tree.filled(x)))
         return self.checked_carry(after), y
 
+    def ends(self, carry: Sequence[Tensor]) -> bool:
+        """Ask `until` about the carry that a step has left."""
+        if self.until is None:
+            return False
+        answer = self.until(self.carry_tree.filled(carry))
+        # A record takes this form of test for one whose answer is likely to stay.
+        return bool(is_all_true(answer) if recording() and isinstance(answer, Tensor) else answer)
+
+    @property
+    def roots(self) -> list[Any]:
+        """All that the Python code of a step starts from."""
+        return [self.step, self.until] if self.until else [self.step]
+
     def span(self, start: int, stop: int) -> slice:
         """Return the times of some steps, which are counted in the order in which they run."""
         return slice(self.steps - stop, self.steps - start) if self.reverse else slice(start, stop)
 
-    def part(self, start: int, stop: int) -> "Call":
-        """Return the call for those steps, with the same `init`."""
+    def part(self, start: int, stop: int, xs: list[Tensor] | None = None) -> "Call":
+        """Return the call for those steps, with the same `init`.
+
+        Args:
+            xs: Its sequences, if they have been cut already.
+        """
         if stop - start == self.steps:
             return self
         span = self.span(start, stop)
         lengths = (
             None if self.lengths is None else (self.lengths - span.start).clamp(0, stop - start)
         )
-        return self._replace(xs=[x[span] for x in self.xs], steps=stop - start, lengths=lengths)
+        xs = [x[span] for x in self.xs] if xs is None else xs
+        return self._replace(xs=xs, steps=stop - start, lengths=lengths)
 
     def checked_carry(self, carry: Any) -> list[Tensor]:
         tensors = self.carry_tree.tensors(carry, RETURNED)
@@ -101,6 +126,21 @@ def pair(result: Any) -> tuple[Any, Any]:
 
 def _type(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def _answer(until: Until, carry: Any) -> Any:
+    answer = until(carry)
+    if isinstance(answer, Tensor):
+        if answer.dtype == torch.bool and answer.numel() == 1:
+            return answer
+        found = _type(answer)
+    elif isinstance(answer, bool | np.bool_):
+        return answer
+    else:
+        found = repr(answer)
+    raise UserError(
+        f"until must return one boolean, got {found}. Compare, and reduce with all() or any()"
+    )
 
 
 def _require_rows(tree: Tree, number: int, tensor: Tensor, rows: int | None) -> None:
@@ -157,6 +197,7 @@ def checked(
     lengths: Lengths | None = None,
     resets: Tensor | None = None,
     reset_to: Any = None,
+    until: Until | None = None,
 ) -> Call:
     """Return the call for the arguments of `scan`."""
     if not callable(step):
@@ -165,6 +206,15 @@ def checked(
     steps = _steps(x_tree, sequences, length, dim)
     sequences = [x.movedim(dim, 0) for x in sequences] if dim else sequences
     call = Call(step, carry_tree, x_tree, carry, sequences, steps, dim, bool(reverse))
+    if until is not None:
+        if not callable(until):
+            raise TypeError(f"until must be callable, got {type(until).__name__}")
+        if lengths is not None:
+            raise UserError(
+                "until ends all rows at once, so it cannot be combined with lengths. Keep in the "
+                "carry which rows have ended"
+            )
+        call = call._replace(until=partial(_answer, until))
     if lengths is None and resets is None:
         return call
 

@@ -50,6 +50,7 @@ class FirstSteps:
 
     Attributes:
         carry: What they have left.
+        has_ended: Whether `until` has been true after one of them.
         rest: The call of the steps that remain. If the carry is still not all tensors, it has none,
             and its step keeps it as a neuron keeps its state.
         roots: The objects from which that step's Python starts.
@@ -58,20 +59,24 @@ class FirstSteps:
 
     def __init__(self, call: Call, init: Any) -> None:
         self._call, self.carry = call, init
-        self.roots: list[Any] = [call.step]
+        self.roots, self.has_ended = call.roots, False
         self._ys: list[Any] = []
         self.refusal: Unsupported | None = None
         while len(self._ys) < min(2, call.steps) and (before := others_in(self.carry)):
             time = call.span(len(self._ys), len(self._ys) + 1).start
             self.carry, y = self._step(call.x_tree.filled([x[time] for x in call.xs]))
             self._ys.append(y)
+            if call.until and call.until(self.carry):
+                self.has_ended = True
+                break
         self.rest = call.part(len(self._ys), call.steps)
         if not (after := others_in(self.carry)):
             tree, carry = Tree.of("init", self.carry)
             self.rest = self.rest._replace(carry_tree=tree, init=carry)
             return
         self._leaves, self._structure = flattened(self.carry)
-        self.rest, self.roots = self.rest._replace(step=self._keeping), [call.step, self._leaves]
+        self.rest = self.rest._replace(step=self._keeping, until=call.until and self._until)
+        self.roots = [*call.roots, self._leaves]
         if not all(map(same, before, after)):
             reason = "changes a Python number or object in its carry"
             self.refusal = Unsupported(reason, "Start it as a tensor, such as torch.tensor(0)")
@@ -96,6 +101,10 @@ class FirstSteps:
         if structure != self._structure:
             raise UserError(f"{RETURNED} must keep the structure of init")
         return None, with_tensors(y, self._call) if others_in(y) else y
+
+    def _until(self, _: None) -> Any:
+        assert self._call.until
+        return self._call.until(self._structure.unflatten(self._leaves))
 
     def joined(self, later: tuple[Any, Any] | None) -> tuple[Any, Any]:
         """Return the results of the whole call, given those of any remaining steps."""

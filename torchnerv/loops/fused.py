@@ -127,8 +127,9 @@ def run_fused(call: Call, start: KernelStart, checks: bool, falls_back: bool = T
         drawn = (x[rest.span(0, good)] for x in noise.values())
         results = run_kernels(lowered, launch, [*tensors, *drawn], checks)
 
-    del loop.outputs[done:]
-    pieces = [loop.stacked()] if done else []
+    loop.rewind(done, state[:carries])
+    loop._stack()
+    pieces = list(loop._pieces)
     if good != 0:
         fusable.check_before_backward(results)
         ys = (y.movedim(0, call.dim) if call.dim else y for y in results[len(state) : stop])

@@ -193,11 +193,11 @@ class Guard:
 
     def watch_plain_steps(self, loop: PlainLoop) -> None:
         """Run steps until it is known that none keeps state."""
-        while not self._is_decided and len(loop.outputs) < loop.call.steps:
+        while not self._is_decided and loop.remaining:
             frame = loop.frame()
             with self.new_watch():
-                results = loop.call.apply(loop.carry, frame)
-            loop.advance(*results)
+                carry, y = loop.call.apply(loop.carry, frame)
+            loop.advance(carry, y, loop.call.ends(carry))
             del self.watches[2:]
 
 
@@ -276,8 +276,17 @@ def _with_state_carried(
             put(before)
         return (*call.checked_carry(after), *state), y
 
+    def until(carry: tuple[Tensor, ...]) -> Any:
+        put(structure.unflatten(carry[count:]))
+        try:
+            return call.until and call.until(call.carry_tree.filled(carry[:count]))
+        finally:
+            put(before)
+
     tree, init = Tree.of("init", (*call.init, *tensors))
-    carried = call._replace(step=step, carry_tree=tree, init=init, reset_to=reset_to)
+    carried = call._replace(
+        step=step, carry_tree=tree, init=init, reset_to=reset_to, until=call.until and until
+    )
     return carried, lambda state: put(structure.unflatten(state))
 
 

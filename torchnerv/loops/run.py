@@ -83,6 +83,8 @@ class _Way(NamedTuple):
     def _kernel_start(self, loop: PlainLoop, new_watch: Callable[[], Watch]) -> KernelStart | None:
         """Run the first steps, and return the kernel that should do the others, if one should."""
         call, auto = loop.call, self.backend == "auto"
+        if call.until:
+            return None
         if self.backend == "stepped" or (auto and call.steps < costs.FEWEST_STEPS) or recording():
             return None
         tensors = [*call.init, *call.xs]

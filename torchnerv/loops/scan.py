@@ -9,7 +9,7 @@ from torchnerv.compiler.backends.registry import BACKENDS
 from torchnerv.compiler.frontend.recording.recorder import Recorder
 from torchnerv.errors import UserError
 from torchnerv.loops import costs, dispatch
-from torchnerv.loops.call import Call, Step, checked
+from torchnerv.loops.call import Call, Step, Until, checked
 from torchnerv.loops.compiled import compiled_scan
 from torchnerv.loops.exported import exported_scan
 from torchnerv.loops.first_steps import FirstSteps, others_in, with_tensors
@@ -63,7 +63,7 @@ def _from_numbers(call: Call, init: Any, backend: str) -> tuple[Any, Any]:
         first_y = call._replace(step=lambda _, x: (None, with_tensors(call.step(init, x)[1], call)))
         return init, _scan(first_y, backend, [])[1]
     first = FirstSteps(call, init)
-    if first.rest.steps == 0:
+    if first.has_ended or first.rest.steps == 0:
         return first.joined(None)
     if first.refusal and backend != "stepped":
         decline(first.refusal, call.step, backend, call.steps >= costs.FEWEST_STEPS)
@@ -82,6 +82,7 @@ def scan(
     lengths: Lengths | None = None,
     resets: Tensor | None = None,
     reset_to: Any = None,
+    until: Until | None = None,
     backend: str = "auto",
 ) -> tuple[Any, Any]:
     """Run a loop over time, as one kernel where that is possible.
@@ -113,6 +114,8 @@ def scan(
             either direction, and `reset_to` takes its place.
         reset_to: A tree like `init`, or one tensor or number for all of it, which is broadcast.
             Zeros by default.
+        until: Is asked after each step with the new carry, and returns one boolean. If that is
+            true the loop ends, and `ys` has the steps that have run, that one included.
         backend: `"stepped"` is the plain loop, and `"fused"` a kernel for the tensors' device.
             `"cpu"` names the CPU's kernels, and `"triton"` those for a GPU or for Triton's
             interpreter. `"auto"` takes a kernel where there is one and it pays, and gives a
@@ -141,6 +144,7 @@ def scan(
     """
     check_backend(backend)
     if lengths is None and resets is None and others_in(init):
-        return _from_numbers(checked(step, None, xs, length, dim, reverse), init, backend)
-    call = checked(step, init, xs, length, dim, reverse, lengths, resets, reset_to)
-    return _scan(call, backend, [step])
+        call = checked(step, None, xs, length, dim, reverse, until=until)
+        return _from_numbers(call, init, backend)
+    call = checked(step, init, xs, length, dim, reverse, lengths, resets, reset_to, until)
+    return _scan(call, backend, call.roots)

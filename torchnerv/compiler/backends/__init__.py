@@ -79,6 +79,9 @@ class Backend(ABC):
     dtypes: frozenset[torch.dtype] = frozenset(DTYPES)
     """Those that a step's values may have."""
 
+    missing_ops: frozenset[str] = frozenset()
+    """The operations of the lowered form that it cannot render. A cycle with one is stepped."""
+
     supports_autocast = False
     """Whether it takes a step that runs under autocast."""
 
