@@ -69,7 +69,7 @@ def _guesses(shapes: Sequence[Shape], made: Iterable[Shape]) -> Iterator[tuple[i
 def _completed(
     attempt: Callable[[int, Places], Result], shapes: Sequence[Shape], rows: int, places: Places
 ) -> tuple[Result, Places]:
-    """Lower a step again and again, each time with rows for a tensor that has shown to need them."""
+    """Lower a step repeatedly, each time with rows for more of the tensors that need them."""
     while True:
         try:
             result = attempt(rows, places)

@@ -1,4 +1,4 @@
-"""Spells out how a batch norm in training updates its running statistics, which its schema hides."""
+"""Spells out the updates of running statistics, which the schema of a batch norm hides."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
