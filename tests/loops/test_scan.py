@@ -254,12 +254,12 @@ def test_one_warning_for_each_step_and_cause_with_its_line():
         xs = torch.zeros(steps, 2, 3, device=options.pop("device", "cpu"))
         scan(lambda h, x: (function(h) + x, None), xs[0], xs, **options)
 
-    run(lambda h: h.sort().values, steps=3)
-    run(lambda h: h.sort().values, backend="stepped")
-    run(lambda h: h.sort().values, device="meta")
+    run(lambda h: h.i0(), steps=3)
+    run(lambda h: h.i0(), backend="stepped")
+    run(lambda h: h.i0(), device="meta")
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        for function in [lambda h: h.sort().values, lambda h: h - h.mean()] * 2:
+        for function in [lambda h: h.i0(), lambda h: h - h.mean()] * 2:
             run(function, 3000)
     assert [(w.category, w.filename) for w in seen] == [(FusionWarning, __file__)] * 2
     line = f"(mean), at {__file__}:{function.__code__.co_firstlineno}. Each row"

@@ -62,7 +62,7 @@ def assert_refused(net, reason):
         (lambda c, x, h: x + h * len(h.tolist()), "values from Python (tolist)"),
         (lambda c, x, h: x + h - h.mean(0), "mixes rows"),
         (lambda c, x, h: x + h.roll(1, 0), "(roll)"),
-        (lambda c, x, h: (x + h).sort(1).values, "no fused form (sort)"),
+        (lambda c, x, h: (x + h).i0(), "no fused form (i0)"),
         (lambda c, x, h: x + h + 0 * OUTSIDE.data.add_(1), "changes a tensor outside it (add_)"),
         (lambda c, x, h: x + h + c.norm.running_mean.data.add_(1), "changes its running_mean"),
         (lambda c, x, h: x + h * Clipped.apply(c.gain), "changes a weight's gradient"),
@@ -120,8 +120,8 @@ def test_a_refused_step_is_left_as_it_was():
 def test_trying_leaves_no_mark_outside():
     generator = torch.Generator()
     for function in (
-        lambda c, x, h: x + h.sort().values + OUTSIDE.add_(1),
-        lambda c, x, h: x + h.sort().values * torch.rand(3, generator=generator),
+        lambda c, x, h: x + h.i0() + OUTSIDE.add_(1),
+        lambda c, x, h: x + h.i0() * torch.rand(3, generator=generator),
         lambda c, x, h: LOG["h"].append(h) or x + h * random.random() * NUMPY.random(),
     ):
         net = looped(function)
@@ -165,7 +165,7 @@ def test_a_step_of_too_many_operations():
 def test_one_cycle_is_fused_beside_one_that_is_not():
     layers = {
         "a": Cell(plain),
-        "h": Cell(lambda c, x, h: (x + h).sort(1).values),
+        "h": Cell(lambda c, x, h: (x + h).i0()),
     }
     net = Network(
         {"x": 3}, layers, {"a": ["x", "a@-1"], "h": ["a", "h@-1"]}, "h", {"a": 3, "h": 3}

@@ -63,6 +63,7 @@ _RULES: dict[str, Callable[..., Tensor]] = {
     "max": lambda v, x: x.amax(_shifted(v.attr), keepdim=True),
     "gather": lambda v, x, at: torch.take_along_dim(x, at, v.attr + 1),
     "scatter": lambda v, x, at: x.new_zeros(len(x), *v.shape).scatter_add(v.attr + 1, at, x),
+    "argsort": lambda v, x: v.attr.positions(x, v.shape[v.attr.axis], leading=1),
     "matmul": _matmul,
     "cast": lambda v, x: x.to(v.dtype),
     "detach": lambda v, x: x.detach(),

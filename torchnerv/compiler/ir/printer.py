@@ -26,6 +26,8 @@ def _call(value: Value, names: dict[Value, str]) -> str:
     if value.op == "slice":
         size = value.shape[attr[0]] if attr[0] < len(value.shape) else 0  # the verifier says so
         args += [f"axis={attr[0]}", f"{attr[1]}:{attr[1] + size}"]
+    elif value.op == "argsort":
+        args += [f"axis={attr.axis}", f"descending={attr.descending}", f"ties={attr.ties.value!r}"]
     elif attr is not None and value.op != "custom":
         args.append(f"{'axes' if isinstance(attr, tuple) else 'axis'}={attr}")
     return f"{value.op}({', '.join(args)})"

@@ -21,6 +21,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.order import sorting_cost
 from torchnerv.compiler.ir.primitives import cost_of
 from torchnerv.compiler.ir.values import Block, Shape, Value, ancestors
 
@@ -59,7 +60,9 @@ class Store(NamedTuple):
     """Loops of `sizes` that write `element`, which is a scalar expression of `load` leaves.
 
     Attributes:
-        how: `set`, `add`, or the reduction that is taken over the loops in `reduced`.
+        how: `set`, `add`, or the reduction that is taken over the loops in `reduced`. With
+            `argsort`, the elements along that loop are sorted, and `target` is the first of their
+            positions. Such a store has a nest of its own.
         element: A `load` that has an argument reads so many elements further on. If the whole is
             `at(value, offset)`, the value is likewise added further on.
     """
@@ -155,13 +158,22 @@ class Schedule(NamedTuple):
         segments = (segment for phase in phases or Phase for segment in self.phases[phase])
         return [nest for segment in segments for nest in segment.nests]
 
+    def argsorts(self) -> list[Value]:
+        """Return the values that the stores of that kind write."""
+        stores = (store for nest in self.nests() for store in nest.stores)
+        return [store.target.array for store in stores if store.how == "argsort"]
+
+    def sorting_work(self) -> int:
+        """Return the cost of one frame's sorting, counted in additions."""
+        return sum(value.args[0].size * sorting_cost(value) for value in self.argsorts())
+
     def multiply_adds(self, *phases: Phase) -> int:
         """Return those of one frame's products in these phases, or in all."""
         return sum(p.result.array.size * len(p.block.depth) for p in self.products(*phases))
 
     def element_work(self) -> int:
         """Return the cost of one frame's nests, counted in additions."""
-        return sum(
+        return self.sorting_work() + sum(
             math.prod(nest.sizes) * cost_of(value)
             for nest in self.nests()
             for value in nest.values()

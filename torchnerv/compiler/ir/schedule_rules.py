@@ -19,10 +19,11 @@ from torchnerv.compiler.ir.schedule import (
     Phase,
     Product,
     Schedule,
+    dense_strides,
     room_of,
 )
 from torchnerv.compiler.ir.type_rules import value_fault
-from torchnerv.compiler.ir.values import REDUCTIONS, Shape, Value, leaf
+from torchnerv.compiler.ir.values import Shape, Value, leaf
 
 Faults = Iterator[tuple[Value, str]]
 
@@ -49,7 +50,12 @@ def _nest_touches(nest: Nest) -> list[_Touch]:
     touches = [_Touch(load.attr, nest.sizes, Use.READ) for load in loads]
     for store in nest.stores:
         use = Use.ADD if store.how == "add" else Use.WRITE
-        touches.append(_Touch(store.target, nest.sizes, use))
+        target, sizes = store.target, nest.sizes
+        if store.how == "argsort":  # whose last loop writes the positions
+            axis, shape = target.array.attr.axis, target.array.shape
+            target = target._replace(strides=(*target.strides[:-1], dense_strides(shape)[axis]))
+            sizes = *sizes[:-1], shape[axis]
+        touches.append(_Touch(target, sizes, use))
     return touches
 
 
@@ -87,9 +93,10 @@ def _formula_faults(nest: Nest) -> Faults:
             yield nest.stores[0].target.array, f"has in its nest a {value.op} that {fault}"
     for store in nest.stores:
         array, _, strides = store.target
-        if store.element.dtype != array.dtype or store.element.shape:
+        takes = array.args[0].dtype if store.how == "argsort" else array.dtype
+        if store.element.dtype != takes or store.element.shape:
             yield array, f"is given elements of {type_of(store.element)}"
-        kept = len(strides) - nest.reduced if store.how in REDUCTIONS else len(strides)
+        kept = len(strides) - nest.reduced if store.reduced else len(strides)
         if store.element.op != "at" and [bool(s) for s in strides] != [
             k < kept for k in range(len(strides))
         ]:

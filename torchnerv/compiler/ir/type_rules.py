@@ -110,6 +110,11 @@ def _scatter(value: Value, x: Value, at: Value) -> str | None:
     )
 
 
+def _argsort(value: Value, x: Value) -> str | None:
+    axis, count = value.attr.axis, value.shape[value.attr.axis]
+    return _unless(value, resized(x.shape, axis, min(count, x.shape[axis])), torch.int64)
+
+
 def block_fault(block: Block, weight: Value) -> str | None:
     """Return the fault of a product with a block that a weight, or its gradient, does not have."""
     sides = zip((block.rows, block.columns), weight.shape[-2:], strict=False)
@@ -154,6 +159,7 @@ _RULES: dict[str, Callable[..., str | None]] = {
     "concat": _concat,
     "gather": _gather,
     "scatter": _scatter,
+    "argsort": _argsort,
     "matmul": _matmul,
     "custom": _custom,
 }
@@ -163,9 +169,9 @@ def _axes(value: Value) -> tuple[int, ...]:
     """Return the axes that a value's `attr` names."""
     if value.op in ("flip", "concat", "gather", "scatter", "index"):
         return (value.attr,)
-    return (
-        value.attr[:1] if value.op == "slice" else value.attr if value.op in ("sum", "max") else ()
-    )
+    if value.op in ("slice", "argsort"):
+        return value.attr[:1]
+    return value.attr if value.op in ("sum", "max") else ()
 
 
 def value_fault(value: Value) -> str | None:

@@ -14,6 +14,7 @@ the shape (1, 64) prints as `[B,64]`. No operation can reach from one row into a
 | `sum`, `max` | A reduction, whose axes remain with size 1. |
 | `gather` | Its first argument's elements at the positions in its second, along an axis. |
 | `scatter` | Zeros, to which its first argument's elements are added at such positions. |
+| `argsort` | The positions of its argument's first elements in an `order.Order`. |
 | `matmul` | Its first argument times a `Block` of a weight, head by head if they have three axes. |
 | `detach`, `custom` | Its first argument, with no gradient or with that of a `Gradient`. |
 | any of `primitives.PRIMITIVES` | Element-wise, on arguments of one shape and on scalars. |

@@ -40,6 +40,8 @@ def vector_axis(nest: Nest, vector_bytes: int) -> VectorAxis:
         if axis >= kept:  # the lanes of each result must be folded
             cost += 3 * math.log2(lanes) / math.prod(nest.sizes[kept:])
         choices.append(VectorAxis(axis, lanes, cost))
+    if nest.stores and nest.stores[0].how == "argsort":  # which takes one stretch at a time
+        return choices[-1]
     return min(reversed(choices), key=lambda own: own.cost, default=VectorAxis(-1, 1, work))
 
 
@@ -92,7 +94,8 @@ def fuse(stores: Sequence[Store]) -> list[Nest]:
 
         def fits(nest: list[Store], store: Store = store) -> bool:
             reductions = {other.reduced for other in (*nest, store)} - {()}
-            return nest[0].sizes == store.sizes and len(reductions) <= 1
+            sorts = "argsort" in (nest[0].how, store.how)
+            return nest[0].sizes == store.sizes and len(reductions) <= 1 and not sorts
 
         number = next((k for k in range(earliest, len(nests)) if fits(nests[k])), len(nests))
         known = {load: element for load, (k, element) in in_registers.items() if k == number}

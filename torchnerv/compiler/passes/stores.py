@@ -24,7 +24,7 @@ from torchnerv.compiler.ir.verifier import verified
 from torchnerv.compiler.passes.hoist import phases
 
 _DEEPEST = 40  # operations between a load and a store, which bounds the recursion here
-_ALWAYS_STORED = {"matmul", "concat", "copy", "scatter", *REDUCTIONS}
+_ALWAYS_STORED = {"matmul", "concat", "copy", "scatter", "argsort", *REDUCTIONS}
 
 
 def _overruns(value: Value) -> bool:
@@ -265,7 +265,7 @@ def lower_to_stores(loop: Loop) -> Work:
         sizes, position = _squeezed(value.shape), _loop_position(value.shape)
         formulas = _Formulas(stored, len(sizes))
         element = (formulas.computed if value is array else formulas.element)(value, position)
-        axes = array.attr if how in REDUCTIONS else ()
+        axes = array.attr if how in REDUCTIONS else array.attr[:1] if how == "argsort" else ()
         kept = tuple((0,) * len(terms) if a in axes else terms for a, terms in enumerate(position))
         reduced = tuple(position[axis].index(1) - 1 for axis in axes)
         return Store(
@@ -301,7 +301,7 @@ def lower_to_stores(loop: Loop) -> Work:
         elif value.op == "scatter":
             yield store(phase, "set", value, value.shape, zeros(value.shape, value.dtype))
             yield scattering(phase, value, value)
-        elif value.op in REDUCTIONS:
+        elif value.op in (*REDUCTIONS, "argsort"):
             yield store(phase, value.op, value, value.shape, source)
         elif _merges_axes(value):
             yield store(phase, "set", value, source.shape, source)

@@ -13,7 +13,7 @@ import torch
 from torchnerv.compiler.ir.loop import Loop
 from torchnerv.compiler.ir.values import COMPARISONS, Value
 
-_MAGNIFYING = {"log", "fmod", "sqrt", "power", "floor", "ceil"}
+_MAGNIFYING = {"log", "fmod", "sqrt", "power", "floor", "ceil", "argsort"}
 _LEAST_MODEST, _MOST_MODEST = 1e-25, 1e25
 
 

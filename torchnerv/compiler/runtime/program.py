@@ -147,12 +147,12 @@ class Program:
 
     @cached_property
     def is_narrow(self) -> bool:
-        return is_narrow(self.schedule)
+        return not self.schedule.argsorts() and is_narrow(self.schedule)
 
     @cached_property
     def frame_cost(self) -> float:
         """The time of a frame's work besides its products, counted in additions of vectors."""
-        return row_cost(self.schedule)
+        return row_cost(self.schedule) + self.schedule.sorting_work() / 16
 
     def _executable(
         self,

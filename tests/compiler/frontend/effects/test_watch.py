@@ -426,19 +426,19 @@ def test_a_hook_on_the_incoming_carry(trained):
 
 @pytest.mark.parametrize("steps", [8, 16, 17, STEPS])
 def test_a_seed_gives_the_same_numbers_whatever_ran_before(steps):
-    settings, xs = SimpleNamespace(sorts=False), leaf(steps, 2, 3)
+    settings, xs = SimpleNamespace(bends=False), leaf(steps, 2, 3)
 
     def run():
         def step(h, x):
             h = F.dropout(h + x).tanh()
-            return (h.sort().values if settings.sorts else h), h
+            return (h.i0() if settings.bends else h), h
 
         torch.manual_seed(0)
         return scan(step, xs[0], xs)[1]
 
-    first, settings.sorts = run(), True
+    first, settings.bends = run(), True
     run()
-    settings.sorts = False
+    settings.bends = False
     assert torch.equal(run(), first)
     with torch.no_grad():
         run()

@@ -145,6 +145,11 @@ BY_HAND = {
     "binary_cross_entropy_with_logits": lambda a, b, w: F.binary_cross_entropy_with_logits(
         a, b.sigmoid(), reduction="none"
     ),
+    "sort": lambda a, b, w: (*a.sort(1), *b.sort(stable=True, descending=True)),
+    "topk": lambda a, b, w: (*a.topk(2, 1), *b.topk(4, largest=False, sorted=False)),
+    "kthvalue": lambda a, b, w: (a + torch.arange(6) / 7).kthvalue(2, keepdim=True),
+    "median": lambda a, b, w: a.median(1),
+    "nanmedian": lambda a, b, w: a.where(torch.arange(6) != ids(b), torch.nan).nanmedian(2, True),
     "prod": lambda a, b, w: (a.prod(1), b.tanh().prod(2, True)),
     "_is_all_true": lambda a, b, w: a if (a == a)._is_all_true() else b,
     "_is_any_true": lambda a, b, w: a if (a > 0)._is_any_true() else b,

@@ -24,6 +24,7 @@ from torchnerv.compiler.backends.cpu.memory_map import (
     MemoryMap,
     block_rows,
     counter_words,
+    key_dtype,
 )
 from torchnerv.compiler.backends.cpu.plan import Cost, Plan
 from torchnerv.compiler.backends.cpu.primitives import memory, scalars, threads
@@ -35,6 +36,7 @@ from torchnerv.compiler.backends.cpu.primitives.machine_code import (
 from torchnerv.compiler.backends.cpu.primitives.subnormals import subnormals_flushed
 from torchnerv.compiler.backends.cpu.products import Matrix, Operand, Products
 from torchnerv.compiler.backends.cpu.render import render
+from torchnerv.compiler.backends.cpu.sorting import Sorting, find_order
 from torchnerv.compiler.ir.loop import ROLES, Arguments, Extent
 from torchnerv.compiler.ir.schedule import Phase, Schedule
 from torchnerv.compiler.ir.values import DTYPES
@@ -53,7 +55,7 @@ def _emit(source: str, schedule: Schedule, words: scalars.Int) -> None:
         "Operand": Operand,
     }
     names |= OPERATIONS
-    for writer in (elements, frames, Products(frames)):
+    for writer in (elements, frames, Products(frames), Sorting(frames)):
         names |= {name: getattr(writer, name) for name in dir(type(writer)) if name[0] != "_"}
     exec(compile(source, "<torchnerv kernel>", "exec"), names)
     with subnormals_flushed() if schedule.flushes else nullcontext():
@@ -103,6 +105,8 @@ class CpuKernel(Kernel):
         weights = (weight for weight, _ in (*self._map.packed, *self._map.partials))
         for dtype in {weight.dtype for weight in weights}:
             routines.link(dtype)
+        for value in self.schedule.argsorts():
+            find_order.link(key_dtype(value.args[0].dtype))
         options = self.schedule.narrow, self.schedule.flushes, fingerprint(Path(__file__).parent)
         return native_function(
             f"{options}{self.source}", partial(_emit, self.source, self.schedule)

@@ -9,6 +9,8 @@ group of rows.
 import math
 from typing import Any, NamedTuple
 
+import torch
+
 from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.compiler.backends.cpu.primitives.matmul import packed_shape
 from torchnerv.compiler.backends.cpu.primitives.scalars import Int
@@ -17,6 +19,7 @@ from torchnerv.compiler.ir.schedule import Schedule
 from torchnerv.compiler.ir.values import Block, Value, leaf
 
 SHARE_UNIT = 16  # a thread that keeps to its own features has a multiple of this many
+SORT_ROWS = 3  # the keys, their positions, and a copy of the keys
 COUNTER_WORDS = 16  # so that no two counters share a cache line
 TENSOR_WORDS = 3  # the address at the first step, and the bytes to the next step and the next row
 
@@ -59,6 +62,16 @@ def spaced(size: int) -> int:
 def packed_bytes(depth: int, width: int, itemsize: int) -> int:
     panels, length = packed_shape(depth, width, itemsize)
     return panels * spaced(length * itemsize)
+
+
+def key_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the integers that stand for values of a dtype while they are sorted."""
+    return torch.int64 if dtype.itemsize == 8 else torch.int32
+
+
+def sort_row_bytes(size: int, dtype: torch.dtype) -> int:
+    """Return the room for so many keys, and for a vector past their end."""
+    return spaced((size + target.CPU.vector_bytes // 4) * key_dtype(dtype).itemsize)
 
 
 def heads_of(weight: Value) -> int:
@@ -104,14 +117,18 @@ class MemoryMap:
                 row = spaced(len(block.columns) * gradient.dtype.itemsize)
                 self.partial_bytes += heads_of(gradient) * len(block.rows) * row
         self._outers = schedule.outers
+        keys = ((v.args[0].shape[v.attr.axis], v.args[0].dtype) for v in schedule.argsorts())
+        self._sorting_bytes = SORT_ROWS * max((sort_row_bytes(*own) for own in keys), default=0)
 
     def thread_bytes(self, frames: int) -> int:
-        """Return the size of `local`, of `sums` twice, and of an outer product's packed factor."""
+        """Return the size of `local`, of `sums` twice, and of a packed factor or a sort's keys."""
         panels = (
             packed_bytes(max(frames, depth), len(block.columns), gradient.dtype.itemsize)
             for gradient, block, depth, *_ in self._outers
         )
-        return spaced(self.widths["local"] + 2 * self.widths["sums"] + max(panels, default=0))
+        return spaced(
+            self.widths["local"] + 2 * self.widths["sums"] + max([*panels, self._sorting_bytes])
+        )
 
     def group_bytes(self, rows: int, frames: int) -> int:
         """Return the size of the partial gradients, of `carry` and `next`, `step` and `chunk`."""

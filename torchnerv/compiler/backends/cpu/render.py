@@ -11,7 +11,7 @@ import torch
 from torchnerv.compiler.backends.cpu.memory_map import SHARE_UNIT, MemoryMap, block_rows, heads_of
 from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.compiler.ir.loop import ROLES
-from torchnerv.compiler.ir.schedule import Access, Nest, Phase, Product, Schedule
+from torchnerv.compiler.ir.schedule import Access, Nest, Phase, Product, Schedule, dense_strides
 from torchnerv.compiler.ir.values import REDUCTIONS, Block, Value, leaf
 from torchnerv.compiler.passes.columns import shared_width
 from torchnerv.compiler.passes.nests import is_uniform, vector_axis
@@ -116,7 +116,14 @@ class _Renderer:
                 body.append(f"{names[value]} = {text}")
         for store in nest.stores:
             at, element = self._at(store.target), names[store.element]
-            if store.how in REDUCTIONS:
+            if store.how == "argsort":
+                array = store.target.array
+                (along, descending, ties), source = array.attr, _dtype(store.element.dtype)
+                sizes = f"{nest.sizes[-1]}, {array.shape[along]}"
+                stride = dense_strides(array.shape)[along]
+                body.append(f"put_keys(i{axis}, {element}, {descending})")
+                after.append(f"argsort({at}, {stride}, {source}, {sizes}, {ties.value!r})")
+            elif store.how in REDUCTIONS:
                 name, dtype = f"r{next(self._numbers)}", _dtype(store.element.dtype)
                 before.append(f"{name} = reduction({store.how!r}, {dtype}, {lanes})")
                 body.append(f"{name}.take({element})")

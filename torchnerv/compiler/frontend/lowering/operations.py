@@ -21,6 +21,7 @@ from torchnerv.compiler.frontend.lowering import (
     linalg,
     on_gpus,
     running,
+    sorting,
 )
 from torchnerv.compiler.frontend.lowering import formulas as f
 from torchnerv.compiler.frontend.lowering import reductions as r
@@ -381,6 +382,7 @@ OPERATIONS: dict[str, Entry] = {
     "triu": _triangle(operator.ge),
     **indexing.ENTRIES,
     **running.ENTRIES,
+    **sorting.ENTRIES,
     **linalg.ENTRIES,
     **draws.ENTRIES,
     **on_gpus.ENTRIES,

@@ -64,14 +64,15 @@ def _split(value: Value, batch: Batch, leaves: Leaves) -> Value:
         )
     if op == "transpose":
         return _split(source, batch._replace(axis=value.attr[axis]), leaves).transpose(value.attr)
-    along = value.attr[0] if op == "slice" else value.attr
+    along = value.attr[0] if op in ("slice", "argsort") else value.attr
     if op == "gather":
         whole = axis == value.attr or source.shape[axis] == 1
         table = source if whole else _split(source, batch, leaves)
         return ir.gather(table, _split(value.args[1], batch, leaves), value.attr)
     if op in ir.REDUCTIONS:  # along other axes, since this one is longer than 1
         return getattr(_split(source, batch, leaves), op)(value.attr)
-    if op in (*PRIMITIVES, "detach") or (op in ("slice", "concat", "flip") and along != axis):
+    is_along_another = op in ("slice", "concat", "flip", "argsort") and along != axis
+    if op in (*PRIMITIVES, "detach") or is_along_another:
         args = [_split(arg, batch, leaves) if arg.shape else arg for arg in value.args]
         return ir.make(op, args, shape, value.dtype, value.attr)
     raise MixesRows

@@ -6,10 +6,26 @@ from collections.abc import Callable
 
 import torch
 
-from torchnerv.compiler.frontend.lowering.formulas import absolute, exp, logaddexp
+from torchnerv.compiler.frontend.lowering.formulas import (
+    absolute,
+    exp,
+    logaddexp,
+    maximum,
+    minimum,
+    unequal,
+)
 from torchnerv.compiler.frontend.lowering.rows import Rows
 from torchnerv.compiler.frontend.lowering.site import Entry, Site
-from torchnerv.compiler.ir.values import Value, concat, custom, equal, where
+from torchnerv.compiler.ir.values import (
+    Value,
+    concat,
+    constant,
+    custom,
+    equal,
+    index,
+    scatter,
+    where,
+)
 
 
 def _distances(size: int) -> list[int]:
@@ -60,6 +76,23 @@ def _logcumsumexp(_: Site, x: Value, axis: int) -> Value:
     return custom(running(x, axis, logaddexp), [x], rule)
 
 
+def _extremes(beats: Callable[[Value, Value], Value]) -> Entry:
+    """Return the entry for `cummax` or `cummin`, which give the last of equal values or NaNs."""
+
+    def entry(_site: Site, x: Rows, dim: int) -> list[Rows]:
+        if x.rank == 0:
+            return [x, x.like(constant(0, torch.int64))]
+        (axis,), value = x.own_axes(dim), x.value
+        best = running(value, axis, beats)
+        is_best = equal(value, best) | unequal(value, value)
+        places = where(is_best, index(value.shape, axis).cast(torch.int32), 0)
+        at = running(places, axis, maximum).cast(torch.int64)
+        result = custom(best, [value], lambda g, _: [scatter(g, at, axis, value.shape[axis])])
+        return [x.like(result), x.like(at)]
+
+    return entry
+
+
 def _entry(formula: Callable[[Site, Value, int], Value]) -> Entry:
     def entry(site: Site, x: Rows, dim: int) -> Rows:
         value = site.tensor(x).value
@@ -83,5 +116,7 @@ ENTRIES: dict[str, Entry] = {
     "cumsum": _entry(_cumsum),
     "cumprod": _entry(_cumprod),
     "logcumsumexp": _entry(_logcumsumexp),
+    "cummax": _extremes(maximum),
+    "cummin": _extremes(minimum),
     "prod": _product,
 }
