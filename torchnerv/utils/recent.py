@@ -1,6 +1,8 @@
-"""A table of bounded size, for results that `functools.lru_cache` cannot compute from their key."""
+"""Caches for which `functools.lru_cache` will not do."""
 
-from collections.abc import Hashable
+import weakref
+from collections.abc import Callable, Hashable
+from functools import wraps
 from typing import Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
@@ -20,3 +22,19 @@ class Recent(Generic[Key, Entry]):
             for old in list(self._entries)[: -self._size]:
                 self._entries.pop(old, None)  # another thread may have dropped it
         return entry
+
+
+def cache_while_alive(function: Callable[[Key], Entry]) -> Callable[[Key], Entry]:
+    """Keep a function's result for each object until that dies. The result must not refer to it."""
+    known: dict[int, Entry] = {}
+
+    @wraps(function)
+    def cached(item: Key) -> Entry:
+        try:
+            return known[id(item)]
+        except KeyError:
+            pass
+        weakref.finalize(item, known.pop, id(item), None)
+        return known.setdefault(id(item), function(item))
+
+    return cached

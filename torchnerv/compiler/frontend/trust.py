@@ -5,7 +5,8 @@ from enum import Enum, auto
 from functools import lru_cache
 
 
-def _words(text: str) -> frozenset[str]:
+def words(text: str) -> frozenset[str]:
+    """Return the names in a text that lists them."""
     return frozenset(text.split())
 
 
@@ -13,22 +14,22 @@ TRUSTED = {"torch", "torchnerv", "numpy"}
 """The packages whose Python changes only tensors, and the objects that it is given."""
 
 _WITH_EFFECTS = tuple(
-    _words(
+    words(
         """torch.serialization torch.hub torch.optim torch.utils.tensorboard torch.utils.data
         torch.distributed.distributed_c10d torchnerv.data torchnerv.tasks numpy.lib._npyio_impl
         numpy.lib.npyio"""
     )
 )
-_PURE_EXTENSIONS = TRUSTED | _words(
+_PURE_EXTENSIONS = TRUSTED | words(
     """builtins pybind11_builtins types math cmath itertools operator _operator functools _functools
     collections _collections _abc _bisect _heapq _struct re _sre _string weakref _weakref typing
     _typing _contextvars _random _warnings array _thread"""
 )
-_IMPURE_BUILTINS = _words(
+_IMPURE_BUILTINS = words(
     """print input open breakpoint exec eval globals __import__ start_new_thread start_new
     start_joinable_thread interrupt_main tofile dump ranf sample"""
 )
-SEEDING = _words(
+SEEDING = words(
     """manual_seed manual_seed_all seed seed_all set_rng_state set_rng_state_all set_state
     graphsafe_set_state set_offset"""
 )

@@ -12,7 +12,7 @@ from functools import cache
 
 import torch
 
-from torchnerv.utils.garbage import collection_paused
+from torchnerv.utils.garbage import CollectionPaused
 
 _PRIORITY = -2
 """torch hands out 32 streams of each priority in turn. Nearly all programs ask for 0 or -1."""
@@ -39,7 +39,7 @@ def captured(
     """
     warm_up()
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device)
-    with _LOCK, collection_paused():  # CUDA lets no old graph be destroyed during a capture
+    with _LOCK, CollectionPaused():  # CUDA lets no old graph be destroyed during a capture
         side = _capture_stream(stream)
         first = _FIRST_GRAPHS.get(side)
         side.wait_stream(stream)

@@ -6,13 +6,13 @@ A line such as `self.log["h"].append(h.tanh().sum())` has the paths `self.log["h
 
 import dis
 import re
-import weakref
 from collections.abc import Iterator
 from enum import Enum, auto
 from types import CodeType
 from typing import Any, NamedTuple
 
-_CODES: dict[int, "Code"] = {}
+from torchnerv.utils.recent import cache_while_alive
+
 _GLOBAL_LOADS = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"
 _GLOBAL_STORES = "STORE_GLOBAL", "DELETE_GLOBAL"
 _UNUSED = "EXTENDED_ARG", "PRECALL", "NOP", "PUSH_NULL", "LOAD_CLOSURE", "MAKE_CELL"
@@ -29,11 +29,17 @@ class Access(Enum):
 
 
 class Link(NamedTuple):
-    """One access in a path. If it `is_variable`, its key is in the local variable of that name."""
+    """One access in a path.
+
+    Attributes:
+        is_variable: Whether its key is in the local variable of that name.
+        names: The attributes that the path takes, from this access on.
+    """
 
     access: Access
     key: Any
     is_variable: bool = False
+    names: frozenset[str] = frozenset()
 
 
 class Path(NamedTuple):
@@ -200,6 +206,15 @@ class _Reader:
                 self.paths.append(Path(argument, kind == "global", tuple(self._links())))
 
 
+def _with_names(path: Path) -> Path:
+    links, names = list[Link](), frozenset[str]()
+    for link in reversed(path.links):
+        if link.access is Access.ATTRIBUTE:
+            names |= {link.key}
+        links.append(link._replace(names=names))
+    return path._replace(links=tuple(reversed(links)))
+
+
 def _line(code: CodeType, stretches: list[list[_Instruction]]) -> Line:
     paths, names, may_print = list[Path](), set[str](), False
     for stretch in stretches:
@@ -214,7 +229,7 @@ def _line(code: CodeType, stretches: list[list[_Instruction]]) -> Line:
     named = names | variables | {x.key for path in paths for x in path.links if type(x.key) is str}
     instructions = [own for stretch in stretches for own in stretch]
     return Line(
-        tuple({repr(path): path for path in paths}.values()),
+        tuple(map(_with_names, {repr(path): path for path in paths}.values())),
         frozenset(names),
         tuple(own.argument for own in instructions if own.kind == "IMPORT_NAME"),
         not _REFLECTION.isdisjoint(named),
@@ -224,7 +239,9 @@ def _line(code: CodeType, stretches: list[list[_Instruction]]) -> Line:
     )
 
 
-def _read(code: CodeType) -> Code:
+@cache_while_alive
+def read(code: CodeType) -> Code:
+    """Return what is known of some code."""
     stretches: dict[int, list[list[_Instruction]]] = {}
     previous, sets_closure = None, False
     for own in _instructions(code):
@@ -238,11 +255,3 @@ def _read(code: CodeType) -> Code:
         frozenset(inner).union(*(own.inner for own in inner.values())),
         sets_closure or any(own.sets_closure for own in inner.values()),
     )
-
-
-def read(code: CodeType) -> Code:
-    """Return what is known of some code, which is kept for as long as that code lives."""
-    if (known := _CODES.get(id(code))) is None:
-        known = _CODES[id(code)] = _read(code)
-        weakref.finalize(code, _CODES.pop, id(code), None)
-    return known

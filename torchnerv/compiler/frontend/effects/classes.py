@@ -7,15 +7,13 @@ from types import (
     WrapperDescriptorType,
 )
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torchnerv.compiler.frontend.effects.snapshot import ABSENT
 from torchnerv.compiler.frontend.trust import is_pure, is_trusted
+from torchnerv.utils.recent import cache_while_alive
 
 NATIVE = BuiltinFunctionType, MethodWrapperType, MethodDescriptorType, WrapperDescriptorType
 """The types of compiled functions and methods."""
-
-_POSITIONS = WeakKeyDictionary[type, tuple[list[int], list[int]]]()
 
 
 def _is_native(kind: type) -> bool:
@@ -25,14 +23,12 @@ def _is_native(kind: type) -> bool:
     return any(owner is kind for owner in owners)
 
 
+@cache_while_alive
 def _positions(kind: type) -> tuple[list[int], list[int]]:
     """Return where a class has its compiled bases and its own ones, among all its bases."""
-    if (known := _POSITIONS.get(kind)) is None:
-        bases = [*enumerate(kind.__mro__)]
-        native = [k for k, base in bases if _is_native(base)]
-        own = [k for k, base in bases if k not in native and not is_trusted(base.__module__)]
-        known = _POSITIONS[kind] = native, own
-    return known
+    bases = [*enumerate(kind.__mro__)]
+    native = [k for k, base in bases if _is_native(base)]
+    return native, [k for k, base in bases if k not in native and not is_trusted(base.__module__)]
 
 
 def native_classes(kind: type) -> list[type]:
@@ -42,9 +38,11 @@ def native_classes(kind: type) -> list[type]:
 
 def own_classes(kind: type) -> list[type]:
     """Return those among a class and its bases that are written in Python and are not trusted."""
-    return [kind.__mro__[position] for position in _positions(kind)[1]]
+    own = _positions(kind)[1]
+    return [*map(kind.__mro__.__getitem__, own)] if own else []
 
 
+@cache_while_alive
 def is_transparent(kind: type) -> bool:
     """Whether all state of a class's instances can be compared."""
     return all(is_pure(base.__module__, "") for base in native_classes(kind))

@@ -43,6 +43,7 @@ from torchnerv.compiler.frontend.effects.classes import (
 )
 from torchnerv.compiler.frontend.effects.snapshot import GENERATORS, NUMBERS, Snapshot
 from torchnerv.compiler.frontend.trust import SEEDING, is_pure, is_trusted, seeding, unseen
+from torchnerv.utils.recent import cache_while_alive
 
 MAX_OBJECTS = 50_000
 MAX_ARRAY_BYTES = 64 << 20
@@ -50,10 +51,12 @@ MAX_ARRAY_BYTES = 64 << 20
 ATOMS = {*NUMBERS, type(None), type(...), range, slice, torch.dtype, torch.device, torch.Size}
 ATOMS |= {CodeType, object}
 _PLAIN = {*ATOMS, dict, OrderedDict, set}  # all that most layers have
+_DESCRIPTORS = {staticmethod, classmethod, property}
 _LAZY = {nn.UninitializedParameter, nn.UninitializedBuffer}
 _MODULE_METHODS = {name for name in dir(nn.Module) if not name.startswith("__")}
 _tables, _hooks = operator.itemgetter(*MEMBER_TABLES), operator.itemgetter(*HOOK_TABLES)
-_CALLED_BY_TORCH = "forward", "__call__", "backward", "setup_context"
+_CALLED_ON_INSTANCES = {"forward", "__call__"}
+_CALLED_BY_TORCH = {*_CALLED_ON_INSTANCES, "backward", "setup_context"}
 
 Visitor = Callable[["Objects", Any], None]
 
@@ -96,15 +99,18 @@ class Objects(ABC):
         self.seen[id(item)] = item
         if type(item) is FunctionType:
             self.functions.add(id(code := item.__code__))
-            for cell in item.__closure__ or ():
-                if bytecode.read(code).sets_closure:
-                    self.snapshot.add(cell)
-                for value in gc.get_referents(cell):
-                    if self.read(cell, 0, value):
-                        self.see(value)
-            for default in (*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values()):
-                self.see(default)
-        elif type(item) in (staticmethod, classmethod, property):
+            if cells := item.__closure__:
+                sets_closure = bytecode.read(code).sets_closure
+                for cell in cells:
+                    if sets_closure:
+                        self.snapshot.add(cell)
+                    for value in gc.get_referents(cell):
+                        if self.read(cell, 0, value):
+                            self.see(value)
+            if item.__defaults__ or item.__kwdefaults__:
+                for default in (*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values()):
+                    self.see(default)
+        elif type(item) in _DESCRIPTORS:
             for function in gc.get_referents(item):
                 self.see(function)
 
@@ -121,8 +127,7 @@ class Objects(ABC):
                 continue
             touched.add(id(item))
             self.see(item)
-            visit = _VISITORS.get(kind) or _BY_CLASS.get(kind)
-            (visit or _BY_CLASS.setdefault(kind, _visitor(kind)))(self, item)
+            (_VISITORS.get(kind) or _visitor(kind))(self, item)
 
     def look_up(self, names: Iterable[str]) -> None:
         """Touch the attributes of these names in all objects that are or will be touched."""
@@ -148,9 +153,10 @@ class Objects(ABC):
 
     def read(self, holder: Any, key: Any, value: Any) -> bool:
         """Note that an entry of an old holder is read, and return whether it is old as well."""
-        if had := self.snapshot.had(holder, key, value):
-            self.reads.append((holder, key, value))
-        return had
+        if id(holder) in self.snapshot.holders and not self.snapshot.had(holder, key, value):
+            return False
+        self.reads.append((holder, key, value))
+        return True
 
     def _take(self, namespace: Any, names: set[str]) -> None:
         for name in namespace.keys() & names:
@@ -161,7 +167,8 @@ class Objects(ABC):
         """Let the names that lines look up outside their paths be found in a dict."""
         if namespace:
             self._namespaces.append(namespace)
-            self._take(namespace, self._names)
+            if self._names:
+                self._take(namespace, self._names)
 
     def _contents(self, items: Any) -> None:
         if not ATOMS.issuperset(map(type, items)):
@@ -226,8 +233,8 @@ class Objects(ABC):
             self.refuse(*unseen(kind.__name__))
         for base in own_classes(kind):
             self._open(own := self.snapshot.add_class(base))
-            for name in _CALLED_BY_TORCH:
-                self.see(own.get(name))
+            for name in own.keys() & _CALLED_BY_TORCH:
+                self.see(own[name])
 
     def _attributes(self, item: Any) -> dict[str, Any]:
         """Remember the attributes of an object, and return their dict."""
@@ -235,7 +242,9 @@ class Objects(ABC):
         return own
 
     def _tensor(self, tensor: Tensor) -> None:
-        self._open(self._attributes(tensor))
+        self.snapshot.add(own := tensor.__dict__)
+        if own:
+            self._open(own)
         if self.on_tensor:
             self.on_tensor(tensor)
 
@@ -249,8 +258,8 @@ class Objects(ABC):
             self._open({"__class__": kind})
         for base in bases:
             self._open(own := gc.get_referents(vars(base))[0])
-            for name in _CALLED_BY_TORCH[:2]:
-                self.see(own.get(name))
+            for name in own.keys() & _CALLED_ON_INSTANCES:
+                self.see(own[name])
             for slot in own.values() if "__slots__" in own else ():
                 if type(slot) is MemberDescriptorType:
                     self.snapshot.add_probe(snapshot.slot_probe(item, slot))
@@ -260,7 +269,8 @@ class Objects(ABC):
         """Touch a module and its hooks. Its members are touched when its `forward` goes to them."""
         own = vars(layer)
         for table in _tables(own):
-            if values := self.snapshot.add(table).values():
+            if before := self.snapshot.add(table):
+                values = before.values()
                 self.seen.update(zip(map(id, values), values, strict=True))
                 self._open(table)
                 if not _LAZY.isdisjoint(map(type, values)):
@@ -350,9 +360,9 @@ _VISITORS: dict[type, Visitor] = {
     FunctionType: Objects._function,
     MethodType: Objects._method,
 }
-_BY_CLASS = weakref.WeakKeyDictionary[type, Visitor]()
 
 
+@cache_while_alive
 def _visitor(kind: type) -> Visitor:
     """Return what touches the instances of a class."""
     for base, visitor in _BY_BASE:

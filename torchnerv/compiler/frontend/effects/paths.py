@@ -22,6 +22,7 @@ from torchnerv.compiler.frontend.trust import is_trusted
 
 _DICTS, _SEQUENCES = {dict, OrderedDict, defaultdict}, {list, tuple, deque}
 _LISTS_OF_LAYERS = {nn.Sequential, nn.ModuleList}
+_ATTRIBUTE, _STORED_ITEM = Access.ATTRIBUTE, Access.STORED_ITEM
 _WRITE_ONLY = {"append", "extend", "add"}
 _CONSTANT = {"shape", "dtype", "ndim", "size"}  # of an array
 
@@ -30,26 +31,28 @@ def follow(
     objects: Objects, item: Any, is_old: bool, links: tuple[Link, ...], variables: Mapping[str, Any]
 ) -> Any:
     """Follow a path from an object for as far as no code need run, and touch its end."""
-    for position, (access, key, is_variable) in enumerate(links):
+    seen = objects.seen
+    for link in links:
         if type(item) in ATOMS:
             return item
-        if is_old:
+        if is_old and id(item) not in seen:
             objects.see(item)
-        key = variables.get(key, ABSENT) if is_variable else key
-        if access is Access.STORED_ITEM and type(item) in (dict, list):
+        access, key, is_variable, names = link
+        if is_variable:
+            key = variables.get(key, ABSENT)
+        if access is _ATTRIBUTE:
+            value, is_old = _attribute(objects, item, is_old, key)
+        elif access is _STORED_ITEM and type(item) in (dict, list):
             if is_old:
                 objects.snapshot.add(item)
             return None
-        step = _attribute if access is Access.ATTRIBUTE else _item
-        value, is_old = step(objects, item, is_old, key)
+        else:
+            value, is_old = _item(objects, item, is_old, key)
         if value is ABSENT:
-            rest = links[position:]
-            if is_old or len(rest) > 1:
-                objects.look_up(x.key for x in rest if x.access is Access.ATTRIBUTE)
-            if is_old:
-                objects.touch(item)
-            return item
-        item, is_old = value, is_old or id(value) in objects.seen
+            if names and (is_old or link is not links[-1]):
+                objects.look_up(names)
+            break
+        item, is_old = value, is_old or id(value) in seen
     if is_old:
         objects.touch(item)
     return item
@@ -62,7 +65,8 @@ def in_holder(objects: Objects, holder: Any, is_old: bool, key: Any) -> tuple[An
 
 
 def _item(objects: Objects, item: Any, is_old: bool, key: Any) -> tuple[Any, bool]:
-    kind = type(item)
+    if (kind := type(item)) is Tensor:
+        return ABSENT, is_old
     if type(key) is int and (kind in _SEQUENCES or kind in _LISTS_OF_LAYERS):
         if -len(item) <= key < len(item):
             if kind in _SEQUENCES:

@@ -149,17 +149,21 @@ class Snapshot:
     """Objects as they were when each was first added.
 
     A *holder* is a dict, list, set, deque or closure cell. The attributes of an object are a dict.
+
+    Attributes:
+        holders: By its id, each one with a copy of its entries.
     """
 
     def __init__(self) -> None:
-        self._holders: dict[int, tuple[Any, Any]] = {}
+        self.holders: dict[int, tuple[Any, Any]] = {}
         self._classes: dict[int, type] = {}  # by the ids of their dicts
         self._probes: list[tuple[Probe, Any]] = []
 
     def add(self, holder: Any) -> Any:
         """Remember a holder, and return its entries as they were at first, in a dict or a list."""
-        if (known := self._holders.get(id(holder))) is None:
-            known = self._holders[id(holder)] = holder, _copy(holder)
+        if (known := self.holders.get(id(holder))) is None:
+            copy = holder.copy() if type(holder) is dict else _copy(holder)
+            known = self.holders[id(holder)] = holder, copy
         return known[1]
 
     def add_class(self, kind: type) -> dict[str, Any]:
@@ -174,22 +178,20 @@ class Snapshot:
 
     def update(self, later: "Snapshot") -> None:
         """Add what another snapshot remembers and this one does not."""
-        self._holders = later._holders | self._holders
+        self.holders = later.holders | self.holders
         self._classes |= later._classes
         self._probes += later._probes
 
     def had(self, holder: Any, key: Any, value: Any) -> bool:
-        """Whether a value that a holder has now was there at first, as far as is known."""
-        if (known := self._holders.get(id(holder))) is None:
-            return True
+        """Whether a value that one of the `holders` has now was there at first."""
         try:
-            return known[1][key] is value
+            return self.holders[id(holder)][1][key] is value
         except LookupError:
             return False
 
     def places(self) -> Iterator[tuple[Any, Any, Any]]:
         """Yield the holder, the key and the first value of all that is remembered."""
-        for holder, before in self._holders.values():
+        for holder, before in self.holders.values():
             for key, value in _entries(holder, before).items():
                 yield holder, key, value
         for probe, before in self._probes:
@@ -197,13 +199,13 @@ class Snapshot:
 
     def changes(self) -> list[Change]:
         """Return what is no longer as it was."""
-        found = [
-            Change(probe.owner, None, before, after)
-            for probe, before in self._probes
-            if not same(before, after := probe.read())
-        ]
-        for holder, before in list(self._holders.values()):
-            if not _is_unchanged(holder, before):
+        found = []
+        for probe, before in self._probes:
+            if not same(before, after := probe.read()):
+                found.append(Change(probe.owner, None, before, after))
+        for holder, before in list(self.holders.values()):
+            is_empty = not before and type(holder) is dict and not holder  # as most are
+            if not (is_empty or _is_unchanged(holder, before)):
                 old, new = _entries(holder, before), _entries(holder, _copy(holder))
                 if isinstance(holder, dict) and old.keys() == new.keys() and [*old] != [*new]:
                     found.append(Change(holder, None, old, new))  # its order
@@ -221,5 +223,5 @@ class Snapshot:
         for probe, before in reversed(self._probes):
             if id(probe.owner) in changed:
                 probe.restore(before)
-        for own in changed & self._holders.keys():
-            _put_back(*self._holders[own])
+        for own in changed & self.holders.keys():
+            _put_back(*self.holders[own])

@@ -5,7 +5,6 @@ remembered then, and compared after the step. So the cost follows the lines that
 size of what they could reach. A step that changes nothing will do the same at its next call.
 """
 
-import gc
 import inspect
 import sys
 from collections.abc import Callable, Iterable
@@ -16,11 +15,12 @@ import torch
 from torch import Tensor
 
 from torchnerv.compiler.frontend.effects import bytecode
-from torchnerv.compiler.frontend.effects.objects import Objects
+from torchnerv.compiler.frontend.effects.objects import ATOMS, Objects
 from torchnerv.compiler.frontend.effects.paths import follow, in_holder
 from torchnerv.compiler.frontend.effects.snapshot import ABSENT, Change
 from torchnerv.compiler.frontend.trust import SEEDING, Origin, origin_of, seeding, unseen
 from torchnerv.compiler.unsupported import Unsupported
+from torchnerv.utils.garbage import CollectionPaused
 from torchnerv.utils.operators import RECORDING
 
 Tracer = Callable[[FrameType, str, Any], Any]
@@ -62,6 +62,7 @@ class Watch(Objects):
         self.codes: list[CodeType] = []
         self._roots, self.dry_run, self._is_on = [*roots], dry_run, False
         self._inner: set[int] = set()  # the code of functions that those define
+        self._pause = CollectionPaused()  # or a finaliser could pass for a part of the step
 
     def __enter__(self) -> Self:
         self._previous = sys.gettrace()
@@ -72,8 +73,7 @@ class Watch(Objects):
         if self.dry_run and self.effect:
             raise self.effect
         self._before, self._is_on = _modes(), True
-        self._collects = gc.isenabled()
-        gc.disable()  # or the finaliser of any old garbage could pass for a part of the step
+        self._pause.__enter__()
         sys.settrace(self._on_call)
         return self
 
@@ -83,10 +83,9 @@ class Watch(Objects):
         tracer, self._is_on = sys.gettrace(), False
         if tracer is None or tracer == self._on_call:  # else a debugger has taken over
             sys.settrace(self._previous)
-        if sys.getprofile() == self._on_native_call:
+        if (profiler := sys.getprofile()) and profiler == self._on_native_call:
             sys.setprofile(None)
-        if self._collects:
-            gc.enable()
+        self._pause.__exit__()
         if not self.effect and (tracer != self._on_call or _modes() != self._before):
             self.effect = Unsupported("changes a mode of torch or of Python, and leaves it so")
         if outer := self._outer:  # which has not seen these lines
@@ -127,18 +126,18 @@ class Watch(Objects):
         origin = origin_of(frame.f_globals.get("__name__"))
         if origin is _TRUSTED or not self._is_on:
             return None
-        if origin is Origin.IMPORT:
-            self._is_on = frame.f_trace_lines = False
-            return self._on_import
-        if origin is Origin.RANDOM:
-            if (name := frame.f_code.co_name) in SEEDING:
-                self.refuse(*seeding(name))
-            return None
-        is_called_by_user = frame.f_back and frame.f_back.f_trace == self._on_line
-        if origin is not _USER and (self.effect or not is_called_by_user):
-            return None
+        if origin is not _USER:
+            if origin is Origin.IMPORT:
+                self._is_on = frame.f_trace_lines = False
+                return self._on_import
+            if origin is Origin.RANDOM:
+                if (name := frame.f_code.co_name) in SEEDING:
+                    self.refuse(*seeding(name))
+                return None
+            if self.effect or not (frame.f_back and frame.f_back.f_trace == self._on_line):
+                return None
         self.codes.append(code := frame.f_code)
-        if id(code) not in self._inner:
+        if id(code) not in self.functions and id(code) not in self._inner:
             self._enter(frame)
         self._inner |= bytecode.read(code).inner
         return self._on_line
@@ -149,10 +148,7 @@ class Watch(Objects):
 
     def _enter(self, frame: FrameType) -> None:
         """See the closure and the defaults of a function that no line has named, as `__add__`."""
-        code = frame.f_code
-        if id(code) in self.functions:
-            return
-        variables = frame.f_locals
+        code, variables = frame.f_code, frame.f_locals
         if code.co_argcount:
             self.see_method(variables.get(code.co_varnames[0]), code.co_name)
         if id(code) not in self.functions and code.co_flags & inspect.CO_OPTIMIZED:
@@ -198,7 +194,9 @@ class Watch(Objects):
                 is_old = is_old or id(item) in seen
             else:
                 item, is_old = frame.f_builtins.get(name, ABSENT), True
-            ends.append(follow(self, item, is_old, links, variables))
+            if type(item) not in ATOMS:
+                item = follow(self, item, is_old, links, variables)
+            ends.append(item)
         for name in line.imports:
             self.touch(sys.modules.get(name))
         if line.names:

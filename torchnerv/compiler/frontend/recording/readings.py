@@ -6,25 +6,21 @@ from enum import Enum, auto
 from pathlib import Path
 
 from torchnerv.compiler.frontend.recording.recorder import Reading, tensors_in
+from torchnerv.compiler.frontend.trust import words
 from torchnerv.compiler.unsupported import Place, Unsupported
 
-
-def _words(text: str) -> set[str]:
-    return set(text.split())
-
-
 _OUR_FOLDER = f"{Path(__file__).parents[3]}{os.sep}"
-_SAME_AT_EVERY_STEP = _words(
+_SAME_AT_EVERY_STEP = words(
     """dtype device layout ndim dim ndimension type element_size itemsize names __hash__ is_complex
     is_floating_point is_signed is_cpu is_cuda is_meta is_mps is_xpu is_sparse is_nested is_mkldnn
     is_quantized get_device result_type __setitem__"""
 )
-_SIZES = _words("shape size __len__ numel nelement nbytes is_same_size")
-_LAYOUT = _words("requires_grad stride is_contiguous is_inference")
-_WRITABLE = _words("numpy __array__ __dlpack__ data_ptr apply_ map_ map2_")
-_HOOKS = _words("register_hook retain_grad register_post_accumulate_grad_hook")
-_TESTS = _words("__bool__ item is_nonzero")  # which the dispatcher sees too
-_CONVERSIONS = _words("__float__ __int__ __index__")
+_SIZES = words("shape size __len__ numel nelement nbytes is_same_size")
+_LAYOUT = words("requires_grad stride is_contiguous is_inference")
+_WRITABLE = words("numpy __array__ __dlpack__ data_ptr apply_ map_ map2_")
+_HOOKS = words("register_hook retain_grad register_post_accumulate_grad_hook")
+_TESTS = words("__bool__ item is_nonzero")  # which the dispatcher sees too
+_CONVERSIONS = words("__float__ __int__ __index__")
 
 
 class Learnt(Enum):

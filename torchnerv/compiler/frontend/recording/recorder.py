@@ -5,9 +5,9 @@ This is done at every call, so it does as little as it can. `trace` reads the re
 
 import sys
 from collections.abc import Callable, Container, Iterator
-from contextlib import ExitStack, contextmanager
-from inspect import currentframe
-from types import FrameType, FunctionType
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,7 @@ _PAUSES = sys.version_info < (3, 12)
 """Whether to pause the watch within torch's functions. Before Python 3.12 a watch slows all code,
 and from then on it is switching one off and on that takes time."""
 
+_NO_HOOKS = nullcontext()
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "arange", "eye"}
 _SEQUENCES, _SCALARS = {list, tuple}, {int, float, bool, slice, type(None)}
@@ -42,6 +43,7 @@ _UNDISPATCHED = {*_BACKWARD_CALLS, Tensor.detach_, torch.detach_, Tensor.require
 _UNDISPATCHED |= {Tensor.apply_, Tensor.map_, Tensor.map2_}
 _OF_THE_OBJECT = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _FREEZING = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
+_SPECIAL = {*_UNDISPATCHED, *_OF_THE_OBJECT, *_FREEZING, F.one_hot}
 
 
 class Operator:
@@ -51,6 +53,7 @@ class Operator:
         name: Such as `add_`, and `pure`: that of its counterpart that writes nothing.
         writes: The position and name of each argument that it writes to.
         restrides: Whether it changes only the shape of its first argument, as `squeeze_` does.
+        may_be_rewritten: Whether the record may get other events in the place of its own.
     """
 
     def __init__(self, op: Any) -> None:
@@ -67,6 +70,7 @@ class Operator:
         is_inert = op.namespace in ("profiler", "prim")  # these compute nothing
         self.is_composite = not is_inert and is_composite(op)
         self.is_special = self.is_composite or is_inert or self.name == "lift_fresh"
+        self.may_be_rewritten = self.is_batch_norm or self.name in ("detach", "select")
 
     def written(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         return tensors_in([args[k] if k < len(args) else kwargs.get(n) for k, n in self.writes])
@@ -86,6 +90,9 @@ class Event(NamedTuple):
     result: Any
     grad_enabled: bool
     place: Place
+
+
+_event = partial(tuple.__new__, Event)  # which takes half the time of the class's own constructor
 
 
 class Reading(NamedTuple):
@@ -135,44 +142,56 @@ def _generator(args: Any, kwargs: dict[str, Any]) -> torch.Generator:
     return torch.cuda.default_generators[torch.empty(0, device=device).device.index]
 
 
+def _is_quiet(result: Any) -> bool:
+    """Whether the result of a call tells Python nothing, since it has tensors or declines."""
+    return result is NotImplemented or (type(result) is not torch.Size and bool(tensors_in(result)))
+
+
+def _reading(function: Any, args: Any, kwargs: dict[str, Any] | None, place: Place) -> Reading:
+    return Reading(function, (*args, *kwargs.values()) if kwargs else args, place)
+
+
 class _Calls(TorchFunctionMode):
     """Sees the calls from Python, some of which never reach the dispatcher."""
 
     def __init__(self, recorder: "Recorder") -> None:
-        super().__init__()
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        frame, tracer = currentframe().f_back, sys.gettrace()  # type: ignore[union-attr]
-        assert frame
-        if not _PAUSES or (type(func) is FunctionType and not is_trusted(func.__module__)):
-            return self._call(frame, func, args, kwargs)
-        sys.settrace(None)
+        pauses = _PAUSES and (type(func) is not FunctionType or is_trusted(func.__module__))
+        if pauses:
+            tracer = sys.gettrace()
+            sys.settrace(None)
         try:
-            return self._call(frame, func, args, kwargs)
+            recorder, frame = self._recorder, sys._getframe(1)
+            while frame.f_globals.get("__name__", "")[:6] == "torch." and frame.f_back:
+                frame = frame.f_back
+            recorder.place = place = recorder.subject, frame.f_code.co_filename, frame.f_lineno
+            recorder.call = func, args, kwargs
+            if func in _SPECIAL:
+                return self._call_special(func, args, kwargs or {}, place)
+            result = func(*args, **kwargs) if kwargs else func(*args)
+            if type(result) is not Tensor and not _is_quiet(result):
+                recorder.readings.append(_reading(func, args, kwargs, place))
+            return result
         finally:
-            sys.settrace(tracer)
+            if pauses:
+                sys.settrace(tracer)
 
-    def _call(self, frame: FrameType, func: Any, args: Any, kwargs: Any) -> Any:
+    def _call_special(self, func: Any, args: Any, kwargs: dict[str, Any], place: Place) -> Any:
         recorder = self._recorder
-        while frame.f_globals.get("__name__", "")[:6] == "torch." and frame.f_back:
-            frame = frame.f_back
-        recorder.place = place = recorder.subject, frame.f_code.co_filename, frame.f_lineno
-        recorder.call = func, args, kwargs
         if recorder.dry_run and func in _BACKWARD_CALLS:
             raise Unsupported(f"runs a backward pass of its own ({func.__name__})", place=place)
-        if recorder.originals and func in _OF_THE_OBJECT:
+        if func in _OF_THE_OBJECT:
             args = recorder.originals.get(id(args[0]), args[0]), *args[1:]
         if func is F.one_hot:
-            return recorder.one_hot(*args, **(kwargs or {}))
+            return recorder.one_hot(*args, **kwargs)
         required = args[0].requires_grad if func in _FREEZING else None
-        result = func(*args, **kwargs) if kwargs else func(*args)
+        result = func(*args, **kwargs)
         if required is not None and required != args[0].requires_grad:
             recorder.switched.setdefault(args[0], (required, place))
-        if func in _UNDISPATCHED or (
-            type(result) is not Tensor and result is not NotImplemented and not tensors_in(result)
-        ):
-            recorder.readings.append(Reading(func, (args, [*(kwargs or {}).values()]), place))
+        if func in _UNDISPATCHED or not _is_quiet(result):
+            recorder.readings.append(_reading(func, args, kwargs, place))
         return result
 
 
@@ -211,21 +230,24 @@ class Recorder(DispatchMode):
     @contextmanager
     def listening(self) -> Iterator[None]:
         before, RECORDING.recorder = RECORDING.recorder, self
+        # Checkpointing must not count a step that may be dropped.
+        hooks = saving_with_hooks() and saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         try:
-            with ExitStack() as stack:
-                if saving_with_hooks():  # checkpointing must not count a step that may be dropped
-                    stack.enter_context(saved_tensors_hooks(Tensor.detach, lambda saved: saved))
-                with _Calls(self), self:
-                    yield
+            with hooks or _NO_HOOKS, _Calls(self), self:
+                yield
         finally:
             RECORDING.recorder = before
-            for generator, state in self._generators.items():
-                generator.set_state(state)
-            for tensor, before in self._backups.items():
-                tensor.detach_().data.copy_(before)  # a batch norm may have saved it
-            for tensor, (required, _) in self.switched.items() if self.dry_run else ():
-                if tensor.is_leaf:
-                    tensor.requires_grad_(required)
+            if self.dry_run:
+                self._undo()
+
+    def _undo(self) -> None:
+        for generator, state in self._generators.items():
+            generator.set_state(state)
+        for tensor, before in self._backups.items():
+            tensor.detach_().data.copy_(before)  # a batch norm may have saved it
+        for tensor, (required, _) in self.switched.items():
+            if tensor.is_leaf:
+                tensor.requires_grad_(required)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -246,6 +268,17 @@ class Recorder(DispatchMode):
         if self.dry_run:
             self._protect(operator, args, kwargs)
         result = op(*args, **kwargs)
+        event = _event((operator, args, kwargs, result, torch.is_grad_enabled(), self.place))
+        is_rewritten = operator.may_be_rewritten and self._rewrite(event)
+        if not is_rewritten and len(self.events) <= MAX_OPERATIONS:
+            self.events.append(event)
+        if self.dry_run and not operator.is_view:
+            self._own.update(map(storage_of, tensors_in(result)))
+        return result
+
+    def _rewrite(self, event: Event) -> bool:
+        """Record an event in another form if it needs one, and return whether it has."""
+        operator, args, _, result, grad_enabled, place = event
         if operator.name == "detach" and self._is_just_made(args[0]):
             self.events[-1] = self.events[-1]._replace(result=result)
         elif operator.name == "select" and self._is_just_read(args[2]):
@@ -256,16 +289,11 @@ class Recorder(DispatchMode):
             self.selected.append(result)
         elif operator.is_batch_norm and (updated := updated_statistics(args)):
             self.running_statistics.update(map(id, updated))
-            for own, *call in spelled_out(op, args, result):
-                event = operator_of(own), *call, torch.is_grad_enabled(), self.place
-                self.events.append(Event._make(event))
-        elif len(self.events) <= MAX_OPERATIONS:
-            self.events.append(
-                Event(operator, args, kwargs, result, torch.is_grad_enabled(), self.place)
-            )
-        if self.dry_run and not operator.is_view:
-            self._own.update(map(storage_of, tensors_in(result)))
-        return result
+            for own, *call in spelled_out(operator.op, args, result):
+                self.events.append(_event((operator_of(own), *call, grad_enabled, place)))
+        else:
+            return False
+        return True
 
     def generators(self) -> set[torch.Generator]:
         """Return those from which the step has drawn."""
@@ -289,10 +317,10 @@ class Recorder(DispatchMode):
 
     def _is_just_read(self, position: int) -> bool:
         """Whether it comes from a scalar tensor in `x[i]`, which is then recorded as an index."""
-        last = self.events[-1] if self.events and self.call[0] == Tensor.__getitem__ else None
-        return bool(
-            last and last.place is self.place and last.operator.is_test and last.result == position
-        )
+        if not self.events or (last := self.events[-1]).place is not self.place:
+            return False
+        is_read = last.operator.is_test and self.call[0] == Tensor.__getitem__
+        return is_read and bool(last.result == position)
 
     def _protect(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> None:
         hidden = updated_statistics(args) if operator.is_batch_norm else []

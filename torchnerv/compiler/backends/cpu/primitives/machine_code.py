@@ -19,7 +19,7 @@ from llvmlite import ir
 
 from torchnerv.compiler.backends.cpu.primitives import cache_files, target
 from torchnerv.compiler.backends.cpu.primitives.scalars import Int, write_function
-from torchnerv.utils.garbage import collection_paused
+from torchnerv.utils.garbage import CollectionPaused
 
 Native = Callable[[int], None]
 """A function of machine code, which takes the address of some int64 words."""
@@ -71,7 +71,7 @@ def compile_object(name: str, emit: Callable[[Int], None]) -> bytes:
     """Return the object file of the function whose body `emit` writes, for any processor."""
     machine = _machine(target.CPU)
     # Let llvmlite's many objects die young, or they set off a search of the whole heap.
-    with collection_paused():
+    with CollectionPaused():
         text = _text(name, emit, machine)
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.verify()
