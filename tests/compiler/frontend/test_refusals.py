@@ -165,7 +165,7 @@ def test_a_step_of_too_many_operations():
 def test_one_cycle_is_fused_beside_one_that_is_not():
     layers = {
         "a": Cell(plain),
-        "h": Cell(lambda c, x, h: (x + h).i0()),
+        "h": Cell(lambda c, x, h: (x + h).tanh().i0()),
     }
     net = Network(
         {"x": 3}, layers, {"a": ["x", "a@-1"], "h": ["a", "h@-1"]}, "h", {"a": 3, "h": 3}
