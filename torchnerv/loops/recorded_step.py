@@ -244,7 +244,8 @@ class RecordedStep:
         self._check_not_frozen()
         self._given[len(self.carry) : len(self.carry)] = state.before
         try:
-            return Trace(self._given, self._recorder.events, self._recorder.readings, state.written)
+            own = self._recorder
+            return Trace(self._given, own.events, own.readings, state.written, own.calls)
         except Unsupported as refusal:
             raise self._named(refusal) from None
 

@@ -146,8 +146,9 @@ def _group_norm(site: Site, x: Rows, gain: Any, bias: Any, groups: int, eps: Any
 def _batch_norm(site: Site, x: Rows, gain: Any, bias: Any, *statistics: Any) -> Any:
     *moments, training, eps = statistics
     if training:
-        y = r.normalised(x.value, x.own_axes([0, *range(2, x.rank)]), site.tensor(eps).value)
-        return _affine(site, x.like(y), gain, bias, x.rank - 2), None, None
+        axes = x.own_axes([0, *range(2, x.rank)])
+        y, *found = map(x.like, r.with_statistics(x.value, axes, site.tensor(eps).value))
+        return _affine(site, y, gain, bias, x.rank - 2), *(own.without(axes) for own in found)
     moments = [site.tensor(part).reshape(part.shape + (1,) * (x.rank - 2)) for part in moments]
     y = site.map(
         lambda x, m, v, e: (x - m.detach()) / f.sqrt(v.detach() + e), x, *moments, site.tensor(eps)

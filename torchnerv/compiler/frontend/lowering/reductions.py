@@ -100,16 +100,21 @@ def logsumexp(x: Value, axes: Axes) -> Value:
     return custom(log(exp(x - top).sum(axes)) + top, [x], lambda g, y: [g * exp(x - y)])
 
 
-def normalised(x: Value, axes: Axes, eps: Value) -> Value:
-    """Return `x` with a mean of 0 and a variance of 1, as in layer normalisation."""
-    centred = x - mean(x, axes)
+def with_statistics(x: Value, axes: Axes, eps: Value) -> tuple[Value, Value, Value]:
+    """Return `x` normalised, and with no gradients its mean and the factor that has scaled it."""
+    centred = x - (centre := mean(x, axes))
     error = mean(centred, axes)  # of the rounded mean, which would be all there is of equal values
     scale = 1 / sqrt(maximum(mean(centred * centred, axes) - error * error, 0) + eps)
 
     def rule(g: Value, y: Value) -> list[Value]:
         return [(g - mean(g, axes) - y * mean(g * y, axes)) * scale]
 
-    return custom((centred - error) * scale, [x], rule)
+    return custom((centred - error) * scale, [x], rule), (centre + error).detach(), scale.detach()
+
+
+def normalised(x: Value, axes: Axes, eps: Value) -> Value:
+    """Return `x` with a mean of 0 and a variance of 1, as in layer normalisation."""
+    return with_statistics(x, axes, eps)[0]
 
 
 def mirrored(x: Value) -> Value:

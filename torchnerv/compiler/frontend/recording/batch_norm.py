@@ -1,5 +1,6 @@
 """Spells out the updates of running statistics, which the schema of a batch norm hides."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,16 +24,18 @@ def spelled_out(op: Callable[..., Any], args: Sequence[Any], result: Any) -> lis
     """Return a batch norm that has run as one with no running statistics, and their updates."""
     calls: list[Call] = [(op, (*args[:3], None, None, *args[5:]), {}, result)]
 
-    def run(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        calls.append((op, args, kwargs, op(*args, **kwargs)))
+    def run(op: Callable[..., Any], *args: Any) -> Any:
+        calls.append((op, args, {}, op(*args)))
         return calls[-1][3]
 
-    x, momentum = run(aten.detach.default, args[0]), float(args[6])
-    if x.dtype != (dtype := updated_statistics(args)[0].dtype):
-        x = run(aten._to_copy.default, x, dtype=dtype)
-    variance, mean = run(aten.var_mean.correction, x, [0, *range(2, x.dim())], correction=1)
-    for running, new in zip(args[3:5], (mean, variance), strict=True):
+    # Its results hold the statistics, which saves a pass over `x`. The variance is then accurate
+    # relative to its sum with `eps`, which is all that a batch norm uses.
+    x, (_, mean, scale, *_), (momentum, eps) = args[0], result, map(float, args[6:8])
+    count, widened = x.numel() // x.shape[1], run(aten.pow.Tensor_Scalar, scale, -2)
+    variance = run(aten.relu.default, run(aten.sub.Tensor, widened, eps))
+    shares = momentum, momentum * count / (count - 1) if count > 1 else math.nan
+    for running, new, share in zip(args[3:5], (mean, variance), shares, strict=True):
         if running is not None:  # the real operator has made these writes
             calls.append((aten.mul_.Tensor, (running, 1 - momentum), {}, running))
-            calls.append((aten.add_.Tensor, (running, new), {"alpha": momentum}, running))
+            calls.append((aten.add_.Tensor, (running, new), {"alpha": share}, running))
     return calls

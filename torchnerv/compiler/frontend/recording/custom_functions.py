@@ -163,7 +163,7 @@ def _custom(
         if (same := edges.get((tensor.grad_fn, tensor.output_nr), tensor)) is not tensor:
             trace.identify(tensor, same)
     slots = tuple(map(trace.vary, cotangents.values()))
-    operations = trace.add(recorder.events, recorder.readings)
+    operations = trace.add(recorder.events, recorder.readings, recorder.calls)
     pairs = []
     for edge, gradient in zip((e for e in node.next_functions if e[0]), gradients, strict=True):
         if gradient is not None:

@@ -70,7 +70,7 @@ class Operator:
         is_inert = op.namespace in ("profiler", "prim")  # these compute nothing
         self.is_composite = not is_inert and is_composite(op)
         self.is_special = self.is_composite or is_inert or self.name == "lift_fresh"
-        self.may_be_rewritten = self.is_batch_norm or self.name in ("detach", "select")
+        self.may_be_rewritten = self.is_batch_norm or self.name in ("detach", "select", "index")
 
     def written(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         return tensors_in([args[k] if k < len(args) else kwargs.get(n) for k, n in self.writes])
@@ -101,6 +101,27 @@ class Reading(NamedTuple):
     function: Callable[..., Any]
     args: Any
     place: Place
+
+
+class PythonCall(NamedTuple):
+    """A call of one of torch's functions. Its events have the same object as their `place`."""
+
+    function: Callable[..., Any]
+    args: Any
+    kwargs: dict[str, Any]
+    result: Any
+    place: Place
+
+    @property
+    def name(self) -> str:
+        """That of the function, or of the property that it reads."""
+        name = getattr(self.function, "__name__", "")
+        return self.function.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+
+
+def is_one_mask(indices: Any) -> bool:
+    """Whether the indices of an operator are just one mask, of the first axes."""
+    return len(indices) == 1 and indices[0].dtype == torch.bool and indices[0].dim() > 0
 
 
 def switches_gradients(reading: Reading) -> bool:
@@ -173,6 +194,8 @@ class _Calls(TorchFunctionMode):
             result = func(*args, **kwargs) if kwargs else func(*args)
             if type(result) is not Tensor and not _is_quiet(result):
                 recorder.readings.append(_reading(func, args, kwargs, place))
+            if recorder.has_selection:
+                recorder.calls.append(PythonCall(func, args, kwargs or {}, result, place))
             return result
         finally:
             if pauses:
@@ -192,6 +215,8 @@ class _Calls(TorchFunctionMode):
             recorder.switched.setdefault(args[0], (required, place))
         if func in _UNDISPATCHED or not _is_quiet(result):
             recorder.readings.append(_reading(func, args, kwargs, place))
+        if recorder.has_selection:
+            recorder.calls.append(PythonCall(func, args, kwargs, result, place))
         return result
 
 
@@ -208,6 +233,7 @@ class Recorder(DispatchMode):
         selected: The views that are recorded as copies, whose memory must not be written to.
         switched: For each tensor whose `requires_grad` the step has changed, what that was at
             first, and where it changed.
+        has_selection: Whether the step has taken an `x[mask]`, and `calls`: all since then.
         running_statistics: The ids of those that a batch norm has updated, unseen by autograd.
     """
 
@@ -223,6 +249,8 @@ class Recorder(DispatchMode):
         self.originals: dict[int, Tensor] = {}
         self.selected: list[Tensor] = []
         self.switched: dict[Tensor, tuple[bool, Place]] = {}
+        self.has_selection = False
+        self.calls: list[PythonCall] = []
         self.running_statistics: set[int] = set()
         self._own: set[int] = set()
         self._generators: dict[torch.Generator, Tensor] = {}
@@ -292,6 +320,7 @@ class Recorder(DispatchMode):
             for own, *call in spelled_out(operator.op, args, result):
                 self.events.append(_event((operator_of(own), *call, grad_enabled, place)))
         else:
+            self.has_selection |= operator.name == "index" and is_one_mask(args[1])
             return False
         return True
 

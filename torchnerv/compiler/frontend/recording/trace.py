@@ -16,12 +16,14 @@ from torchnerv.compiler.frontend.recording.recorder import (
     MAX_OPERATIONS,
     Event,
     Operator,
+    PythonCall,
     Reading,
     outside_write,
     storage_of,
     switches_gradients,
     tensors_in,
 )
+from torchnerv.compiler.frontend.recording.selections import DenseRecord, misuse
 from torchnerv.compiler.unsupported import Place, Unsupported
 
 _PLAIN_POWERS = {0, 0.5, 1, 2, 3, 4, -0.5, -1, -2}
@@ -84,6 +86,7 @@ class Trace:
 
     Args:
         state: Those of the `given` tensors that it may write to.
+        calls: Those from Python since the step first selected by a mask, if it has.
 
     Attributes:
         values: What each slot stands for. The first are the `given` tensors.
@@ -103,6 +106,7 @@ class Trace:
         events: list[Event],
         readings: list[Reading],
         state: Sequence[Tensor] = (),
+        calls: Sequence[PythonCall] = (),
     ) -> None:
         if len(events) > MAX_OPERATIONS:
             raise Unsupported(
@@ -129,10 +133,11 @@ class Trace:
         self._expanded: set[int] = set()
         self._uniform: set[int] = set()
         self._identified: set[int] = set()
+        self._selections: set[int] = set()
         self.given = tuple(map(self.vary, given))
         self.state = {self.varying[id(tensor)]: tensor.requires_grad for tensor in state}
         self._state = {*map(storage_of, state)}
-        self.operations = self.add(events, readings)
+        self.operations = self.add(events, readings, calls)
 
     def _new_slot(self, value: Any) -> Slot:
         number = len(self.values)
@@ -154,6 +159,8 @@ class Trace:
     def slot(self, tensor: Tensor) -> Slot:
         if slot := self.varying.get(id(tensor)):
             return slot
+        if id(tensor) in self._selections:
+            raise misuse("as a result")
         if (made := self._made.get(id(tensor))) is None:
             made = self.captured[id(tensor)] = tensor
         if (slot := self._outside_slots.get(id(made))) is None:
@@ -193,13 +200,22 @@ class Trace:
             encoded.append(item)
         return tuple(encoded)
 
-    def add(self, events: list[Event], readings: list[Reading]) -> tuple[Operation, ...]:
+    def add(
+        self, events: list[Event], readings: list[Reading], calls: Sequence[PythonCall] = ()
+    ) -> tuple[Operation, ...]:
         """Return the operations among `events` that vary."""
         self._events += events  # which keep their tensors, and so their ids, alive
+        new: set[int] = set()
+        if calls:
+            given = (self.values[slot.number] for slot in self.varying.values())
+            dense = DenseRecord(events, calls, given)
+            events, new = dense.events, dense.new
+            self._events += events
+            self._selections.update(dense.selections)
         operations: list[Operation] = []
         varying, vary = self.varying, self.vary
         writes = any(event.operator.writes for event in events)
-        written_late = self._written_late(events) if writes else ()
+        written_late = self._written_late(events, new) if writes else new
         unwritten: dict[int, Place] = {}
         for event in events:
             operator, args, kwargs, result, grad_enabled, place = event
@@ -274,14 +290,17 @@ class Trace:
         if event.grad_enabled and not self._grad_enabled and not is_cast:
             raise Unsupported("switches gradients on", place=place)
 
-    def _written_late(self, events: list[Event]) -> set[int]:
+    def _written_late(self, events: list[Event], known: set[int]) -> set[int]:
         """Return the ids of the events whose results must count as varying because of a write.
 
         That is a write of something that varies, or one to a tensor that has been used by then.
+
+        Args:
+            known: The ids of events that count as varying in any case.
         """
         fresh = (e for e in events if not (e.operator.is_view or e.operator.writes))
         makers = {storage_of(tensor): e for e in fresh for tensor in tensors_in(e.result)}
-        found, more = set[int](), True
+        found, more = set(known), True
         while more:
             varying, used, more = set(self.varying), list[Tensor](), False
             for event in events:
