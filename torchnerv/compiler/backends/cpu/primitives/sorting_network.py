@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from torchnerv.compiler.backends.cpu.primitives.scalars import Int, Variable, loop, when, while_loop
+from torchnerv.compiler.backends.cpu.primitives.scalars import Int, Variable, loop, smaller, when, while_loop
 from torchnerv.compiler.backends.cpu.primitives.vectors import Vector, constant, shuffle, where
 from torchnerv.compiler.backends.cpu.primitives.views import View
+
+_AT_ONCE = 4  # vectors, since each exchange within one must wait for the last
 
 
 class _Entries(NamedTuple):
@@ -31,14 +33,11 @@ class _Entries(NamedTuple):
         """Return for each lane the one whose number differs from its own in the bits of a mask."""
         return _Entries(*(shuffle(x, x, (lane ^ mask for lane in range(x.lanes))) for x in self))
 
-    def exchanged(self, masks: Sequence[int]) -> "_Entries":
-        """Put each lane and its partner in order, for one mask after another."""
-        entries = self
-        for mask in masks:
-            other, lanes = entries.partners(mask), range(self.keys.lanes)
-            is_later = constant([lane > lane ^ mask for lane in lanes], torch.bool)
-            entries = entries.replaced(other.precede(entries) ^ is_later, other)
-        return entries
+    def exchanged(self, mask: int) -> "_Entries":
+        """Put each lane and its partner in order."""
+        other, lanes = self.partners(mask), range(self.keys.lanes)
+        is_later = constant([lane > lane ^ mask for lane in lanes], torch.bool)
+        return self.replaced(other.precede(self) ^ is_later, other)
 
 
 def _halves(size: int) -> list[int]:
@@ -58,8 +57,14 @@ class _Network:
             row.store(vector * self._lanes, x)
 
     def within_vectors(self, masks: Sequence[int]) -> None:
-        for vector in loop(self._vectors):
-            self._store(vector, self._load(vector).exchanged(masks))
+        """Exchange the lanes of each vector with their partners, for one mask after another."""
+        for first in loop(0, self._vectors, _AT_ONCE):
+            vectors = [smaller(first + k, self._vectors - 1) for k in range(_AT_ONCE)]
+            group = [*map(self._load, vectors)]
+            for mask in masks:
+                group = [entries.exchanged(mask) for entries in group]
+            for vector, entries in zip(vectors, group, strict=True):
+                self._store(vector, entries)
 
     def across_vectors(self, half: Int, mirrored: bool) -> None:
         """Compare the two halves of each block of vectors, side by side or as mirror images."""
