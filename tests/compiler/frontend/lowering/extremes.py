@@ -25,7 +25,7 @@ def named(owner, names, **options):
 OF_ONE = {
     **named(torch, "neg abs sqrt rsqrt reciprocal exp expm1 exp2 log log1p log2 log10 erf sign"),
     **named(torch, "sin cos tan asin acos atan sinh cosh tanh sigmoid floor ceil round trunc"),
-    **named(torch, "nan_to_num isnan isinf logical_not"),
+    **named(torch, "lgamma digamma nan_to_num isnan isinf logical_not"),
     **named(F, "relu relu6 leaky_relu hardtanh hardsigmoid hardswish hardshrink softshrink elu"),
     **named(F, "selu celu gelu silu mish softplus logsigmoid softsign"),
     **named(F, "gelu", approximate="tanh"),

@@ -17,6 +17,7 @@ import torch
 from torchnerv.compiler.frontend.lowering import (
     attention,
     draws,
+    gamma,
     indexing,
     linalg,
     on_gpus,
@@ -291,6 +292,8 @@ OPERATIONS: dict[str, Entry] = {
     "asin": elementwise(f.asin),
     "acos": elementwise(f.acos),
     "heaviside": elementwise(lambda x, at_zero: where(equal(x, 0), at_zero, (x > 0).cast(x.dtype))),
+    "lgamma": elementwise(gamma.lgamma),
+    "digamma": elementwise(gamma.digamma),
     "xlogy": elementwise(f.xlogy),
     "binary_cross_entropy_with_logits": _cross_entropy,
     "nan_to_num": elementwise(f.finite),
