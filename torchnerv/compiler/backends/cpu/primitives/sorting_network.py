@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 import torch
 
-from torchnerv.compiler.backends.cpu.primitives.scalars import Int, Variable, loop, smaller, when, while_loop
+from torchnerv.compiler.backends.cpu.primitives.scalars import (
+    Int,
+    Variable,
+    loop,
+    smaller,
+    when,
+    while_loop,
+)
 from torchnerv.compiler.backends.cpu.primitives.vectors import Vector, constant, shuffle, where
 from torchnerv.compiler.backends.cpu.primitives.views import View
 
