@@ -14,17 +14,9 @@ from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import UserError
 from torchnerv.loops.call import RETURNED, Call, pair
-from torchnerv.loops.trees import Tree, flattened
+from torchnerv.loops.trees import Tree, flattened, others_in
 
 _NUMBERS = bool, int, float
-
-
-def others_in(tree: Any) -> list[Any]:
-    """Return the leaves of a tree that are neither tensors nor None."""
-    leaves = tree if type(tree) is tuple else (tree,)
-    if all(isinstance(x, Tensor) for x in leaves):
-        return []
-    return [x for x in flattened(tree)[0] if x is not None and not isinstance(x, Tensor)]
 
 
 def with_tensors(tree: Any, call: Call) -> Any:

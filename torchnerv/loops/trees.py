@@ -1,5 +1,7 @@
 """The trees of tensors that `scan` takes and gives, with errors that name the leaf."""
 
+from abc import ABC, abstractmethod
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -8,6 +10,9 @@ from torch import Tensor
 
 from torchnerv._compat.tensors import pytree
 from torchnerv.errors import UserError
+
+_LEAVES = Tensor, int, float
+_DICTS = dict, OrderedDict, defaultdict
 
 
 class _Fields:
@@ -64,71 +69,54 @@ def _outline(tree: Any) -> dict[str, str]:
     }
 
 
-class Tree:
+class Tree(ABC):
     """The structure of tuples, lists, dicts and dataclasses, whose leaves are tensors or None.
 
-    A tensor or a tuple of tensors takes a shorter way, since a plain loop comes here at each step.
+    A plain loop comes here at each step. So Python's own containers have a class each, and only
+    the others go through torch's trees.
+
+    Attributes:
+        name: Stands for the tree in messages.
+        size: The number of its tensors.
     """
 
-    def __init__(self, name: str, spec: Any, present: list[bool]) -> None:
-        self.name, self._spec, self._present = name, spec, present
+    name: str
+    size: int
 
-    @classmethod
-    def of(cls, name: str, tree: Any) -> tuple["Tree", list[Tensor]]:
-        """Return a tree's structure and its tensors. `name` stands for it in messages."""
-        if isinstance(tree, Tensor):
-            return cls(name, Tensor, [True]), [tree]
-        if type(tree) is tuple and all(isinstance(leaf, Tensor) for leaf in tree):
-            return cls(name, tuple, [True] * len(tree)), list(tree)
-        leaves, spec = flattened(tree)
-        for k, leaf in enumerate(leaves):
-            if leaf is not None and not isinstance(leaf, Tensor):
+    @staticmethod
+    def of(name: str, tree: Any) -> tuple["Tree", list[Tensor]]:
+        """Return a tree's structure and its tensors."""
+        tensors: list[Any] = []
+        (found := _structure(tree, tensors)).name = name
+        for x in tensors:
+            if not isinstance(x, Tensor):
+                kinds = zip(_outline(tree), flattened(tree)[0], strict=True)
+                path = next(path for path, leaf in kinds if leaf is x)
                 raise UserError(
-                    f"{name}{list(_outline(tree))[k]} is of type {type(leaf).__name__}, but scan "
-                    "takes tensors in tuples, lists, dicts and dataclasses here. Wrap a number in "
-                    "torch.tensor"
+                    f"{name}{path} is of type {type(x).__name__}, but scan takes tensors in "
+                    "tuples, lists, dicts and dataclasses here. Wrap a number in torch.tensor"
                 )
-        tensors = [x for x in leaves if x is not None]
-        return cls(name, spec, [x is not None for x in leaves]), tensors
+        return found, tensors
 
+    @abstractmethod
     def filled(self, tensors: Sequence[Any]) -> Any:
         """Return the tree that has these tensors as its leaves."""
-        if self._spec is Tensor:
-            return tensors[0]
-        if self._spec is tuple:
-            return tuple(tensors)
-        if len(tensors) < len(self._present):
-            places = [sum(self._present[:k]) for k in range(len(self._present))]
-            tensors = [
-                tensors[k] if there else None
-                for k, there in zip(places, self._present, strict=True)
-            ]
-        return self._spec.unflatten(tensors)
 
+    @abstractmethod
     def leaves(self, tree: Any) -> list[Any] | None:
         """Return what another tree has in the places of the tensors, or None if it differs."""
-        if self._spec is Tensor:
-            return [tree]
-        if self._spec is tuple:
-            return list(tree) if type(tree) is tuple and len(tree) == len(self._present) else None
-        try:
-            leaves = self._spec.flatten_up_to(tree)
-        except ValueError:
-            leaves, spec = flattened(tree)
-            if spec != self._spec:
-                return None
-        if any(x is not None and not there for x, there in zip(leaves, self._present, strict=True)):
-            return None
-        return [x for x, there in zip(leaves, self._present, strict=True) if there]
 
     def tensors(self, tree: Any, what: str) -> list[Tensor]:
         """Return the tensors of another tree, which must have this structure."""
-        if (leaves := self.leaves(tree)) is not None and all(isinstance(x, Tensor) for x in leaves):
-            return leaves
-        raise self.mismatch(tree, what)
+        if (leaves := self.leaves(tree)) is None:
+            raise self.mismatch(tree, what)
+        for x in leaves:
+            if not isinstance(x, Tensor):
+                raise self.mismatch(tree, what)
+        return leaves
 
     def _example(self) -> Any:
-        return self.filled([Tensor()] * sum(self._present))
+        return self.filled([Tensor()] * self.size)
 
     def path(self, number: int) -> str:
         """Return the name of a tensor, such as `init['h'][0]`."""
@@ -148,3 +136,113 @@ class Tree:
             )
 
         return UserError(f"{self.name}{path} is {at(own)}, but in {what} it is {at(other)}")
+
+
+class _Leaf(Tree):
+    size = 1
+
+    def filled(self, tensors: Sequence[Any]) -> Any:
+        return tensors[0]
+
+    def leaves(self, tree: Any) -> list[Any] | None:
+        return [tree]
+
+
+class _Nothing(Tree):
+    size = 0
+
+    def filled(self, tensors: Sequence[Any]) -> None:
+        return None
+
+    def leaves(self, tree: Any) -> list[Any] | None:
+        return [] if tree is None else None
+
+
+class _Sequence(Tree):
+    """A tuple or a list."""
+
+    def __init__(self, kind: type, items: Iterable[Any], found: list[Any]) -> None:
+        self._kind, self._is_flat, first = kind, True, len(found)
+        self._parts: list[tuple[Tree, int, int]] = []  # each with the range of its tensors
+        for item in items:
+            start, part = len(found) - first, _structure(item, found)
+            self._parts.append((part, start, start + part.size))
+            self._is_flat = self._is_flat and isinstance(part, _Leaf)
+        self.size = len(found) - first
+
+    def filled(self, tensors: Sequence[Any]) -> Any:
+        if self._is_flat:
+            return self._kind(tensors)
+        return self._kind([part.filled(tensors[start:stop]) for part, start, stop in self._parts])
+
+    def leaves(self, tree: Any) -> list[Any] | None:
+        if type(tree) is not self._kind or len(tree) != len(self._parts):
+            return None
+        if self._is_flat:
+            return list(tree)
+        found = []
+        for k, (part, _, _) in enumerate(self._parts):
+            if (own := part.leaves(tree[k])) is None:
+                return None
+            found += own
+        return found
+
+
+class _Dict(Tree):
+    """A dict. Another may have its keys in any order."""
+
+    def __init__(self, tree: dict[Any, Any], found: list[Any]) -> None:
+        self._keys, self._values = list(tree), _Sequence(list, tree.values(), found)
+        self.size = self._values.size
+
+    def filled(self, tensors: Sequence[Any]) -> Any:
+        values = self._values.filled(tensors)
+        return {key: values[k] for k, key in enumerate(self._keys)}
+
+    def leaves(self, tree: Any) -> list[Any] | None:
+        if type(tree) not in _DICTS or len(tree) != len(self._keys):
+            return None
+        return self._values.leaves([tree[key] for key in self._keys if key in tree])
+
+
+class _Registered(Tree):
+    """A dataclass, or any other container that torch's trees know."""
+
+    def __init__(self, tree: Any, found: list[Any]) -> None:
+        leaves, self._spec = flattened(tree)
+        self._leaves = _Sequence(list, [None if x is None else 0 for x in leaves], [])
+        self.size = self._leaves.size
+        found += [x for x in leaves if x is not None]
+
+    def filled(self, tensors: Sequence[Any]) -> Any:
+        return self._spec.unflatten(self._leaves.filled(tensors))
+
+    def leaves(self, tree: Any) -> list[Any] | None:
+        try:
+            leaves = self._spec.flatten_up_to(tree)
+        except ValueError:
+            leaves, spec = flattened(tree)
+            if spec != self._spec:
+                return None
+        return self._leaves.leaves(list(leaves))
+
+
+def _structure(tree: Any, found: list[Any]) -> Tree:
+    """Return the structure of a tree, and add its leaves to those `found`, unless they are None."""
+    if isinstance(tree, _LEAVES):
+        found.append(tree)
+        return _Leaf()
+    if tree is None:
+        return _Nothing()
+    if (kind := type(tree)) is tuple or kind is list:
+        return _Sequence(kind, tree, found)
+    return _Dict(tree, found) if kind is dict else _Registered(tree, found)
+
+
+def others_in(tree: Any) -> list[Any]:
+    """Return the leaves of a tree that are neither tensors nor None."""
+    if tree is None or isinstance(tree, Tensor):
+        return []
+    if (kind := type(tree)) is tuple or kind is list or kind is dict:
+        return [x for item in (tree.values() if kind is dict else tree) for x in others_in(item)]
+    return [x for x in flattened(tree)[0] if x is not None and not isinstance(x, Tensor)]
