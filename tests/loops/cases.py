@@ -64,13 +64,14 @@ def check(net, call=None, ignoring=()):
     assert_same(found, expected)
 
 
-def divided_as(groups, parts, loop_parts, chunk):
+def divided_as(groups, parts, loop_parts, chunk, band=2):
     """Within it, small calls are divided among threads as large ones are."""
 
     def divide(steps, batch, *_):
         used = min(groups, batch)
         rows = -(-batch // used)
-        return plan.Division(used, parts, min(loop_parts, parts), rows, min(chunk, steps))
+        sizes = rows, min(chunk, steps), 1, min(band, rows)
+        return plan.Division(used, parts, min(loop_parts, parts), *sizes)
 
     return patch.object(plan, "divide", divide)
 

@@ -36,7 +36,7 @@ class Kernel(ABC):
 
     @abstractmethod
     def plan(self, extent: Extent, threads: int | None = None) -> Any:
-        """Return how a call's work is divided, in any form but None.
+        """Return how a call's work is divided.
 
         The backward kernel is given the plan of the forward kernel.
 
@@ -90,6 +90,9 @@ class Backend(ABC):
 
     vectorizes_across_rows = False
     """Whether it honours `Schedule.narrow`."""
+
+    replays = False
+    """Whether it honours `Schedule.replay`."""
 
     plans_by_threads = False
     """Whether a plan, and so the order of the tape, depends on torch's number of threads."""

@@ -94,15 +94,6 @@ class Extent(NamedTuple):
             return torch.tensor(self.lengths, device="cpu")
         return self.lengths
 
-    def during(self, span: slice) -> "Extent":
-        """Return the frames of a span of time."""
-        steps, lengths = span.stop - span.start, self.lengths
-        if isinstance(lengths, tuple):
-            lengths = tuple(min(max(n - span.start, 0), steps) for n in lengths)
-        elif lengths is not None:
-            lengths = (lengths - span.start).clamp(0, steps)
-        return self._replace(steps=steps, lengths=lengths)
-
 
 class Outer(NamedTuple):
     """`left.mT @ right` summed over all frames, and added to a block of a weight's gradient."""

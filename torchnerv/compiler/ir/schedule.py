@@ -135,6 +135,9 @@ class Schedule(NamedTuple):
         flushes: Whether subnormal numbers may count as zero.
         outers: They follow each chunk's last phase.
         widths: The bytes in a row of each of the kernel's own buffers.
+        replay: The forward pass with only the tape for its results. If both passes have it, the
+            forward pass keeps only the carries at some steps, and the backward pass runs it from
+            there. Their rows must be independent.
     """
 
     loop: Loop
@@ -147,6 +150,13 @@ class Schedule(NamedTuple):
     outers: list[OuterProduct]
     places: dict[Value, Place]
     widths: Counter[str]
+    replay: "Schedule | None" = None
+
+    @property
+    def has_independent_rows(self) -> bool:
+        """Whether each frame goes through all its work without waiting for any other row."""
+        others = self.phases[Phase.BEFORE], self.phases[Phase.AFTER], self.outers, self.products()
+        return not any(others) and len(self.phases[Phase.LOOP]) == 1
 
     def products(self, *phases: Phase) -> list[Product]:
         """Return the products of these phases, or of all."""

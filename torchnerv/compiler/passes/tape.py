@@ -4,12 +4,15 @@ from collections import Counter
 
 from torchnerv.compiler.ir.loop import Loop
 from torchnerv.compiler.ir.primitives import PRIMITIVES, cost_of
+from torchnerv.compiler.ir.schedule import Schedule
 from torchnerv.compiler.ir.values import MOVES, Value, ancestors, leaf
 from torchnerv.compiler.ir.verifier import verified
 
 _CHEAP = 2  # the cost of an operation that is repeated if that needs no more memory
 _MODEST = 26  # likewise, for all that gives a value from others that are kept
 _GROWTH = 4  # a value that is so many times the size of its sources is repeated at any cost
+_LARGE = 16  # bytes of tape for each element of a frame's inputs and outputs
+_WORK_FOR_LARGE, _WORK_FOR_NARROW = 24, 6  # additions that are repeated to save a byte of tape
 
 
 def _recomputable(values: list[Value]) -> set[Value]:
@@ -75,3 +78,29 @@ def choose_tape(forward: Loop, backward: Loop) -> list[Value]:
         sizes[base(value)] += value.size
     whole = dict.fromkeys(base(v) if sizes[base(v)] >= base(v).size else v for v in wanted)
     return _without_derived(list(whole))
+
+
+def only_tape(forward: Loop) -> Loop:
+    """Return the forward loop with no other results than its tape."""
+    return forward._replace(results={k: v for k, v in forward.results.items() if k.op == "tape"})
+
+
+def is_worth_replaying(forward: Schedule, backward: Loop) -> bool:
+    """Whether the backward pass should make the tape again, a few steps at a time.
+
+    That pays for a tape that is many times a frame's inputs and outputs. It also pays for a cheap
+    narrow step, whose tape has a whole vector for each number even if the batch has a single row.
+    But that is too little gain to forbid changes to a tensor which only the replay would read.
+    """
+    values = forward.loop.values()
+    size = sum(place.size * place.dtype.itemsize for place in forward.tape)
+    if not (size and forward.carries and forward.has_independent_rows):
+        return False
+    if backward.outers or any(value.op == "matmul" for value in backward.values()):
+        return False
+    passed = sum(v.size for v in {*values, *forward.loop.results} if v.op in ("input", "output"))
+    if size > _LARGE * passed:
+        return forward.element_work() <= _WORK_FOR_LARGE * size
+    read = {v for v in only_tape(forward.loop).values() if v.op in ("input", "row", "weight")}
+    is_cheap = forward.element_work() <= _WORK_FOR_NARROW * size
+    return forward.narrow and is_cheap and read <= {*backward.values()}

@@ -44,11 +44,11 @@ class FusedScan(torch.autograd.Function):
     def forward(ctx: Any, launch: Launch, checks: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         executable, loop = launch.executable, launch.program.loop
         results, ctx.plan, kept = launch.forward(tensors)
-        ctx.launch, ctx.checks, repeats = launch, checks, ctx.plan is None
+        ctx.launch, ctx.checks = launch, checks
         # As in the plain loop, what the backward pass does not read may be changed before it.
         everything, saved, ctx.unsaved = saving_with_hooks(), list[Tensor | None](), {}
         for k, (leaf, tensor) in enumerate(zip(launch.leaves, tensors, strict=True)):
-            is_read = leaf in executable.read_back or (repeats and leaf.op != "carry")
+            is_read = leaf in executable.read_back
             if (everything or is_read) and not tensor.is_inference():
                 saved.append(tensor)
             elif is_read:

@@ -1,26 +1,16 @@
-"""Launches a program's kernels on a call's tensors.
+"""Launches a program's kernels on a call's tensors."""
 
-If the tape would be large, the forward pass keeps only the carries between some segments of time.
-The backward pass then runs each segment forward again, for a tape that stays in the cache.
-"""
-
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchnerv._compat.tensors import for_each
-from torchnerv.compiler.backends import Kernel
 from torchnerv.compiler.ir import verifier
-from torchnerv.compiler.ir.loop import OF_FRAMES, ROLES, Extent, first_of, last_of
+from torchnerv.compiler.ir.loop import ROLES, Extent
 from torchnerv.compiler.ir.values import Value
 from torchnerv.compiler.runtime.program import Executable, Program
-
-_SEGMENT_BYTES = 2**21  # of tape
-_FEWEST_SEGMENTS = 4
 
 Tensors = dict[Value, Tensor]
 
@@ -34,10 +24,6 @@ def _dense(tensor: Tensor, leading: int) -> Tensor:
     once = tuple(slice(None if stride else 1) for stride in tensor.stride()[:leading])
     part = tensor[once]
     return part.new_empty(part.shape).copy_(part).expand(tensor.shape)
-
-
-def _during(tensors: Tensors, span: slice) -> Tensors:
-    return {leaf: x[span] if leaf.op in OF_FRAMES else x for leaf, x in tensors.items()}
 
 
 class Launch(NamedTuple):
@@ -61,23 +47,9 @@ class Launch(NamedTuple):
     def device(self) -> torch.device:
         return self.executable.backend.device
 
-    def segments(self) -> list[slice]:
-        """Return the spans of time, in the order of the forward pass, if there is to be no tape."""
-        steps, batch, _, reverse = self.extent
-        size = steps * batch * self.executable.tape_bytes
-        if (
-            not self.executable.is_tape_large
-            or 2 * size < _SEGMENT_BYTES
-            or steps < _FEWEST_SEGMENTS**2
-        ):
-            return []
-        count = max(_FEWEST_SEGMENTS, min(size // _SEGMENT_BYTES, math.isqrt(steps)))
-        cuts = pairwise(steps * k // count for k in range(count + 1))
-        return [slice(*ends) for ends in cuts][:: -1 if reverse else 1]
-
-    def _frames(self, shape: Sequence[int], dtype: torch.dtype, steps: int = 0) -> Tensor:
+    def _frames(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return memory for a value of each frame, with zeros in the padding."""
-        (rows, *rest), steps = shape, steps or self.extent.steps
+        (rows, *rest), steps = shape, self.extent.steps
         tensor = self.executable.backend.empty(
             (rows, steps, *rest) if self.batch_major else (steps, rows, *rest), dtype
         )
@@ -98,22 +70,10 @@ class Launch(NamedTuple):
         pairs = zip(self.program.lasts.values(), self.shapes, strict=False)
         return {x: torch.empty(shape, dtype=x.dtype, device=self.device) for x, shape in pairs}
 
-    def _outputs(self, steps: int = 0) -> Tensors:
+    def _outputs(self) -> Tensors:
         loop = self.program.loop
         pairs = zip(loop.results, self.shapes[len(loop.carries) :], strict=True)
-        return {y: self._frames(shape, y.dtype, steps) for y, shape in pairs}
-
-    def _run(
-        self, kernel: Kernel, extent: Extent, tensors: Tensors, tape: Tensor | None = None
-    ) -> tuple[Any, Tensor | None]:
-        """Run a forward kernel, and return its plan and its tape."""
-        plan = kernel.plan(extent)
-        if tape is None and kernel is self.executable.forward and self.executable.active:
-            tape = kernel.new_tape(plan)
-        if verifier.enabled:
-            verifier.verify_arguments(tensors, extent)
-        kernel(plan, tensors, self.numbers, tape)
-        return plan, tape
+        return {y: self._frames(shape, y.dtype) for y, shape in pairs}
 
     def forward(
         self, tensors: Sequence[Tensor], tape: Tensor | None = None
@@ -123,20 +83,14 @@ class Launch(NamedTuple):
         Args:
             tape: Memory for the tape, which by default is allocated here.
         """
-        executable, given, outputs = self.executable, self._arguments(tensors), self._outputs()
-        if not executable.active or not (segments := self.segments()):
-            last = self._last()
-            plan, tape = self._run(executable.forward, self.extent, given | last | outputs, tape)
-            return [*last.values(), *outputs.values()], plan, [] if tape is None else [tape]
-        firsts, kept = self.program.firsts.values(), list[Tensor]()
-        untaped = self.program.executable_for(frozenset(), executable.backend, self.numbers).forward
-        for span in segments:
-            kept += (given[first] for first in firsts)
-            last = self._last()
-            self._run(untaped, self.extent.during(span), _during(given | outputs, span) | last)
-            given.update(zip(firsts, last.values(), strict=True))
-        kept[: len(last)] = (x.clone() for x in kept[: len(last)])  # the caller may change those
-        return [*last.values(), *outputs.values()], None, kept
+        kernel, results = self.executable.forward, self._last() | self._outputs()
+        plan, arguments = kernel.plan(self.extent), self._arguments(tensors) | results
+        if tape is None and self.executable.active:
+            tape = kernel.new_tape(plan)
+        if verifier.enabled:
+            verifier.verify_arguments(arguments, self.extent)
+        kernel(plan, arguments, self.numbers, tape)
+        return [*results.values()], plan, [] if tape is None else [tape]
 
     def backward(
         self,
@@ -176,27 +130,5 @@ class Launch(NamedTuple):
         given = self._arguments(tensors)
         if verifier.enabled:
             verifier.verify_arguments(given | own, self.extent)
-        if plan is None:
-            self._backward_in_segments(backward.kernel, kept, given, own)
-        else:
-            backward.kernel(plan, given | own, self.numbers, kept[0].contiguous())
+        backward.kernel(plan, given | own, self.numbers, kept[0].contiguous())
         return gradients
-
-    def _backward_in_segments(
-        self, kernel: Kernel, starts: Sequence[Tensor], given: Tensors, own: Tensors
-    ) -> None:
-        """Make each segment's tape again, and run the backward kernel on it.
-
-        Args:
-            starts: The carries before each segment.
-            given, own: The forward kernel's tensors, and those that only the backward kernel has.
-        """
-        segments, firsts = self.segments(), self.program.firsts.values()
-        unused = self._last() | self._outputs(max(span.stop - span.start for span in segments))
-        handed_on = {first_of(c): own[last_of(c)] for c in kernel.schedule.carries}
-        for k, span in reversed([*enumerate(segments)]):
-            carries = zip(firsts, starts[k * len(firsts) :], strict=False)
-            now = _during(given, span) | {first: x.contiguous() for first, x in carries}
-            plan, tape = self._run(self.executable.forward, self.extent.during(span), now | unused)
-            kernel(plan, now | _during(own, span), self.numbers, tape)
-            own = own | handed_on

@@ -20,7 +20,7 @@ from torchnerv.compiler.passes.hoist import split_products
 from torchnerv.compiler.passes.narrow import is_narrow, row_cost, without_products
 from torchnerv.compiler.passes.schedule import schedule
 from torchnerv.compiler.passes.subnormals import may_flush, numbers_allow_flushing, thresholds
-from torchnerv.compiler.passes.tape import choose_tape, with_tape
+from torchnerv.compiler.passes.tape import choose_tape, is_worth_replaying, only_tape, with_tape
 from torchnerv.utils.recent import Recent
 
 
@@ -62,7 +62,6 @@ class Executable:
         differentiable: The carries whose last value does, and the outputs that do.
         read_back: What the backward pass reads, among which are some of the caller's tensors.
         tape_bytes: What is kept of each frame for that.
-        is_tape_large: Whether that is many times a frame's inputs and outputs, and cheap to redo.
         verdicts: For each kernel that has been through the self-check, whether it has passed.
     """
 
@@ -78,19 +77,22 @@ class Executable:
         self._taped = choose_tape(self._forward, whole)
         self._tape = [leaf("tape", k, value) for k, value in enumerate(self._taped)]
         forward, backward = with_tape(self._forward, whole, self._taped)
-        self.forward = self._kernel(forward, backward=False)
+        self._replay: Schedule | None = None
+        taping = self._schedule(forward, backward=False)
         self.read_back = frozenset(backward.values())
-        frames = {*forward.values(), *forward.results}
-        passed = sum(value.size for value in frames if value.op in ("input", "output"))
+        if backend.replays and is_worth_replaying(taping, backward):
+            self._replay = self._schedule(only_tape(forward), backward=False)
+            self.read_back |= {v for v in self._replay.loop.values() if v.op != "carry"}
+        self.forward = backend.kernel(
+            self._schedule(self._forward, backward=False) if self._replay else taping
+        )
         self.tape_bytes = sum(value.size * value.dtype.itemsize for value in self._taped)
-        # Each segment of time takes launches of its own.
-        is_cheap = not (backend.is_launch_bound or self.forward.schedule.products())
-        self.is_tape_large = is_cheap and self.tape_bytes > 16 * passed
         self.verdicts: dict[Kernel, bool] = {}
         self._backwards: dict[tuple[frozenset[Value], frozenset[Value] | None], Backward] = {}
 
-    def _kernel(self, loop: Loop, backward: bool) -> Kernel:
-        return self.backend.kernel(schedule(loop, self._tape, backward, self._narrow, self.flushes))
+    def _schedule(self, loop: Loop, backward: bool) -> Schedule:
+        own = schedule(loop, self._tape, backward, self._narrow, self.flushes)
+        return own._replace(replay=self._replay)
 
     def _derived(self, given: frozenset[Value], wanted: frozenset[Value] | None = None) -> Loop:
         loop = without_gradient_rules(differentiate(self._loop, wanted or self.wanted, given))
@@ -115,7 +117,8 @@ class Executable:
             if (flag := flag_of(self._loop, carry)) in loop.carries:
                 flags[carry] = first_of(flag), last_of(flag)
         cotangents = {y: cotangent_of(y) for y in self._loop.results if y in given}
-        backward = Backward(self._kernel(loop, backward=True), cotangents, gradients, flags)
+        kernel = self.backend.kernel(self._schedule(loop, backward=True))
+        backward = Backward(kernel, cotangents, gradients, flags)
         return self._backwards.setdefault((given, wanted), backward)
 
 

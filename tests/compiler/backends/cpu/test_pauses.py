@@ -107,4 +107,5 @@ def test_ctrl_c_stops_a_kernel(gru, backward, count, openmp, monkeypatch):
 def test_a_chunk_of_a_huge_layer_is_short():
     weights = 4 * 8192 * 8192
     cost = plan.Cost(weights, weights, weights, 4 * weights)
-    assert plan.divide(1000, 1, cost, 1)[-2:] == (2, 1)
+    division = plan.divide(1000, 1, cost, 1)
+    assert (division.chunk, division.stretch) == (2, 1)

@@ -17,6 +17,7 @@ class CpuBackend(Backend):
     flushes_subnormals = True
     vectorizes_across_rows = True
     plans_by_threads = True
+    replays = True
 
     @classmethod
     def on(cls, device: torch.device) -> Backend:

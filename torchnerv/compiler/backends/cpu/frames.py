@@ -24,6 +24,7 @@ from torchnerv.compiler.backends.cpu.primitives.scalars import (
     builder,
     clear_bytes,
     loop,
+    prefetch,
     smaller,
     when,
 )
@@ -34,14 +35,16 @@ class Array(NamedTuple):
     """A value in memory: in one of the kernel's buffers, or in the caller's tensor of a number.
 
     Attributes:
-        has_rows, is_scalar: Whether such a tensor has a part for each row, and only one element.
+        has_steps, has_rows: Whether such a tensor has a part for each step, and for each row.
+        size: The number of elements in that part.
     """
 
     buffer: str | int
     offset: int
     dtype: torch.dtype
+    has_steps: bool = False
     has_rows: bool = True
-    is_scalar: bool = False
+    size: int = 0
 
 
 class Span(NamedTuple):
@@ -102,7 +105,11 @@ class Frames:
         self._buffers = {"local": local, "sums": local + widths["local"], "carry": carry}
         self._buffers |= {"next": carry, "step": step, "chunk": step + widths["step"] * job.rows}
         self._buffers["tape"] = self._starts.word(job.steps + 2) * widths["tape"] + job.tape
-        self.panels = self._buffers["sums"] + 2 * widths["sums"]
+        self.panels, self._carry_rows = self._buffers["sums"] + 2 * widths["sums"], job.rows
+        if backward and widths["checkpoint"]:
+            self._replayed_carries = self.panels
+            self._buffers["tape"] = self.panels + 2 * widths["checkpoint"] * job.band
+            self.panels = self._buffers["tape"] + widths["tape"] * job.band * job.chunk
 
         end = self._counters + 8 * counter_words(job.groups)
         self._pauses = Pauses(end, self._counter(2 * self.group + 2) + 8, self.part == 0)
@@ -194,7 +201,7 @@ class Frames:
             return start + frame.step * by_step + frame.row * by_row + at
         row = frame.rank
         if buffer in ("carry", "next"):
-            row += ((frame.step + (buffer == "next")) & 1) * self.job.rows
+            row += ((frame.step + (buffer == "next")) & 1) * self._carry_rows
         elif buffer in ("chunk", "tape"):
             row = frame.number - frame.chunk if buffer == "chunk" else frame.number
         elif buffer != "step":
@@ -215,6 +222,7 @@ class Frames:
         """Read elements, each `offset` further on. That may be `shared` by all lanes."""
         elements, address, dtype = self.elements, self.address(frame, array, index), array.dtype
         if offset is None:
+            self._fetch_ahead(frame, array, address)
             return elements.read(address, dtype)
         if shared:
             return elements.read(address + Int(offset[0]) * dtype.itemsize, dtype)
@@ -222,7 +230,24 @@ class Frames:
         return load_masked(addresses, dtype, elements.valid_lanes())
 
     def store(self, frame: Frame, array: Array, index: Integer, x: Vector) -> None:
-        self.elements.write(self.address(frame, array, index), x)
+        address = self.address(frame, array, index)
+        self._fetch_ahead(frame, array, address)
+        self.elements.write(address, x)
+
+    def _fetch_ahead(self, frame: Frame, array: Array, address: Int) -> None:
+        """Start to fetch what the same access will need at the next step.
+
+        A step's part of a sequence is too short for the processor to do that by itself.
+        """
+        if address.stride != array.dtype.itemsize:
+            return
+        if array.has_steps:
+            apart = self._tensors[int(array.buffer)][1]
+        elif array.buffer == "tape" and not self.widths["checkpoint"]:
+            apart = self.job.rows * self.widths["tape"]
+        else:
+            return
+        prefetch(address - apart if self._backward else address + apart, locality=2)
 
     def add_to(
         self,

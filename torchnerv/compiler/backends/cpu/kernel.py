@@ -15,6 +15,7 @@ from torch import Tensor
 from torchnerv.compiler.backends import Kernel
 from torchnerv.compiler.backends.cpu import pauses, routines
 from torchnerv.compiler.backends.cpu import plan as planning
+from torchnerv.compiler.backends.cpu.bands import BandFrames
 from torchnerv.compiler.backends.cpu.elementwise import OPERATIONS, Elementwise
 from torchnerv.compiler.backends.cpu.frames import Array, Frames
 from torchnerv.compiler.backends.cpu.lanes import LaneFrames
@@ -35,6 +36,7 @@ from torchnerv.compiler.backends.cpu.primitives.machine_code import (
 )
 from torchnerv.compiler.backends.cpu.primitives.subnormals import subnormals_flushed
 from torchnerv.compiler.backends.cpu.products import Matrix, Operand, Products
+from torchnerv.compiler.backends.cpu.registers import RegisterFrames, fits_in_registers
 from torchnerv.compiler.backends.cpu.render import render
 from torchnerv.compiler.backends.cpu.sorting import Sorting, find_order
 from torchnerv.compiler.ir.loop import ROLES, Arguments, Extent
@@ -42,10 +44,16 @@ from torchnerv.compiler.ir.schedule import Phase, Schedule
 from torchnerv.compiler.ir.values import DTYPES
 
 
+def _frames_for(schedule: Schedule) -> type[Frames]:
+    if schedule.narrow:
+        return RegisterFrames if fits_in_registers(schedule) else LaneFrames
+    return BandFrames if schedule.has_independent_rows else Frames
+
+
 def _emit(source: str, schedule: Schedule, words: scalars.Int) -> None:
     """Run rendered source, with the public methods of the three writers as its globals."""
     elements = Elementwise()
-    frames = (LaneFrames if schedule.narrow else Frames)(elements, words)
+    frames = _frames_for(schedule)(elements, words)
     names: dict[str, Any] = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
     names |= {
         "inf": math.inf,
@@ -90,6 +98,10 @@ class CpuKernel(Kernel):
         self._format += "".join("d" if real else "q" for _, real in self._numbers)
         products = schedule.multiply_adds()
         matrices = {(p.weight, p.block) for p in schedule.products(Phase.LOOP)}
+        band = 0
+        if schedule.has_independent_rows:
+            carry_bytes = memory_map.widths["carry"]
+            band = 1 if fits_in_registers(schedule) else planning.band_rows(carry_bytes)
         self._cost = Cost(
             schedule.multiply_adds(Phase.LOOP),
             products,
@@ -98,6 +110,8 @@ class CpuKernel(Kernel):
                 math.prod((*w.shape[:-2], len(block.rows), len(block.columns), w.dtype.itemsize))
                 for w, block in matrices
             ),
+            band,
+            self.tape_bytes if schedule.replay else 0,
         )
 
     @cached_property
@@ -105,9 +119,13 @@ class CpuKernel(Kernel):
         weights = (weight for weight, _ in (*self._map.packed, *self._map.partials))
         for dtype in {weight.dtype for weight in weights}:
             routines.link(dtype)
-        for value in self.schedule.argsorts():
+        for value in self._map.argsorts:
             find_order.link(key_dtype(value.args[0].dtype))
-        options = self.schedule.narrow, self.schedule.flushes, fingerprint(Path(__file__).parent)
+        options = (
+            _frames_for(self.schedule),
+            self.schedule.flushes,
+            fingerprint(Path(__file__).parent),
+        )
         return native_function(
             f"{options}{self.source}", partial(_emit, self.source, self.schedule)
         )
@@ -120,7 +138,11 @@ class CpuKernel(Kernel):
         return (planning.plan_blocks if narrow else planning.plan)(extent, division)
 
     def new_tape(self, plan: Plan) -> Tensor:
-        return memory.empty((plan.frames * self.tape_bytes // 4,), torch.int32)
+        size = plan.frames * self.tape_bytes
+        if self.schedule.replay:
+            groups, _, _, rows, chunk, *_ = plan.division
+            size = -(-plan.extent.steps // chunk) * groups * rows * self._map.widths["checkpoint"]
+        return memory.empty((size // 4,), torch.int32)
 
     def _job(
         self,
@@ -133,8 +155,11 @@ class CpuKernel(Kernel):
     ) -> tuple[array, Tensor]:
         """Return the words for tensors with those addresses and strides, and the scratch memory."""
         memory_map, (steps, _, _, reverse) = self._map, plan.extent
-        groups, parts, _, rows, chunk, _ = plan.division
-        sizes = memory_map.thread_bytes(rows * chunk), memory_map.group_bytes(rows, rows * chunk)
+        groups, parts, _, rows, chunk, _, band = plan.division
+        sizes = (
+            memory_map.thread_bytes(rows, chunk, band),
+            memory_map.group_bytes(rows, rows * chunk),
+        )
         total = memory_map.packed_bytes + groups * (parts * sizes[0] + sizes[1])
         scratch = allocate(total)
         words: list[Any] = [

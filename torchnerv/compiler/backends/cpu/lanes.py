@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 import torch
 
+from torchnerv.compiler.backends.cpu.bands import BandFrames
 from torchnerv.compiler.backends.cpu.elementwise import OPERATIONS, Elementwise
-from torchnerv.compiler.backends.cpu.frames import Array, Frame, Frames, Span
+from torchnerv.compiler.backends.cpu.frames import Array, Frame, Span
 from torchnerv.compiler.backends.cpu.memory_map import block_rows
 from torchnerv.compiler.backends.cpu.primitives.scalars import (
     I32,
@@ -31,7 +32,7 @@ from torchnerv.compiler.backends.cpu.primitives.vectors import (
 )
 
 
-class LaneFrames(Frames):
+class LaneFrames(BandFrames):
     def __init__(self, elements: Elementwise, words: Int) -> None:
         super().__init__(elements, words)
         self._lanes = elements.lanes = elements.valid = block_rows()
@@ -41,11 +42,13 @@ class LaneFrames(Frames):
         start = frame.row * (8 * self._lanes) + self.job.bounds
         return [load(start + 4 * self._lanes * k, torch.int32) for k in (0, 1)]
 
+    def _running(self, step: Int, first: Vector, stop: Vector) -> Vector:
+        now = self.elements.splat(builder().trunc(step.value, I32), torch.int32)
+        return (first <= now) & (now < stop)
+
     def frames(self, span: Span) -> Iterator[Frame]:
         for frame in super().frames(span):
-            first, stop = self._bounds(frame)
-            step = self.elements.splat(builder().trunc(frame.step.value, I32), torch.int32)
-            self._real = (first <= step) & (step < stop)
+            self._real = self._running(frame.step, *self._bounds(frame))
             yield frame
 
     def rows(self, end: str) -> Iterator[Frame]:
@@ -86,7 +89,7 @@ class LaneFrames(Frames):
             return load(self._in_buffer(frame, array, index), dtype, self._lanes)
         if offset is None and not array.has_rows:
             return super().load(frame, array, index)
-        if offset is not None or not array.is_scalar:
+        if offset is not None or array.size > 1:
             return load_masked(self._addresses(frame, array, index, offset), dtype, self._real)
         x = Variable(self.elements.constant(0, dtype))
         with either(self.row_bytes(array) == dtype.itemsize) as (dense, apart):
@@ -99,9 +102,13 @@ class LaneFrames(Frames):
     def store(self, frame: Frame, array: Array, index: Integer, x: Vector) -> None:
         if array.buffer == "next":  # a row that is not running keeps its carry
             x = where(self._real, x, self.load(frame, array._replace(buffer="carry"), index))
+        self.write(frame, array, index, x)
+
+    def write(self, frame: Frame, array: Array, index: Integer, x: Vector) -> None:
+        """Write all lanes to one of the kernel's buffers, or the real ones to a caller's tensor."""
         if isinstance(array.buffer, str):
             store(self._in_buffer(frame, array, index), x)
-        elif not array.is_scalar:
+        elif array.size > 1:
             store_masked(self._addresses(frame, array, index), x, self._real)
         else:
             with either(self.row_bytes(array) == array.dtype.itemsize) as (dense, apart):

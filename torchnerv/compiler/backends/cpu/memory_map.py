@@ -33,6 +33,7 @@ class Header(NamedTuple):
     rows: Int  # the most in a group
     chunk: Int  # steps
     stretch: Int  # chunks from one look at the clock to the next, which is a power of two
+    band: Int  # the most rows that go through a chunk together, if they are independent
     steps: Int
     milliseconds: Int  # after which the kernel pauses
     starts: Int  # the address of `Plan.starts`
@@ -91,18 +92,30 @@ class MemoryMap:
 
     def __init__(self, schedule: Schedule, packs: bool = True) -> None:
         self.packs = packs
-        named = [value for value, place in schedule.places.items() if place.buffer == value.name]
+        passes = (
+            [schedule, schedule.replay] if schedule.backward and schedule.replay else [schedule]
+        )
+        places = (item for own in passes for item in own.places.items())
+        named = [value for value, place in places if place.buffer == value.name]
         summed = [value for value in schedule.places if value.op == "weight_grad"]
         ends = [leaf(end, c.attr, c) for c in schedule.carries for end in ("first", "last")]
         matrices = [product.weight for product in schedule.products()]
         matrices += (outer.target for outer in schedule.outers)
         self.tensors = list(dict.fromkeys([*ends, *named, *summed, *matrices]))
-        scalars = (value for nest in schedule.nests() for value in nest.values())
+        scalars = (value for own in passes for nest in own.nests() for value in nest.values())
         self.numbers = list(dict.fromkeys(value for value in scalars if value.op == "number"))
-        buffers = "local", "sums", "carry", "step", "chunk", "tape"
-        self.widths = {buffer: spaced(schedule.widths[buffer]) for buffer in buffers}
-        if schedule.narrow:
-            self.widths = {buffer: schedule.widths[buffer] * block_rows() for buffer in buffers}
+        widths = {
+            name: schedule.widths[name] for name in ("sums", "carry", "step", "chunk", "tape")
+        }
+        widths["local"] = max(own.widths["local"] for own in passes)
+        widths["checkpoint"] = schedule.replay.widths["carry"] if schedule.replay else 0
+        self.widths = {
+            name: size * block_rows() if schedule.narrow else spaced(size)
+            for name, size in widths.items()
+        }
+        if schedule.has_independent_rows and not schedule.narrow:
+            self.widths["tape"] = widths["tape"] + -widths["tape"] % 8  # no product reads it
+        self._replays = len(passes) > 1
 
         self.packed, self.packed_bytes = dict[tuple[Value, Block], int](), 0
         for *_, weight, block in schedule.products() if packs else ():
@@ -117,18 +130,25 @@ class MemoryMap:
                 row = spaced(len(block.columns) * gradient.dtype.itemsize)
                 self.partial_bytes += heads_of(gradient) * len(block.rows) * row
         self._outers = schedule.outers
-        keys = ((v.args[0].shape[v.attr.axis], v.args[0].dtype) for v in schedule.argsorts())
+        self.argsorts = [value for own in passes for value in own.argsorts()]
+        keys = ((v.args[0].shape[v.attr.axis], v.args[0].dtype) for v in self.argsorts)
         self._sorting_bytes = SORT_ROWS * max((sort_row_bytes(*own) for own in keys), default=0)
 
-    def thread_bytes(self, frames: int) -> int:
-        """Return the size of `local`, of `sums` twice, and of a packed factor or a sort's keys."""
+    def thread_bytes(self, rows: int, steps: int, band: int) -> int:
+        """Return the size of a thread's own memory, for chunks of so many steps.
+
+        It holds `local`, `sums` twice, a replay's carries and tape, and then a packed factor or
+        a sort's keys.
+        """
+        widths, frames = self.widths, rows * steps
         panels = (
             packed_bytes(max(frames, depth), len(block.columns), gradient.dtype.itemsize)
             for gradient, block, depth, *_ in self._outers
         )
-        return spaced(
-            self.widths["local"] + 2 * self.widths["sums"] + max([*panels, self._sorting_bytes])
-        )
+        size = widths["local"] + 2 * widths["sums"] + max([*panels, self._sorting_bytes])
+        if self._replays:
+            size += band * (2 * widths["checkpoint"] + steps * widths["tape"])
+        return spaced(size)
 
     def group_bytes(self, rows: int, frames: int) -> int:
         """Return the size of the partial gradients, of `carry` and `next`, `step` and `chunk`."""

@@ -28,15 +28,25 @@ _CORE_CACHE = 400_000  # bytes of the loop's weights that stay in a core's own c
 _SHARED_CACHE = 2_000_000  # bytes that a thread may stream from further away at every step,
 _MANY_ROWS = 16  # if it has this many rows to spend them on
 _CHUNK_FRAMES = 128  # frames that are projected, or summed into a weight's gradient, at once
+_BAND_CARRIES = 2**14  # bytes, which stay in the first-level cache with their next values
+_BAND_TAPE = 2**18  # bytes of a replay's tape, which stay in the second
+_CHECKPOINT_STEPS = 16  # the fewest from one checkpoint to the next
 
 
 class Cost(NamedTuple):
-    """The work of one frame, in multiply-adds, and the bytes of the weights in the loop."""
+    """The work of one frame, in multiply-adds, and the bytes of the weights in the loop.
+
+    Attributes:
+        band: The most rows in a band, or 0 if all rows keep in step.
+        replayed_bytes: Those of a frame's tape, if the backward pass makes that again.
+    """
 
     in_loop: int
     products: int
     total: int
     weight_bytes: int
+    band: int = 0
+    replayed_bytes: int = 0
 
 
 class Division(NamedTuple):
@@ -46,6 +56,7 @@ class Division(NamedTuple):
     rows: int  # the most in a group
     chunk: int  # steps
     stretch: int = 1  # chunks from one look at the clock to the next
+    band: int = 1  # rows
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,11 @@ class Plan:
         return [0 if x is None else x.ctypes.data for x in (self.starts, self.members, self.bounds)]
 
 
+def band_rows(carry_bytes: int) -> int:
+    """Return the most rows in a band, given the size of one row's carries."""
+    return max(1, min(_BAND_CARRIES // max(carry_bytes, 1), _CHUNK_FRAMES))
+
+
 def _team_size(batch: int, threads: int, weight_bytes: int) -> int:
     """Split by rows as far as that keeps the loop's weights in cache, and then within teams."""
     room = _SHARED_CACHE if batch >= threads * _MANY_ROWS else _CORE_CACHE
@@ -99,9 +115,15 @@ def divide(steps: int, batch: int, cost: Cost, threads: int) -> Division:
     loop_parts = max(1, min(parts, max(rows, _FEW_ROWS) * cost.in_loop // _STEP_WORK))
     # A byte of weights that no cache holds takes as long to fetch as two multiply-adds or more.
     step_work = max(1, max(rows * cost.total, 2 * cost.weight_bytes) // parts)
-    chunk = max(1, min(steps, _CHUNK_FRAMES // rows, _MOST_CHUNK_WORK // step_work))
+    band = min(rows, cost.band or rows)
+    chunk = _CHUNK_FRAMES // band
+    if cost.replayed_bytes:
+        frames = min(_BAND_TAPE // cost.replayed_bytes, _CHUNK_FRAMES * _CHECKPOINT_STEPS)
+        band = max(1, min(band, frames // _CHECKPOINT_STEPS))
+        chunk = max(_CHECKPOINT_STEPS, min(frames, _CHUNK_FRAMES) // band)
+    chunk = max(1, min(steps, chunk, _MOST_CHUNK_WORK // step_work))
     stretch = 1 << (_STRETCH_WORK // (chunk * step_work)).bit_length()
-    return Division(groups, parts, loop_parts, rows, chunk, stretch)
+    return Division(groups, parts, loop_parts, rows, chunk, stretch, band)
 
 
 def divide_weights(steps: int, batch: int, cost: Cost, threads: int) -> Division:

@@ -4,12 +4,14 @@ All that enters the source is numbers and the compiler's own words.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from itertools import count, groupby
 
 import torch
 
 from torchnerv.compiler.backends.cpu.memory_map import SHARE_UNIT, MemoryMap, block_rows, heads_of
 from torchnerv.compiler.backends.cpu.primitives import target
+from torchnerv.compiler.backends.cpu.registers import fits_in_registers
 from torchnerv.compiler.ir.loop import ROLES
 from torchnerv.compiler.ir.schedule import Access, Nest, Phase, Product, Schedule, dense_strides
 from torchnerv.compiler.ir.values import REDUCTIONS, Block, Value, leaf
@@ -39,6 +41,7 @@ class _Renderer:
         self._names: dict[object, str] = {}
         self._declarations: list[str] = []
         self._width = shared_width(schedule, SHARE_UNIT) if memory.packs else 0
+        self._prefix, self._unrolls = "", fits_in_registers(schedule)
 
     def _declared(self, key: object, name: str, text: str) -> str:
         if key not in self._names:
@@ -48,17 +51,17 @@ class _Renderer:
 
     def _tensor(self, value: Value) -> str:
         fields = [self._memory.tensors.index(value), 0, _dtype(value.dtype)]
-        if self._schedule.narrow:
-            fields += [ROLES[value.op].axes > 0, value.size == 1]
+        fields += [ROLES[value.op].axes == 2, ROLES[value.op].axes > 0, value.size]
         text = f"Array({', '.join(map(str, fields))})"
         return self._declared(value, value.name, text)
 
     def _array(self, value: Value) -> str:
-        buffer, offset = place = self._schedule.places[value]
+        buffer, offset = self._schedule.places[value]
         if buffer == value.name:
             return self._tensor(value)
         text = f"Array({buffer!r}, {offset}, {_dtype(value.dtype)})"
-        return self._declared(place, f"{buffer}_{offset}", text)
+        name = f"{self._prefix}{buffer}_{offset}"
+        return self._declared(name, name, text)
 
     def _matrix(self, weight: Value, block: Block) -> str:
         rows, columns = weight.shape[-2:]
@@ -135,6 +138,7 @@ class _Renderer:
         for k, size in reversed([*enumerate(nest.sizes)]):
             vectors = "own_features(s, " if shared else "vectors("
             counter = f"{vectors}{size}, {lanes})" if k == axis else f"loop({size})"
+            counter = f"range({size})" if self._unrolls else counter
             body = [f"for i{k} in {counter}:", *_indented(body)]
             body = [*before, *body, *after] if k == kept else body
         return body
@@ -164,10 +168,34 @@ class _Renderer:
             if any(not shared or places[p.operand.array].buffer == "step" for p in products):
                 yield f"barrier({span})"
 
+    def _checkpoints(self, restoring: bool) -> Iterator[str]:
+        yield "for frame in checkpoints(band):"
+        for carry in self._schedule.carries:
+            kept = (
+                f"Array('checkpoint', {self._schedule.places[carry].offset}, {_dtype(carry.dtype)})"
+            )
+            to, source = (self._array(carry), kept) if restoring else (kept, self._array(carry))
+            yield f"    copy(frame, {to}, {source}, {carry.size})"
+
+    def _steps(self, span: str) -> list[str]:
+        return [f"for s in steps({span}):", *_indented([*self._phase(Phase.LOOP, "s")] or ["pass"])]
+
+    def _bands(self, summed: Sequence[Value]) -> list[str]:
+        """Return the work of a chunk whose rows are independent."""
+        body, replay = list[str](), self._schedule.replay
+        if replay and self._schedule.backward:
+            forward = copy(self)  # which adds to the same declarations
+            forward._schedule, forward._prefix = replay, "replayed_"
+            body = _within("replaying", [*forward._checkpoints(True), *forward._steps("band")])
+        elif replay:
+            body = [*self._checkpoints(False)]
+        body += self._steps("band")
+        body += (f"bank({self._array(value)}, {value.size})" for value in summed)
+        return ["for band in bands(chunk):", *_indented(body), "barrier(chunk)"]
+
     def _chunk(self, summed: Sequence[Value]) -> Iterator[str]:
         yield from self._phase(Phase.BEFORE, "chunk")
-        yield from ("barrier(chunk)", "for s in steps(chunk):")
-        yield from _indented([*self._phase(Phase.LOOP, "s")] or ["pass"])
+        yield from ("barrier(chunk)", *self._steps("chunk"))
         yield from ("barrier(chunk)", *self._phase(Phase.AFTER, "chunk"), "barrier(chunk)")
         for gradient, block, depth, *factors in self._schedule.outers:
             operands = ", ".join(self._operand(factor, depth) for factor in factors)
@@ -188,7 +216,8 @@ class _Renderer:
         summed = [value for value in self._schedule.places if value.op == "weight_grad"]
         start = [*(f"prepare({self._matrix(*key)})" for key in memory.packed), *self._ends("first")]
         body = [*_within("at_start", start), "barrier()", "for chunk in chunks():"]
-        body += [*_indented(self._chunk(summed)), *self._ends("last")]
+        chunk = self._bands if self._schedule.has_independent_rows else self._chunk
+        body += [*_indented(chunk(summed)), *self._ends("last")]
         end = []
         for key in memory.partials:  # two blocks of one gradient may overlap
             end += ["barrier()", f"collect({self._matrix(*key)})"]

@@ -1,0 +1,111 @@
+"""Rows that go through a chunk in bands, tapes that are made again, and carries in registers."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.loops.cases import compare, divided_as, leaf
+from torchnerv import scan
+from torchnerv.compiler.backends.cpu import pauses
+from torchnerv.compiler.backends.cpu.kernel import CpuKernel
+from torchnerv.compiler.backends.cpu.registers import fits_in_registers
+
+
+@contextmanager
+def launches():
+    """Give the schedule and the tape of each kernel that runs within it."""
+    found, call = [], CpuKernel.__call__
+
+    def noted(kernel, plan, tensors, numbers, tape):
+        found.append((kernel.schedule, tape))
+        call(kernel, plan, tensors, numbers, tape)
+
+    with patch.object(CpuKernel, "__call__", noted):
+        yield found
+
+
+def matrix_state(new, steps, batch):
+    decay, own = new(20, 20), new(batch, 20)
+
+    def step(memory, x):
+        read = (memory @ x[..., None]).squeeze(-1).tanh()
+        return memory * decay.sigmoid() + read[..., None] * (x * own)[:, None], read
+
+    return step, new(batch, 20, 20), new(steps, batch, 20), [decay, own]
+
+
+def filter_of_each_row(new, steps, batch):
+    gain, poles = new(), new(batch, 2)
+
+    def step(state, x):
+        y = gain * x + state[:, 0]
+        return torch.stack([state[:, 1], x], 1) - 0.2 * poles * y[:, None], y
+
+    return step, new(batch, 2), new(steps, batch), [gain, poles]
+
+
+def counting_neuron(new, steps, batch):
+    table = torch.tensor([0.5, -1.0, 2.0]).to(new())
+
+    def step(state, x):
+        v, count, fired = state
+        v = torch.where(fired, 0, v) * 0.9 + x * table[count]
+        return (v, torch.where(fired, 2 - count, count), v > 1), v
+
+    init = new(batch), torch.arange(batch) % 3, torch.arange(batch) % 2 == 0
+    return step, init, new(steps, batch), []
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("build", "replays", "in_registers"),
+    [(matrix_state, True, False), (filter_of_each_row, True, True), (counting_neuron, False, True)],
+)
+@settings(max_examples=8)
+@given(
+    batch=st.sampled_from([5, 37]),
+    division=st.tuples(*[st.integers(1, 2)] * 3, st.integers(1, 5), st.integers(1, 3)),
+    reverse=st.booleans(),
+    padded=st.booleans(),
+    milliseconds=st.sampled_from([0, 300]),
+)
+def test_any_division(
+    build, replays, in_registers, dtype, batch, division, reverse, padded, milliseconds
+):
+    torch.manual_seed(0)
+    case = build(
+        lambda *shape: (0.5 * leaf(*shape, dtype=dtype)).detach().requires_grad_(), 9, batch
+    )
+    lengths = torch.arange(batch) * 7 % 10 if padded else None
+    with (
+        divided_as(*division),
+        patch.object(pauses, "MILLISECONDS", milliseconds),
+        launches() as found,
+    ):
+        compare(*case, reverse=reverse, lengths=lengths)
+    assert {bool(schedule.replay) for schedule, _ in found} == {replays}
+    assert {fits_in_registers(schedule) for schedule, _ in found} == {in_registers}
+
+
+@pytest.mark.parametrize("options", [{"order": 2}, {"dim": 1}])
+def test_a_replay_keeps_few_carries(options):
+    step, init, xs, weights = matrix_state(leaf, 40, 5)
+    with launches() as found:
+        compare(step, init, xs.transpose(0, options.get("dim", 0)), weights, **options)
+    assert found[0][1].nbytes < 4 * init.nbytes
+
+
+def test_what_only_a_replay_reads_may_not_change():
+    def step(memory, x):
+        memory = (memory + x[:, None]).tanh()
+        return memory, memory.sum(1)
+
+    xs = leaf(9, 3, 20) * 1
+    _, ys = scan(step, leaf(3, 20, 20), xs, backend="fused")
+    xs += 1
+    with pytest.raises(RuntimeError, match="inplace"):
+        ys.sum().backward()
