@@ -35,6 +35,8 @@ and from then on it is switching one off and on that takes time."""
 
 _NO_HOOKS = nullcontext()
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_WITH_LITERALS = {"pow", "pow_", "linalg_vector_norm", "norm", "var", "std", "var_mean", "std_mean"}
+_WITH_LITERALS |= {"_scaled_dot_product_efficient_attention"}
 _FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "arange", "eye"}
 _SEQUENCES, _SCALARS = {list, tuple}, {int, float, bool, slice, type(None)}
 _INDEXING = Tensor.__getitem__, Tensor.__setitem__
@@ -53,6 +55,7 @@ class Operator:
         name: Such as `add_`, and `pure`: that of its counterpart that writes nothing.
         writes: The position and name of each argument that it writes to.
         restrides: Whether it changes only the shape of its first argument, as `squeeze_` does.
+        may_have_literals: Whether the values of its floats may decide what a kernel computes.
         may_be_rewritten: Whether the record may get other events in the place of its own.
     """
 
@@ -67,9 +70,12 @@ class Operator:
         self.is_test = self.name == "_local_scalar_dense"
         self.is_batch_norm = self.name in BATCH_NORMS
         self.is_suspect = self.is_foreign or self.name == "_print"
-        is_inert = op.namespace in ("profiler", "prim")  # these compute nothing
-        self.is_composite = not is_inert and is_composite(op)
-        self.is_special = self.is_composite or is_inert or self.name == "lift_fresh"
+        self.is_inert = op.namespace in ("profiler", "prim")  # these compute nothing
+        self.is_composite = not self.is_inert and is_composite(op)
+        self.is_special = (
+            self.is_composite or self.is_inert or self.restrides or self.name == "lift_fresh"
+        )
+        self.may_have_literals = self.name in _WITH_LITERALS
         self.may_be_rewritten = self.is_batch_norm or self.name in ("detach", "select", "index")
 
     def written(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
@@ -284,15 +290,12 @@ class Recorder(DispatchMode):
             if operator.is_composite:  # inference mode leaves these whole
                 with self:
                     return op.decompose(*args, **kwargs)
-            if operator.name != "lift_fresh":
+            if operator.is_inert:
                 return op(*args, **kwargs)
-            # `torch.tensor([a, b])` has read those values behind the dispatcher's back.
-            function, given, named = self.call
-            if function in _INDEXING and isinstance(given[1], tuple):
-                given = given[1]
-            if args[0].dim():
-                lists = [x for x in (*given, *(named or {}).values()) if not isinstance(x, Tensor)]
-                self.readings.append(Reading(torch.tensor, lists, self.place))
+            if operator.restrides:
+                self._keep_shape(args[0])
+            else:
+                self._note_lifted(args[0])
         if self.dry_run:
             self._protect(operator, args, kwargs)
         result = op(*args, **kwargs)
@@ -303,6 +306,23 @@ class Recorder(DispatchMode):
         if self.dry_run and not operator.is_view:
             self._own.update(map(storage_of, tensors_in(result)))
         return result
+
+    def _keep_shape(self, tensor: Tensor) -> None:
+        """Record an alias, which shows the shape that a tensor has had until now."""
+        operator = operator_of(torch.ops.aten.alias.default)
+        alias = operator.op(tensor).requires_grad_(tensor.requires_grad)
+        self.events.append(
+            Event(operator, (tensor,), {}, alias, torch.is_grad_enabled(), self.place)
+        )
+
+    def _note_lifted(self, tensor: Tensor) -> None:
+        """Note that `torch.tensor([a, b])` has read those values behind the dispatcher's back."""
+        function, given, named = self.call
+        if function in _INDEXING and isinstance(given[1], tuple):
+            given = given[1]
+        if tensor.dim():
+            lists = [x for x in (*given, *(named or {}).values()) if not isinstance(x, Tensor)]
+            self.readings.append(Reading(torch.tensor, lists, self.place))
 
     def _rewrite(self, event: Event) -> bool:
         """Record an event in another form if it needs one, and return whether it has."""

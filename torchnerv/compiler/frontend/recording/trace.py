@@ -27,8 +27,6 @@ from torchnerv.compiler.frontend.recording.selections import DenseRecord, misuse
 from torchnerv.compiler.unsupported import Place, Unsupported
 
 _PLAIN_POWERS = {0, 0.5, 1, 2, 3, 4, -0.5, -1, -2}
-_WITH_LITERALS = {"linalg_vector_norm", "norm", "var", "std", "var_mean", "std_mean"}
-_WITH_LITERALS |= {"_scaled_dot_product_efficient_attention"}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _UNIFORM = {"zero_", "fill_", "zeros", "ones", "full", "new_zeros", "new_ones", "new_full"}
 _UNIFORM |= {"zeros_like", "ones_like", "full_like"}
@@ -217,7 +215,7 @@ class Trace:
         writes = any(event.operator.writes for event in events)
         written_late = self._written_late(events, new) if writes else new
         unwritten: dict[int, Place] = {}
-        for event in events:
+        for position, event in enumerate(events):
             operator, args, kwargs, result, grad_enabled, place = event
             if id(result) in self._identified:
                 continue
@@ -255,8 +253,8 @@ class Trace:
             if not varies:
                 self._add_constant(event, tensors, results, writes)
                 continue
-            literal = operator.name in _WITH_LITERALS or (
-                operator.pure == "pow" and type(args[1]) is float and args[1] in _PLAIN_POWERS
+            literal = operator.may_have_literals and (
+                operator.pure != "pow" or (type(args[1]) is float and args[1] in _PLAIN_POWERS)
             )
             named: tuple[tuple[str, Any], ...] = ()
             if kwargs:
@@ -265,6 +263,8 @@ class Trace:
             if operator.writes and not operator.restrides:
                 slots = tuple(map(self.slot, results))
             else:
+                if operator.restrides:  # the event before has an alias with the earlier shape
+                    self.values[encoded[0].number] = events[position - 1].result
                 slots = tuple(map(vary, results))
             if not slots:
                 raise _no_tensor(event)
