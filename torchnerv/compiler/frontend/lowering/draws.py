@@ -13,6 +13,7 @@ from torchnerv.compiler.frontend.lowering import formulas as f
 from torchnerv.compiler.frontend.lowering import reductions as r
 from torchnerv.compiler.frontend.lowering.leaves import Draw
 from torchnerv.compiler.frontend.lowering.rows import Rows
+from torchnerv.compiler.frontend.lowering.searching import MOST_COMPARED, drawn_class
 from torchnerv.compiler.frontend.lowering.site import Entry, Site
 from torchnerv.compiler.ir.values import Value, apply, broadcast_shape, where, wide
 
@@ -81,13 +82,20 @@ def _integers(site: Site, like: Any, *bounds: int, generator: Any = None) -> Row
 def _multinomial(
     site: Site, x: Rows, samples: int, replacement: bool = False, generator: Any = None
 ) -> Rows:
-    """Each class waits an exponential time at the rate of its weight, and the first one wins."""
+    """Each class waits an exponential time at the rate of its weight, and the first one wins.
+
+    For many samples that would take too many numbers, and each searches with only one.
+    """
     if samples > 1 and not replacement:
         raise f.NoFusedForm
     x = x.like(x.value.cast(wide(x.dtype)))  # waits in half precision would often be equal
     total = x.value.sum(x.own_axes(-1))
     site.leaves.require(x.value >= 0, or_fail=True)
     site.leaves.require((total > 0) & (total < torch.inf), or_fail=True)
+    if samples > 1 and samples * x.shape[-1] > MOST_COMPARED:
+        precise = site._replace(dtype=torch.float64)
+        noise = _noise(precise, torch.rand, (*x.shape[:-1], samples), generator).with_batch(x.batch)
+        return noise.like(drawn_class(precise.tensor(x).value, noise.value))
     weights = x.unsqueeze(-2).expand((*x.shape[:-1], samples, -1))
     waits = _exponential(site._replace(dtype=x.dtype), weights, generator=generator).value
     speeds, axes = where(weights.value > 0, weights.value / waits, -1).detach(), [x.rank]

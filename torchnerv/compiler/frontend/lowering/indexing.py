@@ -10,6 +10,7 @@ import torch
 from torchnerv.compiler.frontend.lowering.formulas import NoFusedForm, maximum, minimum
 from torchnerv.compiler.frontend.lowering.leaves import Batch
 from torchnerv.compiler.frontend.lowering.rows import MixesRows, Rows, aligned
+from torchnerv.compiler.frontend.lowering.searching import MOST_COMPARED, bisected
 from torchnerv.compiler.frontend.lowering.site import Entry, Site, common_dtype
 from torchnerv.compiler.ir.values import (
     Value,
@@ -202,12 +203,25 @@ def _chosen_loss(
     return site.map(lambda own, at: where(equal(at, ignored), 0, -own), found, target), None
 
 
+def _bisected(site: Site, edges: Rows, x: Rows, right: bool) -> Rows:
+    edges.own_axes(-1)
+    edges = edges.reshape((1,) * (x.rank - edges.rank) + edges.shape)
+    batch = x.batch or edges.batch
+    if batch and batch.axis < edges.rank - 1 and edges.shape[batch.axis] > 1:
+        edges = edges.with_batch(batch)
+    return Rows(bisected(edges.value, x.with_batch(batch).value, right), batch, site.leaves)
+
+
 def _search(site: Site, edges: Rows, x: Rows, right: bool = False, side: Any = None) -> Rows:
     """Lower `searchsorted`, by counting the edges that lie below each value."""
     own = site._replace(dtype=common_dtype(edges, x))
+    right = right or side == "right"
+    if edges.shape[-1] > MOST_COMPARED:
+        pair = own.tensor(edges), own.tensor(x).reshape(x.shape or [1])
+        return _bisected(site, *pair, right).reshape(x.shape)
     edges = edges.unsqueeze(-2) if edges.rank > 1 else edges
     (a, b), batch = aligned([own.tensor(edges), own.tensor(x).unsqueeze(-1)])
-    lies_below = (a <= b if right or side == "right" else a < b) | ~equal(b, b)  # NaN sorts last
+    lies_below = (a <= b if right else a < b) | ~equal(b, b)  # NaN sorts last
     below = Rows(lies_below.cast(torch.int32), batch, site.leaves)
     return below.sum(below.own_axes(-1)).reshape(x.shape)
 
