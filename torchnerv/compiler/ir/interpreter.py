@@ -15,6 +15,8 @@ from torchnerv.compiler.ir.values import Gradient, Value, ancestors
 from torchnerv.utils.masks import real_steps, where, with_real_padding
 from torchnerv.utils.transfer import to_device
 
+_MANY_TERMS = 2**16  # of a sum of products, such as a convolution, which are then not all formed
+
 
 class _Custom(torch.autograd.Function):
     """Gives a result the gradients that a `Gradient` prescribes."""
@@ -43,6 +45,27 @@ def _matmul(value: Value, x: Tensor, weight: Tensor) -> Tensor:
     return x @ (block.mT if transposed else block)
 
 
+def _windows(value: Value, x: Tensor) -> Tensor:
+    axis, dilation, stride = value.attr
+    taps, count = value.shape[axis : axis + 2]
+    whole = x.unfold(axis + 1, (taps - 1) * dilation + 1, stride).narrow(axis + 1, 0, count)
+    return whole[..., ::dilation].movedim(-1, axis + 1)
+
+
+def _contracted(value: Value) -> list[Value]:
+    """Return the two factors of a sum of products, if its terms would take far more memory."""
+    if value.op != "sum" or (terms := value.args[0]).op != "mul" or terms.size < _MANY_TERMS:
+        return []
+    factors = [x.args[0] for x in terms.args if x.op == "broadcast" and x.args[0].shape]
+    return factors if len(factors) == 2 and value.dtype in (torch.float32, torch.float64) else []
+
+
+def _contraction(value: Value, a: Tensor, b: Tensor) -> Tensor:
+    axes = list(range(a.dim()))
+    kept = [axis for axis in axes if axis - 1 not in value.attr]
+    return torch.einsum(a, axes, b, axes, kept).reshape(-1, *value.shape)
+
+
 def _aligned(value: Value, x: Tensor) -> Tensor:
     """Give a scalar of each row the rank of `value`."""
     return x.reshape(len(x), *[1] * len(value.shape)) if x.dim() == 1 else x
@@ -58,6 +81,7 @@ _RULES: dict[str, Callable[..., Tensor]] = {
     "broadcast": lambda v, x: _aligned(v, x).expand(len(x), *v.shape),
     "slice": lambda v, x: x.narrow(v.attr[0] + 1, v.attr[1], v.shape[v.attr[0]]),
     "flip": lambda v, x: x.flip(v.attr + 1),
+    "windows": _windows,
     "concat": lambda v, *parts: torch.cat(parts, v.attr + 1),
     "sum": lambda v, x: x.sum(_shifted(v.attr), keepdim=True, dtype=v.dtype),
     "max": lambda v, x: x.amax(_shifted(v.attr), keepdim=True),
@@ -80,8 +104,11 @@ def _scalar(number: float, dtype: torch.dtype, device: torch.device) -> Tensor:
 def evaluate(values: Iterable[Value], known: dict[Value, Tensor], batch: int) -> None:
     """Add the tensors of these values, and of all that they are made of, to `known`."""
     device = next((x.device for x in known.values()), torch.device("cpu"))
-    for value in ancestors(values, known.__contains__):
-        if value.op == "constant" and value not in known:
+    for value in ancestors(values, lambda own: own in known or bool(_contracted(own))):
+        if value not in known and (factors := _contracted(value)):
+            evaluate(factors, known, batch)
+            known[value] = _contraction(value, *(known[x] for x in factors))
+        elif value.op == "constant" and value not in known:
             known[value] = _scalar(value.attr, value.dtype, device)
         elif value.op == "index" and value not in known:
             known[value] = torch.arange(value.size, device=device).view(1, *value.shape)

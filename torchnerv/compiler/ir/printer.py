@@ -28,6 +28,8 @@ def _call(value: Value, names: dict[Value, str]) -> str:
         args += [f"axis={attr[0]}", f"{attr[1]}:{attr[1] + size}"]
     elif value.op == "argsort":
         args += [f"axis={attr.axis}", f"descending={attr.descending}", f"ties={attr.ties.value!r}"]
+    elif value.op == "windows":
+        args += (f"{name}={number}" for name, number in attr._asdict().items())
     elif attr is not None and value.op != "custom":
         args.append(f"{'axes' if isinstance(attr, tuple) else 'axis'}={attr}")
     return f"{value.op}({', '.join(args)})"

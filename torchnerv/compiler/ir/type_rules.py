@@ -82,6 +82,13 @@ def _slice(value: Value, x: Value) -> str | None:
     return _unless(value, resized(x.shape, axis, value.shape[axis]), x.dtype)
 
 
+def _windows(value: Value, x: Value) -> str | None:
+    axis, sizes = value.attr.axis, value.shape[value.attr.axis :][:2]
+    if len(sizes) < 2 or min(value.attr[1:]) < 1 or value.attr.span(*sizes) > x.shape[axis]:
+        return f"reaches outside {type_of(x)}"
+    return _unless(value, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]), x.dtype)
+
+
 def _same(value: Value, x: Value) -> str | None:
     return _unless(value, x.shape, x.dtype)
 
@@ -156,6 +163,7 @@ _RULES: dict[str, Callable[..., str | None]] = {
     "transpose": _transpose,
     "broadcast": _broadcast,
     "slice": _slice,
+    "windows": _windows,
     "concat": _concat,
     "gather": _gather,
     "scatter": _scatter,
@@ -169,7 +177,7 @@ def _axes(value: Value) -> tuple[int, ...]:
     """Return the axes that a value's `attr` names."""
     if value.op in ("flip", "concat", "gather", "scatter", "index"):
         return (value.attr,)
-    if value.op in ("slice", "argsort"):
+    if value.op in ("slice", "argsort", "windows"):
         return value.attr[:1]
     return value.attr if value.op in ("sum", "max") else ()
 

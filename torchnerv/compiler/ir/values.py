@@ -11,6 +11,7 @@ the shape (1, 64) prints as `[B,64]`. No operation can reach from one row into a
 | `number`, `constant` | A scalar that each call passes in, and one that is part of the code. |
 | `index` | Each element's position along an axis. |
 | `reshape`, `transpose`, `broadcast`, `slice`, `flip`, `concat` | Its arguments' elements, moved. |
+| `windows` | Sliding windows along an axis, which may overlap. The module `windows` builds them. |
 | `sum`, `max` | A reduction, whose axes remain with size 1. |
 | `gather` | Its first argument's elements at the positions in its second, along an axis. |
 | `scatter` | Zeros, to which its first argument's elements are added at such positions. |
@@ -38,7 +39,7 @@ DTYPES = {
 HALVES = {torch.bfloat16, torch.float16}
 """Further dtypes, which only some backends have."""
 
-MOVES = {"reshape", "transpose", "broadcast", "slice", "flip"}
+MOVES = {"reshape", "transpose", "broadcast", "slice", "flip", "windows"}
 REDUCTIONS = {"sum", "max"}
 COMPARISONS = {"less", "less_equal", "equal", "not_equal"}
 _SAME_FOR_ALL_ROWS = {"weight", "number", "constant", "index"}
@@ -318,6 +319,9 @@ def with_gradient(
     )
     values = ancestors(formulas, {result, *inputs}.__contains__)
     within = dependents(values, (cotangent, itself))
+    for value in values:  # an outer product is best taken of its factors as they are
+        if value in within and value.op == "mul" and {x.op for x in value.args} == {"broadcast"}:
+            within.update(value.args)
     read = (*formulas, *(arg for value in values if value in within for arg in value.args))
     captured = tuple(dict.fromkeys(value for value in read if value not in within))
     gradient = Gradient(cotangent, itself, captured, formulas)

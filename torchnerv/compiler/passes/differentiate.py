@@ -33,6 +33,7 @@ from torchnerv.compiler.ir.values import (
     zeros,
 )
 from torchnerv.compiler.ir.verifier import verified
+from torchnerv.compiler.ir.windows import overlap_add
 
 
 def _differentiable_args(value: Value) -> Sequence[Value]:
@@ -81,6 +82,7 @@ _RULES: dict[str, Callable[[Value, Value], Sequence[Value | None]]] = {
     "transpose": lambda g, v: [g.transpose([v.attr.index(k) for k in range(len(v.attr))])],
     "broadcast": lambda g, v: [g],
     "flip": lambda g, v: [g.flip(v.attr)],
+    "windows": lambda g, v: [overlap_add(g, v.attr, v.args[0].shape[v.attr.axis])],
     "concat": _of_concat,
     "gather": lambda g, v: [scatter(g, v.args[1], v.attr, v.args[0].shape[v.attr])],
     "scatter": lambda g, v: [gather(g, v.args[1], v.attr)],

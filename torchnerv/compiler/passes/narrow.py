@@ -7,12 +7,13 @@ import math
 from collections.abc import Container
 
 from torchnerv.compiler.ir.loop import Loop
-from torchnerv.compiler.ir.schedule import Schedule
+from torchnerv.compiler.ir.schedule import Nest, Schedule
 from torchnerv.compiler.ir.values import Value, wide
 from torchnerv.compiler.ir.verifier import verified
+from torchnerv.compiler.passes.contractions import best_tile, divided
 from torchnerv.compiler.passes.nests import vector_axis
 
-_LANES = 16
+_LANES, _REGISTERS = 16, 32
 _BREAK_EVEN = 4  # rows, from which vectors across them must be the faster
 _NEST, _PRODUCT = 6, 150  # the cost of starting one, counted in additions
 
@@ -36,12 +37,17 @@ def without_products(loop: Loop, only: Container[Value] | None = None) -> Loop:
     return loop.rewritten({}, expanded)
 
 
+def _nest_cost(nest: Nest) -> float:
+    contractions, rest = divided(nest)
+    tiled = sum(best_tile(work, 4 * _LANES, _REGISTERS).cost for work in contractions)
+    if contractions and not rest.stores:
+        return tiled
+    return tiled + math.prod(rest.sizes) * vector_axis(rest, 4 * _LANES).cost
+
+
 def row_cost(schedule: Schedule) -> float:
     """Return the time of one frame's nests with vectors within its row, counted in additions."""
-    costs = (
-        math.prod(nest.sizes) * vector_axis(nest, 4 * _LANES).cost for nest in schedule.nests()
-    )
-    return sum(cost + _NEST for cost in costs)
+    return sum(_nest_cost(nest) + _NEST for nest in schedule.nests())
 
 
 def is_narrow(schedule: Schedule) -> bool:

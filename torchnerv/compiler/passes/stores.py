@@ -146,7 +146,8 @@ def _stored_values(loop: Loop, values: list[Value], phase_of: dict[Value, Phase]
                 demand[arg] += demand[value]
                 depth[arg] = max(depth[arg], depth[value] + 1)
             if phase_of[value] == Phase.AFTER and phase_of[arg] == Phase.LOOP:
-                stored.add(arg)
+                base = _unmoved(arg)  # which windows or a broadcast would store many times over
+                stored.add(base if base.args and base.size < arg.size else arg)
     return {value for value in stored if value.args}
 
 
@@ -227,6 +228,9 @@ class _Formulas:
         if value.op == "slice":
             start, *factors = position[value.attr[0]]
             moved[value.attr[0]] = start + value.attr[1], *factors
+        elif value.op == "windows":
+            axis, *steps = value.attr
+            moved[axis : axis + 2] = [_combined(steps, position[axis : axis + 2], self._loops)]
         elif value.op == "flip":
             start, *factors = position[value.attr]
             moved[value.attr] = source[value.attr] - 1 - start, *(-factor for factor in factors)

@@ -15,9 +15,19 @@ _LARGE = 16  # bytes of tape for each element of a frame's inputs and outputs
 _WORK_FOR_LARGE, _WORK_FOR_NARROW = 24, 6  # additions that are repeated to save a byte of tape
 
 
+def _padded_images(values: list[Value]) -> set[Value]:
+    """Return the copies that `windows` slide over, which cost little beside the work on those."""
+    found = set[Value]()
+    for value in reversed(values):
+        if value.op == "windows" or value in found:
+            found.update(arg for arg in value.args if arg.op in MOVES or arg.op == "concat")
+    return found
+
+
 def _recomputable(values: list[Value]) -> set[Value]:
     """Return the values that are better computed again than read from memory."""
     chosen, sources = set(), dict[Value, set[Value]]()
+    images = _padded_images(values)
     for value in values:
         own = set[Value]().union(*(sources[arg] for arg in value.args))
         size = sum(source.size for source in own)
@@ -26,6 +36,8 @@ def _recomputable(values: list[Value]) -> set[Value]:
         elif value.op in PRIMITIVES:
             cheap = PRIMITIVES[value.op].cost <= _CHEAP and size <= 1.25 * value.size
             again = cheap or _GROWTH * size <= value.size
+        elif value in images:
+            again = True
         elif value.op == "slice":
             again = all(source.op in ("input", "row") for source in own)
         else:

@@ -13,7 +13,7 @@ from torchnerv.compiler.backends.cpu.primitives.views import View
 _TOGETHER = 8  # rows of the weight, whose sums keep the multiply-add units busy
 
 
-def _totals(sums: list[Vector]) -> Vector:
+def totals(sums: list[Vector]) -> Vector:
     """Return the vector whose lane k is the sum over all lanes of `sums[k]`."""
     evens, odds = range(0, 2 * len(sums), 2), range(1, 2 * len(sums), 2)
     while len(sums) > 1:
@@ -32,4 +32,4 @@ def dot_products(elements: Elementwise, x: View, weight: View, rows: int, column
             for row in range(top, min(top + _TOGETHER, rows)):
                 of_weight = elements.read(weight[row].address + at, x.dtype)
                 sums[row].value = multiply_add(factor, of_weight, sums[row].value)
-    return _totals([total.value for total in sums])
+    return totals([total.value for total in sums])

@@ -10,6 +10,7 @@ from llvmlite import ir
 from torchnerv.compiler.backends.cpu.primitives import functions, scalars, vectors
 from torchnerv.compiler.backends.cpu.primitives.scalars import Int, Integer, Variable, builder
 from torchnerv.compiler.backends.cpu.primitives.vectors import Vector, where
+from torchnerv.compiler.passes.contractions import MOST_SHUFFLED
 
 
 def _add(a: Vector, b: Vector) -> Vector:
@@ -111,10 +112,27 @@ class Elementwise:
             return vectors.load_splat(address, dtype, self.lanes)
         if address.stride == dtype.itemsize:
             return vectors.load(address, dtype, self.valid).resized(self.lanes)
+        stride, rest = divmod(address.stride, dtype.itemsize)
+        if 1 < stride <= MOST_SHUFFLED and self.valid > stride and not rest:
+            return self._picked(address, dtype, stride).resized(self.lanes)
         x = self.constant(0, torch.uint8 if dtype == torch.bool else dtype)
         for lane in range(self.valid):
             x = x.replaced(lane, vectors.load_number(address + lane * address.stride, x.dtype))
         return x.to(dtype)
+
+    def _picked(self, address: Int, dtype: torch.dtype, stride: int) -> Vector:
+        """Return every so many elements, from loads that end with the last of them."""
+        count, x = self.valid, None
+        wanted = range(0, count * stride, stride)
+        for start in range(0, wanted[-1] + 1, count):
+            start = min(start, wanted[-1] + 1 - count)
+            part = vectors.load(address + start * dtype.itemsize, dtype, count)
+            picks = (
+                count + at - start if 0 <= at - start < count else k for k, at in enumerate(wanted)
+            )
+            x = vectors.shuffle(part if x is None else x, part, picks)
+        assert x is not None
+        return x
 
     def write(self, address: Int, x: Vector) -> None:
         x = x.to(torch.uint8) if x.dtype == torch.bool else x

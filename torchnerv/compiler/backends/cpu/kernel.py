@@ -16,6 +16,7 @@ from torchnerv.compiler.backends import Kernel
 from torchnerv.compiler.backends.cpu import pauses, routines
 from torchnerv.compiler.backends.cpu import plan as planning
 from torchnerv.compiler.backends.cpu.bands import BandFrames
+from torchnerv.compiler.backends.cpu.contractions import Contractions, Strided
 from torchnerv.compiler.backends.cpu.elementwise import OPERATIONS, Elementwise
 from torchnerv.compiler.backends.cpu.frames import Array, Frames
 from torchnerv.compiler.backends.cpu.lanes import LaneFrames
@@ -51,7 +52,7 @@ def _frames_for(schedule: Schedule) -> type[Frames]:
 
 
 def _emit(source: str, schedule: Schedule, words: scalars.Int) -> None:
-    """Run rendered source, with the public methods of the three writers as its globals."""
+    """Run rendered source, with the public methods of the writers as its globals."""
     elements = Elementwise()
     frames = _frames_for(schedule)(elements, words)
     names: dict[str, Any] = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
@@ -61,9 +62,10 @@ def _emit(source: str, schedule: Schedule, words: scalars.Int) -> None:
         "Array": Array,
         "Matrix": Matrix,
         "Operand": Operand,
+        "Strided": Strided,
     }
     names |= OPERATIONS
-    for writer in (elements, frames, Products(frames), Sorting(frames)):
+    for writer in (elements, frames, Products(frames), Contractions(frames), Sorting(frames)):
         names |= {name: getattr(writer, name) for name in dir(type(writer)) if name[0] != "_"}
     exec(compile(source, "<torchnerv kernel>", "exec"), names)
     with subnormals_flushed() if schedule.flushes else nullcontext():

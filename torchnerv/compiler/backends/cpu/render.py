@@ -16,6 +16,7 @@ from torchnerv.compiler.ir.loop import ROLES
 from torchnerv.compiler.ir.schedule import Access, Nest, Phase, Product, Schedule, dense_strides
 from torchnerv.compiler.ir.values import REDUCTIONS, Block, Value, leaf
 from torchnerv.compiler.passes.columns import shared_width
+from torchnerv.compiler.passes.contractions import Contraction, best_tile, divided
 from torchnerv.compiler.passes.nests import is_uniform, vector_axis
 
 
@@ -104,7 +105,22 @@ class _Renderer:
             args.append(dtype)
         return f"{value.op}({', '.join(args)})"
 
+    def _contraction(self, work: Contraction) -> str:
+        result, a, b = (
+            f"Strided({self._array(array)}, {start}, {strides})"
+            for array, start, strides in (work.target, *work.factors)
+        )
+        tile = ", ".join(
+            map(str, best_tile(work, target.CPU.vector_bytes, target.CPU.registers)[:-1])
+        )
+        return f"contract(frame, {work.sizes}, {result}, ({a}, {b}), {tile})"
+
     def _nest(self, nest: Nest, shared: bool) -> list[str]:
+        contractions, rest = ([], nest) if self._schedule.narrow else divided(nest)
+        loops = self._loops(rest, shared) if rest.stores else []
+        return [*loops, *map(self._contraction, contractions)]
+
+    def _loops(self, nest: Nest, shared: bool) -> list[str]:
         axis, lanes = -1, block_rows()
         if not self._schedule.narrow:
             axis, lanes = vector_axis(nest, target.CPU.vector_bytes)[:2]

@@ -16,11 +16,13 @@ import torch
 
 from torchnerv.compiler.frontend.lowering import (
     attention,
+    convolution,
     draws,
     gamma,
     indexing,
     linalg,
     on_gpus,
+    pooling,
     running,
     sorting,
 )
@@ -190,20 +192,6 @@ def _matrix_vector(_: Site, a: Rows, b: Rows) -> Rows:
     return product(a, b.unsqueeze(1)).without([1])
 
 
-def _depthwise(site: Site, x: Rows, weight: Rows, bias: Rows | None, *options: Any) -> Rows:
-    """Lower a convolution along one axis in which each channel has a filter of its own."""
-    stride, padding, dilation, transposed, groups = options
-    if x.rank != 3 or transposed or stride != (1,) or not groups == x.shape[1] == weight.shape[0]:
-        raise NoFusedForm
-    padded, taps = _pad(site, x, padding * 2), weight.shape[2]
-    size = padded.shape[2] - dilation[0] * (taps - 1)
-    shifted = [padded.narrow(2, k * dilation[0], k * dilation[0] + size) for k in range(taps)]
-    terms = site.map(
-        operator.mul, concat([own.unsqueeze(2) for own in shifted], 2), weight.swapped()
-    )
-    return _affine(site, terms.sum(2).without([2]), None, bias, 1)
-
-
 def _roll(site: Site, x: Rows, shifts: Sequence[int], dims: Sequence[int] = ()) -> Rows:
     if not dims:
         return _roll(site, x.reshape([-1]), shifts, [0]).reshape(x.shape)
@@ -262,7 +250,7 @@ OPERATIONS: dict[str, Entry] = {
     **each(_matrices, "mm bmm"),
     **each(_added(_matrices), "addmm baddbmm"),
     **attention.ENTRIES,
-    "convolution": _depthwise,
+    **convolution.ENTRIES,
     "mv": _matrix_vector,
     "addmv": _added(_matrix_vector),
     "dot": lambda site, a, b: _sum(site, site.map(operator.mul, a, b)),
@@ -385,6 +373,7 @@ OPERATIONS: dict[str, Entry] = {
     "tril": _triangle(operator.le),
     "triu": _triangle(operator.ge),
     **indexing.ENTRIES,
+    **pooling.ENTRIES,
     **running.ENTRIES,
     **sorting.ENTRIES,
     **linalg.ENTRIES,

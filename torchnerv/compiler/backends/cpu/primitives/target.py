@@ -43,10 +43,14 @@ class Processor(NamedTuple):
         return 32 if self.has("avx") else 16
 
     @property
+    def registers(self) -> int:
+        """How many vectors it holds."""
+        return 32 if self.is_arm or self.has("avx512f") else 16
+
+    @property
     def tile_rows(self) -> int:
         """A tile's sums, a row of the right operand and one more value must fit in registers."""
-        has_32_registers = self.is_arm or self.has("avx512f")
-        return 8 if has_32_registers else 4
+        return self.registers // 4
 
 
 def _host() -> Processor:
