@@ -165,6 +165,20 @@ def test_torchs_cells(name, bias):
     torch.testing.assert_close(*found, rtol=1e-9, atol=1e-9, check_device=False)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_torchs_layers_are_recorded_as_their_cells(kind):
+    found, own = [], kind(3, 5, 2, dtype=torch.float64)
+    init, xs = leaf(2, 2, 4, 5), leaf(4, 1, 4, 3)
+    for run, device in ((scan, DEVICE), (by_hand, "cpu")):
+        first, frames = (x.detach().to(device).requires_grad_() for x in (init, xs))
+        first = tuple(first) if kind is nn.LSTM else first[0]
+        weights = list(own.to(device).parameters())
+        found.append(
+            outcome(run, lambda h, x: own(x, h)[::-1], first, frames, weights, backend="triton")
+        )
+    torch.testing.assert_close(*found, rtol=1e-9, atol=1e-9, check_device=False)
+
+
 @pytest.mark.usefixtures("entry_is_used")
 @pytest.mark.parametrize("name", ["native_dropout"])
 def test_dropout(name):

@@ -68,6 +68,7 @@ class SameDraws(DispatchMode):
             elif (
                 isinstance(expected, Tensor)
                 and operator.is_random
+                and isinstance(result, Tensor)  # cuDNN's layers draw their own dropout
                 and expected.shape == result.shape
             ):
                 result.copy_(expected)

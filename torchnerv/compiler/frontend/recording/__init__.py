@@ -4,6 +4,7 @@
 - `trace`: turns that list into a key, and the tensors and numbers that the key is run with
 - `readings`: judges what its Python has asked of tensors
 - `batch_norm`: spells out its hidden writes
+- `recurrent`: spells out torch's recurrent layers
 - `selections`: turns work on `x[mask]` into work on all of `x`, by the rules of `per_entry`
 - `custom_functions`: adds the backward pass of each custom `autograd.Function`
 """

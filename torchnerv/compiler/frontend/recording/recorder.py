@@ -23,6 +23,7 @@ from torchnerv.compiler.frontend.recording.batch_norm import (
     spelled_out,
     updated_statistics,
 )
+from torchnerv.compiler.frontend.recording.recurrent import LAYERS, run_layer
 from torchnerv.compiler.frontend.trust import is_trusted
 from torchnerv.compiler.unsupported import Place, Unsupported
 from torchnerv.utils.operators import RECORDING, recording
@@ -36,7 +37,7 @@ and from then on it is switching one off and on that takes time."""
 _NO_HOOKS = nullcontext()
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _WITH_LITERALS = {"pow", "pow_", "linalg_vector_norm", "norm", "var", "std", "var_mean", "std_mean"}
-_WITH_LITERALS |= {"_scaled_dot_product_efficient_attention"}
+_WITH_LITERALS |= {"_scaled_dot_product_efficient_attention", "_cdist_forward", "dist"}
 _FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "arange", "eye"}
 _SEQUENCES, _SCALARS = {list, tuple}, {int, float, bool, slice, type(None)}
 _INDEXING = Tensor.__getitem__, Tensor.__setitem__
@@ -45,7 +46,7 @@ _UNDISPATCHED = {*_BACKWARD_CALLS, Tensor.detach_, torch.detach_, Tensor.require
 _UNDISPATCHED |= {Tensor.apply_, Tensor.map_, Tensor.map2_}
 _OF_THE_OBJECT = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _FREEZING = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
-_SPECIAL = {*_UNDISPATCHED, *_OF_THE_OBJECT, *_FREEZING, F.one_hot}
+_SPECIAL = {*_UNDISPATCHED, *_OF_THE_OBJECT, *_FREEZING, *LAYERS, F.one_hot}
 
 
 class Operator:
@@ -216,7 +217,7 @@ class _Calls(TorchFunctionMode):
         if func is F.one_hot:
             return recorder.one_hot(*args, **kwargs)
         required = args[0].requires_grad if func in _FREEZING else None
-        result = func(*args, **kwargs)
+        result = run_layer(func, args, kwargs) if func in LAYERS else func(*args, **kwargs)
         if required is not None and required != args[0].requires_grad:
             recorder.switched.setdefault(args[0], (required, place))
         if func in _UNDISPATCHED or not _is_quiet(result):
