@@ -8,9 +8,6 @@ from torch import Tensor
 
 from torchnerv.compiler.ir.values import Value, make, resized, zeros
 
-HEAP_RATIO = 64
-"""torch's `topk` uses a heap if there are at least so many values for each that it keeps."""
-
 
 class Ties(StrEnum):
     """How equal values are ordered: by their positions, or as one of torch's functions does.
@@ -55,5 +52,5 @@ def argsort(x: Value, order: Order, count: int) -> Value:
 def sorting_cost(value: Value) -> int:
     """Return the time that an `argsort` takes for each element that it reads, in additions."""
     axis, _, ties = value.attr
-    by_heap = ties.is_topk and value.shape[axis] * HEAP_RATIO <= value.args[0].shape[axis]
-    return 20 if by_heap else 200
+    keeps_few = ties.is_topk and 64 * value.shape[axis] <= value.args[0].shape[axis]
+    return 20 if keeps_few else 200

@@ -13,7 +13,7 @@ from tests.loops.cases import by_hand, compare, leaf, never_taking_over
 from torchnerv import explain, scan
 from torchnerv.compiler.backends.cpu.memory_map import sort_row_bytes
 from torchnerv.compiler.backends.cpu.primitives import machine_code
-from torchnerv.compiler.backends.cpu.sorting import find_order
+from torchnerv.compiler.backends.cpu.sorting import find_order, method_for
 from torchnerv.compiler.frontend.lowering import sorting
 from torchnerv.compiler.ir.order import Order, Ties
 
@@ -27,7 +27,8 @@ def by_routine(keys, count, ties):
     row = sort_row_bytes(len(keys), keys.dtype)
     memory = torch.randint(-9, 9, (3, row // keys.itemsize), dtype=keys.dtype)
     memory[0, : len(keys)] = keys
-    sizes = [3, len(keys), row, keys.itemsize, count, list(Ties).index(ties)]
+    method = method_for(ties, count, len(keys))
+    sizes = [3, len(keys), row, keys.itemsize, count, method]
     words = torch.tensor([memory.data_ptr(), *sizes])
     function(words.data_ptr())
     return memory[1, :count].long()

@@ -25,9 +25,15 @@ from torchnerv.compiler.backends.cpu.primitives.scalars import (
 from torchnerv.compiler.backends.cpu.primitives.sorting_network import sort_stably
 from torchnerv.compiler.backends.cpu.primitives.vectors import Vector, where
 from torchnerv.compiler.backends.cpu.primitives.views import View
-from torchnerv.compiler.ir.order import HEAP_RATIO, Ties
 
-_STABLE, _SORT, _TOPK, _UNSORTED = range(len(Ties))
+_STABLE, _SORT, _TOPK, _UNSORTED, _HEAP = range(5)
+_METHODS = {"stable": _STABLE, "sort": _SORT, "topk": _TOPK, "unsorted topk": _UNSORTED}
+
+
+def method_for(ties: str, count: int, size: int) -> int:
+    """Return the routine's method for one of `order.Ties`. torch's `topk` finds few by a heap."""
+    method = _METHODS[ties]
+    return _HEAP if method in (_TOPK, _UNSORTED) and 64 * count <= size else method
 
 
 def _as_keys(x: Vector) -> Vector:
@@ -57,7 +63,7 @@ def _has_ties(keys: View, size: Int) -> Bool:
 
 
 @Routine
-def find_order(memory: View, count: Int, ties: Int) -> None:
+def find_order(memory: View, count: Int, method: Int) -> None:
     """Write to a matrix's second row the positions of the `count` smallest keys in its first.
 
     It has a third row to work in, and each row has room for a vector past its end.
@@ -66,27 +72,26 @@ def find_order(memory: View, count: Int, ties: Int) -> None:
     keys, positions, copy = (
         View(memory[k].address, dtype, [size], [dtype.itemsize]) for k in range(SORT_ROWS)
     )
-    by_heap = (ties >= _TOPK) & (count * HEAP_RATIO <= size)
-    is_open = Variable(by_heap | (ties == _UNSORTED))
+    is_open = Variable((method == _HEAP) | (method == _UNSORTED))  # the order is yet to be found
     with when(~is_open.value):
         keys.store(size, vectors.constant(torch.iinfo(dtype).max, dtype))
         for start in loop(0, size, keys.lanes):
             copy.store(start, keys.load(start))
         _number(positions, size)
         sort_stably(copy, positions, (size + keys.lanes - 1) // keys.lanes)
-        with when(ties != _STABLE):
+        with when(method != _STABLE):
             is_open.value = _has_ties(copy, smaller(count + 1, size))
     with when(is_open.value):
         _number(positions, size)
         entries = Entries(keys, positions)
-        with either(by_heap) as (few, many):
+        with either(method == _HEAP) as (few, many):
             with few:
                 entries.sort_by_heap(Int(0), count, size)
             with many:
-                with when(ties != _SORT):
+                with when(method != _SORT):
                     entries.select(count - 1, size)
-                with when(ties != _UNSORTED):
-                    entries.sort(select(ties == _SORT, size, count - 1))
+                with when(method != _UNSORTED):
+                    entries.sort(select(method == _SORT, size, count - 1))
 
 
 class Sorting:
@@ -114,7 +119,7 @@ class Sorting:
         dtype, start = key_dtype(source), self._frames.panels
         strides = sort_row_bytes(size, source), dtype.itemsize
         find_order(
-            View(start, dtype, (SORT_ROWS, size), strides), count, list(Ties).index(Ties(ties))
+            View(start, dtype, (SORT_ROWS, size), strides), count, method_for(ties, count, size)
         )
         for k in self._frames.whole_vectors(count, torch.int64):
             positions = self._elements.read(start + strides[0] + k * dtype.itemsize, dtype)
