@@ -60,7 +60,7 @@ def stages(step: Step, init: Any, xs: Any = None, **options: Any) -> dict[str, s
     """
     call = checked(step, init, xs, **options)
     call = call._replace(backend=dispatch.check_mode([*call.init, *call.xs], "fused"))
-    recorded = dispatch.dry_run(call, [step]).fusable
+    recorded = dispatch.dry_run(call, [step]).fusable.body
     program, loop = recorded.program, recorded.program.loop
     weights = frozenset(x for x in loop.values() if x.op == "weight" and x.dtype.is_floating_point)
     kernels = program.executable(weights, recorded.backend)

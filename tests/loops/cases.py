@@ -12,6 +12,7 @@ from torchnerv import scan
 from torchnerv.compiler.backends.cpu import plan
 from torchnerv.compiler.runtime import program
 from torchnerv.loops import fused, recorded_step
+from torchnerv.loops.split_step import SplitStep
 from torchnerv.nn import Network
 from torchnerv.utils.recent import Recent
 
@@ -90,10 +91,23 @@ def vectors_across_rows(narrow):
 @contextmanager
 def never_taking_over():
     """Fail unless a kernel runs within it, and keeps to its assumptions."""
-    found, check = [], fused.steps_that_held
-    with patch.object(fused, "steps_that_held", lambda *args: found.append(check(*args))):
+    found, run = [], fused._run_stretch
+
+    def watched(body, call, *arguments):
+        stretch = run(body, call, *arguments)
+        found.append(stretch.steps == call.steps)
+        return stretch
+
+    with patch.object(fused, "_run_stretch", watched):
         yield
-    assert set(found) == {None}
+    assert set(found) == {True}
+
+
+@contextmanager
+def in_chunks_of(steps):
+    """Within it, a split step runs so many steps at once."""
+    with patch.object(SplitStep, "chunk_steps", steps):
+        yield
 
 
 def by_hand(
@@ -107,6 +121,7 @@ def by_hand(
     lengths=None,
     resets=None,
     reset_to=0,
+    until=None,
     backend=None,
 ):
     """What `scan` means, in code that shares nothing with it."""
@@ -132,12 +147,14 @@ def by_hand(
             )
         if lengths is None:
             carry, ys[t] = step(carry, x)
+            if until and until(carry):
+                break
             continue
         real = t < lengths
         after, y = step(carry, each(lambda x, real=real: rows(real, x, torch.ones_like(x)), x))
         carry = each(lambda new, old, real=real: rows(real, new, old), after, carry)
         ys[t] = each(lambda y, real=real: rows(real, y, torch.zeros_like(y)), y)
-    return carry, each(lambda *parts: torch.stack(parts, dim), *(ys[t] for t in range(steps)))
+    return carry, each(lambda *parts: torch.stack(parts, dim), *(ys[t] for t in sorted(ys)))
 
 
 def tensors(tree):

@@ -259,10 +259,10 @@ def test_one_warning_for_each_step_and_cause_with_its_line():
     run(lambda h: h.i0(), device="meta")
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        for function in [lambda h: h.i0(), lambda h: h - h.mean()] * 2:
+        for function in [lambda h: h.i0(), lambda h: h.i0().sin() * float(h.sum())] * 2:
             run(function, 3000)
     assert [(w.category, w.filename) for w in seen] == [(FusionWarning, __file__)] * 2
-    line = f"(mean), at {__file__}:{function.__code__.co_firstlineno}. Each row"
+    line = f"(item), at {__file__}:{function.__code__.co_firstlineno}. Keep it"
     assert line in str(seen[1].message)
 
 
@@ -285,8 +285,8 @@ def test_explain():
     assert "pays only from" in explain(*arguments, X[:2])
     assert explain(*arguments, X[:2], backend="fused").startswith("fused: 2 steps")
     assert explain(*arguments, X, backend="stepped") == "stepped: asked for by name"
-    assert explain(lambda h, x: (h - h.mean(), x), H, X, backend="fused").startswith(
-        "refused: the step mixes"
+    assert explain(lambda h, x: (h.i0(), x), H, X, backend="fused").startswith(
+        "refused: the step uses an operation"
     )
 
 

@@ -4,7 +4,8 @@
 - `reference`: the plain loop, which is the meaning of all else
 - `first_steps`, `row_state`: a carry that starts as a number, and masks on state in attributes
 - `run`, `dispatch`: which way a call takes, with `costs` for whether a kernel pays
-- `recorded_step`: one real step, and the program that the compiler makes of it
-- `fused`: the steps that a kernel runs, with `check_lowering` for a GPU's self-check
+- `recorded_step`: one real step, and `plans`: whether it is one kernel or is split
+- `fused_step`, `split_step`: those two, ready to run, with `check_lowering` for a GPU's self-check
+- `fused`: runs them in stretches of time, and `turns`: in turn with the plain loop
 - `compiled`, `custom_op`, `exported`: the loop under `torch.compile` and `torch.export`
 """

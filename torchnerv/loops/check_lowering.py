@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnerv.compiler.frontend.lowering.lower import Lowered
 from torchnerv.compiler.frontend.lowering.rerun import rerun
 from torchnerv.compiler.frontend.lowering.tensor_rows import TensorRows
+from torchnerv.compiler.frontend.recording.trace import Trace
 from torchnerv.compiler.ir.interpreter import evaluate, outside_values
 from torchnerv.compiler.ir.values import Value, ancestors
 from torchnerv.compiler.runtime import self_check
@@ -16,16 +18,15 @@ from torchnerv.compiler.runtime.autograd import leaf_tensors
 from torchnerv.compiler.runtime.launch import Launch
 from torchnerv.compiler.runtime.noise import draw_noise
 from torchnerv.loops.call import Call
-from torchnerv.loops.recorded_step import Fusable
 from torchnerv.loops.reference import real_frames, without_padding
 
 
 class _Step:
     """One step in both forms. Each takes the carries, a frame, and the tensors from outside."""
 
-    def __init__(self, fusable: Fusable) -> None:
-        lowered, self._fusable, self._trace = fusable.lowered, fusable, fusable.trace
-        self._device, self._carries = fusable.backend.device, len(lowered.loop.carries)
+    def __init__(self, lowered: Lowered, trace: Trace, launch: Launch) -> None:
+        self._trace, self._numbers = trace, launch.numbers
+        self._device, self._carries = launch.device, len(lowered.loop.carries)
         self._draws = [entry for entry in lowered.script if isinstance(entry, tuple)]
         self._values = [*lowered.loop.roots, *(value for value, _ in self._draws)]
         # A draw may be made of leaves that the kernel has no use for.
@@ -64,7 +65,7 @@ class _Step:
         given = [x if k < self._carries else x[None] for k, x in enumerate(tensors)]
         outside = [source.take(values, self._device) for source in lowered.sources.values()]
         leaves = leaf_tensors(lowered, given, outside, self._device) | noise
-        known = outside_values(self._values, leaves, self._fusable.numbers, rows, self._device)
+        known = outside_values(self._values, leaves, self._numbers, rows, self._device)
         evaluate(self._values, known, rows)
 
         def left(value: Value, layout: TensorRows) -> Tensor:
@@ -88,7 +89,9 @@ class _Step:
         return [own.batch.rows_first(x)[: self_check.ROWS] if own.batch else x for x, own in pairs]
 
 
-def lowering_fault(call: Call, fusable: Fusable, state: Sequence[Tensor], launch: Launch) -> str:
+def lowering_fault(
+    call: Call, lowered: Lowered, trace: Trace, state: Sequence[Tensor], launch: Launch
+) -> str:
     """Return how the two forms differ in a few steps from a `state`, or "" if they do not.
 
     Both start each step from the same carry, and have the same random draws.
@@ -96,7 +99,7 @@ def lowering_fault(call: Call, fusable: Fusable, state: Sequence[Tensor], launch
     Raises:
         Undecided: None of those steps has kept to what the kernel assumes.
     """
-    step, steps = _Step(fusable), min(call.steps, self_check.STEPS)
+    step, steps = _Step(lowered, trace, launch), min(call.steps, self_check.STEPS)
     lowered, active = step.lowered, launch.executable.active
     # A sequence may start with zeros, which hide many faults. But if steps are left out, an index
     # could leave its range.
@@ -105,7 +108,7 @@ def lowering_fault(call: Call, fusable: Fusable, state: Sequence[Tensor], launch
     xs = [x[times] for x in call.xs]
     if call.lengths is not None:
         xs = without_padding(call, real_frames(call)[times], xs)
-    noise = draw_noise(lowered, fusable.trace.values, launch.device, steps, made_up=True)
+    noise = draw_noise(lowered, trace.values, launch.device, steps, made_up=True)
     places = dict(enumerate(lowered.loop.carries)) | {k: v for v, k in lowered.inputs.items()}
     outside, leaves = step.outside(), list[Tensor]()
     found, expected = list[Tensor](), list[Tensor]()

@@ -28,6 +28,7 @@ from torchnerv.loops.call import Call
 from torchnerv.loops.fused import KernelStart
 from torchnerv.loops.recorded_step import Fusable, RecordedStep, side_effect
 from torchnerv.loops.reference import PlainLoop
+from torchnerv.loops.split_step import SplitStep
 from torchnerv.utils.operators import autocasting
 from torchnerv.utils.transfer import capturing
 
@@ -62,24 +63,24 @@ def check_mode(tensors: Sequence[Tensor], name: str) -> Backend:
     return backend
 
 
-def check_kernel(call: Call, start: KernelStart | None) -> None:
-    """Refuse a kernel that this call could not check, or that could differ from its plain loop."""
-    if start is None:
-        return
-    fusable = start.fusable
-    if call.lengths is not None and fusable.trace.may_spot_first_step:
-        reason = "tests values in Python, which with lengths include the padding's"
-        raise Unsupported(reason, "Use torch.where")
-    check_on_gpu(fusable)
+def check_kernel(call: Call, fusable: Fusable, name: str) -> None:
+    """Refuse kernels that this call could not check, or that could differ from its plain loop.
 
-
-def check_on_gpu(fusable: Fusable) -> None:
-    """Refuse a kernel that a capture or torch's deterministic mode rules out."""
-    if capturing(fusable.backend.device) and not fusable.lowered.assumed.are_errors:
+    Args:
+        name: The `backend` that was asked for.
+    """
+    body, backend = fusable.body, call.backend
+    if isinstance(body, SplitStep):
+        if name != "auto" and (refusal := body.refusal):
+            raise refusal
+        if backend.device.type != "cpu" and body.is_checked_on_host and body.split.has_indices:
+            # The parts run on past a failed test, and an index out of range ends a GPU's work.
+            raise Unsupported("tests values in Python, and has indices in several parts")
+    if body.is_checked_on_host and capturing(backend.device):
         raise Unsupported("has assumptions that the host checks, which a CUDA graph cannot capture")
-    if fusable.backend.scatters_atomically and torch.are_deterministic_algorithms_enabled():
-        indexed = (v for v in fusable.program.forward.values() if v.op in ("gather", "scatter"))
-        if any(value.dtype.is_floating_point for value in indexed):
+    if backend.scatters_atomically and torch.are_deterministic_algorithms_enabled():
+        values = (v for kernel in body.kernels for v in kernel.program.forward.values())
+        if any(v.op in ("gather", "scatter") and v.dtype.is_floating_point for v in values):
             raise Unsupported("indexes floats, whose atomic sums are not deterministic")
 
 
@@ -101,17 +102,19 @@ def record_steps(loop: PlainLoop, new_watch: Callable[[], Watch]) -> KernelStart
     Returns:
         None if the loop has ended first, or if its tests keep changing their answers.
     """
-    call, watches = loop.call, list[Watch]()
+    call, watches, first, steps = loop.call, list[Watch](), loop.done, loop.remaining
     earlier: KernelStart | None = None  # where a kernel could start, if the next step is the same
     refusal: Unsupported | None = None
     generators: dict[torch.Generator, Tensor] = {}
-    for done in range(min(MOST_RECORDS, call.steps)):
+    for done in range(min(MOST_RECORDS, steps)):
         carry, watch = loop.carry, new_watch()
         record = RecordedStep(call, watch, watches[-1] if watches else None, carry, loop.frame())
         watches.append(watch)
         ys = loop.outputs_of(record.y)
-        loop.advance(record.carry, record.y)
-        if watch.effect and (done or call.steps == 1):
+        loop.advance(record.carry, record.y, record.ends)
+        if record.ends:
+            return None
+        if watch.effect and (done or steps == 1):
             raise watch.effect
         if any(old.dtype != new.dtype for old, new in zip(carry, record.carry, strict=True)):
             earlier, refusal = None, _unstable(_CHANGING_CARRY)
@@ -127,7 +130,7 @@ def record_steps(loop: PlainLoop, new_watch: Callable[[], Watch]) -> KernelStart
         try:
             trace = record.traced(state or CapturedState().with_written(written))
         except Unsupported:
-            if state is None and not done and not watch.dry_run and call.steps > 1:
+            if state is None and not done and not watch.dry_run and steps > 1:
                 continue  # it may have been making its state or its weights
             raise
         if state is None:
@@ -138,25 +141,25 @@ def record_steps(loop: PlainLoop, new_watch: Callable[[], Watch]) -> KernelStart
                 "keeps state in attributes, which lengths do not stop", "Keep it in the carry"
             )
         fusable = record.fusable(trace, state, ys)
-        start = KernelStart(fusable, done, [*carry, *state.before], loop, state)
+        start = KernelStart(fusable, first + done, [*carry, *state.before], loop, state)
         if repeated := earlier and _repeats(earlier, start):
             start = earlier._replace(fusable=fusable, captured=state)
         must_repeat = fusable.must_repeat or (fills and bool(record.changes))
         if must_repeat and not fusable.must_repeat:
             generators = record.generator_states()
         if fusable.has_stable_carry and (repeated or not must_repeat):
-            if written or (trace.has_tests and fusable.lowered.draws):
+            if written or (trace.has_tests and fusable.body.has_draws):
                 # A write cannot be undone, and whether a step is drawn again must not depend on
                 # what it has drawn.
-                start = KernelStart(fusable, done + 1, [*loop.carry, *state.now()], loop, state)
-            elif not start.done:  # the next call, whose caches are full, records only one step
+                start = KernelStart(fusable, loop.done, [*loop.carry, *state.now()], loop, state)
+            elif start.done == first:  # the next call, whose caches are full, records only one step
                 for generator, before in generators.items():
                     generator.set_state(before)
             return start if start.done < call.steps else None
         earlier, refusal = start, None
         if not trace.has_tests:
             refusal = _unstable(_UNSEEN if fusable.has_stable_carry else _CHANGING_CARRY)
-    if call.steps < MOST_RECORDS or refusal is None:
+    if steps < MOST_RECORDS or refusal is None:
         return None
     raise refusal
 
@@ -183,7 +186,9 @@ def long_enough(call: Call) -> Call:
 
 def find_kernel(call: Call, new_watch: Callable[[], Watch]) -> KernelStart:
     """Return the kernel that a long call like this one would use, or raise `Unsupported`."""
-    if (start := record_steps(PlainLoop(long_enough(call)), new_watch)) is None:
+    if (start := record_steps(loop := PlainLoop(long_enough(call)), new_watch)) is None:
+        if loop.has_ended:
+            raise Unsupported("ends the loop before a kernel can take over")
         raise Unsupported("has a test in Python whose answer keeps changing", "Use torch.where")
     return start
 

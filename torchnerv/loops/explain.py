@@ -1,36 +1,88 @@
 """`explain`, which says what `scan` would run."""
 
-import textwrap
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
 
+from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.frontend.recording.recorder import Recorder
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.loops import costs, describe, dispatch
-from torchnerv.loops.call import Call, Step, checked
+from torchnerv.loops.call import Call, Step, Until, checked
 from torchnerv.loops.first_steps import FirstSteps, others_in
+from torchnerv.loops.fused import KernelStart
 from torchnerv.loops.recorded_step import Fusable
+from torchnerv.loops.reference import PlainLoop
 from torchnerv.loops.row_state import dry_run_with_state
 from torchnerv.loops.run import in_full
 from torchnerv.loops.scan import check_backend
+from torchnerv.loops.split_step import SplitStep
+from torchnerv.loops.turns import take_turns
 from torchnerv.utils.arguments import Lengths
 
 
-def _kernel(call: Call, init: Any, backend: str) -> tuple[Fusable, int]:
-    """Return the kernel that a call would use and the steps before it, and leave no mark."""
-    roots, done, call = [call.step], 0, dispatch.long_enough(call)
+class _TriedLoop(PlainLoop):
+    """A loop whose steps are dry runs, and which counts those that kernels have run."""
+
+    def __init__(self, call: Call, new_watch: Callable[[], Watch]) -> None:
+        super().__init__(call)
+        self._new_watch, self.fused = new_watch, 0
+
+    def step(self, context: AbstractContextManager[Any] | None = None) -> None:
+        with Recorder(dry_run=True).listening():
+            super().step(self._new_watch())
+
+    def run(self, steps: int) -> None:
+        for _ in range(steps):
+            if self.remaining:
+                self.step()
+
+    def extend(self, steps: int, ys: Sequence[Tensor], are_fresh: bool) -> None:
+        super().extend(steps, ys, are_fresh)
+        self.fused += steps
+
+
+def _counted_steps(call: Call, roots: Sequence[Any], backend: str) -> tuple[int, int]:
+    """Run a call whose way depends on values, and return its fused and its plain steps."""
+    with dispatch.leaving_no_mark(roots) as new_watch:
+        loop = _TriedLoop(call, new_watch)
+        take_turns(loop, dispatch.record_steps(loop, new_watch), new_watch, backend)
+        if call.until:
+            loop.run(loop.remaining)
+    return loop.fused, loop.done + loop.remaining - loop.fused
+
+
+def _kernel(call: Call, init: Any, backend: str) -> tuple[Fusable, int, str]:
+    """Return the kernels that a call would use, the records before them, and the steps in words."""
+    roots, first_steps, steps, until = call.roots, 0, call.steps, call.until
+    call = dispatch.long_enough(call)
     with dispatch.leaving_no_mark(roots) as new_watch:
         if others_in(init):
             with Recorder(dry_run=True).listening(), new_watch():
                 first = FirstSteps(call, init)
             if first.refusal:
                 raise first.refusal
-            roots[:], done, call = first.roots, call.steps - first.rest.steps, first.rest
+            roots[:], first_steps, call = first.roots, call.steps - first.rest.steps, first.rest
         call = call._replace(backend=dispatch.check_mode([*call.init, *call.xs], backend))
         start = dry_run_with_state(call, roots) if call.rows else dispatch.dry_run(call, roots)
-        dispatch.check_kernel(call, start)
-    return start.fusable, done + start.done
+        dispatch.check_kernel(call, start.fusable, backend)
+        done, may_vary = first_steps + start.done, until or start.fusable.trace.may_spot_first_step
+        if may_vary and _can_be_tried(start) and steps == first_steps + call.steps:
+            fused, plain = _counted_steps(start.loop.call, roots, backend)
+            if fused + done < steps:
+                plain_steps = describe.counted(first_steps + plain, "plain step")
+                return start.fusable, done, f"{plain_steps}, and {describe.counted(fused, 'step')}"
+            may_vary = False
+    text = f"{describe.counted(done, 'plain step')}, then " if done else ""
+    text += "up to " if may_vary else ""
+    return start.fusable, done, text + describe.counted(steps - done, "step")
+
+
+def _can_be_tried(start: KernelStart) -> bool:
+    """Whether a whole call goes the same way each time, and changes no tensor."""
+    return not (start.fusable.body.has_draws or start.captured.written)
 
 
 def explain(
@@ -44,16 +96,19 @@ def explain(
     lengths: Lengths | None = None,
     resets: Tensor | None = None,
     reset_to: Any = None,
+    until: Until | None = None,
     backend: str = "auto",
 ) -> str:
     """Say what `scan` would run with the same arguments, and why.
 
-    It tries a few steps, and leaves the step's state and the random generators as they were. It
-    compiles only a GPU's kernels with products in the loop, to see which form fits the chip.
+    It tries a few steps, and leaves the step's state and the random generators as they were. Where
+    the way depends on values, as with `until` or a test in Python, it runs the whole loop to count
+    the steps. Otherwise it compiles only a GPU's kernels with products in the loop, to see which
+    form fits the chip.
 
     Returns:
-        Text that starts with `fused` or `stepped`. For a fused loop, the step follows in the
-        compiler's own form.
+        Text that starts with `fused` or `stepped`. For one kernel, the step follows in the
+        compiler's own form. For a step that is split, a line follows for each part.
 
     Raises:
         ValueError: As for `scan`.
@@ -70,26 +125,27 @@ def explain(
     """
     check_backend(backend)
     has_numbers = lengths is None and resets is None and bool(others_in(init))
-    options = length, dim, reverse, lengths, resets, reset_to
+    options = length, dim, reverse, lengths, resets, reset_to, until
     call = checked(step, None if has_numbers else init, xs, *options)
     if backend == "stepped":
         return "stepped: asked for by name"
     if call.steps == 0:
         return "stepped: there are no steps"
     try:
-        fusable, done = _kernel(call, init, backend)
+        fusable, done, steps = _kernel(call, init, backend)
     except Unsupported as refusal:
         return f"{'stepped' if backend == 'auto' else 'refused'}: {in_full(refusal, step)}"
+    body = fusable.body
+    cause = body.refusal and f"stepped: {in_full(body.refusal, step)}"
     if backend == "auto" and call.steps < (fewest := costs.fewest_steps(fusable, done + 1)):
+        if cause:
+            return cause
         if fewest == float("inf"):
             return "stepped: torch's own operations are likely to be faster than this step's kernel"
         return f"stepped: the step can be fused, but that pays only from about {fewest:.0f} steps"
-    if backend == "auto" and describe.has_failed_check(fusable):
+    if backend == "auto" and any(map(describe.has_failed_check, body.kernels)):
         return "stepped: the step's kernel has failed its self-check"
-    steps, rows = call.steps - done, fusable.lowered.rows
-    frames = f"{describe.counted(steps, 'step')} of {describe.counted(rows, 'row')}"
-    start = f"{describe.counted(done, 'plain step')}, then " if done else ""
-    title = (
-        f"fused: {start}{frames} {describe.way_of(fusable)}, with {describe.products_of(fusable)}"
-    )
-    return f"{title}\n{textwrap.indent(fusable.program.text, '  ')}"
+    if not isinstance(body, SplitStep):
+        return f"fused: {describe.whole(body, steps)}"
+    title = f"{cause} Only that cycle is stepped:" if cause else "fused:"
+    return f"{title} {describe.parts(body, steps)}"

@@ -1,25 +1,17 @@
-"""Runs the steps that a kernel takes over, and joins them to those of the plain loop."""
+"""Runs the steps that kernels take over from the plain loop, in stretches of time."""
 
-from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from torchnerv._compat.tensors import no_longer_a_view
 from torchnerv.compiler.frontend.effects.captured_state import CapturedState
-from torchnerv.compiler.ir.interpreter import evaluate, outside_values
-from torchnerv.compiler.ir.values import Value, ancestors
-from torchnerv.compiler.runtime.assumptions import SameDraws, steps_that_held
-from torchnerv.compiler.runtime.autograd import leaf_tensors, run_kernels
-from torchnerv.compiler.runtime.launch import Launch
-from torchnerv.compiler.runtime.noise import draw_noise
-from torchnerv.compiler.runtime.self_check import is_lowered_right, is_trusted
+from torchnerv.compiler.runtime.assumptions import BrokenAssumption, SameDraws, Script
+from torchnerv.compiler.runtime.torch_parts import Draws
 from torchnerv.loops.call import Call
-from torchnerv.loops.check_lowering import lowering_fault
+from torchnerv.loops.fused_step import FusedStep, NotTrusted, Outcome
 from torchnerv.loops.recorded_step import Fusable
-from torchnerv.loops.reference import PlainLoop, Result
+from torchnerv.loops.reference import PlainLoop
+from torchnerv.loops.split_step import SplitStep
 
 
 class KernelStart(NamedTuple):
@@ -36,110 +28,68 @@ class KernelStart(NamedTuple):
     captured: CapturedState
 
 
-def _launch(call: Call, fusable: Fusable, state: Sequence[Tensor]) -> tuple[Launch, list[Tensor]]:
-    """Return a call's launch, and the tensors of all its leaves but the random numbers."""
-    lowered, backend, numbers = fusable.lowered, fusable.backend, fusable.numbers
-    tensors = leaf_tensors(lowered, [*state, *call.xs], fusable.tensors, backend.device)
-    pairs = tensors.items() if torch.is_grad_enabled() else ()
-    wanted = frozenset(leaf for leaf, x in pairs if x.requires_grad)
-    executable = fusable.program.executable_for(wanted, backend, numbers)
-    shapes = [layout.kernel_shape(lowered.rows) for layout in lowered.results]
-    shapes += ((lowered.rows, *value.shape) for value in lowered.assumed.outputs)
-    extent = backend.extent(call.steps, lowered.rows, call.lengths, call.reverse)
-    leaves = [*tensors, *lowered.noises]
-    launch = Launch(fusable.program, executable, leaves, shapes, extent, numbers, call.dim != 0)
-    return launch, [*tensors.values()]
+class _Stretch(NamedTuple):
+    """The first `steps` of a call, which are all of them unless an assumption has failed.
+
+    Attributes:
+        script: If the next step has broken one, what it has drawn.
+    """
+
+    steps: int
+    outcome: Outcome
+    script: Script | None = None
 
 
-def _script(
-    call: Call, fusable: Fusable, state: Sequence[Tensor], noise: dict[Value, Tensor]
-) -> list[Tensor | bool | None]:
-    """Return the random draws and the answers that the kernel has had in a call's only step."""
-    lowered, script = fusable.lowered, list[Tensor | bool | None]()
-    device = fusable.backend.device
-    tensors = leaf_tensors(lowered, [*state, *call.xs], fusable.tensors, device) | noise
-    for entry in lowered.script:
-        if not isinstance(entry, tuple):
-            script.append(entry)
-            continue
-        value, layout = entry
-        rows = lowered.rows if layout.batch else 1
-        read = {leaf: tensors[leaf].detach() for leaf in ancestors([value]) if leaf in tensors}
-        read = {
-            leaf: x.narrow(int(leaf.op == "input"), 0, rows) if leaf.batched else x
-            for leaf, x in read.items()
-        }
-        evaluate(
-            [value], known := outside_values([value], read, fusable.numbers, rows, device), rows
-        )
-        frames = known[value].expand(rows, *value.shape).reshape(layout.kernel_shape(rows))
-        script.append(layout.leave(frames, rows, 0))
-    return script
+def _run_stretch(
+    body: FusedStep | SplitStep, call: Call, state: list[Tensor], checks: bool
+) -> _Stretch:
+    steps, draws, is_broken = call.steps, Draws(), False
+    outcome: Outcome = state, []
+    while steps:
+        try:
+            outcome = body.run(call.part(0, steps), state, draws, checks)
+            break
+        except BrokenAssumption as broken:
+            # What came after may hold anything, which a backward pass would meet.
+            steps, is_broken = broken.step, broken.is_exact
+    if not is_broken:
+        return _Stretch(steps, outcome)
+    draws.first = steps
+    failed = call.part(steps, steps + 1)
+    return _Stretch(steps, outcome, body.script(failed, outcome[0], draws) if draws.known else [])
 
 
-def _fall_back(
-    call: Call, failed: int, fusable: Fusable, state: list[Tensor], noise: dict[Value, Tensor]
-) -> Result:
-    """Run the plain loop from the step that has broken an assumption, with that step's draws."""
-    carry = state[: len(call.init)]
-    plain = PlainLoop(call.part(failed, call.steps)._replace(init=carry))
-    if noise:
-        drawn = {leaf: x[call.span(failed, failed + 1)] for leaf, x in noise.items()}
-        with SameDraws(_script(call.part(failed, failed + 1), fusable, state, drawn)):
-            results = call.apply(carry, plain.frame())
-        plain.advance(*results)
-    return plain.finish()
-
-
-class BrokenAssumption(Exception):
-    """A kernel's results are of no use, and nothing has been changed."""
-
-
-class NotTrusted(Exception):
-    """A kernel has not agreed with the plain loop, and nothing has been changed."""
-
-
-def run_fused(call: Call, start: KernelStart, checks: bool, falls_back: bool = True) -> Result:
-    """Return the results of the whole call.
+def run_fused(start: KernelStart, checks: bool, first_stretch: int | None = None) -> None:
+    """Advance the loop to its end, or through the first step that breaks an assumption.
 
     Args:
-        checks: Whether the kernel must have passed any self-check that its backend needs.
-        falls_back: Whether the plain loop goes on where an assumption fails. Else that raises.
+        checks: Whether a kernel must have passed any self-check that its backend needs.
+        first_stretch: The steps to run before the first look at the assumptions, if not all. Each
+            later stretch is half of those before it, which bounds the work that is in vain.
+
+    Raises:
+        NotTrusted: A kernel has failed that check. The loop may go on plainly.
     """
     fusable, done, state, loop, captured = start
-    lowered, carries, rest = fusable.lowered, len(call.init), call.part(done, call.steps)
-    launch, tensors = _launch(rest, fusable, state)
-    checks = checks and call.backend.needs_self_check
-    draw = partial(draw_noise, lowered, fusable.trace.values, launch.device, rest.steps)
-    if checks and not (
-        is_trusted(launch, lambda: [*tensors, *draw(made_up=True).values()])
-        and is_lowered_right(lowered, launch, partial(lowering_fault, rest, fusable, state, launch))
-    ):
-        raise NotTrusted
-    noise, stop = draw(), len(lowered.results)
-    results = run_kernels(lowered, launch, [*tensors, *noise.values()], checks)
-    good = steps_that_held(lowered.assumed, results[stop:], call.reverse)
-
-    if good is not None and not falls_back:
-        raise BrokenAssumption
-    if good:  # what came after may hold anything, which a backward pass would meet
-        launch, tensors = _launch(rest.part(0, good), fusable, state)
-        drawn = (x[rest.span(0, good)] for x in noise.values())
-        results = run_kernels(lowered, launch, [*tensors, *drawn], checks)
-
-    loop.rewind(done, state[:carries])
-    loop._stack()
-    pieces = list(loop._pieces)
-    if good != 0:
-        fusable.check_before_backward(results)
-        ys = (y.movedim(0, call.dim) if call.dim else y for y in results[len(state) : stop])
-        pieces.append([*map(no_longer_a_view, ys)])
-        state = [*map(no_longer_a_view, results[: len(state)])]
-    carry = state[:carries]
-    captured.put(state[carries:])
-    if good is not None:
-        carry, _, plain_ys = _fall_back(rest, good, fusable, state, noise)
-        pieces.append(plain_ys)
-    columns = zip(*(pieces[::-1] if call.reverse else pieces), strict=True)
-    joined = [torch.cat(own, call.dim) if len(own) > 1 else own[0] for own in columns]
-    return carry, loop.y_tree, joined
+    body, call, script = fusable.body, loop.call, None
+    is_split = isinstance(body, SplitStep)
+    most = body.chunk_steps if isinstance(body, SplitStep) else call.steps
+    if is_split and not first_stretch:
+        most = loop.cut_evenly(done, most)
+    try:
+        while script is None and done < call.steps:
+            steps = max(first_stretch, (done - start.done) // 2) if first_stretch else most
+            own = loop.part(done, done + min(steps, most, call.steps - done), masked=is_split)
+            steps, (state, ys), script = _run_stretch(body, own, state, checks)
+            loop.rewind(done, state[: len(call.init)])
+            if steps:
+                fusable.check_before_backward([*state, *ys])
+                loop.extend(steps, ys, are_fresh=not is_split)
+            done += steps
+    except NotTrusted:
+        if done > start.done:
+            captured.put(state[len(call.init) :])
+        raise
+    captured.put(state[len(call.init) :])
+    if script is not None:
+        loop.step(SameDraws(script) if script else None)

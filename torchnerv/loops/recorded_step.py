@@ -7,13 +7,10 @@ import torch
 from torch import Tensor
 
 from torchnerv._compat.tensors import base_of
-from torchnerv.compiler.backends import Backend
 from torchnerv.compiler.frontend.effects.captured_state import CapturedState, load
 from torchnerv.compiler.frontend.effects.snapshot import GENERATORS, Change, same
 from torchnerv.compiler.frontend.effects.watch import GraphWatch, Watch
-from torchnerv.compiler.frontend.lowering.leaves import Scalar
-from torchnerv.compiler.frontend.lowering.lower import Lowered, check_dtype, lower
-from torchnerv.compiler.frontend.lowering.rows import MixesRows
+from torchnerv.compiler.frontend.lowering.lower import check_dtype
 from torchnerv.compiler.frontend.recording.custom_functions import (
     Custom,
     record_functions,
@@ -25,22 +22,23 @@ from torchnerv.compiler.frontend.recording.recorder import (
     storage_of,
     tensors_in,
 )
-from torchnerv.compiler.frontend.recording.trace import Slot, Trace, check_tensor
-from torchnerv.compiler.runtime.program import Program, program_of
+from torchnerv.compiler.frontend.recording.trace import Trace, check_tensor
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import BackendError
 from torchnerv.loops.call import Call
+from torchnerv.loops.fused_step import FusedStep
+from torchnerv.loops.plans import KernelPlan, Plan, Refusal, plan_of
+from torchnerv.loops.split_step import SplitStep
 from torchnerv.utils.recent import Recent
 
-_KNOWN = Recent[Hashable, tuple[Lowered, Program] | tuple[str, str, Slot | None]](256)
-"""For each key, its loop, or why it has none and the slot of the operation that is to blame."""
+_KNOWN = Recent[Hashable, Plan](256)
 
 
 class Fusable(NamedTuple):
-    """A recorded step that has a kernel.
+    """A recorded step that can stand for others.
 
     Attributes:
-        tensors, numbers: What the leaves for things from outside stand for.
+        body: What runs those.
         captured: The tensors that it read and did not make, by their ids.
         backward_reads: The entries of Python's objects that its custom gradients have read.
         must_repeat: Whether it reads a tensor of unknown origin, or has a test that may only spot
@@ -48,16 +46,12 @@ class Fusable(NamedTuple):
         has_stable_carry: Whether the next step gets a carry that it cannot tell from this one's.
     """
 
-    lowered: Lowered
-    program: Program
+    body: FusedStep | SplitStep
     trace: Trace
-    tensors: list[Tensor]
-    numbers: dict[int, float]
     captured: dict[int, Tensor]
     backward_reads: list[tuple[Any, Any, Any]]
     must_repeat: bool
     has_stable_carry: bool
-    backend: Backend
 
     def check_before_backward(self, results: Sequence[Tensor]) -> None:
         """Have the backward pass of a kernel's results raise if a custom gradient is stale."""
@@ -77,30 +71,8 @@ class Fusable(NamedTuple):
 
     def computes_as(self, other: "Fusable", gradients: bool) -> bool:
         """Whether two steps are the same function. Unless `gradients`, their rules may differ."""
-        a, b = self.program, other.program
-        return (
-            (a.text == b.text if gradients else a.forward == b.forward)
-            and self.lowered.assumed.tests == other.lowered.assumed.tests
-            and all(
-                repr(x) == repr(other.numbers.get(k))
-                for k, x in self.numbers.items()
-                if gradients or k >= 0
-            )
-            and self.captured.keys() == other.captured.keys()
-            and len(self.tensors) == len(other.tensors)
-            and _alike(self.tensors, other.tensors)
-        )
-
-
-def _alike(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
-    """On a GPU this waits once at the most, and not at all for views of the same memory."""
-    equal = []
-    for a, b in zip(these, those, strict=True):
-        if (a.shape, a.dtype, a.requires_grad) != (b.shape, b.dtype, b.requires_grad):
-            return False
-        if (a.data_ptr(), a.stride()) != (b.data_ptr(), b.stride()):
-            equal.append(((a == b) | (a.isnan() & b.isnan())).all())
-    return not equal or bool(torch.stack(equal).all())
+        has_same_tensors = self.captured.keys() == other.captured.keys()
+        return has_same_tensors and self.body.computes_as(other.body, gradients)
 
 
 def _check_devices(trace: Trace, device: torch.device) -> None:
@@ -138,18 +110,13 @@ def _custom_gradients(
     return customs, watch.reads
 
 
-def _lowered(
-    trace: Trace, customs: Sequence[Custom], results: Sequence[Slot], carries: int, call: Call
-) -> Lowered:
-    """Lower a step, as one row if it mixes rows and may well have no batch."""
-    arguments = trace, customs, results, carries, call.rows, call.backend.dtypes
-    try:
-        return lower(*arguments)
-    except MixesRows:
-        shapes = [trace.values[slot.number].shape for slot in trace.given]
-        if call.rows or (len({x[:1] for x in shapes}) == 1 and all(len(x) > 1 for x in shapes)):
-            raise
-    return lower(*arguments, whole_batch=True)
+def body_of(plan: Plan, trace: Trace, call: Call) -> FusedStep | SplitStep:
+    """Return a plan with a trace's tensors and numbers, or raise `Unsupported`."""
+    if isinstance(plan, Refusal):
+        raise plan.error(trace)
+    if not isinstance(plan, KernelPlan):
+        return SplitStep(plan, trace, call.backend)
+    return FusedStep.of(*plan, trace, call.backend)
 
 
 def _alias(tensor: Tensor, copy: bool) -> Tensor:
@@ -173,6 +140,7 @@ class RecordedStep:
 
     Attributes:
         carry, y: What it has returned.
+        ends: What `until` has answered.
         changes: What it has changed in Python.
         is_ambiguous: Whether it has also found a tensor of its carry elsewhere, so that the record
             cannot tell which of the two it has used.
@@ -198,6 +166,7 @@ class RecordedStep:
         try:
             with recorder.listening(), watch:
                 self.carry, self.y = call.apply(given, x)
+                self.ends = call.ends(self.carry)
         except Unsupported as refusal:
             raise self._named(refusal) from None
         self.changes = watch.changes()
@@ -290,26 +259,15 @@ class RecordedStep:
         types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
         options = len(carry), tuple(trace.state.items()), self._call.rows, torch.get_default_dtype()
         outside = tuple(trace.outside.items())
-        key = types, outside, trace.operations, customs, results, options, backend.dtypes
-        if (known := _KNOWN.get(key)) is None:
-            try:
-                lowered = _lowered(trace, customs, results, len(carry), self._call)
-                known = _KNOWN.put(key, (lowered, program_of(lowered.loop)))
-            except Unsupported as refusal:
-                at = next(
-                    (slot for slot, own in trace.places.items() if own is refusal.place), None
-                )
-                known = _KNOWN.put(key, (refusal.reason, refusal.cure, at))
-        if len(known) == 3:
-            raise Unsupported(known[0], known[1], trace.places[known[2]] if known[2] else None)
-
-        (lowered, program), values = known, trace.values
-        if self._call.lengths is not None and any(
-            leaf.dtype != torch.bool for leaf in lowered.assumed.pools
-        ):
-            raise Unsupported("tests a number from the whole batch, in which the padding counts")
+        kind = self._call.lengths is None, type(backend)
+        key = types, outside, trace.operations, customs, results, options, kind
+        plan = _KNOWN.get(key) or _KNOWN.put(
+            key, plan_of(self._call, trace, customs, results, len(carry))
+        )
+        body = body_of(plan, trace, self._call)
         # Autograd shows a custom Function only where an input requires a gradient.
         hidden = trace.reads_layout or not shows_all_functions(trace, events)
+        hidden = hidden or (isinstance(body, SplitStep) and body.split.may_depend_on_gradients)
         laid_out = trace.reads_layout or trace.writes
         is_stable = all(
             not (hidden and old.requires_grad != new.requires_grad)
@@ -317,18 +275,5 @@ class RecordedStep:
             for old, new in zip(self._given, carry, strict=False)
         )
         unknown = captured.keys() - self._watch.seen.keys() - {*map(id, self._call.reset_to or ())}
-        return Fusable(
-            lowered,
-            program,
-            trace,
-            [source.take(values, backend.device) for source in lowered.sources.values()],
-            {
-                k: values[x.slot.number] if isinstance(x, Scalar) else x
-                for k, x in lowered.numbers.items()
-            },
-            captured,
-            backward_reads,
-            self._had_attributes or trace.may_spot_first_step or bool(unknown),
-            is_stable,
-            backend,
-        )
+        must_repeat = self._had_attributes or trace.may_spot_first_step or bool(unknown)
+        return Fusable(body, trace, captured, backward_reads, must_repeat, is_stable)

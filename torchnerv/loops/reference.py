@@ -1,13 +1,17 @@
 """The plain loop, which is what `scan` means on every backend."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import repeat
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial, reduce
+from itertools import pairwise, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchnerv._compat.tensors import no_longer_a_view
 from torchnerv.loops.call import Call
 from torchnerv.loops.trees import Tree
 from torchnerv.utils.masks import step_masks, where, with_real_padding
@@ -66,6 +70,8 @@ class PlainLoop:
         self.done, self.has_ended = 0, False
         self.outputs: list[list[Tensor]] = []
         self._pieces: list[Sequence[Tensor]] = []  # the earlier outputs, stacked
+        self._whole: list[Tensor] | None = None  # or else memory for all, which is being filled
+        self._cuts: list[int] = []  # the times at which the blocks of the sequences start
         self._blocks: dict[int, Sequence[Tensor]] = {}
         self._real = None if call.lengths is None else real_frames(call)
 
@@ -77,31 +83,52 @@ class PlainLoop:
     def _time(self) -> int:
         return self.call.steps - 1 - self.done if self.call.reverse else self.done
 
+    def cut_evenly(self, start: int, most: int) -> int:
+        """Cut the steps from `start` on into chunks of at `most` so many, and return their size."""
+        steps = self.call.steps
+        size = -((start - steps) // -((start - steps) // most))
+        if not self._cuts and start + size < steps:
+            ends = (0, *range(start, steps, size), steps)
+            self._cuts = sorted({steps - end if self.call.reverse else end for end in ends})
+        return size
+
     def _during(self, span: slice) -> list[Tensor]:
         """Return a span of each sequence.
 
         The gradient of a slice is as large as its source. So a loop that is run in many pieces
         takes them from blocks, or its backward pass would be quadratic.
         """
-        xs = self.call.xs
-        if span.stop - span.start == self.call.steps:
+        xs, steps = self.call.xs, self.call.steps
+        if span.stop - span.start == steps:
             return xs
-        if len(self._pieces) < 2 or not torch.is_grad_enabled():
+        is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in xs)
+        if not (is_trained and (self._cuts or len(self._pieces) > 1)):
             return [x[span] for x in xs]
-        size, found = math.isqrt(self.call.steps), []
-        first, last = span.start // size, (span.stop - 1) // size
-        within = slice(span.start - first * size, span.stop - first * size)
+        cuts = self._cuts = self._cuts or [*range(0, steps, math.isqrt(steps)), steps]
+        first, last = bisect_right(cuts, span.start) - 1, bisect_right(cuts, span.stop - 1)
+        found = []
         for k, x in enumerate(xs):
-            if x.requires_grad and k not in self._blocks:
-                self._blocks[k] = x.split(size)
-            blocks = self._blocks.get(k)
-            found.append(torch.cat(blocks[first : last + 1])[within] if blocks else x[span])
+            if k not in self._blocks:
+                self._blocks[k] = x.split([b - a for a, b in pairwise(cuts)])
+            blocks = self._blocks[k][first:last]
+            x = torch.cat(blocks) if len(blocks) > 1 else blocks[0]
+            is_whole = len(x) == span.stop - span.start
+            found.append(x if is_whole else x[span.start - cuts[first] : span.stop - cuts[first]])
         return found
 
-    def next_steps(self, steps: int) -> Call:
-        """Return the call for so many steps from here on, with the first `init`."""
-        start, stop = self.done, self.done + steps
-        return self.call.part(start, stop, self._during(self.call.span(start, stop)))
+    def part(self, start: int, stop: int, masked: bool = False) -> Call:
+        """Return the call for some steps, with the first `init`.
+
+        Args:
+            masked: Whether any `lengths` are to become a last sequence that is true in the
+                padding, where the others then have the frames that the plain loop would see.
+        """
+        call = self.call
+        xs = self._during(span := call.span(start, stop))
+        if not masked or self._real is None:
+            return call.part(start, stop, xs)
+        xs = [*without_padding(call, self._real[span], xs), ~self._real[span]]
+        return call._replace(xs=xs, steps=stop - start, lengths=None)
 
     def frame(self) -> list[Tensor]:
         """Return the next step's part of each sequence."""
@@ -129,21 +156,61 @@ class PlainLoop:
         self.outputs.append(ys)
 
     def rewind(self, done: int, carry: list[Tensor]) -> None:
-        """Forget the steps after the first `done`, which had left that carry."""
+        """Forget the steps after the first `done`, and go on with that carry."""
         del self.outputs[len(self.outputs) - (self.done - done) :]
         self.done, self.carry = done, carry
 
-    def extend(self, steps: int, carry: list[Tensor], ys: Sequence[Tensor]) -> None:
-        """Take the results of many steps, whose outputs are stacked as the call's are."""
+    def extend(self, steps: int, ys: Sequence[Tensor], are_fresh: bool) -> None:
+        """Take the outputs of many steps, with time first.
+
+        Args:
+            are_fresh: Whether they are dense, and nothing else has their memory.
+        """
         self._stack()
-        self._pieces.append(ys)
-        self.done, self.carry = self.done + steps, carry
+        call, is_all = self.call, steps == self.call.steps
+        ys = [y.movedim(0, call.dim) for y in ys] if call.dim else ys
+        if is_all:
+            dense = partial(Tensor.clone, memory_format=torch.contiguous_format)
+            ys = [*map(no_longer_a_view if are_fresh else dense, ys)]
+        elif not are_fresh and self._whole is None and not (torch.is_grad_enabled() or call.until):
+            self._reserve(ys)
+        self._keep(self.done, steps, ys)
+        self.done += steps
+
+    def _reserve(self, like: Sequence[Tensor]) -> None:
+        """Make room for all outputs, so that their pieces are never held beside the whole."""
+        call, pieces, done = self.call, self._pieces, 0
+        self._whole, self._pieces = [], []
+        for k, y in enumerate(like):
+            dtype = reduce(torch.promote_types, (own[k].dtype for own in pieces), y.dtype)
+            shape = list(y.shape)
+            shape[call.dim] = call.steps
+            self._whole.append(y.new_empty(shape, dtype=dtype))
+        for piece in pieces if like else ():
+            self._keep(done, steps := piece[0].shape[call.dim], piece)
+            done += steps
+
+    def _keep(self, start: int, steps: int, ys: Sequence[Tensor]) -> None:
+        if self._whole is None:
+            self._pieces.append(ys)
+            return
+        time = self.call.span(start, start + steps).start
+        for whole, y in zip(self._whole, ys, strict=True):
+            whole.narrow(self.call.dim, time, steps).copy_(y)
+
+    def step(self, context: AbstractContextManager[Any] | None = None) -> None:
+        """Run one step, within a context if there is one."""
+        frame = self.frame()
+        with context or nullcontext():
+            carry, y = self.call.apply(self.carry, frame)
+            ends = self.call.ends(carry)
+        self.advance(carry, y, ends)
 
     def run(self, steps: int) -> None:
         """Run so many steps, or those that remain."""
         call, steps = self.call, min(steps, self.remaining)
         if not steps:
-            return None
+            return
         xs = self._during(span := call.span(self.done, self.done + steps))
         if self._real is not None:
             xs = without_padding(call, self._real[span], xs)
@@ -153,9 +220,10 @@ class PlainLoop:
             carry, y = call.apply(self.carry, x)
             self.advance(carry, y, call.ends(carry))
             if self.has_ended:
-                return None
+                break
             if call.rows is None and self.remaining:
-                return self._run_bare(frames)
+                self._run_bare(frames)
+                break
 
     def _run_bare(self, frames: Iterable[Sequence[Tensor]]) -> None:
         """Run steps that have no masks, with as little as can be between them."""
@@ -175,13 +243,17 @@ class PlainLoop:
         while self.remaining:
             self.run(max(_FIRST_FRAMES, self.done) if self.call.until else self.remaining)
         self._stack()
-        if len(self._pieces) == 1:
-            return self.carry, self.y_tree, list(self._pieces[0])
+        if self._whole is not None or len(self._pieces) == 1:
+            return (
+                self.carry,
+                self.y_tree,
+                [*(self._pieces[0] if self._pieces else self._whole or ())],
+            )
         columns = zip(*(self._pieces[::-1] if self.call.reverse else self._pieces), strict=True)
         return self.carry, self.y_tree, [torch.cat(own, self.call.dim) for own in columns]
 
     def _stack(self) -> None:
         if outputs := self.outputs[::-1] if self.call.reverse else self.outputs:
-            columns = zip(*outputs, strict=True)
-            self._pieces.append([torch.stack(own, self.call.dim) for own in columns])
+            stacked = [torch.stack(own, self.call.dim) for own in zip(*outputs, strict=True)]
+            self._keep(self.done - len(outputs), len(outputs), stacked)
             self.outputs = []

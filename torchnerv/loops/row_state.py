@@ -194,10 +194,7 @@ class Guard:
     def watch_plain_steps(self, loop: PlainLoop) -> None:
         """Run steps until it is known that none keeps state."""
         while not self._is_decided and loop.remaining:
-            frame = loop.frame()
-            with self.new_watch():
-                carry, y = loop.call.apply(loop.carry, frame)
-            loop.advance(carry, y, loop.call.ends(carry))
+            loop.step(self.new_watch())
             del self.watches[2:]
 
 

@@ -4,7 +4,6 @@ import inspect
 import traceback
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -18,9 +17,9 @@ from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import BackendError, FusionWarning
 from torchnerv.loops import costs, dispatch
 from torchnerv.loops.call import Call, Step
-from torchnerv.loops.fused import KernelStart, NotTrusted, run_fused
 from torchnerv.loops.reference import PlainLoop, Result
 from torchnerv.loops.row_state import Guard, with_row_state
+from torchnerv.loops.turns import take_turns
 from torchnerv.utils.operators import recording
 from torchnerv.utils.recent import Recent
 
@@ -51,9 +50,18 @@ def in_full(refusal: Unsupported, step: Step) -> str:
 
 
 def decline(
-    refusal: Unsupported, step: Step, backend: str, warn: bool = True, identity: Hashable = None
+    refusal: Unsupported,
+    step: Step,
+    backend: str,
+    warn: bool = True,
+    identity: Hashable = None,
+    is_cycle: bool = False,
 ) -> None:
-    """Say that a step has no kernel: by an error if one was asked for, or else by one warning."""
+    """Say that a step has no kernel: by an error if one was asked for, or else by one warning.
+
+    Args:
+        is_cycle: Whether only one of its cycles is stepped.
+    """
     if backend != "auto":
         raise BackendError(
             f'backend="{backend}" cannot run this scan: {in_full(refusal, step)} '
@@ -61,8 +69,9 @@ def decline(
         ) from None
     key = identity or _identity(step), refusal.reason
     if warn and not dispatch.is_traced() and not _WARNED.get(key):
-        message = f"scan runs the plain loop, since {in_full(refusal, step)}"
-        message += ' With backend="stepped" it does so silently.'
+        way = "steps a cycle by itself" if is_cycle else "runs the plain loop"
+        message = f"scan {way}, since {in_full(refusal, step)}"
+        message += ' With backend="stepped" it runs the plain loop silently.'
         warnings.warn(message, FusionWarning, _depth_of_caller())
         _WARNED.put(key, True)
 
@@ -80,13 +89,11 @@ class _Way(NamedTuple):
     warn: bool
     identity: Hashable
 
-    def _kernel_start(self, loop: PlainLoop, new_watch: Callable[[], Watch]) -> KernelStart | None:
-        """Run the first steps, and return the kernel that should do the others, if one should."""
+    def _run_kernels(self, loop: PlainLoop, new_watch: Callable[[], Watch]) -> None:
+        """Record the first steps, and run as many as should be in kernels."""
         call, auto = loop.call, self.backend == "auto"
-        if call.until:
-            return None
         if self.backend == "stepped" or (auto and call.steps < costs.FEWEST_STEPS) or recording():
-            return None
+            return
         tensors = [*call.init, *call.xs]
         kind = costs.kind_of_call(self.identity, call.steps, tensors)
         if auto and not (
@@ -94,24 +101,26 @@ class _Way(NamedTuple):
             and all(x.numel() for x in tensors)
             and costs.is_worth_recording(kind)
         ):
-            return None
+            return
         try:
             loop.call = call._replace(backend=dispatch.check_mode(tensors, self.backend))
-            dispatch.check_kernel(loop.call, start := dispatch.record_steps(loop, new_watch))
+            if start := dispatch.record_steps(loop, new_watch):
+                dispatch.check_kernel(loop.call, start.fusable, self.backend)
         except Unsupported as refusal:
             decline(refusal, call.step, self.backend, self.warn, self.identity)
-            start = None
+            costs.note_way(kind if auto else None, False)
+            return
         if auto:
-            if start and call.steps < costs.fewest_steps(start.fusable, len(loop.outputs)):
-                start = None
-            costs.note_way(kind, start is not None)
-        return start
+            pays = not start or call.steps >= costs.fewest_steps(start.fusable, loop.done)
+            costs.note_way(kind, pays and start is not None)
+            if start and (stepped := start.fusable.body.refusal):
+                decline(stepped, call.step, "auto", self.warn, self.identity, is_cycle=pays)
+            if not pays:
+                return
+        take_turns(loop, start, new_watch, self.backend)
 
     def run(self, call: Call, new_watch: Callable[[], Watch], guard: Guard | None = None) -> Result:
-        loop = PlainLoop(call)
-        if start := self._kernel_start(loop, new_watch):
-            with suppress(NotTrusted):
-                return run_fused(loop.call, start, checks=self.backend == "auto")
+        self._run_kernels(loop := PlainLoop(call), new_watch)
         if guard:
             guard.watch_plain_steps(loop)
         return loop.finish()

@@ -3,5 +3,6 @@
 - `recording`: takes down the step's operations on tensors, at every call
 - `effects`: watches its Python, at every call
 - `lowering`: turns the record into a loop, once for each kind of record
+- `split`: cuts a record that is not one kernel at its cycles
 - `trust`: says which code of other packages needs no watching
 """

@@ -13,6 +13,26 @@ from torchnerv.compiler.frontend.lowering.rerun import dropped
 from torchnerv.compiler.frontend.recording.recorder import operator_of
 from torchnerv.compiler.ir.interpreter import evaluate
 
+Script = list[Tensor | bool | None]
+"""The result of each random operation of a step and the answer of each test, in their order.
+
+That of dropout is its mask. It is None for a draw that is not known, and for a test of a tensor
+that is the same at every step.
+"""
+
+
+class BrokenAssumption(Exception):
+    """The results of some steps are of no use, and nothing has been changed.
+
+    Attributes:
+        step: The number of steps that are worth running again.
+        is_exact: Whether the one after those is known to be at fault.
+    """
+
+    def __init__(self, step: int, is_exact: bool = True) -> None:
+        super().__init__(step)
+        self.step, self.is_exact = step, is_exact
+
 
 def steps_that_held(assumed: Assumptions, outputs: Sequence[Tensor], reverse: bool) -> int | None:
     """Return the number of steps before the first that breaks an assumption, if one does."""
@@ -44,13 +64,9 @@ class SameDraws(DispatchMode):
     """Gives a step the random numbers that it had in the kernel, until a test has another answer.
 
     Fresh ones would favour the answer that was assumed, since it would get a second chance.
-
-    Args:
-        script: The result of each random operation and the answer of each test, in their order.
-            That of dropout is its mask. A test of a tensor that is the same at every step is None.
     """
 
-    def __init__(self, script: Sequence[Tensor | bool | None]) -> None:
+    def __init__(self, script: Script) -> None:
         super().__init__()
         self._script = list(reversed(script))
 

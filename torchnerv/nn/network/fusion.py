@@ -20,7 +20,8 @@ from torchnerv.errors import BackendError
 from torchnerv.loops import call as scans
 from torchnerv.loops import costs, dispatch
 from torchnerv.loops.compiled import compiled_scan
-from torchnerv.loops.fused import BrokenAssumption, KernelStart, NotTrusted, run_fused
+from torchnerv.loops.fused import KernelStart, run_fused
+from torchnerv.loops.fused_step import FusedStep, NotTrusted
 from torchnerv.loops.recorded_step import Fusable, side_effect
 from torchnerv.loops.reference import PlainLoop, Result
 from torchnerv.nn.network.call import Call
@@ -108,6 +109,12 @@ def _kept(wiring: Wiring, values: Values, carry: Any, ys: Any) -> dict[Port, Ten
     return {port: values.line.pack(y) for port, y in zip(wiring.outputs, ys, strict=True)}
 
 
+def _fresh(real: scans.Call, start: KernelStart) -> PlainLoop:
+    loop = PlainLoop(real)
+    loop.y_tree = start.loop.y_tree
+    return loop
+
+
 class Fusion:
     """Runs a network's cycles, and knows how each is wired. A copy starts afresh."""
 
@@ -138,9 +145,10 @@ class Fusion:
                 scanned = scans.checked(partial(wiring.step, call), tuple(init), tuple(xs), 1)
                 chosen = dispatch.check_mode([*init, *xs], backend)
                 _check(call, stage)
-                return dispatch.dry_run(
+                body = dispatch.dry_run(
                     scanned._replace(rows=batch, backend=chosen), _layers(call, stage)
-                ).fusable
+                ).fusable.body
+                return body if isinstance(body, FusedStep) else str(body.refusal or "it is split")
         except Unsupported as refusal:
             return str(refusal)
         except Exception as error:  # a layer can refuse made-up rows in any way
@@ -170,11 +178,17 @@ class Fusion:
         else:
             start = _ragged(real, real._replace(step=partial(wiring.step, call)), line, roots, auto)
         if start:
-            dispatch.check_on_gpu(start.fusable)
+            dispatch.check_kernel(real, start.fusable, backend)
+            if line.lengths is not None and (
+                not isinstance(start.fusable.body, FusedStep) or start.fusable.trace.has_tests
+            ):
+                return None
         turns = line.steps // abs(stage.stride)
         if start and (not auto or turns >= costs.fewest_steps(start.fusable, len(done))):
-            with suppress(BrokenAssumption, NotTrusted):
-                return run_fused(real, start, auto, falls_back=line.lengths is None)
+            with suppress(NotTrusted):
+                start = start if line.lengths is None else start._replace(loop=_fresh(real, start))
+                run_fused(start, auto)
+                return start.loop.finish()
         return None
 
     def _may_pay(self, call: Call, stage: Stage, line: Timeline) -> bool:

@@ -69,7 +69,7 @@ def resetting(steps):
 def kernels(name, backend):
     case = (LOOPS | {"operations": operations, "resetting": resetting})[name](steps=8)
     call = checked(case.step, case.init, case.xs, **case.options)._replace(backend=backend)
-    lowered, program, _, outside, *_ = dispatch.dry_run(call, [case.step]).fusable
+    lowered, program, _, outside, *_ = dispatch.dry_run(call, [case.step]).fusable.body
     trained = (leaf for leaf, x in zip(lowered.sources, outside, strict=True) if x.requires_grad)
     leaves = [*program.loop.carries, *lowered.inputs, *trained] if case.trained else []
     executable = program.executable(

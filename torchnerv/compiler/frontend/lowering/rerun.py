@@ -21,19 +21,20 @@ def dropped(x: Tensor, chance: float, kept: Tensor) -> Tensor:
     return x * kept * (1 / (1 - chance) if chance < 1 else 0)
 
 
-def _decoded(item: Any, values: list[Any]) -> Any:
+def decoded(item: Any, values: list[Any]) -> Any:
+    """Return an operation's arguments, given the value of each slot."""
     if isinstance(item, Slot):
         return values[item.number]
     if isinstance(item, Literal):
         return item.value
-    return [_decoded(x, values) for x in item] if type(item) is tuple else item
+    return [decoded(x, values) for x in item] if type(item) is tuple else item
 
 
 def _run(operation: Operation, values: list[Any], drawn: Iterator[Tensor]) -> None:
     operator, encoded, named, grad_enabled, slots = operation
     if operator.is_test:
         return
-    args, kwargs = _decoded(encoded, values), {key: _decoded(x, values) for key, x in named}
+    args, kwargs = decoded(encoded, values), {key: decoded(x, values) for key, x in named}
     draw: Any = next(drawn) if operator.is_random else None
     with torch.set_grad_enabled(grad_enabled and torch.is_grad_enabled()):
         if operator.name == "native_dropout":

@@ -1,0 +1,201 @@
+"""Applies one of torch's operators to many steps at once, which are *stacked* on a first axis.
+
+`torch.vmap` is the meaning, and serves most operators. The rules before it are quicker, and a loop
+over the steps takes what it cannot.
+"""
+
+import warnings
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchnerv.compiler.frontend.lowering.views import VIEWS
+from torchnerv.compiler.frontend.recording.recorder import Operator, tensors_in
+
+_RESHAPING = {"view", "_unsafe_view", "squeeze", "unsqueeze"}
+_SPLITTING = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"}
+_COPYING = {"detach", "alias", "clone", "_to_copy", "copy", "fill", "zero"}
+_RANDOM_ELEMENTS = {"bernoulli", "uniform", "normal", "exponential", "poisson", "native_dropout"}
+_RANDOM_ELEMENTS |= {"rand_like", "randn_like", "randint_like", "_standard_gamma"}
+_OF_IMAGES = {"convolution", "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"}
+
+
+class Use(NamedTuple):
+    """An operator with its arguments.
+
+    Attributes:
+        stacked: The ids of the tensors among them that have the steps first.
+        results: An example of each result for one step.
+    """
+
+    operator: Operator
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    stacked: Container[int]
+    steps: int
+    results: Sequence[Tensor]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((*self.args, *self.kwargs.values()))
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        """Return the arguments and the keywords, with a change to each tensor."""
+        kwargs = {key: _changed(x, change) for key, x in self.kwargs.items()}
+        return _changed([*self.args], change), kwargs
+
+    def apply(self, change: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """Call the operator with those."""
+        args, kwargs = self.changed(change)
+        return tensors_in(self.operator.op(*args, **kwargs))
+
+
+def _changed(x: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(x, Tensor):
+        return change(x)
+    return [_changed(own, change) for own in x] if type(x) is list else x
+
+
+Rule = Callable[[Use], list[Tensor]]
+
+
+def _reshaped(use: Use) -> list[Tensor]:
+    """Unlike `view`, this takes any strides."""
+    return [use.args[0].reshape(use.steps, *use.results[0].shape)]
+
+
+def _split(use: Use) -> list[Tensor]:
+    x, sizes, dim = (*use.args, 0)[:3]
+    return [*use.operator.op(x, sizes, dim + 1 if dim >= 0 else dim)]
+
+
+def _of_truth(use: Use) -> list[Tensor]:
+    """Serve `_is_all_true` and `_is_any_true`, which under `vmap` reduce over the steps too."""
+    flat = use.args[0].reshape(use.steps, -1)
+    return [flat.all(1) if "all" in use.operator.name else flat.any(1)]
+
+
+def _elementwise(use: Use) -> list[Tensor]:
+    rank = 1 + use.results[0].dim()
+    return use.apply(
+        lambda x: x[:, *[None] * (rank - x.dim())] if x.dim() < rank and id(x) in use.stacked else x
+    )
+
+
+def _has_weak_scalars(use: Use) -> bool:
+    """Whether a stack of scalars would widen a dtype, as each of them alone would not."""
+    tensors = use.tensors
+    dtypes = [x.dtype for x in tensors if x.dtype != torch.bool]
+    scalars = (x for x in tensors if x.dim() == 1 and id(x) in use.stacked)
+    numbers = [x.dtype for x in scalars if x.dtype != torch.bool]
+    floats = {dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
+    return bool(numbers) and len(floats or set(dtypes)) > 1 and len(dtypes) > 1
+
+
+def _as_images(use: Use) -> list[Tensor]:
+    """Take all steps for one batch, with the channels last, where torch's kernels are quickest."""
+    x, *others = use.args
+    if x.dim() != 5 or any(id(own) in use.stacked for own in tensors_in(others)):
+        raise NotImplementedError
+    images = x.flatten(0, 1).contiguous(memory_format=torch.channels_last)
+    return [y.unflatten(0, x.shape[:2]) for y in tensors_in(use.operator.op(images, *others))]
+
+
+def _once(use: Use) -> list[Tensor]:
+    """Serve an operation that is the same at every step, and whose result is written to later."""
+    return [y.expand(use.steps, *y.shape) for y in use.apply(lambda x: x)]
+
+
+def _drawn(use: Use) -> list[Tensor]:
+    """Serve `rand`, `randn` and `randint`, whose last argument is a shape."""
+    *others, shape = use.args
+    return [use.operator.op(*others, [use.steps, *shape], **use.kwargs)]
+
+
+def _mapped(use: Use) -> list[Tensor]:
+    stacked = {id(x): x for x in use.tensors if id(x) in use.stacked}
+
+    def step(*frames: Tensor) -> list[Tensor]:
+        given = dict(zip(stacked, frames, strict=True))
+        return use.apply(lambda x: given.get(id(x), x))
+
+    return torch.vmap(step)(*stacked.values())  # type: ignore[no-any-return]
+
+
+def looped(use: Use, after: Callable[[int, list[Tensor]], None] | None = None) -> list[Tensor]:
+    """Apply the operator to each step in turn.
+
+    Args:
+        after: Is given the number and the results of each.
+    """
+    if use.operator.name in VIEWS:  # a write to it would be lost
+        raise NotImplementedError(f"{use.operator.name} has no rule for many steps")
+    written, steps = use.operator.written(use.args, use.kwargs), []
+    frames = {id(x): x.unbind() for x in use.tensors if id(x) in use.stacked}
+    frames |= {id(x): tuple(map(Tensor.clone, frames[id(x)])) for x in written}
+    for k in range(use.steps):
+        steps.append(use.apply(lambda x: frames[id(x)][k] if id(x) in frames else x))  # noqa: B023
+        if after:
+            after(k, steps[-1])
+    results = [*map(torch.stack, zip(*steps, strict=True))]
+    return [*map(Tensor.copy_, written, results)] or results
+
+
+def _candidates(use: Use) -> list[Rule]:
+    operator, tensors = use.operator, use.tensors
+    if operator.name in ("rand", "randn", "randint") and not tensors:
+        return [_drawn]
+    if operator.is_random:
+        takes_shape = bool(tensors) and all(id(x) in use.stacked for x in tensors)
+        return [_elementwise] if operator.pure in _RANDOM_ELEMENTS and takes_shape else []
+    if not any(id(x) in use.stacked for x in tensors):
+        return [_once]
+    if operator.name in _RESHAPING and use.args[0].dtype == use.results[0].dtype:
+        return [_reshaped]
+    if operator.name in ("_is_all_true", "_is_any_true"):
+        return [_of_truth]
+    if operator.name in _SPLITTING:
+        return [_split]
+    if operator.pure in _COPYING or torch.Tag.pointwise in operator.op.tags:
+        return [] if _has_weak_scalars(use) else [_elementwise, _mapped]
+    return [_as_images, _mapped] if operator.name in _OF_IMAGES and tensors[0].is_cpu else [_mapped]
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
+        return torch.equal(found, expected)
+    gap = torch.finfo(expected.dtype).eps ** 0.4 * float(expected.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(found, expected, 0, gap, equal_nan=True)
+
+
+def _serves(rule: Rule, use: Use) -> bool:
+    """Whether a rule gives results of the right kind for the first and the last step.
+
+    Those of `vmap` must also be the loop's, since a few of its rules mix the steps.
+    """
+
+    def trial() -> Use:
+        copies = {id(x): x.detach()[[0, -1]] for x in use.tensors if id(x) in use.stacked}
+        arguments = use.changed(lambda x: copies.get(id(x), x))
+        return Use(use.operator, *arguments, {*map(id, copies.values())}, 2, use.results)
+
+    with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")  # `vmap` warns where it would loop
+        try:
+            found = rule(trial())
+            kinds = [(y.shape, y.dtype) for y in found]
+            if caught or kinds != [((2, *y.shape), y.dtype) for y in use.results]:
+                return False
+            if rule is not _mapped or use.operator.is_view or "empty" in use.operator.name:
+                return True
+            return all(map(_agree, found, looped(trial())))
+        except (RuntimeError, IndexError, ValueError):
+            return False
+
+
+def rule_for(use: Use) -> Rule:
+    """Return the quickest rule for all uses that have these shapes and dtypes."""
+    rules = (rule for rule in _candidates(use) if use.operator.is_random or _serves(rule, use))
+    return next(rules, looped)

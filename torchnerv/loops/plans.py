@@ -1,0 +1,131 @@
+"""Decides how a recorded step runs: as one kernel, or split into parts. It is done once a key."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from torchnerv.compiler.backends import Backend
+from torchnerv.compiler.frontend.lowering.lower import Lowered, lower
+from torchnerv.compiler.frontend.lowering.rows import MixesRows
+from torchnerv.compiler.frontend.recording.custom_functions import Custom
+from torchnerv.compiler.frontend.recording.trace import Slot, Trace
+from torchnerv.compiler.frontend.split.arrange import Way
+from torchnerv.compiler.frontend.split.dataflow import Dataflow
+from torchnerv.compiler.frontend.split.parts import Split, is_faster_in_torch, split
+from torchnerv.compiler.runtime.program import Program, program_of
+from torchnerv.compiler.runtime.torch_parts import TorchPart
+from torchnerv.compiler.unsupported import Unsupported
+from torchnerv.loops.call import Call
+
+
+class Refusal(NamedTuple):
+    """An `Unsupported` that holds for all steps with one key, wherever their code stands."""
+
+    reason: str
+    cure: str
+    slot: Slot | None
+
+    @classmethod
+    def of(cls, error: Unsupported, trace: Trace) -> "Refusal":
+        slots = (slot for slot, place in trace.places.items() if place is error.place)
+        return cls(error.reason, error.cure, next(slots, None))
+
+    def error(self, trace: Trace) -> Unsupported:
+        return Unsupported(self.reason, self.cure, self.slot and trace.places[self.slot])
+
+
+class KernelPlan(NamedTuple):
+    lowered: Lowered
+    program: Program
+
+
+class SplitPlan(NamedTuple):
+    """The parts of a step.
+
+    Attributes:
+        runners: What runs each of them.
+        refusals: For each, why it is stepped, if it is.
+    """
+
+    split: Split
+    runners: list[Program | TorchPart]
+    refusals: list[Refusal | None]
+
+
+Plan = KernelPlan | SplitPlan | Refusal
+
+
+def _lowered(
+    backend: Backend,
+    trace: Trace,
+    customs: Sequence[Custom],
+    results: Sequence[Slot],
+    carries: int,
+    whole_batch: bool = False,
+    rows: int | None = None,
+) -> Lowered:
+    lowered = lower(trace, customs, results, carries, rows, backend.dtypes, whole_batch)
+    if missing := backend.missing_ops.intersection(value.op for value in lowered.loop.values()):
+        raise Unsupported(f"needs an operation that these kernels lack ({min(missing)})")
+    return lowered
+
+
+class _Planner(NamedTuple):
+    call: Call
+    trace: Trace
+    customs: Sequence[Custom]
+    results: Sequence[Slot]
+    carries: int
+
+    def kernel(self, whole_batch: bool = False) -> KernelPlan | Unsupported:
+        """Return the plan with one kernel for all, or why there is none."""
+        try:
+            lowered = _lowered(self.call.backend, *self[1:], whole_batch, self.call.rows)
+        except Unsupported as refusal:
+            return refusal
+        pools_numbers = any(leaf.dtype != torch.bool for leaf in lowered.assumed.pools)
+        if self.call.lengths is not None and (self.trace.may_spot_first_step or pools_numbers):
+            return Unsupported("tests values, among which are the padding's")  # which it skips
+        return KernelPlan(lowered, program_of(lowered.loop))
+
+    def parts(self) -> SplitPlan:
+        backend = self.call.backend
+        masks = [0] * len(self.results) if self.call.lengths is not None else []
+        flow = Dataflow(*self[1:], masks)
+        found = split(flow, lambda *args: _lowered(backend, *args), backend.dtypes)
+        runners = [
+            program_of(part.lowered.loop) if part.lowered else TorchPart(found, part)
+            for part in found.parts
+        ]
+        refusals = [part.refusal and Refusal.of(part.refusal, self.trace) for part in found.parts]
+        return SplitPlan(found, runners, refusals)
+
+    def best(self) -> KernelPlan | SplitPlan | Unsupported:
+        trace, whole = self.trace, self.kernel()
+        heavy = {own[4] for own in trace.operations if is_faster_in_torch(own, trace.values)}
+        if isinstance(whole, KernelPlan) and not heavy:
+            return whole
+        # Where one row is the whole batch, a kernel cannot end the rows one by one.
+        may_be_one_row = isinstance(whole, MixesRows) and self.call.lengths is None
+        try:
+            plan = self.parts()
+        except Unsupported as refusal:
+            whole = self.kernel(whole_batch=True) if may_be_one_row else whole
+            return whole if isinstance(whole, KernelPlan) else refusal
+        parts = plan.split.parts
+        left = (own[4] for part in parts if part.way is Way.TORCH for own in part.operations)
+        if not heavy.isdisjoint(left):
+            return plan
+        has_no_batch = all(trace.values[slot.number].dim() < 2 for slot in trace.given)
+        if may_be_one_row and (has_no_batch or any(x.way is Way.WHOLE_BATCH for x in parts)):
+            whole = self.kernel(whole_batch=True)
+        return whole if isinstance(whole, KernelPlan) else plan
+
+
+def plan_of(
+    call: Call, trace: Trace, customs: Sequence[Custom], results: Sequence[Slot], carries: int
+) -> Plan:
+    """Return the plan for a step whose first results and first arguments are so many `carries`."""
+    plan = _Planner(call, trace, customs, results, carries).best()
+    return Refusal.of(plan, trace) if isinstance(plan, Unsupported) else plan
