@@ -46,7 +46,7 @@ class Tile(NamedTuple):
     lanes: int
     counts: Shape
     order: Shape
-    cost: float
+    cost: float = 0
 
 
 def _extent(access: Access, sizes: Shape) -> int:
@@ -113,13 +113,14 @@ def _tiles(work: Contraction, axis: int, most_lanes: int, registers: int) -> Ite
         loading = each[0] * loads[0] + each[1] * loads[1]
         turn = max(sums, loading, _LATENCY) + (sums + loading) / 16 + 1
         tiles = math.prod(-(-size // count) for size, count in zip(kept, counts, strict=True))
-        # The factor of which a tile reads more should stay in the cache from one tile to the next.
-        read = [
-            n * (lanes if x.strides[axis] else 1) for n, x in zip(loads, work.factors, strict=True)
-        ]
-        larger = work.factors[read[1] > read[0]]
-        order = sorted(range(work.kept), key=lambda k: not larger.strides[k])
-        yield Tile(axis, lanes, counts, tuple(order), tiles * (turns * turn + sums * ending))
+        yield Tile(axis, lanes, counts, (), tiles * (turns * turn + sums * ending))
+
+
+def _ordered(work: Contraction, tile: Tile) -> Tile:
+    """Let the factor of which a tile reads more stay in the cache from one tile to the next."""
+    spans = [n * tile.lanes if k == tile.axis else n for k, n in enumerate(tile.counts)]
+    larger = max(work.factors, key=lambda x: _extent(x, (*spans, *work.sizes[work.kept :])))
+    return tile._replace(order=tuple(sorted(range(work.kept), key=lambda k: not larger.strides[k])))
 
 
 @lru_cache(maxsize=256)
@@ -129,4 +130,4 @@ def best_tile(work: Contraction, vector_bytes: int, registers: int) -> Tile:
     tiles = (
         tile for axis in range(len(work.sizes)) for tile in _tiles(work, axis, lanes, registers)
     )
-    return min(tiles, key=lambda tile: tile.cost)
+    return _ordered(work, min(tiles, key=lambda tile: tile.cost))

@@ -1,5 +1,6 @@
 """Writes a contraction, which is a convolution or a product of two of a frame's own matrices."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
@@ -9,9 +10,23 @@ import torch
 from torchnerv.compiler.backends.cpu.dots import totals
 from torchnerv.compiler.backends.cpu.frames import Array, Frame, Frames
 from torchnerv.compiler.backends.cpu.primitives import vectors
-from torchnerv.compiler.backends.cpu.primitives.scalars import Int, Integer, Variable, loop, smaller
+from torchnerv.compiler.backends.cpu.primitives.scalars import (
+    Int,
+    Integer,
+    Variable,
+    loop,
+    prefetch,
+    smaller,
+)
+from torchnerv.compiler.backends.cpu.primitives.target import CACHE_LINE
 from torchnerv.compiler.backends.cpu.primitives.vectors import Vector, multiply_add, where
 from torchnerv.compiler.ir.values import Shape
+from torchnerv.compiler.passes.contractions import Tile
+
+_FAR, _LARGE = 2**10, 2**17  # bytes from one channel to the next, and of all channels
+_AHEAD, _MOST_TAPS = 3, 64  # channels that are fetched in advance, for a filter of up to that size
+
+Counters = Sequence[Integer]
 
 
 class Strided(NamedTuple):
@@ -20,6 +35,11 @@ class Strided(NamedTuple):
     array: Array
     start: int
     strides: Shape
+
+    def bytes_to(self, place: Shape) -> int:
+        """Return how much further on an element lies if the first counters rise by so much."""
+        steps = zip(self.strides, place, strict=False)
+        return sum(stride * count for stride, count in steps) * self.array.dtype.itemsize
 
 
 def _counters(loops: Sequence[tuple[int, int]]) -> Iterator[list[Integer]]:
@@ -37,39 +57,102 @@ def _counters(loops: Sequence[tuple[int, int]]) -> Iterator[list[Integer]]:
             yield [own, *rest]
 
 
-def _offset(strides: Shape, counters: Sequence[Integer]) -> Integer:
-    return sum(stride * at for stride, at in zip(strides, counters, strict=False) if stride)
+class _Writer:
+    """Writes the loops of one contraction. A cell is the place of a sum within the tile."""
+
+    def __init__(
+        self, frames: Frames, frame: Frame, sizes: Shape, factors: Sequence[Strided], tile: Tile
+    ) -> None:
+        self._frames, self._frame, self._elements = frames, frame, frames.elements
+        self._sizes, self._factors, self._tile = sizes, factors, tile
+        self._kept, self._steps = len(tile.counts), list(tile.counts)
+        places: list[Sequence[int]] = [*map(range, tile.counts)]
+        if (axis := tile.axis) < self._kept:
+            self._steps[axis] = span = min(tile.counts[axis] * tile.lanes, sizes[axis])
+            places[axis] = [min(k * tile.lanes, span - tile.lanes) for k in places[axis]]
+        self._cells = [*product(*places)]
+
+    def _address(self, x: Strided, counters: Counters) -> Int:
+        index = sum(n * at for n, at in zip(x.strides, counters, strict=False) if n)
+        address = self._frames.address(self._frame, x.array, x.start + index)
+        return Int(address, x.strides[self._tile.axis] * x.array.dtype.itemsize)
+
+    def _prefetch(self, x: Strided, counters: Counters) -> None:
+        """Fetch a later channel's part, since a processor does not follow so many streams."""
+        apart = abs(x.strides[self._kept]) * x.array.dtype.itemsize
+        channels, *taps = self._sizes[self._kept :]
+        if apart < _FAR or apart * channels < _LARGE or math.prod(taps) > _MOST_TAPS:
+            return
+        start, last = self._address(x, counters), -math.inf
+        turns = product(self._cells, product(*map(range, taps)))
+        firsts = {x.bytes_to((*cell, _AHEAD, *tap)) for cell, tap in turns}
+        read = sorted(firsts | {at + start.stride * (self._tile.lanes - 1) for at in firsts})
+        for at, following in zip(read, [*read[1:], math.inf], strict=True):
+            if following - last > CACHE_LINE:
+                prefetch(start + at)
+                last = at
+
+    def _terms(self, results: Counters) -> Iterator[tuple[Counters, Vector | None]]:
+        """Yield the counters of all loops for each of a tile's terms, and the lanes that count."""
+        axis, lanes, summed = self._tile.axis, self._tile.lanes, self._sizes[self._kept :]
+        loops = [(size, 1) for k, size in enumerate(summed, self._kept) if k != axis]
+        if axis < self._kept:
+            for channel in _counters(loops[:1]):
+                for x in self._factors:
+                    self._prefetch(x, [*results, *channel])
+                for taps in _counters(loops[1:]):
+                    yield [*results, *channel, *taps], None
+            return
+        size, rest = self._sizes[axis], self._sizes[axis] % lanes
+        for others in _counters(loops):
+            before, after = [*results, *others[: axis - self._kept]], others[axis - self._kept :]
+            for along in _counters([(size - rest, lanes)]):
+                yield [*before, *along, *after], None
+            if rest:
+                is_new = [lane >= lanes - rest for lane in range(lanes)]
+                yield [*before, size - lanes, *after], vectors.constant(is_new, torch.bool)
+
+    def _add(self, sums: dict[Shape, Variable[Vector]], at: Counters, mask: Vector | None) -> None:
+        """Add one term to each cell's sum."""
+        starts = [self._address(x, at) for x in self._factors]
+        offsets = {cell: [x.bytes_to(cell) for x in self._factors] for cell in sums}
+        dtype, loaded = self._factors[0].array.dtype, dict[tuple[int, int], Vector]()
+        # The factor that has fewer values stays in registers, while the other passes by.
+        passing = max((0, 1), key=lambda k: len({own[k] for own in offsets.values()}))
+        for cell in sorted(sums, key=lambda cell: offsets[cell][passing]):
+            for k, offset in enumerate(offsets[cell]):
+                if (k, offset) not in loaded:
+                    loaded[k, offset] = self._elements.read(starts[k] + offset, dtype)
+            (a, b), before = map(loaded.__getitem__, enumerate(offsets[cell])), sums[cell].value
+            after = multiply_add(a, b, before)
+            sums[cell].value = after if mask is None else where(mask, after, before)
+
+    def _store(self, target: Strided, at: Counters, sums: dict[Shape, Variable[Vector]]) -> None:
+        start, lanes = self._address(target, at), self._tile.lanes
+        if self._tile.axis < self._kept:
+            for cell, total in sums.items():
+                self._elements.write(start + target.bytes_to(cell), total.value)
+            return
+        for first in range(0, len(self._cells), lanes):
+            own = [sums[cell].value for cell in self._cells[first : first + lanes]]
+            folded = totals(own + [own[0].of(0)] * (lanes - len(own)))
+            for lane, cell in enumerate(self._cells[first : first + lanes]):
+                vectors.store_number(start + target.bytes_to(cell), folded[lane])
+
+    def write(self, target: Strided) -> None:
+        order, lanes, dtype = self._tile.order, self._tile.lanes, target.array.dtype
+        for _ in self._elements.vectors(lanes, lanes):
+            for outer in _counters([(self._sizes[k], self._steps[k]) for k in order]):
+                at = [outer[order.index(k)] for k in range(self._kept)]
+                sums = {cell: Variable(self._elements.constant(0, dtype)) for cell in self._cells}
+                for counters, mask in self._terms(at):
+                    self._add(sums, counters, mask)
+                self._store(target, at, sums)
 
 
 class Contractions:
-    """Writes the tiles that `passes.contractions` has chosen."""
-
     def __init__(self, frames: Frames) -> None:
-        self._frames, self._elements = frames, frames.elements
-
-    def _address(self, frame: Frame, x: Strided, counters: Sequence[Integer], axis: int) -> Int:
-        address = self._frames.address(frame, x.array, x.start + _offset(x.strides, counters))
-        return Int(address, x.strides[axis] * x.array.dtype.itemsize)
-
-    def _add_terms(
-        self,
-        sums: dict[Shape, Variable[Vector]],
-        factors: Sequence[Strided],
-        addresses: Sequence[Int],
-        mask: Vector | None = None,
-    ) -> None:
-        """Add one term to each sum, which is keyed by its place in the tile."""
-        dtype, loaded = factors[0].array.dtype, dict[tuple[int, Integer], Vector]()
-        places = {cell: [_offset(x.strides, cell) for x in factors] for cell in sums}
-        # The factor that has fewer values stays in registers, while the other passes by.
-        passing = max((0, 1), key=lambda k: len({own[k] for own in places.values()}))
-        for cell in sorted(sums, key=lambda cell: places[cell][passing]):
-            for k, at in enumerate(places[cell]):
-                if (k, at) not in loaded:
-                    loaded[k, at] = self._elements.read(addresses[k] + at * dtype.itemsize, dtype)
-            before = sums[cell].value
-            after = multiply_add(*(loaded[key] for key in enumerate(places[cell])), before)
-            sums[cell].value = after if mask is None else where(mask, after, before)
+        self._frames = frames
 
     def contract(
         self,
@@ -77,60 +160,7 @@ class Contractions:
         sizes: Shape,
         target: Strided,
         factors: Sequence[Strided],
-        axis: int,
-        lanes: int,
-        counts: Shape,
-        order: Shape,
+        *tile: "int | Shape",
     ) -> None:
-        """Set `target` to the sum of the factors' products over the loops that have no count."""
-        elements, kept, dtype = self._elements, len(counts), target.array.dtype
-        steps = [min(n * lanes, sizes[k]) if k == axis else n for k, n in enumerate(counts)]
-        places = (
-            [min(j * lanes, steps[k] - lanes) if k == axis else j for j in range(count)]
-            for k, count in enumerate(counts)
-        )
-        cells, others = [*product(*places)], [k for k in range(kept, len(sizes)) if k != axis]
-        for _ in elements.vectors(lanes, lanes):
-            for outer in _counters([(sizes[k], steps[k]) for k in order]):
-                at: list[Integer] = [outer[order.index(k)] for k in range(kept)]
-                sums = {cell: Variable(elements.constant(0, dtype)) for cell in cells}
-                for inner in _counters([(sizes[k], 1) for k in others]):
-                    for along, mask in self._summed_vectors(sizes[axis] * (axis >= kept), lanes):
-                        known = dict(zip(others, inner, strict=True)) | {axis: along}
-                        counters = [*at, *(known[k] for k in range(kept, len(sizes)))]
-                        addresses = [self._address(frame, x, counters, axis) for x in factors]
-                        self._add_terms(sums, factors, addresses, mask)
-                address = self._address(frame, target, at, axis)
-                results = {
-                    _offset(target.strides, cell) * dtype.itemsize: total.value
-                    for cell, total in sums.items()
-                }
-                self._store(address, results, folds=axis >= kept)
-
-    @staticmethod
-    def _summed_vectors(size: int, lanes: int) -> Iterator[tuple[Integer, Vector | None]]:
-        """Yield the vectors along a loop that is summed over, with the lanes of each that count.
-
-        A `size` of 0 stands for no such loop.
-        """
-        rest = size % lanes
-        for (start,) in _counters([(size - rest, lanes)]):
-            yield start, None
-        if rest:
-            yield (
-                size - lanes,
-                vectors.constant([k >= lanes - rest for k in range(lanes)], torch.bool),
-            )
-
-    def _store(self, address: Int, results: dict[Integer, Vector], folds: bool) -> None:
-        """Write each result so many bytes further on. With `folds`, that is its lanes' sum."""
-        if not folds:
-            for offset, result in results.items():
-                self._elements.write(address + offset, result)
-            return
-        offsets, lanes = list(results), self._elements.lanes
-        for first in range(0, len(offsets), lanes):
-            own = [results[offset] for offset in offsets[first : first + lanes]]
-            folded = totals(own + [own[0].of(0)] * (lanes - len(own)))
-            for lane, offset in enumerate(offsets[first : first + lanes]):
-                vectors.store_number(address + offset, folded[lane])
+        """Set `target` to a sum of the factors' products, given the fields of a `Tile`."""
+        _Writer(self._frames, frame, sizes, factors, Tile(*tile)).write(target)  # type: ignore[arg-type]
