@@ -153,7 +153,10 @@ def test_a_carry_that_only_delays_lies_on_no_cycle():
 
 def test_outputs_may_be_inputs_carries_or_constants():
     xs, constant = leaf(T, B, W), leaf(2)
-    step = lambda h, x: (leaky(h, spectrum(x)), (x, h, h[:, 0], constant))
+
+    def step(h, x):
+        return leaky(h, spectrum(x)), (x, h, h[:, 0], constant)
+
     _, (same, *_) = check(step, xs=xs, weights=[constant], chunk=T)
     assert same.data_ptr() != xs.data_ptr()
 
@@ -164,7 +167,10 @@ def test_second_derivatives():
 
 def test_a_scalar_of_each_step_widens_no_dtype():
     xs = torch.full((T, B, W), 0.1), torch.full((T,), 0.1, dtype=torch.float64)
-    step = lambda _, x: (None, (spectrum(x[0] * x[1]), spectrum((x[0] > x[1]).float())))
+
+    def step(_, x):
+        return None, (spectrum(x[0] * x[1]), spectrum((x[0] > x[1]).float()))
+
     with never_taking_over():
         compare(step, None, xs)
 
@@ -250,8 +256,8 @@ def test_a_shape_that_depends_on_values_is_refused():
 def test_memory_without_gradients_is_that_of_the_outputs_and_a_chunk():
     def peak(steps):
         xs = torch.randn(steps, B, W, dtype=torch.float64)
-        wide = lambda x: spectrum(x.repeat(1, 64))[:, :W]
-        run = partial(scan, between(wide, lambda h: h.repeat(1, 16)), xs[0], xs, backend="fused")
+        step = between(lambda x: spectrum(x.repeat(1, 64))[:, :W], lambda h: h.repeat(1, 16))
+        run = partial(scan, step, xs[0], xs, backend="fused")
         with torch.no_grad(), in_chunks_of(20):
             ys = run()[1]
             with torch.profiler.profile(profile_memory=True) as profile:

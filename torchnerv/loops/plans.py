@@ -89,11 +89,15 @@ class _Planner(NamedTuple):
             return Unsupported("tests values, among which are the padding's")  # which it skips
         return KernelPlan(lowered, program_of(lowered.loop))
 
-    def parts(self) -> SplitPlan:
+    def parts(self) -> SplitPlan | Unsupported:
+        """Return the plan with the step split at its cycles, or why there is none."""
         backend = self.call.backend
         masks = [0] * len(self.results) if self.call.lengths is not None else []
-        flow = Dataflow(*self[1:], masks)
-        found = split(flow, lambda *args: _lowered(backend, *args), backend.dtypes)
+        try:
+            flow = Dataflow(*self[1:], masks)
+            found = split(flow, lambda *args: _lowered(backend, *args), backend.dtypes)
+        except Unsupported as refusal:
+            return refusal
         runners = [
             program_of(part.lowered.loop) if part.lowered else TorchPart(found, part)
             for part in found.parts
@@ -102,24 +106,23 @@ class _Planner(NamedTuple):
         return SplitPlan(found, runners, refusals)
 
     def best(self) -> KernelPlan | SplitPlan | Unsupported:
-        trace, whole = self.trace, self.kernel()
-        heavy = {own[4] for own in trace.operations if is_faster_in_torch(own, trace.values)}
-        if isinstance(whole, KernelPlan) and not heavy:
-            return whole
-        # Where one row is the whole batch, a kernel cannot end the rows one by one.
-        may_be_one_row = isinstance(whole, MixesRows) and self.call.lengths is None
-        try:
+        trace, plan = self.trace, None
+        if any(is_faster_in_torch(own, trace.values) for own in trace.operations):
             plan = self.parts()
-        except Unsupported as refusal:
-            whole = self.kernel(whole_batch=True) if may_be_one_row else whole
-            return whole if isinstance(whole, KernelPlan) else refusal
-        parts = plan.split.parts
-        left = (own[4] for part in parts if part.way is Way.TORCH for own in part.operations)
-        if not heavy.isdisjoint(left):
-            return plan
-        has_no_batch = all(trace.values[slot.number].dim() < 2 for slot in trace.given)
-        if may_be_one_row and (has_no_batch or any(x.way is Way.WHOLE_BATCH for x in parts)):
-            whole = self.kernel(whole_batch=True)
+            if isinstance(plan, SplitPlan) and plan.split.gains_in_torch:
+                return plan
+        if isinstance(whole := self.kernel(), KernelPlan):
+            return whole
+        plan = plan or self.parts()
+        # Where one row is the whole batch, a kernel cannot end the rows one by one.
+        if isinstance(whole, MixesRows) and self.call.lengths is None:
+            has_no_batch = all(trace.values[slot.number].dim() < 2 for slot in trace.given)
+            if (
+                isinstance(plan, Unsupported)
+                or has_no_batch
+                or any(part.way is Way.WHOLE_BATCH for part in plan.split.parts)
+            ):
+                whole = self.kernel(whole_batch=True)
         return whole if isinstance(whole, KernelPlan) else plan
 
 

@@ -102,6 +102,8 @@ def _rows_of_arguments(value: Value, batch: Batch) -> list[tuple[Value, Batch]]:
             return []
     if op == "transpose":
         return [(args[0], batch._replace(axis=value.attr[batch.axis]))]
+    if op == "windows" and (beyond := batch.axis - value.attr.axis) >= 0:
+        return [(args[0], batch._replace(axis=batch.axis - 1))] if beyond > 1 else []
     if op == "matmul" and batch.axis == len(value.shape) - 1:
         return []
     if op in ("matmul", "custom"):

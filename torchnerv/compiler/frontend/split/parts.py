@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -87,13 +87,19 @@ class Split(NamedTuple):
     may_depend_on_gradients: bool
 
     @property
+    def gains_in_torch(self) -> bool:
+        """Whether it leaves work to torch that a kernel would do more slowly."""
+        left = (own for part in self.parts if part.way is Way.TORCH for own in part.operations)
+        return any(is_faster_in_torch(own, self.examples) for own in left)
+
+    @property
     def has_indices(self) -> bool:
         """Whether any integers vary, which may be indices."""
         examples = filter(lambda x: x is not None, (self.examples[x.number] for x in self.varying))
         return any(x.dtype in (torch.int32, torch.int64) for x in examples)  # type: ignore[union-attr]
 
 
-def is_faster_in_torch(operation: Operation, values: Sequence[Tensor]) -> bool:
+def is_faster_in_torch(operation: Operation, values: Sequence[Any]) -> bool:
     """Whether an operation on no cycle should be left to torch, even if a kernel can do it."""
     operator, encoded, *_ = operation
     if operator.name == "convolution":  # but for a short filter for each channel
