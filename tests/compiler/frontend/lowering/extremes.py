@@ -25,7 +25,9 @@ def named(owner, names, **options):
 OF_ONE = {
     **named(torch, "neg abs sqrt rsqrt reciprocal exp expm1 exp2 log log1p log2 log10 erf sign"),
     **named(torch, "sin cos tan asin acos atan sinh cosh tanh sigmoid floor ceil round trunc"),
-    **named(torch, "lgamma digamma nan_to_num isnan isinf logical_not"),
+    **named(torch, "nan_to_num isnan isinf isposinf isneginf logical_not"),
+    **named(torch, "lgamma digamma asinh acosh atanh logit"),
+    **named(torch, "logit", eps=0.25),
     **named(F, "relu relu6 leaky_relu hardtanh hardsigmoid hardswish hardshrink softshrink elu"),
     **named(F, "selu celu gelu silu mish softplus logsigmoid softsign"),
     **named(F, "gelu", approximate="tanh"),
@@ -42,11 +44,14 @@ OF_ONE = {
 }
 OF_TWO = {
     **named(torch, "add sub mul div pow remainder fmod atan2 xlogy logaddexp maximum minimum"),
-    **named(torch, "clamp_min clamp_max lt le eq ne logical_and"),
+    **named(torch, "clamp_min clamp_max lt le eq ne logical_and hypot fmax fmin"),
+    **named(torch.special, "xlog1py"),
     **named(torch, "add", alpha=0),
     **named(torch, "div", rounding_mode="floor"),
     **named(torch, "div", rounding_mode="trunc"),
-    **named(F, "binary_cross_entropy_with_logits", reduction="none"),
+    **named(
+        F, "mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits", reduction="none"
+    ),
     **named(aten, "_prelu_kernel"),
     "sigmoid_backward": lambda g, y: aten.sigmoid_backward(g.detach(), y.detach()),
     "tanh_backward": lambda g, y: aten.tanh_backward(g.detach(), y.detach()),
@@ -58,7 +63,7 @@ OF_THREE = named(torch, "lerp addcmul addcdiv clamp")
 ALONG_A_ROW = {
     **named(torch, "sum mean amax amin max min argmax argmin any all var std prod", dim=1),
     **named(torch, "var_mean std_mean logsumexp softmax log_softmax _safe_softmax", dim=1),
-    **named(torch, "cumsum cumprod logcumsumexp", dim=1),
+    **named(torch, "cumsum cumprod logcumsumexp cummax cummin nansum median", dim=1),
     **{f"norm {p}": partial(torch.linalg.vector_norm, ord=p, dim=1) for p in (1, 2, 3, 1.5, inf)},
     **named(F, "normalize"),
     "layer_norm": lambda x: F.layer_norm(x, x.shape[1:]),

@@ -25,7 +25,7 @@ SUBTRACTING = {"gelu", "gelu approximate=tanh", *ALONG_A_ROW}
 """Their errors are relative to the terms that cancel in them, and not to what is left."""
 ERRATIC = {"layer_norm", "group_norm", "logcumsumexp dim=1"}
 """On huge values, torch's own results depend on the width or have lost all digits."""
-OVERFLOWING = {"rsqrt", "x ** 2", "addcdiv", "prod dim=1"}
+OVERFLOWING = {"rsqrt", "x ** 2", "addcdiv", "prod dim=1", "mse_loss reduction=none"}
 """torch's gradients of them overflow on the way in float64, where no wider result is at hand."""
 
 

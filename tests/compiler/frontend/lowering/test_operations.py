@@ -19,7 +19,7 @@ aten = torch.ops.aten
 ROWS, SHAPE = 3, (3, 4, 6)
 KINKS = [0, 0, 1, -1, 0.5, -0.5, 0.5, 3, -3, 25, -25]
 POSITIVE = {"sqrt", "rsqrt", "log", "log2", "log10", "log1p", "reciprocal", "pow", "div", "addcdiv"}
-POSITIVE |= {"remainder", "fmod", "xlogy"}
+POSITIVE |= {"remainder", "fmod", "xlogy", "special_xlog1py", "hypot"}
 BY_NAME = {"min": -0.5, "min_val": -0.5, "correction": 1, "ord": 3, "eps": 0.1, "diagonal": 1}
 BY_NAME |= {"index": -2, "start": 1, "end": 4, "step": 2, "dim0": 1, "dim1": -1, "split_size": 3}
 BY_NAME |= {"split_sizes": [1, 3], "shifts": [2], "pad": [2, -1], "repeats": [1, 2, 1]}
@@ -117,6 +117,38 @@ BY_HAND = {
         torch.searchsorted(a.abs().round().cumsum(2), b, right=True),
         torch.searchsorted(torch.arange(4.0), b),
     ),
+    "bucketize": lambda a, b, w: [
+        torch.bucketize(a, torch.arange(4.0), right=r) for r in (False, True)
+    ],
+    "unfold": lambda a, b, w: (a.unfold(2, 3, 2), b.unfold(1, 2, 1), a.unfold(-1, 6, 4)),
+    "im2col": lambda a, b, w: F.unfold(torch.stack([a, b], 1), (2, 3), (2, 1), 1, (1, 2)),
+    "pixel_shuffle": lambda a, b, w: F.pixel_shuffle(torch.cat([a, b], 1).view(-1, 8, 2, 3), 2),
+    "_cdist_forward": lambda a, b, w: (
+        torch.cdist(a, a),
+        torch.cdist(a[:, 0], w, 1),
+        torch.cdist(a, b, 3),
+    ),
+    "_euclidean_dist": lambda a, b, w: [
+        torch.cdist(x, y, compute_mode="use_mm_for_euclid_dist")
+        for x, y in ((a, b), (a, w), (a[:, 0], w))
+    ],
+    "norm": lambda a, b, w: [F.pairwise_distance(a, b, p) for p in (1, 2, 2.5)],
+    "dist": lambda a, b, w: a * torch.zeros_like(w).add_(a.new_ones(6)).dist(w, 3),
+    "nansum": lambda a, b, w: a.where(b > 0, torch.nan).nansum(1),
+    "count_nonzero": lambda a, b, w: (a.count_nonzero(1), (b > 0).count_nonzero((1, 2))),
+    "aminmax": lambda a, b, w: a.detach().aminmax(dim=1),
+    "logit": lambda a, b, w: (a.tanh().mul(0.4).add(0.5).logit(), b.logit(0.1)),
+    "atanh": lambda a, b, w: (0.9 * a.tanh()).atanh(),
+    "acosh": lambda a, b, w: (a.abs() + 1.1).acosh(),
+    "mse_loss": lambda a, b, w: F.mse_loss(a, b, reduction="none"),
+    "smooth_l1_loss": lambda a, b, w: F.smooth_l1_loss(a, b, reduction="none", beta=0.5),
+    "huber_loss": lambda a, b, w: F.huber_loss(a, b, reduction="none", delta=0.5),
+    "binary_cross_entropy": lambda a, b, w: F.binary_cross_entropy(
+        a.tanh().sigmoid(), b.sigmoid(), w[0].detach(), reduction="none"
+    ),
+    "nll_loss2d_forward": lambda a, b, w: F.cross_entropy(
+        a, ids(b)[:, 0], w[0, :4].detach(), reduction="none", ignore_index=1
+    ),
     "asin": lambda a, b, w: (0.9 * a.tanh()).asin(),
     "acos": lambda a, b, w: (0.9 * a.tanh()).acos(),
     "heaviside": lambda a, b, w: a.detach().heaviside(b.detach()),
@@ -143,7 +175,7 @@ BY_HAND = {
     "fmod": lambda a, b, w: ((a - 2).fmod(b), (ids(a) - 2).fmod(2)),
     "nan_to_num": lambda a, b, w: (1 / a.detach() * b.detach()).nan_to_num(2, 3) + a.nan_to_num(),
     "binary_cross_entropy_with_logits": lambda a, b, w: F.binary_cross_entropy_with_logits(
-        a, b.sigmoid(), reduction="none"
+        a, b.sigmoid(), w[0].detach(), reduction="none", pos_weight=w[1].detach().abs()
     ),
     "sort": lambda a, b, w: (*a.sort(1), *b.sort(stable=True, descending=True)),
     "topk": lambda a, b, w: (*a.topk(2, 1), *b.topk(4, largest=False, sorted=False)),

@@ -15,6 +15,8 @@ from torchnerv.compiler.unsupported import Unsupported
 
 Operand = Value | float
 
+_HUGE = 1e9  # beside the square of which 1 is lost, also in float64
+
 absolute, unequal = partial(apply, "abs"), partial(apply, "not_equal")
 exp, expm1, log, log1p = (partial(apply, name) for name in ("exp", "expm1", "log", "log1p"))
 sqrt, sigmoid, tanh = (partial(apply, name) for name in ("sqrt", "sigmoid", "tanh"))
@@ -105,6 +107,34 @@ def xlogy(x: Value, y: Value) -> Value:
     return custom(times_log(x), [x, y], rule)
 
 
+def xlog1py(x: Value, y: Value) -> Value:
+    def times_log(factor: Value) -> Value:
+        return where(equal(factor, 0) & equal(y, y), 0, factor * log1p(y))
+
+    def rule(g: Value, _: Value) -> list[Value]:
+        return [where(equal(x, 0) & (y <= -1), 0, times_log(g)), g * x / (y + 1)]
+
+    return custom(times_log(x), [x, y], rule)
+
+
+def logit(p: Value, eps: Value | None = None) -> Value:
+    low: Operand = 0 if eps is None else maximum(eps, 0)
+    outside = math.nan if eps is None else where(eps < 0, math.nan, constant(0, p.dtype))
+    z = p if eps is None else where(eps < 0, p, where(p < eps, eps, where(p > 1 - eps, 1 - eps, p)))
+    is_outside = (p < low) | (p > 1 - low)
+    return custom(
+        log(z / (1 - z)), [p], lambda g, _: [where(is_outside, outside, g / (p * (1 - p)))]
+    )
+
+
+def hypot(x: Value, y: Value) -> Value:
+    large, small = maximum(absolute(x), absolute(y)), minimum(absolute(x), absolute(y))
+    ratio = where(equal(large, 0), 0, small / large)  # whose square cannot overflow
+    is_infinite = equal(absolute(x), math.inf) | equal(absolute(y), math.inf)
+    result = where(is_infinite, math.inf, large * sqrt(1 + ratio * ratio))
+    return custom(result, [x, y], lambda g, z: [g * x / z, g * y / z])
+
+
 def finite(
     x: Value, nan: Value | None = None, high: Value | None = None, low: Value | None = None
 ) -> Value:
@@ -181,6 +211,25 @@ def cosh(x: Value) -> Value:
     return custom(_raw_cosh(x), [x], lambda g, _: [g * _raw_sinh(x)])
 
 
+def asinh(x: Value) -> Value:
+    a = absolute(x)
+    size = where(a > _HUGE, log(a) + math.log(2), log1p(a + a * a / (1 + sqrt(a * a + 1))))
+    return custom(where(x < 0, -size, size), [x], lambda g, _: [g / sqrt(x * x + 1)])
+
+
+def acosh(x: Value) -> Value:
+    near = where(x < 1, math.nan, log1p((x - 1) + sqrt((x - 1) * (x + 1))))
+    result = where(x > _HUGE, log(x) + math.log(2), near)
+    return custom(result, [x], lambda g, _: [g / sqrt((x - 1) * (x + 1))])
+
+
+def atanh(x: Value) -> Value:
+    a = absolute(x)
+    size = 0.5 * log1p((a + a) / (1 - a))
+    result = where(a > 1, math.nan, where(x < 0, -size, size))
+    return custom(result, [x], lambda g, _: [g / ((1 - x) * (1 + x))])
+
+
 def prelu(x: Value, slope: Value) -> Value:
     return where(x > 0, x, where(x > 0, 0, x) * slope)
 
@@ -217,11 +266,6 @@ def softplus(x: Value, beta: Operand = 1, threshold: Operand = 20) -> Value:
 def log_sigmoid(x: Value) -> Value:
     result = minimum(x, 0) - log1p(exp(-absolute(x)))
     return custom(result, [x], lambda g, _: [g * sigmoid(-x)])
-
-
-def binary_cross_entropy(logit: Value, target: Value) -> Value:
-    result = (1 - target) * logit - log_sigmoid(logit)
-    return custom(result, [logit, target], lambda g, _: [g * (sigmoid(logit) - target), -g * logit])
 
 
 def gelu(x: Value, approximate: str = "none") -> Value:

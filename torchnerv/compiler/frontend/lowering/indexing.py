@@ -53,7 +53,7 @@ def _cut(x: Rows, shape: Sequence[int], but: int | None = None) -> Rows:
     return x
 
 
-def _gather(site: Site, x: Rows, dim: int, positions: Rows, sparse_grad: bool = False) -> Rows:
+def gathered(site: Site, x: Rows, dim: int, positions: Rows, sparse_grad: bool = False) -> Rows:
     if sparse_grad:
         raise NoFusedForm
     axis, batch, (own, at) = _along(site, dim, _cut(x, positions.shape, x.axis(dim)), positions)
@@ -134,7 +134,7 @@ def _indexed(site: Site, x: Rows, indices: Sequence[Rows | None], wraps: bool = 
     )
 
 
-def _index(site: Site, x: Rows, indices: Sequence[Rows | None], wraps: bool = True) -> Rows:
+def indexed_by(site: Site, x: Rows, indices: Sequence[Rows | None], wraps: bool = True) -> Rows:
     found = _indexed(site, x, indices, wraps)
     return found.result.permute(found.moved)
 
@@ -175,7 +175,7 @@ def _put(
 
 
 def _select(site: Site, x: Rows, dim: int, positions: Rows) -> Rows:
-    return _index(site, x, [*[None] * x.axis(dim), positions.reshape([-1])], wraps=False)
+    return indexed_by(site, x, [*[None] * x.axis(dim), positions.reshape([-1])], wraps=False)
 
 
 def _put_along(
@@ -190,17 +190,6 @@ def _put_along(
 ) -> Rows:
     indices = [*[None] * x.axis(dim), positions.reshape([-1])]
     return _put(site, x, indices, site.tensor(new), adds, wraps=wraps)
-
-
-def _chosen_loss(
-    site: Site, x: Rows, target: Rows, weight: Any, reduction: int, ignored: int
-) -> Any:
-    """Lower `nll_loss` with no reduction, as in `cross_entropy`."""
-    if weight or reduction:
-        raise NoFusedForm
-    safe = target.like(where(equal(target.value, ignored), 0, target.value))
-    found = _gather(site, x, -1, safe.unsqueeze(-1)).reshape(target.shape)
-    return site.map(lambda own, at: where(equal(at, ignored), 0, -own), found, target), None
 
 
 def _bisected(site: Site, edges: Rows, x: Rows, right: bool) -> Rows:
@@ -236,7 +225,7 @@ def _embedding(
 ) -> Rows:
     if scaled or sparse:
         raise NoFusedForm
-    found = _index(site, weight, [ids], wraps=False)
+    found = indexed_by(site, weight, [ids], wraps=False)
     if padding < 0:
         return found
     return site.map(
@@ -251,17 +240,17 @@ def _one_hot(site: Site, ids: Rows, classes: int) -> Rows:
 
 
 ENTRIES: dict[str, Entry] = {
-    "gather": _gather,
+    "gather": gathered,
     "scatter": _scatter,
     "scatter_add": partial(_scatter, adds=True),
-    "index": _index,
+    "index": indexed_by,
     "index_put": _put,
     "index_select": _select,
     "index_copy": _put_along,
     "index_fill": partial(_put_along, wraps=True),
     "index_add": partial(_put_along, adds=True),
-    "nll_loss_forward": _chosen_loss,
     "searchsorted": _search,
+    "bucketize": lambda site, x, edges, right=False: _search(site, edges, x, right),
     "embedding": _embedding,
     "one_hot": _one_hot,
     "checked_ids": lambda site, ids, size: ids.like(_checked(site, ids.value, size)),

@@ -17,33 +17,24 @@ import torch
 from torchnerv.compiler.frontend.lowering import (
     attention,
     convolution,
+    distances,
     draws,
-    gamma,
     indexing,
     linalg,
+    losses,
     on_gpus,
+    pointwise,
     pooling,
     running,
     sorting,
 )
 from torchnerv.compiler.frontend.lowering import formulas as f
 from torchnerv.compiler.frontend.lowering import reductions as r
-from torchnerv.compiler.frontend.lowering.formulas import NoFusedForm, times
+from torchnerv.compiler.frontend.lowering.formulas import times
 from torchnerv.compiler.frontend.lowering.products import product
 from torchnerv.compiler.frontend.lowering.rows import Rows, concat
 from torchnerv.compiler.frontend.lowering.site import Entry, Site, each, elementwise
-from torchnerv.compiler.ir.primitives import sign
-from torchnerv.compiler.ir.values import Value, apply, constant, equal, index, where
-
-
-def _on_floats(name: str) -> Entry:
-    return elementwise(lambda x: apply(name, x) if x.dtype.is_floating_point else x)
-
-
-def _logical(formula: Callable[..., Value]) -> Entry:
-    return lambda site, *parts: site.map(
-        formula, *map(site._replace(dtype=torch.bool).tensor, parts)
-    )
+from torchnerv.compiler.ir.values import Value, constant, equal, index, where
 
 
 def reduction(formula: Callable[..., Value]) -> Entry:
@@ -77,29 +68,20 @@ def _on_truth(entry: Entry) -> Entry:
     )
 
 
-def _divide(site: Site, a: Any, b: Any, rounding_mode: str | None = None) -> Rows:
-    return site.map(partial(f.divide, mode=rounding_mode), site.tensor(a), _divisor(site, b))
-
-
-def _divisor(site: Site, x: Any) -> Rows:
-    x = site.tensor(x)
-    if not site.dtype.is_floating_point:
-        site.leaves.require(f.unequal(x.value, 0), or_fail=True)
-    return x
-
-
-def _cross_entropy(
-    site: Site, x: Rows, target: Rows, weight: Any = None, positive: Any = None, reduction: int = 1
-) -> Rows:
-    """Lower `binary_cross_entropy_with_logits`, which is a Bernoulli's `log_prob`."""
-    if weight or positive or reduction:
-        raise NoFusedForm
-    return site.map(f.binary_cross_entropy, site.tensor(x), site.tensor(target))
-
-
 def _mean(site: Site, x: Rows, *args: Any, **kwargs: Any) -> Rows:
     total = _sum(site, x, *args, **kwargs)
     return total.like(total.value / (math.prod(x.shape) // math.prod(total.shape)))
+
+
+def _norm(site: Site, x: Any, order: float | None = None, *args: Any, **options: Any) -> Any:
+    return reduction(partial(r.norm, order=2 if order is None else order))(
+        site, x, *args, **options
+    )
+
+
+def _summed(term: Callable[[Value], Value]) -> Entry:
+    """Return the entry for the sum of a `term` of each element."""
+    return lambda site, x, *args, **kwargs: _sum(site, x.like(term(x.value)), *args, **kwargs)
 
 
 def _with_mean(spread: Entry) -> Entry:
@@ -157,18 +139,6 @@ def _batch_norm(site: Site, x: Rows, gain: Any, bias: Any, *statistics: Any) -> 
         lambda x, m, v, e: (x - m.detach()) / f.sqrt(v.detach() + e), x, *moments, site.tensor(eps)
     )
     return _affine(site, y, gain, bias, x.rank - 2), None, None
-
-
-def _power(site: Site, x: Any, exponent: Any) -> Rows:
-    if isinstance(exponent, float) or (isinstance(exponent, int) and -2 <= exponent <= 4):
-        return site.map(partial(f.power, exponent=exponent), site.tensor(x))
-    return site.map(f.power, site.tensor(x), site.tensor(exponent))
-
-
-def _glu(site: Site, x: Rows, dim: int = -1) -> Rows:
-    (axis,), half = x.own_axes(dim), x.shape[dim] // 2
-    halves = x.narrow(axis, 0, half), x.narrow(axis, half, 2 * half)
-    return site.map(f.glu, *halves)
 
 
 def _added(multiply: Entry) -> Entry:
@@ -238,10 +208,6 @@ def _new(site: Site, shape: Sequence[int], value: Any) -> Rows:
     return site.full(shape, value if isinstance(value, float) else site.tensor(value).value)
 
 
-def _namesakes(names: str) -> dict[str, Entry]:
-    return {name: elementwise(partial(apply, name)) for name in names.split()}
-
-
 _variance = reduction(r.variance)
 _deviation = reduction(r.deviation)
 
@@ -254,89 +220,18 @@ OPERATIONS: dict[str, Entry] = {
     "mv": _matrix_vector,
     "addmv": _added(_matrix_vector),
     "dot": lambda site, a, b: _sum(site, site.map(operator.mul, a, b)),
-    # Arithmetic
-    "add": elementwise(lambda x, y, alpha=1: x + times(y, alpha)),
-    "sub": elementwise(lambda x, y, alpha=1: x - times(y, alpha)),
-    "rsub": elementwise(lambda x, y, alpha=1: y - times(x, alpha)),
-    "div": _divide,
-    "floor_divide": partial(_divide, rounding_mode="floor"),
-    "remainder": lambda site, a, b: site.map(f.remainder, site.tensor(a), _divisor(site, b)),
-    "fmod": lambda site, a, b: site.map(f.fmod, site.tensor(a), _divisor(site, b)),
-    "reciprocal": elementwise(lambda x: 1 / x),
-    "rsqrt": elementwise(lambda x: 1 / f.sqrt(x)),
-    "pow": _power,
-    "addcmul": elementwise(lambda x, a, b, value=1: x + times(a, value) * b),
-    "addcdiv": elementwise(lambda x, a, b, value=1: x + times(a, value) / b),
-    "lerp": elementwise(f.lerp),
-    **_namesakes("mul neg abs sqrt exp expm1 log log1p erf atan sin cos"),
-    **{name: _on_floats(name) for name in ("floor", "ceil", "round", "trunc")},
-    "exp2": elementwise(lambda x: f.exp(x * math.log(2))),
-    "log2": elementwise(lambda x: f.log(x) / math.log(2)),
-    "log10": elementwise(lambda x: f.log(x) / math.log(10)),
-    "tan": elementwise(lambda x: apply("sin", x) / apply("cos", x)),
-    "sinh": elementwise(f.sinh),
-    "cosh": elementwise(f.cosh),
-    "atan2": elementwise(f.atan2),
-    "asin": elementwise(f.asin),
-    "acos": elementwise(f.acos),
-    "heaviside": elementwise(lambda x, at_zero: where(equal(x, 0), at_zero, (x > 0).cast(x.dtype))),
-    "lgamma": elementwise(gamma.lgamma),
-    "digamma": elementwise(gamma.digamma),
-    "xlogy": elementwise(f.xlogy),
-    "binary_cross_entropy_with_logits": _cross_entropy,
-    "nan_to_num": elementwise(f.finite),
-    "logaddexp": elementwise(f.logaddexp),
-    **each(elementwise(lambda x: f.flat(sign(x), x)), "sign sgn"),
-    # Activations
-    **_namesakes("tanh sigmoid"),
-    "relu": elementwise(lambda x: where(x <= 0, 0, x)),
-    "threshold": elementwise(lambda x, limit, value: where(x <= limit, value, x)),
-    "leaky_relu": elementwise(lambda x, slope=0.01: where(x > 0, x, x * slope)),
-    "_prelu_kernel": elementwise(f.prelu),
-    "hardtanh": elementwise(f.hardtanh),
-    "hardsigmoid": elementwise(f.hardsigmoid),
-    "hardswish": elementwise(f.hardswish),
-    "hardshrink": elementwise(lambda x, limit=0.5: where(f.absolute(x) <= limit, 0, x)),
-    "softshrink": elementwise(
-        lambda x, limit=0.5: where(f.absolute(x) <= limit, 0, x - sign(x) * limit)
-    ),
-    "elu": elementwise(f.elu),
-    "celu": elementwise(lambda x, alpha=1: f.elu(x, alpha, 1, 1 / alpha)),
-    "gelu": elementwise(f.gelu),
-    "silu": elementwise(f.silu),
-    "mish": elementwise(f.mish),
-    "softplus": elementwise(f.softplus),
-    "log_sigmoid_forward": lambda site, x: (x.like(f.log_sigmoid(x.value)), None),
-    "glu": _glu,
-    # What a custom Function's backward pass may call
-    "sigmoid_backward": elementwise(lambda g, y: g * (1 - y) * y),
-    "tanh_backward": elementwise(lambda g, y: g * (1 - y * y)),
-    "threshold_backward": elementwise(lambda g, x, limit: where(x <= limit, 0, g)),
-    # Comparisons and choices
-    **{
-        name: elementwise(getattr(operator, name), compares=True)
-        for name in ("lt", "le", "gt", "ge")
-    },
-    "eq": elementwise(equal, compares=True),
-    "ne": elementwise(f.unequal, compares=True),
-    "isnan": elementwise(lambda x: f.unequal(x, x), compares=True),
-    "isinf": elementwise(
-        lambda x: equal(f.absolute(x.cast(torch.float64)), math.inf), compares=True
-    ),
-    "where": elementwise(where, mask=0),
-    "masked_fill": elementwise(lambda x, mask, value: where(mask, value, x), mask=1),
-    **_namesakes("maximum minimum"),
-    **each(elementwise(f.clamp), "clamp clamp_min"),
-    "clamp_max": elementwise(lambda x, limit: f.clamp(x, None, limit)),
-    **{
-        f"bitwise_{n}": elementwise(partial(apply, f"bit_{n}")) for n in ("and", "or", "xor", "not")
-    },
-    **{f"logical_{n}": _logical(partial(apply, f"bit_{n}")) for n in ("and", "or", "xor", "not")},
+    **distances.ENTRIES,
+    # Element by element
+    **pointwise.ENTRIES,
+    **losses.ENTRIES,
     # Reductions
     "sum": _sum,
+    "nansum": _summed(lambda x: where(equal(x, x), x, 0)),
+    "count_nonzero": _summed(lambda x: f.unequal(x, 0)),
     "mean": _mean,
     "amax": _largest,
     "amin": _smallest,
+    "aminmax": lambda *args, **kwargs: (_smallest(*args, **kwargs), _largest(*args, **kwargs)),
     "max": _extreme(Value.max),
     "min": _extreme(r.smallest),
     "argmax": _extreme(Value.max, position_only=True),
@@ -347,9 +242,8 @@ OPERATIONS: dict[str, Entry] = {
     "std": _deviation,
     "var_mean": _with_mean(_variance),
     "std_mean": _with_mean(_deviation),
-    "linalg_vector_norm": lambda site, x, order=2, *args, **options: reduction(
-        partial(r.norm, order=order)
-    )(site, x, *args, **options),
+    **each(_norm, "linalg_vector_norm norm"),
+    "dist": lambda site, a, b, order=2: _norm(site, OPERATIONS["sub"](site, a, b), order),
     "logsumexp": reduction(r.logsumexp),
     "_softmax": _along(r.softmax),
     "_safe_softmax": _along(r.safe_softmax),

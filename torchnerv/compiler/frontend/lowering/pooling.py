@@ -226,7 +226,26 @@ def _divides_exactly(factor: int, size: int) -> bool:
     return torch.equal((pixels.float() * (1 / factor)).long(), pixels // factor)
 
 
+def _columns(_: Site, x: Rows, taps: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Rows:
+    """Lower `F.unfold`, which gives a column of channels and taps for each window."""
+    x.own_axes([-3, -2, -1])
+    axes = [
+        Axis.of(*own) for own in zip(x.shape[-2:], taps, stride, padding, dilation, strict=True)
+    ]
+    patches = x.like(all_windows(with_padding(x.value, axes), axes))
+    return patches.reshape([*x.shape[:-3], -1, math.prod(axis.count for axis in axes)])
+
+
+def _pixel_shuffle(_: Site, x: Rows, factor: int) -> Rows:
+    *others, _channels, height, width = x.shape
+    blocks = x.reshape([*others, -1, factor, factor, height, width])
+    order = [*range(len(others)), *(len(others) + k for k in (0, 3, 1, 4, 2))]
+    return blocks.permute(order).reshape([*others, -1, height * factor, width * factor])
+
+
 ENTRIES: dict[str, Entry] = {
+    "im2col": _columns,
+    "pixel_shuffle": _pixel_shuffle,
     **{f"max_pool{n}d_with_indices": _on_floats(partial(_max_pool, rank=n)) for n in (2, 3)},
     **{f"avg_pool{n}d": _on_floats(partial(_average_pool, rank=n)) for n in (2, 3)},
     **{f"_adaptive_avg_pool{n}d": _on_floats(_adaptive_average) for n in (2, 3)},

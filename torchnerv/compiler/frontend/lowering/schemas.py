@@ -19,6 +19,7 @@ _OF_SOME = {
     **{f"new_{kind}": {"self"} for kind in ("zeros", "ones", "empty", "full")},  # gives the dtype
     "_scaled_dot_product_efficient_attention": {"compute_log_sumexp"},  # a result with no entry
     "_scaled_dot_product_flash_attention_for_cpu": {"dropout_p"},  # torch raises unless it is 0
+    "_cdist_forward": {"compute_mode"},  # torch has gone by it in choosing this operator
     "cudnn_batch_norm": {"exponential_average_factor"},  # the record spells its use out
     "native_batch_norm": {"momentum"},
     "native_group_norm": {"N", "C", "HxW"},  # the input's shape

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from torchnerv.compiler.frontend.lowering.rows import Rows, concat
 from torchnerv.compiler.ir.values import Shape, equal, index, where
+from torchnerv.compiler.ir.windows import Sliding, windows
 from torchnerv.compiler.unsupported import Unsupported
 
 
 class Move(NamedTuple):
-    """A method of `Rows` with its arguments, or `detach`, `every` or `diagonal`."""
+    """A method of `Rows` with its arguments, or `detach`, `every`, `diagonal` or `unfold`."""
 
     kind: str
     args: tuple[Any, ...] = ()
@@ -36,7 +37,18 @@ def _diagonal(x: Rows) -> Rows:
     return x.like(on_it.sum([x.rank - 2])).without([x.rank - 2])
 
 
-_GAPPED: dict[str, Callable[..., Rows]] = {"every": _every, "diagonal": _diagonal}
+def _unfolded(x: Rows, axis: int, size: int, stride: int) -> Rows:
+    """Return the windows along an axis, with the elements of each along a new last axis."""
+    x.own_axes(axis)
+    own = windows(x.value, Sliding(axis, 1, stride), size, (x.shape[axis] - size) // stride + 1)
+    return x.like(own.transpose([*range(axis), *range(axis + 1, x.rank + 1), axis]))
+
+
+_GAPPED: dict[str, Callable[..., Rows]] = {
+    "every": _every,
+    "diagonal": _diagonal,
+    "unfold": _unfolded,
+}
 
 
 def viewed(x: Rows, view: View) -> Rows:
@@ -120,6 +132,10 @@ def _diagonal_of(shape: Shape, offset: int = 0, dim1: int = 0, dim2: int = 1) ->
     )
 
 
+def _unfold(shape: Shape, dim: int, size: int, step: int) -> View:
+    return (Move("unfold", (dim % len(shape), size, step)),) if shape else _reshape([size])
+
+
 VIEWS: dict[str, Callable[..., View | list[View]]] = {
     **dict.fromkeys(("view", "_unsafe_view"), lambda _, shape: _reshape(shape)),
     **dict.fromkeys(
@@ -135,6 +151,7 @@ VIEWS: dict[str, Callable[..., View | list[View]]] = {
     "slice": _slice,
     "squeeze": _squeeze,
     "unbind": lambda shape, dim=0: [_select(shape, dim, k) for k in range(shape[dim])],
+    "unfold": _unfold,
     "unsqueeze": lambda _, dim: (Move("unsqueeze", (dim,)),),
 }
 """For each of torch's views, its moves, given the shape of its base and its other arguments."""
