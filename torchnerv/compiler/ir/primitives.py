@@ -47,6 +47,13 @@ def _of_power(g: Value, y: Value, x: Value, exponent: Value) -> list[Value]:
     return [by_base, g * where(equal(x, 0) & (exponent >= 0), 0, y * apply("log", x))]
 
 
+def _scrambled(x: Tensor) -> Tensor:
+    """Return the output of SplitMix64 for each int64 state."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 2**64 + 1)):
+        x = (x ^ (x >> shift) & (2 ** (64 - shift) - 1)) * (factor - 2**64)
+    return x
+
+
 PRIMITIVES = {
     "add": Primitive(torch.add, lambda g, *_: [g, g]),
     "sub": Primitive(torch.sub, lambda g, *_: [g, -g]),
@@ -67,6 +74,7 @@ PRIMITIVES = {
     "bit_xor": Primitive(torch.bitwise_xor),
     "bit_not": Primitive(torch.bitwise_not),
     "floor_divide": Primitive(partial(torch.div, rounding_mode="floor"), None, 100),  # of integers
+    "scramble": Primitive(_scrambled, None, 20),
     "fmod": Primitive(torch.fmod, lambda g, y, a, b: [g, -g * apply("trunc", a / b)], 300),
     "floor": Primitive(torch.floor, _flat),
     "ceil": Primitive(torch.ceil, _flat),

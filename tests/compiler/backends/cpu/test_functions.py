@@ -51,3 +51,21 @@ def test_tanh_saturates_exactly(dtype):
     x = torch.tensor([-torch.inf, -1e30, -60, 0, 60, 1e30, torch.inf, torch.nan], dtype=dtype)
     expected = torch.tensor([-1, -1, -1, 0, 1, 1, 1, torch.nan], dtype=dtype)
     torch.testing.assert_close(apply("tanh", x), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_powers_are_rounded_once():
+    def write(bases, exponents, result):
+        for j in loop(0, bases.shape[0], bases.lanes):
+            own = functions.power(bases.load_within(j), exponents.load_within(j))
+            result.store_within(j, own)
+
+    ends = torch.tensor([0, 1e-45, 1e-39, 0.5, 1, 2, 3, 10, 3e38, torch.inf, torch.nan])
+    x, y = torch.cartesian_prod(*[torch.cat([ends, -ends])] * 2).T
+    exact = len(x)
+    wide = torch.empty(50_000).uniform_(-100, 88).exp()
+    x = torch.cat([x, wide, near_one := 1 + torch.randn(50_000) * 1e-4])
+    y = torch.cat([y, torch.randn(100_000) * 40 / torch.cat([wide, near_one]).log()])
+    compiled(write, x, y, found := torch.empty_like(x))(x, y, found)
+    expected = (x.double() ** y.double()).float()
+    torch.testing.assert_close(found[:exact], expected[:exact], rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(found, expected, rtol=1.2e-7, atol=2e-45, equal_nan=True)

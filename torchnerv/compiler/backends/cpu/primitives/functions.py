@@ -1,4 +1,4 @@
-"""Elementary functions on vectors of floats.
+"""Elementary functions on vectors of floats, and the one that makes random bits.
 
 They treat NaN and infinities as PyTorch does, and are right to a few units in the last place. The
 rarer ones call the C library for each lane.
@@ -12,8 +12,17 @@ from operator import or_
 from typing import NamedTuple
 
 import torch
+from llvmlite import ir
 
-from torchnerv.compiler.backends.cpu.primitives.scalars import Bool, Variable, call, when
+from torchnerv.compiler.backends.cpu.primitives import target
+from torchnerv.compiler.backends.cpu.primitives.scalars import (
+    I32,
+    Bool,
+    Variable,
+    builder,
+    call,
+    when,
+)
 from torchnerv.compiler.backends.cpu.primitives.vectors import (
     Vector,
     fold,
@@ -122,29 +131,36 @@ _LN2, _LN2_HIGH, _LN2_LOW = math.log(2), 0.693359375, -2.1219444005469058e-4
 
 
 def _reduced(x: Vector) -> tuple[Vector, Vector, Vector]:
-    """Return r, q and the integer n, for exp(x) = (1 + r q) 2^n."""
-    integers, fraction, _ = _FORMATS[x.dtype]
-    magic = x.of(1.5 * 2**fraction)  # adding it leaves an integer in the lowest bits
-    shifted = multiply_add(x, 1 / _LN2, magic)
-    n = shifted - magic
+    """Return r, q and the whole number n, for exp(x) = (1 + r q) 2^n."""
+    magic = x.of(1.5 * 2 ** _FORMATS[x.dtype].fraction_bits)  # adding it rounds
+    n = multiply_add(x, 1 / _LN2, magic) - magic
     r = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
-    series = [1 / math.factorial(k) for k in range(1, 8 if x.dtype == torch.float32 else 14)]
-    return r, _polynomial(series, r), shifted.bitcast(integers) - magic.bitcast(integers)
+    terms = 7 if x.dtype == torch.float32 else 13
+    return r, _polynomial([1 / math.factorial(k + 1) for k in range(terms)], r), n
 
 
-def _power_of_two(n: Vector, dtype: torch.dtype) -> Vector:
-    _, fraction, bias = _FORMATS[dtype]
-    return ((n + bias) << fraction).bitcast(dtype)
+def _scaled(x: Vector, n: Vector, is_modest: bool = False) -> Vector:
+    """Return x 2^n for a whole n, which is `modest` if 2^n is a normal number or just too large."""
+    integers, fraction, bias = _FORMATS[x.dtype]
+    if target.CPU.has("avx512f") and x.lanes * x.dtype.itemsize == 64:
+        name = f"llvm.x86.avx512.mask.scalef.p{'s' if x.dtype == torch.float32 else 'd'}.512"
+        every_lane, usual_rounding = ir.IntType(x.lanes)(-1), I32(4)
+        return x.like(
+            call(name, x.value.type, x.value, n.value, x.value, every_lane, usual_rounding)
+        )
+    magic = x.of(1.5 * 2**fraction)  # adding it leaves an integer in the lowest bits
+    whole = (n + magic).bitcast(integers) - magic.bitcast(integers)
+    for part in [whole] if is_modest else [whole >> 1, whole - (whole >> 1)]:
+        x = x * ((part + bias) << fraction).bitcast(x.dtype)
+    return x
 
 
 def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
-    """Return p and exp(x) = (1 + p) a b. The powers of two a and b are each far from overflow."""
+    """Return exp(x) - 1 for a small x, and exp(x)."""
     _, fraction, bias = _FORMATS[x.dtype]
     limit = (bias + fraction + 2) * _LN2
     r, q, n = _reduced(_clamp(x, -limit, limit))
-    p, half = r * q, n >> 1
-    a, b = _power_of_two(half, x.dtype), _power_of_two(n - half, x.dtype)
-    return p, multiply_add(p, a, a) * b
+    return r * q, _scaled(multiply_add(r, q, 1), n)
 
 
 def exp(x: Vector) -> Vector:
@@ -160,20 +176,29 @@ def sigmoid(x: Vector) -> Vector:
     """It is also right relative to a tiny result, as a logarithm of it needs."""
     bias = _FORMATS[x.dtype].exponent_bias
     r, q, n = _reduced(_clamp(-x, (1 - bias) * _LN2, (bias + 1) * _LN2))  # 2^n may be infinite
-    return 1 / multiply_add(multiply_add(r, q, 1), _power_of_two(n, x.dtype), 1)
+    return 1 / multiply_add(multiply_add(r, q, 1), _scaled(x.of(1), n, is_modest=True), 1)
 
 
-def log(x: Vector) -> Vector:
-    """x = m 2^e with m within a factor √2 of 1, and log(m) = 2 atanh((m - 1) / (m + 1))."""
+def _split(x: Vector) -> tuple[Vector, Vector]:
+    """Return m within a factor √2 of 1 and the whole number e, for a positive x = m 2^e."""
     integers, fraction, bias = _FORMATS[x.dtype]
     is_subnormal = x < 2.0 ** (1 - bias)
     bits = where(is_subnormal, x * 2.0**fraction, x).bitcast(integers)
     e = (bits - x.of(0.5**0.5).bitcast(integers)) >> fraction
     m = (bits - (e << fraction)).bitcast(x.dtype)
+    return m, e.to(x.dtype) - where(is_subnormal, fraction, x.of(0))
+
+
+def _log_near_one(m: Vector, terms: int) -> Vector:
+    """log(m) = 2 atanh((m - 1) / (m + 1))."""
     s = (m - 1) / (m + 1)
-    series = [2 / k for k in range(1, 10 if x.dtype == torch.float32 else 22, 2)]
-    e = e.to(x.dtype) - where(is_subnormal, fraction, x.of(0))
-    result = multiply_add(e, _LN2_HIGH, multiply_add(e, _LN2_LOW, s * _polynomial(series, s * s)))
+    return s * _polynomial([2 / (2 * k + 1) for k in range(terms)], s * s)
+
+
+def log(x: Vector) -> Vector:
+    m, e = _split(x)
+    near_one = _log_near_one(m, 5 if x.dtype == torch.float32 else 11)
+    result = multiply_add(e, _LN2_HIGH, multiply_add(e, _LN2_LOW, near_one))
     result = where(x < math.inf, result, x)
     return where(x == 0, -math.inf, where(x < 0, math.nan, result))
 
@@ -221,8 +246,26 @@ def power(x: Vector, y: Vector) -> Vector:
     if x.dtype == torch.float64:
         return intrinsic("pow", x, y)
     size = abs(x)
-    result = exp(y.to(torch.float64) * log(size.to(torch.float64))).to(x.dtype)
+    m, e = _split(size)
+    e = where(size < math.inf, where(size == 0, -math.inf, e), size)
+    near_one = _log_near_one(m.to(torch.float64), 6)
+    exponent = y.to(torch.float64) * multiply_add(near_one, 1 / _LN2, e.to(torch.float64))
+    exponent = _clamp(exponent, -152, 152)
+    n = round(exponent)
+    rest, series = exponent - n, [_LN2**k / math.factorial(k) for k in range(10)]
+    even, odd = (_polynomial(series[k::2], rest * rest) for k in (0, 1))
+    result = _scaled(multiply_add(odd, rest, even), n, is_modest=True).to(x.dtype)
     result = where((size == 1) & (y == y), 1, result)
     result = where((x.bitcast(torch.int32) < 0) & _is_odd(y), -result, result)
     result = where((x < 0) & (x > -math.inf) & (floor(y) < y), math.nan, result)
     return where((y == 0) | (x == 1), 1, result)
+
+
+def scramble(x: Vector) -> Vector:
+    """Return the output of SplitMix64 for each int64 state."""
+
+    def folded(x: Vector, shift: int) -> Vector:
+        return x ^ x.like(builder().lshr(x.value, x.of(shift).value))
+
+    x = folded(x, 30) * (0xBF58476D1CE4E5B9 - 2**64)
+    return folded(folded(x, 27) * (0x94D049BB133111EB - 2**64), 31)
