@@ -25,7 +25,7 @@ _ON_FLOATS = {
     *("div", "floor", "ceil", "round", "trunc", "sqrt", "exp", "expm1", "log", "log1p"),
     *("tanh", "sigmoid", "erf", "sin", "cos", "atan", "power"),
 }
-_ON_INTEGERS = {"bit_and", "bit_or", "bit_xor", "bit_not", "floor_divide"}
+_ON_INTEGERS = {"bit_and", "bit_or", "bit_xor", "bit_not", "floor_divide", "scramble"}
 _ARITY = {
     **dict.fromkeys(("add", "sub", "mul", "div", "maximum", "minimum", "fmod", "power"), 2),
     **dict.fromkeys((*COMPARISONS, "bit_and", "bit_or", "bit_xor", "floor_divide"), 2),

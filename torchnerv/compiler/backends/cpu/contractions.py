@@ -1,13 +1,13 @@
 """Writes a contraction, which is a convolution or a product of two of a frame's own matrices."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
 import torch
 
-from torchnerv.compiler.backends.cpu.dots import totals
 from torchnerv.compiler.backends.cpu.frames import Array, Frame, Frames
 from torchnerv.compiler.backends.cpu.primitives import vectors
 from torchnerv.compiler.backends.cpu.primitives.scalars import (
@@ -135,7 +135,7 @@ class _Writer:
             return
         for first in range(0, len(self._cells), lanes):
             own = [sums[cell].value for cell in self._cells[first : first + lanes]]
-            folded = totals(own + [own[0].of(0)] * (lanes - len(own)))
+            folded = vectors.fold_each(own, operator.add)
             for lane, cell in enumerate(self._cells[first : first + lanes]):
                 vectors.store_number(start + target.bytes_to(cell), folded[lane])
 

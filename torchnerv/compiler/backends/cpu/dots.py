@@ -1,25 +1,18 @@
 """Products of one row with rows of a weight, which need no packing."""
 
+import operator
+
 from torchnerv.compiler.backends.cpu.elementwise import Elementwise
 from torchnerv.compiler.backends.cpu.primitives.scalars import Variable
 from torchnerv.compiler.backends.cpu.primitives.vectors import (
     Vector,
     constant,
+    fold_each,
     multiply_add,
-    shuffle,
 )
 from torchnerv.compiler.backends.cpu.primitives.views import View
 
 _TOGETHER = 8  # rows of the weight, whose sums keep the multiply-add units busy
-
-
-def totals(sums: list[Vector]) -> Vector:
-    """Return the vector whose lane k is the sum over all lanes of `sums[k]`."""
-    evens, odds = range(0, 2 * len(sums), 2), range(1, 2 * len(sums), 2)
-    while len(sums) > 1:
-        pairs = zip(sums[::2], sums[1::2], strict=True)
-        sums = [shuffle(a, b, evens) + shuffle(a, b, odds) for a, b in pairs]
-    return sums[0]
 
 
 def dot_products(elements: Elementwise, x: View, weight: View, rows: int, columns: int) -> Vector:
@@ -32,4 +25,4 @@ def dot_products(elements: Elementwise, x: View, weight: View, rows: int, column
             for row in range(top, min(top + _TOGETHER, rows)):
                 of_weight = elements.read(weight[row].address + at, x.dtype)
                 sums[row].value = multiply_add(factor, of_weight, sums[row].value)
-    return totals([total.value for total in sums])
+    return fold_each([total.value for total in sums], operator.add)

@@ -49,6 +49,7 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "bit_not": operator.invert,
     "floor_divide": _floor_divide,
     "fmod": lambda a, b: a.like(builder().frem(a.value, b.value)),
+    "scramble": functions.scramble,
     "cast": Vector.to,
     **{name: getattr(functions, name) for name in _FUNCTIONS.split()},
 }
@@ -70,18 +71,35 @@ class Elementwise:
     def __init__(self) -> None:
         self.lanes = self.valid = 1
 
-    def loop(self, size: int) -> Iterator[Int]:
-        return iter([Int(0)]) if size == 1 else scalars.loop(size)
+    def loop(self, size: int, copies: int = 1) -> Iterator[Int]:
+        """Yield the index of `size` elements, in a loop with so many `copies` of its body."""
+        looped = size - size % copies if size >= 2 * copies else 0
+        for start in scalars.loop(0, looped, copies) if looped else ():
+            yield from (start + k for k in range(copies))
+        yield from map(Int, range(looped, size))
 
-    def vectors(self, size: int, lanes: int) -> Iterator[Int]:
+    def vectors(self, size: int, lanes: int, copies: int = 1) -> Iterator[Int]:
         """Yield the index of the whole vectors among `size` elements, and then that of the rest."""
         whole, before = size - size % lanes, (self.lanes, self.valid)
         self.lanes = self.valid = lanes
-        for start in scalars.loop(0, whole, lanes) if whole > lanes else range(0, whole, lanes):
-            yield Int(start, stride=1)
+        for number in self.loop(size // lanes, copies):
+            yield Int(number * lanes, stride=1)
         if whole < size:
             self.valid = size - whole
             yield Int(whole, stride=1)
+        self.lanes, self.valid = before
+
+    def completed_vectors(self, turn: Int, size: int, lanes: int) -> Iterator[Int]:
+        """Yield the index of the vector among `size` elements whose last one is `turn`, if any."""
+        before, self.lanes = (self.lanes, self.valid), lanes
+        if size >= lanes:
+            self.valid = lanes
+            with scalars.when(turn & (lanes - 1) == lanes - 1):
+                yield Int(turn - (lanes - 1), stride=1)
+        if size % lanes:
+            self.valid = size % lanes
+            with scalars.when(turn == size - 1):
+                yield Int(size - self.valid, stride=1)
         self.lanes, self.valid = before
 
     def between(self, first: Int, stop: Int, lanes: int) -> Iterator[Int]:
@@ -173,6 +191,19 @@ class Reduction:
         if self._elements.valid < self._elements.lanes:
             x = where(self._elements.valid_lanes(), x, self._start)
         self._total.value = self._combine(self._total.value, x)
+
+    def set_aside(self, turn: Int) -> None:
+        """Keep the lanes of one of a vector's results, which is that of a loop's `turn`."""
+        lanes, dtype = self._start.lanes, self._start.dtype
+        slot = scalars.stack_slot(ir.VectorType(vectors.in_memory(dtype), lanes), lanes)
+        self._aside = Int(builder().ptrtoint(slot, scalars.I64))
+        vectors.store(self._aside + (turn & (lanes - 1)) * lanes * dtype.itemsize, self.by_lane())
+
+    def folded_together(self) -> Vector:
+        """Return the results that were set aside, for a third of the work of one at a time."""
+        lanes, dtype = self._start.lanes, self._start.dtype
+        starts = (self._aside + k * lanes * dtype.itemsize for k in range(self._elements.valid))
+        return vectors.fold_each([vectors.load(at, dtype, lanes) for at in starts], self._combine)
 
     def by_lane(self) -> Vector:
         return self._total.value

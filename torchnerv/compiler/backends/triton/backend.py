@@ -19,7 +19,7 @@ class TritonBackend(Backend):
 
     device_type = "cuda"
     dtypes = frozenset(DTYPES | HALVES)
-    missing_ops = frozenset({"argsort"})
+    missing_ops = frozenset({"argsort", "scramble"})
     supports_autocast = True
     is_launch_bound = True
     scatters_atomically = True

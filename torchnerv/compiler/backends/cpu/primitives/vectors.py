@@ -207,6 +207,16 @@ def fold(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> ir.Value:
     return x[0]
 
 
+def fold_each(rows: Sequence[Vector], combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    """Return the vector whose lane k is the `fold` of `rows[k]`. Further lanes hold anything."""
+    half, both = rows[0].lanes, range(2 * rows[0].lanes)
+    while half := half // 2:
+        low, high = ([j for j in both if j & half == side] for side in (0, half))
+        pairs = zip(rows[::2], [*rows[1::2], rows[-1]], strict=False)
+        rows = [combine(shuffle(a, b, low), shuffle(a, b, high)) for a, b in pairs]
+    return rows[0]
+
+
 def transposed(rows: Sequence[Vector]) -> list[Vector]:
     """Return the columns of a square of vectors, by swapping ever smaller blocks within it."""
     rows, count = list(rows), len(rows)
