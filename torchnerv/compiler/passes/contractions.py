@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from torchnerv.compiler.ir.schedule import Access, Nest, Store
+from torchnerv.compiler.ir.schedule import Access, Nest, Schedule, Store
 from torchnerv.compiler.ir.values import Shape
 
 _LEAST_USES, _LEAST_TERMS = 2.5, 1024  # of the larger factor's elements, and of the whole sum
@@ -131,3 +131,10 @@ def best_tile(work: Contraction, vector_bytes: int, registers: int) -> Tile:
         tile for axis in range(len(work.sizes)) for tile in _tiles(work, axis, lanes, registers)
     )
     return _ordered(work, min(tiles, key=lambda tile: tile.cost))
+
+
+def contraction_work(schedule: Schedule) -> tuple[int, float]:
+    """Return the terms of a frame's contractions, and the cost of their tiles with AVX-512."""
+    found = [work for nest in schedule.nests() for work in divided(nest)[0]]
+    costs = (best_tile(work, vector_bytes=64, registers=32).cost for work in found)
+    return sum(math.prod(work.sizes) for work in found), sum(costs)

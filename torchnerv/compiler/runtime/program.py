@@ -10,6 +10,7 @@ from torchnerv.compiler.ir.loop import Loop, cotangent_of, first_of, gradient_of
 from torchnerv.compiler.ir.printer import text_of
 from torchnerv.compiler.ir.schedule import Schedule
 from torchnerv.compiler.ir.values import Value, leaf
+from torchnerv.compiler.passes.contractions import contraction_work
 from torchnerv.compiler.passes.differentiate import (
     differentiate,
     ever_active,
@@ -153,9 +154,15 @@ class Program:
         return not self.schedule.argsorts() and is_narrow(self.schedule)
 
     @cached_property
+    def contraction_work(self) -> tuple[int, float]:
+        """The multiply-adds of a frame's contractions, and their time in additions of vectors."""
+        return contraction_work(self.schedule)
+
+    @cached_property
     def frame_cost(self) -> float:
-        """The time of a frame's work besides its products, counted in additions of vectors."""
-        return row_cost(self.schedule) + self.schedule.sorting_work() / 16
+        """The time of a frame's other work than products, counted in additions of vectors."""
+        in_nests = row_cost(self.schedule) - self.contraction_work[1]
+        return in_nests + self.schedule.sorting_work() / 16
 
     def _executable(
         self,
