@@ -103,6 +103,22 @@ def _as_images(use: Use) -> list[Tensor]:
     return [y.unflatten(0, x.shape[:2]) for y in tensors_in(use.operator.op(images, *others))]
 
 
+def _batch_norm(use: Use) -> list[Tensor]:
+    """Give each step channels of its own, so that it has its own statistics."""
+    x, gain, bias, mean, variance, training, *numbers = use.args
+    if any(id(own) in use.stacked for own in tensors_in([gain, bias, mean, variance])):
+        raise NotImplementedError
+    if not training:
+        y, *_ = use.operator.op(x.flatten(0, 1), *use.args[1:])
+        return [y.unflatten(0, x.shape[:2]), *(x.new_empty(len(x), *y.shape) for y in use.results[1:])]
+    affine = [own if own is None else own.repeat(use.steps) for own in (gain, bias)]
+    ends = (-2, -1) if x.stride(2) == 1 else (1, 2)  # whichever keeps runs of memory together
+    moved = x.movedim((0, 2), ends)
+    folded = moved.flatten(*ends).flatten(0, -2) if x.stride(2) == 1 else moved.flatten(*ends)
+    y, *statistics = use.operator.op(folded.contiguous(), *affine, None, None, True, *numbers)
+    return [y.view(moved.shape).movedim(ends, (0, 2)), *(s.view(use.steps, -1) for s in statistics)]
+
+
 def _once(use: Use) -> list[Tensor]:
     """Serve an operation that is the same at every step, and whose result is written to later."""
     return [y.expand(use.steps, *y.shape) for y in use.apply(lambda x: x)]
@@ -156,6 +172,8 @@ def _candidates(use: Use) -> list[Rule]:
         return [_reshaped]
     if operator.name in ("_is_all_true", "_is_any_true"):
         return [_of_truth]
+    if operator.name == "native_batch_norm":
+        return [_batch_norm, _mapped]
     if operator.name in _SPLITTING:
         return [_split]
     if operator.pure in _COPYING or torch.Tag.pointwise in operator.op.tags:
