@@ -95,7 +95,12 @@ class _Planner(NamedTuple):
         masks = [0] * len(self.results) if self.call.lengths is not None else []
         try:
             flow = Dataflow(*self[1:], masks)
-            found = split(flow, lambda *args: _lowered(backend, *args), backend.dtypes)
+            found = split(
+                flow,
+                lambda *args: _lowered(backend, *args),
+                backend.dtypes,
+                backend.is_launch_bound,
+            )
         except Unsupported as refusal:
             return refusal
         runners = [
@@ -106,8 +111,8 @@ class _Planner(NamedTuple):
         return SplitPlan(found, runners, refusals)
 
     def best(self) -> KernelPlan | SplitPlan | Unsupported:
-        trace, plan = self.trace, None
-        if any(is_faster_in_torch(own, trace.values) for own in trace.operations):
+        trace, plan, on_gpu = self.trace, None, self.call.backend.is_launch_bound
+        if any(is_faster_in_torch(own, trace.values, on_gpu) for own in trace.operations):
             plan = self.parts()
             if isinstance(plan, SplitPlan) and plan.split.gains_in_torch:
                 return plan

@@ -19,7 +19,7 @@ _SPLITTING = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_si
 _COPYING = {"detach", "alias", "clone", "_to_copy", "copy", "fill", "zero"}
 _RANDOM_ELEMENTS = {"bernoulli", "uniform", "normal", "exponential", "poisson", "native_dropout"}
 _RANDOM_ELEMENTS |= {"rand_like", "randn_like", "randint_like", "_standard_gamma"}
-_OF_IMAGES = {"convolution", "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"}
+_POOLING = {"max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"}
 
 
 class Use(NamedTuple):
@@ -94,10 +94,10 @@ def _has_weak_scalars(use: Use) -> bool:
     return bool(numbers) and len(floats or set(dtypes)) > 1 and len(dtypes) > 1
 
 
-def _as_images(use: Use) -> list[Tensor]:
-    """Take all steps for one batch, with the channels last, where torch's kernels are quickest."""
+def _pooled(use: Use) -> list[Tensor]:
+    """Take all steps for one batch, with the channels last, which pools several times as fast."""
     x, *others = use.args
-    if x.dim() != 5 or any(id(own) in use.stacked for own in tensors_in(others)):
+    if x.dim() != 5:
         raise NotImplementedError
     images = x.flatten(0, 1).contiguous(memory_format=torch.channels_last)
     return [y.unflatten(0, x.shape[:2]) for y in tensors_in(use.operator.op(images, *others))]
@@ -105,18 +105,16 @@ def _as_images(use: Use) -> list[Tensor]:
 
 def _batch_norm(use: Use) -> list[Tensor]:
     """Give each step channels of its own, so that it has its own statistics."""
-    x, gain, bias, mean, variance, training, *numbers = use.args
-    if any(id(own) in use.stacked for own in tensors_in([gain, bias, mean, variance])):
+    x, gain, bias, _, _, training, *numbers = use.args
+    if not training or any(id(own) in use.stacked for own in tensors_in([gain, bias])):
         raise NotImplementedError
-    if not training:
-        y, *_ = use.operator.op(x.flatten(0, 1), *use.args[1:])
-        return [y.unflatten(0, x.shape[:2]), *(x.new_empty(len(x), *y.shape) for y in use.results[1:])]
     affine = [own if own is None else own.repeat(use.steps) for own in (gain, bias)]
-    ends = (-2, -1) if x.stride(2) == 1 else (1, 2)  # whichever keeps runs of memory together
-    moved = x.movedim((0, 2), ends)
-    folded = moved.flatten(*ends).flatten(0, -2) if x.stride(2) == 1 else moved.flatten(*ends)
+    folded = x.transpose(0, 1).flatten(1, 2)
     y, *statistics = use.operator.op(folded.contiguous(), *affine, None, None, True, *numbers)
-    return [y.view(moved.shape).movedim(ends, (0, 2)), *(s.view(use.steps, -1) for s in statistics)]
+    y = y.unflatten(1, (use.steps, -1)).transpose(0, 1)
+    # A further result of cuDNN's is its working memory, which only its backward pass reads.
+    spare = (x.new_empty((), dtype=own.dtype).expand(len(x), *own.shape) for own in use.results[3:])
+    return [y, *(own.view(use.steps, -1) for own in statistics[:2]), *spare]
 
 
 def _once(use: Use) -> list[Tensor]:
@@ -172,13 +170,13 @@ def _candidates(use: Use) -> list[Rule]:
         return [_reshaped]
     if operator.name in ("_is_all_true", "_is_any_true"):
         return [_of_truth]
-    if operator.name == "native_batch_norm":
+    if operator.is_batch_norm:
         return [_batch_norm, _mapped]
     if operator.name in _SPLITTING:
         return [_split]
     if operator.pure in _COPYING or torch.Tag.pointwise in operator.op.tags:
         return [] if _has_weak_scalars(use) else [_elementwise, _mapped]
-    return [_as_images, _mapped] if operator.name in _OF_IMAGES and tensors[0].is_cpu else [_mapped]
+    return [_pooled, _mapped] if operator.name in _POOLING and tensors[0].is_cpu else [_mapped]
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

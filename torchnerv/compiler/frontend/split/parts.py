@@ -73,6 +73,7 @@ class Split(NamedTuple):
         examples: A tensor on the meta device for each slot that has a tensor.
         script: The random operations and the tests, in the order of the step.
         step_bytes: What the largest tensor that is stacked has of one step.
+        gains_in_torch: Whether it leaves work to torch that a kernel would do more slowly.
         may_depend_on_gradients: Whether torch might have taken other operators if more of their
             arguments had required a gradient, as it does for eigenvalues and attention.
     """
@@ -84,13 +85,8 @@ class Split(NamedTuple):
     examples: list[Tensor | None]
     script: list[Operation]
     step_bytes: int
+    gains_in_torch: bool
     may_depend_on_gradients: bool
-
-    @property
-    def gains_in_torch(self) -> bool:
-        """Whether it leaves work to torch that a kernel would do more slowly."""
-        left = (own for part in self.parts if part.way is Way.TORCH for own in part.operations)
-        return any(is_faster_in_torch(own, self.examples) for own in left)
 
     @property
     def has_indices(self) -> bool:
@@ -99,20 +95,20 @@ class Split(NamedTuple):
         return any(x.dtype in (torch.int32, torch.int64) for x in examples)  # type: ignore[union-attr]
 
 
-def is_faster_in_torch(operation: Operation, values: Sequence[Any]) -> bool:
+def is_faster_in_torch(operation: Operation, values: Sequence[Any], on_gpu: bool = False) -> bool:
     """Whether an operation on no cycle should be left to torch, even if a kernel can do it."""
     operator, encoded, *_ = operation
     if operator.name == "convolution":  # but for a short filter for each channel
         return values[encoded[1].number].dim() > 3 or encoded[-1] == 1
-    return operator.name in _ORDERING or "pool" in operator.name or "upsample" in operator.name
+    is_training = operator.is_batch_norm and encoded[5].value
+    is_of_images = is_training or "pool" in operator.name or "upsample" in operator.name
+    return operator.name in _ORDERING or (on_gpu and is_of_images)
 
 
 def _needs_torch(flow: Dataflow, node: Node, dtypes: Collection[torch.dtype]) -> bool:
     tensors = [*map(flow.example, (*node.reads, *node.makes))]
-    return any(x.dtype not in dtypes or not x.numel() for x in tensors) or any(
-        not (own[0].pure in OPERATIONS or own[0].is_test) or is_faster_in_torch(own, flow.values)
-        for own in node.operations
-    )
+    has_entries = all(own[0].pure in OPERATIONS or own[0].is_test for own in node.operations)
+    return not has_entries or any(x.dtype not in dtypes or not x.numel() for x in tensors)
 
 
 def _shrinks(flow: Dataflow, node: Node) -> bool:
@@ -217,17 +213,20 @@ def _on_meta(x: object) -> Tensor | None:
     return torch.empty(x.shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
 
 
-def split(flow: Dataflow, lower: Lower, dtypes: Collection[torch.dtype]) -> Split:
+def split(flow: Dataflow, lower: Lower, dtypes: Collection[torch.dtype], on_gpu: bool) -> Split:
     """Return the parts of a step.
 
     Args:
         dtypes: Those that the kernels have.
     """
     groups, builder = groups_of(flow), _Builder(flow, lower)
+    gains_in_torch = False
     for group in groups:
         node = group.nodes[0]
         if group.is_cycle:
             builder.choose_way(group)
+        elif any(is_faster_in_torch(own, flow.values, on_gpu) for own in node.operations):
+            group.way, gains_in_torch = Way.TORCH, True
         elif _needs_torch(flow, node, dtypes) or not (node.items or node.makes):
             group.way = Way.TORCH
         elif node.carry is None:
@@ -245,4 +244,4 @@ def split(flow: Dataflow, lower: Lower, dtypes: Collection[torch.dtype]) -> Spli
     names = (own[0].name for part in parts if not part.lowered for own in part.operations)
     may_depend = any(word in name for name in names for word in _DEPENDING_ON_GRADIENTS)
     fields = flow.inputs, flow.outputs, flow.varying, examples, flow.script
-    return Split(parts, *fields, step_bytes, may_depend)
+    return Split(parts, *fields, step_bytes, gains_in_torch, may_depend)
