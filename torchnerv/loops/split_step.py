@@ -18,7 +18,7 @@ from torchnerv.loops.call import Call
 from torchnerv.loops.fused_step import FusedStep, Outcome, are_alike
 from torchnerv.loops.plans import SplitPlan
 
-_CHUNK_BYTES, _CHUNK_BYTES_ON_A_GPU = 2**21, 2**27
+_CHUNK_BYTES, _CHUNK_BYTES_ON_A_GPU = 2**22, 2**27
 """The most that one tensor has of a chunk of steps, unless it has more of a single step."""
 
 
