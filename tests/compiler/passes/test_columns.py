@@ -3,14 +3,15 @@ import pytest
 from tests.compiler.passes.loops import named, times
 from torchnerv.compiler.ir.loop import Loop
 from torchnerv.compiler.ir.values import apply, concat, leaf
-from torchnerv.compiler.passes.columns import shared_width
+from torchnerv.compiler.passes.columns import share_features
 from torchnerv.compiler.passes.schedule import schedule
 
 
 def width_shared_in(step, width=32):
     h, x = named("carry", 0, (1, width)), named("input", 0, (1, width))
     after = step(h, x, named("weight", 0, (width, 2 * width)))
-    return shared_width(schedule(Loop({h: after}, {leaf("output", 0, after): after})), unit=16)
+    loop = Loop({h: after}, {leaf("output", 0, after): after})
+    return share_features(schedule(loop), unit=16, vector_bytes=64).width
 
 
 def gated(h, x, weight):

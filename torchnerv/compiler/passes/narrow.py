@@ -15,6 +15,7 @@ from torchnerv.compiler.passes.nests import vector_axis
 
 _LANES, _REGISTERS = 16, 32
 _BREAK_EVEN = 4  # rows, from which vectors across them must be the faster
+_LONGEST = 128  # of a narrow row's loops. A longer one is often a whole batch, and the only row.
 _NEST, _PRODUCT = 6, 150  # the cost of starting one, counted in additions
 
 
@@ -37,7 +38,8 @@ def without_products(loop: Loop, only: Container[Value] | None = None) -> Loop:
     return loop.rewritten({}, expanded)
 
 
-def _nest_cost(nest: Nest) -> float:
+def nest_cost(nest: Nest) -> float:
+    """Return the time of a nest with vectors within its row, counted in additions."""
     contractions, rest = divided(nest)
     tiled = sum(best_tile(work, 4 * _LANES, _REGISTERS).cost for work in contractions)
     if contractions and not rest.stores:
@@ -47,11 +49,13 @@ def _nest_cost(nest: Nest) -> float:
 
 def row_cost(schedule: Schedule) -> float:
     """Return the time of one frame's nests with vectors within its row, counted in additions."""
-    return sum(_nest_cost(nest) + _NEST for nest in schedule.nests())
+    return sum(nest_cost(nest) + _NEST for nest in schedule.nests())
 
 
 def is_narrow(schedule: Schedule) -> bool:
     """Whether a few rows are quicker side by side in a vector than one after the other."""
+    if any(size > _LONGEST for nest in schedule.nests() for size in nest.sizes):
+        return False
     products = len(schedule.products()) * _PRODUCT + schedule.multiply_adds() / _LANES
     side_by_side = schedule.element_work() + 3 * schedule.multiply_adds()
     return side_by_side <= _BREAK_EVEN * (row_cost(schedule) + products)

@@ -2,13 +2,13 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
 import torch
 
-from torchnerv.compiler.backends.cpu.frames import Array, Frame, Frames
+from torchnerv.compiler.backends.cpu.frames import Array, Frame, Frames, Span
 from torchnerv.compiler.backends.cpu.primitives import vectors
 from torchnerv.compiler.backends.cpu.primitives.scalars import (
     Int,
@@ -25,6 +25,7 @@ from torchnerv.compiler.passes.contractions import Tile
 
 _FAR, _LARGE = 2**10, 2**17  # bytes from one channel to the next, and of all channels
 _AHEAD, _MOST_TAPS = 3, 64  # channels that are fetched in advance, for a filter of up to that size
+_MANY_TILES = 4  # along a loop, which threads can then share out evenly enough
 
 Counters = Sequence[Integer]
 
@@ -42,16 +43,35 @@ class Strided(NamedTuple):
         return sum(stride * count for stride, count in steps) * self.array.dtype.itemsize
 
 
-def _counters(loops: Sequence[tuple[int, int]]) -> Iterator[list[Integer]]:
-    """Yield the counters of nested loops, given each one's size and step.
+class _Loop(NamedTuple):
+    """A loop with that `size` and `step`, of whose turns this thread takes one of some parts."""
+
+    size: int
+    step: int
+    share: tuple[Int, Int] | None = None
+
+    @property
+    def turns(self) -> int:
+        return -(-self.size // self.step)
+
+    def starts(self) -> Iterable[Integer]:
+        if self.share is None:
+            return loop(0, self.size, self.step) if self.turns > 1 else [0]
+        part, parts = self.share
+        first, stop = (self.turns * (part + k) // parts * self.step for k in (0, 1))
+        return loop(first, stop, self.step)
+
+
+def _counters(loops: Sequence[_Loop]) -> Iterator[list[Integer]]:
+    """Yield the counters of nested loops.
 
     A last step that would pass the end starts earlier, and so repeats some of the one before.
     """
     if not loops:
         yield []
         return
-    (size, step), *inner = loops
-    for start in loop(0, size, step) if size > step else [0]:
+    (size, step, _), *inner = loops
+    for start in loops[0].starts():
         own = smaller(start, size - step) if size % step else start
         for rest in _counters(inner):
             yield [own, *rest]
@@ -95,7 +115,7 @@ class _Writer:
     def _terms(self, results: Counters) -> Iterator[tuple[Counters, Vector | None]]:
         """Yield the counters of all loops for each of a tile's terms, and the lanes that count."""
         axis, lanes, summed = self._tile.axis, self._tile.lanes, self._sizes[self._kept :]
-        loops = [(size, 1) for k, size in enumerate(summed, self._kept) if k != axis]
+        loops = [_Loop(size, 1) for k, size in enumerate(summed, self._kept) if k != axis]
         if axis < self._kept:
             for channel in _counters(loops[:1]):
                 for x in self._factors:
@@ -106,7 +126,7 @@ class _Writer:
         size, rest = self._sizes[axis], self._sizes[axis] % lanes
         for others in _counters(loops):
             before, after = [*results, *others[: axis - self._kept]], others[axis - self._kept :]
-            for along in _counters([(size - rest, lanes)]):
+            for along in _counters([_Loop(size - rest, lanes)]):
                 yield [*before, *along, *after], None
             if rest:
                 is_new = [lane >= lanes - rest for lane in range(lanes)]
@@ -139,10 +159,22 @@ class _Writer:
             for lane, cell in enumerate(self._cells[first : first + lanes]):
                 vectors.store_number(start + target.bytes_to(cell), folded[lane])
 
-    def write(self, target: Strided) -> None:
+    def _tiles(self, target: Strided, team: Span | None) -> list[_Loop]:
+        """Return the loops over the tiles. A team shares out the features, if those are enough."""
+        order = self._tile.order
+        loops = [_Loop(self._sizes[k], self._steps[k]) for k in range(self._kept)]
+        if team:
+            features = [
+                k for k in order if target.strides[k] == 1 and loops[k].turns >= _MANY_TILES
+            ]
+            k = max(features or order, key=lambda k: loops[k].turns)
+            loops[k] = loops[k]._replace(share=(self._frames.part, team.parts))
+        return [loops[k] for k in order]
+
+    def write(self, target: Strided, team: Span | None) -> None:
         order, lanes, dtype = self._tile.order, self._tile.lanes, target.array.dtype
         for _ in self._elements.vectors(lanes, lanes):
-            for outer in _counters([(self._sizes[k], self._steps[k]) for k in order]):
+            for outer in _counters(self._tiles(target, team)):
                 at = [outer[order.index(k)] for k in range(self._kept)]
                 sums = {cell: Variable(self._elements.constant(0, dtype)) for cell in self._cells}
                 for counters, mask in self._terms(at):
@@ -161,6 +193,11 @@ class Contractions:
         target: Strided,
         factors: Sequence[Strided],
         *tile: "int | Shape",
+        team: Span | None = None,
     ) -> None:
-        """Set `target` to a sum of the factors' products, given the fields of a `Tile`."""
-        _Writer(self._frames, frame, sizes, factors, Tile(*tile)).write(target)  # type: ignore[arg-type]
+        """Set `target` to a sum of the factors' products, given the fields of a `Tile`.
+
+        Args:
+            team: The step whose threads each do a part of it, if they share the frame.
+        """
+        _Writer(self._frames, frame, sizes, factors, Tile(*tile)).write(target, team)  # type: ignore[arg-type]

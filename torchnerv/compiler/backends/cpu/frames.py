@@ -104,6 +104,8 @@ class Frames:
         step = carry + 2 * widths["carry"] * job.rows
         self._buffers = {"local": local, "sums": local + widths["local"], "carry": carry}
         self._buffers |= {"next": carry, "step": step, "chunk": step + widths["step"] * job.rows}
+        # Threads that share a frame and read each other's values use the first one's `local`.
+        self._buffers["common"], self.widths["common"] = local - self.part * job.thread_bytes, 0
         self._buffers["tape"] = self._starts.word(job.steps + 2) * widths["tape"] + job.tape
         self.panels, self._carry_rows = self._buffers["sums"] + 2 * widths["sums"], job.rows
         if backward and widths["checkpoint"]:
@@ -178,11 +180,15 @@ class Frames:
         for rank in loop(self._starts.word(step.first + 1) - start):
             yield Frame(step.first, rank, self._members.word(3 * rank), start + rank, step.chunk)
 
-    def own_features(self, step: Span, size: int, lanes: int) -> Iterator[Int]:
-        """Yield the index of this thread's vectors among `size` features."""
-        units = size // SHARE_UNIT
+    def own_features(self, step: Span, size: int, lanes: int, width: int = 0) -> Iterator[Int]:
+        """Yield the index of this thread's vectors among `size` features, in blocks so wide."""
+        units = (width or size) // SHARE_UNIT
         first, stop = (units * (self.part + k) // step.parts * SHARE_UNIT for k in (0, 1))
-        return self.elements.between(first, stop, lanes)
+        for block in loop(0, size, width) if width else [0]:
+            yield from self.elements.between(first + block, stop + block, lanes)
+
+    def by_first_thread(self) -> AbstractContextManager[Any]:
+        return when(self.part == 0)
 
     def rows(self, end: str) -> Iterator[Frame]:
         """Yield a frame for each row, whose `carry` is the `"first"` or the `"last"` one."""

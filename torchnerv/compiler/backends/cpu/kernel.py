@@ -104,8 +104,9 @@ class CpuKernel(Kernel):
         if schedule.has_independent_rows:
             carry_bytes = memory_map.widths["carry"]
             band = 1 if fits_in_registers(schedule) else planning.band_rows(carry_bytes)
+        in_nests = sum(math.prod(nest.sizes) for nest in schedule.nests(Phase.LOOP))
         self._cost = Cost(
-            schedule.multiply_adds(Phase.LOOP),
+            schedule.multiply_adds(Phase.LOOP) + memory_map.sharing.crosses * in_nests,
             products,
             products + schedule.element_work() * (block_rows() if schedule.narrow else 1),
             sum(
@@ -114,6 +115,7 @@ class CpuKernel(Kernel):
             ),
             band,
             self.tape_bytes if schedule.replay else 0,
+            max((own.result.array.shape[-2] for own in schedule.products()), default=1),
         )
 
     @cached_property

@@ -17,6 +17,7 @@ from torchnerv.compiler.backends.cpu.primitives.scalars import Int
 from torchnerv.compiler.backends.cpu.primitives.target import CACHE_LINE
 from torchnerv.compiler.ir.schedule import Schedule
 from torchnerv.compiler.ir.values import Block, Value, leaf
+from torchnerv.compiler.passes.columns import Sharing, share_features
 
 SHARE_UNIT = 16  # a thread that keeps to its own features has a multiple of this many
 SORT_ROWS = 3  # the keys, their positions, and a copy of the keys
@@ -83,6 +84,7 @@ class MemoryMap:
     """The part of a kernel's memory that does not depend on the call.
 
     Attributes:
+        sharing: Which part of a frame belongs to each thread of a team.
         tensors: The leaves that stand for the caller's tensors, in the order of the words.
         numbers: Likewise, the `number` leaves.
         widths: The bytes from one row of each buffer to the next.
@@ -92,6 +94,8 @@ class MemoryMap:
 
     def __init__(self, schedule: Schedule, packs: bool = True) -> None:
         self.packs = packs
+        vector_bytes = target.CPU.vector_bytes
+        self.sharing = share_features(schedule, SHARE_UNIT, vector_bytes) if packs else Sharing()
         passes = (
             [schedule, schedule.replay] if schedule.backward and schedule.replay else [schedule]
         )

@@ -12,6 +12,7 @@ from torchnerv.compiler.ir.loop import ROLES
 from torchnerv.compiler.ir.primitives import cost_of
 from torchnerv.compiler.ir.schedule import Access, Nest, Schedule, dense_strides
 from torchnerv.compiler.ir.values import REDUCTIONS, Value
+from torchnerv.compiler.passes.columns import Sharing
 from torchnerv.compiler.passes.contractions import Contraction, best_tile, divided
 from torchnerv.compiler.passes.nests import is_uniform, vector_axis
 
@@ -44,6 +45,7 @@ class NestSource:
         self._schedule, self._memory, self._numbers = schedule, memory, count()
         self._names: dict[object, str] = {}
         self._declarations: list[str] = []
+        self._sharing = Sharing()  # of the phase that is being written
         self._prefix, self._in_registers = "", fits_in_registers(schedule)
 
     def _declared(self, key: object, name: str, text: str) -> str:
@@ -62,6 +64,7 @@ class NestSource:
         buffer, offset = self._schedule.places[value]
         if buffer == value.name:
             return self._tensor(value)
+        buffer = "common" if buffer == "local" and self._sharing.crosses else buffer
         text = f"Array({buffer!r}, {offset}, {name_of(value.dtype)})"
         name = f"{self._prefix}{buffer}_{offset}"
         return self._declared(name, name, text)
@@ -102,14 +105,20 @@ class NestSource:
         tile = ", ".join(
             map(str, best_tile(work, target.CPU.vector_bytes, target.CPU.registers)[:-1])
         )
-        return f"contract(frame, {work.sizes}, {result}, ({a}, {b}), {tile})"
+        team = ", team=s" if self._sharing.width else ""
+        return f"contract(frame, {work.sizes}, {result}, ({a}, {b}), {tile}{team})"
 
-    def _nest(self, nest: Nest, shared: bool) -> list[str]:
+    def _nest(self, nest: Nest) -> list[str]:
         contractions, rest = ([], nest) if self._schedule.narrow else divided(nest)
-        loops = self._loops(rest, shared) if rest.stores else []
-        return [*loops, *map(self._contraction, contractions)]
+        width = self._sharing.width if id(nest) in self._sharing.by_features else 0
+        lines = self._loops(rest, width) if rest.stores else []
+        if lines and self._sharing.width and not width:
+            lines = ["with by_first_thread():", *indented(lines)]
+        if id(nest) in self._sharing.waits:
+            lines.insert(0, "barrier(s)")
+        return [*lines, *map(self._contraction, contractions)]
 
-    def _loops(self, nest: Nest, shared: bool) -> list[str]:
+    def _loops(self, nest: Nest, width: int) -> list[str]:
         axis, lanes = -1, block_rows()
         if not self._schedule.narrow:
             axis, lanes = vector_axis(nest, target.CPU.vector_bytes)[:2]
@@ -155,8 +164,9 @@ class NestSource:
                 counter = f"range({size})"
             elif k != axis:
                 counter = f"loop({size}{unrolled})"
-            elif shared:
-                counter = f"own_features(s, {size}, {lanes})"
+            elif width:
+                blocks = f", width={width}" if width < size else ""
+                counter = f"own_features(s, {size}, {lanes}{blocks})"
             else:
                 counter = f"vectors({size}, {lanes}{unrolled})"
             body = [f"for i{k} in {counter}:", *indented(body)]

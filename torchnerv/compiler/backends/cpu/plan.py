@@ -28,6 +28,7 @@ _CORE_CACHE = 400_000  # bytes of the loop's weights that stay in a core's own c
 _SHARED_CACHE = 2_000_000  # bytes that a thread may stream from further away at every step,
 _MANY_ROWS = 16  # if it has this many rows to spend them on
 _CHUNK_FRAMES = 128  # frames that are projected, or summed into a weight's gradient, at once
+_CHUNK_ROWS = 512  # the most rows that the products of those frames have together
 _BAND_CARRIES = 2**14  # bytes, which stay in the first-level cache with their next values
 _BAND_TAPE = 2**18  # bytes of a replay's tape, which stay in the second
 _CHECKPOINT_STEPS = 16  # the fewest from one checkpoint to the next
@@ -39,6 +40,7 @@ class Cost(NamedTuple):
     Attributes:
         band: The most rows in a band, or 0 if all rows keep in step.
         replayed_bytes: Those of a frame's tape, if the backward pass makes that again.
+        depth: The most rows that a product has in one frame, as it has if that is a whole batch.
     """
 
     in_loop: int
@@ -47,6 +49,7 @@ class Cost(NamedTuple):
     weight_bytes: int
     band: int = 0
     replayed_bytes: int = 0
+    depth: int = 1
 
 
 class Division(NamedTuple):
@@ -116,7 +119,7 @@ def divide(steps: int, batch: int, cost: Cost, threads: int) -> Division:
     # A byte of weights that no cache holds takes as long to fetch as two multiply-adds or more.
     step_work = max(1, max(rows * cost.total, 2 * cost.weight_bytes) // parts)
     band = min(rows, cost.band or rows)
-    chunk = _CHUNK_FRAMES // band
+    chunk = min(_CHUNK_FRAMES, _CHUNK_ROWS // cost.depth) // band
     if cost.replayed_bytes:
         frames = min(_BAND_TAPE // cost.replayed_bytes, _CHUNK_FRAMES * _CHECKPOINT_STEPS)
         band = max(1, min(band, frames // _CHECKPOINT_STEPS))

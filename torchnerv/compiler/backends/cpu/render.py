@@ -6,11 +6,11 @@ All that enters the source is numbers and the compiler's own words.
 from collections.abc import Iterator, Sequence
 from copy import copy
 
-from torchnerv.compiler.backends.cpu.memory_map import SHARE_UNIT, MemoryMap, heads_of
+from torchnerv.compiler.backends.cpu.memory_map import MemoryMap, heads_of
 from torchnerv.compiler.backends.cpu.nest_source import NestSource, indented, name_of
 from torchnerv.compiler.ir.schedule import Access, Phase, Product, Schedule
 from torchnerv.compiler.ir.values import Block, Value, leaf
-from torchnerv.compiler.passes.columns import shared_width
+from torchnerv.compiler.passes.columns import Sharing
 
 
 def _within(context: str, lines: Sequence[str]) -> list[str]:
@@ -18,10 +18,6 @@ def _within(context: str, lines: Sequence[str]) -> list[str]:
 
 
 class _Renderer(NestSource):
-    def __init__(self, schedule: Schedule, memory: MemoryMap) -> None:
-        super().__init__(schedule, memory)
-        self._width = shared_width(schedule, SHARE_UNIT) if memory.packs else 0
-
     def _matrix(self, weight: Value, block: Block) -> str:
         rows, columns = weight.shape[-2:]
         shape = heads_of(weight), len(block.rows), len(block.columns)
@@ -39,25 +35,26 @@ class _Renderer(NestSource):
         _, result, operand, weight, block = product
         operands = (self._operand(at, result.array.shape[-2]) for at in (result, operand))
         arguments = [span, *operands, self._matrix(weight, block)]
-        if self._width and phase != Phase.AFTER and len(block.width) % self._width == 0:
-            arguments.append(str(self._width))
+        width = self._memory.sharing.width
+        if width and phase != Phase.AFTER and len(block.width) % width == 0:
+            arguments.append(str(width))
         function = "multiply" if self._memory.packs else "multiply_unpacked"
         return f"{function}({', '.join(arguments)})"
 
     def _phase(self, phase: Phase, span: str) -> Iterator[str]:
-        shared, places = phase == Phase.LOOP and self._width > 0, self._schedule.places
+        self._sharing = self._memory.sharing if phase == Phase.LOOP else Sharing()
+        width, _, crosses, _ = self._sharing
         for nests, products in self._schedule.phases[phase]:
-            if lines := [
-                line for nest in nests if nest.stores for line in self._nest(nest, shared)
-            ]:
-                yield f"for frame in {'all_frames' if shared else 'frames'}({span}):"
-                yield from indented(lines)
-            if products:
+            if lines := [line for nest in nests if nest.stores for line in self._nest(nest)]:
+                yield f"for frame in {'all_frames' if width else 'frames'}({span}):"
+                yield from indented([*lines, "barrier(s)"] if crosses else lines)
+            if products and not (crosses and lines):
                 yield f"barrier({span})"
             yield from (self._product(phase, span, product) for product in products)
             # A thread that keeps to its own features may go on, unless it could then overwrite
             # what the others are still multiplying.
-            if any(not shared or places[p.operand.array].buffer == "step" for p in products):
+            buffers = [self._schedule.places[own.operand.array].buffer for own in products]
+            if products and (crosses or not width or "step" in buffers):
                 yield f"barrier({span})"
 
     def _checkpoints(self, restoring: bool) -> Iterator[str]:
