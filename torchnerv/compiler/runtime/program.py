@@ -161,8 +161,7 @@ class Program:
     @cached_property
     def frame_cost(self) -> float:
         """The time of a frame's other work than products, counted in additions of vectors."""
-        in_nests = row_cost(self.schedule) - self.contraction_work[1]
-        return in_nests + self.schedule.sorting_work() / 16
+        return row_cost(self.schedule) - self.contraction_work[1]
 
     def _executable(
         self,

@@ -68,5 +68,8 @@ def test_the_tile_shapes_of_other_processors(width):
 @each_narrower
 def test_fused_cells_on_narrower_processors(processor):
     tests = ["tests/compiler/backends/cpu/test_functions.py", "tests/loops/test_loops.py"]
+    tests += [
+        "tests/compiler/frontend/lowering/test_sorting.py::test_the_routine_orders_as_torch_does"
+    ]
     options = ["-m", "pytest", "-q", "-k", "not random_ or 0 or 6", *tests]
     assert " passed" in forked_python(*options, TORCHNERV_CPU_TARGET=" ".join(processor)).stdout

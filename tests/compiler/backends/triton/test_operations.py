@@ -10,13 +10,21 @@ from tests.compiler.frontend.lowering.test_operations import ON_THE_HOST, check_
 from tests.compiler.runtime.test_assumptions import TESTS
 from tests.loops.cases import leaf, never_taking_over
 from torchnerv import scan
+from torchnerv.compiler.frontend.lowering import sorting
 from torchnerv.errors import BackendError
 
 pytestmark = pytest.mark.usefixtures("device")
 ONLY_ON_THE_HOST = "_scaled_dot_product_flash_attention_for_cpu", "native_batch_norm", "convolution"
 
 
-@pytest.mark.parametrize("name", ON_THE_HOST)
+def test_a_cycle_that_sorts_is_stepped_and_other_sorting_is_left_to_torch():
+    init, xs = leaf(2, 5), leaf(4, 2, 5)
+    compare(lambda h, x: ((h + x.sort().values).tanh(), h.topk(2).values), init, xs)
+    with pytest.raises(BackendError, match="argsort"):
+        scan(lambda h, x: ((h + x).sort().values, None), init, xs, backend="triton")
+
+
+@pytest.mark.parametrize("name", [name for name in ON_THE_HOST if name not in sorting.ENTRIES])
 def test_an_entry(name, device, monkeypatch):
     if device.type != "cpu" and name in ONLY_ON_THE_HOST:
         pytest.skip("torch calls another operator on a GPU")

@@ -13,6 +13,7 @@ from torchnerv._compat.tensors import is_composite
 from torchnerv.compiler.frontend.lowering import draws, on_gpus, pooling
 from torchnerv.compiler.frontend.lowering.operations import OPERATIONS
 from torchnerv.compiler.frontend.lowering.views import VIEWS
+from torchnerv.loops import plans
 from torchnerv.utils.ranges import checked_ids
 
 aten = torch.ops.aten
@@ -329,6 +330,7 @@ def check_entry(name, dtype, monkeypatch, backend="fused"):
     table, used = OPERATIONS if name in OPERATIONS else VIEWS, []
     entry, function = table[name], BY_HAND.get(name) or from_schemas(name)
     monkeypatch.setitem(table, name, lambda *a, **k: used.append(1) or entry(*a, **k))
+    monkeypatch.setattr(plans, "is_faster_in_torch", lambda *_: False)
     a, b, w = (
         drawn(*s, dtype=dtype, positive=name in POSITIVE)
         for s in ((2, *SHAPE), (2, *SHAPE), (6, 6))

@@ -142,7 +142,8 @@ def test_a_beam_that_starts_from_equal_scores_chooses_as_the_plain_loop_does(wor
 
 def test_the_plain_loop_breaks_the_ties_that_a_kernel_cannot():
     def step(h, x):
-        return h.tanh() + x.topk(3).values, (*x.kthvalue(4), *x.sort(), *x.nanmedian(1))
+        fourth, at = (x + h[:, :1].tanh()).kthvalue(4, keepdim=True)
+        return fourth + x.topk(3).values, (at, *x.sort(), *x.nanmedian(1))
 
     xs = leaf(9, 2, 30)
     with patch.object(sorting, "_ties_in_torch", return_value=None):

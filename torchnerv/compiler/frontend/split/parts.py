@@ -21,7 +21,7 @@ Lower = Callable[[Trace, Sequence[Custom], Sequence[Slot], int, bool], Lowered]
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 _DEPENDING_ON_GRADIENTS = "linalg", "attention", "rnn", "lstm", "bag", "transformer", "ctc"
-_ORDERING = {"sort", "topk", "kthvalue", "median"}
+_ORDERING = {"sort", "topk", "median", "nanmedian"}
 
 
 class Carry(NamedTuple):
@@ -102,7 +102,8 @@ def is_faster_in_torch(operation: Operation, values: Sequence[Any], on_gpu: bool
         return values[encoded[1].number].dim() > 3 or encoded[-1] == 1
     is_training = operator.is_batch_norm and encoded[5].value
     is_of_images = is_training or "pool" in operator.name or "upsample" in operator.name
-    return operator.name in _ORDERING or (on_gpu and is_of_images)
+    # A CPU's kernel sorts several times as fast as torch, but leaves kthvalue's ties to the loop.
+    return operator.name == "kthvalue" or (on_gpu and (is_of_images or operator.name in _ORDERING))
 
 
 def _needs_torch(flow: Dataflow, node: Node, dtypes: Collection[torch.dtype]) -> bool:

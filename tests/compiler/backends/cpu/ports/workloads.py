@@ -43,6 +43,17 @@ def library_functions():
         compare(step, leaf(11, 1), leaf(4, 11, 1), [gain])
 
 
+def sorting():
+    """Two threads sort rows with and without ties, by the network, by partitions and by a heap."""
+
+    def step(h, x):
+        h = (h + x).sort(stable=True).values
+        return h, (h.round().topk(9).indices, h.topk(1).indices)
+
+    with vectors_across_rows(False), divided_as(2, 1, 1, 3), torch.no_grad():
+        compare(step, leaf(3, 70, dtype=torch.float32), leaf(3, 3, 70, dtype=torch.float32))
+
+
 def convolution():
     window = reference.Window((3, 3), (1, 1), (1, 1), (1, 1), 1)
     x, bits = torch.randn(2, 37, 7, 6), reference.pack(torch.randn(75, 37, 3, 3))
@@ -76,4 +87,4 @@ def exchange():
     assert numbers.tolist() == [[10, 11], [11, 10]]
 
 
-ALL = [gru, library_functions, convolution, exchange]
+ALL = [gru, library_functions, sorting, convolution, exchange]
