@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from torchnerv.compiler.backends import Backend
+from torchnerv.compiler.frontend.lowering.keyed_noise import with_keyed_noise
 from torchnerv.compiler.frontend.lowering.lower import Lowered, lower
 from torchnerv.compiler.frontend.lowering.rows import MixesRows
 from torchnerv.compiler.frontend.recording.custom_functions import Custom
@@ -68,7 +69,7 @@ def _lowered(
     lowered = lower(trace, customs, results, carries, rows, backend.dtypes, whole_batch)
     if missing := backend.missing_ops.intersection(value.op for value in lowered.loop.values()):
         raise Unsupported(f"needs an operation that these kernels lack ({min(missing)})")
-    return lowered
+    return lowered if "scramble" in backend.missing_ops else with_keyed_noise(lowered)
 
 
 class _Planner(NamedTuple):

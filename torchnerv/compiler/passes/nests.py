@@ -1,6 +1,7 @@
 """Fuses stores into loop nests, within which values stay in registers."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -76,31 +77,67 @@ def _finished(stores: list[Store]) -> Nest:
     )
 
 
+def _loads(store: Store) -> list[Value]:
+    return [value for value in ancestors([store.element]) if value.op == "load"]
+
+
+def _fits(store: Store, nest: Sequence[Store]) -> bool:
+    reductions = {other.reduced for other in (*nest, store)} - {()}
+    sorts = "argsort" in (nest[0].how, store.how)
+    return nest[0].sizes == store.sizes and len(reductions) <= 1 and not sorts
+
+
+def _dependencies(stores: Sequence[Store]) -> list[dict[int, bool]]:
+    """Return for each store those that it waits for, and whether each may share its nest.
+
+    That is so if the store reads just the element that the other has written.
+    """
+    writers, found = defaultdict[Value, list[int]](list), []
+    for k, store in enumerate(stores):
+        own = dict.fromkeys(writers[store.target.array] if store.how == "add" else (), False)
+        for load in _loads(store):
+            for j in (written := writers[load.attr.array]):
+                how, sizes, target = stores[j].how, stores[j].sizes, stores[j].target
+                is_same = (how, sizes, target) == ("set", store.sizes, load.attr) and not load.args
+                shares = is_same and len(written) == 1 and store.how != "argsort"
+                own[j] = own.get(j, True) and shares
+        found.append(own)
+        writers[store.target.array].append(k)
+    return found
+
+
+def _earliest_nests(stores: Sequence[Store], waits: list[dict[int, bool]]) -> list[int]:
+    """Return each store's first nest that has its loops and does not precede what it reads."""
+    nests, numbers = list[list[Store]](), list[int]()
+    for store, own in zip(stores, waits, strict=True):
+        first = max((numbers[j] + (not shares) for j, shares in own.items()), default=0)
+        fitting = (k for k in range(first, len(nests)) if _fits(store, nests[k]))
+        numbers.append(next(fitting, len(nests)))
+        if numbers[-1] == len(nests):
+            nests.append([])
+        nests[numbers[-1]].append(store)
+    return numbers
+
+
+def _delay(waits: list[dict[int, bool]], numbers: list[int]) -> None:
+    """Move each store on to the nest of its first reader, unless that puts more into memory."""
+    readers = defaultdict[int, list[int]](list)
+    for k in reversed(range(len(numbers))):
+        first = min((numbers[j] for j in readers[k]), default=numbers[k])
+        is_shared = all(waits[j][k] for j in readers[k] if numbers[j] == first)
+        if is_shared and sum(numbers[j] == numbers[k] for j in waits[k]) <= 1:
+            numbers[k] = first
+        for j in waits[k]:
+            readers[j].append(k)
+
+
 def fuse(stores: Sequence[Store]) -> list[Nest]:
-    """Put each store into the first nest that has its loops and does not precede what it reads."""
-    nests: list[list[Store]] = []
-    writers: dict[Value, list[tuple[int, Store]]] = {}
-    for store in stores:
-        loads = [value for value in ancestors([store.element]) if value.op == "load"]
-        earlier = writers.get(store.target.array, []) if store.how == "add" else []
-        earliest = max((number + 1 for number, _ in earlier), default=0)
-        in_registers = dict[Value, tuple[int, Value]]()
-        for load in loads:
-            for number, writer in (own := writers.get(load.attr.array, [])):
-                same = (writer.how, writer.sizes, writer.target) == ("set", store.sizes, load.attr)
-                if same and len(own) == 1 and not load.args:
-                    in_registers[load] = number, writer.element
-                earliest = max(earliest, number if load in in_registers else number + 1)
-
-        def fits(nest: list[Store], store: Store = store) -> bool:
-            reductions = {other.reduced for other in (*nest, store)} - {()}
-            sorts = "argsort" in (nest[0].how, store.how)
-            return nest[0].sizes == store.sizes and len(reductions) <= 1 and not sorts
-
-        number = next((k for k in range(earliest, len(nests)) if fits(nests[k])), len(nests))
-        known = {load: element for load, (k, element) in in_registers.items() if k == number}
-        fused = store._replace(element=rewrite([store.element], known)[store.element])
-        nests += [[] for _ in range(number + 1 - len(nests))]
-        nests[number].append(fused)
-        writers.setdefault(store.target.array, []).append((number, fused))
-    return [_finished(nest) for nest in nests]
+    """Return nests of the stores, in which each takes from registers what its own nest writes."""
+    waits = _dependencies(stores)
+    _delay(waits, numbers := _earliest_nests(stores, waits))
+    nests = defaultdict[int, list[Store]](list)
+    for store, number in zip(stores, numbers, strict=True):
+        written = {other.target: other.element for other in nests[number] if other.how == "set"}
+        known = {load: written[load.attr] for load in _loads(store) if load.attr in written}
+        nests[number].append(store._replace(element=rewrite([store.element], known)[store.element]))
+    return [_finished(nests[number]) for number in sorted(nests)]

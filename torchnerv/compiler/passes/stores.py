@@ -24,6 +24,7 @@ from torchnerv.compiler.ir.verifier import verified
 from torchnerv.compiler.passes.hoist import phases
 
 _DEEPEST = 40  # operations between a load and a store, which bounds the recursion here
+_LARGE_SUM = 1024  # elements, from which several of its terms would crowd the cache
 _ALWAYS_STORED = {"matmul", "concat", "copy", "scatter", "argsort", *REDUCTIONS}
 
 
@@ -62,7 +63,7 @@ def _unmoved(value: Value) -> Value:
 
 
 def _terms(target: Value, value: Value) -> list[Value]:
-    """Return the terms that are added to a sum, of which a `scatter` needs no memory of its own."""
+    """Return the terms that are added to a sum one by one, so that none needs memory of its own."""
     rest, scattered, waiting = list[Value](), [], [value]
     while waiting and target.op in SUMS and len(rest) < _DEEPEST:
         term = waiting.pop()
@@ -73,7 +74,8 @@ def _terms(target: Value, value: Value) -> list[Value]:
             waiting += term.args
         else:
             rest.append(term)
-    return [*scattered, *rest, *waiting] if scattered else [value]
+    is_large = len(rest) > 2 and value.size >= _LARGE_SUM and target.op == "weight_grad"
+    return [*scattered, *rest[::-1], *waiting] if scattered or is_large else [value]
 
 
 def _copy(value: Value) -> Value:
@@ -113,6 +115,19 @@ def _with_copies(loop: Loop) -> Loop:
     return Loop(new.carries, results, outers)
 
 
+def _is_free(value: Value) -> bool:
+    """Whether it is one cheap operation on values that are smaller, or are in memory anyway.
+
+    To compute it twice then takes no longer than to store it and load it.
+    """
+    sources = [*map(_unmoved, value.args)]
+    return (
+        value.op in ("add", "sub", "mul")
+        and any(source.shape and source.size < value.size for source in sources)
+        and all(source.size < value.size or not source.args for source in sources)
+    )
+
+
 def _stored_values(loop: Loop, values: list[Value], phase_of: dict[Value, Phase]) -> set[Value]:
     """Return those that must be in memory, and those that would else be computed more than once."""
     stored = {value for target, value in loop.results.items() if target.op == "tape"}
@@ -130,7 +145,9 @@ def _stored_values(loop: Loop, values: list[Value], phase_of: dict[Value, Phase]
         if (
             value.op in _ALWAYS_STORED
             or (_merges_axes(value) and not (in_memory and room_of(source) == source.shape))
-            or (value.op not in MOVES and demand[value] > value.size)
+            or (
+                value.op not in MOVES and demand[value] > value.size * (2 if _is_free(value) else 1)
+            )
             or depth[value] > _DEEPEST
         ):
             stored.add(value)

@@ -1,4 +1,4 @@
-"""The random numbers of a fused loop, which are drawn before its kernel runs."""
+"""The random numbers of a fused loop or their keys, which are drawn before its kernel runs."""
 
 from typing import Any
 

@@ -10,5 +10,6 @@
 - `assumed`: the tests of values in Python, as outputs by which a kernel is checked
 - `batch_axes`: finds the batch in the step's arguments, and `rows`, `tensor_rows`: follow it
 - `leaves`: ties the loop to the caller's tensors
+- `keyed_noise`: lets a kernel compute its own random numbers
 - `rerun`: runs a trace in torch again, to check its lowering
 """

@@ -1,6 +1,7 @@
 """The table's entries for random numbers, as formulas on uniform or normal ones.
 
-Those are drawn for all steps before the kernel runs, and are one more input to it.
+Those are drawn for all steps before the kernel runs, and are one more input to it, unless
+`keyed_noise` then puts a key in their place.
 """
 
 from collections.abc import Callable, Sequence
