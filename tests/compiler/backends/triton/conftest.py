@@ -10,15 +10,22 @@ import torch
 from tests.loops import cases
 from torchnerv.compiler.backends.triton.kernel import TritonKernel
 from torchnerv.compiler.runtime import program
-from torchnerv.loops import recorded_step
+from torchnerv.loops import plans, recorded_step
 from torchnerv.utils.recent import Recent
 
 compare = partial(cases.compare, backend="triton")
 ON_A_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
+@pytest.fixture
+def same_draws(monkeypatch):
+    """The CPU's kernels take their random numbers from torch, as Triton's do."""
+    monkeypatch.setattr(plans, "with_keyed_noise", lambda lowered: lowered)
+    monkeypatch.setattr(recorded_step, "_KNOWN", Recent(9))
+
+
 @pytest.fixture(params=["cpu", ON_A_GPU])
-def device(request):
+def device(request, same_draws):
     """It is the default device within the test."""
     interpreting = pytest.importorskip("triton").knobs.runtime.interpret
     if interpreting != (request.param == "cpu"):
