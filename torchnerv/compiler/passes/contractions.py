@@ -14,7 +14,7 @@ from torchnerv.compiler.ir.values import Shape
 
 _LEAST_USES, _LEAST_TERMS = 2.5, 1024  # of the larger factor's elements, and of the whole sum
 _LATENCY = 8  # of a multiply-add, counted in the multiply-adds that could start meanwhile
-MOST_SHUFFLED = 4  # the largest stride at which a vector's lanes are picked from whole vectors
+_SHORT_STRIDE = 4  # up to which a backend can pick a vector's lanes from whole vectors
 
 
 class Contraction(NamedTuple):
@@ -93,7 +93,7 @@ def _moving_cost(stride: int, lanes: int) -> float:
     """Return the cost of loading or storing a vector whose lanes lie so far apart."""
     if stride in (0, 1):
         return 1 + stride  # a vector often crosses two cache lines
-    return 3 * stride if 0 < stride <= MOST_SHUFFLED else 3 * lanes
+    return 3 * stride if 0 < stride <= _SHORT_STRIDE else 3 * lanes
 
 
 def _tiles(work: Contraction, axis: int, most_lanes: int, registers: int) -> Iterator[Tile]:

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests.compiler.backends.cpu.kernels import compiled
+from tests.loops.cases import compare, leaf, vectors_across_rows
 from torchnerv.compiler.backends.cpu.primitives import functions
 from torchnerv.compiler.backends.cpu.primitives.scalars import loop
 from torchnerv.compiler.backends.cpu.primitives.vectors import maximum, minimum
@@ -69,3 +70,11 @@ def test_powers_are_rounded_once():
     expected = (x.double() ** y.double()).float()
     torch.testing.assert_close(found[:exact], expected[:exact], rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(found, expected, rtol=1.2e-7, atol=2e-45, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_idle_lanes_of_a_quotient_stay_out_of_a_sum(dtype):
+    """They hold 0 / 0."""
+    xs = [(leaf(2, 2, n, dtype=dtype), leaf(2, 2, n, dtype=dtype).exp()) for n in (3, 11, 19)]
+    with vectors_across_rows(False), torch.no_grad():
+        compare(lambda _, x: (None, [((a / b).sum(1), a / b) for a, b in x]), None, xs)

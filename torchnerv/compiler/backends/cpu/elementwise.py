@@ -10,7 +10,8 @@ from llvmlite import ir
 from torchnerv.compiler.backends.cpu.primitives import functions, scalars, vectors
 from torchnerv.compiler.backends.cpu.primitives.scalars import Int, Integer, Variable, builder
 from torchnerv.compiler.backends.cpu.primitives.vectors import Vector, where
-from torchnerv.compiler.passes.contractions import MOST_SHUFFLED
+
+_MOST_SHUFFLED = 4  # the largest stride at which lanes are picked from whole vectors
 
 
 def _add(a: Vector, b: Vector) -> Vector:
@@ -131,7 +132,7 @@ class Elementwise:
         if address.stride == dtype.itemsize:
             return vectors.load(address, dtype, self.valid).resized(self.lanes)
         stride, rest = divmod(address.stride, dtype.itemsize)
-        if 1 < stride <= MOST_SHUFFLED and self.valid > stride and not rest:
+        if 1 < stride <= _MOST_SHUFFLED and self.valid > stride and not rest:
             return self._picked(address, dtype, stride).resized(self.lanes)
         x = self.constant(0, torch.uint8 if dtype == torch.bool else dtype)
         for lane in range(self.valid):

@@ -74,11 +74,18 @@ class Vector(Symbolic):
     __add__ = __radd__ = _arithmetic("fadd", "add")
     __mul__ = __rmul__ = _arithmetic("fmul", "mul")
     __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", swapped=True)
-    __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", swapped=True)
     __and__, __or__, __xor__ = (_arithmetic("", name) for name in ("and_", "or_", "xor"))
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
     __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
+
+    def __truediv__(self, other: Operand) -> "Vector":
+        # Without the fence, LLVM 22 takes 0 / 0 in the idle lanes for 0, and drops their mask.
+        quotient = self.like(builder().fdiv(self.value, self.of(other).value))
+        return intrinsic("arithmetic.fence", quotient)
+
+    def __rtruediv__(self, other: float) -> "Vector":
+        return self.of(other) / self
 
     def __invert__(self) -> "Vector":
         return self ^ (True if self.dtype == torch.bool else -1)
