@@ -16,21 +16,23 @@ BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "triton": TritonBackend
 
 def device_of(tensors: Sequence[Tensor]) -> torch.device:
     """Return the device of a call, among whose tensors may be scalars on the CPU."""
-    return next((x.device for x in tensors if not x.is_cpu), CPU.device)
+    for x in tensors:
+        if not x.is_cpu:
+            return x.device
+    return CPU.device
 
 
 def has_kernels(device: torch.device) -> bool:
     """Whether `"auto"` has a backend for a device."""
-    for backend in BACKENDS.values():  # noqa: SIM110, since each call asks, and `any` is slower
-        if backend.is_default_on(device):
-            return True
-    return False
+    return device is CPU.device or any(own.is_default_on(device) for own in BACKENDS.values())
 
 
 def backend_for(name: str, device: torch.device) -> Backend:
     """Return the backend of that name, or else the device's own, or raise `Unsupported`."""
     if name in BACKENDS:
         return BACKENDS[name].on(device)
+    if device is CPU.device:  # which is quicker to ask than its type
+        return CPU
     for backend in BACKENDS.values():
         if device.type == backend.device_type or backend.is_default_on(device):
             return backend.on(device)

@@ -46,7 +46,8 @@ class FusedScan(torch.autograd.Function):
         results, ctx.plan, kept = launch.forward(tensors)
         ctx.launch, ctx.checks = launch, checks
         # As in the plain loop, what the backward pass does not read may be changed before it.
-        everything, saved, ctx.unsaved = saving_with_hooks(), list[Tensor | None](), {}
+        everything, ctx.unsaved = saving_with_hooks(), {}
+        saved: list[Tensor | None] = []
         for k, (leaf, tensor) in enumerate(zip(launch.leaves, tensors, strict=True)):
             is_read = leaf in executable.read_back
             if (everything or is_read) and not tensor.is_inference():
@@ -60,14 +61,15 @@ class FusedScan(torch.autograd.Function):
         ctx.shapes = [tensor.shape for tensor in tensors]
         ctx.set_materialize_grads(False)
         padded = launch.extent.lengths is not None  # a row of no steps hands its carry on
-        ctx.mark_non_differentiable(
-            *(
-                result
-                for place, result in zip((*loop.carries, *loop.results), results, strict=True)
-                if place not in executable.differentiable
-                and not (padded and place in executable.active)
+        if len(executable.differentiable) < len(results):
+            ctx.mark_non_differentiable(
+                *(
+                    result
+                    for place, result in zip((*loop.carries, *loop.results), results, strict=True)
+                    if place not in executable.differentiable
+                    and not (padded and place in executable.active)
+                )
             )
-        )
         return tuple(results)
 
     @staticmethod
@@ -93,9 +95,13 @@ def leaf_tensors(
 ) -> dict[Value, Tensor]:
     """Return the tensor of each leaf, given the first carries and `xs`, and those from outside."""
     rows, layouts = lowered.rows, lowered.given
-    tensors = {c: layouts[k].enter(given[k], rows, 0) for k, c in enumerate(lowered.loop.carries)}
-    tensors |= {leaf: layouts[k].enter(given[k], rows, 1) for leaf, k in lowered.inputs.items()}
-    tensors |= zip(lowered.sources, outside, strict=True)
+    tensors = {}
+    for k, carry in enumerate(lowered.loop.carries):
+        tensors[carry] = layouts[k].enter(given[k], rows, 0)
+    for leaf, k in lowered.inputs.items():
+        tensors[leaf] = layouts[k].enter(given[k], rows, 1)
+    if outside:
+        tensors.update(zip(lowered.sources, outside, strict=True))
     if lowered.row_numbers:
         tensors[lowered.row_numbers] = torch.arange(rows, device=device)
     return tensors

@@ -15,11 +15,20 @@ from torchnerv.compiler.runtime.program import Executable, Program
 Tensors = dict[Value, Tensor]
 
 
+def _is_dense_beyond(tensor: Tensor, leading: int) -> bool:
+    expected = 1
+    for size, stride in zip(tensor.shape[leading:][::-1], tensor.stride()[::-1], strict=False):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
 def _dense(tensor: Tensor, leading: int) -> Tensor:
     """Return the tensor, or a copy of it, that is dense beyond its `leading` axes."""
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
-    if tensor.data_ptr() and (tensor.is_contiguous() or tensor[(0,) * leading].is_contiguous()):
+    if tensor.data_ptr() and (tensor.is_contiguous() or _is_dense_beyond(tensor, leading)):
         return tensor
     once = tuple(slice(None if stride else 1) for stride in tensor.stride()[:leading])
     part = tensor[once]
@@ -49,13 +58,12 @@ class Launch(NamedTuple):
 
     def _frames(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return memory for a value of each frame, with zeros in the padding."""
-        (rows, *rest), steps = shape, self.extent.steps
-        tensor = self.executable.backend.empty(
-            (rows, steps, *rest) if self.batch_major else (steps, rows, *rest), dtype
-        )
-        if self.batch_major:
-            tensor.transpose_(0, 1)  # a view could not be changed in place later
-        return tensor if self.extent.lengths is None else tensor.zero_()
+        empty, (steps, _, lengths, _) = self.executable.backend.empty, self.extent
+        if self.batch_major:  # a view could not be changed in place later
+            tensor = empty((shape[0], steps, *shape[1:]), dtype).transpose_(0, 1)
+        else:
+            tensor = empty((steps, *shape), dtype)
+        return tensor if lengths is None else tensor.zero_()
 
     def _arguments(self, tensors: Iterable[Tensor | None]) -> Tensors:
         """Return a call's tensors as a kernel takes them. A carry's is its first value."""
@@ -66,15 +74,6 @@ class Launch(NamedTuple):
                 found[parameter] = _dense(x, ROLES[parameter.op].axes)
         return found
 
-    def _last(self) -> Tensors:
-        pairs = zip(self.program.lasts.values(), self.shapes, strict=False)
-        return {x: torch.empty(shape, dtype=x.dtype, device=self.device) for x, shape in pairs}
-
-    def _outputs(self) -> Tensors:
-        loop = self.program.loop
-        pairs = zip(loop.results, self.shapes[len(loop.carries) :], strict=True)
-        return {y: self._frames(shape, y.dtype) for y, shape in pairs}
-
     def forward(
         self, tensors: Sequence[Tensor], tape: Tensor | None = None
     ) -> tuple[list[Tensor], Any, list[Tensor]]:
@@ -83,14 +82,21 @@ class Launch(NamedTuple):
         Args:
             tape: Memory for the tape, which by default is allocated here.
         """
-        kernel, results = self.executable.forward, self._last() | self._outputs()
-        plan, arguments = kernel.plan(self.extent), self._arguments(tensors) | results
-        if tape is None and self.executable.active:
+        program, executable, _, shapes, extent, numbers, _ = self
+        arguments, results = self._arguments(tensors), []
+        for leaf in program.lasts.values():
+            arguments[leaf] = x = executable.backend.empty(shapes[len(results)], leaf.dtype)
+            results.append(x)
+        for leaf in program.loop.results:
+            arguments[leaf] = x = self._frames(shapes[len(results)], leaf.dtype)
+            results.append(x)
+        plan = (kernel := executable.forward).plan(extent)
+        if tape is None and executable.active:
             tape = kernel.new_tape(plan)
         if verifier.enabled:
-            verifier.verify_arguments(arguments, self.extent)
-        kernel(plan, arguments, self.numbers, tape)
-        return [*results.values()], plan, [] if tape is None else [tape]
+            verifier.verify_arguments(arguments, extent)
+        kernel(plan, arguments, numbers, tape)
+        return results, plan, [] if tape is None else [tape]
 
     def backward(
         self,
@@ -109,7 +115,8 @@ class Launch(NamedTuple):
         """
         backward = self.executable.backward(frozenset(cotangents), wanted)
         own = {leaf: _dense(cotangents[y], 2) for y, leaf in backward.cotangents.items()}
-        gradients, sums = list[Tensor | None](), list[Tensor]()
+        gradients: list[Tensor | None] = []
+        sums: list[Tensor] = []
         for leaf, shape in zip(self.leaves, shapes, strict=True):
             if leaf not in backward.gradients:
                 gradients.append(None)
@@ -127,8 +134,8 @@ class Launch(NamedTuple):
         for carry, (first, last) in backward.flags.items():
             is_present = torch.full((self.extent.batch,), carry in cotangents, device=self.device)
             own[first] = own[last] = is_present
-        given = self._arguments(tensors)
+        arguments = self._arguments(tensors) | own
         if verifier.enabled:
-            verifier.verify_arguments(given | own, self.extent)
-        backward.kernel(plan, given | own, self.numbers, kept[0].contiguous())
+            verifier.verify_arguments(arguments, self.extent)
+        backward.kernel(plan, arguments, self.numbers, kept[0].contiguous())
         return gradients

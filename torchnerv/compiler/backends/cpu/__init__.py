@@ -7,5 +7,6 @@
 - `routines`: the matrix products, which are compiled once for all kernels
 - `plan`: how a call's rows are shared out among threads
 - `pauses`: how a long kernel lets Python handle signals
+- `jobs`: the words that a launch passes
 - `kernel`: compiling and launching
 """

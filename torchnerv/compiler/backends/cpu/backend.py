@@ -1,6 +1,7 @@
 """What the CPU backend supports. Its code generator is imported with the first kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -30,10 +31,14 @@ class CpuBackend(Backend):
 
         return CpuKernel(schedule)
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    @cached_property
+    def _empty(self) -> Callable[[Sequence[int], torch.dtype], Tensor]:
         from torchnerv.compiler.backends.cpu.primitives import memory
 
-        return memory.empty(tuple(shape), dtype)
+        return memory.empty
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._empty(shape, dtype)
 
 
 CPU = CpuBackend(torch.device("cpu"))

@@ -19,13 +19,11 @@ from torchnerv.compiler.backends.cpu.bands import BandFrames
 from torchnerv.compiler.backends.cpu.contractions import Contractions, Strided
 from torchnerv.compiler.backends.cpu.elementwise import OPERATIONS, Elementwise
 from torchnerv.compiler.backends.cpu.frames import Array, Frames
+from torchnerv.compiler.backends.cpu.jobs import ADDRESSES, Jobs
 from torchnerv.compiler.backends.cpu.lanes import LaneFrames
 from torchnerv.compiler.backends.cpu.memory_map import (
-    TENSOR_WORDS,
-    Header,
     MemoryMap,
     block_rows,
-    counter_words,
     key_dtype,
 )
 from torchnerv.compiler.backends.cpu.plan import Cost, Plan
@@ -40,7 +38,7 @@ from torchnerv.compiler.backends.cpu.products import Matrix, Operand, Products
 from torchnerv.compiler.backends.cpu.registers import RegisterFrames, fits_in_registers
 from torchnerv.compiler.backends.cpu.render import render
 from torchnerv.compiler.backends.cpu.sorting import Sorting, find_order
-from torchnerv.compiler.ir.loop import ROLES, Arguments, Extent
+from torchnerv.compiler.ir.loop import Arguments, Extent
 from torchnerv.compiler.ir.schedule import Phase, Schedule
 from torchnerv.compiler.ir.values import DTYPES
 
@@ -91,13 +89,7 @@ class CpuKernel(Kernel):
         self.schedule, self._map = schedule, MemoryMap(schedule, packs)
         self.source = render(schedule, memory_map := self._map)
         self.tensors, self.tape_bytes = memory_map.tensors, memory_map.widths["tape"]
-        self._kinds = [
-            (leaf.dtype.itemsize, ROLES[leaf.op].axes == 2, ROLES[leaf.op].axes > 0)
-            for leaf in memory_map.tensors
-        ]
-        self._numbers = [(leaf.attr, leaf.dtype.is_floating_point) for leaf in memory_map.numbers]
-        self._format = f"{len(Header._fields) + TENSOR_WORDS * len(memory_map.tensors)}q"
-        self._format += "".join("d" if real else "q" for _, real in self._numbers)
+        self._jobs = Jobs(memory_map)
         products = schedule.multiply_adds()
         matrices = {(p.weight, p.block) for p in schedule.products(Phase.LOOP)}
         band = 0
@@ -148,47 +140,6 @@ class CpuKernel(Kernel):
             size = -(-plan.extent.steps // chunk) * groups * rows * self._map.widths["checkpoint"]
         return memory.empty((size // 4,), torch.int32)
 
-    def _job(
-        self,
-        plan: Plan,
-        addresses: Sequence[int],
-        layouts: Sequence[Sequence[int]],
-        numbers: Mapping[int, float],
-        tape: int,
-        allocate: Callable[[int], Tensor] = memory.borrow,
-    ) -> tuple[array, Tensor]:
-        """Return the words for tensors with those addresses and strides, and the scratch memory."""
-        memory_map, (steps, _, _, reverse) = self._map, plan.extent
-        groups, parts, _, rows, chunk, _, band = plan.division
-        sizes = (
-            memory_map.thread_bytes(rows, chunk, band),
-            memory_map.group_bytes(rows, rows * chunk),
-        )
-        total = memory_map.packed_bytes + groups * (parts * sizes[0] + sizes[1])
-        scratch = allocate(total)
-        words: list[Any] = [
-            *plan.division,
-            steps,
-            pauses.MILLISECONDS,
-            *plan.addresses,
-            *sizes,
-            scratch.data_ptr(),
-            tape,
-        ]
-        apart: list[int] = []
-        for (itemsize, of_frames, of_rows), address, strides in zip(
-            self._kinds, addresses, layouts, strict=True
-        ):
-            by_step = strides[0] * itemsize if of_frames else 0
-            words.append(address + (steps - 1) * by_step if reverse else address)
-            apart += (
-                -by_step if reverse else by_step,
-                strides[of_frames] * itemsize if of_rows else 0,
-            )
-        words += *apart, *((float if real else int)(numbers[k]) for k, real in self._numbers)
-        counters = 8 * counter_words(groups)
-        return array("q", struct.pack(f"{self._format}{counters}x", *words)), scratch
-
     def __call__(
         self,
         plan: Plan,
@@ -196,9 +147,10 @@ class CpuKernel(Kernel):
         numbers: Mapping[int, float],
         tape: Tensor | None,
     ) -> None:
-        own = [tensors[leaf] for leaf in self.tensors]
-        places = [x.data_ptr() for x in own], [x.stride() for x in own]
-        job, scratch = self._job(plan, *places, numbers, 0 if tape is None else tape.data_ptr())
+        own = [*map(tensors.__getitem__, self.tensors)]
+        places = map(Tensor.data_ptr, own), tuple(map(Tensor.stride, own))
+        start = 0 if tape is None else tape.data_ptr()
+        job, scratch = self._jobs.new(plan, *places, numbers, start, memory.borrow)
         pauses.run_to_the_end(self._function, job, plan.threads)
         memory.give_back(scratch)
 
@@ -209,15 +161,15 @@ class CpuKernel(Kernel):
         plan must have a single chunk, so that the kernel never pauses.
         """
         function, count, idle = self._function, plan.threads, list[tuple[array, int, Tensor]]()
-        write, at = struct.Struct(f"{len(layouts)}q").pack_into, 8 * len(Header._fields)
+        write, strides = struct.Struct(f"{len(layouts)}q").pack_into, tuple(map(tuple, layouts))
 
         def launch(*addresses: int) -> None:
             try:
                 job, start, _ = own = idle.pop()
             except IndexError:
-                job, scratch = self._job(plan, addresses, layouts, {}, 0, _bytes)
+                job, scratch = self._jobs.new(plan, addresses, strides, {}, 0, _bytes)
                 job, start, _ = own = job, job.buffer_info()[0], scratch
-            write(job, at, *addresses)
+            write(job, ADDRESSES, *addresses)
             if count == 1:
                 function(start)
             else:

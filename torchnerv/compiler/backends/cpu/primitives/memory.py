@@ -3,21 +3,21 @@
 import ctypes
 import mmap
 import threading
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-_LEAST_KEPT, _MOST_KEPT = 1 << 18, 1 << 25  # bytes
+_SMALL, _MOST_KEPT = 1 << 18, 1 << 25  # bytes
 _HUGE_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
 _libc = None if _HUGE_ADVICE is None else ctypes.CDLL(None)
+_CPU = torch.device("cpu")
 
-Shape = tuple[int, ...]
 
-
-def empty(shape: Shape, dtype: torch.dtype) -> Tensor:
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """`torch.empty`, on huge pages if large: faulting in small ones can cost a third of a call."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    tensor = torch.empty(shape, dtype=dtype, device=_CPU)
     if _libc is not None and tensor.nbytes >= 2 * _HUGE_PAGE:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         length = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
@@ -29,7 +29,7 @@ def empty(shape: Shape, dtype: torch.dtype) -> Tensor:
 
 class _Kept(threading.local):
     block: Tensor | None = None
-    is_free = False
+    free_bytes = -1  # its size, unless it is in use
 
 
 _KEPT = _Kept()
@@ -41,16 +41,19 @@ def borrow(size: int) -> Tensor:
     A block of modest size is kept. Fresh memory would be faulted in on each call, in small pages
     that make poor use of the cache.
     """
-    if size > _MOST_KEPT or size < _LEAST_KEPT:
+    if size > _MOST_KEPT:
         return empty((size,), torch.uint8)
-    if not _KEPT.is_free or _KEPT.block is None or _KEPT.block.numel() < size:
-        whole = empty((size + 2 * _HUGE_PAGE,), torch.uint8)
-        _KEPT.block = whole[-whole.data_ptr() % _HUGE_PAGE :]
-    _KEPT.is_free = False
-    return _KEPT.block
+    if size > _KEPT.free_bytes:
+        if size <= _SMALL:
+            _KEPT.block = empty((_SMALL,), torch.uint8)
+        else:
+            whole = empty((size + 2 * _HUGE_PAGE,), torch.uint8)
+            _KEPT.block = whole[-whole.data_ptr() % _HUGE_PAGE :]
+    _KEPT.free_bytes = -1
+    return _KEPT.block  # type: ignore[return-value]
 
 
 def give_back(block: Tensor) -> None:
     """Let this thread's next kernel use a block. A signal's handler may run one before that."""
     if block is _KEPT.block:
-        _KEPT.is_free = True
+        _KEPT.free_bytes = block.numel()
