@@ -12,6 +12,9 @@ from torch.utils._python_dispatch import (
 
 pytree = _pytree
 
+DisableTorchFunction = torch._C.DisableTorchFunction
+"""A context in which no `TorchFunctionMode` sees the calls, while the dispatcher does."""
+
 
 EXTENSION_FILE: str = torch._C.__file__
 """The shared library through which Python reaches torch."""
@@ -27,7 +30,7 @@ def write_mark(tensor: Tensor) -> int | Tensor:
 
     No mode of torch sees this happen.
     """
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         if not tensor.is_inference():
             return tensor._version
     return unrecorded_copy(tensor)
@@ -35,7 +38,7 @@ def write_mark(tensor: Tensor) -> int | Tensor:
 
 def unrecorded_copy(tensor: Tensor) -> Tensor:
     """Return a copy of a tensor, of which no mode of torch learns. It serves as a `write_mark`."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with DisableTorchFunction(), _disable_current_modes():
         return tensor.detach().clone()
 
 
@@ -43,7 +46,7 @@ def is_written(tensor: Tensor, mark: int | Tensor) -> bool:
     """Whether a tensor has been written to since its `write_mark` was taken."""
     if isinstance(mark, int):
         return bool(write_mark(tensor) != mark)
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with DisableTorchFunction(), _disable_current_modes():
         return not torch.equal(tensor.nan_to_num(), mark.nan_to_num())
 
 

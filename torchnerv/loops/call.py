@@ -51,15 +51,19 @@ class Call(NamedTuple):
     backend: Backend = CPU
     until: Until | None = None
 
-    def apply(self, carry: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
-        """Run one step with its resets, and return the next carry's tensors and the tree `y`."""
+    def arguments(self, carry: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[Any, Any]:
+        """Return the trees that the step is given, after any resets."""
         if self.reset_to is not None:
             *x, fresh = x
             carry = [
                 where(fresh, (to if to.dtype == own.dtype else to.to(own)).expand_as(own), own)
                 for own, to in zip(carry, self.reset_to, strict=True)
             ]
-        after, y = pair(self.step(self.carry_tree.filled(carry), self.x_tree.filled(x)))
+        return self.carry_tree.filled(carry), self.x_tree.filled(x)
+
+    def apply(self, carry: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
+        """Run one step with its resets, and return the next carry's tensors and the tree `y`."""
+        after, y = pair(self.step(*self.arguments(carry, x)))
         return self.checked_carry(after), y
 
     def ends(self, carry: Sequence[Tensor]) -> bool:
@@ -96,8 +100,8 @@ class Call(NamedTuple):
 
     def checked_carry(self, carry: Any) -> list[Tensor]:
         tensors = self.carry_tree.tensors(carry, RETURNED)
-        for k, (old, new) in enumerate(zip(self.init, tensors, strict=True)):
-            if old.shape != new.shape:
+        for k, old in enumerate(self.init):
+            if old.shape != (new := tensors[k]).shape:
                 raise UserError(
                     f"{self.carry_tree.path(k)} is {_type(old)}, but in {RETURNED} it is "
                     f"{_type(new)}. A carry must keep its shape: give init that of the result"
@@ -115,7 +119,7 @@ class Call(NamedTuple):
 
 
 def pair(result: Any) -> tuple[Any, Any]:
-    if not isinstance(result, tuple | list):
+    if not isinstance(result, (tuple, list)):
         found = f"a {type(result).__name__}"
     elif len(result) != 2:
         found = f"{len(result)} values"
@@ -218,24 +222,25 @@ def checked(
     if lengths is None and resets is None:
         return call
 
-    frames = [*carry, *(x[:1].transpose(0, 1) for x in sequences if x.dim() > 1)]
+    frames = carry or [x[:1].transpose(0, 1) for x in sequences if x.dim() > 1]
     if not frames or frames[0].dim() == 0:
         raise UserError("lengths and resets need a batch: give each tensor of init a first axis")
     rows, device = frames[0].shape[0], frames[0].device
     for k, own in enumerate(carry):
         _require_rows(carry_tree, k, own, rows)
     for k, x in enumerate(sequences if lengths is not None else ()):
-        if x.dim() > 1:
+        if x.dim() > 1 and x.shape[1] != rows:
             _require_rows(x_tree, k, x.transpose(0, 1), rows)
-    call = call._replace(
-        rows=rows, lengths=None if lengths is None else own_mask(as_lengths(lengths, rows, device))
-    )
+    if lengths is not None:
+        lengths = own_mask(as_lengths(lengths, rows, device))
     if resets is None:
-        return call
+        return call._replace(rows=rows, lengths=lengths)
     mask = as_resets(resets, (rows, steps) if dim else (steps, rows), device)
-    ends = None if call.lengths is None else to_device(call.lengths, device)
+    ends = None if lengths is None else to_device(lengths, device)
     fresh: Any = step_masks(ends, mask.t() if dim else mask, steps, call.reverse).fresh
     return call._replace(
+        rows=rows,
+        lengths=lengths,
         xs=[*sequences, fresh.clone()],
         reset_to=_reset_values(carry_tree, carry, reset_to),
         reset_number=reset_to if isinstance(reset_to, int | float) else None,

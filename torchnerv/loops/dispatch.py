@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchnerv._compat.modes import (
+    in_dispatch_mode,
     tracing_with_fakes,
     tracing_with_proxies,
     transforms_active,
@@ -39,7 +40,9 @@ _UNSEEN, _CHANGING_CARRY = "something that changes unseen", "a carry of changing
 
 
 def is_traced() -> bool:
-    return torch.jit.is_tracing() or tracing_with_proxies() or tracing_with_fakes()
+    if in_dispatch_mode() and (tracing_with_proxies() or tracing_with_fakes()):
+        return True
+    return torch.jit.is_tracing()
 
 
 def check_mode(tensors: Sequence[Tensor], name: str) -> Backend:
@@ -93,11 +96,19 @@ def _unstable(cause: str) -> Unsupported:
     return Unsupported(f"depends on {cause}", "Pass all that changes in xs or in the carry")
 
 
-def record_steps(loop: PlainLoop, new_watch: Callable[[], Watch]) -> KernelStart | None:
+def record_step(loop: PlainLoop, watch: Watch, previous: Watch | None = None) -> RecordedStep:
+    """Run and record a loop's next step, whose results the loop has yet to take."""
+    return RecordedStep(loop.call, watch, previous, loop.carry, loop.frame())
+
+
+def record_steps(
+    loop: PlainLoop, new_watch: Callable[[], Watch], record: RecordedStep | None = None
+) -> KernelStart | None:
     """Run and record steps until one stands for all that follow, or raise `Unsupported`.
 
     Args:
         new_watch: Is called before each step, and returns what watches its Python.
+        record: That of the first step, if `record_step` has run it already.
 
     Returns:
         None if the loop has ended first, or if its tests keep changing their answers.
@@ -107,8 +118,9 @@ def record_steps(loop: PlainLoop, new_watch: Callable[[], Watch]) -> KernelStart
     refusal: Unsupported | None = None
     generators: dict[torch.Generator, Tensor] = {}
     for done in range(min(MOST_RECORDS, steps)):
-        carry, watch = loop.carry, new_watch()
-        record = RecordedStep(call, watch, watches[-1] if watches else None, carry, loop.frame())
+        if done or record is None:
+            record = record_step(loop, new_watch(), watches[-1] if watches else None)
+        carry, watch = loop.carry, record.watch
         watches.append(watch)
         ys = loop.outputs_of(record.y)
         loop.advance(record.carry, record.y, record.ends)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,13 +60,15 @@ class FusedStep(NamedTuple):
     backend: Backend
 
     @classmethod
-    def of(cls, lowered: Lowered, program: Program, trace: Trace, backend: Backend) -> "FusedStep":
-        values = trace.values
-        tensors = [source.take(values, backend.device) for source in lowered.sources.values()]
-        numbers = {
-            k: values[x.slot.number] if isinstance(x, Scalar) else x
-            for k, x in lowered.numbers.items()
-        }
+    def of(
+        cls, lowered: Lowered, program: Program, trace: Trace, backend: Backend, values: Any = None
+    ) -> "FusedStep":
+        """Take the tensors and numbers from the `values` of the slots, or else from the trace."""
+        values, tensors, numbers = trace.values if values is None else values, [], {}
+        for source in lowered.sources.values():
+            tensors.append(source.take(values, backend.device))
+        for k, x in lowered.numbers.items():
+            numbers[k] = values[x.slot.number] if type(x) is Scalar else x
         return cls(lowered, program, trace, tensors, numbers, backend)
 
     @property
@@ -106,11 +108,13 @@ class FusedStep(NamedTuple):
         """Return a call's launch, and the tensors of all its leaves but the random numbers."""
         lowered, backend, numbers = self.lowered, self.backend, self.numbers
         tensors = leaf_tensors(lowered, [*state, *call.xs], self.tensors, backend.device)
-        pairs = tensors.items() if torch.is_grad_enabled() else ()
-        wanted = frozenset(leaf for leaf, x in pairs if x.requires_grad)
+        wanted: frozenset[Value] = frozenset()
+        if torch.is_grad_enabled():
+            wanted = frozenset([leaf for leaf, x in tensors.items() if x.requires_grad])
         executable = self.program.executable_for(wanted, backend, numbers)
         shapes = [layout.kernel_shape(lowered.rows) for layout in lowered.results]
-        shapes += ((lowered.rows, *value.shape) for value in lowered.assumed.outputs)
+        for value in lowered.assumed.outputs:
+            shapes.append((lowered.rows, *value.shape))
         extent = backend.extent(call.steps, lowered.rows, call.lengths, call.reverse)
         leaves = [*tensors, *lowered.noises]
         launch = Launch(self.program, executable, leaves, shapes, extent, numbers, call.dim != 0)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnerv._compat.tensors import base_of
+from torchnerv._compat.tensors import DisableTorchFunction, base_of
+from torchnerv.compiler.backends.cpu.backend import CPU
 from torchnerv.compiler.frontend.effects.captured_state import CapturedState, load
 from torchnerv.compiler.frontend.effects.snapshot import GENERATORS, Change, same
 from torchnerv.compiler.frontend.effects.watch import GraphWatch, Watch
@@ -22,10 +23,11 @@ from torchnerv.compiler.frontend.recording.recorder import (
     storage_of,
     tensors_in,
 )
-from torchnerv.compiler.frontend.recording.trace import Trace, check_tensor
+from torchnerv.compiler.frontend.recording.signature import Signature, signature
+from torchnerv.compiler.frontend.recording.trace import Slot, Trace, check_tensor
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import BackendError
-from torchnerv.loops.call import Call
+from torchnerv.loops.call import Call, pair
 from torchnerv.loops.fused_step import FusedStep
 from torchnerv.loops.plans import KernelPlan, Plan, Refusal, plan_of
 from torchnerv.loops.split_step import SplitStep
@@ -39,6 +41,7 @@ class Fusable(NamedTuple):
 
     Attributes:
         body: What runs those.
+        results: The slots of its next carry and state, and then of `y`.
         captured: The tensors that it read and did not make, by their ids.
         backward_reads: The entries of Python's objects that its custom gradients have read.
         must_repeat: Whether it reads a tensor of unknown origin, or has a test that may only spot
@@ -48,10 +51,20 @@ class Fusable(NamedTuple):
 
     body: FusedStep | SplitStep
     trace: Trace
+    results: tuple[Slot, ...]
     captured: dict[int, Tensor]
     backward_reads: list[tuple[Any, Any, Any]]
     must_repeat: bool
     has_stable_carry: bool
+
+    @property
+    def can_be_prepared(self) -> bool:
+        """Whether a record's signature would tell all that a later call needs, to run the body."""
+        if not isinstance(body := self.body, FusedStep) or body.backend is not CPU:
+            return False
+        # After a broken assumption such a call starts again, and must not draw other numbers.
+        may_draw_twice = body.has_draws and body.lowered.assumed.outputs
+        return not (may_draw_twice or self.trace.state or self.trace.may_hide_functions)
 
     def check_before_backward(self, results: Sequence[Tensor]) -> None:
         """Have the backward pass of a kernel's results raise if a custom gradient is stale."""
@@ -149,33 +162,63 @@ class RecordedStep:
     def __init__(
         self, call: Call, watch: Watch, previous: Watch | None, carry: list[Tensor], x: list[Tensor]
     ) -> None:
-        self._call, self._watch = call, watch
+        self._call, self.watch = call, watch
         self._recorder = recorder = Recorder(watch.dry_run, watch.seen)
-        # The first step gets the caller's own objects, since it could ask whether `h is h0`.
-        shared = {*map(id, carry if previous or watch.dry_run else call.reset_to or ())}
-        codes = previous.codes if previous else ()
-        copy = watch.dry_run or any("detach_" in code.co_names for code in codes)
-        given = []
-        for tensor in carry:
-            given.append(_alias(tensor, copy) if id(tensor) in shared else tensor)
-            shared.add(id(tensor))
-        if not watch.dry_run:
-            pairs = zip(given, carry, strict=True)
-            recorder.originals = {id(own): tensor for own, tensor in pairs if own is not tensor}
+        given = self._told_apart(carry, previous)
         self._given, self._had_attributes = [*given, *x], any(map(vars, carry))
+        self.ends = False
         try:
-            with recorder.listening(), watch:
-                self.carry, self.y = call.apply(given, x)
-                self.ends = call.ends(self.carry)
+            with recorder.listening():
+                with DisableTorchFunction():  # what this asks of tensors is not the step's doing
+                    arguments = call.arguments(given, x)
+                with watch:
+                    result = call.step(*arguments)
+                    if call.until:
+                        self.ends = call.ends(call.checked_carry(pair(result)[0]))
         except Unsupported as refusal:
             raise self._named(refusal) from None
-        self.changes = watch.changes()
+        after, self.y = pair(result)
+        self.carry, self.changes = call.checked_carry(after), watch.changes()
         self.is_ambiguous = not watch.seen.keys().isdisjoint(map(id, given))
+
+    def _told_apart(self, carry: list[Tensor], previous: Watch | None) -> list[Tensor]:
+        """Return a carry whose objects are nowhere else, as far as is known."""
+        dry_run, given = self.watch.dry_run, []
+        # The first step gets the caller's own objects, since it could ask whether `h is h0`.
+        shared = {*map(id, carry if previous or dry_run else self._call.reset_to or ())}
+        for tensor in carry:
+            if id(tensor) not in shared:
+                shared.add(id(tensor))
+                given.append(tensor)
+                continue
+            codes = previous.codes if previous else ()
+            given.append(_alias(tensor, dry_run or any("detach_" in x.co_names for x in codes)))
+            if not dry_run:
+                self._recorder.originals[id(given[-1])] = tensor
+        return given
+
+    @property
+    def has_drawn(self) -> bool:
+        return any(event.operator.is_random for event in self._recorder.events)
+
+    def has_found(self, tensor: Tensor) -> bool:
+        """Whether the step has found a tensor in Python's objects."""
+        return id(tensor) in self.watch.seen
+
+    def signature(self, ys: list[Tensor]) -> Signature | None:
+        """Return the record's signature, unless the step has done more than that would show."""
+        recorder = self._recorder
+        in_python = self.changes or self.watch.effect or self.is_ambiguous or self._had_attributes
+        unusual = recorder.selected or recorder.switched or recorder.has_selection
+        if in_python or unusual or self._call.until or any(map(vars, self.carry)):
+            return None
+        given = [*self._given, *(self._call.reset_to or ())]
+        return signature(given, recorder.events, recorder.readings, [*self.carry, *ys])
 
     def _named(self, refusal: Unsupported) -> Unsupported:
         """Say which attribute holds the tensor that a refused write goes to."""
         if (written := refusal.written) is not None:
-            tensors = (own for own in self._watch.places() if isinstance(own[2], Tensor))
+            tensors = (own for own in self.watch.places() if isinstance(own[2], Tensor))
             places = (own for own in tensors if storage_of(own[2]) == storage_of(written))
             keys = (
                 key for own, key, _ in places if isinstance(own, dict) and "__name__" not in own
@@ -194,7 +237,7 @@ class RecordedStep:
 
         With each is whether it is a batch norm's running statistic.
         """
-        events, seen = self._recorder.events, self._watch.seen
+        events, seen = self._recorder.events, self.watch.seen
         writes = (e for e in events if e.operator.writes and not e.operator.restrides)
         targets = (x for e in writes for x in e.operator.written(e.args, e.kwargs))
         bases = (x if id(x) in seen or base_of(x) is None else base_of(x) for x in targets)
@@ -254,7 +297,7 @@ class RecordedStep:
         captured = dict(trace.captured)
         if state.written:
             self._check_unshared(state, [*ys, *captured.values()])
-        customs, backward_reads = _custom_gradients(trace, events, self._watch)
+        customs, backward_reads = _custom_gradients(trace, events, self.watch)
         _check_devices(trace, backend.device)
         types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
         options = len(carry), tuple(trace.state.items()), self._call.rows, torch.get_default_dtype()
@@ -274,6 +317,6 @@ class RecordedStep:
             and not (laid_out and old.stride() != new.stride())
             for old, new in zip(self._given, carry, strict=False)
         )
-        unknown = captured.keys() - self._watch.seen.keys() - {*map(id, self._call.reset_to or ())}
+        unknown = captured.keys() - self.watch.seen.keys() - {*map(id, self._call.reset_to or ())}
         must_repeat = self._had_attributes or trace.may_spot_first_step or bool(unknown)
-        return Fusable(body, trace, captured, backward_reads, must_repeat, is_stable)
+        return Fusable(body, trace, results, captured, backward_reads, must_repeat, is_stable)

@@ -15,13 +15,15 @@ from torchnerv._compat.tensors import no_longer_a_view
 from torchnerv.loops.call import Call
 from torchnerv.loops.trees import Tree
 from torchnerv.utils.masks import step_masks, where, with_real_padding
-from torchnerv.utils.transfer import to_device
+from torchnerv.utils.transfer import is_eager, to_device
 
 Result = tuple[list[Tensor], Tree, list[Tensor]]
 """The last carry's tensors, the structure of `y`, and the outputs with time at the call's axis."""
 
 _FIRST_FRAMES = 32
 """A loop that may end early takes so many frames of its sequences apart, and then more and more."""
+
+_dense_copy = partial(Tensor.clone, memory_format=torch.contiguous_format)
 
 
 def real_frames(call: Call) -> Tensor:
@@ -73,7 +75,21 @@ class PlainLoop:
         self._whole: list[Tensor] | None = None  # or else memory for all, which is being filled
         self._cuts: list[int] = []  # the times at which the blocks of the sequences start
         self._blocks: dict[int, Sequence[Tensor]] = {}
-        self._real = None if call.lengths is None else real_frames(call)
+        self._mask: Tensor | None = None
+        self._unpadded = math.inf  # the time before which all rows are known to be real
+        if call.lengths is not None:
+            known = call.lengths.tolist() if is_eager([call.lengths]) else []
+            if known and 0 <= min(known) <= max(known) <= call.steps:
+                self._unpadded = min(known)
+            else:  # which checks the lengths
+                self._mask, self._unpadded = real_frames(call), 0
+
+    @property
+    def _real(self) -> Tensor | None:
+        """The mask of the real frames, if there are lengths. A kernel has no need of it."""
+        if self._mask is None and self.call.lengths is not None:
+            self._mask = real_frames(self.call)
+        return self._mask
 
     @property
     def remaining(self) -> int:
@@ -132,13 +148,13 @@ class PlainLoop:
 
     def frame(self) -> list[Tensor]:
         """Return the next step's part of each sequence."""
-        time, is_eager = self._time(), not torch.compiler.is_compiling()
-        now = slice(time, time + 1)
-        if self._real is None or (is_eager and self._real.is_cpu and self._real[time].all()):
-            if self._pieces:
-                return [x[0] for x in self._during(now)]
+        time = self._time()
+        if time < self._unpadded and not self._pieces:
             return [x[time] for x in self.call.xs]
-        return [x[0] for x in without_padding(self.call, self._real[now], self._during(now))]
+        xs = self._during(now := slice(time, time + 1))
+        if time >= self._unpadded and (real := self._real) is not None:
+            xs = without_padding(self.call, real[now], xs)
+        return [x[0] for x in xs]
 
     def outputs_of(self, y: Any) -> list[Tensor]:
         if hasattr(self, "y_tree"):
@@ -170,8 +186,7 @@ class PlainLoop:
         call, is_all = self.call, steps == self.call.steps
         ys = [y.movedim(0, call.dim) for y in ys] if call.dim else ys
         if is_all:
-            dense = partial(Tensor.clone, memory_format=torch.contiguous_format)
-            ys = [*map(no_longer_a_view if are_fresh else dense, ys)]
+            ys = [*map(no_longer_a_view if are_fresh else _dense_copy, ys)]
         elif not are_fresh and self._whole is None and not (torch.is_grad_enabled() or call.until):
             self._reserve(ys)
         self._keep(self.done, steps, ys)

@@ -62,6 +62,7 @@ class Watch(Objects):
         self.codes: list[CodeType] = []
         self._roots, self.dry_run, self._is_on = [*roots], dry_run, False
         self._inner: set[int] = set()  # the code of functions that those define
+        self._changes: list[Change] | None = None
         self._pause = CollectionPaused()  # or a finaliser could pass for a part of the step
 
     def __enter__(self) -> Self:
@@ -98,8 +99,12 @@ class Watch(Objects):
             raise self.effect from None
 
     def changes(self) -> list[Change]:
-        """Return what is no longer as it was before the code ran."""
-        return self.snapshot.changes()
+        """Return what the code has changed. Once it has ended, that is worked out only once."""
+        if self._is_on:
+            return self.snapshot.changes()
+        if self._changes is None:
+            self._changes = self.snapshot.changes()
+        return self._changes
 
     def places(self) -> list[tuple[Any, Any, Any]]:
         """Return the holder, the key and the first value of each entry that the code came near."""

@@ -1,0 +1,89 @@
+"""Sums a step's record up in one pass, so that a record which has been traced before is known.
+
+Two records have the same `Trace` if their keys are equal and their tensors are alike in class,
+shape, strides, dtype, device and need of a gradient. The values of its slots are then at the same
+positions among their tensors and floats.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import count
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchnerv.compiler.frontend.recording.recorder import Event, Reading, tensors_in
+
+_OPTIONS = {type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format}
+_shape = attrgetter("shape")
+_TRUE, _FALSE, _END = "a true flag", "a false flag", "the end of a list"
+
+
+class Signature(NamedTuple):
+    """What a step has done, and what it has done it with.
+
+    Attributes:
+        key: Its operators, their other arguments, and where each tensor and float occurs.
+        tensors: The distinct ones, in the order in which they occur. The given ones come first.
+        floats: One for each time that one occurs.
+    """
+
+    key: tuple[Any, ...]
+    tensors: list[Tensor]
+    floats: list[float]
+
+
+class _Opaque(Exception):
+    """An argument, such as a generator, is more than a key can tell."""
+
+
+def _add(items: Iterable[Any], key: list[Any], tensors: list[Tensor], floats: list[float]) -> None:
+    for item in items:
+        if (kind := type(item)) is Tensor or kind is nn.Parameter:
+            tensors.append(item)
+            key.append(Tensor)
+        elif kind is int or kind in _OPTIONS:
+            key.append(item)
+        elif kind is float:
+            floats.append(item)
+            key.append(float)
+        elif kind is bool:  # which would equal an integer
+            key.append(_TRUE if item else _FALSE)
+        elif kind is list or kind is tuple:
+            key.append(list)
+            _add(item, key, tensors, floats)
+            key.append(_END)
+        else:
+            raise _Opaque
+
+
+def signature(
+    given: Sequence[Tensor],
+    events: Iterable[Event],
+    readings: Iterable[Reading],
+    results: Sequence[Tensor],
+) -> Signature | None:
+    """Return the signature of a record, or None if it has none."""
+    key: list[Any] = [len(given), len(results), *map(_shape, given)]
+    floats: list[float] = []
+    tensors = [*given, *results]
+    try:
+        for operator, args, kwargs, result, grad_enabled, _ in events:
+            key += operator, grad_enabled
+            before = len(floats)
+            if kwargs:
+                key += kwargs
+                args = *args, *kwargs.values()
+            _add((*args, result), key, tensors, floats)
+            if operator.may_have_literals:
+                key += map(float.hex, floats[before:])
+    except _Opaque:
+        return None
+    for function, args, (_, file, _) in readings:
+        tensors += (read := tensors_in(args))
+        key += function, file, len(read)
+    ids = [*map(id, tensors)]
+    key += map({}.setdefault, ids, count())  # the first place of each
+    key += map({}.setdefault, map(float.hex, floats), count())
+    return Signature(tuple(key), [*dict(zip(ids, tensors, strict=True)).values()], floats)
