@@ -111,7 +111,8 @@ def _rows_of_arguments(value: Value, batch: Batch) -> list[tuple[Value, Batch]]:
     elif op == "gather" and batch.axis == value.attr:
         args = args[1:]
     period = batch.size * batch.inner
-    return [(arg, batch) for arg in args if arg.shape and arg.shape[batch.axis] % period == 0]
+    long_enough = (arg for arg in args if batch.axis < len(arg.shape))
+    return [(arg, batch) for arg in long_enough if arg.shape[batch.axis] % period == 0]
 
 
 def _rows_of_given(value: Value, batch: Batch, leaves: Leaves) -> dict[int, Batch]:
