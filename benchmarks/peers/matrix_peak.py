@@ -21,7 +21,7 @@ def _write_products(address: Int) -> None:
     repeats, c, a, packed = words.integer(), *(words.view(torch.float32, 3) for _ in range(3))
     thread = sync.take_number(words.address_of_next())
     for _ in loop(repeats):
-        matmul(c[thread], a[thread], packed[thread], True)
+        matmul(c[thread], a[thread], packed[thread], True, 0)
 
 
 def _tile() -> Callable[[], None]:

@@ -32,8 +32,8 @@ def kernel(routine, dtype, matrices, integers):
 
 @DTYPES
 @settings(max_examples=60, deadline=None, derandomize=True)
-@given(SIZES, SIZES, SIZES, st.booleans(), st.integers(1, 4))
-def test_a_product(dtype, rows, depth, columns, transposed, parts):
+@given(SIZES, SIZES, SIZES, st.booleans(), st.integers(1, 4), st.integers(0, 1))
+def test_a_product(dtype, rows, depth, columns, transposed, parts, step):
     a, b = whole_numbers(rows, depth, dtype=dtype), whole_numbers(depth, columns, dtype=dtype)
     c, packed = (
         with_room(rows, columns, dtype),
@@ -43,7 +43,7 @@ def test_a_product(dtype, rows, depth, columns, transposed, parts):
     for part in range(parts):
         kernel(routines.prepare, dtype, 2, 3)(packed, weight, transposed, part, parts)
     for part in range(parts):
-        kernel(routines.multiply, dtype, 3, 3)(c, a, packed, part, parts, 0)
+        kernel(routines.multiply, dtype, 3, 4)(c, a, packed, part, parts, 0, step)
     assert torch.equal(c, a @ b)
 
 

@@ -25,8 +25,7 @@ _MOST_CHUNK_WORK = 2**32  # multiply-adds per thread, since a kernel pauses only
 _STRETCH_WORK = 2**22  # multiply-adds per thread, beside which a look at the clock costs nothing
 _FEW_ROWS = 3  # fewer take as long, since they wait for the weights
 _CORE_CACHE = 400_000  # bytes of the loop's weights that stay in a core's own cache
-_SHARED_CACHE = 2_000_000  # bytes that a thread may stream from further away at every step,
-_MANY_ROWS = 16  # if it has this many rows to spend them on
+_STREAMED, _MOST_STREAMED = 2**17, 2**21  # bytes that a step may fetch for each row, and in all
 _CHUNK_FRAMES = 128  # frames that are projected, or summed into a weight's gradient, at once
 _CHUNK_ROWS = 512  # the most rows that the products of those frames have together
 _BAND_CARRIES = 2**14  # bytes, which stay in the first-level cache with their next values
@@ -99,7 +98,7 @@ def band_rows(carry_bytes: int) -> int:
 
 def _team_size(batch: int, threads: int, weight_bytes: int) -> int:
     """Split by rows as far as that keeps the loop's weights in cache, and then within teams."""
-    room = _SHARED_CACHE if batch >= threads * _MANY_ROWS else _CORE_CACHE
+    room = min(max(batch // threads * _STREAMED, _CORE_CACHE), _MOST_STREAMED)
     if (wanted := -(-weight_bytes // room)) > 1:
         tiles = -(-batch // target.CPU.tile_rows)
         wanted = max(wanted, -(-threads // tiles))

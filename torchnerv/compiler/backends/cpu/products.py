@@ -108,7 +108,8 @@ class Products:
         for head in self._heads(matrix):
             for c, a in self._matrices(span, head, (result, operand), widths):
                 packed = self._packed(matrix, head)
-                routines.multiply(c, a, packed, self._frames.part, span.parts, period)
+                share = self._frames.part, span.parts, period
+                routines.multiply(c, a, packed, *share, span.first)
 
     def multiply_unpacked(
         self, span: Span, result: Operand, operand: Operand, matrix: Matrix

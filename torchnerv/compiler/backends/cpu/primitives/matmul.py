@@ -5,6 +5,7 @@ each panel lies flat in memory, row after row, as one row of an array of `packed
 is then made of tiles, each of which has a few rows and one panel, and stays in registers.
 """
 
+from collections.abc import Iterator
 from itertools import product
 
 from torchnerv.compiler.backends.cpu.primitives import target, vectors
@@ -19,6 +20,7 @@ from torchnerv.compiler.backends.cpu.primitives.scalars import (
     opaque,
     prefetch,
     select,
+    smaller,
 )
 from torchnerv.compiler.backends.cpu.primitives.target import CACHE_LINE, TILE_VECTORS
 from torchnerv.compiler.backends.cpu.primitives.vectors import Vector, constant, multiply_add
@@ -27,6 +29,7 @@ from torchnerv.compiler.backends.cpu.primitives.views import View
 # One block of a panel stays in the first-level cache, and one block of `a` in the second.
 _BLOCK_DEPTH = 256
 _BLOCK_ROWS = 256
+_FEW_ROWS = 32  # for which all of `a` stays in the second-level cache
 
 _UNROLL = 4
 _COLUMNS_AHEAD = 8  # of `a`. The hardware does not fetch them itself if `a` is transposed.
@@ -101,7 +104,8 @@ def _tile(c: View, a: View, b: View, ahead: Int, accumulate: Bool, rows: int, co
     for i, j in cells:
         prefetch(c_rows[i].address + j * target.CPU.vector_bytes)
     for number in loop(depth // _UNROLL):
-        prefetch(ahead + number * CACHE_LINE, locality=2)
+        if rows > 2:  # fewer wait for their own loads
+            prefetch(ahead + number * CACHE_LINE, locality=2)
         steps(number * _UNROLL, _UNROLL)
     for k in loop(depth & -_UNROLL, depth):
         steps(k, 1)
@@ -118,34 +122,51 @@ def _tile(c: View, a: View, b: View, ahead: Int, accumulate: Bool, rows: int, co
                 c_rows[i].store(j * lanes, total)
 
 
+def in_turns(count: Int, turn: Int) -> Iterator[Int]:
+    """Count upwards at an even `turn`, and downwards at an odd one."""
+    for number in loop(count):
+        yield select(turn & 1 == 0, number, count - 1 - number)
+
+
+def _tiles(c: View, a: View, b: View, following: Int, accumulate: Bool) -> None:
+    """Multiply by one block of a panel, and meanwhile fetch the `following` one."""
+    height, depth = target.CPU.tile_rows, a.shape[1]
+    size, last_vector = depth * TILE_VECTORS * target.CPU.vector_bytes, (c.shape[1] - 1) // c.lanes
+    for i in loop(0, c.shape[0], height):
+        fetched = i // height * depth * (CACHE_LINE // _UNROLL)
+        ahead, part = select(fetched < size, following + fetched, b.address), c[i : i + height]
+        for case in cases((part.shape[0] - 1) * TILE_VECTORS + last_vector, height * TILE_VECTORS):
+            last_row, last = divmod(case, TILE_VECTORS)
+            _tile(part, a[i:], b, ahead, accumulate, last_row + 1, last + 1)
+
+
 @Routine
-def matmul(c: View, a: View, packed: View, accumulate: Int) -> None:
+def matmul(c: View, a: View, packed: View, accumulate: Int, turn: Int) -> None:
     """Set `c` to `a @ b` or add that to it, given `b` packed.
 
     `a` has any strides and at least one column. The rows of `c` need room up to a whole vector.
+
+    Args:
+        turn: A count of the products with this `b`. Each starts with the panels with which the
+            one before has ended, since the caches still have those. No result depends on it.
     """
-    (rows, columns), itemsize = c.shape, c.dtype.itemsize
-    width, height = TILE_VECTORS * c.lanes, target.CPU.tile_rows
+    (rows, columns), depth, width = c.shape, a.shape[1], TILE_VECTORS * c.lanes
+    panels = (columns + width - 1) // width
+    at_once = select(rows <= _FEW_ROWS, depth, _BLOCK_DEPTH)  # of a panel, before the next panel
+    onwards = select(turn & 1 == 0, packed.strides[0], -packed.strides[0])
     for top in loop(0, rows, _BLOCK_ROWS):
-        for k in loop(0, a.shape[1], _BLOCK_DEPTH):
-            left = a[top : top + _BLOCK_ROWS, k : k + _BLOCK_DEPTH]
-            depth, adds = left.shape[1], (accumulate != 0) | (k > 0)
-            for panel in loop((columns + width - 1) // width):
+        for start in loop(0, depth, at_once):
+            stop = smaller(start + at_once, depth)
+            for panel in in_turns(panels, turn):
                 out = c[top : top + _BLOCK_ROWS, panel * width : (panel + 1) * width]
-                right = packed[panel, k * width :]
-                following = select(
-                    (panel + 1) * width < columns,
-                    packed[panel + 1, k * width].address,
-                    packed[0, (k + depth) * width].address,
+                after = select(
+                    panel == select(turn & 1 == 0, panels - 1, 0),
+                    packed[0, stop * width].address,
+                    packed[panel, start * width].address + onwards,
                 )
-                last_vector = (out.shape[1] - 1) // c.lanes
-                for i in loop(0, out.shape[0], height):
-                    fetched = i // height * depth * (CACHE_LINE // _UNROLL)
-                    ahead = select(
-                        fetched < depth * width * itemsize, following + fetched, right.address
-                    )
-                    part = out[i : i + height]
-                    shape = (part.shape[0] - 1) * TILE_VECTORS + last_vector
-                    for case in cases(shape, height * TILE_VECTORS):
-                        last_row, last = divmod(case, TILE_VECTORS)
-                        _tile(part, left[i:], right, ahead, adds, last_row + 1, last + 1)
+                for k in loop(start, stop, _BLOCK_DEPTH):
+                    left = a[top : top + _BLOCK_ROWS, k : k + _BLOCK_DEPTH]
+                    deeper = packed[panel, (k + _BLOCK_DEPTH) * width].address
+                    following = select(k + _BLOCK_DEPTH < stop, deeper, after)
+                    adds = (accumulate != 0) | (k > 0)
+                    _tiles(out, left, packed[panel, k * width :], following, adds)
