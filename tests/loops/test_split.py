@@ -76,6 +76,10 @@ OFF_THE_CYCLE = {
     "convolution": lambda x: F.conv2d(x.view(B, 1, 2, 2), x[:1].view(1, 1, 2, 2), padding=1)[
         :, 0, :2, :2
     ].flatten(1),
+    "stft": lambda x: x.stft(2, 1, window=torch.ones(2), return_complex=True).real[:, 1, :W],
+    "attention": lambda x: (
+        F.scaled_dot_product_attention(*[x.i0().view(B, 1, 2, 2)] * 3).i0().flatten(1)
+    ),
     "sort": lambda x: x.sort(-1).values,
     "mean over the batch": lambda x: x - x.mean(0),
     "batch statistics": lambda x: F.batch_norm(x, None, None, training=True),
@@ -92,9 +96,10 @@ OFF_THE_CYCLE = {
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", OFF_THE_CYCLE)
-def test_any_operation_may_stand_before_or_after_a_cycle(name):
+def test_any_operation_may_stand_before_or_after_a_cycle(name, capfd):
     check(between(before=OFF_THE_CYCLE[name]))
     check(between(after=OFF_THE_CYCLE[name]))
+    assert not capfd.readouterr().err  # where vmap would say that it loops
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -191,7 +196,7 @@ class Spiking(nn.Sequential):
 def test_batch_norm_keeps_its_statistics_in_the_order_of_the_steps(dtype):
     ours, init = Spiking().to(dtype), torch.zeros(B, 8, dtype=dtype)
     theirs, xs = copy.deepcopy(ours), leaf(T, B, 1, 4, 4, dtype=dtype)
-    assert parts(ours, init, xs) == ["torch", "3"]
+    assert parts(ours, init, xs) == ["torch", "2"]  # whose rows are the channels
     with never_taking_over(), in_chunks_of(3):
         found = outcome(scan, ours, init, xs, ours.parameters(), backend="fused")
     expected = outcome(by_hand, theirs, init, xs, theirs.parameters())
@@ -251,6 +256,11 @@ def test_a_later_step_raises_as_in_the_plain_loop(work, error):
 def test_a_shape_that_depends_on_values_is_refused():
     step = between(lambda x: spectrum(x) * len(x.nonzero()))
     assert "shape depends on values (nonzero)" in explain(step, leaf(B, W), leaf(T, B, W))
+
+
+def test_positions_that_torch_reads_unseen_are_refused():
+    step = between(after=lambda h: h.tensor_split((h[0, :1] > 0).long() + 1, 1)[0].sum(1))
+    assert "from Python (tensor_split)" in explain(step, leaf(B, W), leaf(T, B, W))
 
 
 def test_memory_without_gradients_is_that_of_the_outputs_and_a_chunk():

@@ -4,13 +4,13 @@
 over the steps takes what it cannot.
 """
 
-import warnings
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchnerv._compat.vmap import has_batching_rule
 from torchnerv.compiler.frontend.lowering.views import VIEWS
 from torchnerv.compiler.frontend.recording.recorder import Operator, tensors_in
 
@@ -103,6 +103,15 @@ def _pooled(use: Use) -> list[Tensor]:
     return [y.unflatten(0, x.shape[:2]) for y in tensors_in(use.operator.op(images, *others))]
 
 
+def _attended(use: Use) -> list[Tensor]:
+    """Take all steps for one batch. A mask must be the same for all of that."""
+    if any(x.dim() != 2 or id(x) in use.stacked for x in use.tensors[3:]):
+        raise NotImplementedError
+    stacked = (x if id(x) in use.stacked else x.expand(use.steps, *x.shape) for x in use.args[:3])
+    results = use.operator.op(*(x.flatten(0, 1) for x in stacked), *use.args[3:], **use.kwargs)
+    return [y.unflatten(0, (use.steps, -1)) for y in results]
+
+
 def _batch_norm(use: Use) -> list[Tensor]:
     """Give each step channels of its own, so that it has its own statistics."""
     x, gain, bias, _, _, training, *numbers = use.args
@@ -172,6 +181,8 @@ def _candidates(use: Use) -> list[Rule]:
         return [_of_truth]
     if operator.is_batch_norm:
         return [_batch_norm, _mapped]
+    if operator.name == "_scaled_dot_product_flash_attention_for_cpu":
+        return [_attended]
     if operator.name in _SPLITTING:
         return [_split]
     if operator.pure in _COPYING or torch.Tag.pointwise in operator.op.tags:
@@ -192,17 +203,19 @@ def _serves(rule: Rule, use: Use) -> bool:
     Those of `vmap` must also be the loop's, since a few of its rules mix the steps.
     """
 
+    if rule is _mapped and not has_batching_rule(use.operator.op):
+        return False
+
     def trial() -> Use:
         copies = {id(x): x.detach()[[0, -1]] for x in use.tensors if id(x) in use.stacked}
         arguments = use.changed(lambda x: copies.get(id(x), x))
         return Use(use.operator, *arguments, {*map(id, copies.values())}, 2, use.results)
 
-    with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")  # `vmap` warns where it would loop
+    with torch.no_grad():
         try:
             found = rule(trial())
             kinds = [(y.shape, y.dtype) for y in found]
-            if caught or kinds != [((2, *y.shape), y.dtype) for y in use.results]:
+            if kinds != [((2, *y.shape), y.dtype) for y in use.results]:
                 return False
             if rule is not _mapped or use.operator.is_view or "empty" in use.operator.name:
                 return True

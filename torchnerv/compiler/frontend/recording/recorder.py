@@ -38,6 +38,7 @@ _NO_HOOKS = nullcontext()
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _WITH_LITERALS = {"pow", "pow_", "linalg_vector_norm", "norm", "var", "std", "var_mean", "std_mean"}
 _WITH_LITERALS |= {"_scaled_dot_product_efficient_attention", "_cdist_forward", "dist"}
+_REWRITTEN = {"detach", "select", "index", "as_strided"}
 _FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "arange", "eye"}
 _SEQUENCES, _SCALARS = {list, tuple}, {int, float, bool, slice, type(None)}
 _INDEXING = Tensor.__getitem__, Tensor.__setitem__
@@ -46,7 +47,8 @@ _UNDISPATCHED = {*_BACKWARD_CALLS, Tensor.detach_, torch.detach_, Tensor.require
 _UNDISPATCHED |= {Tensor.apply_, Tensor.map_, Tensor.map2_}
 _OF_THE_OBJECT = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _FREEZING = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
-_SPECIAL = {*_UNDISPATCHED, *_OF_THE_OBJECT, *_FREEZING, *LAYERS, F.one_hot}
+_CUTTING = {torch.tensor_split, Tensor.tensor_split}  # which read a tensor of positions unseen
+_SPECIAL = {*_CUTTING, *_UNDISPATCHED, *_OF_THE_OBJECT, *_FREEZING, *LAYERS, F.one_hot}
 
 
 class Operator:
@@ -66,7 +68,8 @@ class Operator:
         self.restrides = torch.Tag.inplace_view in op.tags
         self.is_view = op.is_view or self.name in _UNDECLARED_VIEWS
         self.is_factory = self.name.removeprefix("new_").partition("_")[0] in _FACTORIES
-        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
+        has_no_dropout = self.name == "_scaled_dot_product_flash_attention_for_cpu"
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags and not has_no_dropout
         self.is_foreign = op.namespace not in ("aten", "torchnerv")
         self.is_test = self.name == "_local_scalar_dense"
         self.is_batch_norm = self.name in BATCH_NORMS
@@ -77,7 +80,7 @@ class Operator:
             self.is_composite or self.is_inert or self.restrides or self.name == "lift_fresh"
         )
         self.may_have_literals = self.name in _WITH_LITERALS
-        self.may_be_rewritten = self.is_batch_norm or self.name in ("detach", "select", "index")
+        self.may_be_rewritten = self.is_batch_norm or self.name in _REWRITTEN
 
     def written(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         return tensors_in([args[k] if k < len(args) else kwargs.get(n) for k, n in self.writes])
@@ -216,6 +219,9 @@ class _Calls(TorchFunctionMode):
             args = recorder.originals.get(id(args[0]), args[0]), *args[1:]
         if func is F.one_hot:
             return recorder.one_hot(*args, **kwargs)
+        if func in _CUTTING:
+            cuts = [x for key, x in kwargs.items() if key != "input"]
+            recorder.readings.append(Reading(func, [*args[1:], *cuts], place))
         required = args[0].requires_grad if func in _FREEZING else None
         result = run_layer(func, args, kwargs) if func in LAYERS else func(*args, **kwargs)
         if required is not None and required != args[0].requires_grad:
@@ -336,6 +342,14 @@ class Recorder(DispatchMode):
             last = self.events[-1]._replace(operator=index, args=(args[0], indices), result=result)
             self.events[-1] = last
             self.selected.append(result)
+        elif (
+            operator.name == "as_strided"
+            and self.call[0] in (torch.stft, Tensor.stft)
+            and args[2][2]
+        ):
+            x, (_, _, width), (_, hop, stride) = args[:3]  # its frames, whatever the strides are
+            unfold = operator_of(torch.ops.aten.unfold.default)
+            self.events.append(event._replace(operator=unfold, args=(x, 1, width, hop // stride)))
         elif operator.is_batch_norm and (updated := updated_statistics(args)):
             self.running_statistics.update(map(id, updated))
             for own, *call in spelled_out(operator.op, args, result):
