@@ -92,7 +92,7 @@ def test_a_stored_path_leads_to_its_class(old, new):
     module, name = old.rsplit(".", 1)
     found = pickle.loads(f"c{module}\n{name}\n.".encode())
     assert found is pkgutil.resolve_name(new)
-    assert found.__name__ == name
+    assert found.__name__ in (name, "Discarded")
 
 
 @pytest.mark.parametrize("file", PROGRAMS, ids=lambda file: f"{file.parent.name}-{file.stem}")

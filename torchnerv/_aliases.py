@@ -29,6 +29,11 @@ _PICKLED = {
     "torchnerv.vocabulary.Vocabulary": "torchnerv.models.vocabulary.Vocabulary",
 }
 
+_DISCARDED = "fusion.Fusion", "schedule.Part", "schedule.Product", "schedule.Stage", "schedule.Step"
+_PICKLED |= {
+    f"torchnerv.nn.network.{path}": "torchnerv.nn.network.pickling.Discarded" for path in _DISCARDED
+}
+
 MOVED = _IN_CONFIGS | _PICKLED
 
 

@@ -1,7 +1,8 @@
 """The insides of `nn.Module`: hooks, members, scripting and quantisation."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import update_wrapper
 from types import FunctionType
 from typing import Any
@@ -35,6 +36,19 @@ def global_hooks() -> list[Any]:
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling it runs a hook, of its own or one that is set for all modules."""
     return any(getattr(module, table) for table in HOOK_TABLES) or bool(global_hooks())
+
+
+@contextmanager
+def without_hooks(module: nn.Module) -> Iterator[None]:
+    """Set aside the hooks of a module and of those within it."""
+    tables = [(vars(m), name, vars(m)[name]) for m in module.modules() for name in HOOK_TABLES]
+    try:
+        for own, name, hooks in tables:
+            own[name] = type(hooks)()
+        yield
+    finally:
+        for own, name, hooks in tables:
+            own[name] = hooks
 
 
 def hook_tables(modules: Sequence[nn.Module]) -> list[dict[int, Any]]:

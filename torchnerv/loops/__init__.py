@@ -7,5 +7,6 @@
 - `recorded_step`: one real step, and `plans`: whether it is one kernel or is split
 - `fused_step`, `split_step`: those two, ready to run, with `check_lowering` for a GPU's self-check
 - `fused`: runs them in stretches of time, and `turns`: in turn with the plain loop
+- `embedded`: what a module that makes its own steps may ask about them
 - `compiled`, `custom_op`, `exported`: the loop under `torch.compile` and `torch.export`
 """

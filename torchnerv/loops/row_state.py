@@ -38,8 +38,19 @@ def masks_of(call: Call) -> str:
     return " and ".join(name for name, value in given.items() if value is not None)
 
 
+class MasksRefused(UserError):
+    """`lengths` or `resets` cannot reach a step's state, for a `cause`."""
+
+    masks: str
+    cause: str
+
+
 def refusal(masks: str, what: str, cure: str = _INTO_THE_CARRY) -> UserError:
-    return UserError(f"scan cannot apply {masks} to the state that the step keeps: {what}. {cure}")
+    error = MasksRefused(
+        f"scan cannot apply {masks} to the state that the step keeps: {what}. {cure}"
+    )
+    error.masks, error.cause = masks, what
+    return error
 
 
 class KeepsState(Exception):

@@ -45,15 +45,16 @@ def _without_steps(call: Call) -> tuple[Any, Any]:
 
 
 def _scan(call: Call, backend: str, roots: list[Any]) -> tuple[Any, Any]:
+    warn = not getattr(call.step, "is_silent", False)
     if torch.compiler.is_exporting():
         carry, tree, ys = exported_scan(call)
     elif call.steps == 0:
         compiling = torch.compiler.is_dynamo_compiling()
         return (torch.compiler.disable(_without_steps) if compiling else _without_steps)(call)
     elif torch.compiler.is_dynamo_compiling():
-        return compiled_scan(call, backend)
+        return compiled_scan(call, backend, warn)
     else:
-        carry, tree, ys = run(call, backend, roots)
+        carry, tree, ys = run(call, backend, roots, warn)
     return call.carry_tree.filled(carry), tree.filled(ys)
 
 

@@ -1,4 +1,4 @@
-"""The schedule against the definition, on random graphs, in float64."""
+"""The passes against the definition, on random graphs, in float64."""
 
 from itertools import pairwise
 from unittest.mock import patch
@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.nn.network.graphs import assert_same, random_call, random_network, results, with_backend
-from torchnerv.nn.network import product
+from torchnerv.nn.network import passes
 
 seeds = st.integers(0, 10**6)
 shapes = st.tuples(st.integers(1, 9), st.integers(1, 4), st.booleans(), st.booleans())
@@ -18,15 +18,15 @@ shapes = st.tuples(st.integers(1, 9), st.integers(1, 4), st.booleans(), st.boole
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @settings(max_examples=150)
 @given(seeds, shapes, st.booleans())
-def test_stepped_equals_the_reference(device, seed, shape, parted):
-    net = random_network(seed, future=True, mixing=True).to(device)
+def test_stepped_equals_the_reference(device, seed, shape, in_blocks):
+    with patch.object(passes, "_MOST_MOVED", 0 if in_blocks else 999):  # as for long delays
+        net = random_network(seed, future=True, mixing=True).to(device)
     call = random_call(net, *shape, device)
     before = {
         key: value.detach().clone() for key, value in (call["inputs"] | call["state"]).items()
     }
     expected = results(with_backend(net, "reference"), call)
-    with patch.object(product, "_worth_parting", return_value=parted):  # as for large inputs
-        assert_same(results(with_backend(net, "stepped"), call), expected)
+    assert_same(results(with_backend(net, "stepped"), call), expected)
     torch.testing.assert_close(
         call["inputs"] | call["state"], before, equal_nan=True, rtol=0, atol=0
     )

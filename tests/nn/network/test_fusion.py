@@ -9,22 +9,25 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.loops.cases import Cell, call_of, check, looped, plain
 from tests.nn.network.graphs import assert_same, results, with_backend
-from torchnerv.errors import BackendError
+from torchnerv.loops import costs
+from torchnerv.loops.fused_step import FusedStep
 from torchnerv.nn import Concat, GRUCell, Network
-from torchnerv.nn.network import fusion
-from torchnerv.nn.network.fusion import FEWEST_TURNS
+
+
+def kernel_calls(net, *arguments, **options):
+    with patch.object(FusedStep, "run", autospec=True, side_effect=FusedStep.run) as run:
+        net(*arguments, **options)
+    return run.call_count
 
 
 def is_fused(net, steps):
-    with patch.object(fusion, "run_cycle", wraps=fusion.run_cycle) as stepped:
-        net(torch.randn(steps, 2, 3).double())
-    return not stepped.called
+    return bool(kernel_calls(net, torch.randn(steps, 2, 3).double()))
 
 
 def test_auto_fuses_all_but_the_shortest_calls():
     net = looped(plain, backend="auto")
-    assert [is_fused(net, steps) for steps in (FEWEST_TURNS - 1, 100)] == [False, True]
-    assert is_fused(with_backend(net, "fused"), 1)
+    assert [is_fused(net, steps) for steps in (costs.FEWEST_STEPS - 1, 100)] == [False, True]
+    assert is_fused(with_backend(net, "fused"), costs.FEWEST_STEPS - 1)
 
 
 @pytest.mark.parametrize("delay", [-1, 1])
@@ -140,7 +143,7 @@ def test_changes_between_the_passes():
     assert_same(torch.autograd.grad(loss, x, create_graph=True)[0], first)
 
 
-@pytest.mark.parametrize("backend", ["auto", "fused"])
+@pytest.mark.parametrize("backend", ["auto", "fused", "stepped"])
 @pytest.mark.parametrize("lengths", [False, True])
 def test_torch_compile(backend, lengths):
     torch.compiler.reset()
@@ -166,7 +169,7 @@ def test_torch_compile_does_not_unroll_a_cycle_that_has_a_kernel():
 @pytest.mark.parametrize("delay", [-1, -2, 1, 3])
 @pytest.mark.parametrize("lengths", [False, True])
 def test_the_stepped_loop_goes_on_from_the_recorded_steps(delay, lengths, monkeypatch):
-    monkeypatch.setattr(fusion.costs, "is_worth_recording", lambda *_: True)
+    monkeypatch.setattr(costs, "is_worth_recording", lambda *_: True)
 
     def logging(cell, x):
         cell.log.append(len(x))
@@ -188,9 +191,31 @@ def test_a_step_that_reads_its_rows_where_they_differ(delay):
     check(net, call_of(net, 9, 5, lengths=True))
     net = looped(lambda c, x, h: plain(c, x, h) / len(h), delay=delay)
     check(net)
-    with pytest.raises(BackendError, match="computes with the number of rows"):
-        net(**call_of(net, 9, 5, lengths=True))
+    check(net, call_of(net, 9, 5, lengths=True))
     check(with_backend(net, "auto"), call_of(net, 90, 5, lengths=True))
+
+
+@pytest.mark.parametrize(
+    ("function", "calls"),
+    [
+        (plain, 1),
+        (lambda c, x, h: plain(c, x, h.view(len(h), -1)), 1),
+        (lambda c, x, h: plain(c, x, h) / len(h), 3),
+        (lambda c, x, h: plain(c, x - x.mean(0), h), None),
+        (lambda c, x, h: plain(c, x, h - h.mean(0)), None),
+    ],
+)
+def test_lengths_take_one_kernel_unless_the_padding_would_count(function, calls):
+    net = looped(function, backend="auto" if calls is None else "fused")
+    call = call_of(net, 30, 4) | {"lengths": torch.tensor([9, 30, 20, 30])}
+    assert calls is None or kernel_calls(net, **call) == calls
+    check(net, call)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cycle_that_is_not_fused_gives_no_warning():
+    net = looped(lambda c, x, h: x + h / (1 + h.abs().max().item()), backend="auto")
+    check(net, call_of(net, 20))
 
 
 @pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell, GRUCell])

@@ -13,7 +13,7 @@ from torch import nn
 
 from tests.loops.cases import Sloped, call_of, check, looped, plain
 from tests.nn.network.graphs import assert_same, results, with_backend
-from torchnerv.loops import recorded_step
+from torchnerv.loops import plans
 
 RATE, SETTINGS, TABLE = 0.5, SimpleNamespace(rate=0.5), {"rate": 0.5}
 SCALES = [torch.tensor(0.5)]
@@ -26,7 +26,7 @@ def leaky(rate_of):
 
 @pytest.fixture
 def traces():
-    with patch.object(recorded_step, "lower", wraps=recorded_step.lower) as build:
+    with patch.object(plans, "lower", wraps=plans.lower) as build:
         yield build
 
 
@@ -104,7 +104,7 @@ def test_replaced_modules_and_weights():
     net.load_state_dict({k: 2 * v for k, v in net.state_dict().items()}, assign=True)
     check(net)
     cell.mix = nn.Sequential(cell.mix, nn.BatchNorm1d(3).double())
-    assert "mixes rows" in net.plan()
+    check(net)
 
 
 def test_a_frozen_weight_that_thaws():

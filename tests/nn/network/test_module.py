@@ -157,7 +157,6 @@ def test_widths_are_inferred_and_construction_changes_nothing():
     }
     net = Network({"x": 3}, layers, {"update": ["x", "h@-1"], "mix": "update", "h": "mix"}, "h")
     assert (type(net.layers["mix"]), net.layers["mix"].in_features) == (nn.Linear, 7)
-    assert "before the loop" in net.plan()
     before = torch.get_rng_state()
     Network({"x": 4}, {"h": layers["h"]}, {"h": "x"}, "h")
     assert torch.equal(torch.get_rng_state(), before)

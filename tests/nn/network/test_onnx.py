@@ -9,7 +9,7 @@ from torch import nn
 from tests.nn.network.graphs import assert_same, random_call, random_network, results
 from tests.ops.rnn.test_onnx import exported
 from torchnerv.nn import GRU, Concat, Network, OneHot
-from torchnerv.nn.network import module
+from torchnerv.nn.network.call import Call
 
 FREE = torch.export.Dim.DYNAMIC
 
@@ -32,7 +32,7 @@ def test_the_exported_form_equals_the_reference(seed, steps, batch, lengths, res
     net.backend = "reference"
     expected = results(net, call)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, "exporting_onnx", lambda: True)
+        patch.setattr(Call, "is_exported", True)
         assert_same(results(net, call), expected)
 
 

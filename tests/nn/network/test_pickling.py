@@ -9,7 +9,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from tests.stored.own import Leaky
-from torchnerv.errors import UserError
 from torchnerv.nn import Add, Network
 
 CLONES = pytest.mark.parametrize(
@@ -42,8 +41,8 @@ def test_a_layer_that_keeps_state_goes_on(clone):
     net(x)
     other = clone(net)
     assert_close(other(x), net(x))
-    with pytest.raises(UserError, match="keeps state in its attribute potential"):
-        other(x, lengths=[5, 2])
+    assert "keeps state in its attribute potential" in other.plan()
+    assert_close(other(x, lengths=[5, 2]), net(x, lengths=[5, 2]))
 
 
 @CLONES

@@ -1,9 +1,13 @@
 """Recurrent networks as graphs.
 
-`graph` parses the connections and finds the cycles, and `probe` learns what each layer takes and
-gives. `reference` is the definition. `schedule` rewrites the graph for `stepped`, which runs it on
-the real frames that a `timeline` packs, with `cycle` for its loops. `describe` shows it to people,
-and `pickling` stores it.
+- `graph`, `layers`: who reads whom, and the modules by name
+- `probe`, `kept_state`: the trial that shows what each layer takes, gives and keeps
+- `module`, `call`: `Network` itself, and one checked call of it
+- `reference`: the definition
+- `step`: the function that runs layers on one step's rows, with `lookups` for one-hot rows
+- `passes`: cuts the graph where whole sequences are needed, which `values` holds in between
+- `loop`, `stream`: hand the step to `scan`, or call it on a single frame
+- `describe`, `pickling`: text for people, and storage
 """
 
 from torchnerv.nn.network.module import Network

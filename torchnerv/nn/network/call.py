@@ -1,14 +1,12 @@
 """One call of a network, checked and in the form that every backend takes."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchnerv.errors import UserError
 from torchnerv.nn.network.graph import Graph, Port
-from torchnerv.nn.network.layers import Layers, State, on_shared_rows
+from torchnerv.nn.network.layers import Layers, State
 from torchnerv.nn.network.probe import Traits
 from torchnerv.utils.operators import exporting_onnx
 from torchnerv.utils.saved import own_mask, own_values
@@ -19,6 +17,7 @@ class Call(NamedTuple):
     layers: Layers
     traits: Traits
     fill: float
+    backend: str
     prototype: Tensor  # has the dtype and device of the state
     inputs: dict[str, Tensor]  # [T, B, ...]
     state: State
@@ -29,6 +28,11 @@ class Call(NamedTuple):
     def like(self) -> Tensor:
         return next(iter(self.inputs.values()))
 
+    @property
+    def is_exported(self) -> bool:
+        """Whether it stands for calls of any length, whose `lengths` are not known."""
+        return exporting_onnx() or torch.compiler.is_exporting()
+
     def with_own_arguments(self) -> "Call":
         """Return the call with copies of what its caller could refill before the backward pass."""
         return self._replace(
@@ -38,36 +42,23 @@ class Call(NamedTuple):
             resets=own_mask(self.resets),
         )
 
-    def check_kept_state(self) -> None:
-        """Refuse what would have to reach the state that a layer keeps in an attribute."""
-        longest = None if self.lengths is None or not len(self.lengths) else self.lengths.max()
-        if exporting_onnx() or torch.compiler.is_exporting():
-            cause = "an exported graph cannot carry"
-        elif self.lengths is not None and self.lengths.unique().numel() > 1:
-            cause = "unequal `lengths` cannot stop at a row's end"
-        elif self.resets is not None and self.resets[:longest].any():
-            cause = "`resets` cannot start anew"
-        else:
-            return
-        name, where = next(iter(self.traits.stateful.items()))
-        raise UserError(
-            f"layer {name!r} keeps state in {where}, which {cause}. Let it take and return its "
-            f'state, and feed that back by an edge such as "{name}.1@-1"'
+    def trimmed(self) -> "Call":
+        """Return the call up to its last real step, with `lengths` only if they differ."""
+        if self.lengths is None or self.is_exported:
+            return self
+        shortest, longest = map(int, self.lengths.aminmax())
+        return self._replace(
+            inputs={k: x if len(x) == longest else x[:longest] for k, x in self.inputs.items()},
+            lengths=None if shortest == longest else self.lengths,
+            resets=None if self.resets is None else self.resets[:longest],
         )
 
-    def on_rows(self, name: str, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Return a layer's results for rows that others read too."""
-        results = on_shared_rows(self.layers[name], arguments, name in self.traits.in_place)
-        # A result may be the layer's state itself, which its next step changes in place.
-        return [y.clone() for y in results] if name in self.traits.stateful else results
+    def past(self, port: Port) -> Tensor:
+        """Return the steps of a port that the state holds."""
+        return self.state[self.graph.state_key(port)]
 
-    def widened(self, rows: Tensor) -> Tensor:
-        """Under autocast too, the state and what a delayed edge gives have the weights' dtype."""
-        own = self.prototype.dtype
-        return rows if rows.dtype == own else rows.to(torch.promote_types(rows.dtype, own))
-
-    def filled(self, port: Port, rows: int) -> Tensor:
-        return self.prototype.new_full((rows, *self.traits.rows[port].shape), self.fill)
+    def filled(self, port: Port, *sizes: int) -> Tensor:
+        return self.prototype.new_full((*sizes, *self.traits.rows[port].shape), self.fill)
 
     def zeros(self, port: Port, *sizes: int) -> Tensor:
         shape, integer = self.traits.rows[port]

@@ -1,90 +1,90 @@
-"""A schedule and its kernels as text, and a graph as a Mermaid flowchart."""
+"""A network's passes and their kernels as text, and its graph as a Mermaid flowchart."""
 
 import re
-from collections.abc import Iterable, Mapping
-from itertools import groupby
-from typing import Any
+from collections.abc import Iterable
 
-from torchnerv.loops.describe import counted, products_of, sources_of
-from torchnerv.nn.network.graph import Edge, Graph, Port
+import torch
+
+from torchnerv.loops.embedded import Kernels, kernels_of
+from torchnerv.nn.network.call import Call
+from torchnerv.nn.network.graph import Graph, Port
 from torchnerv.nn.network.layers import Layers
+from torchnerv.nn.network.lookups import Node
+from torchnerv.nn.network.loop import hooked_layer
+from torchnerv.nn.network.passes import Pass
 from torchnerv.nn.network.probe import Traits
-from torchnerv.nn.network.schedule import Stage, Step
+from torchnerv.nn.network.step import Step
+
+_ROWS = 2
 
 
-def _names(edges: Iterable[Edge]) -> str:
-    return ", ".join(edge.text for edge in edges)
+def _is_loop(call: Call, own: Pass) -> bool:
+    name, layer, *_ = own.step.nodes[0]
+    return bool(own.direction or call.traits.habit(name, layer).state)
 
 
-def _line(step: Step, graph: Graph, layers: Layers, traits: Traits, looping: bool) -> list[str]:
-    name, declared, notes = step.layer, graph.arguments[step.layer], []
-    edges = step.arguments
-    if product := step.product:
-        parts = sorted((part for parts in product for part in parts), key=lambda p: p.columns.start)
-        edges = tuple(part.edge for part in parts)
-        if product.looked_up:
-            notes.append(f"looks up {_names(part.edge for part in product.looked_up)}")
-        if product.outer and looping:
-            notes.append(
-                f"multiplies {_names(part.edge for part in product.outer)} before the loop"
+def _kernels(call: Call, step: Step) -> Kernels | str:
+    """Return a step's kernels for made-up rows, or why it has none."""
+    if name := hooked_layer(step):
+        return f"layer {name!r} has a hook, which must see every step"
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            xs = tuple(call.zeros(edge.port, 1, _ROWS) for edge in step.inputs)
+            sizes = (
+                (p, [_ROWS, depth] if depth > 1 else [_ROWS]) for p, depth in step.depths.items()
             )
-        if looping:
-            notes.append(
-                "one weight gradient after it" if notes else "one weight gradient after the loop"
-            )
-    elif edges != declared:
-        notes.append(f"looks up {_names(edges)}")
-    if name in traits.in_place:
-        notes.append("works in place, on a copy")
-    if name in traits.stateful:
-        notes.append(f"keeps state in {traits.stateful[name]}, so it sees one step at a time")
-    if name in traits.mixing:
-        notes.append("mixes rows, so it sees one step at a time")
-    return [f"  {name} = {type(layers[name]).__name__}({_names(edges)})", "; ".join(notes)]
+            carry = tuple(call.zeros(port, *own) for port, own in sizes)
+            for x in (*carry, *xs):
+                x.requires_grad_(x.is_floating_point())
+            return kernels_of(step, carry, xs, call.backend)
+    except Exception as error:  # a layer can refuse made-up rows in any way
+        return f"a layer cannot be tried ({type(error).__name__}: {error})"
 
 
-def _title(stride: int, kernels: Any) -> list[str]:
-    if not stride:
-        return ["once, over all steps:"]
-    start = f"cycle, {'forwards' if stride > 0 else 'backwards'}"
-    if kernels is None or isinstance(kernels, str):
-        reason = [f"  # not fused: {kernels}"] if kernels else []
-        return [f"{start}, {counted(abs(stride), 'step')} at a time:", *reason]
-    return [f"{start}, fused, with {products_of(kernels)}:"]
-
-
-def source(fused: Mapping[int, Any]) -> str:
+def source(call: Call, passes: list[Pass]) -> str:
     parts = []
-    for number, kernels in enumerate(fused.values(), 1):
-        if isinstance(kernels, str):
+    for number, own in enumerate((own for own in passes if _is_loop(call, own)), 1):
+        if isinstance(kernels := _kernels(call, own.step), str):
             parts.append(f"# Cycle {number} is not fused: {kernels!r}\n")
         else:
-            parts += [
-                f"# Cycle {number}, {way}\n{text}" for way, text in sources_of(kernels).items()
-            ]
+            parts += [f"# Cycle {number}, {way}\n{text}" for way, text in kernels.sources()]
     return "\n\n".join(parts)
 
 
-def plan(
-    stages: list[Stage],
-    fused: Mapping[int, Any],
-    graph: Graph,
-    layers: Layers,
-    traits: Traits,
-    state: Iterable[str],
-) -> str:
-    rows = []
-    for _, alike in groupby(enumerate(stages), lambda pair: pair[0] if pair[1].stride else None):
-        for i, (number, stage) in enumerate(alike):
-            kernels = fused.get(number)
-            if i == 0:
-                rows += [[text, ""] for text in _title(stage.stride, kernels)]
-            stepping = bool(stage.stride) and isinstance(kernels, str | None)
-            rows += [_line(step, graph, layers, traits, stepping) for step in stage.steps]
+def _title(call: Call, own: Pass) -> list[str]:
+    if not _is_loop(call, own):
+        return ["once, over all steps:"]
+    start = {1: "cycle, forwards", -1: "cycle, backwards", 0: "loop, forwards"}[own.direction]
+    if call.backend in ("reference", "stepped"):
+        return [f"{start}, 1 step at a time:"]
+    if isinstance(kernels := _kernels(call, own.step), str):
+        return [f"{start}, 1 step at a time:", f"  # not fused: {kernels}"]
+    return [f"{start}, fused, with {kernels.summary()}:"]
+
+
+def _line(call: Call, node: Node) -> tuple[str, str]:
+    name, layer, edges, *_ = node
+    sources, notes = ", ".join(edge.text for edge in edges), []
+    if edges != call.graph.arguments.get(name) and call.traits.rows.get(edges[0].port):
+        notes.append(f"looks up {sources}")
+    if name in call.traits.in_place:
+        notes.append("works in place, on a copy")
+    if state := call.traits.habit(name, layer).state:
+        notes.append(f"keeps state in {state}, so it sees one step at a time")
+    return f"  {name} = {type(layer).__name__}({sources})", "; ".join(notes)
+
+
+def plan(call: Call, passes: list[Pass], state: Iterable[str]) -> str:
+    rows, follows_loop = list[tuple[str, str]](), True
+    for own in passes:
+        if follows_loop or _is_loop(call, own):
+            rows += [(text, "") for text in _title(call, own)]
+        rows += [_line(call, node) for node in own.step.nodes]
+        follows_loop = _is_loop(call, own)
     width = max((len(text) for text, note in rows if note), default=0)
     lines = [f"{text:{width}}  # {note}" if note else text for text, note in rows]
-    run = {step.layer for stage in stages for step in stage.steps}
-    if skipped := [name for name in graph.arguments if name not in run]:
+    run = {node.name for own in passes for node in own.step.nodes}
+    if skipped := [name for name in call.graph.arguments if name not in run]:
         lines.append(f"never built: {', '.join(skipped)}")
     return "\n".join([*lines, f"state: {', '.join(state) or 'none'}"])
 

@@ -7,6 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
 from torchnerv.errors import UserError
+from torchnerv.utils.graphs import components
 
 MAX_LAYERS, MAX_DELAY = 10_000, 65_536
 
@@ -30,6 +31,11 @@ class Edge(NamedTuple):
     port: Port
     delay: int
     text: str  # as it was declared
+
+    @property
+    def source(self) -> tuple[Port, int]:
+        """What it reads, however that was written."""
+        return self.port, self.delay
 
     @property
     def numbered(self) -> bool:
@@ -90,7 +96,8 @@ class Graph:
             name: self._edges(connections.get(name), f"layer {name!r}") for name in layers
         }
         self.outputs = self._edges(outputs, "outputs")
-        self.groups = [self._group(members) for members in self._components()]
+        sources = {name: [e.port.name for e in edges] for name, edges in self.arguments.items()}
+        self.groups = [self._group(members) for members in components(sources)]
         by_length = sorted((edge for _, edge in self.edges()), key=lambda edge: abs(edge.delay))
         # Such a path leaves each port once at the most.
         self.reach = sum({edge.port: abs(edge.delay) for edge in by_length}.values())
@@ -127,23 +134,6 @@ class Graph:
                 raise UserError(f"{where} reads {text!r}, over the limit of {MAX_DELAY:,} steps")
             edges.append(Edge(Port(name, int(result or 0)), int(delay or 0), text))
         return tuple(edges)
-
-    def _components(self) -> list[list[str]]:
-        """The strongly connected ones, in order: cycles are merged until none is left."""
-        leader = {name: name for name in self.arguments}
-        while True:
-            members: dict[str, list[str]] = {}
-            for name in self.arguments:
-                members.setdefault(leader[name], []).append(name)
-            sorter = TopologicalSorter[str]()
-            for first, names in members.items():
-                read = (leader.get(edge.port.name) for n in names for edge in self.arguments[n])
-                sorter.add(first, *(other for other in read if other and other != first))
-            try:
-                return [members[first] for first in sorter.static_order()]
-            except CycleError as error:
-                loop = error.args[1]
-                leader |= {name: loop[0] for first in loop for name in members[first]}
 
     def _group(self, members: list[str]) -> Group:
         inside = set(members)

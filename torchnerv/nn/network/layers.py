@@ -16,6 +16,7 @@ from torchnerv.nn.recurrent.arguments import mode_of, state_widths
 from torchnerv.nn.recurrent.layer import RecurrentLayer
 from torchnerv.nn.recurrent.quantized import QuantizedLayer
 from torchnerv.nn.recurrent.replace import PassesMasks
+from torchnerv.nn.wiring import Add, Concat, DuplicateLayer, Multiply, Scale, Split
 from torchnerv.utils.operators import recording
 
 State = dict[str, Tensor]
@@ -25,6 +26,11 @@ LSTM_CELLS = (nn.LSTMCell, dynamic.LSTMCell)
 
 _READ_ROWS_AS_TIME = (nn.RNNBase, nn.MultiheadAttention)
 _RECURRENT = (RecurrentLayer, QuantizedLayer)
+_ON_LAST_AXIS = {
+    *(Add, Concat, DuplicateLayer, Multiply, Scale, Split),
+    *(nn.Linear, nn.LayerNorm, nn.Identity, nn.Dropout),
+    *(nn.Sigmoid, nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus),
+}
 
 
 class Nested(nn.Module):
@@ -43,6 +49,16 @@ def is_sequence_layer(layer: nn.Module) -> bool:
 def is_stock(layer: nn.Module) -> bool:
     """Whether it is made only of torch's and torchnerv's own classes."""
     return all(type(m).__module__.startswith(("torch.nn.", "torchnerv.")) for m in layer.modules())
+
+
+def works_on_last_axis(layer: nn.Module) -> bool:
+    """Whether it is known to treat all other axes as a batch of rows, each on its own."""
+    return type(layer) in _ON_LAST_AXIS and "forward" not in vars(layer)
+
+
+def widened(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Under autocast too, the state and what a delayed edge gives have the weights' dtype."""
+    return rows if rows.dtype == dtype else rows.to(torch.promote_types(rows.dtype, dtype))
 
 
 class Layers(PassesMasks):

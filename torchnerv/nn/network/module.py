@@ -8,18 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchnerv._compat.modes import constant_when_compiled
 from torchnerv.compiler.backends.registry import BACKENDS
 from torchnerv.errors import UserError
-from torchnerv.nn.network import dense, describe, frame, pickling, reference, stepped
+from torchnerv.nn.network import describe, passes, pickling, reference, stream
 from torchnerv.nn.network.call import Call, Result
-from torchnerv.nn.network.fusion import Fusion
 from torchnerv.nn.network.graph import Graph
 from torchnerv.nn.network.layers import Layers, Nested, State, flagged_in_place, state_shapes
+from torchnerv.nn.network.lookups import watched
 from torchnerv.nn.network.probe import TOKENS, Row, Traits
-from torchnerv.nn.network.schedule import Stage, Step, schedule, watched
 from torchnerv.utils.arguments import Lengths, as_lengths, as_resets, is_integer, positive
-from torchnerv.utils.operators import exporting_onnx
 from torchnerv.utils.ranges import require_lengths
 from torchnerv.utils.transfer import on_host
 
@@ -27,10 +24,12 @@ Size = int | Sequence[int]
 
 
 class _Analysis(NamedTuple):
+    """Some stored networks hold one, and read its traits, modules and `in_place` by position."""
+
     traits: Traits
-    stages: list[Stage]
-    fusion: Fusion
+    passes: list[passes.Pass]
     # What those hold for:
+    fill: float
     modules: list[nn.Module]
     in_place: list[bool]
     hooked: list[bool]
@@ -38,13 +37,6 @@ class _Analysis(NamedTuple):
 
 def _row(where: str, size: Size) -> Row:
     return Row(tuple(positive(where, n) for n in (size if isinstance(size, Sequence) else [size])))
-
-
-@constant_when_compiled
-def _fusable_cycles(network: "Network") -> tuple[str, ...]:
-    """Return the first layer of each cycle that has a kernel. The compiler unrolls the others."""
-    stages, fused = network._analyse().stages, network._fused()
-    return tuple(stages[k].steps[0].layer for k, own in fused.items() if not isinstance(own, str))
 
 
 class Network(Nested):
@@ -63,7 +55,7 @@ class Network(Nested):
         outputs: The sources to return, which are also the keys of the result.
         sizes: Widths on a cycle that cannot be inferred.
         fill: The value that a delayed edge reads where there is no such step.
-        backend: `"reference"` is the definition. `"stepped"` runs the schedule that `plan()` shows.
+        backend: `"reference"` is the definition. `"stepped"` runs the passes that `plan()` shows.
             `"fused"` also compiles each cycle into kernels, `"cpu"` into the CPU's, `"triton"` into
             those for a GPU or for Triton's interpreter, and `"auto"` does so where it can.
 
@@ -151,16 +143,16 @@ class Network(Nested):
         return old.traits if all(map(operator.is_, modules, old.modules)) else None
 
     def _analyse(self, traits: Traits | None = None) -> _Analysis:
-        """Return the schedule, which is made anew if the layers or their hooks have changed."""
+        """Return the passes, which are made anew if the layers or their hooks have changed."""
         hooked = [watched(self.layers[name]) for name in self.graph.arguments]
         traits = traits or self._known_traits()  # a new hook must not see its layer being tried
-        if traits and self._analysis and self._analysis.hooked == hooked:
-            return self._analysis
+        if traits and (old := self._analysis) and (old.hooked, old.fill) == (hooked, self.fill):
+            return old
         traits = traits or Traits(self.graph, self.layers, self._inputs, self._sizes)
         modules = self.layers.modules_within()
         in_place = [*map(flagged_in_place, modules)]
-        stages = schedule(self.graph, self.layers, traits)
-        self._analysis = _Analysis(traits, stages, Fusion(), modules, in_place, hooked)
+        parts = passes.cut(self.graph, self.layers, traits, self.fill)
+        self._analysis = _Analysis(traits, parts, self.fill, modules, in_place, hooked)
         return self._analysis
 
     @property
@@ -274,7 +266,7 @@ class Network(Nested):
 
         Raises:
             UserError: The inputs or the state do not have this network's names and shapes, or
-                a layer keeps state in an attribute, which `lengths` or `resets` cannot reach.
+                a layer keeps state of a kind that `lengths` or `resets` cannot reach.
             ValueError: `lengths` or `resets` do not fit the inputs.
             BackendError: `backend="fused"`, `"cpu"` or `"triton"` cannot serve the call.
 
@@ -288,10 +280,10 @@ class Network(Nested):
             >>> outputs["sum"].flatten()
             tensor([4., 5., 6.])
         """
-        if lengths is None and (results := frame.repeated(self, inputs, state, resets)):
+        if lengths is None and (results := stream.repeated(self, inputs, state, resets)):
             return results
         self._require_backend()
-        traits, stages, fusion, *_ = self._analyse()
+        traits, parts, *_ = self._analyse()
         inputs, given_resets = self._checked_inputs(inputs), resets
         first, like = next(iter(inputs.values())), self._prototype(*inputs.values())
         steps, batch = first.shape[:2]
@@ -303,33 +295,30 @@ class Network(Nested):
             (lengths,) = on_host(as_lengths(lengths, batch, first.device))
         if resets is not None:
             resets = as_resets(resets, first.shape[:2], first.device)
-        call = Call(
-            self.graph, self.layers, traits, self.fill, like, inputs, dict(state), lengths, resets
-        )
-        if traits.stateful:
-            call.check_kept_state()
-        if exporting_onnx() or torch.compiler.is_exporting():
+        settings = self.graph, self.layers, traits, self.fill, self.backend
+        call = Call(*settings, like, inputs, dict(state), lengths, resets)
+        if call.is_exported:
             if torch.jit.is_tracing():
                 raise RuntimeError("a Network exports to ONNX only with dynamo=True")
-            return dense.run(call.with_own_arguments())
-        if batch and (results := frame.run(self, call, given_resets)):
+            return passes.run(call.with_own_arguments(), parts)
+        if batch and (results := stream.run(self, call, given_resets)):
             return results
         call = call.with_own_arguments()
         if lengths is not None:
             require_lengths(lengths, steps)
         longest = 0 if batch == 0 else steps if lengths is None else int(lengths.max())
+        has_masks = lengths is not None or resets is not None
         if longest == 0:
-            outputs, after = (
-                {e.text: call.zeros(e.port, steps, batch) for e in self.graph.outputs},
-                call.state,
-            )
-        elif self.backend == "reference":
-            outputs, after = reference.run(call)
-        elif self.backend == "stepped":
-            outputs, after = stepped.run(call, stages)
+            outputs = {e.text: call.zeros(e.port, steps, batch) for e in self.graph.outputs}
+            after = call.state
+        elif self.backend != "reference":
+            has_lengths = lengths is not None and torch.compiler.is_dynamo_compiling()
+            run = torch.compiler.disable(passes.run) if has_lengths else passes.run
+            outputs, after = run(call, parts)
+        elif has_masks and any(map(traits.kept_state, self.layers)):  # only `scan` can reach that
+            outputs, after = passes.run(call._replace(backend="stepped"), parts)
         else:
-            fusable = _fusable_cycles(self) if torch.compiler.is_dynamo_compiling() else ()
-            outputs, after = stepped.run(call, stages, fusion.loop(self.backend, fusable))
+            outputs, after = reference.run(call)
         return self._reaching_all(outputs) if longest <= self.graph.reach else outputs, after
 
     def _reaching_all(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -340,19 +329,15 @@ class Network(Nested):
         zero = torch.stack([p.flatten()[:0].sum().float() for p in parameters]).sum()
         return {k: v + zero if v.is_floating_point() else v for k, v in outputs.items()}
 
-    def _fused(self) -> dict[int, Any]:
-        """By the number of its stage, each cycle's kernels or why it has none."""
-        traits, stages, fusion, *_ = self._analyse()
-        call = Call(
-            self.graph, self.layers, traits, self.fill, self._prototype(), {}, {}, None, None
-        )
-        return {k: fusion.kernels(call, s, self.backend) for k, s in enumerate(stages) if s.stride}
+    def _without_steps(self) -> Call:
+        settings = self.graph, self.layers, self._analyse().traits, self.fill, self.backend
+        return Call(*settings, self._prototype(), {}, {}, None, None)
 
     def plan(self) -> str:
-        """Describe the schedule by which the layers run.
+        """Describe the passes over time in which the layers run.
 
         Returns:
-            Text that lists the stages and the state. It says which cycles are fused, and why any
+            Text that lists the passes and the state. It says which cycles are fused, and why any
             other is not.
 
         Example:
@@ -363,14 +348,7 @@ class Network(Nested):
               sum = Add(x, sum@-1)
             state: sum@-1
         """
-        traits, stages, *_ = self._analyse()
-        graph, fused = self.graph, {} if self.backend in ("reference", "stepped") else self._fused()
-        if self.backend == "reference":
-            stages = [
-                Stage(tuple(Step(n, graph.arguments[n]) for n in layers), (delay < 0) - (delay > 0))
-                for layers, delay in graph.groups
-            ]
-        return describe.plan(stages, fused, graph, self.layers, traits, self._shapes(traits, 1))
+        return describe.plan(self._without_steps(), self._analyse().passes, self.state_shapes(1))
 
     def source(self) -> str:
         """Show the code that is generated for the cycles.
@@ -385,7 +363,7 @@ class Network(Nested):
             >>> net.source().splitlines()[0]
             '# Cycle 1, forward'
         """
-        return describe.source(self._fused())
+        return describe.source(self._without_steps(), self._analyse().passes)
 
     def mermaid(self) -> str:
         """Return the graph as the text of a Mermaid flowchart, with delays on dotted edges."""

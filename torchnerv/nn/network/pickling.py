@@ -1,15 +1,16 @@
 """A pickled `Network`: its definition and its layers, with none of this package's inner classes.
 
-The graph and the schedule are derived anew when it is loaded. What trying the layers has shown is
+The graph and its passes are derived anew when it is loaded. What trying the layers has shown is
 stored beside the definition, as plain values. A second try would be seen by their hooks, and a
 layer that keeps state may by then refuse it.
 """
 
-from typing import Any
+from typing import Any, Self
 
 from torchnerv.nn.network.graph import Graph, Port
+from torchnerv.nn.network.kept_state import Habit
 from torchnerv.nn.network.layers import Layers, flagged_in_place
-from torchnerv.nn.network.probe import Row, Traits, stateful_layers
+from torchnerv.nn.network.probe import Row, Traits, habits_of, runs_own_code
 
 Attributes = dict[str, Any]
 
@@ -34,16 +35,32 @@ def to_state(attributes: Attributes, traits: Traits | None) -> Attributes:
     return state
 
 
+class Discarded:
+    """Takes the place of each class of which a stored network has instances that are not read."""
+
+    def __new__(cls, *_: Any) -> Self:
+        return super().__new__(cls)
+
+
 def _from_analysis(state: Attributes) -> Attributes:
     """Convert a pickle that holds the analysis itself. Of that, only the traits are read."""
     analysis, layers = state["_analysis"], state["_modules"]["layers"]
-    if not (analysis and _is_loaded(layers) and analysis.modules == layers.modules_within()):
-        return to_state(state, None)
-    if analysis.in_place != [*map(flagged_in_place, analysis.modules)]:
-        return to_state(state, None)
-    if not hasattr(analysis.traits, "stateful"):
-        analysis.traits.stateful = stateful_layers(state["graph"], layers, analysis.traits.rows)
-    return to_state(state, analysis.traits)
+    converted = to_state(state, None)
+    is_current = analysis and _is_loaded(layers) and analysis.modules == layers.modules_within()
+    if is_current and analysis.in_place == [*map(flagged_in_place, analysis.modules)]:
+        converted["_definition"]["traits"] = vars(analysis.traits)
+    return converted
+
+
+def _habits(graph: Graph, layers: Layers, facts: dict[str, Any]) -> dict[str, Any]:
+    """Examine the layers of a pickle that has no habits. One that fails holds other rows' state."""
+    found = {}
+    for name, edges in graph.arguments.items():
+        if runs_own_code(layers[name]):
+            state = facts.get("stateful", {name: "an attribute"}).get(name)
+            rows = [Row(*facts["rows"][edge.port]) for edge in edges]
+            found[name] = habits_of(layers[name], rows, Habit(state, bool(state)))
+    return found
 
 
 def _is_loaded(layers: Layers) -> bool:
@@ -71,4 +88,8 @@ def from_state(state: Attributes) -> tuple[Attributes, Traits | None]:
         "_sizes": {Port(*port): Row(*row) for port, row in definition["sizes"].items()},
         "_analysis": None,
     }
-    return attributes, Traits.from_facts(traits) if traits and _is_loaded(layers) else None
+    if not (traits and _is_loaded(layers)):
+        return attributes, None
+    if "habits" not in traits:
+        traits = traits | {"habits": _habits(attributes["graph"], layers, traits)}
+    return attributes, Traits.from_facts(traits)

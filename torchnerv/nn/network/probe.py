@@ -1,18 +1,21 @@
 """Tries each layer on a few rows, to learn its results' shapes and how it treats its arguments."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from torchnerv._compat.modes import uncached_weights
+from torchnerv._compat.modules import has_hooks, without_hooks
 from torchnerv._compat.tensors import version
 from torchnerv.errors import UserError
 from torchnerv.nn.network.graph import Edge, Graph, Group, Port
-from torchnerv.nn.network.kept_state import kept_state, undone
+from torchnerv.nn.network.kept_state import Habit, HoldsIterator, WatchedCall, attempts, examine
 from torchnerv.nn.network.layers import (
     Layers,
     flagged_in_place,
@@ -20,8 +23,11 @@ from torchnerv.nn.network.layers import (
     is_stock,
     on_rows,
     on_sequences,
+    on_shared_rows,
 )
 from torchnerv.nn.wiring import Add, Multiply, Scale
+from torchnerv.utils.operators import recording
+from torchnerv.utils.transfer import traced
 
 _ROWS = 3
 
@@ -40,17 +46,16 @@ TOKENS = Row((), torch.int64)
 
 
 @contextmanager
-def _evaluating(layer: nn.Module) -> Iterator[None]:
-    """In evaluation mode, no statistics move and no random numbers are drawn."""
+def _in_mode(layer: nn.Module, training: bool) -> Iterator[None]:
     modes = [(module, module.training) for module in layer.modules()]
     try:
         for module, _ in modes:
-            module.training = False
+            module.training = training
         with torch.inference_mode(False), torch.no_grad(), uncached_weights():
             yield
     finally:
-        for module, training in modes:
-            module.training = training
+        for module, before in modes:
+            module.training = before
 
 
 def _sample(row: Row, layer: nn.Module) -> Tensor:
@@ -62,48 +67,51 @@ def _sample(row: Row, layer: nn.Module) -> Tensor:
     )
 
 
+def runs_own_code(layer: nn.Module) -> bool:
+    """Whether it runs the user's code on rows, which may do anything."""
+    return not (is_sequence_layer(layer) or is_stock(layer))
+
+
+def _has_statistics(module: nn.Module) -> bool:
+    """Whether one of torch's modules takes statistics of its batch, or updates its buffers."""
+    is_norm = hasattr(module, "running_mean")
+    if module.training:
+        return is_norm or any(x.numel() for x in module.buffers(recurse=False))
+    return is_norm and module.running_mean is None
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
+
+
+def _size_lazy_modules(layer: nn.Module, arguments: list[Tensor]) -> None:
+    """Call a layer for the sake of its lazy modules, and let the others keep their attributes."""
+    others = [module for module in layer.modules() if not _is_lazy(module)]
+    tables = [own for m in others for own in (vars(m), *vars(m).values()) if type(own) is dict]
+    copies = [*map(dict, tables)]
+    with suppress(Exception):  # the try proper says what is wrong
+        on_rows(layer, arguments, copy=False)
+    for table, before in zip(tables, copies, strict=True):
+        table.clear()
+        table.update(before)
+
+
 def _writes(layer: nn.Module, rows: list[Row]) -> bool:
-    """Whether a layer of the user's writes to an argument in training mode."""
-    if is_sequence_layer(layer) or is_stock(layer):
-        return False
+    """Whether a layer writes to an argument in training mode, for which it may need more rows."""
     arguments = [_sample(row, layer) for row in rows]
-    buffers = [(buffer, buffer.clone()) for buffer in layer.buffers()]
-    for module in layer.modules():
-        module.training = True
-    gpus = [arguments[0].device] if arguments[0].is_cuda else []
-    with torch.random.fork_rng(gpus), suppress(Exception):
-        on_rows(layer, arguments, copy=False)  # it may need more rows to train on
-    for module in layer.modules():
-        module.training = False
-    for buffer, before in buffers:
-        buffer.copy_(before)
+    refusals = suppress(Exception, HoldsIterator)
+    with _in_mode(layer, True), without_hooks(layer), attempts(layer) as attempt, refusals:
+        attempt(arguments)
     return any(map(version, arguments))
 
 
-def _kept_state(layer: nn.Module, rows: list[Row]) -> str | None:
-    """Return where a layer keeps something that outlasts a call, within `_evaluating`."""
-    if is_sequence_layer(layer) or is_stock(layer):
-        return None
-    return kept_state(layer, lambda: [_sample(row, layer) for row in rows])
-
-
-def stateful_layers(graph: Graph, layers: Layers, rows: Mapping[Port, Row]) -> dict[str, str]:
-    """Return `Traits.stateful` for layers that are known to fit together, and may have run."""
-    found = {}
-    for name, edges in graph.arguments.items():
-        layer, given = layers[name], [rows[edge.port] for edge in edges]
-        if is_sequence_layer(layer) or is_stock(layer):
-            continue
-        with _evaluating(layer), undone(layer), torch.random.fork_rng([]), suppress(Exception):
-            try:
-                on_rows(layer, [_sample(row, layer) for row in given], copy=False)
-            except RuntimeError:  # it holds a state for another number of rows
-                found[name] = "an attribute"
-        if name not in found:
-            with _evaluating(layer):
-                if attribute := _kept_state(layer, given):
-                    found[name] = attribute
-    return found
+def habits_of(layer: nn.Module, rows: list[Row], otherwise: Habit) -> tuple[Habit, Habit]:
+    """Return a layer's habits in evaluation and in training, or `otherwise` if it raises."""
+    found = [otherwise, otherwise]
+    for training in (False, True):
+        with _in_mode(layer, training), suppress(Exception):
+            found[training] = examine(layer, [_sample(row, layer) for row in rows])
+    return found[0], found[1] if found[1].state or not found[0].state else found[0]
 
 
 class Traits:
@@ -113,8 +121,7 @@ class Traits:
         rows: Of every port.
         results: How many each layer or input has.
         in_place: The layers that write to an argument.
-        mixing: The layers of cycles for which a row's result depends on the other rows.
-        stateful: The layers that keep state from call to call, and where they keep it.
+        habits: Of each layer that runs the user's code, in evaluation and in training.
     """
 
     def __init__(
@@ -123,8 +130,8 @@ class Traits:
         self._graph, self._layers = graph, layers
         self.rows = {Port(name): row for name, row in inputs.items()}
         self.results = dict.fromkeys(inputs, 1)
-        self.in_place, self.mixing = set[str](), set[str]()
-        self.stateful: dict[str, str] = {}
+        self.in_place = set[str]()
+        self.habits: dict[str, tuple[Habit, Habit]] = {}
         self._sizes = sizes
         for group in graph.groups:
             self._resolve(group)
@@ -142,8 +149,7 @@ class Traits:
             "rows": {tuple(port): tuple(row) for port, row in self.rows.items()},
             "results": self.results,
             "in_place": sorted(self.in_place),
-            "mixing": sorted(self.mixing),
-            "stateful": self.stateful,
+            "habits": {name: [*map(tuple, own)] for name, own in self.habits.items()},
         }
 
     @classmethod
@@ -151,20 +157,73 @@ class Traits:
         """Return the traits that gave these `facts`, without calling any layer."""
         traits = cls.__new__(cls)
         traits.rows = {Port(*port): Row(*row) for port, row in facts["rows"].items()}
-        traits.results, traits.stateful = facts["results"], facts["stateful"]
-        traits.in_place, traits.mixing = set(facts["in_place"]), set(facts["mixing"])
+        traits.results, traits.in_place = facts["results"], set(facts["in_place"])
+        traits.habits = {k: (Habit(*a), Habit(*b)) for k, (a, b) in facts["habits"].items()}
         return traits
+
+    def habit(self, name: str, layer: nn.Module) -> Habit:
+        """Return what a layer does in its present mode."""
+        if name in self.habits:
+            return self.habits[name][any(module.training for module in layer.modules())]
+        return Habit(uses_batch=any(map(_has_statistics, layer.modules())))
+
+    def kept_state(self, name: str) -> str | None:
+        """Return where a layer keeps state, in either mode."""
+        return (own := self.habits.get(name)) and (own[0].state or own[1].state)  # type: ignore[return-value]
+
+    def on_rows(self, name: str, layer: nn.Module, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return a layer's results for rows that others read too."""
+        results = on_shared_rows(layer, arguments, name in self.in_place)
+        if not self.kept_state(name):
+            return results
+        for k, y in enumerate(results):
+            if y.shape[1:] != (row := self.rows.get(Port(name, k), Row(y.shape[1:]))).shape:
+                raise UserError(
+                    f"layer {name!r} keeps state, and was taken to give {row}, but it gives "
+                    f"{Row(tuple(y.shape[1:]))}: say that in `sizes`"
+                )
+        return [y.clone() for y in results]  # one may be the state, which changes in place
+
+    def unless_stateful(
+        self,
+        name: str,
+        layer: nn.Module,
+        arguments: Sequence[Tensor],
+        run: Callable[[], Sequence[Tensor]],
+        backend: str,
+    ) -> Sequence[Tensor] | None:
+        """Return what `run` gives, which calls a layer, unless that turns out to keep state.
+
+        The trial cannot show all state, since a setting or the data may switch it on. So the call
+        is watched, and undone if need be.
+        """
+        if name not in self.habits or traced() or recording() or self.habit(name, layer).uses_batch:
+            return run()
+        is_debugged = sys.gettrace() is not None and backend in ("stepped", "reference")
+        if is_debugged or any(map(has_hooks, layer.modules())):
+            return run()
+        watch = WatchedCall(layer, is_trial=False)
+        with suppress(HoldsIterator):
+            with watch:
+                results = run()
+            if not watch.state():
+                return results
+        watch.undo()
+        habit, habits = examine(layer, arguments), [*self.habits[name]]
+        habits[any(module.training for module in layer.modules())] = habit
+        self.habits[name] = habits[0], habits[1]
+        return None if habit.state else run()
 
     def _check_shared_state(self) -> None:
         """Only the layers of one cycle take turns, step by step."""
         first: dict[nn.Module, tuple[str, Group]] = {}
         for group in self._graph.groups:
-            for name in filter(self.stateful.__contains__, group.layers):
+            for name in filter(self.kept_state, group.layers):
                 other, own = first.setdefault(self._layers[name], (name, group))
                 if own is not group:
                     raise UserError(
                         f"layers {other!r} and {name!r} are one module, which keeps state in "
-                        f"{self.stateful[name]}: give each a module of its own"
+                        f"{self.kept_state(name)}: give each a module of its own"
                     )
 
     def _check_edge(self, reader: str | None, edge: Edge) -> None:
@@ -191,7 +250,7 @@ class Traits:
                     self._check_edge(name, edge)
                 rows = [self.rows.get(edge.port) or assumed.get(edge.port) for edge in edges]
                 if None not in rows:
-                    self._try(name, [row for row in rows if row], abs(group.delay))
+                    self._try(name, [row for row in rows if row])
                     waiting.remove(name)
             if waiting == before:
                 self._assume(waiting, assumed)
@@ -232,17 +291,26 @@ class Traits:
         return max(rows, key=lambda row: row.shape, default=None)
 
     def _call(self, name: str, arguments: list[Tensor]) -> Sequence[Tensor]:
-        if not is_sequence_layer(layer := self._layers[name]):
+        if is_sequence_layer(layer := self._layers[name]):
+            return [y[0] for y in _without_kernel(name, layer, [x[None] for x in arguments])]
+        if not self.kept_state(name):
             return on_rows(layer, arguments, copy=False)
-        return [result[0] for result in _without_kernel(name, layer, [a[None] for a in arguments])]
+        with suppress(HoldsIterator), attempts(layer) as attempt:
+            return attempt(arguments)[0]
+        # It cannot be called without a mark, so its results are as stated, or like its argument.
+        read = (edge.port.result for _, edge in self._graph.edges() if edge.port.name == name)
+        ports = [Port(name, k) for k in range(max(read, default=0) + 1)]
+        rows = (self._sizes.get(port) or self._stated(port) for port in ports)
+        return [_sample(row, layer) if row else arguments[0] for row in rows]
 
-    def _try(self, name: str, rows: list[Row], delay: int) -> None:
+    def _try(self, name: str, rows: list[Row]) -> None:
         layer, edges = self._layers[name], self._graph.arguments[name]
         given = ", ".join(f"{edge.text!r} ({row})" for edge, row in zip(edges, rows, strict=True))
-        with _evaluating(layer), ExitStack() as afterwards:
-            if attribute := _kept_state(layer, rows):
-                self.stateful[name] = attribute
-                afterwards.enter_context(undone(layer))
+        with _in_mode(layer, False):  # in which no statistics move and nothing is drawn
+            if runs_own_code(layer):
+                if any(map(_is_lazy, layer.modules())):
+                    _size_lazy_modules(layer, [_sample(row, layer) for row in rows])
+                self.habits[name] = habits_of(layer, rows, Habit())
             arguments = [_sample(row, layer) for row in rows]
             try:
                 results = self._call(name, arguments)
@@ -251,33 +319,20 @@ class Traits:
                     f"layer {name!r}, {type(layer).__name__}({layer.extra_repr()}), cannot take "
                     f"{given}: {error}"
                 ) from error
-            if not isinstance(results, tuple | list) or not all(
-                isinstance(result, Tensor) and result.shape[:1] == (_ROWS,) for result in results
-            ):
-                raise UserError(
-                    f"layer {name!r} must give a tensor or a tuple of them, with a row for each "
-                    f"row of {given}"
-                )
-            written = any(map(version, arguments))
-            if written or any(map(flagged_in_place, layer.modules())) or _writes(layer, rows):
-                self.in_place.add(name)
-            if delay > 1 and not attribute and self._mixes(name, rows, results):
-                self.mixing.add(name)
+        if not isinstance(results, tuple | list) or not all(
+            isinstance(result, Tensor) and result.shape[:1] == (_ROWS,) for result in results
+        ):
+            raise UserError(
+                f"layer {name!r} must give a tensor or a tuple of them, with a row for each row of "
+                f"{given}"
+            )
+        writes = any(map(version, arguments)) or any(map(flagged_in_place, layer.modules()))
+        if writes or (runs_own_code(layer) and _writes(layer, rows)):
+            self.in_place.add(name)
         self.results[name] = len(results)
         for i, result in enumerate(results):
             integer = None if result.is_floating_point() or result.is_complex() else result.dtype
             self.rows[Port(name, i)] = Row(tuple(result.shape[1:]), integer)
-
-    def _mixes(self, name: str, rows: list[Row], results: Sequence[Tensor]) -> bool:
-        layer = self._layers[name]
-        if results[0].is_meta or any(hasattr(module, "running_mean") for module in layer.modules()):
-            return True
-        arguments = [_sample(row, layer) for row in rows]
-        for argument in arguments:
-            if argument.is_floating_point():
-                argument[1] = 1.25
-        pairs = zip(results, self._call(name, arguments), strict=True)
-        return not all(torch.allclose(a[0], b[0], equal_nan=True) for a, b in pairs)
 
 
 def _without_kernel(name: str, layer: nn.Module, arguments: list[Tensor]) -> Sequence[Tensor]:

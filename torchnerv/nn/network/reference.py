@@ -1,18 +1,20 @@
 """The definition of a network: each value is kept step by step, and so is a cycle run."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from torchnerv.errors import UserError
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.graph import Edge, Port
-from torchnerv.nn.network.layers import is_sequence_layer, on_rows, on_sequences
-from torchnerv.nn.network.timeline import where
+from torchnerv.nn.network.layers import is_sequence_layer, on_rows, on_sequences, widened
+from torchnerv.utils.masks import where
 
 
 def run(call: Call) -> Result:
-    graph, layers, traits, fill, _, inputs, state, lengths, resets = call
+    graph, layers, traits, fill, backend, prototype, inputs, state, lengths, resets = call
     (steps, batch), device = call.like.shape[:2], call.like.device
     ends = torch.full([batch], steps, device="cpu") if lengths is None else lengths
     real = (torch.arange(steps, device="cpu")[:, None] < ends).to(device)
@@ -28,11 +30,11 @@ def run(call: Call) -> Result:
             return where(sequence[t] == 0, state[graph.state_key(edge.port)][then], fill)
         if then >= ends.max():
             return call.filled(edge.port, batch)
-        found = call.widened(values[edge.port][then])
+        found = widened(values[edge.port][then], prototype.dtype)
         return where(real[then] & (sequence[then] == sequence[t]), found, fill)
 
-    def apply(name: str, times: Sequence[int]) -> None:
-        """Run a layer once, on the real frames of those steps."""
+    def apply(name: str, times: Sequence[int]) -> bool:
+        """Run a layer once on the real frames of those steps, unless it must see them in turn."""
         layer, mask = layers[name], real[list(times)]
         arguments = [torch.stack([read(edge, t) for t in times]) for edge in graph.arguments[name]]
         if is_sequence_layer(layer):
@@ -40,18 +42,28 @@ def run(call: Call) -> Result:
             results, own = on_sequences(name, layer, arguments, state, lengths, starts[: len(mask)])
             after.update(own)
         else:
-            rows = on_rows(
-                layer, [argument[mask] for argument in arguments], name in traits.in_place
-            )
+            given = [argument[mask] for argument in arguments]
+            once = partial(on_rows, layer, given, name in traits.in_place)
+            if len(times) == 1:
+                rows = once()
+            elif (rows := traits.unless_stateful(name, layer, given, once, backend)) is None:
+                return False
             results = [r.new_zeros(*mask.shape, *r.shape[1:]).index_put((mask,), r) for r in rows]
         for i, result in enumerate(results):
             values.setdefault(Port(name, i), {}).update(zip(times, result, strict=True))
+        return True
 
     times = range(int(ends.max()))
     for group in graph.groups:
-        if not group.delay and group.layers[0] not in traits.stateful:
-            apply(group.layers[0], times)
-            continue
+        first = group.layers[0]
+        if not group.delay and not traits.habit(first, layers[first]).state:
+            if apply(first, times):
+                continue
+            if starts.any() or not real[: len(times)].all():
+                raise UserError(
+                    f"layer {first!r} has begun to keep state in {traits.kept_state(first)}, which "
+                    "`lengths` and `resets` reach only from the next call on"
+                )
         for t in times if group.delay <= 0 else reversed(times):
             for name in group.layers:
                 apply(name, [t])

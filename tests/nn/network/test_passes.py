@@ -1,4 +1,4 @@
-"""What the stepped backend saves, and what it says of that."""
+"""What the passes over time cost, and what `plan` says of them."""
 
 from collections import Counter
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.loops.cases import call_of, check
 from tests.nn.network.graphs import (
     assert_same,
     elman,
@@ -14,33 +15,35 @@ from tests.nn.network.graphs import (
     results,
     with_backend,
 )
-from tests.nn.network.test_meaning import Spy
 from tests.operations import Operations
 from torchnerv.nn import GRU, Add, Concat, DuplicateLayer, Network, OneHot, Split
-from torchnerv.nn.network import product
 
 
-def test_the_outer_part_and_the_weight_gradient_are_one_product_each():
-    net, x = elman(inputs=3, hidden=5), torch.randn(10, 2, 3)
-    with Operations() as forward:
-        outputs, _ = net(x)
-    with Operations() as backward:
-        outputs["h"].sum().backward()
-    assert forward.products == {(20, 3, 5): 1, (2, 5, 5): 10}
-    assert Counter({tuple(sorted(k)): n for k, n in backward.products.items()}) == {
-        (2, 5, 5): 9,
-        (5, 5, 20): 1,
-        (3, 5, 20): 1,
-    }
+def comb(delay, backend="stepped"):
+    """y = x + y@delay + y one step in the same direction"""
+    sources = ["x", f"y@{delay:+}", f"y@{delay // abs(delay):+}"]
+    return Network({"x": 64}, {"y": Add()}, {"y": sources}, "y", backend=backend)
 
 
-@pytest.mark.parametrize(("delay", "rows"), [(-3, [6, 6, 6, 2]), (4, [4, 8, 8])])
-def test_a_cycle_advances_by_its_shortest_delay(delay, rows):
-    connections = {"sum": ["x", f"spy@{delay:+}", f"spy@{2 * delay + delay // 3:+}"], "spy": "sum"}
-    net = Network({"x": 1}, {"sum": Add(), "spy": (spy := Spy())}, connections, "spy")
-    spy.seen.clear()
-    net(torch.zeros(10, 2, 1))
-    assert [len(seen) for seen in spy.seen] == rows
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_the_cost_of_a_step_does_not_grow_with_its_delay(sign):
+    def allocated(delay, steps):
+        net, x = comb(sign * delay), torch.zeros(steps, 1, 64, requires_grad=True)
+        with Operations() as seen:
+            net(x)[0]["y"].sum().backward()
+        return seen.bytes
+
+    near, far = (allocated(delay, 300) - allocated(delay, 200) for delay in (50, 65_536))
+    assert far <= near
+
+
+@pytest.mark.parametrize("delay", [-50, 50])
+def test_a_long_delay_is_fused_in_blocks(delay):
+    net = comb(delay, "fused").double()
+    check(
+        net,
+        call_of(net, 120, 3, lengths=True, resets=False) | {"resets": torch.rand(120, 3) < 0.01},
+    )
 
 
 @pytest.mark.parametrize("kind", ["gru", "linear", "concat", "cycle"])
@@ -64,34 +67,6 @@ def test_one_hot_rows_are_never_built(kind):
     assert "looks up ids" in net.plan()
     with pytest.raises(IndexError, match=f"token id {size} "):
         net(inputs | {"ids": inputs["ids"].fill_(size)})
-
-
-def time_delay(width):
-    layers = {"join": Concat(), "y": nn.Linear(3 * width, width)}
-    connections = {"join": ["x@-2", "x", "x@+1"], "y": "join"}
-    return Network({"x": width}, layers, connections, "y", fill=0.5).double()
-
-
-def test_large_delayed_parts_are_multiplied_where_they_lie():
-    net, x = time_delay(64), torch.randn(128, 8, 64).double().requires_grad_()
-    with Operations() as seen:
-        outputs, _ = net(x)
-    assert seen.bytes < 1.1 * outputs["y"].nbytes
-    call = {"inputs": {"x": x}}
-    assert_same(results(net, call), results(with_backend(net, "reference"), call))
-
-
-@pytest.mark.parametrize("steps", [1, 4])
-def test_parted_products_have_second_derivatives_and_follow_autocast(monkeypatch, steps):
-    monkeypatch.setattr(product, "_PARTED_FROM", 0)
-    net, x = time_delay(2), torch.randn(steps, 2, 2).double().requires_grad_()
-    assert torch.autograd.gradgradcheck(lambda x, *_: net(x)[0]["y"], (x, *net.parameters()))
-    expected = net.float()(x.float())[0]["y"]
-    with torch.autocast("cpu"):
-        found = net(x.float())[0]["y"]
-    torch.testing.assert_close(found, expected.bfloat16(), atol=0.04, rtol=0.02)
-    found.sum().backward()
-    assert net.layers["y"].weight.grad.dtype == torch.float32
 
 
 def test_fan_out_allocates_nothing():
@@ -142,11 +117,19 @@ def test_a_hooked_or_replaced_layer_is_called():
         assert_same(results(net, call), expected)
         hook.remove()
     assert calls == {"join": 6, "mix": 6}
-    assert "never built: join" in net.plan()
-    nn.utils.parametrizations.weight_norm(net.layers["mix"])
     net.layers["h"] = nn.ReLU(inplace=True)
-    assert "never built" not in net.plan()
     assert net(**call)[0]["h"].min() == 0
+
+
+def test_one_hot_rows_are_built_for_a_hook_or_a_parametrization():
+    layers = {"hot": OneHot(5), "y": nn.Linear(5, 2)}
+    net, seen = Network({"ids": None}, layers, {"hot": "ids", "y": "hot"}, "y"), []
+    assert "never built: hot" in net.plan()
+    with layers["y"].register_forward_hook(lambda _, rows, __: seen.append(rows[0].shape)):
+        net(torch.zeros(4, 3, dtype=torch.long))
+    assert seen == [(12, 5)]
+    nn.utils.parametrizations.weight_norm(layers["y"])
+    assert "never built" not in net.plan()
 
 
 def test_plan_and_mermaid():
@@ -164,22 +147,19 @@ def test_plan_and_mermaid():
         "once, over all steps:",
         "  front = Linear(x@-2)",
         "cycle, forwards, 1 step at a time:",
-        "  mix = Linear(front, h@-1)  # multiplies front before the loop; "
-        "one weight gradient after it",
-        "  h = ReLU(mix)              # works in place, on a copy",
-        "cycle, backwards, 3 steps at a time:",
+        "  join = Concat(front, h@-1)",
+        "  mix = Linear(join)",
+        "  h = ReLU(mix)  # works in place, on a copy",
+        "cycle, backwards, 1 step at a time:",
         "  back = Add(h, back@+3)",
         "once, over all steps:",
         '  a"<b> = Split(back)',
-        "never built: join",
         "state: x@-2, h@-1",
     ]
     lines = [line.strip() for line in net.mermaid().splitlines()]
     assert lines[:2] == ["flowchart LR", 'n0(["x: width 3"])']
     assert {'n4 -.->|"t-1"| n2', "n2 --> n3", 'n6["a#34;#60;b#62;: Split"]'} < set(lines)
     assert lines[-1] == 'n6 -->|"result 1"| out8((("a#34;#60;b#62;.1")))'
-    net.backend = "reference"
-    assert "backwards, 1 step at a time" in net.plan()
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -1,4 +1,4 @@
-"""Calls of a single step in evaluation mode, which go around the schedule."""
+"""Calls of a single step in evaluation mode, which are one call of the step."""
 
 import copy
 import gc

@@ -1,0 +1,114 @@
+"""The step function of a network: its layers, called in order on one set of rows."""
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchnerv.loops.embedded import name_subject
+from torchnerv.nn.network.graph import Edge, Port
+from torchnerv.nn.network.layers import LSTM_CELLS, widened
+from torchnerv.nn.network.lookups import Node
+from torchnerv.nn.network.probe import Traits
+from torchnerv.utils.masks import where
+
+Tensors = tuple[Tensor, ...]
+
+
+def _picker(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """Return a native function that takes these entries of a list."""
+    return itemgetter(*slots) if len(slots) > 1 else itemgetter(slice(slots[0], slots[0] + 1))
+
+
+class Step(nn.Module):
+    """`step(carry, x)` returns `(carry, y)`, as `scan` wants it.
+
+    It is a module so that `scan` watches its layers, and none of its own tables.
+
+    Args:
+        nodes: Each after those that it reads without a delay.
+        outputs: What `y` holds.
+        is_carried: Says which of the delayed edges among those nodes go through the carry.
+
+    Attributes:
+        inputs: The other edges that it reads. `x` holds them, and after them may come a mask of the
+            rows whose sequence goes on from the step before.
+        depths: The longest delay of each port in the carry. That holds a port's latest value, or
+            several as `[B, depth, ...]` with the oldest first.
+    """
+
+    is_silent = True  # a network's plan says why a cycle is not fused, so `scan` need not warn
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        outputs: Iterable[Edge],
+        traits: Traits,
+        fill: float,
+        is_carried: Callable[[Edge], bool] = lambda edge: False,
+    ) -> None:
+        super().__init__()
+        self.nodes, self.outputs, self.traits, self.fill = nodes, tuple(outputs), traits, fill
+        for number, node in enumerate(nodes):
+            self.add_module(str(number), node.layer)
+        made = {node.name for node in nodes}
+        read = [*(edge for node in nodes for edge in node.arguments), *self.outputs]
+        edges = {e.source: e for e in read if e.delay or e.port.name not in made}.values()
+        carried = {e.source: e for e in edges if e.port.name in made and is_carried(e)}
+        self.inputs = [edge for edge in edges if edge.source not in carried]
+        self.depths: dict[Port, int] = {}
+        for port, delay in carried:
+            self.depths[port] = max(self.depths.get(port, 0), abs(delay))
+
+        # Each value has a slot in a list: first `x`, then what is carried, then all results.
+        results = ((port, 0) for node in nodes for port in node.results)
+        sources = [*(edge.source for edge in self.inputs), *carried, *results]
+        slots = {source: number for number, source in enumerate(sources)}
+        places = {port: number for number, port in enumerate(self.depths)}
+        self._pasts = [(places[p], -abs(d) if self.depths[p] > 1 else None) for p, d in carried]
+        self._news = [(slots[port, 0], depth) for port, depth in self.depths.items()]
+        self._y = [slots[edge.source] for edge in self.outputs]
+        taken = ([slots[edge.source] for edge in node.arguments] for node in nodes)
+        self._program = [
+            (node, own, _picker(own) if self._is_plain(node) else None)
+            for node, own in zip(nodes, taken, strict=True)
+        ]
+
+    def _is_plain(self, node: Node) -> bool:
+        """Whether its layer takes the arguments as they are, and its results need no copy."""
+        copies = node.name in self.traits.in_place or self.traits.kept_state(node.name)
+        return not (copies or node.function or isinstance(node.layer, LSTM_CELLS))
+
+    def on_rows(self, values: list[Any], directly: bool = False) -> Sequence[Tensor]:
+        """Append all layers' results to the values that they read, and return `y`.
+
+        Args:
+            directly: Whether a layer's `forward` may be called without its hooks and any check.
+        """
+        for node, slots, pick in self._program:
+            if directly and pick:
+                results = node.layer.forward(*pick(values))
+            elif node.function:
+                results = node.function(*[values[k] for k in slots])
+            else:
+                name_subject(f"layer {node.name!r}")
+                results = self.traits.on_rows(node.name, node.layer, [values[k] for k in slots])
+            if isinstance(results, Tensor):
+                values.append(results)
+            else:
+                values += results
+        return [values[k] for k in self._y]
+
+    def __call__(self, carry: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
+        values = list(x)
+        if len(x) > len(self.inputs):
+            goes_on = values.pop()
+            carry = tuple(where(goes_on, past, self.fill) for past in carry)
+        values += [carry[k] if age is None else carry[k][:, age] for k, age in self._pasts]
+        y, after = self.on_rows(values), []
+        for past, (slot, depth) in zip(carry, self._news, strict=True):
+            new = widened(values[slot], past.dtype)
+            after.append(new if depth == 1 else torch.cat([past[:, 1:], new[:, None]], 1))
+        return tuple(after), tuple(y)
