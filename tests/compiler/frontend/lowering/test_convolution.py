@@ -208,7 +208,7 @@ def test_an_image_without_a_batch():
         return (h := F.max_pool2d(layer(h + x), 3, 1, 1)), h
 
     with patch.dict(registry.BACKENDS, interpreter=InterpretingBackend):
-        compare(step, leaf(2, 4, 5), leaf(3, 1, 4, 5), layer.parameters(), "interpreter")
+        compare(step, leaf(2, 4, 5), leaf(3, 2, 4, 5), layer.parameters(), "interpreter")
 
 
 def test_second_derivatives():
