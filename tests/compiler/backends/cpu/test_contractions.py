@@ -3,7 +3,6 @@
 from unittest.mock import patch
 
 import pytest
-import torch
 import torch.nn.functional as F
 
 from tests.compiler.backends.cpu.processors import NARROWER
