@@ -2,7 +2,7 @@
 
 - `memory_map`: where a kernel finds its arguments and its scratch memory
 - `render`: a schedule as Python source, which writes the kernel's LLVM IR when it is run
-- `elementwise`, `frames`, `products`, `dots`: what that source calls
+- `elementwise`, `frames`, `products`, `dots`, `sorting`: what that source calls
 - `bands`, `lanes`, `registers`: other `frames`, for loops without products, and for narrow ones
 - `routines`: the matrix products, which are compiled once for all kernels
 - `plan`: how a call's rows are shared out among threads

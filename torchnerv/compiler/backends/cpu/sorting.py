@@ -4,6 +4,8 @@ Without ties there is one right order, which a sorting network finds many times 
 algorithms do. Those run only where the order depends on them, or where a heap has less to do.
 """
 
+from operator import or_
+
 import torch
 
 from torchnerv.compiler.backends.cpu.frames import Array, Frame, Frames
@@ -59,7 +61,7 @@ def _has_ties(keys: View, size: Int) -> Bool:
     for start in loop(0, size - 1, keys.lanes):
         within = vectors.first_lanes(size - 1 - start, keys.lanes)
         found.value |= within & (keys.load(start) == keys.load(start + 1))
-    return Bool(vectors.fold(found.value, Vector.__or__))
+    return Bool(vectors.fold(found.value, or_))
 
 
 @Routine

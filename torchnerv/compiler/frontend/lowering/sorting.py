@@ -70,10 +70,18 @@ def _with_values(x: Rows, dim: int, find: Callable[[Value, int], Value]) -> list
     return [x.like(gather(x.value, positions, axis)), x.like(positions)]
 
 
+def _is_repeated(x: Value, axis: int) -> bool:
+    if x.op != "broadcast" or x.shape[axis] == 1:
+        return False
+    return not x.args[0].shape or x.args[0].shape[axis] == 1
+
+
 def _sort(
     site: Site, x: Rows, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> list[Rows]:
     def find(value: Value, axis: int) -> Value:
+        if not stable and _is_repeated(value, axis):
+            raise NoFusedForm  # torch leaves an expanded axis as it is, but not a copy of one
         order = Order(axis, descending, Ties.STABLE if stable else Ties.SORT)
         return _ordered(site, value, order, value.shape[axis])
 

@@ -4,6 +4,7 @@ Writing LLVM IR:
 
 - `scalars`, `vectors`, `views`: integers and loops, SIMD values, and arrays
 - `functions`, `matmul`: elementary functions, and matrix products
+- `sorting_network`, `introsort`: sorting with no ties, and with those of torch
 - `routine`: functions that are compiled once for all kernels
 - `sync`, `subnormals`: barriers, and flushing subnormal numbers to zero
 
