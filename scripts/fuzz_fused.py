@@ -1,11 +1,16 @@
-"""Compares fused kernels with plain loops, for random steps, random cells and random graphs.
+"""Compares fused and split loops with plain ones, for random steps, cells and graphs.
 
-python scripts/fuzz_fused.py --seeds 0 200 [--backend triton]
+python scripts/fuzz_fused.py --seeds 0 200 [--kind splits] [--backend triton] [--compile]
+
+The kind "splits" is steps with several cycles, any of torch's operations between them, tests in
+Python and `until`. A case that fails is shrunk and printed, and the ways in which the cases have
+run are counted. The kind "kernels" is steps that must be one kernel, of `scan` or of a `Network`.
+They are changed between calls.
 
 Each is called with and without lengths and resets, and with its work divided among threads in
-several ways. A step of `scan` is changed between its calls. A cell of a `Network` also gets a loss
-of its first output alone. Each seed takes a second or two. Without a GPU, "triton" runs in Triton's
-interpreter with every access checked, and takes ten times as long.
+several ways. Each seed takes a second or two. Without a GPU, "triton" runs in Triton's interpreter
+with every access checked, and takes ten times as long. "interpreter" compiles nothing, and so
+checks all but the backends in less time.
 """
 
 import argparse
@@ -14,20 +19,29 @@ import random
 import sys
 import tempfile
 import traceback
-from contextlib import AbstractContextManager, nullcontext
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from tests.compiler.backends.interpreting import InterpretingBackend
 from tests.loops.cases import call_of, check, divided_as
+from tests.loops.random_splits import Case, check_case, random_case, shrunk
 from tests.loops.random_steps import fuzz_scan, random_cell
 from tests.nn.network.graphs import random_call, random_network, with_backend
+from torchnerv import scan
+from torchnerv.compiler.backends import registry
+from torchnerv.loops import dispatch
 
 
-def try_seed(seed: int, size: int, backend: str) -> None:
+def try_kernel(seed: int, size: int, backend: str) -> None:
     """Every other seed is a step of `scan`, and every fourth a graph of small layers."""
     if seed % 2 == 0:
         fuzz_scan(seed, size, backend=backend)
@@ -47,33 +61,76 @@ def try_seed(seed: int, size: int, backend: str) -> None:
         check(net, call_of(net, 7, 3, True, True), ignored)
 
 
-def setting(backend: str) -> AbstractContextManager[object]:
-    if backend == "fused":
-        return nullcontext()
-    if torch.cuda.is_available():
-        return torch.device("cuda")
-    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
-    from tests.compiler.backends.triton.sanitizer import sanitized
+def try_case(case: Case, compiles: bool) -> set[str]:
+    """A compiled step is called twice, since the second call reuses what the first has found."""
+    if not compiles:
+        return check_case(case)
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        return check_case(case, torch.compile(scan, backend="aot_eager"), calls=2)
 
-    return sanitized()
+
+def fails_with(kind: type, compiles: bool, case: Case) -> bool:
+    try:
+        try_case(case, compiles)
+    except Exception as error:
+        return type(error) is kind
+    return False
+
+
+def try_split(seed: int, options: argparse.Namespace) -> set[str]:
+    case = random_case(seed, max(1, options.size // 6))
+    try:
+        return try_case(case, options.compile)
+    except Exception as error:
+        case = shrunk(case, partial(fails_with, type(error), options.compile))
+    print(f"Seed {seed} shrinks to check_case({case})")
+    try_case(case, options.compile)
+    raise AssertionError("it fails only now and then")
+
+
+@contextmanager
+def setting(backend: str) -> Iterator[None]:
+    """Within it, `"auto"` takes that backend."""
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(registry.BACKENDS, interpreter=InterpretingBackend))
+        chosen = partial(registry.backend_for, backend)
+        stack.enter_context(patch.object(dispatch, "backend_for", lambda _, device: chosen(device)))
+        if backend == "triton" and torch.cuda.is_available():
+            stack.enter_context(torch.device("cuda"))
+        elif backend == "triton":
+            os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+            from tests.compiler.backends.triton.sanitizer import sanitized
+
+            stack.enter_context(sanitized())
+        yield
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 200), metavar=("FROM", "TO"))
-    parser.add_argument("--size", type=int, default=16, help="the most instructions in a cell")
-    parser.add_argument("--backend", choices=["fused", "triton"], default="fused")
+    parser.add_argument("--size", type=int, default=16, help="about the most lines in a step")
+    parser.add_argument("--kind", choices=["both", "kernels", "splits"], default="both")
+    parser.add_argument("--backend", choices=["fused", "triton", "interpreter"], default="fused")
+    parser.add_argument("--compile", action="store_true", help="run splits under torch.compile")
     options = parser.parse_args()
-    seeds, failed = range(*options.seeds), []
+    seeds, failed, ways = range(*options.seeds), [], Counter[str]()
     with tempfile.TemporaryDirectory() as folder, setting(options.backend):
         os.environ["TORCHNERV_CACHE"] = folder
         for seed in seeds:
             try:
-                try_seed(seed, options.size, options.backend)
+                if options.kind != "splits":
+                    try_kernel(seed, options.size, options.backend.replace("interpreter", "fused"))
+                if options.kind != "kernels":
+                    ways.update(try_split(seed, options))
             except Exception:
                 failed.append(seed)
-                print(f"Seed {seed}: {traceback.format_exc(-2)}", flush=True)
+                print(f"Seed {seed}: {traceback.format_exc(-3)}", flush=True)
     print(f"{len(seeds) - len(failed)} of {len(seeds)} agree")
+    for way, cases in ways.most_common():
+        print(f"{cases:6} {way}")
+    if options.kind != "kernels" and len(seeds) >= 20 and not (ways["fused"] and ways["split"]):
+        sys.exit("no case was fused, or none was split, so the comparison shows nothing")
     sys.exit(f"failed: {failed}" if failed else None)
 
 
