@@ -22,16 +22,15 @@ from torch.nn.utils import parametrize
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.helpers import QUIET, ROOT, python
+from torchnerv._compat.dynamo import loop_operator, shares_memory, traced_apart
 from torchnerv._compat.modes import (
     autograd_within_operator,
     constant_when_compiled,
     counting_flops,
     in_backward,
     in_dispatch_mode,
-    loop_operator,
     products_may_use_tf32,
     saving_with_hooks,
-    traced_apart,
     tracing_with_fakes,
     tracing_with_proxies,
     transforms_active,
@@ -207,6 +206,8 @@ def test_tensors():
     assert version(y) < version(y.add_(1))
     assert base_of(y[:1]) is y
     assert base_of(y) is None
+    assert shares_memory(y[:1])
+    assert not shares_memory(y)
     assert has_storage(y)
     assert not torch.vmap(lambda row: row + has_storage(row))(torch.zeros(2)).any()
     with pytest.raises(RuntimeError, match="untrue"):

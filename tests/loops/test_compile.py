@@ -1,4 +1,4 @@
-"""`scan` under `torch.compile`, `torch.export` and ONNX."""
+"""`scan` under `torch.compile`."""
 
 import copy
 import gc
@@ -9,13 +9,11 @@ import torch
 from torch import nn
 
 from tests.loops.cases import Sloped, by_hand
-from tests.ops.rnn.test_onnx import exported
 from torchnerv import scan
-from torchnerv.errors import FusionWarning
-from torchnerv.loops import custom_op, fused
+from torchnerv.errors import UserError
+from torchnerv.loops import custom_op, fused_step
+from torchnerv.nn import GRU
 
-FREE = torch.export.Dim.DYNAMIC
-AXES = {"x": {0: FREE, 1: FREE}, "lengths": {0: FREE}, "resets": {0: FREE, 1: FREE}}
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -77,7 +75,7 @@ def check(run, model, call):
 def test_one_graph_runs_the_kernels(compiler):
     model = Model(reverse=True, backend="fused")
     compiled = torch.compile(model, fullgraph=True, backend=compiler)
-    with patch.object(fused, "run_kernels", wraps=fused.run_kernels) as kernels:
+    with patch.object(fused_step, "run_kernels", wraps=fused_step.run_kernels) as kernels:
         for steps, batch, model.rate in [(6, 2, 0.5), (9, 3, 0.25), (40, 5, 0.125)]:
             check(compiled, model, call_of(steps, batch))
     assert kernels.call_count == 3
@@ -85,16 +83,27 @@ def test_one_graph_runs_the_kernels(compiler):
     assert not custom_op._GRAPHS
 
 
-def test_the_graph_does_not_grow_with_the_length():
+def collecting(graphs):
+    """A compiler that keeps each forward graph."""
     from torch._dynamo.backends.common import aot_autograd
 
-    def nodes(steps):
-        graphs = []
-        compiler = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph) or graph)
-        torch.compile(Model(), fullgraph=True, backend=compiler, dynamic=False)(**call_of(steps, 2))
-        return len(graphs[0].graph.nodes)
+    return aot_autograd(
+        fw_compiler=lambda graph, _: graphs.append(graph.graph) or graph,
+        bw_compiler=lambda graph, _: graph,
+    )
 
-    assert nodes(5) == nodes(500)
+
+def operators(graph):
+    return len(graph.find_nodes(op="call_function", target=torch.ops.torchnerv.scan.default))
+
+
+def test_the_graph_does_not_grow_with_the_length():
+    compiled = torch.compile(
+        Model("buffers"), fullgraph=True, backend=collecting(graphs := []), dynamic=False
+    )
+    for steps in (5, 500):
+        compiled(**call_of(steps, 2))
+    assert len(graphs[0].nodes) == len(graphs[1].nodes)
 
 
 @pytest.mark.parametrize("effect", ["buffers", "python", "random"])
@@ -124,41 +133,136 @@ def test_compiled_under_autocast_and_without_gradients():
         )
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_export_has_a_free_time_axis(strict):
-    model = Model(reverse=True).eval()
-    model.step = lambda carry, x: (carry | {"h": (h := model.cell(x, carry["h"]))}, (h, None))
-    module = torch.export.export(
-        model, (), call_of(5, 3), dynamic_shapes=AXES, strict=strict
-    ).module()
-    for call in (call_of(2, 4), call_of(30, 2)):
-        torch.testing.assert_close(
-            outcome(module, module, call)[:4], outcome(model, model, call)[:4]
+class Writer(nn.Module):
+    """It spends a budget, in place, and stops when every row has."""
+
+    def __init__(self, dim=0, **options):
+        super().__init__()
+        self.cell, self.limit = nn.GRUCell(3, 4), nn.Buffer(torch.tensor(9.0))
+        self.dim, self.options, self.run, self.calls = dim, options, scan, 0
+
+    def step(self, carry, x):
+        h, spent = carry
+        spent += x.detach().abs().sum(1)
+        return (h := self.cell(x, h), spent), h.sigmoid()
+
+    def until(self, carry):
+        return (carry[1] > self.limit).all()
+
+    def forward(self, x, resets=None):
+        init = x.new_zeros(x.shape[1], 4), x.new_zeros(x.shape[1])
+        if self.dim:
+            x, resets = x.transpose(0, 1), None if resets is None else resets.t()
+        options = self.options | {"dim": self.dim, "resets": resets, "until": self.until}
+        (h, spent), y = self.run(self.step, init, x, **options)
+        return h, spent + (init[1] if resets is None else 0), y * 2
+
+
+@pytest.mark.parametrize(
+    ("compiler", "options"),
+    [("eager", {"reverse": True}), ("aot_eager", {}), ("inductor", {"dim": 1})],
+)
+def test_until_has_a_length_that_depends_on_the_data(compiler, options):
+    model, lengths = Writer(**options), set()
+    compiled = torch.compile(model, fullgraph=True, backend=compiler, dynamic=True)
+    for k, (steps, limit) in enumerate([(40, 9.0), (50, 30.0), (30, 0.0), (6, 99.0)]):
+        model.limit.fill_(limit)
+        call = {"x": torch.randn(steps, 5, 3)}
+        call |= {"resets": torch.rand(steps, 5) < 0.03} if options else {}
+        with torch.compiler.set_stance("fail_on_recompile" if k else "default"):
+            check(compiled, model, call)
+        lengths.add(model(**call)[2].shape[model.dim])
+    assert {1, 6} < lengths
+
+
+def test_until_breaks_a_graph_that_takes_no_such_lengths():
+    compiled = torch.compile(model := Writer(), backend=collecting(graphs := []))
+    for limit in (9.0, 30.0, 50.0):
+        model.limit.fill_(limit)
+        check(compiled, model, call_of(40, 5, masks=False))
+    known = len(graphs)
+    model.limit.fill_(20.0)
+    check(compiled, model, call_of(40, 5, masks=False))
+    assert len(graphs) == known
+
+
+def test_until_without_outputs_needs_no_such_length():
+    def halved(x):
+        return scan(lambda c, _: (c / 2, None), x, length=10**9, until=lambda c: c.max() < 1)[0]
+
+    found = torch.compile(halved, backend=collecting(graphs := []))(torch.tensor([100.0, 4.0]))
+    assert (found.tolist(), [*map(operators, graphs)]) == ([100 / 128, 4 / 128], [1])
+
+
+def test_until_is_refused_where_the_step_would_be_unrolled():
+    def twice(x):
+        z = torch.zeros(3)
+        return scan(
+            lambda c, x: ((c[0].add_(x), c[1]), None), (z, z), x, until=lambda c: c[1][0] > 2
         )
 
-
-@pytest.mark.parametrize("reverse", [False, True])
-def test_onnx_has_a_free_time_axis(reverse):
-    run = exported(model := Model(reverse=reverse), call_of(5, 3), AXES)
-    for call in (call_of(1, 1), call_of(2, 4), call_of(600, 2)):
-        torch.testing.assert_close(run(call), model(**call))
+    with pytest.raises(Exception, match="until, since the step writes") as caught:
+        torch.compile(twice, backend="aot_eager")(torch.ones(9, 3))
+    assert isinstance(caught.value.inner_exception, UserError)
 
 
-def test_onnx_keeps_large_integers_and_takes_a_loop_with_no_carry():
-    class Sums(nn.Module):
-        def forward(self, x):
-            total, sums = scan(lambda c, x: (c + x, c + x), torch.zeros_like(x[:, 0]), x, dim=1)
-            return total, sums, scan(lambda _, x: (None, x > 0), None, x)[1]
+class Whole(nn.Module):
+    """A step with an encoder, a batch norm, two recurrent layers, a buffer and a loss."""
 
-    run = exported(Sums(), {"x": torch.ones(3, 4, dtype=torch.long)}, {"x": {0: FREE, 1: FREE}})
-    x = torch.randint(-(2**59), 2**59, (2, 7))
-    torch.testing.assert_close(run({"x": x}), (x.sum(1), x.cumsum(1), x > 0), rtol=0, atol=0)
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.ModuleList([nn.LSTM(3, 4, 2), GRU(4, 4, 2), nn.Conv1d(1, 2, 3, padding=1)])
+        self.norm, self.mean = nn.BatchNorm1d(3), nn.Buffer(torch.zeros(4))
+        self.run, self.calls = scan, 0
+
+    def step(self, carry, x):
+        lstm, gru, conv = self.cell
+        x = self.norm(nn.functional.max_pool1d(conv(x[:, None]).flatten(1), 2))
+        y, first = lstm(x[None], carry[0])
+        y, second = gru(y, carry[1])
+        self.mean.lerp_(y[0].detach().mean(0), 0.1)
+        best = (y[0] - self.mean).topk(2)
+        return (first, second), (best.values, nn.functional.cross_entropy(y[0], best.indices[:, 0]))
+
+    def forward(self, x):
+        h, c, g = (x.new_zeros(2, x.shape[1], 4) for _ in range(3))
+        (_, g), (best, losses) = self.run(self.step, ((h, c), g), x)
+        return g, losses, best + losses[:, None, None] + self.norm(x[0]).sum(1, keepdim=True).sin()
 
 
-def test_a_step_with_side_effects_is_exported_unrolled():
-    model, call = Model("buffers"), call_of(4, 5, masks=False)
-    plain = copy.deepcopy(model)
-    with pytest.warns(FusionWarning, match="unrolled"):
-        module = torch.export.export(model, (), call).module()
-    torch.testing.assert_close(module(**call), plain(**call))
-    torch.testing.assert_close(module.norm.running_mean, plain.norm.running_mean)
+def test_a_whole_step_is_one_operator():
+    compiled = torch.compile(model := Whole(), fullgraph=True, backend=collecting(graphs := []))
+    for _ in range(2):
+        check(compiled, model, call_of(20, 5, masks=False))
+    assert [*map(operators, graphs)] == [1]
+    assert not torch._dynamo.config.allow_rnn
+
+
+def test_gradients_pass_through_writes():
+    def run(scan, xs, gain, state):
+        def step(h, x):
+            y = torch.zeros_like(x)
+            y[:, 1:] = x[:, 1:] * gain
+            state.mul_(0.5).add_(y)
+            return h + state, None
+
+        return scan(step, torch.zeros(2, 3), xs)[0].square().sum() + state.sum()
+
+    xs, gain = torch.randn(6, 2, 3), torch.randn(2, requires_grad=True)
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    losses = compiled(scan, xs, gain, torch.ones(2, 3)), run(by_hand, xs, gain, torch.ones(2, 3))
+    torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, gain)) for loss in losses])
+
+
+def test_the_compiler_may_overwrite_operands_and_results():
+    """The backward pass reads both `2 * xs` and the outputs, whose memory the graph reuses."""
+
+    def run(xs, gain):
+        def step(h, x):
+            return h + x * gain, torch.fft.rfft(h * x).abs().add(1).rsqrt()
+
+        return (scan(step, xs[0], 2 * xs)[1] + 1).sum(), xs.cos()
+
+    xs, gain = torch.randn(30, 2, 2), torch.randn(2, requires_grad=True)
+    losses = torch.compile(run, fullgraph=True)(xs, gain)[0], run(xs, gain)[0]
+    torch.testing.assert_close(*[torch.autograd.grad(loss, gain) for loss in losses])

@@ -1,7 +1,7 @@
 """The modes of torch: transforms, tracing, dispatch and the compiler."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -98,38 +98,6 @@ def unknown_numbers_allowed(examples: Sequence[Any]) -> AbstractContextManager[A
     mode = torch._guards.detect_fake_mode(examples)
     shapes = mode and mode.shape_env
     return shapes.ignore_fresh_unbacked_symbols() if shapes else nullcontext()
-
-
-def traced_apart(replacement: Callable[..., Any], function: Callable[..., Any], *args: Any) -> Any:
-    """Have Dynamo trace a function into a graph of its own, and run `replacement(graph)` for it.
-
-    If the function cannot be traced, `replacement` gets the function itself.
-    """
-    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
-
-    return dynamo_bypassing_wrapper(replacement, function, *args)
-
-
-@constant_when_compiled
-def python_draws() -> int:
-    """Return how many calls of Python's `random` Dynamo has met so far in the graph it traces."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    with suppress(AttributeError):  # outside Dynamo
-        return len(InstructionTranslator.current_tx().output.random_calls)
-    return 0
-
-
-def break_graph(cause: str) -> None:
-    """Have Dynamo give up the function that it traces, which then runs as it is."""
-    torch._dynamo.graph_break(cause)
-
-
-def loop_operator(step: Callable[..., Any], init: Any, xs: Any) -> Any:
-    """Apply torch's prototype of `scan`, which its exporters keep as a loop."""
-    from torch._higher_order_ops.scan import scan
-
-    return scan(step, init, xs)
 
 
 class DispatchMode(TorchDispatchMode):

@@ -8,5 +8,6 @@
 - `fused_step`, `split_step`: those two, ready to run, with `check_lowering` for a GPU's self-check
 - `fused`: runs them in stretches of time, and `turns`: in turn with the plain loop
 - `embedded`: what a module that makes its own steps may ask about them
-- `compiled`, `custom_op`, `exported`: the loop under `torch.compile` and `torch.export`
+- `compiled`, `body`, `graph_effects`, `custom_op`: the loop under `torch.compile`
+- `exported`, `export_trial`: the loop under `torch.export`
 """

@@ -5,16 +5,24 @@ cuts the step out and puts a custom operator in its place. So the time to compil
 the length, and the step gets the same kernels as without the compiler.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from torchnerv._compat.modes import break_graph, python_draws, traced_apart
+from torchnerv._compat.dynamo import (
+    break_graph,
+    enter_step,
+    leave_step,
+    python_draws,
+    takes_unknown_sizes,
+    traced_apart,
+)
+from torchnerv.loops.body import Body, Options, fake_results
 from torchnerv.loops.call import Call
-from torchnerv.loops.custom_op import Body, call_body
+from torchnerv.loops.custom_op import call_body
 from torchnerv.loops.row_state import masks_of
 from torchnerv.loops.run import run
 from torchnerv.loops.trees import Tree
@@ -29,9 +37,14 @@ def _frame(xs: Tensor) -> Tensor:
     return xs.new_empty(xs.shape[1:])
 
 
+def _next(carry: Tensor) -> Tensor:
+    return torch.empty_like(carry)
+
+
 def _results(
     carry: list[Tensor],
     ys: list[Tensor],
+    ended: Tensor | None,
     lengths: Tensor | None,
     steps: int,
     dim: int,
@@ -40,70 +53,116 @@ def _results(
     warn: bool,
     masks: str,
 ) -> list[Tensor]:
-    stacked = (y.new_empty(steps, *y.shape).movedim(0, dim) for y in ys)
-    return [x.new_empty(x.shape) for x in (*carry, *stacked)]
+    return fake_results(carry, ys, steps, dim, ended is not None)
 
 
-_CARRY, _FRAME, _RESULTS = (define(f"scan{f.__name__}", f, f) for f in (_carry, _frame, _results))
+_MARKERS = [define(f"scan{f.__name__}", f, f) for f in (_carry, _frame, _next, _results)]
+_CARRY, _FRAME, _NEXT, _RESULTS = _MARKERS
+
+_SIZES = torch.Size, torch.SymInt, torch.SymBool, int
 
 with torch.inference_mode(False):
     # Dynamo leaves out a custom Function's backward pass unless an input requires a gradient.
     _TRAINED = torch.zeros((), device="cpu", requires_grad=True)
 
 
+def has_ended(call: Call, carry: Sequence[Tensor]) -> Tensor:
+    """Return the answer of a call's `until` as a scalar tensor, which a graph can hold."""
+    assert call.until is not None
+    answer = call.until(call.carry_tree.filled(carry))
+    if isinstance(answer, Tensor):
+        return answer.reshape(()) if answer.dim() else answer
+    return torch.scalar_tensor(answer, dtype=torch.bool, device="cpu")
+
+
 def _marked(call: Call, backend: str, warn: bool) -> tuple[Any, Any]:
     draws = python_draws()
+    enter_step()
     carry, y = call.apply([_CARRY(x, _TRAINED) for x in call.init], [_FRAME(x) for x in call.xs])
+    ended = None if call.until is None else has_ended(call, [_NEXT(x) for x in carry])
+    leave_step()
     pairs = zip(call.init, carry, strict=True)
     turns = any(old.dtype != new.dtype and not autocasting(new.device) for old, new in pairs)
     if turns or python_draws() > draws:  # then this step does not stand for the others
         break_graph("scan's step draws random numbers in Python, or changes its carry's dtype")
     tree, ys = Tree.of("y", y)
     call.check_output(tree, ys)
+    if ended is not None and ys and not takes_unknown_sizes():
+        break_graph("the number of steps of a scan with until depends on the data")
     options = call.dim, call.reverse, backend, warn, masks_of(call)
-    results = _RESULTS(carry, ys, call.lengths, call.steps, *options)
+    results = _RESULTS(carry, ys, ended, call.lengths, call.steps, *options)
     return call.carry_tree.filled(results[: len(carry)]), tree.filled(results[len(carry) :])
 
 
 def _uncompiled(call: Call, backend: str, warn: bool) -> tuple[Any, Any]:
-    carry, tree, ys = run(call, backend, [call.step], warn)
+    carry, tree, ys = run(call, backend, call.roots, warn)
     return call.carry_tree.filled(carry), tree.filled(ys)
 
 
+def _cut_out(
+    module: fx.GraphModule, sources: Sequence[fx.Node], nodes: Sequence[fx.Node], results: Any
+) -> fx.GraphModule:
+    """Return some of a graph's nodes as a function of the `sources`, with all that they read."""
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(node.name) for node in sources}
+    for node in sources:
+        copies[node].meta["example_value"] = node.meta["example_value"]
+
+    def copy(node: fx.Node) -> fx.Node:
+        if node not in copies:
+            copies[node] = graph.node_copy(node, copy)
+        return copies[node]
+
+    for node in nodes:
+        copy(node)
+    graph.output(fx.map_arg(results, copy))
+    return fx.GraphModule(module, graph)
+
+
+def _idle_sizes(nodes: Sequence[fx.Node]) -> set[fx.Node]:
+    """Return the sizes that only Python has read. A step needs no operand for their sake."""
+    idle: set[fx.Node] = set()
+    for node in reversed(nodes):
+        is_size = isinstance(node.meta.get("example_value"), _SIZES)
+        if is_size and idle.issuperset(node.users):
+            idle.add(node)
+    return idle
+
+
 class _Split:
-    """A marked graph, taken apart into its step and the rest."""
+    """A marked graph, taken apart into its step, its `until` and the rest."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         self._module, nodes = module, list(module.graph.nodes)
-        self._carries, self._frames, (self._end,) = (
-            [node for node in nodes if node.target is marker]
-            for marker in (_CARRY, _FRAME, _RESULTS)
+        carries, frames, nexts, (self._end,) = (
+            [node for node in nodes if node.target is marker] for marker in _MARKERS
         )
         self._given = [node for node in nodes if node.op == "placeholder"]
-        markers = *self._carries, *self._frames
         self._inner = [node for node in nodes[: nodes.index(self._end)] if node.op != "placeholder"]
-        carry, ys, _, _, *options = self._end.args
-        steps = [node for node in self._inner if node not in markers]
-        read = {*carry, *ys, *(other for node in steps for other in node.all_input_nodes)}
-        self._free = [node for node in self._given if node in read]
+        carry, ys, ended, _, _, *options = self._end.args
+        idle = _idle_sizes(self._inner)
+        work = [node for node in self._inner if node.target not in _MARKERS and node not in idle]
+        read = {*carry, *ys, ended, *(other for node in work for other in node.all_input_nodes)}
+        free = [node for node in self._given if node in read]
+        self._operands = [*(node.args[0] for node in (*carries, *frames)), *free]
 
-        graph, sources = fx.Graph(), (*markers, *self._free)
-        copies = {node: graph.placeholder(node.name) for node in sources}
-        for node in steps:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-        graph.output(fx.map_arg((carry, ys), copies.__getitem__))
-        examples = [node.meta["example_value"] for node in sources]
+        asked = {*nodes[nodes.index(nexts[0]) :]} if nexts else set()
+        steps, tests = [n for n in work if n not in asked], [n for n in work if n in asked]
         self._body = Body(
-            fx.GraphModule(module, graph), len(self._carries), len(self._frames), examples, *options
+            _cut_out(module, [*carries, *frames, *free], steps, (carry, ys)),
+            ended and _cut_out(module, [*nexts, *free], tests, ended),
+            len(carries),
+            len(frames),
+            [node.meta["example_value"] for node in self._operands],
+            Options(*options),
         )
 
     def __call__(self, *arguments: Any) -> Any:
         known = dict(zip(self._given, arguments, strict=True))
-        starts = [node.args[0] for node in (*self._carries, *self._frames)]
         operands, (lengths, steps) = fx.map_arg(
-            ([*starts, *self._free], self._end.args[2:4]), known.__getitem__
+            (self._operands, self._end.args[3:5]), known.__getitem__
         )
-        results = call_body(self._body, operands, lengths, steps)
+        results = call_body(self._body, list(operands), lengths, steps)
         skipped = dict.fromkeys(self._inner) | {self._end: results}
         return fx.Interpreter(self._module).run(*arguments, initial_env=skipped)
 

@@ -1,127 +1,44 @@
 """The operators that stand for a whole scan in a compiled graph, forward and backward.
 
 The forward one runs `scan` with autograd on, and keeps that graph for as long as its token lives.
+It writes to no operand: it returns the last values of those that the step writes to, such as a
+batch norm's statistics, and the graph copies them back.
 """
 
-import uuid
 import weakref
-from collections.abc import Sequence
 from itertools import compress, count, islice
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from torchnerv._compat.modes import (
-    autograd_within_operator,
-    tracing_with_fakes,
-    unknown_numbers_allowed,
-    without_modes,
-)
-from torchnerv.compiler.frontend.recording.recorder import Recorder
-from torchnerv.compiler.unsupported import Unsupported
-from torchnerv.loops.call import checked
-from torchnerv.loops.reference import PlainLoop
-from torchnerv.loops.row_state import refusal
-from torchnerv.loops.run import run_graph
+from torchnerv._compat.dynamo import is_graph_input, shares_memory
+from torchnerv._compat.modes import autograd_within_operator, tracing_with_fakes
+from torchnerv.errors import UserError
+from torchnerv.loops.body import BODIES, Body
 from torchnerv.utils.operators import define
 
-_BODIES: dict[str, "Body"] = {}
-_GRAPHS: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
+_GRAPHS: dict[int, tuple[list[Tensor], list[GradientEdge | None]]] = {}
 _TOKENS = count()
+_TOKEN: dict[str, Any] = {"dtype": torch.int64, "device": "cpu"}
 
 
-class Body:
-    """A step that Dynamo has traced, which takes its carries, its frames and its free operands.
+def _owned(tensors: list[Tensor]) -> list[Tensor]:
+    """Replace the tensors in a list by dense ones that the compiler may overwrite, and return it.
 
-    Attributes:
-        name: Unique, so that no cache of the compiler's takes another process's step for this one.
-        writes: Whether it changes an operand or sets a hook, which an operator must not.
+    One is copied only if something else has its memory, as autograd has of what it has saved.
     """
+    tensors[:] = map(Tensor.detach, tensors)
+    for k, x in enumerate(tensors):
+        if x.storage_offset() or not x.is_contiguous() or shares_memory(x):
+            tensors[k] = x.clone(memory_format=torch.contiguous_format)
+    return tensors
 
-    def __init__(
-        self,
-        module: fx.GraphModule,
-        carries: int,
-        frames: int,
-        examples: list[Any],
-        dim: int,
-        reverse: bool,
-        backend: str,
-        warn: bool,
-        masks: str,
-    ) -> None:
-        self._module, self._carries, self._own = module, carries, carries + frames
-        self._dim, self._reverse, self._backend, self._warn = dim, reverse, backend, warn
-        tensors = [x for x in examples if isinstance(x, Tensor)]
-        ranks = (x.dim() + (carries <= k < self._own) for k, x in enumerate(tensors))
-        self.kinds = [(rank, x.dtype, x.device) for rank, x in zip(ranks, tensors, strict=True)]
-        self._is_tensor = [isinstance(x, Tensor) for x in examples]
-        device = next((x.device.type for x in tensors if not x.is_cpu), "cpu")
-        self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        self.name, self.writes = uuid.uuid4().hex, False
-        try:
-            with without_modes(tensors), (recorder := Recorder(dry_run=True)).listening():
-                module(*examples)
-            self.writes = any(
-                reading.function is Tensor.register_hook for reading in recorder.readings
-            )
-        except Unsupported as found:
-            self.writes, written = True, found.written
-            if masks and written is not None and written.dim() and not written.requires_grad:
-                raise refusal(masks, "it writes to a tensor in place") from None
-        _BODIES[self.name] = self
 
-    def reached(self, given: Sequence[bool]) -> list[bool]:
-        """Return for each tensor among the operands whether a result that is `given` reads it."""
-        nodes = list(self._module.graph.nodes)
-        operands, (carry, ys) = nodes[: len(self._is_tensor)], nodes[-1].args[0]
-        found = {*compress((*carry, *ys), given), *compress(operands[: len(carry)], given)}
-        for _ in range(len(carry) + 1):
-            found |= {
-                after for before, after in zip(operands, carry, strict=False) if before in found
-            }
-            for node in reversed(nodes):
-                found.update(node.all_input_nodes if node in found else ())
-        return [node in found for node in compress(operands, self._is_tensor)]
-
-    def operands(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Any]:
-        sources = iter(numbers), iter(tensors)
-        return [next(sources[is_tensor]) for is_tensor in self._is_tensor]
-
-    def run(
-        self, operands: list[Any], lengths: Tensor | None, steps: int, unrolled: bool = False
-    ) -> list[Tensor]:
-        init, xs = operands[: self._carries], operands[self._carries : self._own]
-        free, forward = operands[self._own :], self._module.forward
-
-        def step(carry: Any, x: Any) -> Any:
-            after, ys = forward(*carry, *x, *free)
-            return tuple(after), tuple(ys)
-
-        call = checked(step, tuple(init), tuple(xs), steps, 0, self._reverse, lengths)
-        call = call._replace(dim=self._dim)
-        with torch.autocast(*self._autocast):
-            if unrolled:
-                carry, _, ys = PlainLoop(call).finish()
-            else:
-                carry, _, ys = run_graph(call, self._backend, free, self._warn, self.name)
-        return [*carry, *ys]
-
-    def fake_results(self, operands: list[Any], steps: int) -> list[Tensor]:
-        frames = (x.new_empty(x.shape[1:]) for x in operands[self._carries : self._own])
-        with torch.autocast(*self._autocast), torch.no_grad(), unknown_numbers_allowed(operands):
-            carry, ys = self._module(*operands[: self._carries], *frames, *operands[self._own :])
-        stacked = (y.new_empty(steps, *y.shape).movedim(0, self._dim) for y in ys)
-        return [x.new_empty(x.shape) for x in (*carry, *stacked)]
-
-    def owned(self, results: list[Tensor]) -> list[Tensor]:
-        """Return dense results that the compiler may overwrite. A carry may have been saved."""
-        dense = torch.contiguous_format
-        return [
-            x.detach().to(memory_format=dense, copy=k < self._carries).contiguous()
-            for k, x in enumerate(results)
-        ]
+def _run(body: Body, operands: list[Any], lengths: Tensor | None, steps: int) -> list[Tensor]:
+    operands = body.with_copies(operands) if body.written else operands
+    return body.run(operands, lengths, steps) + [operands[k] for k in body.written]
 
 
 def _forward(
@@ -131,51 +48,56 @@ def _forward(
     lengths: Tensor | None,
     steps: int,
     needs: list[bool],
+    lasting: list[bool],
 ) -> list[Tensor]:
-    body, token = _BODIES[name], torch.tensor(number := next(_TOKENS), device="cpu")
-    with autograd_within_operator(), torch.set_grad_enabled(any(needs)):
-        if any(needs):  # the compiler may reuse an operand's memory before the backward pass
-            kept = (
-                x.detach() if isinstance(x, nn.Parameter) else x.detach().clone() for x in tensors
-            )
-            tensors = [x.requires_grad_(needed) for x, needed in zip(kept, needs, strict=True)]
-        results = body.run(body.operands(tensors, numbers), lengths, steps)
-    if any(needs):
-        _GRAPHS[number] = [x for x in tensors if x.requires_grad], results
-        weakref.finalize(token.untyped_storage(), _GRAPHS.pop, number, None)
-    return [*body.owned(results), token]
+    """Return the last carries, the outputs, the operands that are written to, and the token.
+
+    Args:
+        lasting: Whether each tensor stays as it is. The compiler may reuse the memory of any other
+            before the backward pass.
+    """
+    body, token = BODIES[name], torch.scalar_tensor(number := next(_TOKENS), **_TOKEN)
+    with autograd_within_operator(), torch.set_grad_enabled(trains := any(needs)):
+        if trains:
+            tensors = [
+                (x.detach() if lasts else x.detach().clone()).requires_grad_(needed)
+                for x, needed, lasts in zip(tensors, needs, lasting, strict=True)
+            ]
+        results = _run(body, body.operands(tensors, numbers), lengths, steps)
+        if trains:
+            edges = [get_gradient_edge(y) if y.requires_grad else None for y in results]
+            _GRAPHS[number] = list(compress(tensors, needs)), edges
+            weakref.finalize(token.untyped_storage(), _GRAPHS.pop, number, None)
+    return [*_owned(results), token]
 
 
 def _fake_forward(
-    name: str, tensors: list[Tensor], numbers: list[int], _: Any, steps: int, needs: list[bool]
+    name: str, tensors: list[Tensor], numbers: list[int], _: Any, steps: int, *__: Any
 ) -> list[Tensor]:
-    body = _BODIES[name]
-    return [
-        *body.fake_results(body.operands(tensors, numbers), steps),
-        torch.empty((), dtype=torch.int64, device="cpu"),
-    ]
+    body = BODIES[name]
+    return [*body.fake_results(body.operands(tensors, numbers), steps), torch.empty((), **_TOKEN)]
 
 
 def _backward(
     name: str, token: Tensor, cotangents: list[Tensor | None], sizes: list[int], needs: list[bool]
 ) -> list[Tensor]:
-    wanted, results = _GRAPHS[int(token)]
-    pairs = zip(results, cotangents, strict=True)
-    live = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
+    wanted, edges = _GRAPHS[int(token)]
+    pairs = zip(edges, cotangents, strict=True)
+    live = [(edge, g) for edge, g in pairs if g is not None and edge is not None]
     if not live:
         return [x.new_zeros(x.shape) for x in wanted]
     ys, given = zip(*live, strict=True)
     with autograd_within_operator():
-        gradients = torch.autograd.grad(
-            ys, wanted, given, retain_graph=True, materialize_grads=True
+        gradients = list(
+            torch.autograd.grad(ys, wanted, given, retain_graph=True, materialize_grads=True)
         )
-    return [g.detach().clone(memory_format=torch.contiguous_format) for g in gradients]
+    return _owned(gradients)
 
 
 def _fake_backward(
     name: str, token: Tensor, _: Any, sizes: list[int], needs: list[bool]
 ) -> list[Tensor]:
-    each, kinds = iter(sizes), compress(_BODIES[name].kinds, needs)
+    each, kinds = iter(sizes), compress(BODIES[name].kinds, needs)
     return [
         torch.empty([*islice(each, rank)], dtype=dtype, device=device)
         for rank, dtype, device in kinds
@@ -199,13 +121,16 @@ class _CompiledScan(torch.autograd.Function):
         lengths: Tensor | None,
         steps: int,
         needs: list[bool],
+        lasting: list[bool],
+        flow: list[set[int]],
         *tensors: Tensor,
     ) -> Any:
-        *results, token = _FORWARD(name, list(tensors), numbers, lengths, steps, needs)
-        ctx.name, ctx.needs = name, needs
+        *results, token = _FORWARD(name, list(tensors), numbers, lengths, steps, needs, lasting)
+        ctx.name, ctx.needs, ctx.flow = name, needs, flow
         ctx.sizes = [size for x in compress(tensors, needs) for size in x.shape]
         ctx.save_for_backward(token)
         ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(y for y, own in zip(results, flow, strict=False) if not own))
         return tuple(results)
 
     @staticmethod
@@ -214,17 +139,34 @@ class _CompiledScan(torch.autograd.Function):
             _BACKWARD(ctx.name, *ctx.saved_tensors, list(cotangents), ctx.sizes, ctx.needs)
         )
         found = [next(gradients) if needed else None for needed in ctx.needs]
-        reached = _BODIES[ctx.name].reached([g is not None for g in cotangents])
-        return *[None] * 5, *(g if used else None for g, used in zip(found, reached, strict=True))
+        reached = set().union(*compress(ctx.flow, (g is not None for g in cotangents)))
+        return *[None] * 7, *(g if k in reached else None for k, g in enumerate(found))
 
 
 def call_body(body: Body, operands: list[Any], lengths: Tensor | None, steps: int) -> list[Tensor]:
     """Return a scan's last carries and its outputs, from within a graph that is traced or run."""
     if not tracing_with_fakes():
         return body.run(operands, lengths, steps)
-    if body.writes:
+    if body.obstacle and body.ends_early:
+        raise UserError(
+            f"torch.compile cannot take this scan with until, since the step {body.obstacle}. "
+            "Call it in a function under torch.compiler.disable"
+        )
+    if body.obstacle:
         return body.run(operands, lengths, int(steps), unrolled=True)
     tensors = [x for x in operands if isinstance(x, Tensor)]
     numbers = [x for x in operands if not isinstance(x, Tensor)]
     needs = [torch.is_grad_enabled() and x.requires_grad for x in tensors]
-    return list(_CompiledScan.apply(body.name, numbers, lengths, steps, needs, *tensors))
+    lasting = [
+        unchanged and (isinstance(x, nn.Parameter) or is_graph_input(x))
+        for x, unchanged in zip(tensors, body.unchanged, strict=True)
+    ]
+    flow = body.gradient_flow(needs) if any(needs) else []
+    results = _CompiledScan.apply(
+        body.name, numbers, lengths, steps, needs, lasting, flow, *tensors
+    )
+    own = len(results) - len(body.written)
+    for k, value in zip(body.written, results[own:], strict=True):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and k not in body.weights):
+            operands[k].copy_(value)
+    return list(results[:own])

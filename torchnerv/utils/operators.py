@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnerv._compat.dynamo import tracing_step
 from torchnerv._compat.modes import constant_when_compiled
 
 LIBRARY = torch.library.Library("torchnerv", "DEF")
@@ -77,7 +78,9 @@ RECORDING = _Recording()
 
 def recording() -> bool:
     """Whether `scan` is recording a step, which should then keep to plain torch operations."""
-    return not torch.compiler.is_dynamo_compiling() and RECORDING.recorder is not None
+    if torch.compiler.is_dynamo_compiling():
+        return tracing_step()
+    return RECORDING.recorder is not None
 
 
 @constant_when_compiled  # Dynamo would say no, also within the body of an exported loop

@@ -56,7 +56,8 @@ def _by_cells(
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
     firsts = zip(*(part.unbind() for part in ([hx] if isinstance(hx, Tensor) else hx)), strict=True)
-    directions, time, lasts = 1 + bidirectional, int(batch_first), list[State]()
+    directions, time = 1 + bidirectional, int(batch_first)
+    lasts: list[State] = []  # Dynamo traces this for an export, and takes no `list[State]()`
     frames, count = x.unbind(time), len(weights) // (layers * directions)
     for layer in range(layers):
         if layer and dropout and training:  # in the shape in which torch draws it
@@ -81,7 +82,8 @@ def run_layer(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
     Under autocast the cells would give other dtypes than the layer does.
     """
     is_plain = len(args) == 9 and isinstance(args[3], bool) and args[0].dim() == 3
-    is_short = is_plain and 0 < args[0].shape[int(args[-1])] <= MOST_STEPS
+    steps = args[0].shape[int(args[-1])] if is_plain else None
+    is_short = type(steps) is int and 0 < steps <= MOST_STEPS  # an exporter's may be free
     if is_short and not autocasting(args[0].device):
         return _by_cells(LAYERS[function], *args)
     return function(*args, **kwargs)
