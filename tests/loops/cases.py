@@ -1,6 +1,6 @@
 """Cells made of a function, and their comparison with a loop by hand or the reference backend."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import torch
@@ -11,7 +11,8 @@ from tests.nn.network.graphs import assert_same, results, with_backend
 from torchnerv import scan
 from torchnerv.compiler.backends.cpu import plan
 from torchnerv.compiler.runtime import program
-from torchnerv.loops import fused, recorded_step
+from torchnerv.loops import prepared, recorded_step
+from torchnerv.loops.fused_step import FusedStep
 from torchnerv.loops.split_step import SplitStep
 from torchnerv.nn import Network
 from torchnerv.utils.recent import Recent
@@ -84,6 +85,7 @@ def vectors_across_rows(narrow):
         patch.object(program, "is_narrow", return_value=narrow),
         patch.object(program, "_PROGRAMS", Recent(9)),
         patch.object(recorded_step, "_KNOWN", Recent(9)),
+        patch.object(prepared, "_PREPARED", Recent(9)),
     ):
         yield
 
@@ -91,16 +93,22 @@ def vectors_across_rows(narrow):
 @contextmanager
 def never_taking_over():
     """Fail unless a kernel runs within it, and keeps to its assumptions."""
-    found, run = [], fused._run_stretch
+    found = []
 
-    def watched(body, call, *arguments):
-        stretch = run(body, call, *arguments)
-        found.append(stretch.steps == call.steps)
-        return stretch
+    def watched(run):
+        def watching(*arguments):
+            found.append(held := [False])
+            outcome = run(*arguments)
+            held[0] = True
+            return outcome
 
-    with patch.object(fused, "_run_stretch", watched):
+        return watching
+
+    with ExitStack() as stack:
+        for body in (FusedStep, SplitStep):
+            stack.enter_context(patch.object(body, "run", watched(body.run)))
         yield
-    assert set(found) == {True}
+    assert {held for (held,) in found} == {True}
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What convolutions and pooling add to a step's time, in torch and in a kernel.
 
-The figures are microseconds on a desktop processor, without gradients, as in `costs`.
+The figures are microseconds on a desktop processor, without gradients, as in `estimates`.
 """
 
 import math
@@ -19,16 +19,20 @@ _TORCH_TERM, _TILE_UNIT = 1.6e-5, 2e-4  # a multiply-add on one thread, and a ve
 _GPU_TERM = 5e-5  # a multiply-add in the one program that has a row, which is an estimate
 
 
-def time_in_torch(operations: Iterable[Operation], values: Sequence[Any]) -> float:
-    """Return the time of the convolutions and poolings on a CPU, but for their multiply-adds."""
-    total = 0.0
+def time_in_torch(operations: Iterable[Operation], values: Sequence[Any]) -> tuple[float, float]:
+    """Return the time of the convolutions and poolings on a CPU, but for their multiply-adds.
+
+    The first part follows the number of elements, and the second is that of the calls.
+    """
+    elements = calls = 0.0
     for operator, encoded, *_, results in operations:
         if operator.name == "convolution":
             tensors = (values[slot.number] for slot in (*encoded[:2], *results))
-            total += _CONVOLUTION + _REORDERED * sum(x.numel() for x in tensors)
+            elements += _REORDERED * sum(x.numel() for x in tensors)
+            calls += _CONVOLUTION
         elif "pool" in operator.name:
-            total += _POOLED * values[results[0].number].numel()
-    return total
+            elements += _POOLED * values[results[0].number].numel()
+    return elements, calls
 
 
 def time_beyond_torch(program: Program, rows: int, backend: Backend) -> float:

@@ -1,6 +1,7 @@
 """Runs a call by the backend that was asked for, and says so if a step has no kernel."""
 
 import inspect
+import math
 import traceback
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -9,14 +10,17 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchnerv.compiler.backends.registry import device_of, has_kernels
 from torchnerv.compiler.frontend.effects.watch import GraphWatch, Watch
+from torchnerv.compiler.frontend.recording.signature import Signature
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import BackendError, FusionWarning
-from torchnerv.loops import costs, dispatch
+from torchnerv.loops import costs, dispatch, history, prepared
 from torchnerv.loops.call import Call, Step
+from torchnerv.loops.fused import KernelStart
+from torchnerv.loops.recorded_step import RecordedStep
 from torchnerv.loops.reference import PlainLoop, Result
 from torchnerv.loops.row_state import Guard, with_row_state
 from torchnerv.loops.turns import take_turns
@@ -89,38 +93,72 @@ class _Way(NamedTuple):
     warn: bool
     identity: Hashable
 
+    def _may_fuse(self, call: Call) -> bool:
+        if self.backend == "stepped" or recording():
+            return False
+        if self.backend != "auto":
+            return True
+        tensors = [*call.init, *call.xs]
+        is_long = call.steps >= costs.FEWEST_STEPS
+        return is_long and has_kernels(device_of(tensors)) and all(map(Tensor.numel, tensors))
+
     def _run_kernels(self, loop: PlainLoop, new_watch: Callable[[], Watch]) -> None:
         """Record the first steps, and run as many as should be in kernels."""
-        call, auto = loop.call, self.backend == "auto"
-        if self.backend == "stepped" or (auto and call.steps < costs.FEWEST_STEPS) or recording():
-            return
-        tensors = [*call.init, *call.xs]
-        kind = costs.kind_of_call(self.identity, call.steps, tensors)
-        if auto and not (
-            has_kernels(device_of(tensors))
-            and all(x.numel() for x in tensors)
-            and costs.is_worth_recording(kind)
-        ):
-            return
+        call, kind, record = loop.call, None, None
         try:
-            loop.call = call._replace(backend=dispatch.check_mode(tensors, self.backend))
-            if start := dispatch.record_steps(loop, new_watch):
-                dispatch.check_kernel(loop.call, start.fusable, self.backend)
+            backend = dispatch.check_mode([*call.init, *call.xs], self.backend)
+            if backend is not call.backend:
+                call = loop.call = call._replace(backend=backend)
+            if self.backend == "auto":
+                kind = history.kind_of(call, self.identity)
+                record = history.first_record(loop, new_watch, kind)
+            else:
+                record = dispatch.record_step(loop, new_watch())
+            if record is None:
+                return
+            first, signature = loop.done, record.signature(loop.outputs_of(record.y))
+            if signature and self._ran_prepared(loop, record, signature, kind):
+                return
+            if start := dispatch.record_steps(loop, new_watch, record):
+                dispatch.check_kernel(call, start.fusable, self.backend)
         except Unsupported as refusal:
             decline(refusal, call.step, self.backend, self.warn, self.identity)
-            costs.note_way(kind if auto else None, False)
+            if record:
+                history.note(kind, math.inf, record.has_drawn)
             return
-        if auto:
-            pays = not start or call.steps >= costs.fewest_steps(start.fusable, loop.done)
-            costs.note_way(kind, pays and start is not None)
-            if start and (stepped := start.fusable.body.refusal):
-                decline(stepped, call.step, "auto", self.warn, self.identity, is_cycle=pays)
-            if not pays:
-                return
-        take_turns(loop, start, new_watch, self.backend)
+        fewest = self._fewest_steps(start, loop.done - first) if start and kind else 0
+        if kind:
+            history.note(kind, fewest, record.has_drawn)
+        if start and signature:
+            prepared.keep(start, first, signature, self.backend, fewest)
+        if call.steps >= fewest:
+            take_turns(loop, start, new_watch, self.backend)
+
+    def _ran_prepared(
+        self, loop: PlainLoop, record: RecordedStep, signature: Signature, kind: Hashable
+    ) -> bool:
+        """Go on as an earlier call with such a record has, and return whether that has worked."""
+        if (known := prepared.find(loop.call, record, signature, self.backend)) is None:
+            return False
+        if kind:
+            history.note(kind, known.fewest_steps, bool(known.plan.lowered.draws))
+        if loop.call.steps >= known.fewest_steps:
+            return known.run(loop, signature)
+        loop.advance(record.carry, record.y)
+        return True
+
+    def _fewest_steps(self, start: KernelStart, records: int) -> float:
+        """Return the length from which "auto" takes these kernels, and warn of a stepped cycle."""
+        call = start.loop.call
+        fewest = costs.fewest_steps(start.fusable, records, call.lengths is not None)
+        if stepped := start.fusable.body.refusal:
+            decline(stepped, call.step, "auto", self.warn, self.identity, call.steps >= fewest)
+        return fewest
 
     def run(self, call: Call, new_watch: Callable[[], Watch], guard: Guard | None = None) -> Result:
-        self._run_kernels(loop := PlainLoop(call), new_watch)
+        loop = PlainLoop(call)
+        if self._may_fuse(call):
+            self._run_kernels(loop, new_watch)
         if guard:
             guard.watch_plain_steps(loop)
         return loop.finish()

@@ -4,7 +4,7 @@ import pytest
 
 from tests.loops.cases import compare, leaf
 from torchnerv.compiler.runtime import program
-from torchnerv.loops import recorded_step
+from torchnerv.loops import prepared, recorded_step
 from torchnerv.utils.recent import Recent
 
 
@@ -15,6 +15,7 @@ def programs(monkeypatch):
     monkeypatch.setattr(program, "Program", lambda *a: made.append(cls(*a)) or made[-1])
     monkeypatch.setattr(program, "_PROGRAMS", Recent(9))
     monkeypatch.setattr(recorded_step, "_KNOWN", Recent(9))
+    monkeypatch.setattr(prepared, "_PREPARED", Recent(9))
     return made
 
 

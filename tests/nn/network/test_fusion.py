@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.loops.cases import Cell, call_of, check, looped, plain
 from tests.nn.network.graphs import assert_same, results, with_backend
-from torchnerv.loops import costs
+from torchnerv.loops import costs, history
 from torchnerv.loops.fused_step import FusedStep
 from torchnerv.nn import Concat, GRUCell, Network
 
@@ -169,7 +169,7 @@ def test_torch_compile_does_not_unroll_a_cycle_that_has_a_kernel():
 @pytest.mark.parametrize("delay", [-1, -2, 1, 3])
 @pytest.mark.parametrize("lengths", [False, True])
 def test_the_stepped_loop_goes_on_from_the_recorded_steps(delay, lengths, monkeypatch):
-    monkeypatch.setattr(costs, "is_worth_recording", lambda *_: True)
+    monkeypatch.setattr(history, "_is_passed_over", lambda *_: False)
 
     def logging(cell, x):
         cell.log.append(len(x))

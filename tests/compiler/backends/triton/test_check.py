@@ -19,7 +19,7 @@ from torchnerv.compiler.frontend.lowering.site import elementwise
 from torchnerv.compiler.ir import values
 from torchnerv.compiler.runtime import self_check as checks
 from torchnerv.errors import FusionWarning
-from torchnerv.loops import costs, dispatch
+from torchnerv.loops import costs, dispatch, history
 from torchnerv.nn import GRU, LSTM
 from torchnerv.ops.rnn import dispatch as layers
 from torchnerv.ops.rnn import kernels
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.usefixtures("device", "new_kernels")
 @pytest.fixture(autouse=True)
 def _auto_as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(dispatch, "backend_for", lambda _, on: backend_for("triton", on))
-    monkeypatch.setattr(costs, "is_worth_recording", lambda *_: True)
+    monkeypatch.setattr(history, "_is_passed_over", lambda *_: False)
     monkeypatch.setattr(costs, "fewest_steps", lambda *_: 1)
 
 
