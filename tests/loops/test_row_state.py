@@ -89,9 +89,9 @@ def with_a_history(own, x):
     return own.state[-1]
 
 
-def layers_first(own, x):
-    own.state = torch.stack([x] * 3) + (0 if own.state is None else own.state)
-    return own.state[0]
+def with_beams(own, x):
+    own.state = torch.cat([x] * 3) + (0 if own.state is None else own.state)
+    return own.state[: len(x)]
 
 
 def printing(own, x):
@@ -99,9 +99,7 @@ def printing(own, x):
     return in_a_buffer(own, x)
 
 
-@pytest.mark.parametrize(
-    "function", [in_place, with_a_cache, with_a_history, layers_first, printing]
-)
+@pytest.mark.parametrize("function", [in_place, with_a_cache, with_a_history, with_beams, printing])
 @pytest.mark.parametrize("backend", ["auto", "stepped"])
 @pytest.mark.parametrize("masks", MASKS[:2])
 def test_other_state_is_refused_by_the_name_of_the_mask(function, backend, masks):

@@ -3,6 +3,7 @@
 - `scan`, `explain`: those two, with `call` and `trees` for their arguments and `describe` for text
 - `reference`: the plain loop, which is the meaning of all else
 - `first_steps`, `row_state`: a carry that starts as a number, and masks on state in attributes
+- `batch_first`, `written_carry`: masks on a batch that is not first, and writes to the carry
 - `run`, `dispatch`: which way a call takes, with `costs` for whether a kernel pays
 - `recorded_step`: one real step, and `plans`: whether it is one kernel or is split
 - `fused_step`, `split_step`: those two, ready to run, with `check_lowering` for a GPU's self-check

@@ -1,6 +1,6 @@
 """One call of `scan`, checked and in the form that every way of running it takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchnerv._compat.sizes import is_certain
 from torchnerv._compat.tensors import is_all_true
 from torchnerv.compiler.backends import Backend
 from torchnerv.compiler.backends.cpu.backend import CPU
@@ -155,6 +156,26 @@ def _require_rows(tree: Tree, number: int, tensor: Tensor, rows: int | None) -> 
         )
 
 
+def batch_axes(shape: Sequence[int], rows: int | None) -> list[int]:
+    """Return the axes that could be a batch of that size, which the last of several cannot."""
+    sizes = shape[:-1] or shape
+    # In an export, a comparison that is not certain would tie the program to its answer.
+    certain = [axis for axis, size in enumerate(sizes) if is_certain(size == rows)]
+    if certain or not sizes:
+        return certain
+    if sizes[0] == rows:
+        return [axis for axis, size in enumerate(sizes) if not axis or is_certain(size == rows)]
+    return [axis for axis, size in enumerate(sizes) if size == rows]
+
+
+def _masked_rows(lengths: Lengths | None, resets: Any, dim: int) -> int:
+    """Return for how many rows the lengths or else the resets are, if they have the right rank."""
+    if lengths is not None and not isinstance(lengths, Tensor):
+        return len(lengths) if isinstance(lengths, Sized) else 1
+    shape = torch.as_tensor(resets).shape if lengths is None else lengths.shape
+    return shape[lengths is None and not dim] if len(shape) == 1 + (lengths is None) else 1
+
+
 def _steps(tree: Tree, xs: list[Tensor], length: int | None, dim: int) -> int:
     if length is not None and not isinstance(length, torch.SymInt):
         length = at_least(0, "length", length)
@@ -225,9 +246,14 @@ def checked(
     frames = carry or [x[:1].transpose(0, 1) for x in sequences if x.dim() > 1]
     if not frames or frames[0].dim() == 0:
         raise UserError("lengths and resets need a batch: give each tensor of init a first axis")
-    rows, device = frames[0].shape[0], frames[0].device
+    axis, *_ = batch_axes(frames[0].shape, _masked_rows(lengths, resets, dim)) or [0]
+    rows, device = frames[0].shape[axis if carry else 0], frames[0].device
     for k, own in enumerate(carry):
-        _require_rows(carry_tree, k, own, rows)
+        if not batch_axes(own.shape, rows):
+            raise UserError(
+                f"{carry_tree.path(k)} is {_type(own)}, but with lengths or resets it needs an "
+                f"axis for the batch of {rows} rows, before that of its features"
+            )
     for k, x in enumerate(sequences if lengths is not None else ()):
         if x.dim() > 1 and x.shape[1] != rows:
             _require_rows(x_tree, k, x.transpose(0, 1), rows)

@@ -160,10 +160,11 @@ def record_steps(
         if must_repeat and not fusable.must_repeat:
             generators = record.generator_states()
         if fusable.has_stable_carry and (repeated or not must_repeat):
-            if written or (trace.has_tests and fusable.body.has_draws):
+            if trace.state or (trace.has_tests and fusable.body.has_draws):
                 # A write cannot be undone, and whether a step is drawn again must not depend on
                 # what it has drawn.
-                start = KernelStart(fusable, loop.done, [*loop.carry, *state.now()], loop, state)
+                carry = fusable.written_carry.for_a_kernel(loop.carry)
+                start = KernelStart(fusable, loop.done, [*carry, *state.now()], loop, state)
             elif start.done == first:  # the next call, whose caches are full, records only one step
                 for generator, before in generators.items():
                     generator.set_state(before)

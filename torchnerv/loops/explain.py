@@ -10,6 +10,7 @@ from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.frontend.recording.recorder import Recorder
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.loops import costs, describe, dispatch
+from torchnerv.loops.batch_first import find_axes, possible_axes, with_batch_first
 from torchnerv.loops.call import Call, Step, Until, checked
 from torchnerv.loops.first_steps import FirstSteps, others_in
 from torchnerv.loops.fused import KernelStart
@@ -57,6 +58,8 @@ def _counted_steps(call: Call, roots: Sequence[Any], backend: str) -> tuple[int,
 def _kernel(call: Call, init: Any, backend: str) -> tuple[Fusable, int, str]:
     """Return the kernels that a call would use, the records before them, and the steps in words."""
     roots, first_steps, steps, until = call.roots, 0, call.steps, call.until
+    if call.rows and any(axes := find_axes(call, possible_axes(call), roots)):
+        call = with_batch_first(call, axes)
     call = dispatch.long_enough(call)
     with dispatch.leaving_no_mark(roots) as new_watch:
         if others_in(init):

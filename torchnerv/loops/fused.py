@@ -59,6 +59,13 @@ def _run_stretch(
     return _Stretch(steps, outcome, body.script(failed, outcome[0], draws) if draws.known else [])
 
 
+def _hand_back(start: KernelStart, state: list[Tensor]) -> None:
+    """Leave a kernel's last state where the plain loop would have written it."""
+    count = len(start.loop.carry)
+    start.captured.put(state[count:])
+    start.loop.carry = start.fusable.written_carry.handed_back(state[:count])
+
+
 def run_fused(start: KernelStart, checks: bool, first_stretch: int | None = None) -> None:
     """Advance the loop to its end, or through the first step that breaks an assumption.
 
@@ -70,7 +77,7 @@ def run_fused(start: KernelStart, checks: bool, first_stretch: int | None = None
     Raises:
         NotTrusted: A kernel has failed that check. The loop may go on plainly.
     """
-    fusable, done, state, loop, captured = start
+    fusable, done, state, loop, _ = start
     body, call, script = fusable.body, loop.call, None
     is_split = isinstance(body, SplitStep)
     most = body.chunk_steps if isinstance(body, SplitStep) else call.steps
@@ -88,8 +95,8 @@ def run_fused(start: KernelStart, checks: bool, first_stretch: int | None = None
             done += steps
     except NotTrusted:
         if done > start.done:
-            captured.put(state[len(call.init) :])
+            _hand_back(start, state)
         raise
-    captured.put(state[len(call.init) :])
+    _hand_back(start, state)
     if script is not None:
         loop.step(SameDraws(script) if script else None)

@@ -31,6 +31,7 @@ from torchnerv.loops.call import Call, pair
 from torchnerv.loops.fused_step import FusedStep
 from torchnerv.loops.plans import KernelPlan, Plan, Refusal, plan_of
 from torchnerv.loops.split_step import SplitStep
+from torchnerv.loops.written_carry import WrittenCarry, check_unseen, written_positions
 from torchnerv.utils.recent import Recent
 
 _KNOWN = Recent[Hashable, Plan](256)
@@ -47,6 +48,7 @@ class Fusable(NamedTuple):
         must_repeat: Whether it reads a tensor of unknown origin, or has a test that may only spot
             the first step.
         has_stable_carry: Whether the next step gets a carry that it cannot tell from this one's.
+        written_carry: The tensors of the carry that it writes to.
     """
 
     body: FusedStep | SplitStep
@@ -56,6 +58,7 @@ class Fusable(NamedTuple):
     backward_reads: list[tuple[Any, Any, Any]]
     must_repeat: bool
     has_stable_carry: bool
+    written_carry: WrittenCarry
 
     @property
     def can_be_prepared(self) -> bool:
@@ -166,7 +169,7 @@ class RecordedStep:
         self._recorder = recorder = Recorder(watch.dry_run, watch.seen)
         given = self._told_apart(carry, previous)
         self._given, self._had_attributes = [*given, *x], any(map(vars, carry))
-        self.ends = False
+        self.ends, self._originals = False, carry
         try:
             with recorder.listening():
                 with DisableTorchFunction():  # what this asks of tensors is not the step's doing
@@ -178,7 +181,8 @@ class RecordedStep:
         except Unsupported as refusal:
             raise self._named(refusal) from None
         after, self.y = pair(result)
-        self.carry, self.changes = call.checked_carry(after), watch.changes()
+        self._returned, self.changes = call.checked_carry(after), watch.changes()
+        self.carry = self._without_aliases() if recorder.originals else self._returned
         self.is_ambiguous = not watch.seen.keys().isdisjoint(map(id, given))
 
     def _told_apart(self, carry: list[Tensor], previous: Watch | None) -> list[Tensor]:
@@ -191,11 +195,23 @@ class RecordedStep:
                 shared.add(id(tensor))
                 given.append(tensor)
                 continue
+            if dry_run:
+                given.append(self._recorder.copy_of(tensor))
+                continue
             codes = previous.codes if previous else ()
-            given.append(_alias(tensor, dry_run or any("detach_" in x.co_names for x in codes)))
-            if not dry_run:
-                self._recorder.originals[id(given[-1])] = tensor
+            given.append(_alias(tensor, any("detach_" in x.co_names for x in codes)))
+            self._recorder.originals[id(given[-1])] = tensor
         return given
+
+    def _without_aliases(self) -> list[Tensor]:
+        """Return the next carry, with the originals of the aliases that the step has written to."""
+        carry = list(self._returned)
+        for k in written_positions(self._given[: len(carry)], self._recorder.events):
+            alias, original = self._given[k], self._originals[k]
+            if carry[k] is alias and storage_of(alias) == storage_of(original):
+                has_new_history = alias.requires_grad and not original.requires_grad
+                carry[k] = original.copy_(alias) if has_new_history else original
+        return carry
 
     @property
     def has_drawn(self) -> bool:
@@ -254,10 +270,12 @@ class RecordedStep:
                     "writes to a tensor that it indexes by a scalar", "Use i[None]", place
                 )
         self._check_not_frozen()
-        self._given[len(self.carry) : len(self.carry)] = state.before
+        own, count = self._recorder, len(self.carry)
+        self._written = written_positions(self._given[:count], own.events)
+        self._given[count:count] = state.before
+        written = [*(self._given[k] for k in self._written), *state.written]
         try:
-            own = self._recorder
-            return Trace(self._given, own.events, own.readings, state.written, own.calls)
+            return Trace(self._given, own.events, own.readings, written, own.calls)
         except Unsupported as refusal:
             raise self._named(refusal) from None
 
@@ -284,10 +302,27 @@ class RecordedStep:
             reason = "writes to a tensor that it also has in another place"
             raise Unsupported(reason, "Put a clone of it there")
 
+    def _written_carry(self, found: list[Tensor], left: list[Tensor]) -> WrittenCarry:
+        """Return what the step writes to of its carry, unless something else would see that.
+
+        Args:
+            found, left: The tensors that it has from outside, and all that it leaves behind.
+        """
+        if not (positions := self._written):
+            return WrittenCarry()
+        given, others = self._originals, [*self._given[len(self.carry) :], *found]
+        check_unseen((given[k] for k in positions), [*given, *others])
+        if self._call.lengths is not None:  # their masks make copies
+            return WrittenCarry(positions)
+        kept = {k: self.carry[k] for k in positions if self._returned[k] is self._given[k]}
+        earlier = (x for k, x in enumerate(self._given) if k not in kept)
+        check_unseen((self.carry[k] for k in positions), [*left, *earlier, *found])
+        return WrittenCarry(positions, kept)
+
     def fusable(self, trace: Trace, state: CapturedState, ys: list[Tensor]) -> Fusable:
         """Return the program of a step that has changed only what it holds, or raise."""
         events, backend = self._recorder.events, self._call.backend
-        carry = [*self.carry, *state.after]
+        carry = [*self._returned, *state.after]
         if any(vars(new) and new is not old for old, new in zip(self._given, carry, strict=False)):
             raise Unsupported("keeps something in an attribute of its carry", "Carry a tensor")
         for tensor in state.before:
@@ -297,6 +332,7 @@ class RecordedStep:
         captured = dict(trace.captured)
         if state.written:
             self._check_unshared(state, [*ys, *captured.values()])
+        written = self._written_carry([*captured.values()], [*carry, *ys])
         customs, backward_reads = _custom_gradients(trace, events, self.watch)
         _check_devices(trace, backend.device)
         types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
@@ -319,4 +355,6 @@ class RecordedStep:
         )
         unknown = captured.keys() - self.watch.seen.keys() - {*map(id, self._call.reset_to or ())}
         must_repeat = self._had_attributes or trace.may_spot_first_step or bool(unknown)
-        return Fusable(body, trace, results, captured, backward_reads, must_repeat, is_stable)
+        return Fusable(
+            body, trace, results, captured, backward_reads, must_repeat, is_stable, written
+        )

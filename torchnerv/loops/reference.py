@@ -75,6 +75,7 @@ class PlainLoop:
         self._whole: list[Tensor] | None = None  # or else memory for all, which is being filled
         self._cuts: list[int] = []  # the times at which the blocks of the sequences start
         self._blocks: dict[int, Sequence[Tensor]] = {}
+        self._before: list[Tensor] | None = None  # a copy of the carry, which the step may write to
         self._mask: Tensor | None = None
         self._unpadded = math.inf  # the time before which all rows are known to be real
         if call.lengths is not None:
@@ -154,6 +155,7 @@ class PlainLoop:
         xs = self._during(now := slice(time, time + 1))
         if time >= self._unpadded and (real := self._real) is not None:
             xs = without_padding(self.call, real[now], xs)
+            self._before = [*map(Tensor.clone, self.carry)]
         return [x[0] for x in xs]
 
     def outputs_of(self, y: Any) -> list[Tensor]:
@@ -167,7 +169,8 @@ class PlainLoop:
         """Take the next step's results, and the answer of `until`."""
         ys = self.outputs_of(y)
         if self._real is not None:
-            carry, ys = masked(self._real[self._time()], self.carry, carry, ys)
+            before, self._before = self._before or self.carry, None
+            carry, ys = masked(self._real[self._time()], before, carry, ys)
         self.carry, self.done, self.has_ended = carry, self.done + 1, ends
         self.outputs.append(ys)
 
@@ -232,6 +235,8 @@ class PlainLoop:
         columns = [x.unbind()[:: -1 if call.reverse else 1] for x in xs]
         frames = zip(*columns, strict=True) if xs else repeat((), steps)
         for x in frames:
+            if self._time() >= self._unpadded:
+                self._before = [*map(Tensor.clone, self.carry)]
             carry, y = call.apply(self.carry, x)
             self.advance(carry, y, call.ends(carry))
             if self.has_ended:

@@ -22,7 +22,8 @@ from torchnerv.compiler.frontend.recording.recorder import Recorder
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import UserError
 from torchnerv.loops import dispatch
-from torchnerv.loops.call import Call, pair
+from torchnerv.loops.batch_first import find_axes, from_front, possible_axes, with_batch_first
+from torchnerv.loops.call import Call, batch_axes, pair
 from torchnerv.loops.fused import KernelStart
 from torchnerv.loops.reference import PlainLoop
 from torchnerv.loops.trees import Tree
@@ -75,9 +76,9 @@ def _is_alike(before: Any, after: Any) -> bool:
 
 
 def _has_rows(change: Change, rows: int | None) -> bool:
-    """Whether a change replaces tensors that have the batch first by others of the same shapes."""
+    """Whether a change replaces tensors that have a batch by others of the same shapes."""
     is_alike = change.key is not None and _is_alike(change.before, change.after)
-    return is_alike and all(x.shape[:1] == (rows,) for x in pytree.tree_leaves(change.after))
+    return is_alike and all(batch_axes(x.shape, rows) for x in pytree.tree_leaves(change.after))
 
 
 class _CheckedWatch(Watch):
@@ -256,7 +257,7 @@ def _with_state_carried(
     """Return the call with its state after its carry, and what puts such a state in its places."""
     for own in read:
         if not _has_rows(own, call.rows):
-            what = f"{own} is not made of tensors that keep one shape with the batch first"
+            what = f"{own} is not made of tensors that keep one shape with an axis for the batch"
             raise refusal(masks_of(call), what)
     places = read + unread
     before = [load(own.holder, own.key) for own in places]
@@ -295,7 +296,9 @@ def _with_state_carried(
     carried = call._replace(
         step=step, carry_tree=tree, init=init, reset_to=reset_to, until=call.until and until
     )
-    return carried, lambda state: put(structure.unflatten(state))
+    if any(axes := find_axes(carried, possible_axes(carried, count), roots)):
+        carried = with_batch_first(carried, axes, moves_outputs=False)
+    return carried, lambda state: put(structure.unflatten(from_front(state, axes[count:])))
 
 
 def with_row_state(

@@ -9,6 +9,7 @@ from torchnerv.compiler.backends.registry import BACKENDS
 from torchnerv.compiler.frontend.recording.recorder import Recorder
 from torchnerv.errors import UserError
 from torchnerv.loops import costs, dispatch
+from torchnerv.loops.batch_first import as_returned, find_axes, possible_axes, with_batch_first
 from torchnerv.loops.call import Call, Step, Until, checked
 from torchnerv.loops.compiled import compiled_scan
 from torchnerv.loops.exported import exported_scan
@@ -56,6 +57,21 @@ def _scan(call: Call, backend: str, roots: list[Any]) -> tuple[Any, Any]:
     else:
         carry, tree, ys = run(call, backend, roots, warn)
     return call.carry_tree.filled(carry), tree.filled(ys)
+
+
+def _on_axes(call: Call, possible: list[list[int]], backend: str) -> tuple[Any, Any]:
+    if not any(axes := find_axes(call, possible, call.roots)):
+        return _scan(call, backend, call.roots)
+    return as_returned(call, axes, *_scan(with_batch_first(call, axes), backend, call.roots))
+
+
+def _with_masks(call: Call, backend: str) -> tuple[Any, Any]:
+    """Run a call with `lengths` or `resets`, whose carry may have its batch on any axis."""
+    possible = possible_axes(call)
+    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    if is_compiled and any(len(own) > 1 for own in possible):  # the step must then be tried
+        return torch.compiler.disable(_on_axes)(call, possible, backend)  # type: ignore[no-any-return]
+    return _on_axes(call, possible, backend)
 
 
 def _from_numbers(call: Call, init: Any, backend: str) -> tuple[Any, Any]:
@@ -126,7 +142,8 @@ def scan(
         The last carry, and each `y` stacked along `dim`. With no steps the carry is `init`.
 
     Shape:
-        - init: `[B, ...]` for a batch of B rows. A loop with no batch may have any shapes.
+        - init: `[B, ...]` for a batch of B rows, or such as `[layers, B, ...]`. A loop with no
+          batch may have any shapes.
         - xs and ys: `[T, B, ...]`, or `[B, T, ...]` with `dim=1`.
         - lengths: `[B]`.
         - resets: `[T, B]`, or `[B, T]` with any other `dim` than 0.
@@ -148,4 +165,4 @@ def scan(
         call = checked(step, None, xs, length, dim, reverse, until=until)
         return _from_numbers(call, init, backend)
     call = checked(step, init, xs, length, dim, reverse, lengths, resets, reset_to, until)
-    return _scan(call, backend, call.roots)
+    return _scan(call, backend, call.roots) if call.rows is None else _with_masks(call, backend)

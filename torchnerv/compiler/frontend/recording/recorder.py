@@ -359,6 +359,11 @@ class Recorder(DispatchMode):
             return False
         return True
 
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        """Return a copy that the step may write to, even in a dry run."""
+        self._own.add(storage_of(copy := tensor.clone()))
+        return copy
+
     def generators(self) -> set[torch.Generator]:
         """Return those from which the step has drawn."""
         return {_generator(x.args, x.kwargs) for x in self.events if x.operator.is_random}
