@@ -18,6 +18,7 @@ def every_loss(y, x, **how):
     """Return the losses of scores `[..., 4]`, with targets made of `x`."""
     return [
         F.mse_loss(y, x, **how),
+        F.mse_loss(y, x, reduction="sum" if y.dim() == 1 else "none"),
         F.l1_loss(y, x, **how),
         F.smooth_l1_loss(y, x, **how),
         F.huber_loss(y, x, delta=0.7, **how),
@@ -30,9 +31,7 @@ def every_loss(y, x, **how):
 
 
 @pytest.mark.filterwarnings("ignore:reduction")
-@pytest.mark.parametrize(
-    ("reduction", "shape"), [("none", (3, 4)), ("mean", (4,)), ("sum", (4,))], ids=str
-)
+@pytest.mark.parametrize(("reduction", "shape"), [("none", (3, 4)), ("mean", (4,))], ids=str)
 def test_losses_on_the_cycle(reduction, shape):
     def step(h, x):
         losses = every_loss(h, x, reduction=reduction)

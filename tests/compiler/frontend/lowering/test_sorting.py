@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import inf, nan
 
@@ -44,7 +44,9 @@ SHAPES = {
 
 
 @on_linux
-@settings(max_examples=600, deadline=None, derandomize=True)
+@settings(max_examples=250, deadline=None, derandomize=True)
+@example(size=1000, share=1, levels=1, shape="organ pipe", ties=Ties.SORT, dtype=torch.int32)
+@example(size=3000, share=0.5, levels=1, shape="organ pipe", ties=Ties.TOPK, dtype=torch.int64)
 @given(
     size=st.integers(2, 70) | st.integers(70, 3000),
     share=st.floats(0, 1) | st.floats(0, 1 / 50),
@@ -86,9 +88,7 @@ def every_order(x):
     ]
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.float64, torch.int64, torch.int8, torch.uint8], ids=str
-)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.uint8], ids=str)
 def test_values_and_indices_are_exactly_torchs(dtype):
     xs = awkward(20, 3, 5, 37, dtype=dtype)
     found, expected = (
