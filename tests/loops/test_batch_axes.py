@@ -142,3 +142,19 @@ def test_compiled(batch):
 def test_masks_need_an_axis_of_their_own(shape):
     with pytest.raises(ValueError, match=r"init\[1\].*needs an axis for the batch of 3 rows"):
         scan(lambda h, x: (h, x), (leaf(3), leaf(*shape)), leaf(2, 3), lengths=[1, 2, 2])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_exported_with_a_free_batch():
+    class Model(torch.nn.Module):
+        def forward(self, h, xs, lengths):
+            return scan(lambda h, x: (h.flip(0) / 2 + x, (h[0], h)), h, xs, lengths=lengths)
+
+    def arguments(batch):
+        return torch.randn(4, batch, 5), torch.randn(7, batch, 5), torch.randint(8, [batch])
+
+    free = torch.export.Dim("batch")
+    program = torch.export.export(
+        Model(), arguments(3), dynamic_shapes=({1: free}, {1: free}, {0: free})
+    )
+    torch.testing.assert_close(program.module()(*(given := arguments(4))), Model()(*given))

@@ -36,13 +36,11 @@ def from_front(tensors: Iterable[Tensor], axes: Axes) -> list[Tensor]:
 
 def _axis_of_output(call: Call, axes: Axes, y: Tensor, name: str) -> int:
     """Return that of a carry which starts with the same sizes, or else the first."""
-    pairs = zip(call.init, axes, strict=True)
-    alike = [
-        (x, a) for x, a in pairs if 0 < a < y.dim() - 1 and x.shape[: a + 1] == y.shape[: a + 1]
-    ]
+    possible, pairs = batch_axes(y.shape, call.rows), zip(call.init, axes, strict=True)
+    alike = [(x, a) for x, a in pairs if a and a in possible and x.shape[:a] == y.shape[:a]]
     if not alike:
         return 0
-    if y.shape[0] != call.rows or call.lengths is None:  # which alone mask it
+    if 0 not in possible or call.lengths is None:  # which alone mask it
         return alike[0][1]
     for x, axis in alike:
         if x.shape == y.shape:

@@ -158,14 +158,12 @@ def _require_rows(tree: Tree, number: int, tensor: Tensor, rows: int | None) -> 
 
 def batch_axes(shape: Sequence[int], rows: int | None) -> list[int]:
     """Return the axes that could be a batch of that size, which the last of several cannot."""
-    sizes = shape[:-1] or shape
-    # In an export, a comparison that is not certain would tie the program to its answer.
-    certain = [axis for axis, size in enumerate(sizes) if is_certain(size == rows)]
-    if certain or not sizes:
-        return certain
-    if sizes[0] == rows:
-        return [axis for axis, size in enumerate(sizes) if not axis or is_certain(size == rows)]
-    return [axis for axis, size in enumerate(sizes) if size == rows]
+    sizes = dict(enumerate(shape[:-1] or shape))
+    # In an export, to compare a free size with a fixed one would rule out that value.
+    free = {axis: size for axis, size in sizes.items() if isinstance(size, torch.SymInt)}
+    sizes = free if free and isinstance(rows, torch.SymInt) else sizes
+    first = next((axis for axis, size in sizes.items() if size == rows), None)
+    return [axis for axis, size in sizes.items() if axis == first or is_certain(size == rows)]
 
 
 def _masked_rows(lengths: Lengths | None, resets: Any, dim: int) -> int:
