@@ -1,6 +1,7 @@
 """The typed form of a loop, which stands between the front end and every backend.
 
 - `values`: expressions for one row
+- `windows`: sliding windows and their transpose, for convolutions and pooling
 - `loop`: the loop that they make up, and the tensors that a call passes to it
 - `schedule`: a loop as nests and products on memory, which the passes make for a backend
 - `primitives`: the element-wise operations, with their meaning in torch and their derivatives

@@ -9,6 +9,7 @@
 - `sums`: how wide the numbers are in which sums are built up
 - `stores`: which values are written to memory, and the formula for one element of each
 - `nests`: which of those share their loops
+- `contractions`: which sums of products get a tile of registers, and of what shape
 - `schedule`: the order of all work, and the place of each value
 - `columns`: whether workers can each keep to some features
 - `parts`: whether they can do so without ever waiting for each other

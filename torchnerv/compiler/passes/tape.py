@@ -1,12 +1,14 @@
 """Chooses which values the forward pass keeps for the backward pass to read."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from torchnerv.compiler.ir.loop import Loop
 from torchnerv.compiler.ir.primitives import PRIMITIVES, cost_of
 from torchnerv.compiler.ir.schedule import Schedule
 from torchnerv.compiler.ir.values import MOVES, Value, ancestors, leaf
 from torchnerv.compiler.ir.verifier import verified
+from torchnerv.compiler.passes.products import inner_products
 
 _CHEAP = 2  # the cost of an operation that is repeated if that needs no more memory
 _MODEST = 26  # likewise, for all that gives a value from others that are kept
@@ -67,11 +69,26 @@ def _without_derived(taped: list[Value]) -> list[Value]:
     return [value for value in taped if value in kept]
 
 
+def next_of(forward: Loop, carry: Value) -> Value:
+    """Return the backward loop's carry that holds what a carry is after the step."""
+    return leaf("carry_grad", 2 * len(forward.carries) + carry.attr, carry)
+
+
 @verified
-def with_tape(forward: Loop, backward: Loop, taped: list[Value]) -> tuple[Loop, Loop]:
-    """Return both loops, with the `taped` values written by one and read by the other."""
+def with_tape(
+    forward: Loop, backward: Loop, taped: list[Value], handed_back: Sequence[Value] = ()
+) -> tuple[Loop, Loop]:
+    """Return both loops, with the `taped` values written by one and read by the other.
+
+    Args:
+        handed_back: The carries that each backward step hands to the step before it, which so
+            gets their next values without a tape. That starts from the forward pass's last ones.
+    """
     leaves = {value: leaf("tape", k, value) for k, value in enumerate(taped)}
     results = forward.results | {place: value for value, place in leaves.items()}
+    handed = {next_of(forward, carry): carry for carry in handed_back}
+    leaves |= {forward.carries[carry]: own for own, carry in handed.items()}
+    backward = backward._replace(carries=backward.carries | handed)
     return forward._replace(results=results), backward.rewritten(leaves)
 
 
@@ -90,6 +107,23 @@ def choose_tape(forward: Loop, backward: Loop) -> list[Value]:
         sizes[base(value)] += value.size
     whole = dict.fromkeys(base(v) if sizes[base(v)] >= base(v).size else v for v in wanted)
     return _without_derived(list(whole))
+
+
+def without_repeats(
+    forward: Loop, backward: Loop, taped: list[Value]
+) -> tuple[list[Value], list[Value]]:
+    """Return a tape on which no carry is twice, and the carries that are handed back for that.
+
+    The backward pass of `h = tanh(h @ w)` reads `h` both as it enters a step and as it leaves.
+    """
+    pairs = ((value, carry) for carry, value in forward.carries.items() if value is not carry)
+    twice = {value: carry for value, carry in pairs if value in taped and carry in taped}
+    choices = (taped, []), ([value for value in taped if value not in twice], [*twice.values()])
+    if not twice:
+        return choices[0]
+    # A product that reads a carry could not be taken for many steps at once.
+    before, after = (len(inner_products(with_tape(forward, backward, *own)[1])) for own in choices)
+    return choices[after <= before]
 
 
 def only_tape(forward: Loop) -> Loop:

@@ -96,7 +96,10 @@ class Launch(NamedTuple):
         if verifier.enabled:
             verifier.verify_arguments(arguments, extent)
         kernel(plan, arguments, numbers, tape)
-        return results, plan, [] if tape is None else [tape]
+        if tape is None:
+            return results, plan, []
+        lasts = (arguments[program.lasts[carry]].clone() for carry in executable.handed_back)
+        return results, plan, [tape, *lasts]
 
     def backward(
         self,
@@ -134,6 +137,8 @@ class Launch(NamedTuple):
         for carry, (first, last) in backward.flags.items():
             is_present = torch.full((self.extent.batch,), carry in cotangents, device=self.device)
             own[first] = own[last] = is_present
+        for (first, last), carry in zip(backward.nexts, kept[1:], strict=True):
+            own[first], own[last] = carry.contiguous(), carry.new_empty(carry.shape)
         arguments = self._arguments(tensors) | own
         if verifier.enabled:
             verifier.verify_arguments(arguments, self.extent)

@@ -21,7 +21,14 @@ from torchnerv.compiler.passes.hoist import split_products
 from torchnerv.compiler.passes.narrow import is_narrow, row_cost, without_products
 from torchnerv.compiler.passes.schedule import schedule
 from torchnerv.compiler.passes.subnormals import may_flush, numbers_allow_flushing, thresholds
-from torchnerv.compiler.passes.tape import choose_tape, is_worth_replaying, only_tape, with_tape
+from torchnerv.compiler.passes.tape import (
+    choose_tape,
+    is_worth_replaying,
+    next_of,
+    only_tape,
+    with_tape,
+    without_repeats,
+)
 from torchnerv.utils.recent import Recent
 
 
@@ -43,12 +50,14 @@ class Backward(NamedTuple):
         cotangents: The leaf that takes the cotangent of each output.
         gradients: By the forward loop's leaves, those that it computes.
         flags: For each carry whose cotangent may be absent, the two ends of the flag that says so.
+        nexts: For each of `Executable.handed_back`, the two ends of the carry that hands it back.
     """
 
     kernel: Kernel
     cotangents: dict[Value, Value]
     gradients: dict[Value, GradientLeaves]
     flags: dict[Value, tuple[Value, Value]]
+    nexts: list[tuple[Value, Value]]
 
 
 class Executable:
@@ -57,27 +66,38 @@ class Executable:
     Args:
         narrow: Whether vectors go across the rows.
         flushes: Whether subnormal numbers may count as zero.
+        keeps_last: Whether the backward pass may be given the last carries, besides the tape.
 
     Attributes:
         active: The values that require a gradient at some step.
         differentiable: The carries whose last value does, and the outputs that do.
         read_back: What the backward pass reads, among which are some of the caller's tensors.
         tape_bytes: What is kept of each frame for that.
+        handed_back: The carries whose last values it needs too, to spare the tape their next ones.
         verdicts: For each kernel that has been through the self-check, whether it has passed.
     """
 
     def __init__(
-        self, loop: Loop, wanted: frozenset[Value], backend: Backend, narrow: bool, flushes: bool
+        self,
+        loop: Loop,
+        wanted: frozenset[Value],
+        backend: Backend,
+        narrow: bool,
+        flushes: bool,
+        keeps_last: bool,
     ) -> None:
         self._loop, self.wanted, self.backend = loop, wanted, backend
         self._narrow, self.flushes = narrow, flushes
         self.active, self._forward = ever_active(loop, wanted), without_gradient_rules(loop)
         results = (loop.carries | loop.results).items()
         self.differentiable = {place for place, value in results if value in self.active}
+        self.handed_back: list[Value] = []
         whole = self._derived(frozenset([*loop.carries, *loop.results]))
         self._taped = choose_tape(self._forward, whole)
+        if keeps_last:
+            self._taped, self.handed_back = without_repeats(self._forward, whole, self._taped)
         self._tape = [leaf("tape", k, value) for k, value in enumerate(self._taped)]
-        forward, backward = with_tape(self._forward, whole, self._taped)
+        forward, backward = with_tape(self._forward, whole, self._taped, self.handed_back)
         self._replay: Schedule | None = None
         taping = self._schedule(forward, backward=False)
         self.read_back = frozenset(backward.values())
@@ -107,7 +127,8 @@ class Executable:
         """
         if known := self._backwards.get((given, wanted)):
             return known
-        _, loop = with_tape(self._forward, self._derived(given, wanted), self._taped)
+        derived = self._derived(given, wanted)
+        _, loop = with_tape(self._forward, derived, self._taped, self.handed_back)
         made = {*loop.results, *(outer.target for outer in loop.outers)}
         sources = (x for x in self.active if not x.args and x.op != "carry")
         gradients = {x: GradientLeaves(gradient_of(x)) for x in sources if gradient_of(x) in made}
@@ -119,7 +140,9 @@ class Executable:
                 flags[carry] = first_of(flag), last_of(flag)
         cotangents = {y: cotangent_of(y) for y in self._loop.results if y in given}
         kernel = self.backend.kernel(self._schedule(loop, backward=True))
-        backward = Backward(kernel, cotangents, gradients, flags)
+        nexts = (next_of(self._forward, carry) for carry in self.handed_back)
+        ends = [(first_of(own), last_of(own)) for own in nexts]
+        backward = Backward(kernel, cotangents, gradients, flags, ends)
         return self._backwards.setdefault((given, wanted), backward)
 
 
@@ -179,7 +202,8 @@ class Program:
         narrow = backend.vectorizes_across_rows and not within_rows and self.is_narrow
         flushes = backend.flushes_subnormals and not keeps_subnormals and may_flush(self.forward)
         loop = without_products(self.loop) if narrow else self._split
-        return Executable(loop, wanted, backend, narrow, flushes)
+        keeps_last = not (within_rows or narrow or backend.is_launch_bound)
+        return Executable(loop, wanted, backend, narrow, flushes, keeps_last)
 
     def executable_for(
         self, wanted: frozenset[Value], backend: Backend, numbers: Mapping[int, float]
