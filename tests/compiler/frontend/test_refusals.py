@@ -60,8 +60,6 @@ def assert_refused(net, reason):
         (lambda c, x, h: x + torch.poisson(h.abs()), "layer 'h' uses an operation"),
         (lambda c, x, h: x + h * h.sum().item(), "data-dependent control flow"),
         (lambda c, x, h: x + h * len(h.tolist()), "values from Python (tolist)"),
-        (lambda c, x, h: x + h - h.mean(0), "mixes rows"),
-        (lambda c, x, h: x + h.roll(1, 0), "(roll)"),
         (lambda c, x, h: (x + h).i0(), "no fused form (i0)"),
         (lambda c, x, h: x + h + 0 * OUTSIDE.data.add_(1), "changes a tensor outside it (add_)"),
         (lambda c, x, h: x + h + c.norm.running_mean.data.add_(1), "changes its running_mean"),

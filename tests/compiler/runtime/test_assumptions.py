@@ -42,7 +42,7 @@ def test_what_the_kernel_computes_after_a_failure_reaches_no_gradient():
     carry, _ = compare(step, leaf(9, 2), xs, [gain], dim=1)
     xs = xs.transpose(0, 1).repeat(3, 1, 1).roll(2, 0)
     assert compare(step, carry.detach(), xs, [gain])[0].isfinite().all()
-    assert "the padding's" in explain(step, carry.detach(), xs, lengths=[9] * 8 + [2])
+    compare(step, carry.detach(), xs, [gain], lengths=[9] * 8 + [2])
 
 
 def test_a_test_that_spots_the_first_step():
@@ -100,7 +100,7 @@ def test_the_largest_matrices():
     xs = leaf(3, 2, 16, 16)
     with never_taking_over():
         compare(lambda _, a: (None, torch.linalg.solve(a + 9 * torch.eye(16), a[..., 0])), None, xs)
-    assert "larger than 16" in explain(lambda _, a: (None, a.inverse()), None, leaf(9, 2, 17, 17))
+    assert "larger than 16" in explain(lambda a, _: (a.inverse(), None), leaf(2, 17, 17), length=9)
 
 
 @pytest.mark.parametrize("lengths", [False, True])

@@ -137,11 +137,14 @@ def test_gradients(name, batch, trained):
         compare(step, init, leaf(6, batch, 3), [WEIGHT, GAIN], order=own)
 
 
+def test_a_backward_pass_may_mix_rows():
+    compare(lambda h, x: (Normalised.apply(h) + x, h), leaf(2, 3), leaf(6, 2, 3))
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
         (Counted, "a list"),
-        (Normalised, "mixes rows"),
         (FromNothing, "not made of"),
         (WithGradientsOn, "not made without"),
     ],

@@ -1,0 +1,20 @@
+"""These tests are of kernels, so no step of theirs may hand its work to torch by being split."""
+
+import pytest
+
+from torchnerv.compiler.unsupported import Unsupported
+from torchnerv.loops import plans, recorded_step
+from torchnerv.utils.recent import Recent
+
+_KNOWN = Recent(256)
+
+
+def _no_parts(planner):
+    whole = planner.kernel()
+    return whole if isinstance(whole, Unsupported) else Unsupported("is not to be split")
+
+
+@pytest.fixture(autouse=True)
+def never_split(monkeypatch):
+    monkeypatch.setattr(plans._Planner, "parts", _no_parts)
+    monkeypatch.setattr(recorded_step, "_KNOWN", _KNOWN)
