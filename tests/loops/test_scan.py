@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.loops.cases import as_step, by_hand, compare, leaf
+from tests.loops.cases import as_step, by_hand, compare, leaf, never_taking_over
 from torchnerv import explain, scan
 from torchnerv.compiler.frontend.recording import custom_functions
 from torchnerv.compiler.unsupported import Unsupported
@@ -264,6 +264,11 @@ def test_one_warning_for_each_step_and_cause_with_its_line():
     assert [(w.category, w.filename) for w in seen] == [(FusionWarning, __file__)] * 2
     line = f"(item), at {__file__}:{function.__code__.co_firstlineno}. Keep it"
     assert line in str(seen[1].message)
+
+
+def test_a_kernel_that_is_asked_for_runs_a_single_step_too():
+    with never_taking_over():
+        compare(lambda h, x: (h + x, h), leaf(2, 3), leaf(1, 2, 3))
 
 
 def test_a_step_past_the_size_limit():

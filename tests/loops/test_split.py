@@ -106,7 +106,7 @@ def test_any_operation_may_stand_before_or_after_a_cycle(name, capfd):
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.data())
 def test_chunks_masks_and_directions(dtype, data):
-    steps, dim = data.draw(st.integers(2, 12)), data.draw(st.integers(0, 1))
+    steps, dim = data.draw(st.integers(1, 12)), data.draw(st.integers(0, 1))
     xs = torch.randn(steps, B, W, dtype=dtype)
     options = {"dim": dim, "reverse": data.draw(st.booleans())}
     if data.draw(st.booleans()):

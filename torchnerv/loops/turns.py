@@ -28,7 +28,7 @@ def take_turns(
     """
     pause, stretch = 0, None
     with suppress(NotTrusted):
-        while loop.remaining:
+        while start or loop.remaining:  # a kernel may run the recorded steps again
             gained = 0
             if start:
                 if loop.call.until:
