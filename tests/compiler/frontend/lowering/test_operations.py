@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from tests.loops.cases import compare, leaf, never_taking_over, tensors, vectors_across_rows
 from torchnerv import explain, scan
 from torchnerv._compat.tensors import is_composite
-from torchnerv.compiler.frontend.lowering import draws, on_gpus, pooling
+from torchnerv.compiler.frontend.lowering import draws, on_gpus, pooling, resizing
 from torchnerv.compiler.frontend.lowering.operations import OPERATIONS
 from torchnerv.compiler.frontend.lowering.views import VIEWS
 from torchnerv.loops import plans
@@ -302,7 +302,7 @@ def from_schemas(name):
 
 REDUCING = {"sum", "mean", "any", "all"}
 ON_GPUS = {*on_gpus.ENTRIES, "_scaled_dot_product_efficient_attention", "cudnn_batch_norm"}
-ELSEWHERE = {*draws.ENTRIES, *pooling.ENTRIES, *ON_GPUS}
+ELSEWHERE = {*draws.ENTRIES, *pooling.ENTRIES, *resizing.ENTRIES, *ON_GPUS}
 """These have their cases in `test_draws.py`, `test_convolution.py` and `tests/device/loops.py`."""
 ON_THE_HOST = [name for name in (*OPERATIONS, *VIEWS) if name not in ELSEWHERE]
 

@@ -4,7 +4,7 @@
 - `operations`: the table of what each one means, on a `site`. Its parts are, by their kind:
   - `pointwise`, with its longer `formulas` and those of `gamma`, and `losses`
   - `reductions`, `running`, `sorting`, `searching` and `indexing`
-  - `products`, `attention`, `convolution`, `pooling`, `distances` and `linalg`
+  - `products`, `attention`, `convolution`, `pooling`, `resizing`, `distances` and `linalg`
   - `draws`, and `on_gpus`
 - `schemas`: the arguments that an entry may leave unread
 - `assumed`: the tests of values in Python, as outputs by which a kernel is checked

@@ -25,6 +25,7 @@ from torchnerv.compiler.frontend.lowering import (
     on_gpus,
     pointwise,
     pooling,
+    resizing,
     running,
     sorting,
 )
@@ -268,6 +269,7 @@ OPERATIONS: dict[str, Entry] = {
     "triu": _triangle(operator.ge),
     **indexing.ENTRIES,
     **pooling.ENTRIES,
+    **resizing.ENTRIES,
     **running.ENTRIES,
     **sorting.ENTRIES,
     **linalg.ENTRIES,
