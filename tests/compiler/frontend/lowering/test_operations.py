@@ -302,7 +302,7 @@ def from_schemas(name):
 
 REDUCING = {"sum", "mean", "any", "all"}
 ON_GPUS = {*on_gpus.ENTRIES, "_scaled_dot_product_efficient_attention", "cudnn_batch_norm"}
-ELSEWHERE = {*draws.ENTRIES, *pooling.ENTRIES, *resizing.ENTRIES, *ON_GPUS}
+ELSEWHERE = {*draws.ENTRIES, *({*pooling.ENTRIES, *resizing.ENTRIES} - {*BY_HAND}), *ON_GPUS}
 """These have their cases in `test_draws.py`, `test_convolution.py` and `tests/device/loops.py`."""
 ON_THE_HOST = [name for name in (*OPERATIONS, *VIEWS) if name not in ELSEWHERE]
 
