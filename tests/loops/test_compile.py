@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 from unittest.mock import patch
 
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 from tests.loops.cases import Sloped, by_hand
 from torchnerv import scan
 from torchnerv.errors import UserError
-from torchnerv.loops import custom_op, fused_step
+from torchnerv.loops import custom_op, dispatch, fused_step
 from torchnerv.nn import GRU
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -266,3 +267,61 @@ def test_the_compiler_may_overwrite_operands_and_results():
     xs, gain = torch.randn(30, 2, 2), torch.randn(2, requires_grad=True)
     losses = torch.compile(run, fullgraph=True)(xs, gain)[0], run(xs, gain)[0]
     torch.testing.assert_close(*[torch.autograd.grad(loss, gain) for loss in losses])
+
+
+class Normalised(nn.Module):
+    """Its step has work that is the same at every step, and a number that may change."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.cell, self.norm, self.rate = nn.Linear(3, 3), nn.BatchNorm1d(3), 0.5
+        self.kind, self.run, self.calls = kind, scan, 0
+
+    def step(self, carry, x):
+        weight = nn.functional.normalize(Sloped.apply(self.cell.weight, slope))
+        bias = self.cell.bias * torch.ones(3).mul_(self.cell.bias.detach()) + torch.tensor([1.0, 2, 3])
+        if self.kind == "split":
+            x = torch.fft.irfft(torch.fft.rfft(self.norm(x)), 3)
+            carry[1].add_(1)
+        h = (nn.functional.linear(carry[0], weight, bias) + x * self.rate).tanh()
+        return (h, carry[1]), nn.functional.dropout(h) if self.kind == "draws" else h
+
+    def forward(self, x):
+        init = x.new_zeros(x.shape[1], 3), x.new_zeros(x.shape[1])
+        (h, count), y = self.run(self.step, init, x, backend="fused")
+        return h, count, y
+
+
+@pytest.mark.parametrize(("kind", "compiler"), [("one", "eager"), ("split", "aot_eager")])
+def test_later_calls_record_nothing(kind, compiler):
+    compiled = torch.compile(
+        model := Normalised(kind), fullgraph=True, backend=compiler, dynamic=True
+    )
+    recorded = []
+    for steps, batch, model.rate in [
+        (6, 2, 0.5),
+        (9, 2, 0.5),
+        (9, 5, 0.5),
+        (7, 2, 0.5),
+        (7, 2, 0.1),
+    ]:
+        nn.init.normal_(model.cell.weight)
+        nn.init.normal_(model.cell.bias)
+        with patch.object(dispatch, "record_step", wraps=dispatch.record_step) as records:
+            check(compiled, model, call_of(steps, batch, masks=False))
+        recorded.append(records.called)
+    assert recorded == [True, False, True, False, True]
+
+
+def test_a_seed_gives_every_call_the_same_draws_and_no_call_is_kept_alive():
+    compiled = torch.compile(model := Normalised("draws"), fullgraph=True, backend="aot_eager")
+    call = call_of(9, 2, masks=False)
+    found = [outcome(run, model, call)[:4] for run in (model, compiled, compiled)]
+    torch.testing.assert_close(found[1:], found[:1] * 2, rtol=0, atol=0)
+    with torch.no_grad():
+        compiled(torch.randn(9, 7, 3))
+        compiled(x := torch.randn(9, 4, 3))
+    memory = weakref.ref(x.untyped_storage())
+    del x
+    gc.collect()
+    assert memory() is None

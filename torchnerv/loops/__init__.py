@@ -10,5 +10,6 @@
 - `fused`: runs them in stretches of time, and `turns`: in turn with the plain loop
 - `embedded`: what a module that makes its own steps may ask about them
 - `compiled`, `body`, `graph_effects`, `custom_op`: the loop under `torch.compile`
+- `graph_runner`, `constant_work`: how a compiled call reuses the record of an earlier one
 - `exported`, `export_trial`: the loop under `torch.export`
 """

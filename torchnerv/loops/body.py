@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -10,11 +11,12 @@ from torch import Tensor, fx
 
 from torchnerv._compat.modes import unknown_numbers_allowed
 from torchnerv._compat.tensors import version
+from torchnerv.compiler.frontend.recording.recorder import tensors_in
 from torchnerv.loops.call import checked
 from torchnerv.loops.graph_effects import Trial, are_aliased
+from torchnerv.loops.graph_runner import GraphRunner
 from torchnerv.loops.reference import PlainLoop
 from torchnerv.loops.row_state import refusal
-from torchnerv.loops.run import run_graph
 
 BODIES: dict[str, "Body"] = {}
 
@@ -45,6 +47,15 @@ def fake_results(
 
 def _is_weight(x: Tensor) -> bool:
     return x.is_leaf and x.requires_grad
+
+
+def _has_unknown_sizes(module: fx.GraphModule) -> bool:
+    """Whether a size within a graph depends on the data, as after selecting by a mask."""
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+    graphs = (own.graph for own in module.modules() if isinstance(own, fx.GraphModule))
+    examples = [node.meta.get("example_value") for graph in graphs for node in graph.nodes]
+    return any(has_free_unbacked_symbols(x) for x in tensors_in(examples))
 
 
 class Body:
@@ -93,6 +104,8 @@ class Body:
         self.written, self.obstacle = sorted(written), trial.obstacle()
         if are_aliased(self.written, examples):
             self.obstacle = "writes to a tensor that it also has in another place"
+        remembers = not any(map(_has_unknown_sizes, filter(None, (step, until))))
+        self._runner = GraphRunner(options.backend, options.warn, bool(written), remembers)
         self.name = uuid.uuid4().hex
         BODIES[self.name] = self
 
@@ -123,7 +136,7 @@ class Body:
         """Return the last carries and the outputs."""
         init, xs = operands[: self._carries], operands[self._carries : self._own]
         free, forward = operands[self._own :], self._step.forward
-        dim, reverse, backend, warn, _ = self._options
+        dim, reverse, *_ = self._options
 
         def step(carry: Any, x: Any) -> Any:
             after, ys = forward(*carry, *x, *free)
@@ -132,11 +145,10 @@ class Body:
         call = checked(step, tuple(init), tuple(xs), steps, 0, reverse, lengths)._replace(dim=dim)
         if (until := self._until) is not None:
             call = call._replace(until=lambda carry: until.forward(*carry, *free))
-        with torch.autocast(*self._autocast):
-            if unrolled:
-                carry, _, ys = PlainLoop(call).finish()
-            else:
-                carry, _, ys = run_graph(call, backend, free, warn, self.name)
+        device, _, casts = self._autocast
+        is_off = not (casts or torch.is_autocast_enabled(device))
+        with nullcontext() if is_off else torch.autocast(*self._autocast):
+            carry, _, ys = PlainLoop(call).finish() if unrolled else self._runner.run(call, free)
         return [*carry, *ys]
 
     def with_copies(self, operands: list[Any]) -> list[Any]:

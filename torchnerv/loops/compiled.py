@@ -22,6 +22,7 @@ from torchnerv._compat.dynamo import (
 )
 from torchnerv.loops.body import Body, Options, fake_results
 from torchnerv.loops.call import Call
+from torchnerv.loops.constant_work import applied
 from torchnerv.loops.custom_op import call_body
 from torchnerv.loops.row_state import masks_of
 from torchnerv.loops.run import run
@@ -99,6 +100,10 @@ def _uncompiled(call: Call, backend: str, warn: bool) -> tuple[Any, Any]:
     return call.carry_tree.filled(carry), tree.filled(ys)
 
 
+def _apply_function(*args: Any, **kwargs: Any) -> Any:
+    return applied(torch.ops.higher_order.autograd_function_apply, *args, **kwargs)
+
+
 def _cut_out(
     module: fx.GraphModule, sources: Sequence[fx.Node], nodes: Sequence[fx.Node], results: Any
 ) -> fx.GraphModule:
@@ -111,6 +116,8 @@ def _cut_out(
     def copy(node: fx.Node) -> fx.Node:
         if node not in copies:
             copies[node] = graph.node_copy(node, copy)
+            if getattr(node.target, "__name__", None) == "autograd_function_apply":
+                copies[node].target = _apply_function
         return copies[node]
 
     for node in nodes:

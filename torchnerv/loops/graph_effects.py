@@ -4,10 +4,20 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from torchnerv._compat.modes import without_modes
+from torchnerv._compat.tensors import version
 from torchnerv.compiler.frontend.recording.recorder import Recorder, storage_of, tensors_in
+
+
+def _needs_a_copy(example: Any) -> bool:
+    """A float that varies between calls comes as a scalar, whose copy would not know its value."""
+    if not isinstance(example, Tensor):
+        return False
+    is_number = example.dtype == torch.float64 and not (example.dim() or example.requires_grad)
+    return not is_number or example.is_inference() or bool(version(example))
 
 
 class Trial:
@@ -23,7 +33,7 @@ class Trial:
         self._recorder, self._trained = Recorder(), trained
         with without_modes(tensors_in(list(examples))):
             self._copies = [
-                x.detach().requires_grad_(own).clone() if isinstance(x, Tensor) else x
+                x.detach().requires_grad_(own).clone() if own or _needs_a_copy(x) else x
                 for x, own in zip(examples, trained, strict=True)
             ]
             self._starts = {x.grad_fn: k for k, x in enumerate(self._copies) if trained[k]}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from torchnerv.compiler.backends.registry import device_of, has_kernels
-from torchnerv.compiler.frontend.effects.watch import GraphWatch, Watch
+from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.frontend.recording.signature import Signature
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import BackendError, FusionWarning
@@ -86,21 +86,23 @@ def _depth_of_caller() -> int:
     return sum(1 for _ in takewhile(lambda own: _is_ours(own.f_code.co_filename), frames))
 
 
+def may_fuse(call: Call, backend: str) -> bool:
+    """Whether a call is to look for kernels at all, under that `backend`."""
+    if backend == "stepped" or recording():
+        return False
+    if backend != "auto":
+        return True
+    tensors = [*call.init, *call.xs]
+    is_long = call.steps >= costs.FEWEST_STEPS
+    return is_long and has_kernels(device_of(tensors)) and all(map(Tensor.numel, tensors))
+
+
 class _Way(NamedTuple):
     """How a call is to be run. What is remembered of its step is kept under the `identity`."""
 
     backend: str
     warn: bool
     identity: Hashable
-
-    def _may_fuse(self, call: Call) -> bool:
-        if self.backend == "stepped" or recording():
-            return False
-        if self.backend != "auto":
-            return True
-        tensors = [*call.init, *call.xs]
-        is_long = call.steps >= costs.FEWEST_STEPS
-        return is_long and has_kernels(device_of(tensors)) and all(map(Tensor.numel, tensors))
 
     def _run_kernels(self, loop: PlainLoop, new_watch: Callable[[], Watch]) -> None:
         """Record the first steps, and run as many as should be in kernels."""
@@ -157,7 +159,7 @@ class _Way(NamedTuple):
 
     def run(self, call: Call, new_watch: Callable[[], Watch], guard: Guard | None = None) -> Result:
         loop = PlainLoop(call)
-        if self._may_fuse(call):
+        if may_fuse(call, self.backend):
             self._run_kernels(loop, new_watch)
         if guard:
             guard.watch_plain_steps(loop)
@@ -178,8 +180,3 @@ def run(call: Call, backend: str, roots: Sequence[Any], warn: bool = True) -> Re
     )
     put(carry[len(call.init) :])
     return carry[: len(call.init)], tree, ys
-
-
-def run_graph(call: Call, backend: str, operands: Sequence[Any], warn: bool, name: str) -> Result:
-    """Run a call whose step is the graph of that name, which reads only these other operands."""
-    return _Way(backend, warn, name).run(call, partial(GraphWatch, operands))

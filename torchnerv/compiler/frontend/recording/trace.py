@@ -5,6 +5,7 @@ tensors make up the key. All other operations would give the same at every step.
 the recorded step are used as they are, with their place in autograd's graph.
 """
 
+import copy
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -90,6 +91,7 @@ class Trace:
         values: What each slot stands for. The first are the `given` tensors.
         places: Of the operations in the user's code.
         captured: Tensors that the step has read, but has neither been given nor made.
+        constants: The events that are the same at every step.
         reads_sizes: Whether its Python has asked for a varying tensor's shape.
         reads_layout: Likewise, for its strides or for whether it requires a gradient.
         has_tests: Likewise, for whether one is true.
@@ -121,6 +123,7 @@ class Trace:
         self.outside: dict[Slot, Outside] = {}
         self.places: dict[Slot, Place] = {}
         self.captured: dict[int, Tensor] = {}
+        self.constants: list[Event] = []
         self.reads_sizes = self.reads_layout = self.has_run_backward = False
         self.has_tests = self.may_spot_first_step = False
         # Tensors are known by their ids.
@@ -136,6 +139,19 @@ class Trace:
         self.state = {self.varying[id(tensor)]: tensor.requires_grad for tensor in state}
         self._state = {*map(storage_of, state)}
         self.operations = self.add(events, readings, calls)
+
+    def without_tensors(self) -> "Trace":
+        """Return a copy that holds no memory, with tensors on the meta device for its values."""
+        trace = copy.copy(self)
+        trace.values = [
+            torch.empty_like(x, device="meta", requires_grad=x.requires_grad)
+            if isinstance(x, Tensor)
+            else x
+            for x in self.values
+        ]
+        trace._events, trace.constants = [], []
+        trace.captured, trace._made, trace._repeats = {}, {}, {}
+        return trace
 
     def _new_slot(self, value: Any) -> Slot:
         number = len(self.values)
@@ -237,6 +253,8 @@ class Trace:
                     unwritten.pop(storage_of(tensor), None)
             elif operator.name in _ALLOCATIONS and result.numel():
                 unwritten[storage_of(result)] = place
+            if not varies:
+                self.constants.append(event)
             if operator.is_test and isinstance(result, bool) and not self.has_run_backward:
                 tested = self.slot(args[0]) if varies else None
                 self.has_tests |= varies
