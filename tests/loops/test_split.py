@@ -166,6 +166,10 @@ def test_outputs_may_be_inputs_carries_or_constants():
     assert same.data_ptr() != xs.data_ptr()
 
 
+def test_inputs_may_be_complex():
+    check(between(torch.abs), xs=leaf(T, B, W, dtype=torch.complex128))
+
+
 def test_second_derivatives():
     check(between(after=OFF_THE_CYCLE["custom gradient"]), order=2)
 

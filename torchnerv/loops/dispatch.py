@@ -56,7 +56,8 @@ def check_mode(tensors: Sequence[Tensor], name: str) -> Backend:
     backend = backend_for(name, device_of(tensors))
     for tensor in tensors:
         check_tensor(tensor)
-        check_dtype(tensor.dtype, backend.dtypes)
+        if not tensor.is_complex():  # which work on no cycle may take
+            check_dtype(tensor.dtype, backend.dtypes)
         if not tensor.numel():
             raise Unsupported("has a tensor with no elements")
     autocasts = not backend.supports_autocast and autocasting(backend.device)

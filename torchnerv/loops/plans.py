@@ -7,7 +7,7 @@ import torch
 
 from torchnerv.compiler.backends import Backend
 from torchnerv.compiler.frontend.lowering.keyed_noise import with_keyed_noise
-from torchnerv.compiler.frontend.lowering.lower import Lowered, lower
+from torchnerv.compiler.frontend.lowering.lower import Lowered, check_dtype, lower
 from torchnerv.compiler.frontend.lowering.rows import MixesRows
 from torchnerv.compiler.frontend.recording.custom_functions import Custom
 from torchnerv.compiler.frontend.recording.trace import Slot, Trace
@@ -66,6 +66,8 @@ def _lowered(
     whole_batch: bool = False,
     rows: int | None = None,
 ) -> Lowered:
+    for slot in trace.given:
+        check_dtype(trace.values[slot.number].dtype, backend.dtypes)
     lowered = lower(trace, customs, results, carries, rows, backend.dtypes, whole_batch)
     if missing := backend.missing_ops.intersection(value.op for value in lowered.loop.values()):
         raise Unsupported(f"needs an operation that these kernels lack ({min(missing)})")
