@@ -91,6 +91,34 @@ def test_any_division(
     assert {fits_in_registers(schedule) for schedule, _ in found} == {in_registers}
 
 
+@settings(max_examples=40)
+@given(
+    steps=st.integers(2, 40),
+    batch=st.sampled_from([1, 2, 16, 19]),
+    order=st.permutations(range(3)),
+    dim=st.integers(0, 1),
+    chunk=st.sampled_from([3, 16, 40]),
+    reverse=st.booleans(),
+    padded=st.booleans(),
+)
+def test_any_layout_of_a_narrow_sequence(steps, batch, order, dim, chunk, reverse, padded):
+    def step(h, x):
+        h = 0.5 * h * x[0].clamp(-1, 1) + x[1][:, 0] - x[1][:, 2] + x[2] + x[3]
+        return h, (h, x[1] * h[:, None])
+
+    torch.manual_seed(0)
+    sizes = (batch, steps, 3) if dim else (steps, batch, 3)
+    x = torch.randn([sizes[k] for k in order]).permute([order.index(k) for k in range(3)])
+    lengths = torch.arange(batch) * 7 % (steps + 1) if padded else None
+    if padded:
+        x.transpose(0, dim)[torch.arange(steps)[:, None] >= lengths] = torch.nan
+    repeated = (torch.randn(shape).expand(sizes[:2]) for shape in (sizes[1], (sizes[0], 1)))
+    xs = x[..., 1].detach().requires_grad_(), x.requires_grad_(), *repeated
+    with divided_as(2, 1, 1, chunk), launches() as found:
+        compare(step, torch.randn(batch), xs, dim=dim, reverse=reverse, lengths=lengths)
+    assert any(fits_in_registers(schedule) for schedule, _ in found)
+
+
 @pytest.mark.parametrize("options", [{"order": 2}, {"dim": 1}])
 def test_a_replay_keeps_few_carries(options):
     step, init, xs, weights = matrix_state(leaf, 40, 5)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchnerv.compiler.backends import Kernel
-from torchnerv.compiler.backends.cpu import pauses, routines
+from torchnerv.compiler.backends.cpu import pauses, routines, staging
 from torchnerv.compiler.backends.cpu import plan as planning
 from torchnerv.compiler.backends.cpu.bands import BandFrames
 from torchnerv.compiler.backends.cpu.contractions import Contractions, Strided
@@ -117,6 +117,8 @@ class CpuKernel(Kernel):
             routines.link(dtype)
         for value in self._map.argsorts:
             find_order.link(key_dtype(value.args[0].dtype))
+        if fits_in_registers(self.schedule):
+            staging.transfer.link(staging.DTYPE)
         options = (
             _frames_for(self.schedule),
             self.schedule.flushes,

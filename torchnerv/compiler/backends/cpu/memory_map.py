@@ -15,6 +15,7 @@ from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.compiler.backends.cpu.primitives.matmul import packed_shape
 from torchnerv.compiler.backends.cpu.primitives.scalars import Int
 from torchnerv.compiler.backends.cpu.primitives.target import CACHE_LINE
+from torchnerv.compiler.ir.loop import OF_FRAMES
 from torchnerv.compiler.ir.schedule import Schedule
 from torchnerv.compiler.ir.values import Block, Value, leaf
 from torchnerv.compiler.passes.columns import Sharing, share_features
@@ -23,6 +24,7 @@ SHARE_UNIT = 16  # a thread that keeps to its own features has a multiple of thi
 SORT_ROWS = 3  # the keys, their positions, and a copy of the keys
 COUNTER_WORDS = 16  # so that no two counters share a cache line
 TENSOR_WORDS = 3  # the address at the first step, and the bytes to the next step and the next row
+_MOST_STAGED = 16  # elements of a frame
 
 
 class Header(NamedTuple):
@@ -76,6 +78,11 @@ def sort_row_bytes(size: int, dtype: torch.dtype) -> int:
     return spaced((size + target.CPU.vector_bytes // 4) * key_dtype(dtype).itemsize)
 
 
+def staged_vectors(dtype: torch.dtype, size: int, steps: Any) -> Any:
+    """Return the room that `staging` needs for a chunk of a sequence, or 0 if it takes none."""
+    return steps * size + block_rows() if dtype.itemsize == 4 and size <= _MOST_STAGED else 0
+
+
 def heads_of(weight: Value) -> int:
     return math.prod(weight.shape[:-2])
 
@@ -120,6 +127,7 @@ class MemoryMap:
         if schedule.has_independent_rows and not schedule.narrow:
             self.widths["tape"] = widths["tape"] + -widths["tape"] % 8  # no product reads it
         self._replays = len(passes) > 1
+        self._sequences = [x for x in self.tensors if schedule.narrow and x.op in OF_FRAMES]
 
         self.packed, self.packed_bytes = dict[tuple[Value, Block], int](), 0
         for *_, weight, block in schedule.products() if packs else ():
@@ -141,15 +149,17 @@ class MemoryMap:
     def thread_bytes(self, rows: int, steps: int, band: int) -> int:
         """Return the size of a thread's own memory, for chunks of so many steps.
 
-        It holds `local`, `sums` twice, a replay's carries and tape, and then a packed factor or
-        a sort's keys.
+        It holds `local`, `sums` twice, a replay's carries and tape, and then a packed factor, a
+        sort's keys or the stages of a narrow loop.
         """
         widths, frames = self.widths, rows * steps
         panels = (
             packed_bytes(max(frames, depth), len(block.columns), gradient.dtype.itemsize)
             for gradient, block, depth, *_ in self._outers
         )
-        size = widths["local"] + 2 * widths["sums"] + max([*panels, self._sorting_bytes])
+        staged = sum(staged_vectors(x.dtype, x.size, steps) for x in self._sequences)
+        size = widths["local"] + 2 * widths["sums"]
+        size += max([*panels, self._sorting_bytes, staged * target.CPU.vector_bytes])
         if self._replays:
             size += band * (2 * widths["checkpoint"] + steps * widths["tape"])
         return spaced(size)

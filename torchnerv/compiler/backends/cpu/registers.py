@@ -5,12 +5,25 @@ went through memory would make that chain several times as long. So a band is a 
 rows. All that is the same memory at each step is read before a chunk's steps and written after.
 """
 
+import operator
 from collections.abc import Iterator
+
+import torch
 
 from torchnerv.compiler.backends.cpu.frames import Array, Frame, Span
 from torchnerv.compiler.backends.cpu.lanes import LaneFrames
+from torchnerv.compiler.backends.cpu.memory_map import staged_vectors
+from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.compiler.backends.cpu.primitives.scalars import Int, Integer, Variable, builder
-from torchnerv.compiler.backends.cpu.primitives.vectors import Vector, load_masked, where
+from torchnerv.compiler.backends.cpu.primitives.vectors import (
+    Vector,
+    fold,
+    load_masked,
+    store_masked,
+    where,
+)
+from torchnerv.compiler.backends.cpu.primitives.views import View
+from torchnerv.compiler.backends.cpu.staging import DTYPE, Stage, stage_for, transfer
 from torchnerv.compiler.ir.schedule import Schedule
 
 _MOST_WORK = 100  # additions. A longer chain is better hidden behind those of other blocks.
@@ -38,6 +51,10 @@ class RegisterFrames(LaneFrames):
     def _band(self) -> Int:
         return Int(1)
 
+    def bands(self, chunk: Span) -> Iterator[Span]:
+        self._stages, self._free = dict[Array, Stage](), self.panels
+        return super().bands(chunk)
+
     def steps(self, chunk: Span) -> Iterator[Span]:
         assert chunk.stop is not None
         first, last = (chunk.first, chunk.stop - 1)[:: -1 if self._backward else 1]
@@ -53,7 +70,9 @@ class RegisterFrames(LaneFrames):
             builder().branch(start)
         held, self._held, self._real = self._held, None, self._present
         for array, index in self._written:
-            if array.buffer == "next":
+            if array.has_steps:
+                transfer(self._stages[array].frames, self._stages[array].memory, array.size, True)
+            elif array.buffer == "next":
                 x = held[array._replace(buffer="carry"), index].value
                 self.write(leaving, array, index, x)
             elif array.buffer != "local":
@@ -84,6 +103,26 @@ class RegisterFrames(LaneFrames):
                 self._held[array, index] = Variable(x)
         return self._held[array, index]
 
+    def _is_staged(self, array: Array) -> bool:
+        return array.has_steps and staged_vectors(array.dtype, array.size, 1) > 0
+
+    def _on_stage(self, frame: Frame, array: Array, index: Integer, reads: bool) -> Int:
+        """Return the address of an element's vector. A replay's stages serve both passes."""
+        chunk, vector_bytes = self._chunk, target.CPU.vector_bytes
+        assert chunk.stop is not None
+        if array not in self._stages:
+            with builder().goto_block(self._before):
+                start = self._in_tensor(self._entry._replace(step=chunk.first), array, 0)
+                _, by_step, by_row = self._tensors[int(array.buffer)]
+                rows = Int(fold(self._present.to(torch.int64), operator.add))
+                frames = View(start, DTYPE, (rows, chunk.stop - chunk.first), (by_row, by_step))
+                self._stages[array] = stage = stage_for(frames, array.size, self._free)
+                self._free += staged_vectors(array.dtype, array.size, self.job.chunk) * vector_bytes
+                if reads:
+                    transfer(stage.frames, stage.memory, array.size, False)
+        start, by_step, *_ = self._stages[array]
+        return start + (frame.step - chunk.first) * by_step + index * vector_bytes
+
     def load(
         self,
         frame: Frame,
@@ -94,11 +133,17 @@ class RegisterFrames(LaneFrames):
     ) -> Vector:
         if offset is None and self._is_held(array):
             return self._register(array, index).value
+        if offset is None and self._is_staged(array):
+            return load_masked(self._on_stage(frame, array, index, True), array.dtype, self._real)
         return super().load(frame, array, index, offset)
 
     def store(self, frame: Frame, array: Array, index: Integer, x: Vector) -> None:
         if self._is_held(array):
             self._register(array, index).value = x
             self._written[array, index] = None
+        elif self._is_staged(array):  # the padding gets the zeros that it has
+            address = self._on_stage(frame, array, index, False)
+            store_masked(address, where(self._real, x, 0), self._present)
+            self._written[array, 0] = None
         else:
             super().store(frame, array, index, x)
