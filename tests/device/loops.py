@@ -56,6 +56,23 @@ def test_launches_do_not_grow_and_only_the_check_waits(kind):
     assert found[3]["triton"] >= 2
 
 
+def test_the_launches_of_a_split_step_do_not_grow_and_it_does_not_wait():
+    encoder, found = nn.Sequential(nn.Conv1d(1, 2, 2), nn.Flatten()).double(), []
+
+    def step(h, x):
+        h = (0.5 * h + encoder(x)).tanh()
+        return h, (h - h.mean(0)).i0()
+
+    compare(step, leaf(2, 4), leaf(40, 2, 1, 3), encoder.parameters(), backend="auto")
+    for steps in (40, 60):
+        arguments = step, leaf(2, 4), leaf(steps, 2, 1, 3), [*encoder.parameters()]
+        with waiting(0):
+            both_passes(*arguments)
+        found.append(+stand_in.launches)
+    assert found[0] == found[1]
+    assert found[0]["triton"] == 2
+
+
 def test_a_graph_serves_shorter_calls_with_other_tensors():
     for steps in (18, 17):
         step, width, weights = cell("graph")

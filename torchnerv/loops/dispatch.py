@@ -77,7 +77,8 @@ def check_kernel(call: Call, fusable: Fusable, name: str) -> None:
     if isinstance(body, SplitStep):
         if name != "auto" and (refusal := body.refusal):
             raise refusal
-        if backend.device.type != "cpu" and body.is_checked_on_host and body.split.has_indices:
+        may_fail = call.until or fusable.trace.may_spot_first_step
+        if backend.device.type != "cpu" and may_fail and body.split.has_indices:
             # The parts run on past a failed test, and an index out of range ends a GPU's work.
             raise Unsupported("tests values in Python, and has indices in several parts")
     if body.is_checked_on_host and capturing(backend.device):
