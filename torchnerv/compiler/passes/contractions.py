@@ -14,6 +14,7 @@ from torchnerv.compiler.ir.values import Shape
 
 _LEAST_USES, _LEAST_TERMS = 2.5, 1024  # of the larger factor's elements, and of the whole sum
 _LATENCY = 8  # of a multiply-add, counted in the multiply-adds that could start meanwhile
+_FETCHED_BYTES = 128  # that come into the first-level cache for the cost of a multiply-add
 _SHORT_STRIDE = 4  # up to which a backend can pick a vector's lanes from whole vectors
 
 
@@ -96,6 +97,12 @@ def _moving_cost(stride: int, lanes: int) -> float:
     return 3 * stride if 0 < stride <= _SHORT_STRIDE else 3 * lanes
 
 
+def _elements_read(work: Contraction, tile: Tile) -> list[int]:
+    """Return how many elements of each factor one tile reads."""
+    spans = [n * tile.lanes if k == tile.axis else n for k, n in enumerate(tile.counts)]
+    return [_extent(x, (*spans, *work.sizes[work.kept :])) for x in work.factors]
+
+
 def _tiles(work: Contraction, axis: int, most_lanes: int, registers: int) -> Iterator[Tile]:
     lanes = min(most_lanes, 1 << work.sizes[axis].bit_length() - 1)
     sizes = tuple(-(-size // lanes) if k == axis else size for k, size in enumerate(work.sizes))
@@ -113,13 +120,15 @@ def _tiles(work: Contraction, axis: int, most_lanes: int, registers: int) -> Ite
         loading = each[0] * loads[0] + each[1] * loads[1]
         turn = max(sums, loading, _LATENCY) + (sums + loading) / 16 + 1
         tiles = math.prod(-(-size // count) for size, count in zip(kept, counts, strict=True))
-        yield Tile(axis, lanes, counts, (), tiles * (turns * turn + sums * ending))
+        tile = Tile(axis, lanes, counts, ())
+        fetched = sum(_elements_read(work, tile)) * work.target.array.dtype.itemsize
+        yield tile._replace(cost=tiles * (turns * turn + sums * ending + fetched / _FETCHED_BYTES))
 
 
 def _ordered(work: Contraction, tile: Tile) -> Tile:
     """Let the factor of which a tile reads more stay in the cache from one tile to the next."""
-    spans = [n * tile.lanes if k == tile.axis else n for k, n in enumerate(tile.counts)]
-    larger = max(work.factors, key=lambda x: _extent(x, (*spans, *work.sizes[work.kept :])))
+    first, second = _elements_read(work, tile)
+    larger = work.factors[second > first]
     return tile._replace(order=tuple(sorted(range(work.kept), key=lambda k: not larger.strides[k])))
 
 

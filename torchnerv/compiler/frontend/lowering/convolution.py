@@ -28,7 +28,7 @@ from torchnerv.compiler.ir.windows import (
 
 _PIXELS = 3  # the first axis of pixels in an image
 _LANES, _MOST_IDLE = 16, 0.15  # the elements of a wide vector, and the share that may go unused
-_FEW_PIXELS, _SOME_PIXELS = 8, 64  # up to which vectors may go along the output's channels instead
+_FEW_PIXELS, _SOME_PIXELS = 8, 128  # up to which vectors may go along the output's channels instead
 _FEW_CHANNELS = 4  # fewer leave a tile of registers waiting for its loads
 
 
