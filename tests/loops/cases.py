@@ -11,7 +11,7 @@ from tests.nn.network.graphs import assert_same, results, with_backend
 from torchnerv import scan
 from torchnerv.compiler.backends.cpu import plan
 from torchnerv.compiler.runtime import program
-from torchnerv.loops import prepared, recorded_step
+from torchnerv.loops import history, prepared, recorded_step, repeated
 from torchnerv.loops.fused_step import FusedStep
 from torchnerv.loops.split_step import SplitStep
 from torchnerv.nn import Network
@@ -79,13 +79,24 @@ def divided_as(groups, parts, loop_parts, chunk, band=2):
 
 
 @contextmanager
+def nothing_prepared():
+    """Within it, no call finds what an earlier one has prepared or noted outside it."""
+    with (
+        patch.object(prepared, "_PREPARED", Recent(99)),
+        patch.object(repeated, "_ENTRIES", Recent(99)),
+        patch.object(history, "_VERDICTS", Recent(99)),
+    ):
+        yield
+
+
+@contextmanager
 def vectors_across_rows(narrow):
     """Within it, kernels have their vectors across the rows or within them, whatever their size."""
     with (
         patch.object(program, "is_narrow", return_value=narrow),
         patch.object(program, "_PROGRAMS", Recent(9)),
         patch.object(recorded_step, "_KNOWN", Recent(9)),
-        patch.object(prepared, "_PREPARED", Recent(9)),
+        nothing_prepared(),
     ):
         yield
 

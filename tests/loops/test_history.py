@@ -8,23 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.loops.cases import compare, leaf
+from tests.loops.cases import compare, leaf, nothing_prepared
 from torchnerv import scan
 from torchnerv.loops import costs, dispatch, history
 from torchnerv.loops.fused_step import FusedStep
-from torchnerv.utils.recent import Recent
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchnerv.errors.FusionWarning")
 LENGTHS = [costs.SHORT, costs.SHORT + 1, history.MEDIUM, history.MEDIUM + 1]
 
 
 @pytest.fixture(autouse=True)
-def forget(monkeypatch):
-    def forget():
-        monkeypatch.setattr(history, "_VERDICTS", Recent(9))
-
-    forget()
-    return forget
+def _nothing_prepared():
+    with nothing_prepared():
+        yield
 
 
 def records():
@@ -62,15 +58,16 @@ def test_a_step_that_cannot_be_fused_is_recorded_once_at_the_most(steps, masks):
     assert settings.count == 3 * steps
 
 
-def test_a_step_that_has_changed_is_tried_again():
-    (step, settings), xs = switched(counts=True), leaf(100, 2, 3)
+@pytest.mark.parametrize(("steps", "passed"), [(100, 20), (history.MEDIUM + 1, 0)])
+def test_a_step_that_has_changed_is_tried_again(steps, passed):
+    (step, settings), xs = switched(counts=True), leaf(steps, 2, 3)
     scan(step, xs[0], xs)
     settings.counts, fused = False, []
-    for _ in range(23):
+    for _ in range(passed + 3):
         with launches() as run:
             scan(step, xs[0], xs)
         fused.append(run.called)
-    assert fused == [False] * 20 + [True] * 3
+    assert fused == [False] * passed + [True] * 3
 
 
 def test_one_lambda_is_told_apart_by_the_cell_that_it_calls():
@@ -92,7 +89,7 @@ def test_a_longer_call_is_fused_after_a_short_one_has_not_paid():
 @pytest.mark.parametrize("steps", LENGTHS)
 @pytest.mark.parametrize("counted", [False, True])
 @pytest.mark.parametrize("drew", [False, True])
-def test_a_seed_gives_the_same_numbers_whatever_the_step_did_before(steps, counted, drew, forget):
+def test_a_seed_gives_the_same_numbers_whatever_the_step_did_before(steps, counted, drew):
     (step, settings), xs = switched(draws=True), leaf(steps, 2, 3)
 
     def seeded():
@@ -100,9 +97,9 @@ def test_a_seed_gives_the_same_numbers_whatever_the_step_did_before(steps, count
         with launches() as run:
             return scan(step, xs[0], xs)[1], run.called
 
-    expected, is_fused = seeded()
+    with nothing_prepared():
+        expected, is_fused = seeded()
     assert is_fused == (steps > costs.SHORT)
-    forget()
     settings.counts, settings.draws = counted, drew
     scan(step, xs[0], xs)
     settings.counts, settings.draws = False, True

@@ -10,18 +10,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.loops.cases import compare, leaf
+from tests.loops.cases import compare, leaf, nothing_prepared
 from torchnerv import scan
 from torchnerv.errors import BackendError
-from torchnerv.loops import prepared, recorded_step
-from torchnerv.utils.recent import Recent
+from torchnerv.loops import recorded_step, repeated
 
 T, B, W = 6, 2, 3
 
 
-@pytest.fixture(autouse=True)
-def _nothing_prepared(monkeypatch):
-    monkeypatch.setattr(prepared, "_PREPARED", Recent(99))
+@pytest.fixture(autouse=True, params=["by the signature", "by the outline"])
+def _nothing_prepared(request, monkeypatch):
+    if request.param == "by the signature":
+        monkeypatch.setattr(repeated, "outline_to_take", lambda _: None)
+    with nothing_prepared():
+        yield
 
 
 def traces():
@@ -61,7 +63,7 @@ _CHOICES = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.lists(_CHOICES, min_size=4, max_size=4))
 def test_each_call_gets_its_own_kernel_and_arguments(calls):
     """Equal work on the weights is done once, so a kernel depends on which numbers are equal."""

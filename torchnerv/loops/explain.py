@@ -140,7 +140,8 @@ def explain(
         return f"{'stepped' if backend == 'auto' else 'refused'}: {in_full(refusal, step)}"
     body = fusable.body
     cause = body.refusal and f"stepped: {in_full(body.refusal, step)}"
-    if backend == "auto" and call.steps < (fewest := costs.fewest_steps(fusable, done + 1)):
+    fewest = costs.fewest_steps(fusable, done + 1, lengths is not None) if backend == "auto" else 0
+    if call.steps < fewest:
         if cause:
             return cause
         if fewest == float("inf"):

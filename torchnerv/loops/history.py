@@ -39,6 +39,7 @@ class _Verdict:
 
     fewest_steps: float
     draws: bool
+    summary: Hashable
     passed: int = 0
 
 
@@ -67,18 +68,24 @@ def _named_by(step: Any) -> list[Any]:
 
 def kind_of(call: Call, identity: Hashable) -> Hashable:
     """Return what a call shares with those that are likely to take the same way, at its length."""
-    kind = [identity, torch.is_grad_enabled(), call.rows, call.lengths is None, call.backend]
+    kind = [identity, torch.is_grad_enabled(), call.rows, call.lengths is None]
+    kind += torch.get_default_dtype(), len(call.init)
     kind += map(_mark, _named_by(call.step))
     for x in call.init:
-        kind += x.shape, x.dtype, x.requires_grad
+        kind += x.shape, x.dtype, x.is_cpu, x.requires_grad
     for x in call.xs:
-        kind += x.shape[1:], x.dtype, x.requires_grad
+        kind += x.shape[1:], x.dtype, x.is_cpu, x.requires_grad
     return tuple(kind)
 
 
-def note(kind: Hashable, fewest_steps: float, draws: bool) -> None:
-    """Remember from which length a kernel pays, and whether the step draws random numbers."""
-    _VERDICTS.put(kind, _Verdict(fewest_steps, draws))
+def _summary(record: RecordedStep) -> Hashable:
+    """Return what shows most changes to a step, and takes no time."""
+    return len(record.events), len(record.changes), record.watch.effect is None
+
+
+def note(kind: Hashable, fewest_steps: float, record: RecordedStep) -> None:
+    """Remember from which length a kernel pays for a step, given its first record."""
+    _VERDICTS.put(kind, _Verdict(fewest_steps, record.has_drawn, _summary(record)))
 
 
 def _is_passed_over(verdict: _Verdict, steps: int) -> bool:
@@ -113,7 +120,7 @@ def first_record(
         loop.advance(record.carry, record.y, record.ends)  # as if it had run plainly
     else:
         record = record_step(loop, new_watch())
-        if not is_passed or record.has_drawn:
+        if not (verdict and is_passed and verdict.summary == _summary(record)) or record.has_drawn:
             return record
         loop.advance(record.carry, record.y, record.ends)
         return None

@@ -47,18 +47,21 @@ class Prepared(NamedTuple):
     captured: list[int]
     fewest_steps: float
 
-    def run(self, loop: PlainLoop, signature: Signature) -> bool:
+    def values(self, signature: Signature) -> dict[int, Any]:
+        """Return what the slots from outside stand for, in a record with that signature."""
+        values: dict[int, Any] = {slot: signature.tensors[k] for slot, k in self.tensors}
+        return values | {slot: signature.floats[k] for slot, k in self.floats}
+
+    def run(self, loop: PlainLoop, values: dict[int, Any]) -> bool:
         """Run the remaining steps, and return whether that has worked. Else nothing is changed."""
-        values: dict[int, Any] = {}
-        for slot, position in self.tensors:
-            values[slot] = signature.tensors[position]
-        for slot, position in self.floats:
-            values[slot] = signature.floats[position]
         body, call = FusedStep.of(*self.plan, _NO_TRACE, CPU, values), loop.call
         call = loop.part(loop.done, call.steps) if loop.done else call
+        generator = torch.default_generator.get_state() if body.lowered.draws else None
         try:
             loop.carry, ys = body.run(call, loop.carry, Draws(), False)
         except BrokenAssumption:
+            if generator is not None:  # fresh numbers would favour what was assumed
+                torch.default_generator.set_state(generator)
             return False
         loop.extend(call.steps, ys, are_fresh=True)
         return True
@@ -83,22 +86,26 @@ def find(call: Call, record: RecordedStep, signature: Signature, name: str) -> P
     return None
 
 
-def keep(start: KernelStart, first: int, signature: Signature, name: str, fewest: float) -> None:
+def keep(
+    start: KernelStart, first: int, signature: Signature, name: str, fewest: float
+) -> Prepared | None:
     """Prepare a call's kernel for later calls, if the record of step `first` was its only one."""
     fusable, done, _, loop, state = start
     body, trace, call = fusable.body, fusable.trace, loop.call
     is_only = (done, loop.done) == (first, first + 1) and not state.before
     is_dense = all(x.layout == torch.strided and not x.is_nested for x in signature.tensors)
     if not (is_only and is_dense and fusable.can_be_prepared):
-        return
+        return None
     assert isinstance(body, FusedStep)
-    positions = {id(x): k for own in signature[1:] for k, x in enumerate(own)}
+    positions = {
+        id(x): k for own in (signature.tensors, signature.floats) for k, x in enumerate(own)
+    }
     outside = {slot.number for slot in trace.outside}
     tensors, floats = list[tuple[int, int]](), list[tuple[int, int]]()
     for slot, value in enumerate(trace.values):
         if slot in outside or not isinstance(value, Tensor):
             if id(value) not in positions:
-                return
+                return None
             (tensors if slot in outside else floats).append((slot, positions[id(value)]))
     captured = fusable.captured.keys() - {*map(id, call.reset_to or ())}
     prepared = Prepared(
@@ -111,3 +118,4 @@ def keep(start: KernelStart, first: int, signature: Signature, name: str, fewest
     )
     key = _key(call, signature, name)
     _PREPARED.put(key, [prepared, *_PREPARED.get(key, [])][:_VARIANTS])
+    return prepared

@@ -65,9 +65,7 @@ class Fusable(NamedTuple):
         """Whether a record's signature would tell all that a later call needs, to run the body."""
         if not isinstance(body := self.body, FusedStep) or body.backend is not CPU:
             return False
-        # After a broken assumption such a call starts again, and must not draw other numbers.
-        may_draw_twice = body.has_draws and body.lowered.assumed.outputs
-        return not (may_draw_twice or self.trace.state or self.trace.may_hide_functions)
+        return not (self.trace.state or self.trace.may_hide_functions)
 
     def check_before_backward(self, results: Sequence[Tensor]) -> None:
         """Have the backward pass of a kernel's results raise if a custom gradient is stale."""
@@ -135,7 +133,7 @@ def body_of(plan: Plan, trace: Trace, call: Call) -> FusedStep | SplitStep:
     return FusedStep.of(*plan, trace, call.backend)
 
 
-def _alias(tensor: Tensor, copy: bool) -> Tensor:
+def alias(tensor: Tensor, copy: bool) -> Tensor:
     """Return another object for a tensor, so that it is told from the same one elsewhere.
 
     Args:
@@ -155,6 +153,7 @@ class RecordedStep:
         previous: The watch of the step before, if there was one.
 
     Attributes:
+        inputs: The loop's carry, `x`, any `reset_to`, and the carry as the step has got it.
         carry, y: What it has returned.
         ends: What `until` has answered.
         changes: What it has changed in Python.
@@ -174,6 +173,8 @@ class RecordedStep:
             with recorder.listening():
                 with DisableTorchFunction():  # what this asks of tensors is not the step's doing
                     arguments = call.arguments(given, x)
+                self.inputs = [*carry, *x, *(call.reset_to or ())]
+                self.inputs += call.carry_tree.leaves(arguments[0]) or ()
                 with watch:
                     result = call.step(*arguments)
                     if call.until:
@@ -199,7 +200,7 @@ class RecordedStep:
                 given.append(self._recorder.copy_of(tensor))
                 continue
             codes = previous.codes if previous else ()
-            given.append(_alias(tensor, any("detach_" in x.co_names for x in codes)))
+            given.append(alias(tensor, any("detach_" in x.co_names for x in codes)))
             self._recorder.originals[id(given[-1])] = tensor
         return given
 
@@ -207,11 +208,15 @@ class RecordedStep:
         """Return the next carry, with the originals of the aliases that the step has written to."""
         carry = list(self._returned)
         for k in written_positions(self._given[: len(carry)], self._recorder.events):
-            alias, original = self._given[k], self._originals[k]
-            if carry[k] is alias and storage_of(alias) == storage_of(original):
-                has_new_history = alias.requires_grad and not original.requires_grad
-                carry[k] = original.copy_(alias) if has_new_history else original
+            own, original = self._given[k], self._originals[k]
+            if carry[k] is own and storage_of(own) == storage_of(original):
+                has_new_history = own.requires_grad and not original.requires_grad
+                carry[k] = original.copy_(own) if has_new_history else original
         return carry
+
+    @property
+    def events(self) -> list[Event]:
+        return self._recorder.events
 
     @property
     def has_drawn(self) -> bool:

@@ -5,6 +5,7 @@ import math
 import traceback
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -12,12 +13,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from torchnerv.compiler.backends.cpu.backend import CPU
 from torchnerv.compiler.backends.registry import device_of, has_kernels
 from torchnerv.compiler.frontend.effects.watch import Watch
-from torchnerv.compiler.frontend.recording.signature import Signature
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import BackendError, FusionWarning
-from torchnerv.loops import costs, dispatch, history, prepared
+from torchnerv.loops import costs, dispatch, history, prepared, repeated
 from torchnerv.loops.call import Call, Step
 from torchnerv.loops.fused import KernelStart
 from torchnerv.loops.recorded_step import RecordedStep
@@ -104,50 +105,51 @@ class _Way(NamedTuple):
     warn: bool
     identity: Hashable
 
-    def _run_kernels(self, loop: PlainLoop, new_watch: Callable[[], Watch]) -> None:
-        """Record the first steps, and run as many as should be in kernels."""
-        call, kind, record = loop.call, None, None
+    def _first_record(
+        self, loop: PlainLoop, new_watch: Callable[[], Watch], kind: Hashable
+    ) -> RecordedStep | None:
+        if self.backend == "auto":
+            return history.first_record(loop, new_watch, kind)
+        return dispatch.record_step(loop, new_watch())
+
+    def run_kernels(self, loop: PlainLoop, new_watch: Callable[[], Watch], kind: Hashable) -> None:
+        """Record the next steps, and run as many as should be in kernels."""
+        call, record = loop.call, None
         try:
             backend = dispatch.check_mode([*call.init, *call.xs], self.backend)
             if backend is not call.backend:
                 call = loop.call = call._replace(backend=backend)
-            if self.backend == "auto":
-                kind = history.kind_of(call, self.identity)
-                record = history.first_record(loop, new_watch, kind)
-            else:
-                record = dispatch.record_step(loop, new_watch())
+            outline = repeated.outline_to_take(kind) if backend is CPU else None
+            with outline or nullcontext():
+                record = self._first_record(loop, new_watch, kind)
             if record is None:
                 return
             first, signature = loop.done, record.signature(loop.outputs_of(record.y))
-            if signature and self._ran_prepared(loop, record, signature, kind):
-                return
+            if signature and (known := prepared.find(call, record, signature, self.backend)):
+                if outline and not first:
+                    repeated.keep(kind, outline, record, signature, known)
+                history.note(kind, known.fewest_steps, record)
+                if call.steps < known.fewest_steps:
+                    loop.advance(record.carry, record.y)
+                    return
+                if known.run(loop, known.values(signature)):
+                    return
             if start := dispatch.record_steps(loop, new_watch, record):
                 dispatch.check_kernel(call, start.fusable, self.backend)
         except Unsupported as refusal:
             decline(refusal, call.step, self.backend, self.warn, self.identity)
             if record:
-                history.note(kind, math.inf, record.has_drawn)
+                history.note(kind, math.inf, record)
             return
-        fewest = self._fewest_steps(start, loop.done - first) if start and kind else 0
-        if kind:
-            history.note(kind, fewest, record.has_drawn)
+        is_auto = self.backend == "auto"
+        fewest = self._fewest_steps(start, loop.done - first) if start and is_auto else 0
+        history.note(kind, fewest, record)
         if start and signature:
-            prepared.keep(start, first, signature, self.backend, fewest)
+            known = prepared.keep(start, first, signature, self.backend, fewest)
+            if known and outline and not first:
+                repeated.keep(kind, outline, record, signature, known)
         if call.steps >= fewest:
             take_turns(loop, start, new_watch, self.backend)
-
-    def _ran_prepared(
-        self, loop: PlainLoop, record: RecordedStep, signature: Signature, kind: Hashable
-    ) -> bool:
-        """Go on as an earlier call with such a record has, and return whether that has worked."""
-        if (known := prepared.find(loop.call, record, signature, self.backend)) is None:
-            return False
-        if kind:
-            history.note(kind, known.fewest_steps, bool(known.plan.lowered.draws))
-        if loop.call.steps >= known.fewest_steps:
-            return known.run(loop, signature)
-        loop.advance(record.carry, record.y)
-        return True
 
     def _fewest_steps(self, start: KernelStart, records: int) -> float:
         """Return the length from which "auto" takes these kernels, and warn of a stepped cycle."""
@@ -157,14 +159,6 @@ class _Way(NamedTuple):
             decline(stepped, call.step, "auto", self.warn, self.identity, call.steps >= fewest)
         return fewest
 
-    def run(self, call: Call, new_watch: Callable[[], Watch], guard: Guard | None = None) -> Result:
-        loop = PlainLoop(call)
-        if may_fuse(call, self.backend):
-            self._run_kernels(loop, new_watch)
-        if guard:
-            guard.watch_plain_steps(loop)
-        return loop.finish()
-
 
 def run(call: Call, backend: str, roots: Sequence[Any], warn: bool = True) -> Result:
     """Run a call that has at least one step.
@@ -172,11 +166,23 @@ def run(call: Call, backend: str, roots: Sequence[Any], warn: bool = True) -> Re
     Args:
         roots: All that the step's Python code starts from.
     """
-    way = _Way(backend, warn, _identity(call.step))
+    way, loop, kind = _Way(backend, warn, _identity(call.step)), PlainLoop(call), None
+    if may_fuse(call, backend):
+        kind = history.kind_of(call, (way.identity, backend))
+        if repeated.has_run(loop, roots, kind):
+            return loop.finish()
     if call.rows is None:
-        return way.run(call, partial(Watch, roots))
-    (carry, tree, ys), put = with_row_state(
-        call, roots, lambda call, guard: way.run(call, guard.new_watch, guard)
-    )
+        if kind and loop.remaining:
+            way.run_kernels(loop, partial(Watch, roots), kind)
+        return loop.finish()
+
+    def run_guarded(own: Call, guard: Guard) -> Result:
+        guarded = loop if own is call else PlainLoop(own)
+        if kind:
+            way.run_kernels(guarded, guard.new_watch, kind if own is call else (kind, "with state"))
+        guard.watch_plain_steps(guarded)
+        return guarded.finish()
+
+    (carry, tree, ys), put = with_row_state(call, roots, run_guarded)
     put(carry[len(call.init) :])
     return carry[: len(call.init)], tree, ys

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.loops.cases import compare, leaf
+from tests.loops.cases import compare, leaf, nothing_prepared
 from torchnerv.compiler.runtime import program
-from torchnerv.loops import prepared, recorded_step
+from torchnerv.loops import recorded_step
 from torchnerv.utils.recent import Recent
 
 
@@ -15,8 +15,8 @@ def programs(monkeypatch):
     monkeypatch.setattr(program, "Program", lambda *a: made.append(cls(*a)) or made[-1])
     monkeypatch.setattr(program, "_PROGRAMS", Recent(9))
     monkeypatch.setattr(recorded_step, "_KNOWN", Recent(9))
-    monkeypatch.setattr(prepared, "_PREPARED", Recent(9))
-    return made
+    with nothing_prepared():
+        yield made
 
 
 def running_product(h, x):

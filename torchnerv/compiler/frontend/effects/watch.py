@@ -48,6 +48,7 @@ class Watch(Objects):
 
     Attributes:
         effect: The first such effect, such as printing.
+        has_stopped: Whether it has raised in the code, which may have caught that.
         codes: Of the functions that have run.
     """
 
@@ -59,6 +60,7 @@ class Watch(Objects):
     ) -> None:
         super().__init__(on_tensor)
         self.effect: Unsupported | None = None
+        self.has_stopped = False
         self.codes: list[CodeType] = []
         self._roots, self.dry_run, self._is_on = [*roots], dry_run, False
         self._inner: set[int] = set()  # the code of functions that those define
@@ -125,6 +127,7 @@ class Watch(Objects):
         place = (subject, frame.f_code.co_filename, frame.f_lineno) if frame else None
         self.effect = self.effect or Unsupported(reason, cure, place)
         if self.dry_run and self._is_on:
+            self.has_stopped = True
             raise _Stop
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:

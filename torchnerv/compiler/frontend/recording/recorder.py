@@ -30,7 +30,7 @@ from torchnerv.utils.operators import RECORDING, recording
 
 MAX_OPERATIONS = 4_000
 
-_PAUSES = sys.version_info < (3, 12)
+PAUSES = sys.version_info < (3, 12)
 """Whether to pause the watch within torch's functions. Before Python 3.12 a watch slows all code,
 and from then on it is switching one off and on that takes time."""
 
@@ -48,7 +48,7 @@ _UNDISPATCHED |= {Tensor.apply_, Tensor.map_, Tensor.map2_}
 _OF_THE_OBJECT = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _FREEZING = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _CUTTING = {torch.tensor_split, Tensor.tensor_split}  # which read a tensor of positions unseen
-_SPECIAL = {*_CUTTING, *_UNDISPATCHED, *_OF_THE_OBJECT, *_FREEZING, *LAYERS, F.one_hot}
+SPECIAL_FUNCTIONS = {*_CUTTING, *_UNDISPATCHED, *_OF_THE_OBJECT, *_FREEZING, *LAYERS, F.one_hot}
 
 
 class Operator:
@@ -189,7 +189,7 @@ class _Calls(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        pauses = _PAUSES and (type(func) is not FunctionType or is_trusted(func.__module__))
+        pauses = PAUSES and (type(func) is not FunctionType or is_trusted(func.__module__))
         if pauses:
             tracer = sys.gettrace()
             sys.settrace(None)
@@ -199,7 +199,7 @@ class _Calls(TorchFunctionMode):
                 frame = frame.f_back
             recorder.place = place = recorder.subject, frame.f_code.co_filename, frame.f_lineno
             recorder.call = func, args, kwargs
-            if func in _SPECIAL:
+            if func in SPECIAL_FUNCTIONS:
                 return self._call_special(func, args, kwargs or {}, place)
             result = func(*args, **kwargs) if kwargs else func(*args)
             if type(result) is not Tensor and not _is_quiet(result):

@@ -15,7 +15,15 @@ from torch import Tensor, nn
 
 from torchnerv.compiler.frontend.recording.recorder import Event, Reading, tensors_in
 
-_OPTIONS = {type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format}
+_OPTIONS = {
+    type(None),
+    type(...),
+    str,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+}
 _shape = attrgetter("shape")
 _TRUE, _FALSE, _END = "a true flag", "a false flag", "the end of a list"
 
@@ -27,18 +35,23 @@ class Signature(NamedTuple):
         key: Its operators, their other arguments, and where each tensor and float occurs.
         tensors: The distinct ones, in the order in which they occur. The given ones come first.
         floats: One for each time that one occurs.
+        results: The next carry, and `y`.
     """
 
     key: tuple[Any, ...]
     tensors: list[Tensor]
     floats: list[float]
+    results: Sequence[Tensor]
 
 
-class _Opaque(Exception):
+class Opaque(Exception):
     """An argument, such as a generator, is more than a key can tell."""
 
 
-def _add(items: Iterable[Any], key: list[Any], tensors: list[Tensor], floats: list[float]) -> None:
+def add_arguments(
+    items: Iterable[Any], key: list[Any], tensors: list[Tensor], floats: list[float]
+) -> None:
+    """Add some arguments to a key, with a mark for each tensor and float, or raise `Opaque`."""
     for item in items:
         if (kind := type(item)) is Tensor or kind is nn.Parameter:
             tensors.append(item)
@@ -50,12 +63,21 @@ def _add(items: Iterable[Any], key: list[Any], tensors: list[Tensor], floats: li
             key.append(float)
         elif kind is bool:  # which would equal an integer
             key.append(_TRUE if item else _FALSE)
-        elif kind is list or kind is tuple:
-            key.append(list)
-            _add(item, key, tensors, floats)
+        elif kind is list or kind is tuple or kind is torch.Size:
+            key.append(kind)
+            add_arguments(item, key, tensors, floats)
             key.append(_END)
+        elif kind is slice:
+            key.append(slice)
+            add_arguments((item.start, item.stop, item.step), key, tensors, floats)
         else:
-            raise _Opaque
+            raise Opaque
+
+
+def distinct(tensors: list[Tensor]) -> tuple[list[int], list[Tensor]]:
+    """Return where each tensor of a list first occurs, and the list without repeats."""
+    ids = [*map(id, tensors)]
+    return [*map({}.setdefault, ids, count())], [*dict(zip(ids, tensors, strict=True)).values()]
 
 
 def signature(
@@ -75,15 +97,15 @@ def signature(
             if kwargs:
                 key += kwargs
                 args = *args, *kwargs.values()
-            _add((*args, result), key, tensors, floats)
+            add_arguments((*args, result), key, tensors, floats)
             if operator.may_have_literals:
                 key += map(float.hex, floats[before:])
-    except _Opaque:
+    except Opaque:
         return None
     for function, args, (_, file, _) in readings:
         tensors += (read := tensors_in(args))
         key += function, file, len(read)
-    ids = [*map(id, tensors)]
-    key += map({}.setdefault, ids, count())  # the first place of each
+    pattern, tensors = distinct(tensors)
+    key += pattern
     key += map({}.setdefault, map(float.hex, floats), count())
-    return Signature(tuple(key), [*dict(zip(ids, tensors, strict=True)).values()], floats)
+    return Signature(tuple(key), tensors, floats, results)
