@@ -83,7 +83,7 @@ class Launch(NamedTuple):
             tape: Memory for the tape, which by default is allocated here.
         """
         program, executable, _, shapes, extent, numbers, _ = self
-        arguments, results = self._arguments(tensors), []
+        arguments, results = self._arguments(tensors), list[Tensor]()
         for leaf in program.lasts.values():
             arguments[leaf] = x = executable.backend.empty(shapes[len(results)], leaf.dtype)
             results.append(x)
@@ -137,8 +137,8 @@ class Launch(NamedTuple):
         for carry, (first, last) in backward.flags.items():
             is_present = torch.full((self.extent.batch,), carry in cotangents, device=self.device)
             own[first] = own[last] = is_present
-        for (first, last), carry in zip(backward.nexts, kept[1:], strict=True):
-            own[first], own[last] = carry.contiguous(), carry.new_empty(carry.shape)
+        for (first, last), x in zip(backward.nexts, kept[1:], strict=True):
+            own[first], own[last] = x.contiguous(), x.new_empty(x.shape)
         arguments = self._arguments(tensors) | own
         if verifier.enabled:
             verifier.verify_arguments(arguments, self.extent)

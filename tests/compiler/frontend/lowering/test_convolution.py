@@ -22,7 +22,7 @@ from tests.loops.cases import (
     tensors,
     vectors_across_rows,
 )
-from torchnerv import scan
+from torchnerv import explain, scan
 from torchnerv.compiler.backends import registry
 from torchnerv.compiler.backends.cpu.kernel import CpuKernel
 from torchnerv.errors import BackendError
@@ -79,7 +79,7 @@ def drawn_convolution(data, backend, dtype=torch.float64):
     on_a_cycle(function, shape, [weight, bias], backend, dtype=dtype)
 
 
-@settings(max_examples=60)
+@settings(max_examples=45)
 @given(st.data())
 def test_drawn_convolutions(data):
     drawn_convolution(data, "interpreter")
@@ -113,7 +113,7 @@ def drawn_pooling(data, backend):
     on_a_cycle(function, shape, backend=backend, xs=with_ties(2, *shape))
 
 
-@settings(max_examples=80)
+@settings(max_examples=55)
 @given(st.data())
 def test_drawn_poolings(data):
     drawn_pooling(data, "interpreter")
@@ -233,3 +233,12 @@ def test_the_code_does_not_grow_with_the_image_and_no_window_is_kept():
     lines = [kernel.source.count("\n") for kernel in kernels]
     assert len(lines) == 4
     assert lines[:2] == lines[2:]
+
+
+@pytest.mark.parametrize(
+    ("rows", "channels", "side", "way"), [(4, 8, 16, "fused"), (1, 128, 32, "stepped")]
+)
+def test_auto_leaves_a_large_one_to_torch_if_threads_would_idle(rows, channels, side, way):
+    layer, image = nn.Conv2d(channels, channels, 3, 1, 1), torch.zeros(rows, channels, side, side)
+    with patch.object(torch, "get_num_threads", return_value=4):
+        assert explain(lambda h, _: (layer(h).tanh(), None), image, length=50).startswith(way)

@@ -33,11 +33,11 @@ _FEW_CHANNELS = 4  # fewer leave a tile of registers waiting for its loads
 
 
 class Axis(NamedTuple):
-    """How so many `taps` slide over `size` pixels and their `padding`, for `count` results."""
+    """How the `taps` slide over `size` pixels and their `padding`, for so many `results`."""
 
     size: int
     taps: int
-    count: int
+    results: int
     stride: int
     padding: int
     dilation: int
@@ -56,7 +56,7 @@ class Axis(NamedTuple):
     @property
     def span(self) -> int:
         """The pixels that the windows cover, with those of the padding."""
-        return self.sliding(0).span(self.taps, self.count)
+        return self.sliding(0).span(self.taps, self.results)
 
     def sliding(self, axis: int) -> Sliding:
         return Sliding(axis, self.dilation, self.stride)
@@ -64,7 +64,7 @@ class Axis(NamedTuple):
     def mirrored(self) -> "Axis":
         """Return the axis along which the flipped filter gives the transpose, at a stride of 1."""
         padding = self.dilation * (self.taps - 1) - self.padding
-        return self._replace(size=self.count, count=self.size, padding=padding)
+        return self._replace(size=self.results, results=self.size, padding=padding)
 
 
 def for_each_axis(option: Sequence[int], axes: int) -> Sequence[int]:
@@ -88,7 +88,7 @@ def taps_first(x: Value, count: int) -> Value:
 def all_windows(x: Value, axes: Sequence[Axis]) -> Value:
     """Return `[..., *taps, *counts]` for the last axes of `x`, which has its padding."""
     for at, axis in reversed([*enumerate(axes, len(x.shape) - len(axes))]):
-        x = windows(x, axis.sliding(at), axis.taps, axis.count)
+        x = windows(x, axis.sliding(at), axis.taps, axis.results)
     return taps_first(x, len(axes))
 
 
@@ -98,23 +98,23 @@ def _in_one_line(x: Value, axes: Sequence[Axis]) -> Value:
     That takes a copy of `x` for each tap of the last axis, in which the lines follow without gaps.
     """
     *others, last = axes
-    x = windows(x, last.sliding(len(x.shape) - 1), last.taps, last.count)
+    x = windows(x, last.sliding(len(x.shape) - 1), last.taps, last.results)
     for done, axis in enumerate(reversed(others), 1):
         at, line = len(x.shape) - 2 - done, x.shape[-1]
         x = x.transpose([*range(at), *range(at + 1, at + 1 + done), at, at + 1 + done])
         at += done
         if axis.stride == 1:
             along = Sliding(at, axis.dilation * line, 1)
-            x = windows(merged(x, at), along, axis.taps, axis.count * line)
+            x = windows(merged(x, at), along, axis.taps, axis.results * line)
         else:
-            x = merged(windows(x, axis.sliding(at), axis.taps, axis.count), at + 1)
+            x = merged(windows(x, axis.sliding(at), axis.taps, axis.results), at + 1)
         x = x.transpose([*range(at - done), at, *range(at - done, at), at + 1])
     return x
 
 
 def _patches(image: Value, axes: Sequence[Axis]) -> Value:
     """Return the windows as `[images, groups, 1, channels, *taps, ...]`, in a form for vectors."""
-    image, line = with_padding(image, axes), axes[-1].count
+    image, line = with_padding(image, axes), axes[-1].results
     fills_vectors = axes[-1].stride == 1 and -line % _LANES <= _MOST_IDLE * line
     patches = (all_windows if fills_vectors else _in_one_line)(image, axes)
     return split(patches, 2, 1, patches.shape[2])
@@ -128,7 +128,7 @@ def _convolved(image: Value, weight: Value, axes: Sequence[Axis]) -> Value:
     patches = _patches(image, axes)
     terms = patches * _trailing(weight, len(patches.shape))
     total = terms.sum(range(3, len(weight.shape)))
-    return total.reshape((*total.shape[:3], *(axis.count for axis in axes)))
+    return total.reshape((*total.shape[:3], *(axis.results for axis in axes)))
 
 
 def _transposed(result: Value, weight: Value, axes: Sequence[Axis]) -> Value:
@@ -198,7 +198,7 @@ def _as_a_product(x: Rows, weight: Rows, axes: Sequence[Axis]) -> Rows:
     patches = patches.transpose([0, *range(2 + n, 2 + 2 * n), *range(1, 2 + n)])
     matrix = weight.reshape([weight.shape[0], -1]).swapped()
     result = product(x.like(patches).reshape([-1, matrix.shape[0]]), matrix)
-    result = result.reshape([x.shape[0], *(axis.count for axis in axes), -1])
+    result = result.reshape([x.shape[0], *(axis.results for axis in axes), -1])
     return result.permute([0, n + 1, *range(1, n + 1)])
 
 
@@ -237,7 +237,7 @@ def _convolution(
             axes.append(Axis(grown, taps, size, s, p, d))
         else:
             axes.append(Axis.of(size, taps, s, p, d))
-    pixels = math.prod(axis.count for axis in axes)
+    pixels = math.prod(axis.results for axis in axes)
     is_small = pixels <= min(max(_FEW_PIXELS, weight.shape[0]), _SOME_PIXELS)
     if is_small and groups == 1 and not (transposed or weight.value.batched):
         result = _as_a_product(x, weight, axes)

@@ -79,7 +79,7 @@ def _axes(
     x: Rows, rank: int, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil: bool
 ) -> list[Axis]:
     options = (for_each_axis(own, rank) for own in (taps, stride or taps, padding, dilation))
-    return [Axis.of(*own, ceil=ceil) for own in zip(x.shape[-rank:], *options, strict=True)]
+    return [Axis.of(*own) for own in zip(x.shape[-rank:], *options, [ceil] * rank, strict=True)]
 
 
 def _adaptive(x: Rows, counts: Sizes, fill: float) -> _Windows:

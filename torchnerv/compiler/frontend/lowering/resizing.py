@@ -69,7 +69,7 @@ def _columns(_: Site, x: Rows, taps: Sizes, dilation: Sizes, padding: Sizes, str
         Axis.of(*own) for own in zip(x.shape[-2:], taps, stride, padding, dilation, strict=True)
     ]
     patches = x.like(all_windows(with_padding(x.value, axes), axes))
-    return patches.reshape([*x.shape[:-3], -1, math.prod(axis.count for axis in axes)])
+    return patches.reshape([*x.shape[:-3], -1, math.prod(axis.results for axis in axes)])
 
 
 def _pixel_shuffle(_: Site, x: Rows, factor: int) -> Rows:
