@@ -29,6 +29,7 @@ from torchnerv._compat.modes import (
     counting_flops,
     in_backward,
     in_dispatch_mode,
+    keeps_graph,
     products_may_use_tf32,
     saving_with_hooks,
     tracing_with_fakes,
@@ -132,6 +133,14 @@ def test_every_import_is_declared():
         if (top := path.split(".")[0]) not in sys.stdlib_module_names:
             names = {name.lower().replace("_", "-") for name in owners.get(top, [top])}
             assert names & declared, f"{file} imports {top}"
+
+
+def test_whether_a_backward_pass_keeps_its_graph():
+    seen, x = [], torch.ones(1, requires_grad=True)
+    x.register_hook(lambda _: seen.append(keeps_graph()))
+    for retain_graph in (True, False):
+        x.backward(retain_graph=retain_graph)
+    assert seen == [True, False]
 
 
 def test_modes():

@@ -51,6 +51,11 @@ def saving_with_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def keeps_graph() -> bool:
+    """Whether the running backward pass leaves its graph for another, as `retain_graph` does."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def in_backward() -> bool:
     """Whether this thread is running a backward pass."""
     return torch._C._current_graph_task_id() != -1

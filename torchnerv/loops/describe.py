@@ -37,7 +37,8 @@ def _executable(kernel: FusedStep) -> Executable:
     tensors |= {leaf: given[k] for leaf, k in lowered.inputs.items()}
     tensors |= zip(lowered.sources, kernel.tensors, strict=True)
     wanted = (leaf for leaf, x in tensors.items() if x.requires_grad and torch.is_grad_enabled())
-    return kernel.program.executable_for(frozenset(wanted), kernel.backend, kernel.numbers)
+    options = kernel.backend, kernel.numbers, kernel.private
+    return kernel.program.executable_for(frozenset(wanted), *options)
 
 
 def has_failed_check(kernel: FusedStep) -> bool:

@@ -99,7 +99,7 @@ def _calls_library(value: Value) -> bool:
 
 def in_kernel(kernel: FusedStep, threads: int) -> Time:
     """Return the time of a kernel's own work, but for that of launching it."""
-    lowered, program, trace, *_, backend = kernel
+    lowered, program, trace, backend = kernel.lowered, kernel.program, kernel.trace, kernel.backend
     rows, beyond = lowered.rows, image_costs.time_beyond_torch(program, lowered.rows, backend)
     if backend.is_launch_bound:
         return Time(beyond, 0)

@@ -50,6 +50,7 @@ class FusedStep(NamedTuple):
 
     Attributes:
         tensors, numbers: What the leaves for things from outside stand for.
+        private: The inputs that other parts of the step make, and that no caller gets.
     """
 
     lowered: Lowered
@@ -58,6 +59,7 @@ class FusedStep(NamedTuple):
     tensors: list[Tensor]
     numbers: dict[int, float]
     backend: Backend
+    private: frozenset[Value] = frozenset()
 
     @classmethod
     def of(
@@ -111,7 +113,7 @@ class FusedStep(NamedTuple):
         wanted: frozenset[Value] = frozenset()
         if torch.is_grad_enabled():
             wanted = frozenset([leaf for leaf, x in tensors.items() if x.requires_grad])
-        executable = self.program.executable_for(wanted, backend, numbers)
+        executable = self.program.executable_for(wanted, backend, numbers, self.private)
         shapes = [layout.kernel_shape(lowered.rows) for layout in lowered.results]
         for value in lowered.assumed.outputs:
             shapes.append((lowered.rows, *value.shape))

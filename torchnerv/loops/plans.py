@@ -10,10 +10,12 @@ from torchnerv.compiler.frontend.lowering.keyed_noise import with_keyed_noise
 from torchnerv.compiler.frontend.lowering.lower import Lowered, check_dtype, lower
 from torchnerv.compiler.frontend.lowering.rows import MixesRows
 from torchnerv.compiler.frontend.recording.custom_functions import Custom
+from torchnerv.compiler.frontend.recording.recorder import storage_of
 from torchnerv.compiler.frontend.recording.trace import Slot, Trace
 from torchnerv.compiler.frontend.split.arrange import Way
 from torchnerv.compiler.frontend.split.dataflow import Dataflow
-from torchnerv.compiler.frontend.split.parts import Split, is_faster_in_torch, split
+from torchnerv.compiler.frontend.split.parts import Part, Split, is_faster_in_torch, split
+from torchnerv.compiler.ir.values import Value
 from torchnerv.compiler.runtime.program import Program, program_of
 from torchnerv.compiler.runtime.torch_parts import TorchPart
 from torchnerv.compiler.unsupported import Unsupported
@@ -47,11 +49,13 @@ class SplitPlan(NamedTuple):
     Attributes:
         runners: What runs each of them.
         refusals: For each, why it is stepped, if it is.
+        private: For each, its `FusedStep.private`.
     """
 
     split: Split
     runners: list[Program | TorchPart]
     refusals: list[Refusal | None]
+    private: list[frozenset[Value]]
 
 
 Plan = KernelPlan | SplitPlan | Refusal
@@ -111,7 +115,20 @@ class _Planner(NamedTuple):
             for part in found.parts
         ]
         refusals = [part.refusal and Refusal.of(part.refusal, self.trace) for part in found.parts]
-        return SplitPlan(found, runners, refusals)
+        return SplitPlan(found, runners, refusals, [*map(self._private_inputs, found.parts)])
+
+    def _private_inputs(self, part: Part) -> frozenset[Value]:
+        """Return a kernel's inputs that share no memory with what the step's caller has."""
+        trace, known = self.trace, len(self.trace.values)
+        public = (
+            trace.values[slot.number] for slot in (*trace.given, *trace.outside, *self.results)
+        )
+        storages = {storage_of(x) for x in public if isinstance(x, torch.Tensor)}
+        leaves = part.lowered.inputs.items() if part.lowered else ()
+        numbers = ((leaf, part.inputs[k - len(part.carries)].number) for leaf, k in leaves)
+        return frozenset(
+            leaf for leaf, k in numbers if k < known and storage_of(trace.values[k]) not in storages
+        )
 
     def best(self) -> KernelPlan | SplitPlan | Unsupported:
         trace, plan, on_gpu = self.trace, None, self.call.backend.is_launch_bound

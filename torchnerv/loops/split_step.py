@@ -36,12 +36,14 @@ class SplitStep:
             self._values[k] = self._values[k] if isinstance(value, Tensor) else value
         for slot in trace.outside:
             self._values[slot.number] = trace.values[slot.number]
-        self.runners = [
-            FusedStep.of(part.lowered, runner, part.as_trace(trace, self._values), backend)  # type: ignore[arg-type]
-            if part.lowered
-            else runner
-            for part, runner in zip(self.split.parts, plan.runners, strict=True)
-        ]
+        self.runners = list[FusedStep | TorchPart]()
+        for part, runner, private in zip(self.split.parts, plan.runners, plan.private, strict=True):
+            if isinstance(runner, TorchPart):
+                self.runners.append(runner)
+                continue
+            assert part.lowered
+            kernel = FusedStep.of(part.lowered, runner, part.as_trace(trace, self._values), backend)
+            self.runners.append(kernel._replace(private=private))
 
     @property
     def kernels(self) -> list[FusedStep]:

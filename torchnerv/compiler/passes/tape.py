@@ -1,9 +1,9 @@
 """Chooses which values the forward pass keeps for the backward pass to read."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
-from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.loop import OF_FRAMES, Loop
 from torchnerv.compiler.ir.primitives import PRIMITIVES, cost_of
 from torchnerv.compiler.ir.schedule import Schedule
 from torchnerv.compiler.ir.values import MOVES, Value, ancestors, leaf
@@ -14,7 +14,7 @@ _CHEAP = 2  # the cost of an operation that is repeated if that needs no more me
 _MODEST = 26  # likewise, for all that gives a value from others that are kept
 _GROWTH = 4  # a value that is so many times the size of its sources is repeated at any cost
 _LARGE = 16  # bytes of tape for each element of a frame's inputs and outputs
-_WORK_FOR_LARGE, _WORK_FOR_NARROW = 24, 6  # additions that are repeated to save a byte of tape
+_WORK_FOR_MEMORY, _WORK_FOR_TRAFFIC = 24, 6  # additions that are repeated to save a byte of tape
 
 
 def _padded_images(values: list[Value]) -> set[Value]:
@@ -131,22 +131,31 @@ def only_tape(forward: Loop) -> Loop:
     return forward._replace(results={k: v for k, v in forward.results.items() if k.op == "tape"})
 
 
-def is_worth_replaying(forward: Schedule, backward: Loop) -> bool:
+def can_replay(forward: Loop, backward: Loop) -> bool:
+    """Whether there is a tape, which each row could make again by itself from some carries."""
+    has_tape = any(place.op == "tape" for place in forward.results)
+    has_products = any(value.op == "matmul" for value in (*forward.values(), *backward.values()))
+    return has_tape and bool(forward.carries) and not (has_products or backward.outers)
+
+
+def is_worth_replaying(
+    replay: Schedule, forward: Loop, backward: Loop, private: Set[Value]
+) -> bool:
     """Whether the backward pass should make the tape again, a few steps at a time.
 
-    That pays for a tape that is many times a frame's inputs and outputs. It also pays for a cheap
-    narrow step, whose tape has a whole vector for each number even if the batch has a single row.
-    But that is too little gain to forbid changes to a tensor which only the replay would read.
+    A replay reads the inputs, which then may not be changed before it. Only a tape that is many
+    times a frame's inputs and outputs is worth asking that of any further one.
+
+    Args:
+        private: The inputs that nothing can change. They take memory of their own, which the plain
+            loop would have freed, so to spare the tape is worth more work then.
     """
-    values = forward.loop.values()
-    size = sum(place.size * place.dtype.itemsize for place in forward.tape)
-    if not (size and forward.carries and forward.has_independent_rows):
-        return False
-    if backward.outers or any(value.op == "matmul" for value in backward.values()):
-        return False
-    passed = sum(v.size for v in {*values, *forward.loop.results} if v.op in ("input", "output"))
-    if size > _LARGE * passed:
-        return forward.element_work() <= _WORK_FOR_LARGE * size
-    read = {v for v in only_tape(forward.loop).values() if v.op in ("input", "row", "weight")}
-    is_cheap = forward.element_work() <= _WORK_FOR_NARROW * size
-    return forward.narrow and is_cheap and read <= {*backward.values()}
+    size = sum(place.size * place.dtype.itemsize for place in replay.tape)
+    passed = sum(v.size for v in {*forward.values(), *forward.results} if v.op in OF_FRAMES)
+    inputs, is_large = {v for v in replay.loop.values() if v.op == "input"}, size > _LARGE * passed
+    work = _WORK_FOR_MEMORY if is_large or not inputs.isdisjoint(private) else _WORK_FOR_TRAFFIC
+    return (
+        replay.has_independent_rows
+        and replay.element_work() <= work * size
+        and (is_large or inputs <= {*backward.values(), *private})
+    )

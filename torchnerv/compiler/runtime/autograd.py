@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnerv._compat.modes import saving_with_hooks
+from torchnerv._compat.modes import keeps_graph, saving_with_hooks
 from torchnerv._compat.tensors import has_storage, version
 from torchnerv.compiler.frontend.lowering.lower import Lowered
 from torchnerv.compiler.ir.values import Value
@@ -50,12 +50,12 @@ class FusedScan(torch.autograd.Function):
         saved: list[Tensor | None] = []
         for k, (leaf, tensor) in enumerate(zip(launch.leaves, tensors, strict=True)):
             is_read = leaf in executable.read_back
-            if (everything or is_read) and not tensor.is_inference():
+            is_copied = leaf in executable.copied and not everything
+            if (everything or is_read) and not (is_copied or tensor.is_inference()):
                 saved.append(tensor)
-            elif is_read:
-                saved.append(tensor.clone())
-            else:
-                saved.append(None)
+                continue
+            saved.append(tensor.clone() if is_read else None)
+            if is_copied or not is_read:
                 ctx.unsaved[k] = tensor, tensor.is_inference() or version(tensor)
         ctx.save_for_backward(*saved, *kept)
         ctx.shapes = [tensor.shape for tensor in tensors]
@@ -87,6 +87,8 @@ class FusedScan(torch.autograd.Function):
             plain = not self_check.is_trusted(ctx.launch, lambda: whole, frozenset(cotangents))
         if plain:
             return None, None, *_recomputed(ctx, tensors, cotangents)
+        if not keeps_graph():  # as autograd frees what was saved
+            ctx.unsaved = {}
         return None, None, *ctx.launch.backward(ctx.plan, kept, tensors, ctx.shapes, cotangents)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchnerv.compiler.backends import Backend, Kernel
 from torchnerv.compiler.ir import verifier
@@ -22,6 +22,7 @@ from torchnerv.compiler.passes.narrow import is_narrow, row_cost, without_produc
 from torchnerv.compiler.passes.schedule import schedule
 from torchnerv.compiler.passes.subnormals import may_flush, numbers_allow_flushing, thresholds
 from torchnerv.compiler.passes.tape import (
+    can_replay,
     choose_tape,
     is_worth_replaying,
     next_of,
@@ -67,12 +68,14 @@ class Executable:
         narrow: Whether vectors go across the rows.
         flushes: Whether subnormal numbers may count as zero.
         keeps_last: Whether the backward pass may be given the last carries, besides the tape.
+        private: The inputs that nothing can change before the backward pass.
 
     Attributes:
         active: The values that require a gradient at some step.
         differentiable: The carries whose last value does, and the outputs that do.
         read_back: What the backward pass reads, among which are some of the caller's tensors.
-        tape_bytes: What is kept of each frame for that.
+        copied: The weights and rows that only its replay reads, and that the caller may change.
+        tape_bytes: What is kept of each frame for it.
         handed_back: The carries whose last values it needs too, to spare the tape their next ones.
         verdicts: For each kernel that has been through the self-check, whether it has passed.
     """
@@ -85,6 +88,7 @@ class Executable:
         narrow: bool,
         flushes: bool,
         keeps_last: bool,
+        private: frozenset[Value],
     ) -> None:
         self._loop, self.wanted, self.backend = loop, wanted, backend
         self._narrow, self.flushes = narrow, flushes
@@ -94,26 +98,33 @@ class Executable:
         self.handed_back: list[Value] = []
         whole = self._derived(frozenset([*loop.carries, *loop.results]))
         self._taped = choose_tape(self._forward, whole)
-        if keeps_last:
-            self._taped, self.handed_back = without_repeats(self._forward, whole, self._taped)
-        self._tape = [leaf("tape", k, value) for k, value in enumerate(self._taped)]
-        forward, backward = with_tape(self._forward, whole, self._taped, self.handed_back)
         self._replay: Schedule | None = None
-        taping = self._schedule(forward, backward=False)
-        self.read_back = frozenset(backward.values())
-        if backend.replays and is_worth_replaying(taping, backward):
-            self._replay = self._schedule(only_tape(forward), backward=False)
-            self.read_back |= {v for v in self._replay.loop.values() if v.op != "carry"}
-        self.forward = backend.kernel(
-            self._schedule(self._forward, backward=False) if self._replay else taping
-        )
+        self._replay = self._replay_for(whole, private) if backend.replays else None
+        if keeps_last and not self._replay:
+            self._taped, self.handed_back = without_repeats(self._forward, whole, self._taped)
+        forward, backward = with_tape(self._forward, whole, self._taped, self.handed_back)
+        self.read_back, self.copied = frozenset(backward.values()), frozenset[Value]()
+        if self._replay:
+            forward, more = self._forward, {*self._replay.loop.values()} - self.read_back
+            self.copied = frozenset(x for x in more if x.op in ("weight", "row"))
+            self.read_back |= self.copied | {x for x in more if x.op == "input"}
+        self.forward = backend.kernel(self._schedule(forward, backward=False))
         self.tape_bytes = sum(value.size * value.dtype.itemsize for value in self._taped)
         self.verdicts: dict[Kernel, bool] = {}
         self._backwards: dict[tuple[frozenset[Value], frozenset[Value] | None], Backward] = {}
 
     def _schedule(self, loop: Loop, backward: bool) -> Schedule:
-        own = schedule(loop, self._tape, backward, self._narrow, self.flushes)
+        tape = [leaf("tape", k, value) for k, value in enumerate(self._taped)]
+        own = schedule(loop, tape, backward, self._narrow, self.flushes)
         return own._replace(replay=self._replay)
+
+    def _replay_for(self, whole: Loop, private: frozenset[Value]) -> Schedule | None:
+        """Return the schedule that makes the tape again, if that is better than to keep it."""
+        forward, backward = with_tape(self._forward, whole, self._taped)
+        if not can_replay(forward, backward):
+            return None
+        replay = self._schedule(only_tape(forward), backward=False)
+        return replay if is_worth_replaying(replay, forward, backward, private) else None
 
     def _derived(self, given: frozenset[Value], wanted: frozenset[Value] | None = None) -> Loop:
         loop = without_gradient_rules(differentiate(self._loop, wanted or self.wanted, given))
@@ -192,26 +203,35 @@ class Program:
         backend: Backend,
         within_rows: bool = False,
         keeps_subnormals: bool = False,
+        private: frozenset[Value] = frozenset(),
     ) -> Executable:
         """Return the kernels for calls in which the `wanted` leaves require gradients.
 
         Args:
             within_rows: Whether vectors never go across rows, so that each frame has its own tape.
             keeps_subnormals: Whether the call's numbers could tell those from zero.
+            private: The inputs that nothing can change before the backward pass.
         """
         narrow = backend.vectorizes_across_rows and not within_rows and self.is_narrow
         flushes = backend.flushes_subnormals and not keeps_subnormals and may_flush(self.forward)
         loop = without_products(self.loop) if narrow else self._split
         keeps_last = not (within_rows or narrow or backend.is_launch_bound)
-        return Executable(loop, wanted, backend, narrow, flushes, keeps_last)
+        return Executable(loop, wanted, backend, narrow, flushes, keeps_last, private)
 
     def executable_for(
-        self, wanted: frozenset[Value], backend: Backend, numbers: Mapping[int, float]
+        self,
+        wanted: frozenset[Value],
+        backend: Backend,
+        numbers: Mapping[int, float],
+        private: frozenset[Value] = frozenset(),
     ) -> Executable:
         """Return the kernels for a call that has these values for the `number` leaves."""
+        options: dict[str, Any] = {}
         if backend.flushes_subnormals and not numbers_allow_flushing(self.thresholds, numbers):
-            return self.executable(wanted, backend, keeps_subnormals=True)
-        return self.executable(wanted, backend)
+            options["keeps_subnormals"] = True
+        if private and wanted and backend.replays:
+            options["private"] = private
+        return self.executable(wanted, backend, **options)
 
 
 _PROGRAMS = Recent[tuple[str, frozenset[Value]], Program](128)

@@ -1,5 +1,7 @@
 """Rows that go through a chunk in bands, tapes that are made again, and carries in registers."""
 
+import gc
+import weakref
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -137,3 +139,38 @@ def test_what_only_a_replay_reads_may_not_change():
     xs += 1
     with pytest.raises(RuntimeError, match="inplace"):
         ys.sum().backward()
+
+
+def neuron_after(encode, bias):
+    def step(v, x):
+        v = 0.9 * v + encode(x) + bias
+        return v, v.sigmoid()
+
+    return step
+
+
+@pytest.mark.parametrize("is_private", [False, True])
+def test_what_the_plain_loop_does_not_save_may_change(is_private):
+    """Only an input that another part has made is replayed, and the bias from a copy."""
+    encode = (lambda x: torch.fft.fft(x * 2).real) if is_private else (lambda x: x)
+    v, sources, gradients = leaf(3, 40), (leaf(9, 3, 40), leaf(40)), []
+    for backend in ("fused", "stepped"):
+        xs, bias = (x * 1 for x in sources)
+        with launches() as found:
+            _, ys = scan(neuron_after(encode, bias), v, xs, backend=backend)
+        assert {bool(schedule.replay) for schedule, _ in found} <= {is_private}
+        xs.detach().zero_(), bias.detach().zero_()
+        gradients.append(torch.autograd.grad(ys.sum(), [v, *sources]))
+    torch.testing.assert_close(*gradients, rtol=1e-12, atol=1e-12)
+    compare(neuron_after(encode, sources[1]), v, sources[0], sources[1:], order=2)
+
+
+def test_the_backward_pass_frees_the_inputs():
+    xs = leaf(9, 3, 40) * 1
+    _, ys = scan(neuron_after(lambda x: x, leaf(40)), leaf(3, 40), xs, backend="fused")
+    memory, xs = weakref.ref(xs.untyped_storage()), None
+    ys.sum().backward(retain_graph=True)
+    assert memory() is not None
+    ys.sum().backward()
+    gc.collect()
+    assert memory() is None

@@ -29,7 +29,7 @@ _STREAMED, _MOST_STREAMED = 2**17, 2**21  # bytes that a step may fetch for each
 _CHUNK_FRAMES = 128  # frames that are projected, or summed into a weight's gradient, at once
 _CHUNK_ROWS = 512  # the most rows that the products of those frames have together
 _BAND_CARRIES = 2**14  # bytes, which stay in the first-level cache with their next values
-_BAND_TAPE = 2**18  # bytes of a replay's tape, which stay in the second
+_BAND_TAPE = 2**16  # bytes of a replay's tape, which stay in the second beside the sequences
 _CHECKPOINT_STEPS = 16  # the fewest from one checkpoint to the next
 
 

@@ -20,6 +20,7 @@ Lower = Callable[[Trace, Sequence[Custom], Sequence[Slot], int, bool], Lowered]
 """Lowers a trace, given its custom gradients, results, number of carries, and `whole_batch`."""
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+_LARGE_OPERAND = 2**16  # elements in one step
 _DEPENDING_ON_GRADIENTS = "linalg", "attention", "rnn", "lstm", "bag", "transformer", "ctc"
 _ORDERING = {"sort", "topk", "median", "nanmedian"}
 
@@ -116,6 +117,13 @@ def _shrinks(flow: Dataflow, node: Node) -> bool:
     """Whether it gives much less than it reads, as a sum does, and is no product."""
     read, made = (sum(flow.example(x).numel() for x in own) for own in (node.reads, node.makes))
     return 8 * made < read and not any(own[0].name in _PRODUCTS for own in node.operations)
+
+
+def _is_large_product(flow: Dataflow, node: Node) -> bool:
+    """Whether it is a product that would oblige the kernel before it to keep a large tape."""
+    varying = (flow.example(x).numel() for x in node.reads if x in flow.varying)
+    is_product = any(own[0].name in ("mm", "addmm") for own in node.operations)
+    return is_product and max(varying, default=0) >= _LARGE_OPERAND
 
 
 class _Builder:
@@ -228,7 +236,11 @@ def split(flow: Dataflow, lower: Lower, dtypes: Collection[torch.dtype], on_gpu:
             builder.choose_way(group)
         elif any(is_faster_in_torch(own, flow.values, on_gpu) for own in node.operations):
             group.way, gains_in_torch = Way.TORCH, True
-        elif _needs_torch(flow, node, dtypes) or not (node.items or node.makes):
+        elif (
+            _needs_torch(flow, node, dtypes)
+            or not (node.items or node.makes)
+            or (not on_gpu and _is_large_product(flow, node))
+        ):
             group.way = Way.TORCH
         elif node.carry is None:
             group.follows_readers = not _shrinks(flow, node)
