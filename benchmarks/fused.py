@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -21,8 +22,9 @@ from hydra.utils import instantiate
 from measure import Work, interleave, peak_bytes, print_table, processor, verdict
 from omegaconf import OmegaConf
 from torch import Tensor, nn
-from workloads import cells
+from workloads import cells, loops
 
+from torchnerv import scan
 from torchnerv.cli.main import config_folder
 from torchnerv.models import CharRNN, sampling
 from torchnerv.models.vocabulary import Vocabulary
@@ -36,6 +38,7 @@ CELLS = {
     "leaky integrator": cells.LeakyRNN,
 }
 BUILT_IN = {"torch.nn.LSTM": (cells.LSTM, nn.LSTM, 1), "torchnerv.nn.GRU": (cells.GRU, GRU, 1.3)}
+SMALL_LOOPS = "advantages", "backtrace", "viterbi", "biquad"
 
 START = """
 import time, torch
@@ -105,8 +108,40 @@ def beside_kernels(rounds: int) -> None:
     print_table("The same cell as a module, beside a kernel", header, rows)
 
 
+def fixed_cost(rounds: int) -> None:
+    """Time calls of so few steps that their kernels take next to no time."""
+
+    def leaky(**options: Any) -> loops.Loop:
+        step = lambda h, x: (h := 0.9 * h + x, h)  # noqa: E731
+        return loops.Loop(step, torch.zeros(4, 8), torch.randn(4, 4, 8), [], options)
+
+    cell = nn.GRUCell(8, 8)
+    cases = {
+        "leaky integrator": leaky(),
+        "with resets": leaky(resets=torch.rand(4, 4) < 0.2),
+        "with lengths": leaky(lengths=torch.tensor([4, 1, 3, 2])),
+        "nn.GRUCell": leaky()._replace(step=lambda h, x: (h := cell(x, h), h), trained=[cell]),
+    }
+    cases |= {name: loops.LOOPS[name](steps=4) for name in SMALL_LOOPS}
+    rows, small = [], torch.ones(4, 8)
+    for name, case in cases.items():
+        call = partial(scan, case.step, case.init, case.xs, **case.options, backend="fused")
+        with torch.no_grad():
+            own, addition = interleave(
+                {"scan": call, "add": lambda: small + small}, rounds
+            ).values()
+        trained = f"{interleave({'scan': call}, rounds)['scan'] * 1e6:.0f}" if case.trained else ""
+        rows.append([name, f"{own * 1e6:.0f}", f"120 {verdict(own <= 120e-6)}", trained])
+        rows[-1].append(f"{own / addition:.0f}")
+    header = ["step", "us", "target", "us with gradients", "time in small additions"]
+    print_table("The fixed cost of a call, forward", header, rows)
+
+
 def short_calls(rounds: int) -> None:
-    """Time "auto" at every length, where it may take 1.1 times the loop's time and 50 us more."""
+    """Time "auto" at every length, where it may take 1.1 times the loop's time.
+
+    Under 16 steps it may take 50 us more.
+    """
     rows, lengths = [], (1, 2, 4, 8, 16, 32, 64, 256)
     kinds = {"LSTM": cells.LSTM, "leaky": cells.LeakyRNN, "not fusable": cells.Centred}
     for (name, kind), (batch, width), learning in itertools.product(
@@ -123,7 +158,8 @@ def short_calls(rounds: int) -> None:
             }
             with torch.set_grad_enabled(learning), warnings.catch_warnings(action="ignore"):
                 own, loop = interleave(work, rounds // 3).values()
-            rows[-1].append(f"{own / loop:.2f}{' MISSED' if own > 1.1 * loop + 50e-6 else ''}")
+            is_slow = own > 1.1 * loop + (50e-6 if steps < 16 else 0)
+            rows[-1].append(f"{own / loop:.2f}{' MISSED' if is_slow else ''}")
     header = ["cell", "B, width", "gradients", *(f"T={steps}" for steps in lengths)]
     print_table('The time of "auto" over the plain loop\'s', header, rows)
 
@@ -195,6 +231,7 @@ def start_up() -> None:
 def main() -> None:
     parts = {"loops": beside_loops, "kernels": beside_kernels, "short": short_calls}
     parts |= {
+        "fixed": fixed_cost,
         "scaling": scaling,
         "speech": speech_lstm,
         "sample": sampler,

@@ -14,11 +14,13 @@ from torchnerv.loops import costs, dispatch, history
 from torchnerv.loops.fused_step import FusedStep
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchnerv.errors.FusionWarning")
-LENGTHS = [costs.SHORT, costs.SHORT + 1, history.MEDIUM, history.MEDIUM + 1]
+LONG = 40
+LENGTHS = [costs.SHORT, costs.SHORT + 1, LONG]
 
 
 @pytest.fixture(autouse=True)
-def _nothing_prepared():
+def _nothing_prepared(monkeypatch):
+    monkeypatch.setattr(history, "_MEDIUM_WORK", LONG * history._STEP_WORK)
     with nothing_prepared():
         yield
 
@@ -54,11 +56,11 @@ def test_a_step_that_cannot_be_fused_is_recorded_once_at_the_most(steps, masks):
     scan(step, xs[0], xs, **options)
     with records() as made:
         compare(step, xs[0], xs, backend="auto", **options)
-    assert made.call_count == (steps > history.MEDIUM)
+    assert made.call_count == (steps == LONG)
     assert settings.count == 3 * steps
 
 
-@pytest.mark.parametrize(("steps", "passed"), [(100, 20), (history.MEDIUM + 1, 0)])
+@pytest.mark.parametrize(("steps", "passed"), [(32, 63), (LONG, 0)])
 def test_a_step_that_has_changed_is_tried_again(steps, passed):
     (step, settings), xs = switched(counts=True), leaf(steps, 2, 3)
     scan(step, xs[0], xs)
@@ -71,7 +73,7 @@ def test_a_step_that_has_changed_is_tried_again(steps, passed):
 
 
 def test_one_lambda_is_told_apart_by_the_cell_that_it_calls():
-    plain, xs = switched()[0], leaf(100, 2, 3)
+    plain, xs = switched()[0], leaf(32, 2, 3)
     for cell, fuses in [(lambda h, x: (print(end=""), plain(h, x))[1], False), (plain, True)]:
         with launches() as run:
             scan(lambda h, x: cell(h, x), xs[0], xs)  # noqa: B023

@@ -15,7 +15,7 @@ from torchnerv.compiler.backends.cpu.backend import CPU
 from torchnerv.errors import UserError
 from torchnerv.loops.trees import Tree
 from torchnerv.utils.arguments import Lengths, as_lengths, as_resets, at_least
-from torchnerv.utils.masks import step_masks, where
+from torchnerv.utils.masks import step_masks, where_in_each
 from torchnerv.utils.operators import recording
 from torchnerv.utils.saved import own_mask
 from torchnerv.utils.transfer import to_device
@@ -56,10 +56,9 @@ class Call(NamedTuple):
         """Return the trees that the step is given, after any resets."""
         if self.reset_to is not None:
             *x, fresh = x
-            carry = [
-                where(fresh, (to if to.dtype == own.dtype else to.to(own)).expand_as(own), own)
-                for own, to in zip(carry, self.reset_to, strict=True)
-            ]
+            pairs = zip(self.reset_to, carry, strict=True)
+            starts = [to if to.dtype == own.dtype else to.to(own) for to, own in pairs]
+            carry = where_in_each(fresh, starts, carry, ranks=carry)
         return self.carry_tree.filled(carry), self.x_tree.filled(x)
 
     def apply(self, carry: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[list[Tensor], Any]:

@@ -6,16 +6,17 @@ step has shown that it draws nothing.
 """
 
 import gc
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchnerv._compat.modes import saving_with_hooks
+from torchnerv.compiler.backends.cpu.backend import CPU
 from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.loops.call import Call
 from torchnerv.loops.costs import SHORT
@@ -24,9 +25,8 @@ from torchnerv.loops.recorded_step import RecordedStep
 from torchnerv.loops.reference import PlainLoop
 from torchnerv.utils.recent import Recent
 
-MEDIUM = 128
-"""Up to this length even one record costs much beside a small step's plain loop on a CPU. There the
-default generator tells whether the first step has drawn, and only the second is recorded if so."""
+_MEDIUM_WORK, _STEP_WORK = 2**21, 2**12
+"""A call is of medium size up to so many elements, if each step counts as so many more."""
 
 _RETRY_STEPS, _LEAST_COUNTED = 2048, 32
 """A step may change, so it is tried again once calls of so many steps in all have been passed over.
@@ -60,17 +60,18 @@ def _named_by(step: Any) -> list[Any]:
     if type(step) is FunctionType:
         closure = gc.get_referents(*step.__closure__ or ())
         named = map(step.__globals__.get, step.__code__.co_names)
-        return [*closure, *named, *(step.__defaults__ or ())]
+        return [step, *closure, *named, *(step.__defaults__ or ())]
     if type(step) is partial:
         return [*_named_by(step.func), *step.args, *step.keywords.values()]
     return [step.__self__ if type(step) is MethodType else step]
 
 
-def kind_of(call: Call, identity: Hashable) -> Hashable:
+def kind_of(call: Call, identity: Hashable, roots: Iterable[Any]) -> Hashable:
     """Return what a call shares with those that are likely to take the same way, at its length."""
     kind = [identity, torch.is_grad_enabled(), call.rows, call.lengths is None]
     kind += torch.get_default_dtype(), len(call.init)
-    kind += map(_mark, _named_by(call.step))
+    for root in roots:
+        kind += map(_mark, _named_by(root))
     for x in call.init:
         kind += x.shape, x.dtype, x.is_cpu, x.requires_grad
     for x in call.xs:
@@ -93,9 +94,21 @@ def _is_passed_over(verdict: _Verdict, steps: int) -> bool:
     return steps < verdict.fewest_steps and verdict.passed < _RETRY_STEPS
 
 
+def _is_medium(call: Call) -> bool:
+    """Whether even one record would cost much beside a call's plain loop, though it is not short.
+
+    The default generator then tells whether the first step has drawn. If it has, the kernel starts
+    at the second, whether or not the first was recorded.
+    """
+    elements = sum(map(Tensor.numel, call.init)) + sum(map(Tensor.numel, call.xs)) // call.steps
+    is_small = call.steps * (elements + _STEP_WORK) <= _MEDIUM_WORK
+    return is_small and call.steps > SHORT and call.backend is CPU
+
+
 def _draws_in_a_step(loop: PlainLoop, new_watch: Callable[[], Watch]) -> bool:
     """Run a step plainly, and return whether it has drawn from the default generator."""
     before = torch.default_generator.get_state()
+    loop.take_apart()
     loop.step(None if loop.call.rows is None else new_watch())  # masks look for state
     return not torch.equal(before, torch.default_generator.get_state())
 
@@ -110,7 +123,7 @@ def first_record(
     is_passed = verdict is not None and _is_passed_over(verdict, steps)
     if is_passed and steps <= SHORT:
         return None
-    is_medium = SHORT < steps <= MEDIUM and loop.call.backend.device.type == "cpu"
+    is_medium = _is_medium(loop.call)
     if is_medium and verdict and (is_passed or verdict.draws):
         if not (_draws_in_a_step(loop, new_watch) or verdict.draws):
             return None

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from torchnerv._compat.tensors import no_longer_a_view
-from torchnerv.loops.call import Call
+from torchnerv.loops.call import Call, pair
 from torchnerv.loops.trees import Tree
-from torchnerv.utils.masks import step_masks, where, with_real_padding
+from torchnerv.utils.masks import step_masks, where_in_each, with_real_padding
 from torchnerv.utils.transfer import is_eager, to_device
 
 Result = tuple[list[Tensor], Tree, list[Tensor]]
@@ -51,8 +51,9 @@ def masked(
     real: Tensor, before: Sequence[Tensor], after: Sequence[Tensor], ys: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Return a step's results, in which rows that are not `real` keep their carry and give 0."""
-    carry = [where(real, new, old) for new, old in zip(after, before, strict=True)]
-    return carry, [where(real, y, y.new_zeros(())) for y in ys]
+    zeros = [False if y.dtype == torch.bool else 0 for y in ys]
+    chosen = where_in_each(real, [*after, *ys], [*before, *zeros])
+    return chosen[: len(after)], chosen[len(after) :]
 
 
 class PlainLoop:
@@ -70,12 +71,13 @@ class PlainLoop:
     def __init__(self, call: Call) -> None:
         self.call, self.carry = call, call.init
         self.done, self.has_ended = 0, False
-        self.outputs: list[list[Tensor]] = []
+        self.outputs: list[Sequence[Tensor]] = []
         self._pieces: list[Sequence[Tensor]] = []  # the earlier outputs, stacked
         self._whole: list[Tensor] | None = None  # or else memory for all, which is being filled
         self._cuts: list[int] = []  # the times at which the blocks of the sequences start
         self._blocks: dict[int, Sequence[Tensor]] = {}
         self._before: list[Tensor] | None = None  # a copy of the carry, which the step may write to
+        self._columns: list[Sequence[Tensor]] = []
         self._mask: Tensor | None = None
         self._unpadded = math.inf  # the time before which all rows are known to be real
         if call.lengths is not None:
@@ -147,9 +149,16 @@ class PlainLoop:
         xs = [*without_padding(call, self._real[span], xs), ~self._real[span]]
         return call._replace(xs=xs, steps=stop - start, lengths=None)
 
+    def take_apart(self) -> None:
+        """Unbind the sequences, if the plain loop is likely to run all steps but not in one go."""
+        if self.call.lengths is None and not self.call.until:
+            self._columns = [x.unbind() for x in self.call.xs]
+
     def frame(self) -> list[Tensor]:
         """Return the next step's part of each sequence."""
         time = self._time()
+        if self._columns:
+            return [column[time] for column in self._columns]
         if time < self._unpadded and not self._pieces:
             return [x[time] for x in self.call.xs]
         xs = self._during(now := slice(time, time + 1))
@@ -168,9 +177,9 @@ class PlainLoop:
     def advance(self, carry: list[Tensor], y: Any, ends: bool = False) -> None:
         """Take the next step's results, and the answer of `until`."""
         ys = self.outputs_of(y)
-        if self._real is not None:
+        if (real := self._real) is not None:
             before, self._before = self._before or self.carry, None
-            carry, ys = masked(self._real[self._time()], before, carry, ys)
+            carry, ys = masked(real[self._time()], before, carry, ys)
         self.carry, self.done, self.has_ended = carry, self.done + 1, ends
         self.outputs.append(ys)
 
@@ -229,11 +238,23 @@ class PlainLoop:
         call, steps = self.call, min(steps, self.remaining)
         if not steps:
             return
-        xs = self._during(span := call.span(self.done, self.done + steps))
-        if self._real is not None:
-            xs = without_padding(call, self._real[span], xs)
-        columns = [x.unbind()[:: -1 if call.reverse else 1] for x in xs]
-        frames = zip(*columns, strict=True) if xs else repeat((), steps)
+        span, order = call.span(self.done, self.done + steps), -1 if call.reverse else 1
+        if self._columns:
+            columns = [column[span][::order] for column in self._columns]
+        else:
+            xs = self._during(span)
+            if self._real is not None:
+                xs = without_padding(call, self._real[span], xs)
+            columns = [x.unbind()[::order] for x in xs]
+        if call.rows is None and columns:
+            self._run_bare(call.x_tree.each(columns))
+        elif call.rows is None:
+            self._run_bare(call.x_tree.filled(()) for _ in range(steps))
+        else:
+            self._run_masked(zip(*columns, strict=True) if columns else repeat((), steps))
+
+    def _run_masked(self, frames: Iterable[Sequence[Tensor]]) -> None:
+        call = self.call
         for x in frames:
             if self._time() >= self._unpadded:
                 self._before = [*map(Tensor.clone, self.carry)]
@@ -241,18 +262,20 @@ class PlainLoop:
             self.advance(carry, y, call.ends(carry))
             if self.has_ended:
                 break
-            if call.rows is None and self.remaining:
-                self._run_bare(frames)
-                break
 
-    def _run_bare(self, frames: Iterable[Sequence[Tensor]]) -> None:
+    def _run_bare(self, frames: Iterable[Any]) -> None:
         """Run steps that have no masks, with as little as can be between them."""
-        call, before = self.call, len(self.outputs)
-        carry, outputs = call.carry_tree.filled(self.carry), self.outputs
-        step, until, filled, leaves = call.step, call.until, call.x_tree.filled, self.y_tree.leaves
-        for x in frames:
-            carry, y = step(carry, filled(x))
-            outputs.append(leaves(y) or self.outputs_of(y))
+        call, before, frames = self.call, len(self.outputs), iter(frames)
+        step, until, outputs = call.step, call.until, self.outputs
+        carry, y = pair(step(call.carry_tree.filled(self.carry), next(frames)))
+        carry = call.carry_tree.filled(call.checked_carry(carry))
+        outputs.append(self.outputs_of(y))
+        is_alone, leaves = isinstance(y, Tensor), self.y_tree.leaves
+        self.has_ended = bool(until and until(carry))
+        for x in () if self.has_ended else frames:
+            carry, y = step(carry, x)
+            ys = (y,) if is_alone else leaves(y)
+            outputs.append(self.outputs_of(y) if ys is None else ys)  # which raises
             if until and until(carry):
                 self.has_ended = True
                 break

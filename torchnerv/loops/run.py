@@ -168,7 +168,7 @@ def run(call: Call, backend: str, roots: Sequence[Any], warn: bool = True) -> Re
     """
     way, loop, kind = _Way(backend, warn, _identity(call.step)), PlainLoop(call), None
     if may_fuse(call, backend):
-        kind = history.kind_of(call, (way.identity, backend))
+        kind = history.kind_of(call, (way.identity, backend), roots)
         if repeated.has_run(loop, roots, kind):
             return loop.finish()
     if call.rows is None:

@@ -106,6 +106,10 @@ class Tree(ABC):
     def leaves(self, tree: Any) -> list[Any] | None:
         """Return what another tree has in the places of the tensors, or None if it differs."""
 
+    def each(self, columns: Sequence[Iterable[Tensor]]) -> Iterable[Any]:
+        """Return the tree of each step, given the steps of each of its one or more tensors."""
+        return map(self.filled, zip(*columns, strict=True))
+
     def tensors(self, tree: Any, what: str) -> list[Tensor]:
         """Return the tensors of another tree, which must have this structure."""
         if (leaves := self.leaves(tree)) is None:
@@ -146,6 +150,9 @@ class _Leaf(Tree):
 
     def leaves(self, tree: Any) -> list[Any] | None:
         return [tree]
+
+    def each(self, columns: Sequence[Iterable[Tensor]]) -> Iterable[Any]:
+        return columns[0]
 
 
 class _Nothing(Tree):

@@ -1,6 +1,7 @@
 """What `lengths` and `resets` mean for each step, as time-major masks."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,25 @@ def where(mask: Tensor, rows: Tensor, other: Tensor | float) -> Tensor:
     if rows.dtype == torch.bool and exporting_onnx():  # ONNX Runtime cannot choose among those
         return where(mask, rows.int(), other.int() if isinstance(other, Tensor) else int(other)) > 0
     return torch.where(mask.view(*mask.shape, *[1] * (rows.dim() - mask.dim())), rows, other)
+
+
+def where_in_each(
+    mask: Tensor, these: Sequence[Tensor], others: Sequence[Any], ranks: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """Return `where` for many pairs and one mask of their rows, which is reshaped only once a rank.
+
+    Args:
+        ranks: The tensors that have the results' ranks, if `these` are to be broadcast to them.
+    """
+    masks, chosen = {1: mask}, []
+    for rows, other, like in zip(these, others, ranks or these, strict=True):
+        if rows.dtype == torch.bool:
+            chosen.append(where(mask, rows.expand_as(like), other))
+            continue
+        if (rank := like.dim()) not in masks:
+            masks[rank] = mask.unsqueeze(1) if rank == 2 else mask.view(-1, *[1] * (rank - 1))
+        chosen.append(torch.where(masks[rank], rows, other))
+    return chosen
 
 
 def real_steps(lengths: Tensor, steps: int) -> Tensor:
