@@ -50,6 +50,12 @@ def test_it_is_fused_and_explain_leaves_no_mark():
         scan(through(model), None, xs, **MASKS[2], backend="fused")
 
 
+def test_a_single_step_makes_no_state_for_a_row_that_has_none():
+    node, x = neuron.LIFNode(), torch.full([1, 2, 3], 0.5)
+    scan(through(node), None, x, lengths=[1, 0])
+    assert node.v[:, 0].tolist() == [0.25, 0]
+
+
 def test_what_is_only_stored_stops_at_each_rows_end():
     lif, xs = snntorch.Leaky(0.9), leaf(20, 2, 3)
     mem, _ = scan(lambda mem, x: lif(x, mem)[::-1], xs[0], xs, lengths=[20, 6], backend="stepped")

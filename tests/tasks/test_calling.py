@@ -97,6 +97,14 @@ def test_a_model_that_reads_later_steps_takes_only_whole_sequences(make):
             predicted(model, cut)
 
 
+@pytest.mark.parametrize("stage", ["fit", "validate", "test"])
+def test_a_network_that_reads_later_steps_is_not_scored_in_chunks(stage):
+    model = Network({"x": 1}, {"y": nn.Linear(1, 1)}, {"y": "x@+1"}, "y")
+    chunks = [{"inputs": x, "targets": x} for x in torch.randn(2, 3, 2, 1)]
+    with pytest.raises(UserError, match="reads later steps"):
+        getattr(Trainer(**QUIET, max_epochs=1), stage)(Task(model, loss=nn.MSELoss()), iter(chunks))
+
+
 def test_a_model_may_say_that_its_bidirectional_layer_is_not_along_time():
     model = Around(both_ways())
     model.looks_ahead = False

@@ -17,8 +17,9 @@ from torchnerv.loops.fused_step import FusedStep
 from torchnerv.loops.recorded_step import Fusable
 from torchnerv.loops.row_state import MasksRefused, dry_run_with_state
 from torchnerv.loops.split_step import SplitStep
+from torchnerv.utils.operators import recording
 
-__all__ = ["Kernels", "kernels_of", "name_subject", "treats_rows_alone"]
+__all__ = ["Kernels", "gets_kernel", "kernels_of", "name_subject", "treats_rows_alone"]
 
 _RECORD_IN_STEPS = 6  # a record takes about as long as so many plain steps
 
@@ -29,6 +30,20 @@ def _tried(call: Call, backend: str) -> Fusable:
     start = (dry_run_with_state if call.rows else dispatch.dry_run)(call, call.roots)
     dispatch.check_kernel(call, start.fusable, backend)
     return start.fusable
+
+
+def gets_kernel(like: Tensor, steps: int, backend: str) -> bool:
+    """Whether a step of fusable operations on such tensors gets a CPU kernel, in the present modes.
+
+    Short calls count as getting none, since `"auto"` may pass them over.
+    """
+    if backend == "stepped" or torch.compiler.is_compiling() or recording():
+        return False
+    try:
+        chosen = dispatch.check_mode([like.new_empty(1)], backend)
+    except Unsupported:
+        return False
+    return like.is_cpu and not chosen.is_launch_bound and steps > costs.SHORT
 
 
 class Kernels(NamedTuple):

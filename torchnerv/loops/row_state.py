@@ -194,9 +194,19 @@ class Guard:
         if kept and (is_second or all(_is_alike(own.before, own.after) for own in kept)):
             raise KeepsState(kept, unread)
         may_start_again = not (self._carried or any(own.effect for own in self.watches))
+        if stored and may_start_again and (made := self._made_in_only_step(stored)):
+            raise KeepsState(made, [])
         if unread and not kept and may_start_again and self._call.lengths is not None:
             raise KeepsState([], unread)
         self._is_decided = (is_second or not stored) and not counts
+
+    def _made_in_only_step(self, stored: list[Change]) -> list[Change]:
+        """Return what no second step can show to be state, if some row has no step at all."""
+        call = self._call
+        if call.steps > 1 or call.lengths is None or call.lengths.all():
+            return []
+        made = (own._replace(before=own.after) for own in stored)
+        return [own for own in made if _has_rows(own, call.rows)]
 
     def undo(self) -> None:
         """Undo what the steps have changed in Python."""

@@ -46,7 +46,7 @@ def _without_steps(call: Call) -> tuple[Any, Any]:
 
 
 def _scan(call: Call, backend: str, roots: list[Any]) -> tuple[Any, Any]:
-    warn = not getattr(call.step, "is_silent", False)
+    warn = not getattr(getattr(call.step, "func", call.step), "is_silent", False)
     if torch.compiler.is_exporting():
         carry, tree, ys = exported_scan(call)
     elif call.steps == 0:

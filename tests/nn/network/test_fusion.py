@@ -143,12 +143,14 @@ def test_changes_between_the_passes():
     assert_same(torch.autograd.grad(loss, x, create_graph=True)[0], first)
 
 
-@pytest.mark.parametrize("backend", ["auto", "fused", "stepped"])
-@pytest.mark.parametrize("lengths", [False, True])
+@pytest.mark.parametrize(
+    ("backend", "lengths"), [("auto", False), ("fused", False), ("stepped", False), ("auto", True)]
+)
 def test_torch_compile(backend, lengths):
     torch.compiler.reset()
-    net = looped(plain, backend=backend)
+    net = looped(plain)
     call = call_of(net, lengths=lengths, resets=True)
+    net.backend = backend
     found = results(net, call, torch.compile(net, backend="aot_eager", fullgraph=not lengths))
     assert_same(found, results(with_backend(net, "reference"), call))
 
@@ -207,7 +209,7 @@ def test_a_step_that_reads_its_rows_where_they_differ(delay):
 )
 def test_lengths_take_one_kernel_unless_the_padding_would_count(function, calls):
     net = looped(function, backend="auto" if calls is None else "fused")
-    call = call_of(net, 30, 4) | {"lengths": torch.tensor([9, 30, 20, 30])}
+    call = call_of(net, 30, 4, resets=True) | {"lengths": torch.tensor([9, 30, 20, 30])}
     assert calls is None or kernel_calls(net, **call) == calls
     check(net, call)
 

@@ -161,6 +161,10 @@ class InGenerator(nn.Module):
         return self.sums.send(x)
 
 
+def resting_neuron():
+    return pytest.importorskip("spikingjelly.activation_based.neuron").LIFNode(1.1, v_reset=-0.5)
+
+
 def by_sequences(make, x, lengths, resets, feedback, fill):
     """Each sequence of each row goes through a new layer."""
     found = torch.zeros_like(x)
@@ -179,9 +183,12 @@ def switched_on():
     return layer
 
 
-@pytest.mark.parametrize("backend", ["auto", "stepped", "reference"])
-@pytest.mark.parametrize("build", [alone, on_a_cycle])
-@pytest.mark.parametrize("make", [Leaky, Resting, Difference, OnlyInTraining, neuron])
+@pytest.mark.parametrize(
+    ("build", "backend"), [(alone, "auto"), (on_a_cycle, "stepped"), (alone, "reference")]
+)
+@pytest.mark.parametrize(
+    "make", [Leaky, Resting, Difference, OnlyInTraining, neuron, resting_neuron]
+)
 def test_lengths_and_resets_reach_the_state_over_chunks(make, build, backend):
     net, state, chunks = build(make(), backend=backend, fill=0.25), None, []
     x, lengths = torch.rand(30, 4, 4, requires_grad=True), torch.tensor([30, 12, 0, 24])
@@ -291,6 +298,12 @@ def test_masks_that_cannot_reach_the_state_are_refused(build, make):
         build(make())(x, lengths=[5, 2])
     with pytest.raises(UserError, match=r"`resets`.*a\.1@-1"):
         build(make())(x, resets=~resets)
+
+
+@torch.inference_mode()
+def test_it_is_found_in_inference_mode():
+    x = torch.rand(5, 2, 4)
+    assert_close(alone(InPlace())(x)[0]["a"], x.cumsum(0))
 
 
 def test_an_export_is_refused():

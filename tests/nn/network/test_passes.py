@@ -1,9 +1,12 @@
 """What the passes over time cost, and what `plan` says of them."""
 
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 from tests.loops.cases import call_of, check
@@ -17,6 +20,14 @@ from tests.nn.network.graphs import (
 )
 from tests.operations import Operations
 from torchnerv.nn import GRU, Add, Concat, DuplicateLayer, Network, OneHot, Split
+from torchnerv.nn.network import loop, passes
+
+
+def test_a_stepped_cycle_has_the_outer_part_of_a_product_done_before_it():
+    net = elman(inputs=3, hidden=5)
+    with Operations() as seen:
+        net(torch.randn(10, 2, 3))
+    assert seen.products == {(20, 3, 5): 1, (2, 5, 5): 10}
 
 
 def comb(delay, backend="stepped"):
@@ -44,6 +55,51 @@ def test_a_long_delay_is_fused_in_blocks(delay):
         net,
         call_of(net, 120, 3, lengths=True, resets=False) | {"resets": torch.rand(120, 3) < 0.01},
     )
+
+
+def stack(backend):
+    """A time-delay layer, a cycle, and outputs of which one is delayed."""
+    layers = {"near": Concat(), "low": nn.Linear(4, 2), "far": Concat(), "mix": nn.Linear(6, 2)}
+    layers |= {"h": nn.Tanh(), "out": nn.Linear(2, 2), "copy": DuplicateLayer()}
+    connections = {"near": ["x@-2", "x"], "low": "near", "far": ["low@-3", "low@-1", "h@-1"]}
+    connections |= {"mix": "far", "h": "mix", "out": "h", "copy": "out"}
+    outputs = ["copy.0", "copy.1", "h@-2"]
+    return Network({"x": 2}, layers, connections, outputs, fill=0.5, backend=backend).double()
+
+
+@pytest.mark.parametrize(("lengths", "resets"), [(False, False), (True, True)])
+def test_stock_layers_are_one_step_in_a_large_call(lengths, resets):
+    net = stack("auto")
+    call = call_of(net, 40, 32, lengths, resets)
+    with patch.object(loop, "scan", wraps=loop.scan) as scan:
+        outputs, _ = net(**call)
+        net(**call_of(net, 40, 2))
+    names = [[node.name for node in own.args[0].nodes] for own in scan.call_args_list]
+    assert names == [["near", "low", "far", "mix", "h", "out"], ["far", "mix", "h"]]
+    assert lengths or outputs["copy.0"].data_ptr() == outputs["copy.1"].data_ptr()
+    assert "one kernel from near to out" in net.plan()
+    assert "# Layers 'near to out', backward" in net.source()
+    check(net, call)
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 10**6), st.integers(1, 9), st.booleans(), st.booleans())
+def test_shared_passes_equal_the_reference(seed, steps, lengths, resets):
+    net = random_network(seed, future=seed % 3 == 0, mixing=True)
+    with patch.multiple(passes, gets_kernel=lambda *_: True, FEWEST_ROWS=0, FEWEST_FRAMES=0):
+        check(net, random_call(net, steps, 3, lengths, resets))
+
+
+def test_a_stepped_cycle_takes_its_columns_of_a_weight_once():
+    def allocated(steps):
+        with Operations() as seen:
+            net(torch.zeros(steps, 2, dtype=torch.long))[0]["y"].sum().backward()
+        return seen.bytes
+
+    layers = {"hot": OneHot(5000), "join": Concat(), "y": nn.Linear(5002, 2)}
+    connections = {"hot": "ids", "join": ["hot", "y@-1"], "y": "join"}
+    net = Network({"ids": None}, layers, connections, "y", backend="stepped")
+    assert allocated(40) < 1.5 * allocated(10)
 
 
 @pytest.mark.parametrize("kind", ["gru", "linear", "concat", "cycle"])
@@ -146,14 +202,15 @@ def test_plan_and_mermaid():
     assert net.plan().splitlines() == [
         "once, over all steps:",
         "  front = Linear(x@-2)",
+        "  mix/before = Linear(front)",
         "cycle, forwards, 1 step at a time:",
-        "  join = Concat(front, h@-1)",
-        "  mix = Linear(join)",
+        "  mix = Linear(mix/before, h@-1)",
         "  h = ReLU(mix)  # works in place, on a copy",
         "cycle, backwards, 1 step at a time:",
         "  back = Add(h, back@+3)",
         "once, over all steps:",
         '  a"<b> = Split(back)',
+        "never built: join",
         "state: x@-2, h@-1",
     ]
     lines = [line.strip() for line in net.mermaid().splitlines()]

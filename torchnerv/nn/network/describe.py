@@ -1,21 +1,21 @@
 """A network's passes and their kernels as text, and its graph as a Mermaid flowchart."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
-from torchnerv.loops.embedded import Kernels, kernels_of
+from torchnerv.loops.embedded import Kernels, gets_kernel, kernels_of
 from torchnerv.nn.network.call import Call
 from torchnerv.nn.network.graph import Graph, Port
 from torchnerv.nn.network.layers import Layers
-from torchnerv.nn.network.lookups import Node
 from torchnerv.nn.network.loop import hooked_layer
-from torchnerv.nn.network.passes import Pass
+from torchnerv.nn.network.nodes import Node
+from torchnerv.nn.network.passes import Pass, apart
 from torchnerv.nn.network.probe import Traits
 from torchnerv.nn.network.step import Step
 
-_ROWS = 2
+_ROWS, _LONG = 2, 1000
 
 
 def _is_loop(call: Call, own: Pass) -> bool:
@@ -36,18 +36,28 @@ def _kernels(call: Call, step: Step) -> Kernels | str:
             carry = tuple(call.zeros(port, *own) for port, own in sizes)
             for x in (*carry, *xs):
                 x.requires_grad_(x.is_floating_point())
-            return kernels_of(step, carry, xs, call.backend)
+            return kernels_of(step.prepared(), carry, xs, call.backend)
     except Exception as error:  # a layer can refuse made-up rows in any way
         return f"a layer cannot be tried ({type(error).__name__}: {error})"
 
 
+def _shared(call: Call, passes: list[Pass]) -> Iterator[tuple[str, Kernels]]:
+    """Yield the names and the kernel of each pass with several groups that large calls use."""
+    is_used = call.backend != "reference" and gets_kernel(call.prototype, _LONG, call.backend)
+    for step, _, _, parts in passes if is_used else ():
+        if parts and not isinstance(kernels := _kernels(call, step), str):
+            yield f"{step.nodes[0].name} to {step.nodes[-1].name}", kernels
+
+
 def source(call: Call, passes: list[Pass]) -> str:
     parts = []
-    for number, own in enumerate((own for own in passes if _is_loop(call, own)), 1):
+    for number, own in enumerate((own for own in apart(passes) if _is_loop(call, own)), 1):
         if isinstance(kernels := _kernels(call, own.step), str):
             parts.append(f"# Cycle {number} is not fused: {kernels!r}\n")
         else:
             parts += [f"# Cycle {number}, {way}\n{text}" for way, text in kernels.sources()]
+    for names, kernels in _shared(call, passes):
+        parts += [f"# Layers {names!r}, {way}\n{text}" for way, text in kernels.sources()]
     return "\n\n".join(parts)
 
 
@@ -64,9 +74,10 @@ def _title(call: Call, own: Pass) -> list[str]:
 
 def _line(call: Call, node: Node) -> tuple[str, str]:
     name, layer, edges, *_ = node
-    sources, notes = ", ".join(edge.text for edge in edges), []
-    if edges != call.graph.arguments.get(name) and call.traits.rows.get(edges[0].port):
-        notes.append(f"looks up {sources}")
+    sources, notes = ", ".join(edge.text for edge in edges), list[str]()
+    if edges != call.graph.arguments.get(name):
+        rows = ((edge.text, call.traits.rows.get(edge.port)) for edge in edges)
+        notes += (f"looks up {text}" for text, row in rows if row and not row.shape)
     if name in call.traits.in_place:
         notes.append("works in place, on a copy")
     if state := call.traits.habit(name, layer).state:
@@ -76,13 +87,15 @@ def _line(call: Call, node: Node) -> tuple[str, str]:
 
 def plan(call: Call, passes: list[Pass], state: Iterable[str]) -> str:
     rows, follows_loop = list[tuple[str, str]](), True
-    for own in passes:
+    for own in apart(passes):
         if follows_loop or _is_loop(call, own):
             rows += [(text, "") for text in _title(call, own)]
         rows += [_line(call, node) for node in own.step.nodes]
         follows_loop = _is_loop(call, own)
     width = max((len(text) for text, note in rows if note), default=0)
     lines = [f"{text:{width}}  # {note}" if note else text for text, note in rows]
+    for names, kernels in _shared(call, passes):
+        lines.append(f"in large calls, one kernel from {names}, with {kernels.summary()}")
     run = {node.name for own in passes for node in own.step.nodes}
     if skipped := [name for name in call.graph.arguments if name not in run]:
         lines.append(f"never built: {', '.join(skipped)}")

@@ -172,7 +172,8 @@ def _start(layer: nn.Module, arguments: Sequence[Tensor]) -> float | None:
         results, watch = attempt(_copies(arguments))
         places = [own for own in watch.state() if _has_rows(own, len(arguments[0]))]
         first = _copies(results, [own.after for own in places])
-        starts = (value for _, key, value in watch.reads if any(key == x.key for x in places))
+        starts = [own.before for own in places]  # or else a default of the class
+        starts += (value for _, key, value in watch.reads if any(key == x.key for x in places))
         number = float(next((x for x in starts if isinstance(x, int | float)), 0))
         for holder, key, _, after in places:
             store(holder, key, pytree.tree_map(lambda x: torch.full_like(x, number), after))

@@ -8,14 +8,20 @@ import torch
 from torch import Tensor, nn
 from torch.ao.nn.quantized import dynamic
 
-from torchnerv._compat.modules import own_children
+from torchnerv._compat.modes import constant_when_compiled
+from torchnerv._compat.modules import has_hooks, own_children
 from torchnerv._compat.tensors import version
 from torchnerv.errors import UserError
+from torchnerv.nn.gru import GRU
+from torchnerv.nn.lstm import LSTM
 from torchnerv.nn.network.graph import Graph, hint
+from torchnerv.nn.normalize import Denormalize, Normalize
+from torchnerv.nn.one_hot import OneHot
 from torchnerv.nn.recurrent.arguments import mode_of, state_widths
 from torchnerv.nn.recurrent.layer import RecurrentLayer
 from torchnerv.nn.recurrent.quantized import QuantizedLayer
 from torchnerv.nn.recurrent.replace import PassesMasks
+from torchnerv.nn.rnn import RNN
 from torchnerv.nn.wiring import Add, Concat, DuplicateLayer, Multiply, Scale, Split
 from torchnerv.utils.operators import recording
 
@@ -24,10 +30,13 @@ State = dict[str, Tensor]
 LSTM_CELLS = (nn.LSTMCell, dynamic.LSTMCell)
 """They take their state as one pair."""
 
+TAKE_IDS = GRU, LSTM, RNN
+"""They take token ids in the place of one-hot rows."""
+
 _READ_ROWS_AS_TIME = (nn.RNNBase, nn.MultiheadAttention)
 _RECURRENT = (RecurrentLayer, QuantizedLayer)
 _ON_LAST_AXIS = {
-    *(Add, Concat, DuplicateLayer, Multiply, Scale, Split),
+    *(Add, Concat, DuplicateLayer, Multiply, Scale, Split, Normalize, Denormalize),
     *(nn.Linear, nn.LayerNorm, nn.Identity, nn.Dropout),
     *(nn.Sigmoid, nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus),
 }
@@ -51,9 +60,23 @@ def is_stock(layer: nn.Module) -> bool:
     return all(type(m).__module__.startswith(("torch.nn.", "torchnerv.")) for m in layer.modules())
 
 
+@constant_when_compiled
+def _is_patched(kind: type[nn.Module]) -> bool:
+    """Whether it is a class whose meaning is taken for granted, with another `forward`."""
+    home = getattr(kind.forward, "__globals__", {}).get("__name__")
+    if kind in TAKE_IDS:
+        return home != RecurrentLayer.__module__
+    return (kind in _ON_LAST_AXIS or kind is OneHot) and home != kind.__module__
+
+
+def watched(layer: nn.Module) -> bool:
+    """Whether someone would notice how the layer is called, or that it is not."""
+    return has_hooks(layer) or "forward" in vars(layer) or _is_patched(type(layer))
+
+
 def works_on_last_axis(layer: nn.Module) -> bool:
-    """Whether it is known to treat all other axes as a batch of rows, each on its own."""
-    return type(layer) in _ON_LAST_AXIS and "forward" not in vars(layer)
+    """Whether it is known to treat all other axes as a batch of rows, and to do nothing else."""
+    return type(layer) in _ON_LAST_AXIS and not watched(layer)
 
 
 def widened(rows: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,7 @@
 """Hands a step to `scan`, with the state, the sequences and the masks of a call."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from torchnerv.loops.embedded import treats_rows_alone
 from torchnerv.loops.row_state import MasksRefused
 from torchnerv.loops.scan import scan
 from torchnerv.nn.network.call import Call
-from torchnerv.nn.network.layers import is_stock, widened, works_on_last_axis
+from torchnerv.nn.network.layers import is_stock, widened
 from torchnerv.nn.network.step import Step, Tensors
 from torchnerv.nn.network.values import Values
 from torchnerv.utils.masks import where
@@ -32,11 +32,13 @@ class _Loop(NamedTuple):
     """A step, and how `scan` is to run it.
 
     Attributes:
+        function: The step, prepared for this call.
         masks_state: Whether `scan` gets the masks in any case, for state in the layers' attributes.
         start: What a reset makes of that state. With None, `scan` finds that out or refuses.
     """
 
     step: Step
+    function: Callable[..., Results]
     reverse: bool
     backend: str
     is_exported: bool
@@ -45,7 +47,7 @@ class _Loop(NamedTuple):
 
     def _scan(self, carry: Tensors, xs: Tensors, steps: int, **masks: Any) -> Results:
         options: Any = {"reverse": self.reverse, "reset_to": self.start, "backend": self.backend}
-        return scan(self.step, carry, xs, length=steps, **options, **masks)
+        return scan(self.function, carry, xs, length=steps, **options, **masks)
 
     def _may_pad(self, carry: Tensors, xs: Tensors, steps: int, lengths: Tensor) -> bool:
         """Whether the step may see rows that have ended, as it does in a `scan` with lengths."""
@@ -53,8 +55,8 @@ class _Loop(NamedTuple):
             return True
         if self.backend == "stepped":
             return False
-        return all(works_on_last_axis(node.layer) for node in self.step.nodes) or (
-            treats_rows_alone(self.step, carry, xs, steps, lengths, self.backend)
+        return self.step.is_row_wise or (
+            treats_rows_alone(self.function, carry, xs, steps, lengths, self.backend)
         )
 
     def run(
@@ -65,29 +67,23 @@ class _Loop(NamedTuple):
             return self._scan(carry, xs, steps, lengths=lengths, resets=resets)
 
         # One scan from each row's end to the next, on the rows that are still running.
-        ends, order = lengths.sort(descending=True, stable=True)
-        ends, order = ends.tolist(), to_device(order, (*carry, *xs)[0].device)
-        spans = [*pairwise(sorted({0, *ends}))]
-        sizes = [stop - start for start, stop in spans]
-        masks = [] if resets is None else [resets]
-        pieces = [x.index_select(1, order).split(sizes) for x in (*xs, *masks)]
-        carry, found = tuple(past.index_select(0, order) for past in carry), []
-        for k in range(len(spans))[:: -1 if self.reverse else 1]:
-            rows = sum(end >= spans[k][1] for end in ends)
-            own, given = tuple(past[:rows] for past in carry), [x[k][:, :rows] for x in pieces]
-            mask = given.pop() if masks else None
+        ends, device = sorted({0, *lengths.tolist()}), (*carry, *xs)[0].device
+        sizes, found = [stop - start for start, stop in pairwise(ends)], []
+        pieces = [x.split(sizes) for x in (xs if resets is None else (*xs, resets))]
+        for k in range(len(sizes))[:: -1 if self.reverse else 1]:
+            rows = to_device((lengths > ends[k]).nonzero()[:, 0], device)
+            own = tuple(past.index_select(0, rows) for past in carry)
+            given = [x[k].index_select(1, rows) for x in pieces]
+            mask = None if resets is None else given.pop()
             own, ys = self._scan(own, tuple(given), sizes[k], resets=mask)
-            carry = tuple(torch.cat([a, b[rows:]]) for a, b in zip(own, carry, strict=True))
-            found.append([padded(y, 1, len(ends)) for y in ys])
-        back, columns = order.argsort(), zip(*found[:: -1 if self.reverse else 1], strict=True)
-        ys = tuple(torch.cat(own).index_select(1, back) for own in columns)
-        return tuple(past.index_select(0, back) for past in carry), ys
+            carry = tuple(a.to(b).index_copy(0, rows, b) for a, b in zip(carry, own, strict=True))
+            zeros = (y.new_zeros(len(y), len(lengths), *y.shape[2:]) for y in ys)
+            found.append([a.index_copy_(1, rows, y) for a, y in zip(zeros, ys, strict=True)])
+        return carry, self.joined(found)
 
-
-def padded(x: Tensor, axis: int, size: int) -> Tensor:
-    """Return a tensor with zeros appended, so that an axis has that size."""
-    shape = (*x.shape[:axis], size - x.shape[axis], *x.shape[axis + 1 :])
-    return torch.cat([x, x.new_zeros(shape)], axis) if shape[axis] else x
+    def joined(self, pieces: Sequence[Sequence[Tensor]]) -> Tensors:
+        """Return the outputs of several scans, given in the order in which those have run."""
+        return tuple(map(torch.cat, zip(*pieces[:: -1 if self.reverse else 1], strict=True)))
 
 
 def _taken(line: deque[Tensor], steps: int) -> Tensor:
@@ -129,17 +125,16 @@ def _in_blocks(
             x, mask = in_order(_taken(line, count)), unbroken[edge]
             given[edge] = x if mask is None else where(mask[span], x, call.fill)
         xs = (*(given[edge] for edge in step.inputs), *(mask[span] for mask in masks))
-        has_ends = call.lengths is not None and call.lengths.min() < start + count
-        lengths = (call.lengths - start).clamp(0, count) if has_ends else None  # type: ignore[operator]
+        lengths = None if call.lengths is None else (call.lengths - start).clamp(0, count)
+        lengths = lengths if lengths is not None and lengths.min() < count else None
         carry, ys = loop.run(carry, xs, count, lengths, None if resets is None else resets[span])
         for edge, line in lines.items():
             line.append(in_order(widened(ys[made.index(edge.port)], call.prototype.dtype)))
         found.append(ys)
-    columns = zip(*found[:: -1 if loop.reverse else 1], strict=True)
-    return carry, tuple(torch.cat(own) for own in columns)
+    return carry, loop.joined(found)
 
 
-def first_carry(call: Call, step: Step, reverse: bool, batch: int) -> Tensors:
+def _first_carry(call: Call, step: Step, reverse: bool, batch: int) -> Tensors:
     """Return the carry of a step before a call."""
     carry = []
     for port, depth in step.depths.items():
@@ -163,6 +158,8 @@ def _loop_for(call: Call, step: Step, reverse: bool) -> tuple[_Loop, Tensor | No
     state too, and it shows the padding to the step. So where a layer has either of those, `scan`
     gets the masks only if the trial has found a state for each row.
     """
+    if step.is_row_wise and not call.is_exported:
+        return _Loop(step, step.prepared(), reverse, call.backend, False, False, None), None
     habits = {node.name: call.traits.habit(node.name, node.layer) for node in step.nodes}
     stateful = [name for name, habit in habits.items() if habit.state]
     of_rows = [name for name in stateful if habits[name].has_rows]
@@ -183,19 +180,20 @@ def _loop_for(call: Call, step: Step, reverse: bool) -> tuple[_Loop, Tensor | No
         raise _refusal(of_rows, call, "`resets` cannot start anew")
     backend = "stepped" if hooked or call.is_exported else call.backend
     masks_state, start = bool(of_rows or (stateful and is_plain)), next(iter(starts), None)
-    return _Loop(step, reverse, backend, call.is_exported, masks_state, start), resets
+    loop = _Loop(step, step.prepared(), reverse, backend, call.is_exported, masks_state, start)
+    return loop, resets
 
 
 def _results(
     call: Call, step: Step, reverse: bool, values: Values
 ) -> tuple[Step, Tensors, Tensors]:
     loop, resets = _loop_for(call, step, reverse)
-    made = [edge.port for edge in step.outputs]
+    made = {edge.port for edge in step.outputs}
     has_blocks = any(edge.port in made for edge in step.inputs)
     if has_blocks and (call.is_exported or (reverse and resets is not None and loop.masks_state)):
         step = Step(step.nodes, step.outputs, call.traits, call.fill, lambda edge: True)
-        loop, has_blocks = loop._replace(step=step), False
-    carry = first_carry(call, step, reverse, call.like.shape[1])
+        loop, has_blocks = loop._replace(step=step, function=step.prepared()), False
+    carry = _first_carry(call, step, reverse, call.like.shape[1])
     goes_on = values.unbroken(1 if reverse else -1) if carry and call.resets is not None else None
     masks = () if goes_on is None else (goes_on,)
     if has_blocks:

@@ -8,13 +8,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchnerv._compat.modes import constant_when_compiled
 from torchnerv.compiler.backends.registry import BACKENDS
 from torchnerv.errors import UserError
 from torchnerv.nn.network import describe, passes, pickling, reference, stream
 from torchnerv.nn.network.call import Call, Result
 from torchnerv.nn.network.graph import Graph
-from torchnerv.nn.network.layers import Layers, Nested, State, flagged_in_place, state_shapes
-from torchnerv.nn.network.lookups import watched
+from torchnerv.nn.network.layers import (
+    Layers,
+    Nested,
+    State,
+    flagged_in_place,
+    state_shapes,
+    watched,
+)
 from torchnerv.nn.network.probe import TOKENS, Row, Traits
 from torchnerv.utils.arguments import Lengths, as_lengths, as_resets, is_integer, positive
 from torchnerv.utils.ranges import require_lengths
@@ -29,7 +36,7 @@ class _Analysis(NamedTuple):
     traits: Traits
     passes: list[passes.Pass]
     # What those hold for:
-    fill: float
+    settings: tuple[float, bool]  # the fill, and whether the backend is "stepped"
     modules: list[nn.Module]
     in_place: list[bool]
     hooked: list[bool]
@@ -37,6 +44,12 @@ class _Analysis(NamedTuple):
 
 def _row(where: str, size: Size) -> Row:
     return Row(tuple(positive(where, n) for n in (size if isinstance(size, Sequence) else [size])))
+
+
+@constant_when_compiled
+def _analyse_untraced(network: "Network") -> None:
+    """Dynamo runs this as it is, and so need not trace the making of new passes."""
+    network._analyse()
 
 
 class Network(Nested):
@@ -144,15 +157,16 @@ class Network(Nested):
 
     def _analyse(self, traits: Traits | None = None) -> _Analysis:
         """Return the passes, which are made anew if the layers or their hooks have changed."""
+        settings = self.fill, self.backend == "stepped"
         hooked = [watched(self.layers[name]) for name in self.graph.arguments]
         traits = traits or self._known_traits()  # a new hook must not see its layer being tried
-        if traits and (old := self._analysis) and (old.hooked, old.fill) == (hooked, self.fill):
+        if traits and (old := self._analysis) and (old.hooked, old.settings) == (hooked, settings):
             return old
         traits = traits or Traits(self.graph, self.layers, self._inputs, self._sizes)
         modules = self.layers.modules_within()
         in_place = [*map(flagged_in_place, modules)]
-        parts = passes.cut(self.graph, self.layers, traits, self.fill)
-        self._analysis = _Analysis(traits, parts, self.fill, modules, in_place, hooked)
+        parts = passes.cut(self.graph, self.layers, traits, *settings)
+        self._analysis = _Analysis(traits, parts, settings, modules, in_place, hooked)
         return self._analysis
 
     @property
@@ -283,6 +297,8 @@ class Network(Nested):
         if lengths is None and (results := stream.repeated(self, inputs, state, resets)):
             return results
         self._require_backend()
+        if torch.compiler.is_dynamo_compiling():
+            _analyse_untraced(self)
         traits, parts, *_ = self._analyse()
         inputs, given_resets = self._checked_inputs(inputs), resets
         first, like = next(iter(inputs.values())), self._prototype(*inputs.values())

@@ -98,10 +98,10 @@ def _size_lazy_modules(layer: nn.Module, arguments: list[Tensor]) -> None:
 
 def _writes(layer: nn.Module, rows: list[Row]) -> bool:
     """Whether a layer writes to an argument in training mode, for which it may need more rows."""
-    arguments = [_sample(row, layer) for row in rows]
-    refusals = suppress(Exception, HoldsIterator)
-    with _in_mode(layer, True), without_hooks(layer), attempts(layer) as attempt, refusals:
-        attempt(arguments)
+    with _in_mode(layer, True), without_hooks(layer), attempts(layer) as attempt:
+        arguments = [_sample(row, layer) for row in rows]
+        with suppress(Exception, HoldsIterator):
+            attempt(arguments)
     return any(map(version, arguments))
 
 
@@ -169,7 +169,8 @@ class Traits:
 
     def kept_state(self, name: str) -> str | None:
         """Return where a layer keeps state, in either mode."""
-        return (own := self.habits.get(name)) and (own[0].state or own[1].state)  # type: ignore[return-value]
+        own = self.habits.get(name)
+        return None if own is None else own[0].state or own[1].state
 
     def on_rows(self, name: str, layer: nn.Module, arguments: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return a layer's results for rows that others read too."""

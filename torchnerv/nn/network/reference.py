@@ -33,8 +33,8 @@ def run(call: Call) -> Result:
         found = widened(values[edge.port][then], prototype.dtype)
         return where(real[then] & (sequence[then] == sequence[t]), found, fill)
 
-    def apply(name: str, times: Sequence[int]) -> bool:
-        """Run a layer once on the real frames of those steps, unless it must see them in turn."""
+    def apply(name: str, times: Sequence[int], is_whole: bool = False) -> bool:
+        """Run a layer once on the real frames of those steps. Return False if it keeps state."""
         layer, mask = layers[name], real[list(times)]
         arguments = [torch.stack([read(edge, t) for t in times]) for edge in graph.arguments[name]]
         if is_sequence_layer(layer):
@@ -44,9 +44,8 @@ def run(call: Call) -> Result:
         else:
             given = [argument[mask] for argument in arguments]
             once = partial(on_rows, layer, given, name in traits.in_place)
-            if len(times) == 1:
-                rows = once()
-            elif (rows := traits.unless_stateful(name, layer, given, once, backend)) is None:
+            rows = traits.unless_stateful(name, layer, given, once, backend) if is_whole else once()
+            if rows is None:
                 return False
             results = [r.new_zeros(*mask.shape, *r.shape[1:]).index_put((mask,), r) for r in rows]
         for i, result in enumerate(results):
@@ -57,7 +56,7 @@ def run(call: Call) -> Result:
     for group in graph.groups:
         first = group.layers[0]
         if not group.delay and not traits.habit(first, layers[first]).state:
-            if apply(first, times):
+            if apply(first, times, is_whole=True):
                 continue
             if starts.any() or not real[: len(times)].all():
                 raise UserError(

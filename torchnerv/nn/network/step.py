@@ -1,6 +1,7 @@
 """The step function of a network: its layers, called in order on one set of rows."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -9,10 +10,9 @@ from torch import Tensor, nn
 
 from torchnerv.loops.embedded import name_subject
 from torchnerv.nn.network.graph import Edge, Port
-from torchnerv.nn.network.layers import LSTM_CELLS, widened
-from torchnerv.nn.network.lookups import Node
+from torchnerv.nn.network.layers import LSTM_CELLS, widened, works_on_last_axis
+from torchnerv.nn.network.nodes import Node
 from torchnerv.nn.network.probe import Traits
-from torchnerv.utils.masks import where
 
 Tensors = tuple[Tensor, ...]
 
@@ -35,6 +35,7 @@ class Step(nn.Module):
     Attributes:
         inputs: The other edges that it reads. `x` holds them, and after them may come a mask of the
             rows whose sequence goes on from the step before.
+        is_row_wise: Whether all its layers are known to treat each row on its own.
         depths: The longest delay of each port in the carry. That holds a port's latest value, or
             several as `[B, depth, ...]` with the oldest first.
     """
@@ -53,6 +54,7 @@ class Step(nn.Module):
         self.nodes, self.outputs, self.traits, self.fill = nodes, tuple(outputs), traits, fill
         for number, node in enumerate(nodes):
             self.add_module(str(number), node.layer)
+        self.is_row_wise = all(works_on_last_axis(node.layer) for node in nodes)
         made = {node.name for node in nodes}
         read = [*(edge for node in nodes for edge in node.arguments), *self.outputs]
         edges = {e.source: e for e in read if e.delay or e.port.name not in made}.values()
@@ -81,7 +83,14 @@ class Step(nn.Module):
         copies = node.name in self.traits.in_place or self.traits.kept_state(node.name)
         return not (copies or node.function or isinstance(node.layer, LSTM_CELLS))
 
-    def on_rows(self, values: list[Any], directly: bool = False) -> Sequence[Tensor]:
+    def prepared(self) -> Callable[..., tuple[Tensors, Tensors]]:
+        """Return the step for one loop, with the work done that is the same at every step."""
+        weights = {node.name: node.weight() for node in self.nodes if node.weight}
+        return partial(self, weights=weights) if weights else self
+
+    def on_rows(
+        self, values: list[Any], directly: bool = False, weights: dict[str, Tensor] | None = None
+    ) -> Sequence[Tensor]:
         """Append all layers' results to the values that they read, and return `y`.
 
         Args:
@@ -91,7 +100,8 @@ class Step(nn.Module):
             if directly and pick:
                 results = node.layer.forward(*pick(values))
             elif node.function:
-                results = node.function(*[values[k] for k in slots])
+                weight = [weights[node.name] if weights else node.weight()] if node.weight else []
+                results = node.function(*weight, *[values[k] for k in slots])
             else:
                 name_subject(f"layer {node.name!r}")
                 results = self.traits.on_rows(node.name, node.layer, [values[k] for k in slots])
@@ -101,13 +111,18 @@ class Step(nn.Module):
                 values += results
         return [values[k] for k in self._y]
 
-    def __call__(self, carry: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
+    def __call__(
+        self, carry: Tensors, x: Tensors, weights: dict[str, Tensor] | None = None
+    ) -> tuple[Tensors, Tensors]:
         values = list(x)
         if len(x) > len(self.inputs):
             goes_on = values.pop()
-            carry = tuple(where(goes_on, past, self.fill) for past in carry)
+            # This reads no size, which would have to be tried at each number of rows.
+            masks = (goes_on[(..., *[None] * (past.dim() - 1))] for past in carry)
+            carry = tuple(x.where(mask, self.fill) for x, mask in zip(carry, masks, strict=True))
         values += [carry[k] if age is None else carry[k][:, age] for k, age in self._pasts]
-        y, after = self.on_rows(values), []
+        directly = self.is_row_wise and not torch.compiler.is_compiling()
+        y, after = self.on_rows(values, directly, weights), []
         for past, (slot, depth) in zip(carry, self._news, strict=True):
             new = widened(values[slot], past.dtype)
             after.append(new if depth == 1 else torch.cat([past[:, 1:], new[:, None]], 1))

@@ -22,10 +22,10 @@ from torchnerv.nn.network.layers import (
     is_sequence_layer,
     is_stock,
     on_sequences,
+    watched,
     widened,
-    works_on_last_axis,
 )
-from torchnerv.nn.network.lookups import Node, nodes_of
+from torchnerv.nn.network.nodes import Node, nodes_of
 from torchnerv.nn.network.step import Step
 from torchnerv.utils.masks import where
 from torchnerv.utils.operators import autocasting
@@ -67,14 +67,14 @@ class Stream:
         pasts = enumerate(graph.history.items(), len(graph.outputs))
         self._pasts = [(k, graph.state_key(port), depth) for k, (port, depth) in pasts]
         # Taking the axis of time away and putting it back takes as long as a small layer.
-        self._keeps_time = all(
-            works_on_last_axis(node.layer) and not node.function for node in nodes
-        ) and all(len(row.shape) == 1 for row in traits.rows.values())
+        is_flat = all(len(row.shape) == 1 for row in traits.rows.values())
+        self._keeps_time = is_flat and self._step.is_row_wise
 
         modules = [*layers.modules()]
         self._layers, self._fill, self._is_stock = layers, call.fill, is_stock(layers)
-        self._is_overridden = override_test([layers[name] for name in layers])
-        self._was_overridden = self._is_overridden()
+        self._modules = [layers[name] for name in layers]
+        self._is_overridden = override_test(self._modules)
+        self._hooked = self._is_overridden() and [*map(watched, self._modules)]
         self._tables = [own for own in map(own_children, modules) if own]
         self._children = [*map(dict, self._tables)]
         self._flagged = [vars(m) for m in modules if "inplace" in vars(m) or not is_stock(m)]
@@ -88,7 +88,7 @@ class Stream:
             self._tables == self._children
             and own_children(network)["layers"] is self._layers
             and network.fill == self._fill
-            and self._is_overridden() is self._was_overridden
+            and (self._is_overridden() and [*map(watched, self._modules)]) == self._hooked
             and (not self._flagged or [own.get("inplace") for own in self._flagged] == self._flags)
         )
 
@@ -122,7 +122,7 @@ class Stream:
             state = dict(state)
         for _, key, depth in self._pasts if resets is not None else ():
             state[key] = where(~resets.expand(depth, -1), state[key], self._fill)
-        as_rows, values = self._was_overridden or not self._keeps_time, list[Any]()
+        as_rows, values = not self._keeps_time, list[Any]()
         for key, delay, depth in self._reads:
             if (x := state[key] if delay else inputs.get(key)) is None:
                 values.append((state, resets))
@@ -131,7 +131,7 @@ class Stream:
             values.append(x.squeeze(0) if as_rows else x)
         # Outside inference mode, a user's layer is watched for writes to its arguments.
         is_safe = self._is_stock or torch.is_inference_mode_enabled()
-        y: Sequence[Tensor] = self._step.on_rows(values, is_safe and not self._was_overridden)
+        y: Sequence[Tensor] = self._step.on_rows(values, is_safe and not self._hooked)
         for k, key, depth in self._pasts:
             new = y[k] if y[k].dtype == self._dtype else widened(y[k], self._dtype)
             if depth == 1:

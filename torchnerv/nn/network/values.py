@@ -21,15 +21,17 @@ class Values:
         self._call, self.state = call, dict(call.state)
         (self._steps, self._batch), device = call.like.shape[:2], call.like.device
         self._lengths = None if call.lengths is None else to_device(call.lengths, device)
-        self._real, starts = step_masks(self._lengths, call.resets, self._steps, reverse=False)
-        self._starts = starts
+        self._real, self._starts = step_masks(
+            self._lengths, call.resets, self._steps, reverse=False
+        )
         self._places = None  # of the real frames. An exported graph runs the padding too.
         if call.lengths is not None and not call.is_exported:
             real = torch.arange(self._steps, device="cpu")[:, None] < call.lengths
             self._places = to_device(real.flatten().nonzero()[:, 0], device)
+        # Each port's forms that have been made: by delay, as "rows", and "all" after the state.
         self._sequences: dict[Port, dict[int | str, Tensor]] = {}
         self._masks: dict[int, Tensor] = {}
-        self._numbers = None  # which of its row's sequences a step is in. 0 is the state's.
+        self._numbers: Tensor | None = None
         for name, x in call.inputs.items():
             self.add(Port(name), self._unpadded(x) if call.is_exported else x)
 
@@ -101,6 +103,7 @@ class Values:
         return self._unpadded(x) if is_padded else x
 
     def _sequence_numbers(self) -> Tensor:
+        """Return which of its row's sequences each step is in. 0 is the state's."""
         if self._numbers is None:
             assert self._starts is not None
             self._numbers = self._starts.long().cumsum(0)

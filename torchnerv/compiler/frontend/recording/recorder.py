@@ -407,5 +407,5 @@ class Recorder(DispatchMode):
 
 def name_subject(subject: str) -> None:
     """Name the part of a step that runs from here on, for messages."""
-    if recording():
+    if not torch.compiler.is_dynamo_compiling() and recording():
         RECORDING.recorder.subject = subject
