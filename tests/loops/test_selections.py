@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.loops.cases import compare, leaf, never_taking_over
-from torchnerv import explain
+from torchnerv import explain, scan
 
 MODULES = nn.ModuleList([nn.Linear(3, 3), nn.GRUCell(3, 3), nn.LayerNorm(3), nn.Embedding(4, 3)])
 LINEAR, CELL, NORM, TABLE = MODULES.double()
@@ -72,6 +73,13 @@ def test_any_batch(batch, first, reverse):
     compare(step_of(logarithm), *arguments(first, batch), WEIGHTS, reverse=reverse)
 
 
+def test_under_activation_checkpointing():
+    def run(*args, **options):
+        return checkpoint(scan, *args, use_reentrant=False, **options)
+
+    compare(step_of(logarithm), *arguments(1), WEIGHTS, run=run)
+
+
 @pytest.mark.parametrize("first", [0, 1, 3])
 @pytest.mark.parametrize(
     "function",
@@ -89,6 +97,7 @@ def test_any_batch(batch, first, reverse):
         lambda s: s @ s.t() @ s,
         lambda s: s * torch.ones(3).expand_as(s).sum(0),
         lambda s: F.dropout(s),
+        lambda s: F.embedding((s[:, 0] > 0).long(), TABLE.weight, scale_grad_by_freq=True),
     ],
 )
 def test_other_uses_are_refused(function, first):

@@ -102,6 +102,34 @@ def test_any_operation_may_stand_before_or_after_a_cycle(name, capfd):
     assert not capfd.readouterr().err  # where vmap would say that it loops
 
 
+def ids_of(x):
+    return (x[:, 0] > 0).long()
+
+
+WITH_OTHER_GRADIENTS_FOR_A_STACK = {
+    "max": lambda x: x.detach().sign().add(x - x.detach()).max() * x,
+    "min": lambda x: x.detach().sign().add(x - x.detach()).min() * x,
+    "median": lambda x: x.detach().sign().add(x - x.detach()).median() * x,
+    "frequency": lambda x: F.embedding(ids_of(x), TABLE, scale_grad_by_freq=True),
+    "padding": lambda x: F.embedding(ids_of(x), x, padding_idx=0),
+    "select_scatter": lambda x: x.select_scatter(2 * x[0], 0, 1),
+    "index_fill": lambda x: TABLE.index_fill(0, ids_of(x)[:1], TABLE.sum()),
+    "clamp": lambda x: TABLE.clamp(x, x + 1),
+}
+TABLE = leaf(B, W)
+
+
+@pytest.mark.parametrize("name", WITH_OTHER_GRADIENTS_FOR_A_STACK)
+def test_each_step_has_its_own_gradient(name):
+    function = WITH_OTHER_GRADIENTS_FOR_A_STACK[name]
+    check(between(lambda x: spectrum(function(spectrum(x)))), weights=[TABLE])
+
+
+def test_a_step_may_read_its_whole_sequence():
+    xs = leaf(T, B, W)
+    check(between(lambda x: spectrum((x - xs).i0().mean(0))), xs=xs, chunk=T)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.data())

@@ -4,7 +4,7 @@
 over the steps takes what it cannot.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ _SPLITTING = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_si
 _COPYING = {"detach", "alias", "clone", "_to_copy", "copy", "fill", "zero"}
 _RANDOM_ELEMENTS = {"bernoulli", "uniform", "normal", "exponential", "poisson", "native_dropout"}
 _RANDOM_ELEMENTS |= {"rand_like", "randn_like", "randint_like", "_standard_gamma"}
+_CHOOSING = {"max", "min", "median", "nanmedian"}
 _POOLING = {"max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d"}
 
 
@@ -33,7 +34,7 @@ class Use(NamedTuple):
     operator: Operator
     args: Sequence[Any]
     kwargs: dict[str, Any]
-    stacked: Container[int]
+    stacked: Collection[int]
     steps: int
     results: Sequence[Tensor]
 
@@ -77,11 +78,42 @@ def _of_truth(use: Use) -> list[Tensor]:
     return [flat.all(1) if "all" in use.operator.name else flat.any(1)]
 
 
+def _chosen_of_all(use: Use) -> list[Tensor]:
+    """Serve `x.max()` and its like, whose ties share the gradient. Under `vmap` one takes all."""
+    flat = use.args[0].reshape(use.steps, -1)
+    chosen, _ = getattr(flat.detach(), use.operator.name)(1, keepdim=True)
+    if not (flat.requires_grad and torch.is_grad_enabled()):
+        return [chosen[:, 0]]
+    ties = (flat == chosen) | (flat.isnan() & chosen.isnan())
+    mean = flat.where(ties, 0).sum(1) / ties.sum(1)
+    mean.detach().copy_(chosen[:, 0])  # which is not rounded
+    return [mean]
+
+
+def _has_other_gradient_under_vmap(use: Use) -> bool:
+    """Whether `vmap` gets the results right, which is all that a trial shows, but no more."""
+    if use.operator.pure == "index_fill":
+        return isinstance(use.args[3], Tensor)
+    if use.operator.name != "embedding":
+        return use.operator.name == "select_scatter"
+    table, _, *options = use.args
+    padding, scales_by_frequency = (*options, *(-1, False)[len(options) :])[:2]
+    return bool(scales_by_frequency or (padding >= 0 and id(table) in use.stacked))
+
+
 def _elementwise(use: Use) -> list[Tensor]:
     rank = 1 + use.results[0].dim()
     return use.apply(
         lambda x: x[:, *[None] * (rank - x.dim())] if x.dim() < rank and id(x) in use.stacked else x
     )
+
+
+def _clamped(use: Use) -> list[Tensor]:
+    """Serve `clamp`, whose backward pass fails if its bounds have more axes than its argument."""
+    x, *bounds = use.args
+    if id(x) not in use.stacked:
+        x = x.expand(use.steps, *x.shape)
+    return _elementwise(use._replace(args=[x, *bounds], stacked={*use.stacked, id(x)}))
 
 
 def _has_weak_scalars(use: Use) -> bool:
@@ -179,6 +211,10 @@ def _candidates(use: Use) -> list[Rule]:
         return [_reshaped]
     if operator.name in ("_is_all_true", "_is_any_true"):
         return [_of_truth]
+    if operator.name in _CHOOSING and len(use.args) == 1:
+        return [_chosen_of_all]
+    if _has_other_gradient_under_vmap(use):
+        return []
     if operator.is_batch_norm:
         return [_batch_norm, _mapped]
     if operator.name == "_scaled_dot_product_flash_attention_for_cpu":
@@ -186,7 +222,8 @@ def _candidates(use: Use) -> list[Rule]:
     if operator.name in _SPLITTING:
         return [_split]
     if operator.pure in _COPYING or torch.Tag.pointwise in operator.op.tags:
-        return [] if _has_weak_scalars(use) else [_elementwise, _mapped]
+        rule = _clamped if operator.name == "clamp" else _elementwise
+        return [] if _has_weak_scalars(use) else [rule, _mapped]
     return [_pooled, _mapped] if operator.name in _POOLING and tensors[0].is_cpu else [_mapped]
 
 

@@ -185,6 +185,9 @@ class TorchPart:
         def in_backward(operation: Operation, values: list[Any]) -> None:
             self._apply_stacked(operation, values, steps)
 
+        # What is stacked is told by identity, and the step may also read a sequence as a whole.
+        for slot in self._part.inputs:
+            values[slot.number] = values[slot.number].view_as(values[slot.number])
         for item, spent in zip(self._part.items, self._spent, strict=True):
             if isinstance(item, Carry):
                 state[item.number] = self._delay(item, values, steps, state[item.number])

@@ -71,6 +71,8 @@ def keeps_entries_apart(event: Event, is_selection: IsSelection) -> bool:
         return all(x.dim() == rank if is_selection(x) else is_broadcast(x) for x in tensors)
     if name in _ALONG_AXES:
         return len(chosen) == len(tensors) and _spares_first_axis(event, chosen[0].dim())
+    if name == "embedding" and any(args[3:4]):  # its gradient depends on how often an id occurs
+        return False
     if name in _BY_OPERAND:
         return only(args[_BY_OPERAND[name]]) and (name != "addmm" or is_broadcast(args[0]))
     if name == "native_layer_norm":  # with no eps, an entry that is left out would give NaN

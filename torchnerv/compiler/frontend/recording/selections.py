@@ -109,7 +109,8 @@ class DenseRecord:
 
     def _emit(self, op: Any, args: Any, result: Any, kwargs: dict[str, Any] | None = None) -> Any:
         own = self._event
-        if own.grad_enabled != torch.is_grad_enabled():
+        # Activation checkpointing detaches what autograd saves, with gradients off.
+        if own.grad_enabled != torch.is_grad_enabled() and own.operator.name != "detach":
             raise Unsupported("switches gradients off for what a mask selects", place=own.place)
         self.events.append(Event(operator_of(op), args, kwargs or {}, result, *own[4:]))
         self.new.add(id(self.events[-1]))
