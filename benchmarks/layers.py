@@ -21,7 +21,7 @@ from torch import Tensor, nn
 import torchnerv.nn
 
 SHAPES = (100, 32, 256), (256, 16, 64), (1000, 1, 256)  # T, B and the width of input and state
-TRAINING_TARGETS = {"LSTM": (1.5, 1.5, 2), "RNN": (2, 5, 8)}
+TRAINING_TARGETS = {"LSTM": (1.6, 1.6, 1.6), "RNN": (2, 5, 8)}
 STREAMING_TARGETS = {(1, 16): 1.2, (1, 128): 1.2, (2, 96): 1.2, (2, 400): 1}  # by layers and width
 
 

@@ -158,7 +158,7 @@ def main() -> None:
     )
     if find_spec("jax"):
         mean = statistics.geometric_mean(own["scan"] / own["JAX"] for own in speeds.values())
-        print(f"\nGeometric mean over JAX: {mean:.2f}x, target 1.5x {verdict(mean >= 1.5)}")
+        print(f"\nGeometric mean over JAX: {mean:.2f}x, target 2x {verdict(mean >= 2)}")
     if options.chart:
         chart(speeds, options.chart)
 

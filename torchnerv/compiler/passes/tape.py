@@ -118,7 +118,8 @@ def without_repeats(
     """
     pairs = ((value, carry) for carry, value in forward.carries.items() if value is not carry)
     twice = {value: carry for value, carry in pairs if value in taped and carry in taped}
-    choices = (taped, []), ([value for value in taped if value not in twice], [*twice.values()])
+    once = [value for value in taped if value not in twice]
+    choices = (taped, list[Value]()), (once, [*twice.values()])
     if not twice:
         return choices[0]
     # A product that reads a carry could not be taken for many steps at once.
