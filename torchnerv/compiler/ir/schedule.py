@@ -138,6 +138,8 @@ class Schedule(NamedTuple):
         replay: The forward pass with only the tape for its results. If both passes have it, the
             forward pass keeps only the carries at some steps, and the backward pass runs it from
             there. Their rows must be independent.
+        has_dense_tape: Whether no product of either pass reads the tape, so that its rows need no
+            gaps. Both passes must agree on that.
     """
 
     loop: Loop
@@ -151,12 +153,13 @@ class Schedule(NamedTuple):
     places: dict[Value, Place]
     widths: Counter[str]
     replay: "Schedule | None" = None
+    has_dense_tape: bool = False
 
     @property
     def has_independent_rows(self) -> bool:
         """Whether each frame goes through all its work without waiting for any other row."""
         others = self.phases[Phase.BEFORE], self.phases[Phase.AFTER], self.outers, self.products()
-        return not any(others) and len(self.phases[Phase.LOOP]) == 1
+        return not any(others) and len(self.phases[Phase.LOOP]) <= 1
 
     def products(self, *phases: Phase) -> list[Product]:
         """Return the products of these phases, or of all."""

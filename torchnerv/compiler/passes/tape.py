@@ -132,13 +132,6 @@ def only_tape(forward: Loop) -> Loop:
     return forward._replace(results={k: v for k, v in forward.results.items() if k.op == "tape"})
 
 
-def can_replay(forward: Loop, backward: Loop) -> bool:
-    """Whether there is a tape, which each row could make again by itself from some carries."""
-    has_tape = any(place.op == "tape" for place in forward.results)
-    has_products = any(value.op == "matmul" for value in (*forward.values(), *backward.values()))
-    return has_tape and bool(forward.carries) and not (has_products or backward.outers)
-
-
 def is_worth_replaying(
     replay: Schedule, forward: Loop, backward: Loop, private: Set[Value]
 ) -> bool:

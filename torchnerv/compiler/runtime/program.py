@@ -22,7 +22,6 @@ from torchnerv.compiler.passes.narrow import is_narrow, row_cost, without_produc
 from torchnerv.compiler.passes.schedule import schedule
 from torchnerv.compiler.passes.subnormals import may_flush, numbers_allow_flushing, thresholds
 from torchnerv.compiler.passes.tape import (
-    can_replay,
     choose_tape,
     is_worth_replaying,
     next_of,
@@ -98,8 +97,11 @@ class Executable:
         self.handed_back: list[Value] = []
         whole = self._derived(frozenset([*loop.carries, *loop.results]))
         self._taped = choose_tape(self._forward, whole)
+        values = *self._forward.values(), *whole.values()
+        self._has_products = bool(whole.outers) or any(value.op == "matmul" for value in values)
         self._replay: Schedule | None = None
-        self._replay = self._replay_for(whole, private) if backend.replays else None
+        if backend.replays and self._taped and loop.carries and not self._has_products:
+            self._replay = self._replay_for(whole, private)
         if keeps_last and not self._replay:
             self._taped, self.handed_back = without_repeats(self._forward, whole, self._taped)
         forward, backward = with_tape(self._forward, whole, self._taped, self.handed_back)
@@ -116,13 +118,11 @@ class Executable:
     def _schedule(self, loop: Loop, backward: bool) -> Schedule:
         tape = [leaf("tape", k, value) for k, value in enumerate(self._taped)]
         own = schedule(loop, tape, backward, self._narrow, self.flushes)
-        return own._replace(replay=self._replay)
+        return own._replace(replay=self._replay, has_dense_tape=not self._has_products)
 
     def _replay_for(self, whole: Loop, private: frozenset[Value]) -> Schedule | None:
         """Return the schedule that makes the tape again, if that is better than to keep it."""
         forward, backward = with_tape(self._forward, whole, self._taped)
-        if not can_replay(forward, backward):
-            return None
         replay = self._schedule(only_tape(forward), backward=False)
         return replay if is_worth_replaying(replay, forward, backward, private) else None
 

@@ -174,3 +174,26 @@ def test_the_backward_pass_frees_the_inputs():
     ys.sum().backward()
     gc.collect()
     assert memory() is None
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_only_one_pass_has_a_product(backward):
+    """The two must still agree on the tape's layout, and on the plan."""
+    weight = torch.randn(16, 16, dtype=torch.float64) / 4
+
+    class Feedback(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient @ weight
+
+    def step(h, x):
+        h = Feedback.apply(h + x).tanh() if backward else h + x * (x @ weight).tanh().detach()
+        return h, h
+
+    with launches() as found:
+        compare(step, leaf(3, 16), leaf(9, 3, 16))
+    assert [bool(schedule.products()) for schedule, _ in found] == [not backward, backward]

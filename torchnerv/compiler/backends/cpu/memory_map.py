@@ -124,8 +124,8 @@ class MemoryMap:
             name: size * block_rows() if schedule.narrow else spaced(size)
             for name, size in widths.items()
         }
-        if schedule.has_independent_rows and not schedule.narrow:
-            self.widths["tape"] = widths["tape"] + -widths["tape"] % 8  # no product reads it
+        if schedule.has_dense_tape and not schedule.narrow:
+            self.widths["tape"] = widths["tape"] + -widths["tape"] % 8
         self._replays = len(passes) > 1
         self._sequences = [x for x in self.tensors if schedule.narrow and x.op in OF_FRAMES]
 
