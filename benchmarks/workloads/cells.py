@@ -99,10 +99,10 @@ class LeakyRNN(Cell):
 
 
 class Centred(LeakyRNN):
-    """It mixes rows, and so has no kernel."""
+    """It reads its mean in Python, and so has no kernel."""
 
     def forward(self, x: Tensor, h: Tensor) -> tuple[Tensor, ...]:
-        return super().forward(x, h - h.mean(0))
+        return super().forward(x, h - float(h.detach().mean()))
 
 
 class LSTM(Cell):

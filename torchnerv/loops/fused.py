@@ -83,6 +83,9 @@ def run_fused(start: KernelStart, checks: bool, first_stretch: int | None = None
     most = body.chunk_steps if isinstance(body, SplitStep) else call.steps
     if is_split and not first_stretch:
         most = loop.cut_evenly(done, most)
+    if not (checks and call.backend.needs_self_check):  # after which the record may be needed
+        fusable.trace.drop_results()
+        loop.rewind(done, state[: len(call.init)])
     try:
         while script is None and done < call.steps:
             steps = max(first_stretch, (done - start.done) // 2) if first_stretch else most

@@ -21,6 +21,7 @@ from torchnerv.compiler.frontend.recording.recorder import (
     Event,
     Recorder,
     storage_of,
+    switches_gradients,
     tensors_in,
 )
 from torchnerv.compiler.frontend.recording.signature import Signature, signature
@@ -324,6 +325,11 @@ class RecordedStep:
         check_unseen((self.carry[k] for k in positions), [*left, *earlier, *found])
         return WrittenCarry(positions, kept)
 
+    def _has_only_no_grad(self) -> bool:
+        """Whether the step has switched gradients off by itself, and not by applying a Function."""
+        readings = self._recorder.readings
+        return not self.watch.may_have_applied and any(map(switches_gradients, readings))
+
     def fusable(self, trace: Trace, state: CapturedState, ys: list[Tensor]) -> Fusable:
         """Return the program of a step that has changed only what it holds, or raise."""
         events, backend = self._recorder.events, self._call.backend
@@ -350,7 +356,9 @@ class RecordedStep:
         )
         body = body_of(plan, trace, self._call)
         # Autograd shows a custom Function only where an input requires a gradient.
-        hidden = trace.reads_layout or not shows_all_functions(trace, events)
+        hidden = trace.reads_layout or not (
+            self._has_only_no_grad() or shows_all_functions(trace, events)
+        )
         hidden = hidden or (isinstance(body, SplitStep) and body.split.may_depend_on_gradients)
         laid_out = trace.reads_layout or trace.writes
         is_stable = all(

@@ -148,6 +148,7 @@ class _Way(NamedTuple):
             known = prepared.keep(start, first, signature, self.backend, fewest)
             if known and outline and not first:
                 repeated.keep(kind, outline, record, signature, known)
+        del record, signature, outline  # which hold all that the step has made
         if call.steps >= fewest:
             take_turns(loop, start, new_watch, self.backend)
 

@@ -26,6 +26,7 @@ from torchnerv.utils.operators import RECORDING
 Tracer = Callable[[FrameType, str, Any], Any]
 
 _TRUSTED, _USER = Origin.TRUSTED, Origin.USER
+_APPLY = torch.autograd.Function.apply.__code__
 _ALWAYS_OLD = type, ModuleType
 
 
@@ -49,6 +50,7 @@ class Watch(Objects):
     Attributes:
         effect: The first such effect, such as printing.
         has_stopped: Whether it has raised in the code, which may have caught that.
+        may_have_applied: Whether the code may have applied a custom `autograd.Function`.
         codes: Of the functions that have run.
     """
 
@@ -60,7 +62,7 @@ class Watch(Objects):
     ) -> None:
         super().__init__(on_tensor)
         self.effect: Unsupported | None = None
-        self.has_stopped = False
+        self.has_stopped = self.may_have_applied = False
         self.codes: list[CodeType] = []
         self._roots, self.dry_run, self._is_on = [*roots], dry_run, False
         self._inner: set[int] = set()  # the code of functions that those define
@@ -133,6 +135,8 @@ class Watch(Objects):
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:
         origin = origin_of(frame.f_globals.get("__name__"))
         if origin is _TRUSTED or not self._is_on:
+            if frame.f_code is _APPLY:
+                self.may_have_applied = True
             return None
         if origin is not _USER:
             if origin is Origin.IMPORT:
@@ -222,6 +226,7 @@ class GraphWatch(Watch):
     """Takes a watch's place for a graph that Dynamo has traced, whose Python has no effects."""
 
     def __enter__(self) -> Self:
+        self.may_have_applied = True
         self.seen.update(zip(map(id, self._roots), self._roots, strict=True))
         return self
 

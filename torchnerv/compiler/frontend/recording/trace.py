@@ -27,6 +27,7 @@ from torchnerv.compiler.frontend.recording.recorder import (
 from torchnerv.compiler.frontend.recording.selections import DenseRecord, misuse
 from torchnerv.compiler.unsupported import Place, Unsupported
 
+_LARGE_BYTES = 2**16
 _PLAIN_POWERS = {0, 0.5, 1, 2, 3, 4, -0.5, -1, -2}
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _UNIFORM = {"zero_", "fill_", "zeros", "ones", "full", "new_zeros", "new_ones", "new_full"}
@@ -78,6 +79,10 @@ def check_tensor(tensor: Tensor) -> None:
         or tensor.is_nested
     ):
         raise Unsupported(f"reads a {tensor.layout} {type(tensor).__name__}, not a dense tensor")
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
 
 
 class Trace:
@@ -143,15 +148,17 @@ class Trace:
     def without_tensors(self) -> "Trace":
         """Return a copy that holds no memory, with tensors on the meta device for its values."""
         trace = copy.copy(self)
-        trace.values = [
-            torch.empty_like(x, device="meta", requires_grad=x.requires_grad)
-            if isinstance(x, Tensor)
-            else x
-            for x in self.values
-        ]
+        trace.values = [_on_meta(x) if isinstance(x, Tensor) else x for x in self.values]
         trace._events, trace.constants = [], []
         trace.captured, trace._made, trace._repeats = {}, {}, {}
         return trace
+
+    def drop_results(self) -> None:
+        """Let go of what varies and is large, for which tensors on the meta device then stand."""
+        self._events.clear()
+        for k in {slot.number for slot in self.varying.values()}:
+            if k >= len(self.given) and (x := self.values[k]).nbytes >= _LARGE_BYTES:
+                self.values[k] = _on_meta(x)
 
     def _new_slot(self, value: Any) -> Slot:
         number = len(self.values)
