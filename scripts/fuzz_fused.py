@@ -62,12 +62,11 @@ def try_kernel(seed: int, size: int, backend: str) -> None:
 
 
 def try_case(case: Case, compiles: bool) -> set[str]:
-    """A compiled step is called twice, since the second call reuses what the first has found."""
     if not compiles:
         return check_case(case)
     torch.compiler.reset()
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        return check_case(case, torch.compile(scan, backend="aot_eager"), calls=2)
+        return check_case(case, torch.compile(scan, backend="aot_eager"))
 
 
 def fails_with(kind: type, compiles: bool, case: Case) -> bool:

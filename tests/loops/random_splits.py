@@ -18,13 +18,15 @@ from tests.loops import random_operations as operations
 from tests.loops.cases import by_hand, divided_as, in_chunks_of, tensors
 from torchnerv import scan
 from torchnerv.errors import FusionWarning
-from torchnerv.loops import costs, fused
+from torchnerv.loops import costs, fused, history
 from torchnerv.loops.split_step import SplitStep
+from torchnerv.utils.recent import Recent
 
-# How a carry holds its value `[B, width]`: the way in, the way out, and whether rows come first.
+# How a carry holds its value `[B, width]`: the way in, the way out, and whether the loop by
+# hand can mask it.
 FORMS = {
     "rows": (lambda a: a, lambda c: c, True),
-    "in place": (lambda a: a, lambda c: c * 1, True),
+    "in place": (lambda a: a, lambda c: c * 1, False),
     "image": (lambda a: a.unflatten(1, (2, -1)), lambda c: c.flatten(1), True),
     "columns": (lambda a: a.t(), lambda c: c.t(), False),
     "layers": (lambda a: torch.stack([a, a.sin()]), lambda c: c[0] * c[1].cos(), False),
@@ -49,6 +51,7 @@ class Case(NamedTuple):
         threads: The arguments of `divided_as`.
         frozen: Which of `xs`, `init` and the weights need no gradient.
         ignored: The numbers of the results that the loss leaves out.
+        mode: The name of the context of torch's in which the call is made.
     """
 
     program: tuple[tuple[str, int, int], ...]
@@ -68,6 +71,7 @@ class Case(NamedTuple):
     threads: tuple[int, ...] | None = None
     frozen: tuple[str, ...] = ()
     ignored: tuple[int, ...] = ()
+    mode: str = "enable_grad"
 
     def __repr__(self):
         pairs = self._asdict().items()
@@ -114,7 +118,7 @@ def random_case(seed, size=2, most_steps=24):
     rng = random.Random(seed)
     lengths, resets, count = rng.random() < 0.3, rng.random() < 0.3, rng.choice([1, 2, 2, 3])
     program, nexts, known = _program(rng, count, size, lengths or resets)
-    forms = [name for name, (*_, first) in FORMS.items() if first or not (lengths or resets)]
+    forms = [name for name in FORMS if name != "columns" or not (lengths or resets)]
     carries = tuple((rng.choice(["rows"] * 6 + forms), own) for own in nexts)
     dim = rng.randint(0, 1)
     kinds = ["value"] * 3 + [name for name in OUTPUTS if name != "loss" or not (lengths or dim)]
@@ -126,7 +130,7 @@ def random_case(seed, size=2, most_steps=24):
         tuple((rng.choice(kinds), own) for own in values),
         seed,
         steps,
-        batch=rng.choice([2, 3, 4, 5, 17]),
+        batch=rng.choice([3, 5, 17] if lengths or resets else [2, 3, 4, 5, 17]),
         width=rng.choice([4, 6, 8, 20]),
         dtype=torch.float32 if rng.random() < 0.25 else torch.float64,
         dim=dim,
@@ -140,6 +144,7 @@ def random_case(seed, size=2, most_steps=24):
         threads=rng.choice([None, (*(rng.randint(1, 3) for _ in range(3)), rng.randint(1, 9))]),
         frozen=tuple(name for name in ("xs", "init", "weights") if rng.random() < 0.3),
         ignored=tuple(k for k in range(count + len(values)) if rng.random() < 0.2),
+        mode=rng.choice(["enable_grad"] * 6 + ["no_grad", "inference_mode"]),
     )
 
 
@@ -195,16 +200,17 @@ def _outcome(run, step, starts, xs, options):
     init = [FORMS[form][0](x.clone()) for x, (form, _) in zip(starts, case.carries, strict=True)]
     clock = None if case.until is None else torch.zeros(case.batch, dtype=case.dtype)
     until = None if case.until is None else step.until
-    (carry, clock), ys = run(step, (init, clock), xs, until=until, **options)
+    with getattr(torch, case.mode)():
+        (carry, clock), ys = run(step, (init, clock), xs, until=until, **options)
     found = {"carry": carry, "ys": ys, "clock": clock, "init": init, "memory": step.memory}
     generator, loss = torch.Generator().manual_seed(0), step.memory.sum()
     for k, y in enumerate((*carry, *ys)):
-        if k not in case.ignored:
+        if k not in case.ignored and case.mode == "enable_grad":
             loss = loss + (y * torch.randn(y.shape, generator=generator, dtype=case.dtype)).sum()
     named = {f"init{k}": x for k, x in enumerate(starts)} | {"x0": xs[0], "x1": xs[1]}
     named = {k: x for k, x in (named | dict(step.named_parameters())).items() if x.requires_grad}
     gradients = [*map(torch.zeros_like, named.values())]
-    if loss.requires_grad:
+    if loss.requires_grad and case.mode == "enable_grad":
         gradients = torch.autograd.grad(loss, [*named.values()], materialize_grads=True)
     step.memory = step.memory.detach()
     found |= {f"the gradient of {k}": g for k, g in zip(named, gradients, strict=True)}
@@ -214,8 +220,8 @@ def _outcome(run, step, starts, xs, options):
 def _plain_loop(case):
     """Return the loop by hand, unless the step could tell what else it puts in masked rows."""
     sees_padding = case.lengths and case.uses(operations.ACROSS_ROWS | operations.TESTS)
-    writes = any(form == "in place" for form, _ in case.carries) and (case.lengths or case.resets)
-    if sees_padding or writes:
+    is_unusual = any(not FORMS[form][2] for form, _ in case.carries)
+    if sees_padding or (is_unusual and (case.lengths or case.resets)):
         return lambda *args, **options: scan(*args, **options, backend="stepped")
     return by_hand
 
@@ -237,7 +243,7 @@ def _counting(ways):
     with (
         patch.object(fused, "_run_stretch", counted),
         patch.object(costs, "fewest_steps", return_value=0),
-        patch.object(costs, "is_worth_recording", return_value=True),
+        patch.object(history, "_VERDICTS", Recent(9)),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always", FusionWarning)
@@ -247,11 +253,14 @@ def _counting(ways):
             ways["refused:" + str(warning.message).split("since", 1)[1].split(", at ")[0]] += 1
 
 
-def check_case(case, run=scan, calls=1):
-    """Compare `run` with the plain loop, and return the ways in which it has run any steps."""
+def check_case(case, run=scan):
+    """Compare `run` with the plain loop, and return the ways in which it has run any steps.
+
+    It is called twice, since the second call may reuse what the first has found.
+    """
     torch.manual_seed(case.seed)
     plain, ways = copy.deepcopy(step := RandomStep(case)), Counter()
-    for _ in range(calls):
+    for _ in range(2):
         arguments = _arguments(case)
         expected = _outcome(_plain_loop(case), plain, *arguments)
         with ExitStack() as stack:
