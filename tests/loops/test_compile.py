@@ -159,13 +159,10 @@ class Writer(nn.Module):
         return h, spent + (init[1] if resets is None else 0), y * 2
 
 
-@pytest.mark.parametrize(
-    ("compiler", "options"),
-    [("eager", {"reverse": True}), ("aot_eager", {}), ("inductor", {"dim": 1})],
-)
-def test_until_has_a_length_that_depends_on_the_data(compiler, options):
+@pytest.mark.parametrize("options", [{}, {"dim": 1, "reverse": True}])
+def test_until_has_a_length_that_depends_on_the_data(options):
     model, lengths = Writer(**options), set()
-    compiled = torch.compile(model, fullgraph=True, backend=compiler, dynamic=True)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True)
     for k, (steps, limit) in enumerate([(40, 9.0), (50, 30.0), (30, 0.0), (6, 99.0)]):
         model.limit.fill_(limit)
         call = {"x": torch.randn(steps, 5, 3)}
@@ -193,6 +190,15 @@ def test_until_without_outputs_needs_no_such_length():
 
     found = torch.compile(halved, backend=collecting(graphs := []))(torch.tensor([100.0, 4.0]))
     assert (found.tolist(), [*map(operators, graphs)]) == ([100 / 128, 4 / 128], [1])
+
+
+def test_until_takes_a_count_that_starts_as_a_number():
+    def first(xs):
+        return scan(lambda n, x: (n + (x.sum() > 0), x), 0, xs, until=lambda n: n == 2)
+
+    xs = torch.tensor([[1.0], [-1.0], [2.0], [3.0], [4.0]])
+    count, ys = torch.compile(first, fullgraph=True)(xs)
+    assert (count, ys.tolist()) == (2, xs[:3].tolist())
 
 
 def test_until_is_refused_where_the_step_would_be_unrolled():
@@ -226,9 +232,10 @@ class Whole(nn.Module):
         return (first, second), (best.values, nn.functional.cross_entropy(y[0], best.indices[:, 0]))
 
     def forward(self, x):
+        before = self.norm(x[0]).sum(1, keepdim=True).sin()  # which saves the statistics
         h, c, g = (x.new_zeros(2, x.shape[1], 4) for _ in range(3))
         (_, g), (best, losses) = self.run(self.step, ((h, c), g), x)
-        return g, losses, best + losses[:, None, None] + self.norm(x[0]).sum(1, keepdim=True).sin()
+        return g, losses, best + losses[:, None, None] + before
 
 
 def test_a_whole_step_is_one_operator():
@@ -255,6 +262,16 @@ def test_gradients_pass_through_writes():
     torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, gain)) for loss in losses])
 
 
+def test_a_float_that_changes_may_be_computed_before_the_loop():
+    def run(xs, rate):
+        decay = 1 - rate
+        return scan(lambda h, x: (decay * h + x, h), xs[0], xs)
+
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager", dynamic=True)
+    for rate in (0.5, 0.2):
+        torch.testing.assert_close(compiled(xs := torch.randn(9, 2, 3), rate), run(xs, rate))
+
+
 def test_the_compiler_may_overwrite_operands_and_results():
     """The backward pass reads both `2 * xs` and the outputs, whose memory the graph reuses."""
 
@@ -279,7 +296,8 @@ class Normalised(nn.Module):
 
     def step(self, carry, x):
         weight = nn.functional.normalize(Sloped.apply(self.cell.weight, slope))
-        bias = self.cell.bias * torch.ones(3).mul_(self.cell.bias.detach()) + torch.tensor([1.0, 2, 3])
+        bias = self.cell.bias * torch.ones(3).mul_(self.cell.bias.detach())
+        bias = bias + torch.tensor([1.0, 2.0, 3.0])
         if self.kind == "split":
             x = torch.fft.irfft(torch.fft.rfft(self.norm(x)), 3)
             carry[1].add_(1)

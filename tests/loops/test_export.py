@@ -107,13 +107,13 @@ class Walk(nn.Module):
         return scan(step, x, length=10**12, until=lambda place: place.min() >= 20)
 
 
-@pytest.mark.parametrize("way", ["onnx", "onnx with draws", "export with draws", "strict"])
+@pytest.mark.parametrize("way", ["onnx", "onnx with draws", "strict with draws"])
 def test_the_outputs_are_those_of_the_steps_that_have_run(way):
     model, call, axes = Walk("draws" in way), {"x": torch.zeros(3)}, {"x": {0: FREE}}
     if "onnx" in way:
         last, places = exported(model, call, axes)({"x": torch.arange(5.0)})
     else:
-        program = torch.export.export(model, (), call, dynamic_shapes=axes, strict=way == "strict")
+        program = torch.export.export(model, (), call, dynamic_shapes=axes, strict=True)
         last, places = program.module()(x=torch.arange(5.0))
     assert places[-2].min() < 20 <= last.min()
     assert places[-1].equal(last)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from torchnerv._compat.modes import constant_when_compiled, unknown_numbers_allowed
 
@@ -137,6 +138,15 @@ def detach_loops() -> None:
 def promise(condition: Any) -> None:
     """Tell the tracer a fact about a number that depends on the data."""
     torch._check(condition)
+
+
+def gradients_of(
+    edges: Sequence[GradientEdge], cotangents: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> Sequence[Tensor | None]:
+    """Do what `torch.autograd.grad` does with `retain_graph`, without its checks in Python."""
+    return torch.autograd.graph._engine_run_backward(
+        tuple(edges), tuple(cotangents), True, False, tuple(inputs), True, accumulate_grad=False
+    )
 
 
 def loop_operator(step: Callable[..., Any], init: Any, xs: Any) -> Any:

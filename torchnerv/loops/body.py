@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +11,12 @@ from torch import Tensor, fx
 from torchnerv._compat.modes import unknown_numbers_allowed
 from torchnerv._compat.tensors import version
 from torchnerv.compiler.frontend.recording.recorder import tensors_in
-from torchnerv.loops.call import checked
+from torchnerv.loops.call import Call, checked
 from torchnerv.loops.graph_effects import Trial, are_aliased
 from torchnerv.loops.graph_runner import GraphRunner
 from torchnerv.loops.reference import PlainLoop
 from torchnerv.loops.row_state import refusal
+from torchnerv.loops.trees import Tree
 
 BODIES: dict[str, "Body"] = {}
 
@@ -43,6 +43,14 @@ def fake_results(
         steps = torch.library.get_ctx().new_dynamic_size(min=1)
     stacked = (y.new_empty(steps, *y.shape).movedim(0, dim) for y in ys)
     return [x.new_empty(x.shape) for x in (*carry, *stacked)]
+
+
+def _type_of(example: Any) -> type:
+    if isinstance(example, Tensor):
+        return Tensor
+    if isinstance(example, bool | torch.SymBool):
+        return bool
+    return float if isinstance(example, float | torch.SymFloat) else int
 
 
 def _is_weight(x: Tensor) -> bool:
@@ -73,6 +81,7 @@ class Body:
         kinds: The rank, dtype and device of each tensor among the operands.
         unchanged: For each of those, whether nothing in the whole graph writes to it.
         weights: The numbers of the written operands that take writes only without gradients.
+        statistics: Those of a batch norm's running statistics, whose writes autograd must not see.
     """
 
     def __init__(
@@ -86,8 +95,9 @@ class Body:
     ) -> None:
         self._step, self._until, self._options = step, until, options
         self._carries, self._own, self.ends_early = carries, carries + frames, until is not None
-        self._is_tensor = [isinstance(x, Tensor) for x in examples]
-        tensors = list(compress(examples, self._is_tensor))
+        self._types, tensors = [*map(_type_of, examples)], tensors_in(examples)
+        init, xs = tuple(examples[:carries]), tuple(examples[carries : self._own])
+        self._trees = Tree.of("init", init)[0], Tree.of("xs", xs)[0]
         self.kinds = [(x.dim(), x.dtype, x.device) for x in tensors]
         self.unchanged = [not x.is_inference() and not version(x) for x in tensors]
         device = next((x.device.type for x in tensors if not x.is_cpu), "cpu")
@@ -98,7 +108,8 @@ class Body:
         trial = Trial(step, given, [getattr(x, "requires_grad", False) for x in given])
         written = trial.written()
         self.weights = {k for k in written if _is_weight(examples[k])}
-        state = (examples[k] for k in written - self.weights - trial.statistics() if k >= self._own)
+        self.statistics = written & trial.statistics()
+        state = (examples[k] for k in written - self.weights - self.statistics if k >= self._own)
         if options.masks and any(x.dim() for x in state):
             raise refusal(options.masks, "it writes to a tensor in place")
         self.written, self.obstacle = sorted(written), trial.obstacle()
@@ -115,7 +126,7 @@ class Body:
         Args:
             needs: Whether each tensor among the operands requires one.
         """
-        numbers = list(compress(range(len(self._is_tensor)), self._is_tensor))
+        numbers = [k for k, own in enumerate(self._types) if own is Tensor]
         wanted = {k: place for place, k in enumerate(numbers) if needs[place]}
         trained = [
             k in wanted or (k < self._carries and (x.is_floating_point() or x.is_complex()))
@@ -126,9 +137,29 @@ class Body:
         flow = trial.gradient_flow(self.written)
         return [{wanted[k] for k in found if k in wanted} for found in flow]
 
-    def operands(self, tensors: Sequence[Tensor], numbers: Sequence[int]) -> list[Any]:
-        sources = iter(numbers), iter(tensors)
-        return [next(sources[is_tensor]) for is_tensor in self._is_tensor]
+    def sorted_operands(self, operands: list[Any]) -> tuple[list[Tensor], list[int], list[Tensor]]:
+        """Return the tensors, the integers, and the other numbers, each in a tensor of its own.
+
+        An operator takes no floats that vary from call to call.
+        """
+        tensors, integers, others = (
+            [x for x, own in zip(operands, self._types, strict=True) if own in types]
+            for types in ([Tensor], [int], [float, bool])
+        )
+        scalars = [torch.scalar_tensor(x, dtype=torch.float64, device="cpu") for x in others]
+        return tensors, integers, scalars
+
+    def operands(
+        self, tensors: list[Tensor], integers: list[int], scalars: list[Tensor] | None
+    ) -> list[Any]:
+        """Undo `sorted_operands`. Without `scalars`, those numbers are the ones that Dynamo saw."""
+        if len(tensors) == len(self._types):
+            return tensors
+        known, others = {Tensor: iter(tensors), int: iter(integers)}, iter(scalars or ())
+        return [
+            next(known[own]) if own in known else own(next(others)) if scalars else example
+            for own, example in zip(self._types, self._examples, strict=True)
+        ]
 
     def run(
         self, operands: list[Any], lengths: Tensor | None, steps: int, unrolled: bool = False
@@ -142,7 +173,11 @@ class Body:
             after, ys = forward(*carry, *x, *free)
             return tuple(after), tuple(ys)
 
-        call = checked(step, tuple(init), tuple(xs), steps, 0, reverse, lengths)._replace(dim=dim)
+        if lengths is None:
+            call = Call(step, *self._trees, init, xs, steps, dim, reverse)
+        else:
+            call = checked(step, tuple(init), tuple(xs), steps, 0, reverse, lengths)
+            call = call._replace(dim=dim)
         if (until := self._until) is not None:
             call = call._replace(until=lambda carry: until.forward(*carry, *free))
         device, _, casts = self._autocast

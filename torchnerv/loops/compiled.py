@@ -183,6 +183,12 @@ def _replacement(traced: Any) -> Callable[..., Any]:
     return partial(vars(traced)["torchnerv"])
 
 
+def needs_one_graph() -> bool:
+    """Whether a call with `until` is being traced into a graph that is not to break at it."""
+    compiling = torch.compiler.is_dynamo_compiling()
+    return torch.compiler.is_exporting() or (compiling and takes_unknown_sizes())
+
+
 def compiled_scan(call: Call, backend: str, warn: bool = True) -> tuple[Any, Any]:
     """Return the carry and the outputs of a call that Dynamo is tracing."""
     return traced_apart(_replacement, _marked, call, backend, warn)

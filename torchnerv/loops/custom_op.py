@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from torchnerv._compat.dynamo import is_graph_input, shares_memory
+from torchnerv._compat.dynamo import gradients_of, is_graph_input, shares_memory
 from torchnerv._compat.modes import autograd_within_operator, tracing_with_fakes
 from torchnerv.errors import UserError
 from torchnerv.loops.body import BODIES, Body
@@ -45,37 +45,42 @@ def _forward(
     name: str,
     tensors: list[Tensor],
     numbers: list[int],
+    scalars: list[Tensor],
     lengths: Tensor | None,
     steps: int,
     needs: list[bool],
     lasting: list[bool],
 ) -> list[Tensor]:
-    """Return the last carries, the outputs, the operands that are written to, and the token.
+    """Return the last carries, the outputs, the operands that are written to, and any token.
 
     Args:
         lasting: Whether each tensor stays as it is. The compiler may reuse the memory of any other
             before the backward pass.
     """
-    body, token = BODIES[name], torch.scalar_tensor(number := next(_TOKENS), **_TOKEN)
-    with autograd_within_operator(), torch.set_grad_enabled(trains := any(needs)):
-        if trains:
-            tensors = [
-                (x.detach() if lasts else x.detach().clone()).requires_grad_(needed)
-                for x, needed, lasts in zip(tensors, needs, lasting, strict=True)
-            ]
-        results = _run(body, body.operands(tensors, numbers), lengths, steps)
-        if trains:
-            edges = [get_gradient_edge(y) if y.requires_grad else None for y in results]
-            _GRAPHS[number] = list(compress(tensors, needs)), edges
-            weakref.finalize(token.untyped_storage(), _GRAPHS.pop, number, None)
+    body = BODIES[name]
+    if not any(needs):
+        with autograd_within_operator(), torch.no_grad():
+            return _owned(_run(body, body.operands(tensors, numbers, scalars), lengths, steps))
+    with autograd_within_operator(), torch.enable_grad():
+        tensors = [
+            (x.detach() if lasts else x.detach().clone()).requires_grad_(needed)
+            for x, needed, lasts in zip(tensors, needs, lasting, strict=True)
+        ]
+        results = _run(body, body.operands(tensors, numbers, scalars), lengths, steps)
+        edges = [get_gradient_edge(y) if y.requires_grad else None for y in results]
+    token = torch.scalar_tensor(number := next(_TOKENS), **_TOKEN)
+    _GRAPHS[number] = list(compress(tensors, needs)), edges
+    weakref.finalize(token.untyped_storage(), _GRAPHS.pop, number, None)
     return [*_owned(results), token]
 
 
 def _fake_forward(
-    name: str, tensors: list[Tensor], numbers: list[int], _: Any, steps: int, *__: Any
+    name: str, tensors: list[Tensor], numbers: list[int], *others: Any
 ) -> list[Tensor]:
+    _, _, steps, needs, _ = others
     body = BODIES[name]
-    return [*body.fake_results(body.operands(tensors, numbers), steps), torch.empty((), **_TOKEN)]
+    results = body.fake_results(body.operands(tensors, numbers, None), steps)
+    return [*results, torch.empty((), **_TOKEN)] if any(needs) else results
 
 
 def _backward(
@@ -88,9 +93,10 @@ def _backward(
         return [x.new_zeros(x.shape) for x in wanted]
     ys, given = zip(*live, strict=True)
     with autograd_within_operator():
-        gradients = list(
-            torch.autograd.grad(ys, wanted, given, retain_graph=True, materialize_grads=True)
-        )
+        gradients = [
+            x.new_zeros(x.shape) if gradient is None else gradient
+            for x, gradient in zip(wanted, gradients_of(ys, given, wanted), strict=True)
+        ]
     return _owned(gradients)
 
 
@@ -118,6 +124,7 @@ class _CompiledScan(torch.autograd.Function):
         ctx: Any,
         name: str,
         numbers: list[int],
+        scalars: list[Tensor],
         lengths: Tensor | None,
         steps: int,
         needs: list[bool],
@@ -125,7 +132,9 @@ class _CompiledScan(torch.autograd.Function):
         flow: list[set[int]],
         *tensors: Tensor,
     ) -> Any:
-        *results, token = _FORWARD(name, list(tensors), numbers, lengths, steps, needs, lasting)
+        *results, token = _FORWARD(
+            name, list(tensors), numbers, scalars, lengths, steps, needs, lasting
+        )
         ctx.name, ctx.needs, ctx.flow = name, needs, flow
         ctx.sizes = [size for x in compress(tensors, needs) for size in x.shape]
         ctx.save_for_backward(token)
@@ -140,7 +149,7 @@ class _CompiledScan(torch.autograd.Function):
         )
         found = [next(gradients) if needed else None for needed in ctx.needs]
         reached = set().union(*compress(ctx.flow, (g is not None for g in cotangents)))
-        return *[None] * 7, *(g if k in reached else None for k, g in enumerate(found))
+        return *[None] * 8, *(g if k in reached else None for k, g in enumerate(found))
 
 
 def call_body(body: Body, operands: list[Any], lengths: Tensor | None, steps: int) -> list[Tensor]:
@@ -154,19 +163,20 @@ def call_body(body: Body, operands: list[Any], lengths: Tensor | None, steps: in
         )
     if body.obstacle:
         return body.run(operands, lengths, int(steps), unrolled=True)
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    numbers = [x for x in operands if not isinstance(x, Tensor)]
+    tensors, numbers, scalars = body.sorted_operands(operands)
     needs = [torch.is_grad_enabled() and x.requires_grad for x in tensors]
     lasting = [
         unchanged and (isinstance(x, nn.Parameter) or is_graph_input(x))
         for x, unchanged in zip(tensors, body.unchanged, strict=True)
     ]
-    flow = body.gradient_flow(needs) if any(needs) else []
-    results = _CompiledScan.apply(
-        body.name, numbers, lengths, steps, needs, lasting, flow, *tensors
-    )
+    if any(needs):
+        flow = body.gradient_flow(needs)
+        options = body.name, numbers, scalars, lengths, steps, needs, lasting, flow
+        results = _CompiledScan.apply(*options, *tensors)
+    else:
+        results = _FORWARD(body.name, tensors, numbers, scalars, lengths, steps, needs, lasting)
     own = len(results) - len(body.written)
     for k, value in zip(body.written, results[own:], strict=True):
         with torch.set_grad_enabled(torch.is_grad_enabled() and k not in body.weights):
-            operands[k].copy_(value)
+            (operands[k].data if k in body.statistics else operands[k]).copy_(value)
     return list(results[:own])

@@ -16,10 +16,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnerv._compat.modes import saving_with_hooks
+from torchnerv._compat.modes import saving_with_hooks, transforms_active
+from torchnerv._compat.tensors import no_longer_a_view
+from torchnerv.compiler.backends.cpu.backend import CPU
+from torchnerv.compiler.backends.registry import device_of
 from torchnerv.compiler.frontend.effects.captured_state import CapturedState
 from torchnerv.compiler.frontend.effects.watch import GraphWatch
 from torchnerv.compiler.frontend.recording.recorder import storage_of
+from torchnerv.compiler.runtime.torch_parts import Draws
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.loops import costs, dispatch
 from torchnerv.loops.call import Call
@@ -65,6 +69,8 @@ class _Remembered:
         self._plain = loop.done if body.has_draws else self._first
         self._written = {places[id(x)]: id(x) in state.running_statistics for x in state.before}
         self._kept, self._y_tree = list(fusable.written_carry.kept), loop.y_tree
+        has_one_kernel = isinstance(body, FusedStep) and not body.lowered.assumed.outputs
+        self._is_one_launch = has_one_kernel and body.backend is CPU and not self._plain
         self._fusable = fusable._replace(
             body=None,  # type: ignore[arg-type]
             trace=fusable.trace.without_tensors(),
@@ -72,16 +78,27 @@ class _Remembered:
             written_carry=fusable.written_carry._replace(kept={}),
         )
 
+    def _fill(self, values: list[Any], call: Call, free: Sequence[Any]) -> bool:
+        if not autocasting(call.backend.device):
+            return self._work.fill(values, free)
+        with torch.autocast(call.backend.device.type, enabled=False):  # the record has the casts
+            return self._work.fill(values, free)
+
+    def launched(self, call: Call, free: Sequence[Any]) -> Result | None:
+        """Return the results of a call that is one launch and no more, or else None."""
+        trace = self._fusable.trace
+        if not (self._is_one_launch and self._fill(values := list(trace.values), call, free)):
+            return None
+        body = FusedStep.of(*self._plan, trace, CPU, values)  # type: ignore[arg-type, call-arg]
+        carry, ys = body.run(call, call.init, Draws(), checks=False)
+        ys = [no_longer_a_view(y.movedim(0, call.dim) if call.dim else y) for y in ys]
+        return carry, self._y_tree, ys
+
     def start(self, loop: PlainLoop, free: Sequence[Any]) -> KernelStart | None:
         """Return the kernels for a loop, or None, with no step run, if the record is stale."""
         call, trace = loop.call, copy.copy(self._fusable.trace)
         trace.values = list(trace.values)
-        if autocasting(call.backend.device):  # the record has the casts
-            with torch.autocast(call.backend.device.type, enabled=False):
-                holds = self._work.fill(trace.values, free)
-        else:
-            holds = self._work.fill(trace.values, free)
-        if not holds:
+        if not self._fill(trace.values, call, free):
             return None
         loop.y_tree = self._y_tree
         while loop.done < self._first and loop.remaining:
@@ -103,7 +120,7 @@ class _Verdict(NamedTuple):
     """The length from which a kind of call takes kernels, and how it starts them."""
 
     fewest_steps: float
-    remembered: _Remembered | None
+    remembered: _Remembered | None = None
 
 
 def _frame_strides(x: Tensor) -> tuple[float, ...]:
@@ -129,16 +146,21 @@ class GraphRunner:
     def _kind(self, call: Call, free: Sequence[Any]) -> Hashable:
         """Return all of a call that a record depends on, or None if none is to be reused."""
         # Checkpointing repeats a call, and must then find the same tensors saved.
-        if not self._remembers or saving_with_hooks():
+        if (
+            not self._remembers
+            or saving_with_hooks()
+            or transforms_active()
+            or dispatch.is_traced()
+        ):
             return None
-        operands, device = [*call.init, *free], call.backend.device
+        operands = [*call.init, *free]
         key: list[Any] = [torch.is_grad_enabled(), torch.is_inference_mode_enabled()]
-        key.append(device.type != "cpu" and capturing(device))
         for x in operands:
             key.append((x.shape, x.stride(), x.requires_grad) if isinstance(x, Tensor) else repr(x))
         for x in call.xs:
             key.append((x.shape[1:], _frame_strides(x), x.requires_grad))
         tensors = [x for x in (*operands, *call.xs) if isinstance(x, Tensor)]
+        key.append(not all(x.is_cpu for x in tensors) and capturing(device_of(tensors)))
         for identity in (id, storage_of) if self._writes else (id,):
             key += map({}.setdefault, map(identity, tensors), count())
         return tuple(key)
@@ -163,25 +185,30 @@ class GraphRunner:
             self._verdicts.put(kind, _Verdict(fewest, remembered))
         return start if call.steps >= fewest else None
 
-    def _start(self, loop: PlainLoop, free: Sequence[Any]) -> KernelStart | None:
-        call, kind = loop.call, None
+    def _start(
+        self, loop: PlainLoop, free: Sequence[Any], kind: Hashable, remembered: _Remembered | None
+    ) -> KernelStart | None:
+        call = loop.call
         try:
             backend = dispatch.check_mode([*call.init, *call.xs], self._backend)
-            if backend is not call.backend:
-                call = loop.call = call._replace(backend=backend)
-            kind = self._kind(call, free)
-            fewest, remembered = self._verdicts.get(kind, (0.0, None))
-            if call.steps < fewest:
-                return None
-            return (remembered and remembered.start(loop, free)) or self._recorded(loop, free, kind)
+            loop.call = call._replace(backend=backend)
+            if remembered and (start := remembered.start(loop, free)):
+                return start
+            return self._recorded(loop, free, kind)
         except Unsupported as refusal:
             decline(refusal, call.step, self._backend, self._warn, self)
             if kind:
-                self._verdicts.put(kind, _Verdict(math.inf, None))
+                self._verdicts.put(kind, _Verdict(math.inf))
             return None
 
     def run(self, call: Call, free: Sequence[Any]) -> Result:
+        if not may_fuse(call, self._backend):
+            return PlainLoop(call).finish()
+        kind = self._kind(call, free)
+        fewest, remembered = self._verdicts.get(kind, (0.0, None))
+        if call.steps >= fewest and remembered and (result := remembered.launched(call, free)):
+            return result
         loop = PlainLoop(call)
-        if may_fuse(call, self._backend) and (start := self._start(loop, free)):
+        if call.steps >= fewest and (start := self._start(loop, free, kind, remembered)):
             take_turns(loop, start, partial(GraphWatch, free), self._backend)
         return loop.finish()

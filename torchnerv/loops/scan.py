@@ -11,7 +11,7 @@ from torchnerv.errors import UserError
 from torchnerv.loops import costs, dispatch
 from torchnerv.loops.batch_first import as_returned, find_axes, possible_axes, with_batch_first
 from torchnerv.loops.call import Call, Step, Until, checked
-from torchnerv.loops.compiled import compiled_scan
+from torchnerv.loops.compiled import compiled_scan, needs_one_graph
 from torchnerv.loops.exported import exported_scan
 from torchnerv.loops.first_steps import FirstSteps, others_in, with_tensors
 from torchnerv.loops.run import decline, run
@@ -163,6 +163,8 @@ def scan(
     check_backend(backend)
     if lengths is None and resets is None and others_in(init):
         call = checked(step, None, xs, length, dim, reverse, until=until)
-        return _from_numbers(call, init, backend)
+        if until is None or not needs_one_graph():
+            return _from_numbers(call, init, backend)
+        init = with_tensors(init, call)  # a graph cannot ask `until` between its first steps
     call = checked(step, init, xs, length, dim, reverse, lengths, resets, reset_to, until)
     return _scan(call, backend, call.roots) if call.rows is None else _with_masks(call, backend)
