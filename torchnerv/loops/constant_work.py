@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnerv.compiler.frontend.recording.recorder import Event, tensors_in
+from torchnerv.compiler.frontend.recording.events import Event, tensors_in
 from torchnerv.compiler.frontend.recording.trace import Trace
 from torchnerv.utils.operators import RECORDING
 

@@ -26,11 +26,12 @@ FEWEST_STEPS = 4
 SHORT = 16
 """Up to this length, "auto" never fuses a step that draws random numbers."""
 
-_PLAIN, _WITH_GRADIENTS = 1.8, 6.0  # an operation of torch's on a small tensor
+_PLAIN, _WITH_GRADIENTS = 1.4, 6.0  # an operation of torch's on a small tensor
 _WITH_A_LAUNCH = 3  # times that on a GPU, which is an estimate
 _REPLAYED, _BATCHED = 3.0, 25.0  # more for an operation in a stepped part, or on a chunk of steps
-_PREPARED, _TRACED = (55.0, 11.0), (200.0, 22.0)  # a record of either kind, and each operation
+_PREPARED, _TRACED = (55.0, 8.0), (200.0, 22.0)  # a record of either kind, and each operation
 _LAUNCH, _LAUNCH_WITH_GRADIENTS = 40.0, 180.0
+_MASKED_CALL, _MASKED_STEP = 50.0, 2.5  # what masks add to the plain loop, beside their operations
 _PART = 60.0  # more for each launch or chunk of a split
 _FIRST_STRETCH, _ROUGH_ELEMENT = 450.0, 2e-4
 
@@ -41,14 +42,19 @@ class _Setting(NamedTuple):
     Attributes:
         records: How many steps run for real.
         is_prepared: Whether later calls need not trace their record.
-        has_lengths: Whether the plain loop would mask its results.
+        has_lengths, has_resets: Whether the call has those masks.
     """
 
     records: int
     is_prepared: bool
     has_lengths: bool
+    has_resets: bool
     learning: bool
     threads: int
+
+    @property
+    def has_masks(self) -> bool:
+        return self.has_lengths or self.has_resets
 
     @property
     def passes(self) -> int:
@@ -102,6 +108,8 @@ def _plain_step(fusable: Fusable, setting: _Setting) -> float:
     results = [trace.values[slot.number] for slot in fusable.results]
     handled = len(results) * (3 if setting.has_lengths else 0.5)
     around = handled * (_WITH_GRADIENTS if setting.learning else _PLAIN)
+    if setting.has_masks:
+        around += _MASKED_STEP
     if not on_gpu:
         around += estimates.copying(results, setting.threads) / 2 * setting.passes
     return around + sum(_in_torch(trace.operations, trace.values, on_gpu, setting))
@@ -117,20 +125,26 @@ def _break_even(fusable: Fusable, setting: _Setting) -> float:
         return max(SHORT + 1, launch / (plain - step))
     record, operation = _PREPARED if setting.is_prepared else _TRACED
     recording = setting.records * (record + operation * _count(fusable.trace.operations))
+    if setting.has_masks:
+        recording -= _MASKED_CALL
     return max(FEWEST_STEPS, (recording + launch) / (plain - step))
 
 
-def fewest_steps(fusable: Fusable, records: int, has_lengths: bool = False) -> float:
+def fewest_steps(
+    fusable: Fusable, records: int, has_lengths: bool = False, has_resets: bool = False
+) -> float:
     """Return the length from which kernels repay so many records of their step, if any does."""
     trace, body = fusable.trace, fusable.body
     plan = body.lowered if isinstance(body, FusedStep) else body.plan
     if body.has_draws:  # whose numbers must be the same in both passes of a reentrant checkpoint
-        setting = _Setting(1, False, has_lengths, False, 1)
+        setting = _Setting(1, False, has_lengths, has_resets, False, 1)
     else:
         results = (trace.values[slot.number] for slot in fusable.results)
         learning = torch.is_grad_enabled() and any(x.requires_grad for x in results)
         is_prepared = records == 1 and fusable.can_be_prepared
-        setting = _Setting(records, is_prepared, has_lengths, learning, torch.get_num_threads())
+        setting = _Setting(
+            records, is_prepared, has_lengths, has_resets, learning, torch.get_num_threads()
+        )
     if (known := _FEWEST.get(key := (id(plan), setting))) is None:
         known = _FEWEST.put(key, (plan, _break_even(fusable, setting)))
     return known[1]

@@ -105,7 +105,7 @@ def in_kernel(kernel: FusedStep, threads: int) -> Time:
         return Time(beyond, 0)
     schedule, values = program.schedule, program.forward.values()
     calls = sum(value.size for value in values if _calls_library(value)) * _LIBRARY_CALL
-    passed = sum(x.size for x in (*lowered.inputs, *program.loop.results)) * _ELEMENT / 2
+    passed = sum(x.size for x in (*lowered.inputs, *program.loop.results)) * _ELEMENT * 0.75
     drawn = sum(math.prod(draw.shape) for draw in lowered.draws) * _DRAWN_FOR_A_KERNEL
     rest = beyond + drawn + _convolutions(trace.operations, trace.values) / threads
     if program.is_narrow:

@@ -140,7 +140,8 @@ def explain(
         return f"{'stepped' if backend == 'auto' else 'refused'}: {in_full(refusal, step)}"
     body = fusable.body
     cause = body.refusal and f"stepped: {in_full(body.refusal, step)}"
-    fewest = costs.fewest_steps(fusable, done + 1, lengths is not None) if backend == "auto" else 0
+    masks = lengths is not None, resets is not None
+    fewest = costs.fewest_steps(fusable, done + 1, *masks) if backend == "auto" else 0
     if call.steps < fewest:
         if cause:
             return cause

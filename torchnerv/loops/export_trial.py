@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchnerv._compat.dynamo import untraced
-from torchnerv.compiler.frontend.recording.recorder import Recorder, storage_of, tensors_in
+from torchnerv.compiler.frontend.recording.events import storage_of, tensors_in
+from torchnerv.compiler.frontend.recording.recorder import Recorder
 from torchnerv.compiler.frontend.recording.recurrent import LAYERS, run_layer
 from torchnerv.loops.call import Call
 from torchnerv.loops.dispatch import leaving_no_mark

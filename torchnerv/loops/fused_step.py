@@ -66,7 +66,8 @@ class FusedStep(NamedTuple):
         cls, lowered: Lowered, program: Program, trace: Trace, backend: Backend, values: Any = None
     ) -> "FusedStep":
         """Take the tensors and numbers from the `values` of the slots, or else from the trace."""
-        values, tensors, numbers = trace.values if values is None else values, [], {}
+        values, tensors = trace.values if values is None else values, []
+        numbers: dict[int, Any] = {}
         for source in lowered.sources.values():
             tensors.append(source.take(values, backend.device))
         for k, x in lowered.numbers.items():

@@ -9,7 +9,8 @@ from torch import Tensor, fx
 
 from torchnerv._compat.modes import without_modes
 from torchnerv._compat.tensors import version
-from torchnerv.compiler.frontend.recording.recorder import Recorder, storage_of, tensors_in
+from torchnerv.compiler.frontend.recording.events import storage_of, tensors_in
+from torchnerv.compiler.frontend.recording.recorder import Recorder
 
 
 def _needs_a_copy(example: Any) -> bool:

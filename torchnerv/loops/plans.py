@@ -10,7 +10,7 @@ from torchnerv.compiler.frontend.lowering.keyed_noise import with_keyed_noise
 from torchnerv.compiler.frontend.lowering.lower import Lowered, check_dtype, lower
 from torchnerv.compiler.frontend.lowering.rows import MixesRows
 from torchnerv.compiler.frontend.recording.custom_functions import Custom
-from torchnerv.compiler.frontend.recording.recorder import storage_of
+from torchnerv.compiler.frontend.recording.events import storage_of
 from torchnerv.compiler.frontend.recording.trace import Slot, Trace
 from torchnerv.compiler.frontend.split.arrange import Way
 from torchnerv.compiler.frontend.split.dataflow import Dataflow

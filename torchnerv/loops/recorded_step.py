@@ -17,13 +17,13 @@ from torchnerv.compiler.frontend.recording.custom_functions import (
     record_functions,
     shows_all_functions,
 )
-from torchnerv.compiler.frontend.recording.recorder import (
+from torchnerv.compiler.frontend.recording.events import (
     Event,
-    Recorder,
     storage_of,
     switches_gradients,
     tensors_in,
 )
+from torchnerv.compiler.frontend.recording.recorder import Recorder
 from torchnerv.compiler.frontend.recording.signature import Signature, signature
 from torchnerv.compiler.frontend.recording.trace import Slot, Trace, check_tensor
 from torchnerv.compiler.unsupported import Unsupported

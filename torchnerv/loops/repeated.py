@@ -14,8 +14,8 @@ from torch import Tensor
 from torchnerv._compat.modes import in_dispatch_mode, saving_with_hooks, transforms_active
 from torchnerv._compat.tensors import tensor_guard
 from torchnerv.compiler.frontend.effects.watch import Watch
+from torchnerv.compiler.frontend.recording.events import Event, storage_of, tensors_in
 from torchnerv.compiler.frontend.recording.outline import Calls, Diverged, Outline
-from torchnerv.compiler.frontend.recording.recorder import Event, storage_of, tensors_in
 from torchnerv.compiler.frontend.recording.signature import Signature, distinct
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.loops.call import pair

@@ -155,7 +155,8 @@ class _Way(NamedTuple):
     def _fewest_steps(self, start: KernelStart, records: int) -> float:
         """Return the length from which "auto" takes these kernels, and warn of a stepped cycle."""
         call = start.loop.call
-        fewest = costs.fewest_steps(start.fusable, records, call.lengths is not None)
+        masks = call.lengths is not None, call.reset_to is not None
+        fewest = costs.fewest_steps(start.fusable, records, *masks)
         if stepped := start.fusable.body.refusal:
             decline(stepped, call.step, "auto", self.warn, self.identity, call.steps >= fewest)
         return fewest

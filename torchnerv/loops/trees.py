@@ -168,7 +168,7 @@ class _Nothing(Tree):
 class _Sequence(Tree):
     """A tuple or a list."""
 
-    def __init__(self, kind: type, items: Iterable[Any], found: list[Any]) -> None:
+    def __init__(self, kind: Any, items: Iterable[Any], found: list[Any]) -> None:
         self._kind, self._is_flat, first = kind, True, len(found)
         self._parts: list[tuple[Tree, int, int]] = []  # each with the range of its tensors
         for item in items:

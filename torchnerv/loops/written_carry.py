@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchnerv.compiler.frontend.recording.recorder import Event, storage_of
+from torchnerv.compiler.frontend.recording.events import Event, storage_of
 from torchnerv.compiler.unsupported import Unsupported
 
 

@@ -10,7 +10,7 @@ from torchnerv._compat.modes import DispatchMode
 from torchnerv._compat.tensors import assert_on_device
 from torchnerv.compiler.frontend.lowering.assumed import Assumptions
 from torchnerv.compiler.frontend.lowering.rerun import dropped
-from torchnerv.compiler.frontend.recording.recorder import operator_of
+from torchnerv.compiler.frontend.recording.events import operator_of
 from torchnerv.compiler.ir.interpreter import evaluate
 
 Script = list[Tensor | bool | None]

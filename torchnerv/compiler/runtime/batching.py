@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchnerv._compat.vmap import has_batching_rule
 from torchnerv.compiler.frontend.lowering.views import VIEWS
-from torchnerv.compiler.frontend.recording.recorder import Operator, tensors_in
+from torchnerv.compiler.frontend.recording.events import Operator, tensors_in
 
 _RESHAPING = {"view", "_unsafe_view", "squeeze", "unsqueeze"}
 _SPLITTING = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchnerv.compiler.frontend.lowering.rerun import decoded
 from torchnerv.compiler.frontend.recording.custom_functions import Custom
-from torchnerv.compiler.frontend.recording.recorder import tensors_in
+from torchnerv.compiler.frontend.recording.events import tensors_in
 from torchnerv.compiler.frontend.recording.trace import Operation, Slot
 from torchnerv.compiler.frontend.split.dataflow import Item, slots_read
 from torchnerv.compiler.frontend.split.parts import Carry, Part, Split

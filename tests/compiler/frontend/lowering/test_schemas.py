@@ -16,7 +16,7 @@ from torchnerv.compiler.frontend.lowering.operations import OPERATIONS
 from torchnerv.compiler.frontend.lowering.rows import Rows
 from torchnerv.compiler.frontend.lowering.site import Site
 from torchnerv.compiler.frontend.lowering.views import VIEWS
-from torchnerv.compiler.frontend.recording.recorder import operator_of
+from torchnerv.compiler.frontend.recording.events import operator_of
 from torchnerv.compiler.ir.interpreter import evaluate
 from torchnerv.compiler.ir.values import make
 

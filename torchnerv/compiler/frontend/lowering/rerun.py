@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchnerv.compiler.frontend.lowering import draws
 from torchnerv.compiler.frontend.recording.custom_functions import Custom, interleaved
-from torchnerv.compiler.frontend.recording.recorder import tensors_in
+from torchnerv.compiler.frontend.recording.events import tensors_in
 from torchnerv.compiler.frontend.recording.trace import Literal, Operation, Slot
 from torchnerv.compiler.ir.values import HALVES
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchnerv._compat.tensors import argument_names
-from torchnerv.compiler.frontend.recording.recorder import Operator
+from torchnerv.compiler.frontend.recording.events import Operator
 
 _OF_ANY = {
     *("dtype", "half_to_float", "out_int32"),  # the result's dtype, which `Site.dtype` is

@@ -1,6 +1,7 @@
 """Takes down what a step does to tensors.
 
 - `recorder`: lists its operations while it runs
+- `events`: what that list is made of
 - `signature`, `outline`: tell that a step repeats an earlier one, by its operations or by its calls
 - `trace`: turns that list into a key, and the tensors and numbers that the key is run with
 - `readings`: judges what its Python has asked of tensors

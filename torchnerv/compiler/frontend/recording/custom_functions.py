@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from torchnerv._compat.tensors import is_python_node, node_outputs
-from torchnerv.compiler.frontend.recording.recorder import (
+from torchnerv.compiler.frontend.recording.events import (
     Event,
-    Recorder,
     storage_of,
     switches_gradients,
     tensors_in,
 )
+from torchnerv.compiler.frontend.recording.recorder import Recorder
 from torchnerv.compiler.frontend.recording.trace import Operation, Slot, Trace
 from torchnerv.compiler.unsupported import Place, Unsupported
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchnerv.compiler.frontend.recording.recorder import PAUSES, SPECIAL_FUNCTIONS, tensors_in
+from torchnerv.compiler.frontend.recording.events import tensors_in
+from torchnerv.compiler.frontend.recording.recorder import PAUSES, SPECIAL_FUNCTIONS
 from torchnerv.compiler.frontend.recording.signature import Opaque, add_arguments
 from torchnerv.compiler.frontend.trust import is_trusted
 from torchnerv.utils.operators import RECORDING

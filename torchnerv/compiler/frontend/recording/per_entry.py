@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchnerv._compat.tensors import argument_names
-from torchnerv.compiler.frontend.recording.recorder import Event, PythonCall, tensors_in
+from torchnerv.compiler.frontend.recording.events import Event, PythonCall, tensors_in
 from torchnerv.compiler.frontend.trust import words
 
 IsSelection = Callable[[Any], bool]

@@ -5,7 +5,7 @@ from collections.abc import Container
 from enum import Enum, auto
 from pathlib import Path
 
-from torchnerv.compiler.frontend.recording.recorder import Reading, tensors_in
+from torchnerv.compiler.frontend.recording.events import Reading, tensors_in
 from torchnerv.compiler.frontend.trust import words
 from torchnerv.compiler.unsupported import Place, Unsupported
 

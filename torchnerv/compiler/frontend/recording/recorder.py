@@ -4,11 +4,10 @@ This is done at every call, so it does as little as it can. `trace` reads the re
 """
 
 import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,11 +16,23 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from torchnerv._compat.modes import DispatchMode, saving_with_hooks
-from torchnerv._compat.tensors import base_of, is_composite, written_arguments
+from torchnerv._compat.tensors import base_of
 from torchnerv.compiler.frontend.recording.batch_norm import (
-    BATCH_NORMS,
     spelled_out,
     updated_statistics,
+)
+from torchnerv.compiler.frontend.recording.events import (
+    OPERATORS,
+    Event,
+    Operator,
+    PythonCall,
+    Reading,
+    is_one_mask,
+    new_event,
+    operator_of,
+    outside_write,
+    storage_of,
+    tensors_in,
 )
 from torchnerv.compiler.frontend.recording.recurrent import LAYERS, run_layer
 from torchnerv.compiler.frontend.trust import is_trusted
@@ -35,12 +46,6 @@ PAUSES = sys.version_info < (3, 12)
 and from then on it is switching one off and on that takes time."""
 
 _NO_HOOKS = nullcontext()
-_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
-_WITH_LITERALS = {"pow", "pow_", "linalg_vector_norm", "norm", "var", "std", "var_mean", "std_mean"}
-_WITH_LITERALS |= {"_scaled_dot_product_efficient_attention", "_cdist_forward", "dist"}
-_REWRITTEN = {"detach", "select", "index", "as_strided"}
-_FACTORIES = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "arange", "eye"}
-_SEQUENCES, _SCALARS = {list, tuple}, {int, float, bool, slice, type(None)}
 _INDEXING = Tensor.__getitem__, Tensor.__setitem__
 _BACKWARD_CALLS = {torch.autograd.backward, torch.autograd.grad, Tensor.backward}
 _UNDISPATCHED = {*_BACKWARD_CALLS, Tensor.detach_, torch.detach_, Tensor.requires_grad_}
@@ -49,117 +54,6 @@ _OF_THE_OBJECT = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get_
 _FREEZING = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _CUTTING = {torch.tensor_split, Tensor.tensor_split}  # which read a tensor of positions unseen
 SPECIAL_FUNCTIONS = {*_CUTTING, *_UNDISPATCHED, *_OF_THE_OBJECT, *_FREEZING, *LAYERS, F.one_hot}
-
-
-class Operator:
-    """What is known of one of torch's operators. Unlike those, it is quick to hash.
-
-    Attributes:
-        name: Such as `add_`, and `pure`: that of its counterpart that writes nothing.
-        writes: The position and name of each argument that it writes to.
-        restrides: Whether it changes only the shape of its first argument, as `squeeze_` does.
-        may_have_literals: Whether the values of its floats may decide what a kernel computes.
-        may_be_rewritten: Whether the record may get other events in the place of its own.
-    """
-
-    def __init__(self, op: Any) -> None:
-        self.op, self.name, self.writes = op, op.overloadpacket.__name__, written_arguments(op)
-        self.pure = self.name.removesuffix("_")
-        self.restrides = torch.Tag.inplace_view in op.tags
-        self.is_view = op.is_view or self.name in _UNDECLARED_VIEWS
-        self.is_factory = self.name.removeprefix("new_").partition("_")[0] in _FACTORIES
-        has_no_dropout = self.name == "_scaled_dot_product_flash_attention_for_cpu"
-        self.is_random = torch.Tag.nondeterministic_seeded in op.tags and not has_no_dropout
-        self.is_foreign = op.namespace not in ("aten", "torchnerv")
-        self.is_test = self.name == "_local_scalar_dense"
-        self.is_batch_norm = self.name in BATCH_NORMS
-        self.is_suspect = self.is_foreign or self.name == "_print"
-        self.is_inert = op.namespace in ("profiler", "prim")  # these compute nothing
-        self.is_composite = not self.is_inert and is_composite(op)
-        self.is_special = (
-            self.is_composite or self.is_inert or self.restrides or self.name == "lift_fresh"
-        )
-        self.may_have_literals = self.name in _WITH_LITERALS
-        self.may_be_rewritten = self.is_batch_norm or self.name in _REWRITTEN
-
-    def written(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-        return tensors_in([args[k] if k < len(args) else kwargs.get(n) for k, n in self.writes])
-
-
-_OPERATORS: dict[int, Operator] = {}
-
-
-def operator_of(op: Any) -> Operator:
-    return _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), Operator(op))
-
-
-class Event(NamedTuple):
-    operator: Operator
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
-    grad_enabled: bool
-    place: Place
-
-
-_event = partial(tuple.__new__, Event)  # which takes half the time of the class's own constructor
-
-
-class Reading(NamedTuple):
-    """A call from Python that has told it something about a tensor."""
-
-    function: Callable[..., Any]
-    args: Any
-    place: Place
-
-
-class PythonCall(NamedTuple):
-    """A call of one of torch's functions. Its events have the same object as their `place`."""
-
-    function: Callable[..., Any]
-    args: Any
-    kwargs: dict[str, Any]
-    result: Any
-    place: Place
-
-    @property
-    def name(self) -> str:
-        """That of the function, or of the property that it reads."""
-        name = getattr(self.function, "__name__", "")
-        return self.function.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
-
-
-def is_one_mask(indices: Any) -> bool:
-    """Whether the indices of an operator are just one mask, of the first axes."""
-    return len(indices) == 1 and indices[0].dtype == torch.bool and indices[0].dim() > 0
-
-
-def switches_gradients(reading: Reading) -> bool:
-    return getattr(reading.function, "__name__", "").endswith("set_grad_enabled")
-
-
-def tensors_in(items: Any) -> list[Tensor]:
-    """Return the tensors in nested lists and tuples."""
-    if type(items) not in _SEQUENCES and not isinstance(items, (list, tuple)):
-        return [items] if isinstance(items, Tensor) else []
-    found = []
-    for item in items:
-        if (kind := type(item)) is Tensor:
-            found.append(item)
-        elif kind not in _SCALARS:
-            found += tensors_in(item)
-    return found
-
-
-def storage_of(tensor: Tensor) -> int:
-    return id(tensor.untyped_storage() if tensor.layout == torch.strided else tensor)
-
-
-def outside_write(operator: Operator, tensor: Tensor, place: Place) -> Unsupported:
-    cure = "Return the new value in the carry instead"
-    refusal = Unsupported(f"changes a tensor outside it ({operator.name})", cure, place)
-    refusal.written = tensor
-    return refusal
 
 
 def _generator(args: Any, kwargs: dict[str, Any]) -> torch.Generator:
@@ -292,7 +186,7 @@ class Recorder(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        operator = _OPERATORS.get(id(op)) or operator_of(op)
+        operator = OPERATORS.get(id(op)) or operator_of(op)
         if operator.is_special:
             if operator.is_composite:  # inference mode leaves these whole
                 with self:
@@ -306,7 +200,7 @@ class Recorder(DispatchMode):
         if self.dry_run:
             self._protect(operator, args, kwargs)
         result = op(*args, **kwargs)
-        event = _event((operator, args, kwargs, result, torch.is_grad_enabled(), self.place))
+        event = new_event((operator, args, kwargs, result, torch.is_grad_enabled(), self.place))
         is_rewritten = operator.may_be_rewritten and self._rewrite(event)
         if not is_rewritten and len(self.events) <= MAX_OPERATIONS:
             self.events.append(event)
@@ -353,7 +247,7 @@ class Recorder(DispatchMode):
         elif operator.is_batch_norm and (updated := updated_statistics(args)):
             self.running_statistics.update(map(id, updated))
             for own, *call in spelled_out(operator.op, args, result):
-                self.events.append(_event((operator_of(own), *call, grad_enabled, place)))
+                self.events.append(new_event((operator_of(own), *call, grad_enabled, place)))
         else:
             self.has_selection |= operator.name == "index" and is_one_mask(args[1])
             return False

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchnerv.compiler.frontend.recording import per_entry
-from torchnerv.compiler.frontend.recording.recorder import (
+from torchnerv.compiler.frontend.recording.events import (
     Event,
     PythonCall,
     is_one_mask,

@@ -5,7 +5,7 @@ shape, strides, dtype, device and need of a gradient. The values of its slots ar
 positions among their tensors and floats.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import count
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchnerv.compiler.frontend.recording.recorder import Event, Reading, tensors_in
+from torchnerv.compiler.frontend.recording.events import Event, Reading, tensors_in
 
 _OPTIONS = {
     type(None),
@@ -74,10 +74,16 @@ def add_arguments(
             raise Opaque
 
 
+def _first_places(items: Iterable[Hashable]) -> list[int]:
+    """Return where each item first occurs."""
+    places: dict[Hashable, int] = {}
+    return [*map(places.setdefault, items, count())]
+
+
 def distinct(tensors: list[Tensor]) -> tuple[list[int], list[Tensor]]:
     """Return where each tensor of a list first occurs, and the list without repeats."""
     ids = [*map(id, tensors)]
-    return [*map({}.setdefault, ids, count())], [*dict(zip(ids, tensors, strict=True)).values()]
+    return _first_places(ids), [*dict(zip(ids, tensors, strict=True)).values()]
 
 
 def signature(
@@ -107,5 +113,5 @@ def signature(
         key += function, file, len(read)
     pattern, tensors = distinct(tensors)
     key += pattern
-    key += map({}.setdefault, map(float.hex, floats), count())
+    key += _first_places(map(float.hex, floats))
     return Signature(tuple(key), tensors, floats, results)

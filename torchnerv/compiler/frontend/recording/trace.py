@@ -12,9 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchnerv.compiler.frontend.recording.readings import Learnt, control_flow, learnt
-from torchnerv.compiler.frontend.recording.recorder import (
-    MAX_OPERATIONS,
+from torchnerv.compiler.frontend.recording.events import (
     Event,
     Operator,
     PythonCall,
@@ -24,6 +22,8 @@ from torchnerv.compiler.frontend.recording.recorder import (
     switches_gradients,
     tensors_in,
 )
+from torchnerv.compiler.frontend.recording.readings import Learnt, control_flow, learnt
+from torchnerv.compiler.frontend.recording.recorder import MAX_OPERATIONS
 from torchnerv.compiler.frontend.recording.selections import DenseRecord, misuse
 from torchnerv.compiler.unsupported import Place, Unsupported
 

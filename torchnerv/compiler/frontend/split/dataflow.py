@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchnerv.compiler.frontend.lowering.views import VIEWS
 from torchnerv.compiler.frontend.recording.custom_functions import Custom, interleaved
-from torchnerv.compiler.frontend.recording.recorder import Operator, operator_of
+from torchnerv.compiler.frontend.recording.events import Operator, operator_of
 from torchnerv.compiler.frontend.recording.trace import Operation, Slot, Trace
 from torchnerv.compiler.unsupported import Place, Unsupported
 
