@@ -410,6 +410,21 @@ def test_indexing_by_a_scalar():
     )
 
 
+def test_a_scalar_that_bounds_a_slice_is_no_index():
+    def step(h, t):
+        return (h + h[t % 3 :, 0].sum()).tanh(), None
+
+    assert explain(step, leaf(3, 4), torch.arange(9), backend="fused").startswith("refused")
+
+
+def test_an_assignment_at_a_scalar_names_its_cure():
+    def step(h, t):
+        (h := h.clone())[:, t % 4] = 1.0
+        return h, None
+
+    assert "Use i[None]" in explain(step, leaf(3, 4), torch.arange(9))
+
+
 def test_a_write_that_autograd_does_not_see():
     compare(
         lambda h, x: (h, F.cosine_similarity(h, x * (x[:, :1] > 0) + 1e-9)),

@@ -282,8 +282,12 @@ class Recorder(DispatchMode):
         """Whether it comes from a scalar tensor in `x[i]`, which is then recorded as an index."""
         if not self.events or (last := self.events[-1]).place is not self.place:
             return False
-        is_read = last.operator.is_test and self.call[0] == Tensor.__getitem__
-        return is_read and bool(last.result == position)
+        if not (last.operator.is_test and self.call[0] in _INDEXING and last.result == position):
+            return False
+        # Torch skips a slice that takes all, so in `x[i:, 0]` the 0 follows the reading of `i`.
+        index = self.call[1][1]
+        slices = (x for x in (index if isinstance(index, tuple | list) else ()) if type(x) is slice)
+        return not any(tensors_in((x.start, x.stop, x.step)) for x in slices)
 
     def _protect(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> None:
         hidden = updated_statistics(args) if operator.is_batch_norm else []
