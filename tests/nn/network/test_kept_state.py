@@ -68,7 +68,7 @@ def on_a_cycle(layer, delay=1, **options):
     return Network({"x": 4}, {"sum": Add(), "a": layer}, connections, "a", **options)
 
 
-@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize("backend", ["auto", "fused", "reference"])
 @pytest.mark.parametrize("make", [Leaky, InPlace, Difference, DelayLine, neuron])
 def test_off_a_cycle_it_gives_the_result_of_a_loop(make, backend):
     plain, x = make(), torch.rand(12, 3, 4, requires_grad=True)

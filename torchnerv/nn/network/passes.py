@@ -124,7 +124,7 @@ def _run_pass(call: Call, step: Step, direction: int, values: Values) -> None:
         return
 
     def on_all_frames() -> Sequence[Tensor]:
-        return step.on_rows([values.rows(edge) for edge in step.inputs])
+        return step((), tuple(values.rows(edge) for edge in step.inputs))[1]
 
     if not direction and not call.traits.habit(name, layer).state:
         arguments = [values.rows(edge) for edge in edges]
@@ -133,6 +133,8 @@ def _run_pass(call: Call, step: Step, direction: int, values: Values) -> None:
             for edge, y in zip(step.outputs, ys, strict=True):
                 values.add_rows(edge.port, y)
             return
+    if not direction and call.backend != "stepped":  # a backend insists only on cycles
+        call = call._replace(backend="auto")
     loop.run(call, step, direction < 0, values)
 
 

@@ -35,6 +35,7 @@ class Step(nn.Module):
     Attributes:
         inputs: The other edges that it reads. `x` holds them, and after them may come a mask of the
             rows whose sequence goes on from the step before.
+        output_slots: Where `apply_layers` leaves the values of `y`.
         is_row_wise: Whether all its layers are known to treat each row on its own.
         depths: The longest delay of each port in the carry. That holds a port's latest value, or
             several as `[B, depth, ...]` with the oldest first.
@@ -71,10 +72,10 @@ class Step(nn.Module):
         places = {port: number for number, port in enumerate(self.depths)}
         self._pasts = [(places[p], -abs(d) if self.depths[p] > 1 else None) for p, d in carried]
         self._news = [(slots[port, 0], depth) for port, depth in self.depths.items()]
-        self._y = [slots[edge.source] for edge in self.outputs]
+        self.output_slots = [slots[edge.source] for edge in self.outputs]
         taken = ([slots[edge.source] for edge in node.arguments] for node in nodes)
         self._program = [
-            (node, own, _picker(own) if self._is_plain(node) else None)
+            (node, node.layer, own, _picker(own) if self._is_plain(node) else None)
             for node, own in zip(nodes, taken, strict=True)
         ]
 
@@ -88,28 +89,27 @@ class Step(nn.Module):
         weights = {node.name: node.weight() for node in self.nodes if node.weight}
         return partial(self, weights=weights) if weights else self
 
-    def on_rows(
+    def apply_layers(
         self, values: list[Any], directly: bool = False, weights: dict[str, Tensor] | None = None
-    ) -> Sequence[Tensor]:
-        """Append all layers' results to the values that they read, and return `y`.
+    ) -> None:
+        """Append all layers' results to the values that they read.
 
         Args:
             directly: Whether a layer's `forward` may be called without its hooks and any check.
         """
-        for node, slots, pick in self._program:
+        for node, layer, slots, pick in self._program:
             if directly and pick:
-                results = node.layer.forward(*pick(values))
+                results = layer.forward(*pick(values))
             elif node.function:
                 weight = [weights[node.name] if weights else node.weight()] if node.weight else []
                 results = node.function(*weight, *[values[k] for k in slots])
             else:
                 name_subject(f"layer {node.name!r}")
-                results = self.traits.on_rows(node.name, node.layer, [values[k] for k in slots])
+                results = self.traits.on_rows(node.name, layer, [values[k] for k in slots])
             if isinstance(results, Tensor):
                 values.append(results)
             else:
                 values += results
-        return [values[k] for k in self._y]
 
     def __call__(
         self, carry: Tensors, x: Tensors, weights: dict[str, Tensor] | None = None
@@ -122,8 +122,9 @@ class Step(nn.Module):
             carry = tuple(x.where(mask, self.fill) for x, mask in zip(carry, masks, strict=True))
         values += [carry[k] if age is None else carry[k][:, age] for k, age in self._pasts]
         directly = self.is_row_wise and not torch.compiler.is_compiling()
-        y, after = self.on_rows(values, directly, weights), []
+        self.apply_layers(values, directly, weights)
+        after = []
         for past, (slot, depth) in zip(carry, self._news, strict=True):
             new = widened(values[slot], past.dtype)
             after.append(new if depth == 1 else torch.cat([past[:, 1:], new[:, None]], 1))
-        return tuple(after), tuple(y)
+        return tuple(after), tuple(values[k] for k in self.output_slots)

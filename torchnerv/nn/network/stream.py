@@ -4,7 +4,7 @@ That is one call of a step that has all the layers. What takes time is checking 
 is one native test if it is like the one before.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -63,9 +63,11 @@ class Stream:
             (graph.state_key(port), delay, graph.history[port]) if delay else (port.name, 0, 0)
             for port, delay, _ in self._step.inputs
         ]
-        self._outputs = [(k, edge.text, edge.delay) for k, edge in enumerate(graph.outputs)]
-        pasts = enumerate(graph.history.items(), len(graph.outputs))
-        self._pasts = [(k, graph.state_key(port), depth) for k, (port, depth) in pasts]
+        slots = iter(self._step.output_slots)
+        self._outputs = [(next(slots), edge.text, edge.delay) for edge in graph.outputs]
+        self._pasts = [
+            (next(slots), graph.state_key(p), depth) for p, depth in graph.history.items()
+        ]
         # Taking the axis of time away and putting it back takes as long as a small layer.
         is_flat = all(len(row.shape) == 1 for row in traits.rows.values())
         self._keeps_time = is_flat and self._step.is_row_wise
@@ -122,7 +124,8 @@ class Stream:
             state = dict(state)
         for _, key, depth in self._pasts if resets is not None else ():
             state[key] = where(~resets.expand(depth, -1), state[key], self._fill)
-        as_rows, values = not self._keeps_time, list[Any]()
+        as_rows = not self._keeps_time
+        values: list[Any] = []
         for key, delay, depth in self._reads:
             if (x := state[key] if delay else inputs.get(key)) is None:
                 values.append((state, resets))
@@ -131,16 +134,16 @@ class Stream:
             values.append(x.squeeze(0) if as_rows else x)
         # Outside inference mode, a user's layer is watched for writes to its arguments.
         is_safe = self._is_stock or torch.is_inference_mode_enabled()
-        y: Sequence[Tensor] = self._step.on_rows(values, is_safe and not self._hooked)
+        self._step.apply_layers(values, is_safe and not self._hooked)
         for k, key, depth in self._pasts:
-            new = y[k] if y[k].dtype == self._dtype else widened(y[k], self._dtype)
+            new = values[k] if values[k].dtype is self._dtype else widened(values[k], self._dtype)
             if depth == 1:
                 state[key] = torch.unsqueeze_copy(new, 0) if as_rows else new.clone()
             else:
                 state[key] = torch.cat([state[key][1:], new[None] if as_rows else new])
         outputs = {}
         for k, text, delay in self._outputs:
-            own = y[k].clone() if delay else y[k]
+            own = values[k].clone() if delay else values[k]
             outputs[text] = own.unsqueeze(0) if as_rows else own
         return outputs, state
 
