@@ -97,6 +97,7 @@ class CpuKernel(Kernel):
             carry_bytes = memory_map.widths["carry"]
             band = 1 if fits_in_registers(schedule) else planning.band_rows(carry_bytes)
         in_nests = sum(math.prod(nest.sizes) for nest in schedule.nests(Phase.LOOP))
+        turns = sum(bool(segment.products) for segment in schedule.phases[Phase.LOOP])
         self._cost = Cost(
             schedule.multiply_adds(Phase.LOOP) + memory_map.sharing.crosses * in_nests,
             products,
@@ -108,6 +109,7 @@ class CpuKernel(Kernel):
             band,
             self.tape_bytes if schedule.replay else 0,
             max((own.result.array.shape[-2] for own in schedule.products()), default=1),
+            1 if memory_map.sharing.width else max(1, 2 * turns),
         )
 
     @cached_property

@@ -20,7 +20,7 @@ from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.compiler.ir.loop import Extent
 
 _THREAD_WORK = 400_000  # multiply-adds that pay for waking a thread
-_STEP_WORK = 50_000  # multiply-adds per thread that pay for two barriers in a step
+_STEP_WORK = 50_000  # multiply-adds per thread that pay for a barrier in a step
 _MOST_CHUNK_WORK = 2**32  # multiply-adds per thread, since a kernel pauses only between chunks
 _STRETCH_WORK = 2**22  # multiply-adds per thread, beside which a look at the clock costs nothing
 _FEW_ROWS = 3  # fewer take as long, since they wait for the weights
@@ -40,6 +40,7 @@ class Cost(NamedTuple):
         band: The most rows in a band, or 0 if all rows keep in step.
         replayed_bytes: Those of a frame's tape, if the backward pass makes that again.
         depth: The most rows that a product has in one frame, as it has if that is a whole batch.
+        barriers: How often a team would meet in a step.
     """
 
     in_loop: int
@@ -49,6 +50,7 @@ class Cost(NamedTuple):
     band: int = 0
     replayed_bytes: int = 0
     depth: int = 1
+    barriers: int = 1
 
 
 class Division(NamedTuple):
@@ -114,7 +116,8 @@ def divide(steps: int, batch: int, cost: Cost, threads: int) -> Division:
     parts = _team_size(batch, threads, cost.weight_bytes) if cost.products else 1
     groups = min(batch, threads // parts)
     rows = -(-batch // groups)
-    loop_parts = max(1, min(parts, max(rows, _FEW_ROWS) * cost.in_loop // _STEP_WORK))
+    between_barriers = max(rows, _FEW_ROWS) * cost.in_loop // cost.barriers
+    loop_parts = max(1, min(parts, between_barriers // _STEP_WORK))
     # A byte of weights that no cache holds takes as long to fetch as two multiply-adds or more.
     step_work = max(1, max(rows * cost.total, 2 * cost.weight_bytes) // parts)
     band = min(rows, cost.band or rows)
