@@ -130,6 +130,9 @@ def record_steps(
             return None
         if watch.effect and (done or steps == 1):
             raise watch.effect
+        if watch.trains_script:  # once optimised, it detaches its arguments and links them unseen
+            reason = "calls a TorchScript function, whose gradient no record shows"
+            raise Unsupported(reason, "Call that function without torch.jit.script")
         if any(old.dtype != new.dtype for old, new in zip(carry, record.carry, strict=True)):
             earlier, refusal = None, _unstable(_CHANGING_CARRY)
             continue

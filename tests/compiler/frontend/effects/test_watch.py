@@ -564,6 +564,26 @@ def test_a_scripted_layer_runs_in_the_plain_loop():
     compare(lambda h, x: (layer(h + x), h), leaf(2, 3), leaf(STEPS, 2, 3), backend="auto")
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_function_keeps_its_gradient_once_torch_has_optimised_it():
+    @torch.jit.script
+    def cell(h, x):
+        return (h + x).tanh()
+
+    def step(h, x):
+        with torch.no_grad():
+            cell(h, x)
+        return (h := cell(h, x)), h
+
+    init, xs = leaf(2, 3), leaf(200, 2, 3)
+    for _ in range(2):
+        compare(lambda h, x: (h := cell(h, x), h), init, xs, backend="auto")
+    with pytest.raises(BackendError, match="TorchScript"):
+        scan(step, init, xs, backend="fused")
+    with torch.no_grad():
+        torch.testing.assert_close(scan(step, init, xs, backend="fused"), by_hand(step, init, xs))
+
+
 @pytest.mark.parametrize(
     "require", [torch.Tensor.requires_grad_, lambda x, on: setattr(x, "requires_grad", on)]
 )

@@ -73,6 +73,7 @@ class Objects(ABC):
         reads: The holder, the key and the value of each entry that a path has read.
         opened: The ids of the containers of which the step may have read any entry.
         functions: The ids of the code of the functions that are seen.
+        trains_script: Whether it has come to a TorchScript function with gradients on.
     """
 
     def __init__(self, on_tensor: Callable[[Tensor], Any] | None = None) -> None:
@@ -81,7 +82,7 @@ class Objects(ABC):
         self.reads: list[tuple[Any, Any, Any]] = []
         self.opened: set[int] = set()
         self.functions: set[int] = set()
-        self.on_tensor = on_tensor
+        self.on_tensor, self.trains_script = on_tensor, False
         self._touched: set[int] = set()
         self._pending: list[Any] = []
         self._names: set[str] = set()
@@ -221,6 +222,10 @@ class Objects(ABC):
         elif module is None:
             self._pending.append(getattr(function, "__self__", None))
 
+    def _scripted(self, function: Any) -> None:
+        self.trains_script |= torch.is_grad_enabled()
+        self._touched.discard(id(function))  # a later line may call it in the other mode
+
     def _python_module(self, module: ModuleType) -> None:
         if not is_trusted(vars(module).get("__name__")):
             self._attributes(module)
@@ -346,6 +351,7 @@ _BY_BASE: list[tuple[Any, Visitor]] = [
     (np.random.Generator, lambda objects, item: objects._pending.append(item.bit_generator)),
     (GENERATORS, Objects._generator),
     (torch.jit.ScriptModule, Objects._with_hidden_state),
+    (torch.jit.ScriptFunction | torch.ScriptMethod, Objects._scripted),
     (torch.Generator, lambda objects, item: objects._open(vars(torch.Generator))),
     (np.ndarray | np.void | bytearray | array | memoryview, Objects._array),
     (ContextVar, Objects._variable),

@@ -95,6 +95,7 @@ class Watch(Objects):
             self.effect = Unsupported("changes a mode of torch or of Python, and leaves it so")
         if outer := self._outer:  # which has not seen these lines
             outer.effect = outer.effect or self.effect
+            outer.trains_script |= self.trains_script
             if self.changes():
                 outer.snapshot.update(self.snapshot)
                 outer.reads += self.reads
