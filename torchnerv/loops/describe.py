@@ -66,7 +66,7 @@ def whole(kernel: FusedStep, steps: str) -> str:
 
 def parts(step: SplitStep, steps: str) -> str:
     """Return a line on a split that runs these steps, and after it one for each part."""
-    lines = []
+    lines = list[str]()
     for part, runner in zip(step.split.parts, step.runners, strict=True):
         names = [own[0].name for own in part.operations if not (own[0].is_view or own[0].is_test)]
         if isinstance(runner, FusedStep):

@@ -132,7 +132,7 @@ class FusedStep(NamedTuple):
             noise = draw_noise(self.lowered, self.trace.values, self.backend.device, stop)
             draws.known[id(self.lowered)] = stop, noise
         if steps < stop and not start:
-            return noise  # type: ignore[no-any-return]
+            return noise
         span = slice(-stop, -start or None) if call.reverse else slice(start, stop)
         return {leaf: x[span] for leaf, x in noise.items()}
 

@@ -35,7 +35,7 @@ class Refusal(NamedTuple):
         return cls(error.reason, error.cure, next(slots, None))
 
     def error(self, trace: Trace) -> Unsupported:
-        return Unsupported(self.reason, self.cure, self.slot and trace.places[self.slot])
+        return Unsupported(self.reason, self.cure, trace.places[self.slot] if self.slot else None)
 
 
 class KernelPlan(NamedTuple):
@@ -114,7 +114,7 @@ class _Planner(NamedTuple):
             program_of(part.lowered.loop) if part.lowered else TorchPart(found, part)
             for part in found.parts
         ]
-        refusals = [part.refusal and Refusal.of(part.refusal, self.trace) for part in found.parts]
+        refusals = [Refusal.of(x.refusal, self.trace) if x.refusal else None for x in found.parts]
         return SplitPlan(found, runners, refusals, [*map(self._private_inputs, found.parts)])
 
     def _private_inputs(self, part: Part) -> frozenset[Value]:

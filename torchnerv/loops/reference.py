@@ -130,7 +130,7 @@ class PlainLoop:
             if k not in self._blocks:
                 self._blocks[k] = x.split([b - a for a, b in pairwise(cuts)])
             blocks = self._blocks[k][first:last]
-            x = torch.cat(blocks) if len(blocks) > 1 else blocks[0]
+            x = torch.cat(tuple(blocks)) if len(blocks) > 1 else blocks[0]
             is_whole = len(x) == span.stop - span.start
             found.append(x if is_whole else x[span.start - cuts[first] : span.stop - cuts[first]])
         return found

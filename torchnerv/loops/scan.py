@@ -70,7 +70,7 @@ def _with_masks(call: Call, backend: str) -> tuple[Any, Any]:
     possible = possible_axes(call)
     is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
     if is_compiled and any(len(own) > 1 for own in possible):  # the step must then be tried
-        return torch.compiler.disable(_on_axes)(call, possible, backend)  # type: ignore[no-any-return]
+        return torch.compiler.disable(_on_axes)(call, possible, backend)
     return _on_axes(call, possible, backend)
 
 

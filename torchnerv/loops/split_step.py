@@ -95,7 +95,7 @@ class SplitStep:
                 xs = [values[slot.number] for slot in part.inputs]
                 own = call._replace(xs=xs, dim=0, reverse=False)
                 first = [state[carry.number] for carry in part.carries]
-                last, ys = run_kernel(part, runner, own, first)  # type: ignore[arg-type]
+                last, ys = run_kernel(part, runner, own, first)
                 for carry, x in zip(part.carries, last, strict=True):
                     state[carry.number] = x
                 for slot, y in zip(part.outputs, ys, strict=True):

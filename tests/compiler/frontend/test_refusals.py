@@ -79,7 +79,7 @@ def assert_refused(net, reason):
         (lambda c, x, h: (y := x + h).data.mul_(2) + y, "behind autograd's back (mul_)"),
         (lambda c, x, h: x + h + 0 * torch.empty(3).isnan(), "filled by code outside torch"),
         (lambda c, x, h: x + h * OUTSIDE.numpy().item(), "values from Python (numpy)"),
-        (lambda c, x, h: x + torch.complex(h, x).abs(), "not in torch.complex128"),
+        (lambda c, x, h: x + torch.complex(h, x).abs(), "computes with complex numbers"),
     ],
 )
 @pytest.mark.filterwarnings("ignore")

@@ -176,7 +176,7 @@ def _mapped(use: Use) -> list[Tensor]:
         given = dict(zip(stacked, frames, strict=True))
         return use.apply(lambda x: given.get(id(x), x))
 
-    return torch.vmap(step)(*stacked.values())  # type: ignore[no-any-return]
+    return torch.vmap(step)(*stacked.values())
 
 
 def looped(use: Use, after: Callable[[int, list[Tensor]], None] | None = None) -> list[Tensor]:

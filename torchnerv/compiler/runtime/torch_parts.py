@@ -87,7 +87,7 @@ def _failures(operation: Operation, values: list[Any]) -> Tensor | None:
     """Return where a test has had another answer, or a routine of `linalg` has failed."""
     operator, encoded, *_, results = operation
     if operator.is_test:
-        return encoded[0] and values[encoded[0].number] != encoded[1].value  # type: ignore[no-any-return]
+        return encoded[0] and values[encoded[0].number] != encoded[1].value
     return values[results[-1].number] != 0 if operator.name.endswith("_ex") else None
 
 

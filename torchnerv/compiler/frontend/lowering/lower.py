@@ -67,6 +67,9 @@ class Lowered(NamedTuple):
 
 
 def check_dtype(dtype: torch.dtype, dtypes: Collection[torch.dtype]) -> None:
+    if dtype.is_complex:
+        cure = "Keep that work off the carry's path, or write it with real and imaginary parts"
+        raise Unsupported("computes with complex numbers, which have no fused form", cure)
     if dtype not in dtypes:
         floats = "real floats" if HALVES.issubset(dtypes) else "float32 or float64"
         raise Unsupported(f"needs kernels that compute in {floats}, not in {dtype}")

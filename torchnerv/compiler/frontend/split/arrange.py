@@ -83,9 +83,9 @@ def arranged(groups: list[Group]) -> list[tuple[Way, list[Group]]]:
             kinds.append(kind)
         places[group] = kinds.index(kind, first)
 
-    for place, kind in enumerate(kinds):  # a part that nothing waits for joins the next of its kind
-        if kind in kinds[place + 1 :]:
-            own, later = [x for x in groups if places[x] == place], kinds.index(kind, place + 1)
+    for place, same in enumerate(kinds):  # a part that nothing waits for joins the next of its kind
+        if same in kinds[place + 1 :]:
+            own, later = [x for x in groups if places[x] == place], kinds.index(same, place + 1)
             if not any(place < places[reader] < later for x in own for reader in x.readers):
                 places |= dict.fromkeys(own, later)
 

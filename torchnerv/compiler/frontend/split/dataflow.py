@@ -130,7 +130,7 @@ class Dataflow:
         return slot
 
     def example(self, slot: Slot) -> Tensor:
-        return self.values[slot.number]  # type: ignore[no-any-return]
+        return self.values[slot.number]
 
     def _varying(self, slots: Sequence[Slot]) -> tuple[Slot, ...]:
         return tuple(slot for slot in slots if slot in self.varying)
@@ -201,7 +201,8 @@ class Dataflow:
         if operator.writes:
             self._add_write(operation)
         else:
-            self._add((operator, *_renamed((encoded, named), self._current), grad_enabled, results))
+            arguments, keywords = _renamed((encoded, named), self._current)
+            self._add((operator, arguments, keywords, grad_enabled, results))
             self._with_grad |= dict.fromkeys(results, grad_enabled)
         if operator.is_view:
             self._shared.update([*results, self._recorded_base(encoded[0])[0]])
@@ -278,8 +279,7 @@ class Dataflow:
         def renamed(encoded: Any) -> Any:
             return _renamed(encoded, lambda slot: names.get(slot, slot))
 
-        fields = custom.results, custom.cotangents, custom.operations, custom.gradients
-        self._add(*copies, Custom(*map(renamed, fields), custom.is_linear))
+        self._add(*copies, Custom(*renamed(tuple(custom))))
 
     def _masked(self, results: list[Slot], axes: Sequence[int]) -> list[Slot]:
         rows = self.example(results[0]).shape[axes[0]]
@@ -291,6 +291,7 @@ class Dataflow:
             shape = tuple(rows if own == axis else 1 for own in range(example.dim()))
             mask, new = self._new_slot(padding.view(shape), None), self._like(result)
             self.views[mask] = operator_of(aten.view.default), (source, shape), (), True, (mask,)
+            arguments: tuple[Any, ...]
             if k < len(self.carries):
                 op, arguments = aten.where.self, (mask, self.carries[k], result)
             else:

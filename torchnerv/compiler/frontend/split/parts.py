@@ -147,7 +147,7 @@ class _Builder:
                     known.update(view[4])
                     self._owners |= dict.fromkeys(view[4], group)
 
-        carries = []
+        carries = list[Carry]()
         for node in nodes:
             take_views(node.reads, group := owners[node])
             for item in node.items:
