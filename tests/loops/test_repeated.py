@@ -174,3 +174,16 @@ def test_a_value_that_torch_reads_from_a_tensor_may_change(read):
         for value in (1, 1, 2):
             number.fill_(value)
             compare(lambda h, x: (h + read(x, number), None), leaf(B, W), leaf(5, B, W))
+
+
+@pytest.mark.parametrize("is_on_first", [False, True])
+def test_a_mode_that_changes_torchs_functions_is_followed_when_it_comes_or_goes(is_on_first):
+    class Halving(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            return result / 2 if func is torch.tanh else result
+
+    step = as_step(lambda x, h: torch.tanh(h + x))
+    for is_on in (is_on_first, is_on_first, not is_on_first):
+        with Halving() if is_on else contextlib.nullcontext():
+            compare(step, leaf(B, W), leaf(5, B, W))

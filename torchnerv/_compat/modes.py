@@ -38,6 +38,14 @@ def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def in_function_mode() -> bool:
+    """Whether a `TorchFunctionMode` is on, other than that of a default device."""
+    if not torch._C._len_torch_function_stack():
+        return False
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode).__module__ != "torch.utils._device" for mode in modes)
+
+
 def counting_flops() -> bool:
     """Whether a `FlopCounterMode` is on. Importing its module would load Triton."""
     if torch.compiler.is_compiling() or not in_dispatch_mode():

@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnerv._compat.modes import in_dispatch_mode, saving_with_hooks, transforms_active
+from torchnerv._compat.modes import (
+    in_dispatch_mode,
+    in_function_mode,
+    saving_with_hooks,
+    transforms_active,
+)
 from torchnerv._compat.tensors import tensor_guard
 from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.frontend.recording.events import Event, storage_of, tensors_in
@@ -126,6 +131,8 @@ def outline_to_take(kind: Hashable) -> Outline | None:
     if entry.repeat or entry.wait:
         entry.wait = max(entry.wait - 1, 0)
         return None
+    if in_function_mode():  # which may turn the outlined calls into others
+        return None
     entry.fail()  # unless `keep` follows
     return Outline()
 
@@ -214,7 +221,7 @@ def has_run(loop: PlainLoop, roots: Sequence[Any], kind: Hashable) -> bool:
     """Run all steps of a new loop if its step keeps to an outline. Else it may have run one."""
     if (entry := _ENTRIES.get(kind)) is None or (repeat := entry.repeat) is None:
         return False
-    if loop.call.steps < repeat.prepared.fewest_steps or loop.call.until:
+    if loop.call.steps < repeat.prepared.fewest_steps or loop.call.until or in_function_mode():
         return False
     if in_dispatch_mode() or saving_with_hooks() or transforms_active() or torch.jit.is_tracing():
         return False
