@@ -343,3 +343,11 @@ def test_a_seed_gives_every_call_the_same_draws_and_no_call_is_kept_alive():
     del x
     gc.collect()
     assert memory() is None
+
+
+def test_a_step_on_which_the_compilers_backend_fails_runs_as_without_it():
+    table, index = torch.randn(3, 4, requires_grad=True), torch.tensor(1)
+    step = lambda h, x: (h := (h * table[index] + x).tanh(), h)  # noqa: E731
+    arguments = torch.zeros(2, 4), torch.randn(20, 2, 4)
+    compiled = torch.compile(lambda h, xs: scan(step, h, xs), backend="aot_eager")
+    torch.testing.assert_close(compiled(*arguments), by_hand(step, *arguments))

@@ -11,6 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from torchnerv.compiler.backends.cpu.backend import CPU
@@ -168,6 +169,8 @@ def run(call: Call, backend: str, roots: Sequence[Any], warn: bool = True) -> Re
     Args:
         roots: All that the step's Python code starts from.
     """
+    if torch.compiler.is_dynamo_compiling():  # it has given up the callers, and tries each callee
+        return torch.compiler.disable(run)(call, backend, roots, warn)  # type: ignore[no-any-return]
     way, loop, kind = _Way(backend, warn, _identity(call.step)), PlainLoop(call), None
     if may_fuse(call, backend):
         kind = history.kind_of(call, (way.identity, backend), roots)
