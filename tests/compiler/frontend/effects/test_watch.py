@@ -575,9 +575,15 @@ def test_a_scripted_function_keeps_its_gradient_once_torch_has_optimised_it():
             cell(h, x)
         return (h := cell(h, x)), h
 
+    class Neuron(nn.Module):
+        charge = staticmethod(cell)
+
+        def forward(self, h, x):
+            return (h := self.charge(h, x)), h
+
     init, xs = leaf(2, 3), leaf(200, 2, 3)
-    for _ in range(2):
-        compare(lambda h, x: (h := cell(h, x), h), init, xs, backend="auto")
+    for own in (lambda h, x: (h := cell(h, x), h), Neuron()) * 2:
+        compare(own, init, xs, backend="auto")
     with pytest.raises(BackendError, match="TorchScript"):
         scan(step, init, xs, backend="fused")
     with torch.no_grad():

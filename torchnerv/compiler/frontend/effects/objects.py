@@ -345,7 +345,8 @@ def _is_data(value: Any) -> bool:
 _BY_BASE: list[tuple[Any, Visitor]] = [
     (Tensor, Objects._tensor),
     (np.number | np.bool_ | np.dtype | MemberDescriptorType, lambda objects, item: None),
-    (staticmethod | classmethod | property, lambda objects, item: None),
+    (staticmethod, lambda objects, item: objects._pending.append(item.__func__)),
+    (classmethod | property, lambda objects, item: None),
     (type, Objects._class),
     (ModuleType, Objects._python_module),
     (np.random.Generator, lambda objects, item: objects._pending.append(item.bit_generator)),
