@@ -12,6 +12,9 @@ from torch.utils._python_dispatch import (
 
 pytree = _pytree
 
+CAST = torch.ops.aten._to_copy.default
+"""The operator that `Tensor.to` reaches."""
+
 DisableTorchFunction = torch._C.DisableTorchFunction
 """A context in which no `TorchFunctionMode` sees the calls, while the dispatcher does."""
 

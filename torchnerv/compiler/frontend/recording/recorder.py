@@ -6,6 +6,7 @@ This is done at every call, so it does as little as it can. `trace` reads the re
 import sys
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, nullcontext
+from inspect import currentframe
 from types import FunctionType
 from typing import Any
 
@@ -88,7 +89,8 @@ class _Calls(TorchFunctionMode):
             tracer = sys.gettrace()
             sys.settrace(None)
         try:
-            recorder, frame = self._recorder, sys._getframe(1)
+            recorder, frame = self._recorder, currentframe().f_back  # type: ignore[union-attr]
+            assert frame
             while frame.f_globals.get("__name__", "")[:6] == "torch." and frame.f_back:
                 frame = frame.f_back
             recorder.place = place = recorder.subject, frame.f_code.co_filename, frame.f_lineno

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchnerv._compat.tensors import CAST
 from torchnerv.compiler.frontend.recording import per_entry
 from torchnerv.compiler.frontend.recording.events import (
     Event,
@@ -216,7 +217,7 @@ class DenseRecord:
             return x
         if (x.dtype, x.device) != (result.dtype, result.device) and not x.dim():
             to = {"dtype": result.dtype, "device": result.device}
-            x = self._emit(aten._to_copy.default, (x,), _example(result, ()), to)
+            x = self._emit(CAST, (x,), _example(result, ()), to)
         left_out = self._left_out(like, result.dim())
         padded = (len(left_out), *(1,) * result.dim(), *x.shape)
         shape = len(left_out), *padded[len(padded) - result.dim() + 1 :]
