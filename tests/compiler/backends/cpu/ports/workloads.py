@@ -54,6 +54,17 @@ def sorting():
         compare(step, leaf(3, 70, dtype=torch.float32), leaf(3, 3, 70, dtype=torch.float32))
 
 
+def short_filter():
+    """Its carry is in a register, its sequences are transposed, and its tape is made again."""
+    gain, xs = leaf(1, dtype=torch.float32), leaf(9, 11, dtype=torch.float32)
+
+    def step(h, x):
+        return (h := 0.5 * gain * h + gain * x), h
+
+    with vectors_across_rows(True), divided_as(2, 1, 1, 6):
+        compare(step, leaf(9, dtype=torch.float32), xs, [gain], dim=1, reverse=True)
+
+
 def convolution():
     window = reference.Window((3, 3), (1, 1), (1, 1), (1, 1), 1)
     x, bits = torch.randn(2, 37, 7, 6), reference.pack(torch.randn(75, 37, 3, 3))
@@ -87,4 +98,4 @@ def exchange():
     assert numbers.tolist() == [[10, 11], [11, 10]]
 
 
-ALL = [gru, library_functions, sorting, convolution, exchange]
+ALL = [gru, library_functions, short_filter, sorting, convolution, exchange]
