@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
-from tests.loops.cases import Sloped, by_hand
+from tests.loops.cases import Sloped, by_hand, compare, leaf
 from torchnerv import scan
 from torchnerv.errors import UserError
-from torchnerv.loops import custom_op, dispatch, fused_step
+from torchnerv.loops import custom_op, dispatch, fused, fused_step
 from torchnerv.nn import GRU
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -272,6 +272,16 @@ def test_a_float_that_changes_may_be_computed_before_the_loop():
         torch.testing.assert_close(compiled(xs := torch.randn(9, 2, 3), rate), run(xs, rate))
 
 
+def test_an_assignment_by_a_mask_is_fused():
+    def step(h, x):
+        h, mask = h.clone(), x[:, 0] > 0
+        h[mask] = (h[mask] + x[mask]).tanh()
+        return h, h
+
+    compiled = torch.compile(scan, fullgraph=True, backend="aot_eager")
+    compare(step, leaf(3, 4), leaf(9, 3, 4), run=compiled)
+
+
 def test_the_compiler_may_overwrite_operands_and_results():
     """The backward pass reads both `2 * xs` and the outputs, whose memory the graph reuses."""
 
@@ -299,7 +309,7 @@ class Normalised(nn.Module):
         bias = self.cell.bias * torch.ones(3).mul_(self.cell.bias.detach())
         bias = bias + torch.tensor([1.0, 2.0, 3.0])
         if self.kind == "split":
-            x = torch.fft.irfft(torch.fft.rfft(self.norm(x)), 3)
+            x = torch.fft.irfft(torch.fft.rfft(self.norm(x))[:, :2].conj(), 3)
             carry[1].add_(1)
         h = (nn.functional.linear(carry[0], weight, bias) + x * self.rate).tanh()
         return (h, carry[1]), nn.functional.dropout(h) if self.kind == "draws" else h
@@ -325,7 +335,10 @@ def test_later_calls_record_nothing(kind, compiler):
     ]:
         nn.init.normal_(model.cell.weight)
         nn.init.normal_(model.cell.bias)
-        with patch.object(dispatch, "record_step", wraps=dispatch.record_step) as records:
+        with (
+            patch.object(dispatch, "record_step", wraps=dispatch.record_step) as records,
+            patch.object(fused, "BrokenAssumption", ()),  # which would hide a part that fails
+        ):
             check(compiled, model, call_of(steps, batch, masks=False))
         recorded.append(records.called)
     assert recorded == [True, False, True, False, True]

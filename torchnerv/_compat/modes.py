@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import reduce
 from typing import Any, TypeVar
 
 import torch
@@ -90,12 +91,21 @@ def uncached_weights() -> Iterator[None]:
         parametrize._cache_enabled += depth
 
 
-@contextmanager
-def autograd_within_operator() -> Iterator[None]:
-    """Switch autograd back on inside a custom operator, where the dispatcher has it off."""
-    exclude, keys = torch._C._SetExcludeDispatchKeyGuard, torch.DispatchKey
-    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
-        yield
+_AUTOCAST_KEYS = reduce(
+    torch.DispatchKeySet.add,
+    (key for name, key in torch.DispatchKey.__members__.items() if name.startswith("Autocast")),
+    torch.DispatchKeySet(torch.DispatchKey.Undefined),
+)
+
+
+def autograd_within_operator() -> AbstractContextManager[Any]:
+    """Switch autograd back on inside a custom operator, where the dispatcher has it off.
+
+    A compiled graph's first call runs under a dispatch mode, which has also switched off `vmap`
+    and the conjugation of complex views. Those come back too. Autocast stays as it is.
+    """
+    excluded = torch._C._dispatch_tls_local_exclude_set() & _AUTOCAST_KEYS
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
 @contextmanager

@@ -61,6 +61,7 @@ _MARKERS = [define(f"scan{f.__name__}", f, f) for f in (_carry, _frame, _next, _
 _CARRY, _FRAME, _NEXT, _RESULTS = _MARKERS
 
 _SIZES = torch.Size, torch.SymInt, torch.SymBool, int
+_ON_SIZES = torch.ops.aten.sym_size.int, torch.ops.aten._assert_scalar.default
 
 with torch.inference_mode(False):
     # Dynamo leaves out a custom Function's backward pass unless an input requires a gradient.
@@ -127,11 +128,20 @@ def _cut_out(
 
 
 def _idle_sizes(nodes: Sequence[fx.Node]) -> set[fx.Node]:
-    """Return the sizes that only Python has read. A step needs no operand for their sake."""
-    idle: set[fx.Node] = set()
+    """Return the sizes that no operation takes, with Dynamo's assertions on them.
+
+    A step needs no operand for their sake, and its record must not show them as read.
+    """
+    sizes, idle = set[fx.Node](), set[fx.Node]()
+    for node in nodes:
+        numbers = (own for own in node.all_input_nodes if own.op != "placeholder")
+        examples = ((own, own.meta.get("example_value")) for own in numbers)
+        is_derived = all(own in sizes or isinstance(x, Tensor) for own, x in examples)
+        is_size = isinstance(node.meta.get("example_value"), _SIZES) and node.target != "item"
+        if is_derived and (is_size or node.target in _ON_SIZES):
+            sizes.add(node)
     for node in reversed(nodes):
-        is_size = isinstance(node.meta.get("example_value"), _SIZES)
-        if is_size and idle.issuperset(node.users):
+        if node in sizes and idle.issuperset(node.users):
             idle.add(node)
     return idle
 
