@@ -10,6 +10,9 @@ from torch.autograd.graph import GradientEdge
 
 from torchnerv._compat.modes import constant_when_compiled, unknown_numbers_allowed
 
+ON_SIZES = torch.ops.aten.sym_size.int, torch.ops.aten._assert_scalar.default
+"""The operators by which Dynamo checks the sizes that depend on the data, as a graph runs."""
+
 
 def _graph() -> Any:
     """Return the state of the graph that Dynamo is tracing, or None."""
@@ -162,7 +165,8 @@ def while_operator(
     """Apply torch's `while_loop`. If it `stacks`, it returns the carries after every step."""
     from torch._higher_order_ops.while_loop import while_loop_op, while_loop_stack_output_op
 
-    return (while_loop_stack_output_op if stacks else while_loop_op)(goes_on, step, tuple(init), ())
+    operator: Any = while_loop_stack_output_op if stacks else while_loop_op
+    return operator(goes_on, step, tuple(init), ())
 
 
 def traced_by_dynamo(function: Callable[[], Any]) -> Any:

@@ -39,9 +39,8 @@ def fake_results(
     carry: Sequence[Tensor], ys: Sequence[Tensor], steps: int, dim: int, ends_early: bool
 ) -> list[Tensor]:
     """Return the results of a call on fake tensors, given those of one step."""
-    if ends_early and ys:
-        steps = torch.library.get_ctx().new_dynamic_size(min=1)
-    stacked = (y.new_empty(steps, *y.shape).movedim(0, dim) for y in ys)
+    length = torch.library.get_ctx().new_dynamic_size(min=1) if ends_early and ys else steps
+    stacked = (y.new_empty(length, *y.shape).movedim(0, dim) for y in ys)
     return [x.new_empty(x.shape) for x in (*carry, *stacked)]
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from torchnerv._compat.dynamo import (
+    ON_SIZES,
     break_graph,
     enter_step,
     leave_step,
@@ -61,7 +62,6 @@ _MARKERS = [define(f"scan{f.__name__}", f, f) for f in (_carry, _frame, _next, _
 _CARRY, _FRAME, _NEXT, _RESULTS = _MARKERS
 
 _SIZES = torch.Size, torch.SymInt, torch.SymBool, int
-_ON_SIZES = torch.ops.aten.sym_size.int, torch.ops.aten._assert_scalar.default
 
 with torch.inference_mode(False):
     # Dynamo leaves out a custom Function's backward pass unless an input requires a gradient.
@@ -138,7 +138,7 @@ def _idle_sizes(nodes: Sequence[fx.Node]) -> set[fx.Node]:
         examples = ((own, own.meta.get("example_value")) for own in numbers)
         is_derived = all(own in sizes or isinstance(x, Tensor) for own, x in examples)
         is_size = isinstance(node.meta.get("example_value"), _SIZES) and node.target != "item"
-        if is_derived and (is_size or node.target in _ON_SIZES):
+        if is_derived and (is_size or node.target in ON_SIZES):
             sizes.add(node)
     for node in reversed(nodes):
         if node in sizes and idle.issuperset(node.users):

@@ -156,7 +156,8 @@ class _ExportedLoop:
 
         done, ys = torch.zeros_like(last), [*map(_as_floats, self._first_ys)] if keeps else []
         if appends:  # none so far, in an axis of which the exporter must assume nothing
-            promise((none := done.item()) >= 0)
+            none: Any = done.item()
+            promise(none >= 0)
             ys = [y.new_zeros(none, *y.shape) for y in ys]
         init, stacks = [done, done == 0, *self._init, *ys], keeps and not appends
         with torch.set_grad_enabled(stacks and torch.is_grad_enabled()):

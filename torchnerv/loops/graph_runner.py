@@ -89,7 +89,8 @@ class _Remembered:
         trace = self._fusable.trace
         if not (self._is_one_launch and self._fill(values := list(trace.values), call, free)):
             return None
-        body = FusedStep.of(*self._plan, trace, CPU, values)  # type: ignore[arg-type, call-arg]
+        assert isinstance(self._plan, KernelPlan)
+        body = FusedStep.of(*self._plan, trace, CPU, values)
         carry, ys = body.run(call, call.init, Draws(), checks=False)
         ys = [no_longer_a_view(y.movedim(0, call.dim) if call.dim else y) for y in ys]
         return carry, self._y_tree, ys
@@ -161,8 +162,10 @@ class GraphRunner:
             key.append((x.shape[1:], _frame_strides(x), x.requires_grad))
         tensors = [x for x in (*operands, *call.xs) if isinstance(x, Tensor)]
         key.append(not all(x.is_cpu for x in tensors) and capturing(device_of(tensors)))
-        for identity in (id, storage_of) if self._writes else (id,):
-            key += map({}.setdefault, map(identity, tensors), count())
+        firsts: dict[int, int] = {}  # which of them are one object, or have one memory
+        key += map(firsts.setdefault, map(id, tensors), count())
+        if self._writes:
+            key += map(firsts.setdefault, map(storage_of, tensors), count())
         return tuple(key)
 
     def _recorded(self, loop: PlainLoop, free: Sequence[Any], kind: Hashable) -> KernelStart | None:
@@ -209,6 +212,7 @@ class GraphRunner:
         if call.steps >= fewest and remembered and (result := remembered.launched(call, free)):
             return result
         loop = PlainLoop(call)
-        if call.steps >= fewest and (start := self._start(loop, free, kind, remembered)):
+        start = self._start(loop, free, kind, remembered) if call.steps >= fewest else None
+        if start and start.done < call.steps and not loop.has_ended:
             take_turns(loop, start, partial(GraphWatch, free), self._backend)
         return loop.finish()
