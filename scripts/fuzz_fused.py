@@ -38,7 +38,7 @@ from tests.loops.random_steps import fuzz_scan, random_cell
 from tests.nn.network.graphs import random_call, random_network, with_backend
 from torchnerv import scan
 from torchnerv.compiler.backends import registry
-from torchnerv.loops import dispatch
+from torchnerv.loops.fusing import dispatch
 
 
 def try_kernel(seed: int, size: int, backend: str) -> None:

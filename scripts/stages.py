@@ -18,8 +18,8 @@ from torchnerv.compiler.frontend.recording.trace import Slot, Trace
 from torchnerv.compiler.ir.printer import text_of
 from torchnerv.compiler.ir.schedule import Access, Nest, Schedule, accesses
 from torchnerv.compiler.passes.hoist import split_products
-from torchnerv.loops import dispatch
 from torchnerv.loops.call import Step, checked
+from torchnerv.loops.fusing import dispatch
 
 
 def _argument(value: Any) -> str:

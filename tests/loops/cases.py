@@ -11,9 +11,10 @@ from tests.nn.network.graphs import assert_same, results, with_backend
 from torchnerv import scan
 from torchnerv.compiler.backends.cpu import plan
 from torchnerv.compiler.runtime import program
-from torchnerv.loops import history, prepared, recorded_step, repeated
-from torchnerv.loops.fused_step import FusedStep
-from torchnerv.loops.split_step import SplitStep
+from torchnerv.loops.auto import history
+from torchnerv.loops.fusing import prepared, recorded_step, repeated
+from torchnerv.loops.fusing.fused_step import FusedStep
+from torchnerv.loops.fusing.split_step import SplitStep
 from torchnerv.nn import Network
 from torchnerv.utils.recent import Recent
 

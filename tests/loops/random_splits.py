@@ -18,8 +18,9 @@ from tests.loops import random_operations as operations
 from tests.loops.cases import by_hand, divided_as, in_chunks_of, tensors
 from torchnerv import scan
 from torchnerv.errors import FusionWarning
-from torchnerv.loops import costs, fused, history
-from torchnerv.loops.split_step import SplitStep
+from torchnerv.loops.auto import costs, history
+from torchnerv.loops.fusing import fused
+from torchnerv.loops.fusing.split_step import SplitStep
 from torchnerv.utils.recent import Recent
 
 # How a carry holds its value `[B, width]`: the way in, the way out, and whether the loop by

@@ -9,8 +9,8 @@ from torchnerv.compiler.frontend.split.parts import Carry
 from torchnerv.compiler.ir.schedule import Phase
 from torchnerv.compiler.runtime.program import Executable
 from torchnerv.compiler.runtime.self_check import has_failed
-from torchnerv.loops.fused_step import FusedStep
-from torchnerv.loops.split_step import SplitStep
+from torchnerv.loops.fusing.fused_step import FusedStep
+from torchnerv.loops.fusing.split_step import SplitStep
 
 
 def counted(number: int, noun: str) -> str:

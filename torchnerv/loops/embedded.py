@@ -11,12 +11,14 @@ from torch import Tensor
 
 from torchnerv.compiler.frontend.recording.recorder import name_subject
 from torchnerv.compiler.unsupported import Unsupported
-from torchnerv.loops import costs, describe, dispatch
+from torchnerv.loops import describe
+from torchnerv.loops.auto import costs
 from torchnerv.loops.call import Call, Step, checked
-from torchnerv.loops.fused_step import FusedStep
-from torchnerv.loops.recorded_step import Fusable
-from torchnerv.loops.row_state import MasksRefused, dry_run_with_state
-from torchnerv.loops.split_step import SplitStep
+from torchnerv.loops.fusing import dispatch
+from torchnerv.loops.fusing.fused_step import FusedStep
+from torchnerv.loops.fusing.recorded_step import Fusable
+from torchnerv.loops.fusing.split_step import SplitStep
+from torchnerv.loops.masks.row_state import MasksRefused, dry_run_with_state
 from torchnerv.utils.operators import recording
 
 __all__ = ["Kernels", "gets_kernel", "kernels_of", "name_subject", "treats_rows_alone"]

@@ -9,18 +9,20 @@ from torch import Tensor
 from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.frontend.recording.recorder import Recorder
 from torchnerv.compiler.unsupported import Unsupported
-from torchnerv.loops import costs, describe, dispatch
-from torchnerv.loops.batch_first import find_axes, possible_axes, with_batch_first
+from torchnerv.loops import describe
+from torchnerv.loops.auto import costs
 from torchnerv.loops.call import Call, Step, Until, checked
 from torchnerv.loops.first_steps import FirstSteps, others_in
-from torchnerv.loops.fused import KernelStart
-from torchnerv.loops.recorded_step import Fusable
+from torchnerv.loops.fusing import dispatch
+from torchnerv.loops.fusing.fused import KernelStart
+from torchnerv.loops.fusing.recorded_step import Fusable
+from torchnerv.loops.fusing.split_step import SplitStep
+from torchnerv.loops.fusing.turns import take_turns
+from torchnerv.loops.masks.batch_first import find_axes, possible_axes, with_batch_first
+from torchnerv.loops.masks.row_state import dry_run_with_state
 from torchnerv.loops.reference import PlainLoop
-from torchnerv.loops.row_state import dry_run_with_state
 from torchnerv.loops.run import in_full
 from torchnerv.loops.scan import check_backend
-from torchnerv.loops.split_step import SplitStep
-from torchnerv.loops.turns import take_turns
 from torchnerv.utils.arguments import Lengths
 
 

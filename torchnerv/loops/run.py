@@ -19,13 +19,14 @@ from torchnerv.compiler.backends.registry import device_of, has_kernels
 from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import BackendError, FusionWarning
-from torchnerv.loops import costs, dispatch, history, prepared, repeated
+from torchnerv.loops.auto import costs, history
 from torchnerv.loops.call import Call, Step
-from torchnerv.loops.fused import KernelStart
-from torchnerv.loops.recorded_step import RecordedStep
+from torchnerv.loops.fusing import dispatch, prepared, repeated
+from torchnerv.loops.fusing.fused import KernelStart
+from torchnerv.loops.fusing.recorded_step import RecordedStep
+from torchnerv.loops.fusing.turns import take_turns
+from torchnerv.loops.masks.row_state import Guard, with_row_state
 from torchnerv.loops.reference import PlainLoop, Result
-from torchnerv.loops.row_state import Guard, with_row_state
-from torchnerv.loops.turns import take_turns
 from torchnerv.utils.operators import recording
 from torchnerv.utils.recent import Recent
 

@@ -8,12 +8,18 @@ from torch import Tensor
 from torchnerv.compiler.backends.registry import BACKENDS
 from torchnerv.compiler.frontend.recording.recorder import Recorder
 from torchnerv.errors import UserError
-from torchnerv.loops import costs, dispatch
-from torchnerv.loops.batch_first import as_returned, find_axes, possible_axes, with_batch_first
+from torchnerv.loops.auto import costs
 from torchnerv.loops.call import Call, Step, Until, checked
-from torchnerv.loops.compiled import compiled_scan, needs_one_graph
-from torchnerv.loops.exported import exported_scan
 from torchnerv.loops.first_steps import FirstSteps, others_in, with_tensors
+from torchnerv.loops.fusing import dispatch
+from torchnerv.loops.graphs.compiled import compiled_scan, needs_one_graph
+from torchnerv.loops.graphs.exported import exported_scan
+from torchnerv.loops.masks.batch_first import (
+    as_returned,
+    find_axes,
+    possible_axes,
+    with_batch_first,
+)
 from torchnerv.loops.run import decline, run
 from torchnerv.loops.trees import Tree
 from torchnerv.utils.arguments import Lengths

@@ -4,7 +4,7 @@ import pytest
 
 from tests.loops.cases import compare, leaf, nothing_prepared
 from torchnerv.compiler.runtime import program
-from torchnerv.loops import recorded_step
+from torchnerv.loops.fusing import recorded_step
 from torchnerv.utils.recent import Recent
 
 

@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.loops.cases import Cell, call_of, check, looped, plain
 from tests.nn.network.graphs import assert_same, results, with_backend
-from torchnerv.loops import costs, history
-from torchnerv.loops.fused_step import FusedStep
+from torchnerv.loops.auto import costs, history
+from torchnerv.loops.fusing.fused_step import FusedStep
 from torchnerv.nn import Concat, GRUCell, Network
 
 

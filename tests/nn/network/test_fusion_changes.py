@@ -13,7 +13,7 @@ from torch import nn
 
 from tests.loops.cases import Sloped, call_of, check, looped, plain
 from tests.nn.network.graphs import assert_same, results, with_backend
-from torchnerv.loops import plans
+from torchnerv.loops.fusing import plans
 
 RATE, SETTINGS, TABLE = 0.5, SimpleNamespace(rate=0.5), {"rate": 0.5}
 SCALES = [torch.tensor(0.5)]

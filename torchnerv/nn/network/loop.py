@@ -11,7 +11,7 @@ from torch import Tensor
 from torchnerv._compat.modules import has_hooks
 from torchnerv.errors import BackendError, UserError
 from torchnerv.loops.embedded import treats_rows_alone
-from torchnerv.loops.row_state import MasksRefused
+from torchnerv.loops.masks.row_state import MasksRefused
 from torchnerv.loops.scan import scan
 from torchnerv.nn.network.call import Call
 from torchnerv.nn.network.layers import is_stock, widened

@@ -21,8 +21,8 @@ from benchmarks.workloads.loops import LOOPS, Loop
 from torchnerv.compiler.backends.triton.backend import TritonBackend
 from torchnerv.compiler.backends.triton.chip import Chip
 from torchnerv.compiler.backends.triton.replay import Replay
-from torchnerv.loops import dispatch
 from torchnerv.loops.call import checked
+from torchnerv.loops.fusing import dispatch
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # A100, A10 or RTX 3090, and H100
 

@@ -10,7 +10,7 @@ import torch
 from tests.loops import cases
 from torchnerv.compiler.backends.triton.kernel import TritonKernel
 from torchnerv.compiler.runtime import program
-from torchnerv.loops import plans, recorded_step
+from torchnerv.loops.fusing import plans, recorded_step
 from torchnerv.utils.recent import Recent
 
 compare = partial(cases.compare, backend="triton")

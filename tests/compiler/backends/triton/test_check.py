@@ -19,7 +19,8 @@ from torchnerv.compiler.frontend.lowering.site import elementwise
 from torchnerv.compiler.ir import values
 from torchnerv.compiler.runtime import self_check as checks
 from torchnerv.errors import FusionWarning
-from torchnerv.loops import costs, dispatch, history
+from torchnerv.loops.auto import costs, history
+from torchnerv.loops.fusing import dispatch
 from torchnerv.nn import GRU, LSTM
 from torchnerv.ops.rnn import dispatch as layers
 from torchnerv.ops.rnn import kernels

@@ -8,12 +8,13 @@ import torch
 
 from tests.compiler.backends.triton.conftest import compare, strategies_used
 from tests.loops.cases import by_hand, in_chunks_of, leaf, never_taking_over, outcome
-from tests.loops.test_split import B, Spiking, W, between, leaky, parts, spectrum
-from tests.loops.test_until import is_over, timed
+from tests.loops.fusing.test_split import B, Spiking, W, between, leaky, parts, spectrum
+from tests.loops.fusing.test_until import is_over, timed
 from torchnerv import scan
 from torchnerv.compiler.backends.registry import backend_for
 from torchnerv.errors import BackendError, FusionWarning
-from torchnerv.loops import costs, dispatch
+from torchnerv.loops.auto import costs
+from torchnerv.loops.fusing import dispatch
 
 pytestmark = pytest.mark.usefixtures("device", "float64")
 

@@ -3,7 +3,7 @@
 import pytest
 
 from torchnerv.compiler.unsupported import Unsupported
-from torchnerv.loops import plans, recorded_step
+from torchnerv.loops.fusing import plans, recorded_step
 from torchnerv.utils.recent import Recent
 
 _KNOWN = Recent(256)

@@ -13,7 +13,7 @@ from torchnerv._compat.tensors import is_composite
 from torchnerv.compiler.frontend.lowering import draws, on_gpus, pooling, resizing
 from torchnerv.compiler.frontend.lowering.operations import OPERATIONS
 from torchnerv.compiler.frontend.lowering.views import VIEWS
-from torchnerv.loops import plans
+from torchnerv.loops.fusing import plans
 from torchnerv.utils.ranges import checked_ids
 
 aten = torch.ops.aten
