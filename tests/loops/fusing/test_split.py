@@ -237,6 +237,16 @@ def test_batch_norm_keeps_its_statistics_in_the_order_of_the_steps(dtype):
     )
 
 
+def test_running_statistics_with_masks_are_those_of_the_plain_loop():
+    norms = [nn.BatchNorm1d(W).double() for _ in range(2)]
+    masks = {"lengths": [T, 0, 4], "resets": torch.rand(T, B) < 0.3}
+    arguments = leaf(B, W), leaf(T, B, W)
+    with never_taking_over():
+        found = outcome(scan, between(norms[0]), *arguments, backend="fused", **masks)
+    expected = outcome(scan, between(norms[1]), *arguments, backend="stepped", **masks)
+    torch.testing.assert_close([found, norms[0].state_dict()], [expected, norms[1].state_dict()])
+
+
 def with_a_stepped_cycle(cell):
     def step(state, x):
         h = cell(spectrum(x), spectrum(state[0]) / W)

@@ -153,10 +153,6 @@ def record_steps(
         if state is None:
             earlier, refusal = None, side_effect(record.changes)
             continue
-        if state.before and call.lengths is not None:
-            raise Unsupported(
-                "keeps state in attributes, which lengths do not stop", "Keep it in the carry"
-            )
         fusable = record.fusable(trace, state, ys)
         start = KernelStart(fusable, first + done, [*carry, *state.before], loop, state)
         if repeated := earlier and _repeats(earlier, start):

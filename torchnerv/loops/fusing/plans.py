@@ -87,6 +87,8 @@ class _Planner(NamedTuple):
 
     def kernel(self, whole_batch: bool = False) -> KernelPlan | Unsupported:
         """Return the plan with one kernel for all, or why there is none."""
+        if self.call.lengths is not None and self.carries > len(self.call.init):
+            return Unsupported("keeps state that belongs to no row")  # which the padding changes
         try:
             lowered = _lowered(self.call.backend, *self[1:], whole_batch, self.call.rows)
         except Unsupported as refusal:
@@ -99,9 +101,10 @@ class _Planner(NamedTuple):
     def parts(self) -> SplitPlan | Unsupported:
         """Return the plan with the step split at its cycles, or why there is none."""
         backend = self.call.backend
-        masks = [0] * len(self.results) if self.call.lengths is not None else []
+        state = range(len(self.call.init), self.carries)  # a row's own is in the carry by now
+        masks = [k not in state for k in range(len(self.results))]
         try:
-            flow = Dataflow(*self[1:], masks)
+            flow = Dataflow(*self[1:], masks if self.call.lengths is not None else ())
             found = split(
                 flow,
                 lambda *args: _lowered(backend, *args),

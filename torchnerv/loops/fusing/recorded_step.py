@@ -349,7 +349,7 @@ class RecordedStep:
         types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
         options = len(carry), tuple(trace.state.items()), self._call.rows, torch.get_default_dtype()
         outside = tuple(trace.outside.items())
-        kind = self._call.lengths is None, type(backend)
+        kind = self._call.lengths is None, len(self.carry), type(backend)
         key = types, outside, trace.operations, customs, results, options, kind
         plan = _KNOWN.get(key) or _KNOWN.put(
             key, plan_of(self._call, trace, customs, results, len(carry))

@@ -13,7 +13,6 @@ from torch import nn
 from tests.loops.cases import by_hand, leaf, never_taking_over, tensors
 from tests.nn.network.graphs import assert_same
 from torchnerv import explain, scan
-from torchnerv.errors import BackendError
 
 
 class Neuron(nn.Module):
@@ -151,14 +150,16 @@ def test_state_that_is_written_in_place_and_also_returned_is_refused():
     assert (model.v.requires_grad, model.v.sum(), model.count) == (False, 6, 0)
 
 
-def test_explain_leaves_it_and_a_count_is_not_fused_with_lengths():
+def test_explain_leaves_it_and_a_count_goes_on_through_the_padding():
     model = Neuron(in_a_buffer)
     arguments = lambda _, x: (None, model(x)), None, torch.randn(90, 2, 3)
     assert explain(*arguments).startswith("fused: 1 plain step, then 89 steps")
     assert model.v is model.start
     model.function = counting_in_place
-    with pytest.raises(BackendError, match="lengths do not stop"):
-        scan(*arguments, lengths=[90, 3], backend="fused")
+    before = int(model.count)
+    with never_taking_over():
+        scan(*arguments, lengths=[80, 3], backend="fused")
+    assert model.count == before + 90
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ one takes it anew from the version of its base that is current.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -75,8 +76,8 @@ class Dataflow:
 
     Args:
         results: The next carries, of which there are so many `carries`, and then the outputs.
-        masks: The axis of the rows in each result, if a mask of the rows in the padding is to be
-            one more input. Those rows then keep their carry, and give zeros.
+        masks: Whether each result has its rows first, if a mask of the rows in the padding is to be
+            one more input. In those results such rows then keep their carry, or give zeros.
 
     Attributes:
         values: The trace's, and after them an example for each slot that is added here.
@@ -90,7 +91,7 @@ class Dataflow:
         customs: Sequence[Custom],
         results: Sequence[Slot],
         carries: int,
-        masks: Sequence[int] = (),
+        masks: Sequence[bool] = (),
     ) -> None:
         self.trace, self.values, self.places = trace, list(trace.values), dict(trace.places)
         self.carries, self.inputs = trace.given[:carries], list(trace.given[carries:])
@@ -281,14 +282,13 @@ class Dataflow:
 
         self._add(*copies, Custom(*renamed(tuple(custom))))
 
-    def _masked(self, results: list[Slot], axes: Sequence[int]) -> list[Slot]:
-        rows = self.example(results[0]).shape[axes[0]]
+    def _masked(self, results: list[Slot], masks: Sequence[bool]) -> list[Slot]:
+        rows = next((len(self.example(x)) for x in compress(results, masks)), 1)
         padding = torch.empty(rows, dtype=torch.bool, device="meta")
         self.inputs.append(source := self._new_slot(padding, None))
-        masked = []
-        for k, (result, axis) in enumerate(zip(results, axes, strict=True)):
-            example = self.example(result)
-            shape = tuple(rows if own == axis else 1 for own in range(example.dim()))
+        masked = list(results)
+        for k, result in compress(enumerate(results), masks):
+            shape = (rows, *[1] * (self.example(result).dim() - 1))
             mask, new = self._new_slot(padding.view(shape), None), self._like(result)
             self.views[mask] = operator_of(aten.view.default), (source, shape), (), True, (mask,)
             arguments: tuple[Any, ...]
@@ -297,7 +297,7 @@ class Dataflow:
             else:
                 op, arguments = aten.masked_fill.Scalar, (result, mask, 0)
             self._add((operator_of(op), arguments, (), True, (new,)))
-            masked.append(new)
+            masked[k] = new
         return masked
 
 
