@@ -31,8 +31,6 @@ def backend_for(name: str, device: torch.device) -> Backend:
     """Return the backend of that name, or else the device's own, or raise `Unsupported`."""
     if name in BACKENDS:
         return BACKENDS[name].on(device)
-    if device is CPU.device:  # which is quicker to ask than its type
-        return CPU
     for backend in BACKENDS.values():
         if device.type == backend.device_type or backend.is_default_on(device):
             return backend.on(device)

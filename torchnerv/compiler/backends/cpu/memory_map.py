@@ -15,7 +15,7 @@ from torchnerv.compiler.backends.cpu.primitives import target
 from torchnerv.compiler.backends.cpu.primitives.matmul import packed_shape
 from torchnerv.compiler.backends.cpu.primitives.scalars import Int
 from torchnerv.compiler.backends.cpu.primitives.target import CACHE_LINE
-from torchnerv.compiler.ir.loop import OF_FRAMES
+from torchnerv.compiler.ir.loop import ROLES
 from torchnerv.compiler.ir.schedule import Schedule
 from torchnerv.compiler.ir.values import Block, Value, leaf
 from torchnerv.compiler.passes.columns import Sharing, share_features
@@ -127,7 +127,7 @@ class MemoryMap:
         if schedule.has_dense_tape and not schedule.narrow:
             self.widths["tape"] = widths["tape"] + -widths["tape"] % 8
         self._replays = len(passes) > 1
-        self._sequences = [x for x in self.tensors if schedule.narrow and x.op in OF_FRAMES]
+        self._sequences = [x for x in self.tensors if schedule.narrow and ROLES[x.op].axes == 2]
 
         self.packed, self.packed_bytes = dict[tuple[Value, Block], int](), 0
         for *_, weight, block in schedule.products() if packs else ():
