@@ -40,7 +40,7 @@ def test_the_count_sees_waits_and_launches():
 
 
 def test_a_loops_launches_do_not_grow_with_its_length():
-    found = counted("--loops", "advantages", "crf", "backtrace")
+    found = counted("--loops", "advantages", "crf", "viterbi")
     for counts in found.values():
         assert 0 < min(counts["launches"]) == max(counts["launches"]) < 20
         assert counts["waits"] == 0

@@ -42,7 +42,9 @@ def test_a_number_with_other_options():
     expected = by_sum(xs.transpose(0, 1).flip(0))
     assert_same([total, ys], [expected[0], expected[1].flip(0).transpose(0, 1)])
     assert torch.autograd.grad(ys.sum(), xs)[0][0, :, 0].tolist() == [*range(30)]
-    assert explain(running_sum, 0.0, xs, dim=1).startswith("fused: 1 plain step, then 29 steps")
+    assert explain(running_sum, 0.0, xs, dim=1, backend="fused").startswith(
+        "fused: 1 plain step, then 29 steps"
+    )
     total, ys = scan(running_sum, 0.0, xs[:0])
     assert (total, len(ys)) == (0.0, 0)
     with pytest.raises(ValueError, match=r"init is of type float.*torch\.tensor"):

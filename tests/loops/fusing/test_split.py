@@ -198,6 +198,14 @@ def test_inputs_may_be_complex():
     check(between(torch.abs), xs=leaf(T, B, W, dtype=torch.complex128))
 
 
+def test_the_sort_of_an_expanded_axis_is_left_to_torch():
+    def step(h, x):
+        same = (h + x)[:, :1].expand(-1, 20)
+        return h.tanh(), (same.sort().indices, same.clone().sort().indices)
+
+    compare(step, leaf(B, W), leaf(5, B, W))
+
+
 def test_second_derivatives():
     check(between(after=OFF_THE_CYCLE["custom gradient"]), order=2)
 

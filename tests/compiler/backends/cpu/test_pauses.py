@@ -1,7 +1,9 @@
 """A long kernel lets Python handle signals, and its results do not depend on that."""
 
 import signal
+import threading
 import time
+from array import array
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -109,3 +111,24 @@ def test_a_chunk_of_a_huge_layer_is_short():
     cost = plan.Cost(weights, weights, weights, 4 * weights)
     division = plan.divide(1000, 1, cost, 1)
     assert (division.chunk, division.stretch) == (2, 1)
+
+
+def test_a_team_does_not_outlive_an_interrupt_during_its_start(monkeypatch):
+    start, finished = threading.Thread.start, []
+
+    def interrupted(thread):
+        start(thread)
+        if threading.current_thread() is threading.main_thread():
+            time.sleep(0.02)  # in which the leader takes up the work
+            raise KeyboardInterrupt
+
+    def member(_):
+        time.sleep(0.03)
+        finished.append(True)
+
+    monkeypatch.setattr(pool, "_openmp", None)
+    with patch.object(threading.Thread, "start", interrupted), pytest.raises(KeyboardInterrupt):
+        pool.run(member, array("q", [0]), 2)
+    at_the_return = len(finished)
+    time.sleep(0.1)
+    assert len(finished) == at_the_return

@@ -153,14 +153,6 @@ def test_the_plain_loop_breaks_the_ties_that_a_kernel_cannot():
         compare(step, leaf(2, 3), xs)
 
 
-def test_an_expanded_axis_is_left_to_torch():
-    def step(h, x):
-        same = (h + x)[:, :1].expand(-1, 20)
-        return h.tanh(), (same.sort().indices, same.clone().sort().indices)
-
-    compare(step, leaf(3, 4), leaf(5, 3, 4))
-
-
 def test_a_loop_without_a_batch():
     def step(h, x):
         z = (h + x).round() + (x - x.detach())

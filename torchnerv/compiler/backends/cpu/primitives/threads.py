@@ -9,6 +9,7 @@ import threading
 from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from torchnerv._compat.tensors import EXTENSION_FILE
 
@@ -65,6 +66,29 @@ def _on_new_threads(function: Callable[[int], None], argument: int, threads: int
         other.result()
 
 
+def _behind_a_leader(work: Callable[[], None]) -> None:
+    """Do work in another thread, and leave only once that has ended or can no longer begin.
+
+    Ctrl-C raises in the main thread alone, and so cannot leave a team short of a member. But it may
+    raise at any moment, and the team's memory must stay until the team has returned.
+    """
+    is_claimed, has_ended = threading.Lock(), threading.Event()
+
+    def lead() -> None:
+        if is_claimed.acquire(blocking=False):
+            try:
+                work()
+            finally:
+                has_ended.set()
+
+    try:
+        with ThreadPoolExecutor(1) as leader:
+            leader.submit(lead).result()
+    finally:  # an executor does not wait for a thread whose start was interrupted
+        if not is_claimed.acquire(blocking=False):
+            has_ended.wait()
+
+
 def run(function: Callable[[int], None], words: array, threads: int) -> None:
     """Call a ctypes function with the address of `words` on so many threads at once, and wait.
 
@@ -77,7 +101,4 @@ def run(function: Callable[[int], None], words: array, threads: int) -> None:
     elif _openmp is not None and _grants(_openmp, threads):
         _openmp.GOMP_parallel(function, argument, threads, 0)
     else:
-        # Ctrl-C raises in the main thread alone, and so cannot leave a team short of a member.
-        # Leaving the block waits for the team, whose memory must stay until it has returned.
-        with ThreadPoolExecutor(1) as leader:
-            leader.submit(_on_new_threads, function, argument, threads).result()
+        _behind_a_leader(partial(_on_new_threads, function, argument, threads))
