@@ -171,7 +171,7 @@ def run(call: Call, backend: str, roots: Sequence[Any], warn: bool = True) -> Re
         roots: All that the step's Python code starts from.
     """
     if torch.compiler.is_dynamo_compiling():  # it has given up the callers, and tries each callee
-        return torch.compiler.disable(run)(call, backend, roots, warn)  # type: ignore[no-any-return]
+        return torch.compiler.disable(run)(call, backend, roots, warn)
     way, loop, kind = _Way(backend, warn, _identity(call.step)), PlainLoop(call), None
     if may_fuse(call, backend):
         kind = history.kind_of(call, (way.identity, backend), roots)
