@@ -114,6 +114,7 @@ class CpuKernel(Kernel):
 
     @cached_property
     def _function(self) -> Native:
+        memory.keep_freed_memory()
         weights = (weight for weight, _ in (*self._map.packed, *self._map.partials))
         for dtype in {weight.dtype for weight in weights}:
             routines.link(dtype)

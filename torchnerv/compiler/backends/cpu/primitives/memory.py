@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import threading
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -25,6 +26,18 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
             ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(length), _HUGE_ADVICE
         )
     return tensor
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc keep the memory that a call frees, so that the next need not fault it in again.
+
+    It returns memory to the system once twice its largest freed block is unused, and counts blocks
+    of under 32 MiB. So this frees one, as any program with a tensor of that size does.
+    """
+    if _libc is not None:
+        _libc.malloc.restype = ctypes.c_void_p
+        _libc.free(ctypes.c_void_p(_libc.malloc(ctypes.c_size_t(_MOST_KEPT - _HUGE_PAGE))))
 
 
 class _Kept(threading.local):
