@@ -43,7 +43,7 @@ def test_single_steps(dtype, case):
     [
         (replace(MASKED, steps=70, batch=37, hidden=33), 2, "rows"),
         (replace(MASKED, steps=9, batch=530, hidden=20, lengths=False), 2, "rows"),
-        (replace(MASKED, steps=300, batch=1, hidden=210, lengths=False), 2, "columns"),
+        (replace(MASKED, steps=300, batch=1, hidden=218, lengths=False), 2, "columns"),
         (replace(MASKED, steps=300, batch=1, hidden=144, lengths=False), 2, "columns"),
         (replace(MASKED, steps=80, batch=2, inputs=270, hidden=208), 3, "columns"),
         (replace(MASKED, steps=80, batch=3, inputs=900, hidden=208, tokens=True), 4, "columns"),
