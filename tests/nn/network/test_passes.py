@@ -90,28 +90,6 @@ def test_shared_passes_equal_the_reference(seed, steps, lengths, resets):
         check(net, random_call(net, steps, 3, lengths, resets))
 
 
-@pytest.mark.parametrize(("lengths", "resets"), [(False, False), (True, True)])
-def test_a_large_call_in_training_never_joins_delays(lengths, resets, monkeypatch):
-    layers = {"taps": Concat(), "mix": nn.Linear(12, 4), "y": nn.Tanh()}
-    connections = {"taps": ["x@-2", "x", "x@+1"], "mix": "taps", "y": "mix"}
-    net, joined = Network({"x": 4}, layers, connections, "y").double(), []
-    call = call_of(net, 80, 8, lengths, resets)
-    if lengths:
-        call["lengths"][0] = 80
-        call["inputs"]["x"].detach()[:, 0].normal_()
-    monkeypatch.setattr(passes, "_MOST_JOINED", 1000)
-    check(net, call)
-
-    def pack(saved):
-        joined.append(saved.shape[-1] == 12 and len(saved) > 12)
-        return saved
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
-        net(**call)
-    assert joined
-    assert not any(joined)
-
-
 def test_a_stepped_cycle_takes_its_columns_of_a_weight_once():
     def allocated(steps):
         with Operations() as seen:

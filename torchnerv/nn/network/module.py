@@ -34,7 +34,7 @@ class _Analysis(NamedTuple):
     """Some stored networks hold one, and read its traits, modules and `in_place` by position."""
 
     traits: Traits
-    passes: passes.Passes
+    passes: list[passes.Pass]
     # What those hold for:
     settings: tuple[float, bool]  # the fill, and whether the backend is "stepped"
     modules: list[nn.Module]
@@ -364,9 +364,7 @@ class Network(Nested):
               sum = Add(x, sum@-1)
             state: sum@-1
         """
-        return describe.plan(
-            self._without_steps(), self._analyse().passes.usual, self.state_shapes(1)
-        )
+        return describe.plan(self._without_steps(), self._analyse().passes, self.state_shapes(1))
 
     def source(self) -> str:
         """Show the code that is generated for the cycles.
@@ -381,7 +379,7 @@ class Network(Nested):
             >>> net.source().splitlines()[0]
             '# Cycle 1, forward'
         """
-        return describe.source(self._without_steps(), self._analyse().passes.usual)
+        return describe.source(self._without_steps(), self._analyse().passes)
 
     def mermaid(self) -> str:
         """Return the graph as the text of a Mermaid flowchart, with delays on dotted edges."""

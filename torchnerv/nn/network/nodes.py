@@ -57,15 +57,13 @@ def _add_product(weight: Tensor, total: Tensor, *parts: Tensor) -> Tensor:
 
 
 def nodes_of(
-    graph: Graph, layers: Layers, traits: Traits, hoists: bool = False, never_joins: bool = False
+    graph: Graph, layers: Layers, traits: Traits, hoists: bool = False
 ) -> list[tuple[list[Node], int]]:
     """Return the nodes of each of the graph's groups, with the group's delay.
 
     Args:
         hoists: Whether the first node also takes the parts from outside the layer's cycle, as the
             compiler does in a kernel.
-        never_joins: Whether, on no cycle, it takes all parts if they are wide and one is delayed.
-            A source is then kept once for the backward pass, and not once for each delay.
     """
 
     def is_plain(name: str, *kinds: type) -> bool:
@@ -86,17 +84,11 @@ def nodes_of(
         if not is_plain(node.name, nn.Linear) or len(traits.rows[first.port].shape) != 1:
             return [node]
         early, others, stop = list[Any](), list[Any](), 0
-        parts = through(first, Concat) or (first,)
-        narrowest = min(traits.rows[part.port].shape[0] for part in parts)
-        is_wide = len(parts) > 1 and 2 * narrowest >= traits.rows[node.results[0]].shape[0]
-        takes_all = never_joins and is_wide and len(cycle) == 1 and any(x.delay for x in parts)
-        for part in parts:
+        for part in through(first, Concat) or (first,):
             columns = slice(stop, stop := stop + traits.rows[part.port].shape[0])
             ids = ids_of(part, cycle)
             is_outer = hoists and first.port.name in cycle and part.port.name not in cycle
-            (early if ids or is_outer or takes_all else others).append(
-                (ids[0] if ids else part, columns)
-            )
+            (early if ids or is_outer else others).append((ids[0] if ids else part, columns))
         if not early:
             return [node]
         edges, slices = zip(*early, strict=True)

@@ -34,9 +34,6 @@ _MOST_LAYERS, _MOST_WEIGHTS = 64, 2**20
 FEWEST_ROWS, FEWEST_FRAMES = 8, 512
 """Of a call in which they do. It must repay packing the weights, and loading them at each step."""
 
-_MOST_JOINED = 2**25
-"""The bytes of joined delays that a call may keep for its backward pass, for the sake of speed."""
-
 _VIEWS = DuplicateLayer, Split, nn.Identity  # whose results a kernel would copy
 
 Group = tuple[list[Node], int]
@@ -81,33 +78,8 @@ def _runs(groups: list[Group], traits: Traits) -> list[list[Group]]:
     return runs
 
 
-class Passes(NamedTuple):
-    """Two ways to cut a graph, in each of which a pass comes after all that it reads.
-
-    Attributes:
-        lean: Slower ones for large calls in training, which never join a layer's delayed sources.
-        spared: The numbers that those do not keep for each frame.
-    """
-
-    usual: list[Pass]
-    lean: list[Pass]
-    spared: int
-
-
-def cut(graph: Graph, layers: Layers, traits: Traits, fill: float, is_stepped: bool) -> Passes:
-    """Return the passes of a graph."""
-    usual, lean = (nodes_of(graph, layers, traits, is_stepped, own) for own in (False, True))
-    made = [
-        {port for nodes, _ in own for n in nodes for port in n.results} for own in (usual, lean)
-    ]
-    spared = sum(
-        math.prod(traits.rows[port].shape) for port in made[0] - made[1] if port in traits.rows
-    )
-    passes = _passes(graph, usual, traits, fill)
-    return Passes(passes, _passes(graph, lean, traits, fill) if spared else passes, spared)
-
-
-def _passes(graph: Graph, all_groups: list[Group], traits: Traits, fill: float) -> list[Pass]:
+def cut(graph: Graph, layers: Layers, traits: Traits, fill: float, is_stepped: bool) -> list[Pass]:
+    """Return the passes, each after all that it reads."""
     is_carried, later = partial(_is_carried, traits), {edge.port for edge in graph.outputs}
 
     def pass_of(nodes: list[Node], direction: int) -> Pass:
@@ -125,7 +97,7 @@ def _passes(graph: Graph, all_groups: list[Group], traits: Traits, fill: float) 
         return Pass(Step(nodes, outputs, traits, fill, is_carried), direction, frees)
 
     passes = []
-    for groups in reversed(_runs(all_groups, traits)):
+    for groups in reversed(_runs(nodes_of(graph, layers, traits, is_stepped), traits)):
         parts = list[Pass]()
         whole = pass_of([n for nodes, _ in groups for n in nodes], 1) if len(groups) > 1 else None
         for nodes, delay in reversed(groups):
@@ -166,14 +138,12 @@ def _run_pass(call: Call, step: Step, direction: int, values: Values) -> None:
     loop.run(call, step, direction < 0, values)
 
 
-def run(call: Call, both: Passes) -> Result:
+def run(call: Call, passes: list[Pass]) -> Result:
     """Return the results of a call that has a real step."""
     values = Values(trimmed := call.trimmed())
     (steps, batch), like = trimmed.like.shape[:2], call.prototype
     is_large = not call.is_exported and batch >= FEWEST_ROWS and steps * batch >= FEWEST_FRAMES
     shares = is_large and gets_kernel(like, steps, call.backend)
-    joined = is_large and torch.is_grad_enabled() and steps * batch * both.spared * like.itemsize
-    passes = both.lean if joined > _MOST_JOINED else both.usual
     for step, direction, frees, _ in passes if shares else apart(passes):
         _run_pass(trimmed, step, direction, values)
         for port in frees:
