@@ -116,9 +116,8 @@ class SplitStep:
             checks: Whether a kernel must have passed any self-check that its backend needs.
         """
         try:
-            with torch.autocast(
-                self.backend.device.type, enabled=False
-            ):  # the record has the casts
+            # The record has autocast's casts already.
+            with torch.autocast(self.backend.device.type, enabled=False):
                 return self._run_parts(
                     call, state, draws, lambda _, kernel, *args: kernel.run(*args, draws, checks)
                 )

@@ -77,9 +77,8 @@ def arranged(groups: list[Group]) -> list[tuple[Way, list[Group]]]:
         if group.way is None and kinds[first][0] is not Way.STEPPED:
             places[group] = first
             continue
-        if (kind := (group.way or Way.TORCH, group if group.is_apart else None)) not in kinds[
-            first:
-        ]:
+        kind = group.way or Way.TORCH, group if group.is_apart else None
+        if kind not in kinds[first:]:
             kinds.append(kind)
         places[group] = kinds.index(kind, first)
 

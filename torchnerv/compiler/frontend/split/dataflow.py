@@ -181,10 +181,9 @@ class Dataflow:
         if operator.name == "index":
             dtypes = {self.example(x).dtype for x in _slots_in(encoded[1]) if x in self.varying}
             return not dtypes.isdisjoint((torch.bool, torch.uint8))
-        is_tagged = torch.Tag.dynamic_output_shape in operator.op.tags
-        return (
-            is_tagged and operator.name != "one_hot"
-        ) or operator.name == "_pack_padded_sequence"
+        if operator.name == "_pack_padded_sequence":
+            return True
+        return torch.Tag.dynamic_output_shape in operator.op.tags and operator.name != "one_hot"
 
     def _add_operation(self, operation: Operation) -> None:
         operator, encoded, named, grad_enabled, results = operation
