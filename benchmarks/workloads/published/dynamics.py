@@ -1,0 +1,1 @@
+"""Hydrology, differential equations, filters, control and forecasting."""
