@@ -48,6 +48,17 @@ def interleave(
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def seconds(function: Work) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def cold_speed(function: Work, baseline: Work, rounds: int) -> float:
+    """The median speed of single calls over a baseline, whose call before each cools the caches."""
+    return statistics.median(seconds(baseline) / seconds(function) for _ in range(rounds))
+
+
 def contenders(work: Mapping[str, Work], finish: Work = lambda: None) -> dict[str, Work]:
     """The candidates that a first look finds within twice the time of the fastest."""
     times = interleave(work, 1, finish=finish)

@@ -11,21 +11,20 @@ from functools import partial
 
 import torch
 from measure import interleave, peak_bytes, print_table, processor, surviving, verdict
-from workloads import steps
+from workloads import steps, written
 
 import torchnerv
+
+NAMES = ["spiking_eye", "nowcaster", "speaker", "forecaster", "writer", "beam"]
 
 
 def measured(name: str, backend: str, rounds: int) -> list[str]:
     """Return a model's row of the table."""
-    scan, build, target = (
-        partial(torchnerv.scan, backend=backend),
-        steps.MODELS[name],
-        steps.TARGETS[name],
-    )
-    gap = steps.error(scan, build)
+    build = written.MODELS[name]
+    port = partial(steps.PORTS[name], partial(torchnerv.scan, backend=backend))
+    target, gap = written.TARGETS[build], written.error(build, forward=port)
     assert gap < 1e-9, f"{name} differs from its original by {gap:.1e}"
-    work = dict(zip(("scan", "loop"), steps.pair(scan, build), strict=True))
+    work = dict(zip(("scan", "loop"), written.pair(build, forward=port), strict=True))
     times = interleave(work, rounds)
     speed = times["loop"] / times["scan"]
     return [
@@ -40,7 +39,7 @@ def measured(name: str, backend: str, rounds: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(steps.MODELS))
+    parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--backend", default="auto")
     options = parser.parse_args()
