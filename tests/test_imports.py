@@ -12,7 +12,8 @@ PACKAGE = Path(__file__).parents[1] / "torchnerv"
 
 LAYERS = [
     *(["errors"], ["_compat"], ["_aliases"], ["utils"], ["compiler"], ["loops"], ["ops"], ["nn"]),
-    *(["models"], ["serialization"], ["data"], ["tasks"], ["go"], ["cli"], ["__main__"]),
+    *(["autofuse"], ["models"], ["serialization"], ["data"], ["tasks"], ["go"], ["cli"]),
+    ["__main__"],
 ]
 STAGES = [["unsupported"], ["ir"], ["frontend", "passes"], ["backends"], ["runtime"]]
 CLI = [

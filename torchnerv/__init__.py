@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from torchnerv._aliases import register_pickled_modules
 
 if TYPE_CHECKING:
+    from torchnerv.autofuse.api import fuse, fusion_report
     from torchnerv.loops.explain import explain
     from torchnerv.loops.scan import scan
     from torchnerv.serialization.checkpoint import load
 
-__all__ = ["explain", "load", "scan"]
+__all__ = ["explain", "fuse", "fusion_report", "load", "scan"]
 __version__ = "0.1.0"
 
 register_pickled_modules()
@@ -19,6 +20,8 @@ _HOMES = {
     "load": "serialization.checkpoint",
     "scan": "loops.scan",
     "explain": "loops.explain",
+    "fuse": "autofuse.api",
+    "fusion_report": "autofuse.api",
 }
 
 

@@ -48,11 +48,16 @@ def _combined(subclass: type, ours: type) -> type:
     return type(subclass.__name__, (ours, subclass), own)
 
 
+def change_class(module: nn.Module, kind: type) -> None:
+    """Make a module one of that class, and keep its parametrizations."""
+    if parametrize.is_parametrized(module):  # which has made a subclass, for its properties
+        kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
+    object.__setattr__(module, "__class__", kind)
+
+
 def _become(layer: nn.Module, kind: type) -> None:
-    if parametrize.is_parametrized(layer):  # which has made a subclass, for its properties
-        kind = type(type(layer).__name__, (kind,), dict(vars(type(layer))))
     vars(layer).pop("forward", None)  # the former class's, which a wrapper may have put back there
-    layer.__class__ = kind
+    change_class(layer, kind)
 
 
 def _warn(name: str, layer: nn.Module, cause: str) -> None:

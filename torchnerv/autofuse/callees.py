@@ -1,0 +1,92 @@
+"""Finds the Python function behind whatever converted code calls, and has it converted.
+
+Nothing here changes a callee. What holds a function is built anew around the converted one.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType
+from typing import Any
+
+from torch.nn import Module
+from torch.utils.checkpoint import checkpoint
+
+from torchnerv._compat.calls import is_compiled, only_calls_forward
+from torchnerv.autofuse.entries import entry_of
+from torchnerv.compiler.frontend.trust import Origin, origin_of
+from torchnerv.utils.operators import recording
+
+Convert = Callable[[FunctionType], FunctionType]
+
+
+def converted(callee: Any, convert: Convert) -> Any:
+    """Return what does the same as `callee` when it is called, with converted code.
+
+    This runs at nearly every call of a fused model, so the commonest kinds come first.
+
+    Args:
+        callee: Anything that is about to be called.
+        convert: Converts one plain function, and returns it as it is if it is not the user's.
+    """
+    kind = type(callee)
+    if kind is BuiltinFunctionType or kind is type:
+        return callee
+    if kind is FunctionType:
+        if (function := convert(callee)) is not callee or not callee.__closure__:
+            return function
+        return _rewrapped(callee, convert)
+    if kind is MethodType:
+        function = converted(callee.__func__, convert)
+        return callee if function is callee.__func__ else MethodType(function, callee.__self__)
+    if isinstance(callee, Module) and only_calls_forward(callee):
+        return converted(callee.forward, convert)
+    if kind is partial:
+        function = converted(callee.func, convert)
+        is_same = function is callee.func
+        return callee if is_same else partial(function, *callee.args, **callee.keywords)
+    return _by_its_class(callee, convert)
+
+
+def _by_its_class(callee: Any, convert: Convert) -> Any:
+    """Convert the `__call__` of an object."""
+    owner = next((own for own in type(callee).__mro__ if "__call__" in vars(own)), None)
+    if owner is None or type(call := vars(owner)["__call__"]) is not FunctionType:
+        return callee
+    function = converted(call, convert)
+    return callee if function is call else MethodType(function, callee)
+
+
+def _rewrapped(wrapper: FunctionType, convert: Convert) -> Any:
+    """Rebuild the result of a decorator such as `torch.no_grad()` around the converted function.
+
+    A decorator of the user's needs none of this, since it is converted, and so converts its callee.
+    """
+    if entry := entry_of(wrapper):
+        # Another call of `fuse` keeps its loops and its backend, unless it is part of this step.
+        is_ours = entry.fusion is getattr(convert, "__self__", None) or recording()
+        return converted(entry.original, convert) if is_ours else wrapper
+    if (inner := vars(wrapper).get("__wrapped__")) is None or is_compiled(wrapper):
+        return wrapper
+    if origin_of(wrapper.__globals__.get("__name__")) is Origin.USER:
+        return wrapper
+    if wrapper is checkpoint:
+        return partial(_checkpoint, convert)
+    if (function := converted(inner, convert)) is inner:
+        return wrapper
+    cells = [CellType(function) if _holds(c, inner) else c for c in wrapper.__closure__ or ()]
+    rebuilt = FunctionType(
+        wrapper.__code__, wrapper.__globals__, wrapper.__name__, wrapper.__defaults__, (*cells,)
+    )
+    rebuilt.__kwdefaults__ = wrapper.__kwdefaults__
+    return rebuilt
+
+
+def _holds(cell: CellType, value: Any) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:  # it is empty
+        return False
+
+
+def _checkpoint(convert: Convert, /, function: Any, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(converted(function, convert), *args, **kwargs)

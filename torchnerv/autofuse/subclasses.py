@@ -1,0 +1,72 @@
+"""Makes subclasses that pass for their base, so that one instance can get other methods."""
+
+from abc import ABCMeta
+from functools import cache
+from typing import Any
+
+_ORIGINAL = "__unfused__"
+
+
+def original_class(kind: type) -> type:
+    """Return the class that a generated one stands for, and any other class as it is."""
+    return kind.__dict__.get(_ORIGINAL, kind)
+
+
+class StandIn(type):
+    """The metaclass of a generated subclass, which equals its base and shares its attributes.
+
+    So `type(layer) == Cell`, `table[type(layer)]` and `type(self).count += 1` keep their meaning.
+    """
+
+    def mro(cls) -> list[type]:
+        own, *bases = super().mro()
+        return [own, _Unannounced, *(base for base in bases if base is not _Unannounced)]
+
+    def __eq__(cls, other: object) -> bool:
+        return isinstance(other, type) and original_class(cls) is original_class(other)
+
+    def __hash__(cls) -> int:
+        return type.__hash__(original_class(cls))
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if (original := original_class(cls)) is cls:
+            super().__setattr__(name, value)
+        else:
+            setattr(original, name, value)
+
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        if (original := original_class(cls)) is cls:
+            return super().__call__(*args, **kwargs)
+        return original(*args, **kwargs)
+
+
+class _Unannounced:
+    """First among its bases, this keeps a subclass out of the registries that `__init_subclass__` fills."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
+@cache
+def _metaclass(meta: type) -> type:
+    return meta if issubclass(meta, StandIn) else type(meta.__name__, (StandIn, meta), {})
+
+
+def stand_in(original: type, members: dict[str, Any], *bases: type) -> type:
+    """Return a subclass with these members, and with its base's name, module and layout.
+
+    No code of the base's own metaclass runs.
+
+    Args:
+        original: The class that it stands for.
+        members: What it defines.
+        bases: Further bases, which come after `original` when an attribute is looked up.
+    """
+    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    namespace = names | members | {"__slots__": (), _ORIGINAL: original}
+    meta: Any = _metaclass(type(original))
+    create: Any = ABCMeta.__new__ if issubclass(meta, ABCMeta) else type.__new__
+    parents = bases if any(issubclass(base, original) for base in bases) else (original, *bases)
+    return create(meta, original.__name__, parents, namespace)
