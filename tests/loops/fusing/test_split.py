@@ -233,10 +233,11 @@ class Spiking(nn.Sequential):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_batch_norm_keeps_its_statistics_in_the_order_of_the_steps(dtype):
-    ours, init = Spiking().to(dtype), torch.zeros(B, 8, dtype=dtype)
-    theirs, xs = copy.deepcopy(ours), leaf(T, B, 1, 4, 4, dtype=dtype)
-    assert parts(ours, init, xs) == ["torch", "2"]  # whose rows are the channels
+@pytest.mark.parametrize(("rows", "convolves"), [(B, "torch"), (8, "8")])
+def test_batch_norm_keeps_its_statistics_in_the_order_of_the_steps(dtype, rows, convolves):
+    ours, init = Spiking().to(dtype), torch.zeros(rows, 8, dtype=dtype)
+    theirs, xs = copy.deepcopy(ours), leaf(T, rows, 1, 4, 4, dtype=dtype)
+    assert parts(ours, init, xs) == [convolves, "2"]  # whose rows are the channels
     with never_taking_over(), in_chunks_of(3):
         found = outcome(scan, ours, init, xs, ours.parameters(), backend="fused")
     expected = outcome(by_hand, theirs, init, xs, theirs.parameters())

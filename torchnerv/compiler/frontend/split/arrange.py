@@ -1,6 +1,5 @@
 """Finds a step's cycles, and puts them and the work between them into a row of parts."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -33,7 +32,7 @@ class Group:
     Attributes:
         way: None if it may run in torch or in a kernel beside it.
         follows_readers: Whether such a group had better be in the kernel that reads it.
-        is_apart: Whether a cycle must not share its kernel with another.
+        is_apart: Whether it shares no kernel: a cycle with no other cycle, a node with nothing.
         refusal: Why a cycle is stepped.
     """
 
@@ -68,13 +67,18 @@ def groups_of(flow: Dataflow) -> list[Group]:
     return groups
 
 
+def _takes_guests(way: Way, owner: Group | None) -> bool:
+    """Whether work that may run anywhere can join a part, which may be that of one group."""
+    return way is not Way.STEPPED and (owner is None or owner.is_cycle)
+
+
 def arranged(groups: list[Group]) -> list[tuple[Way, list[Group]]]:
     """Return the parts, in the order in which they run."""
-    kinds: list[tuple[Way, Hashable]] = [(Way.TORCH, None)]
+    kinds: list[tuple[Way, Group | None]] = [(Way.TORCH, None)]
     places: dict[Group, int] = {}
     for group in groups:  # each as early as it can run
         first = max((places[source] for source in group.sources), default=0)
-        if group.way is None and kinds[first][0] is not Way.STEPPED:
+        if group.way is None and _takes_guests(*kinds[first]):
             places[group] = first
             continue
         kind = group.way or Way.TORCH, group if group.is_apart else None
@@ -91,7 +95,7 @@ def arranged(groups: list[Group]) -> list[tuple[Way, list[Group]]]:
     for group in reversed(groups):
         if group.way is None and group.follows_readers and not kinds[places[group]][0].is_kernel:
             needed = min((places[reader] for reader in group.readers), default=places[group])
-            if kinds[needed][0].is_kernel:
+            if kinds[needed][0].is_kernel and _takes_guests(*kinds[needed]):
                 places[group] = needed
 
     parts = [(way, [x for x in groups if places[x] == k]) for k, (way, _) in enumerate(kinds)]

@@ -21,6 +21,8 @@ Lower = Callable[[Trace, Sequence[Custom], Sequence[Slot], int, bool], Lowered]
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 _LARGE_OPERAND = 2**16  # elements in one step
+_CHANNEL_BLOCK = 16  # to which torch's convolutions on a CPU pad their channels
+_MANY_ROWS = 8  # from which a kernel, whose threads split the rows, keeps a processor busy
 _DEPENDING_ON_GRADIENTS = "linalg", "attention", "rnn", "lstm", "bag", "transformer", "ctc"
 _ORDERING = {"sort", "topk", "median", "nanmedian"}
 
@@ -96,9 +98,20 @@ class Split(NamedTuple):
         return any(x.dtype in (torch.int32, torch.int64) for x in examples)  # type: ignore[union-attr]
 
 
+def _is_thin_convolution(operation: Operation, values: Sequence[Any]) -> bool:
+    """Whether a CPU kernel is faster, since the images' channels do not fill torch's blocks."""
+    operator, encoded, *_ = operation
+    if operator.name != "convolution" or (images := values[encoded[0].number]).dim() != 4:
+        return False
+    is_transposed = encoded[6].value
+    return not is_transposed and len(images) >= _MANY_ROWS and images.shape[1] < _CHANNEL_BLOCK
+
+
 def is_faster_in_torch(operation: Operation, values: Sequence[Any], on_gpu: bool = False) -> bool:
     """Whether an operation on no cycle should be left to torch, even if a kernel can do it."""
     operator, encoded, *_ = operation
+    if not on_gpu and _is_thin_convolution(operation, values):
+        return False
     if operator.name == "convolution":  # but for a short filter for each channel
         return values[encoded[1].number].dim() > 3 or encoded[-1] == 1
     is_training = operator.is_batch_norm and encoded[5].value
@@ -190,13 +203,13 @@ class _Builder:
 
     def _take_out(self, groups: Sequence[Group], refusal: Unsupported) -> None:
         """Make a kernel's part smaller, by what is to blame for its refusal."""
-        guests = [group for group in groups if group.way is None]
+        guests = [group for group in groups if not group.is_cycle]
         if (blamed := self._owners.get(refusal.slot)) in guests:
             guests = [blamed]
         elif not guests and all(group.is_apart for group in groups):
             raise refusal
         for group in guests:
-            group.way = Way.TORCH
+            group.way, group.is_apart = Way.TORCH, False
         for group in () if guests else groups:
             group.is_apart = True
 
@@ -242,6 +255,9 @@ def split(flow: Dataflow, lower: Lower, dtypes: Collection[torch.dtype], on_gpu:
             or (not on_gpu and _is_large_product(flow, node))
         ):
             group.way = Way.TORCH
+        elif any(_is_thin_convolution(own, flow.values) for own in node.operations):
+            # It mixes the channels, which a batch norm beside it takes for its rows.
+            group.way, group.is_apart = Way.KERNEL, True
         elif node.carry is None:
             group.follows_readers = not _shrinks(flow, node)
         else:  # a kernel would take what reads a delayed value for part of its loop
