@@ -32,6 +32,24 @@ def test_the_plain_loop_takes_over(name, reverse, time):
     compare(step, leaf(4, 3), xs.requires_grad_(), [gain], reverse=reverse)
 
 
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: (x > 40).sum(),
+        lambda x: (x[0, :1] - 40).relu(),
+        lambda x: not torch.equal(x, x.clamp(max=40)),
+        lambda x: not x.allclose(x.clamp(max=40), atol=1),
+    ],
+)
+def test_a_test_of_numbers_is_assumed_too(test):
+    def step(h, x):
+        return (h := h.sin() if test(x) else (h + x).tanh()), h
+
+    with never_taking_over():
+        compare(step, leaf(4, 3), xs := leaf(10, 4, 3))
+    compare(step, leaf(4, 3), xs.detach().index_fill(0, torch.tensor(5), 50).requires_grad_())
+
+
 def test_what_the_kernel_computes_after_a_failure_reaches_no_gradient():
     gain, xs = leaf(3), leaf(9, 3, 2).detach()
     xs[1, 2] = torch.nan

@@ -1,6 +1,7 @@
 """Checks what a kernel has assumed, and lets the plain loop repeat the step that broke it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torchnerv._compat.tensors import assert_on_device
 from torchnerv.compiler.frontend.lowering.assumed import Assumptions
 from torchnerv.compiler.frontend.lowering.rerun import dropped
 from torchnerv.compiler.frontend.recording.events import operator_of
+from torchnerv.compiler.frontend.recording.truth import SpelledTests
 from torchnerv.compiler.ir.interpreter import evaluate
 
 Script = list[Tensor | bool | None]
@@ -69,6 +71,11 @@ class SameDraws(DispatchMode):
     def __init__(self, script: Script) -> None:
         super().__init__()
         self._script = list(reversed(script))
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        with SpelledTests(), self:
+            yield
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, kwargs = operator_of(op), kwargs or {}

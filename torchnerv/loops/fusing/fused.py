@@ -102,4 +102,4 @@ def run_fused(start: KernelStart, checks: bool, first_stretch: int | None = None
         raise
     _hand_back(start, state)
     if script is not None:
-        loop.step(SameDraws(script) if script else None)
+        loop.step(SameDraws(script).replaying() if script else None)

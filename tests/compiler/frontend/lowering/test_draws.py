@@ -100,6 +100,7 @@ def test_the_backward_pass_sees_the_same_draws(options, create_graph):
 
 def test_a_test_of_a_random_number_keeps_its_odds():
     def step(_, x):
+        assert (x + 1).sum()  # a test of a number, which has its place among the draws too
         noise = torch.rand_like(x)
         return None, noise if (noise < 0.8).all() else -noise
 

@@ -36,6 +36,7 @@ from torchnerv.compiler.frontend.recording.events import (
     tensors_in,
 )
 from torchnerv.compiler.frontend.recording.recurrent import LAYERS, run_layer
+from torchnerv.compiler.frontend.recording.truth import TESTS, spelled_test
 from torchnerv.compiler.frontend.trust import is_trusted
 from torchnerv.compiler.unsupported import Place, Unsupported
 from torchnerv.utils.operators import RECORDING, recording
@@ -55,6 +56,7 @@ _OF_THE_OBJECT = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get_
 _FREEZING = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _CUTTING = {torch.tensor_split, Tensor.tensor_split}  # which read a tensor of positions unseen
 SPECIAL_FUNCTIONS = {*_CUTTING, *_UNDISPATCHED, *_OF_THE_OBJECT, *_FREEZING, *LAYERS, F.one_hot}
+SPECIAL_FUNCTIONS |= {*TESTS}
 
 
 def _generator(args: Any, kwargs: dict[str, Any]) -> torch.Generator:
@@ -115,6 +117,8 @@ class _Calls(TorchFunctionMode):
             args = recorder.originals.get(id(args[0]), args[0]), *args[1:]
         if func is F.one_hot:
             return recorder.one_hot(*args, **kwargs)
+        if (answer := spelled_test(func, args, kwargs)) is not None:
+            return bool(answer)
         if func in _CUTTING:
             cuts = [x for key, x in kwargs.items() if key != "input"]
             recorder.readings.append(Reading(func, [*args[1:], *cuts], place))
