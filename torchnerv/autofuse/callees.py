@@ -8,15 +8,20 @@ from functools import partial
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any
 
+from torch.autograd import Function
 from torch.nn import Module
 from torch.utils.checkpoint import checkpoint
 
-from torchnerv._compat.calls import is_compiled, only_calls_forward
+from torchnerv._compat.calls import OPERATORS, is_compiled, only_calls_forward
 from torchnerv.autofuse.entries import entry_of
+from torchnerv.autofuse.operators import converted_apply, converted_operator
+from torchnerv.autofuse.subclasses import unfused_super, unfused_type
 from torchnerv.compiler.frontend.trust import Origin, origin_of
 from torchnerv.utils.operators import recording
 
 Convert = Callable[[FunctionType], FunctionType]
+
+_APPLY = vars(Function)["apply"].__func__
 
 
 def converted(callee: Any, convert: Convert) -> Any:
@@ -29,22 +34,28 @@ def converted(callee: Any, convert: Convert) -> Any:
         convert: Converts one plain function, and returns it as it is if it is not the user's.
     """
     kind = type(callee)
-    if kind is BuiltinFunctionType or kind is type:
+    if kind is BuiltinFunctionType:
         return callee
     if kind is FunctionType:
         if (function := convert(callee)) is not callee or not callee.__closure__:
             return function
         return _rewrapped(callee, convert)
     if kind is MethodType:
-        function = converted(callee.__func__, convert)
-        return callee if function is callee.__func__ else MethodType(function, callee.__self__)
+        if (own := callee.__func__) is _APPLY:
+            return converted_apply(callee, partial(converted, convert=convert))
+        function = converted(own, convert)
+        return callee if function is own else MethodType(function, callee.__self__)
+    if kind is type:
+        return unfused_type if callee is type else unfused_super if callee is super else callee
     if isinstance(callee, Module) and only_calls_forward(callee):
         return converted(callee.forward, convert)
     if kind is partial:
         function = converted(callee.func, convert)
         is_same = function is callee.func
         return callee if is_same else partial(function, *callee.args, **callee.keywords)
-    return _by_its_class(callee, convert)
+    if kind in OPERATORS:
+        return converted_operator(callee, partial(converted, convert=convert))
+    return _by_its_class(callee, convert) if type(kind.__call__) is FunctionType else callee
 
 
 def _by_its_class(callee: Any, convert: Convert) -> Any:

@@ -3,13 +3,16 @@
 import inspect
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
-from functools import update_wrapper
-from types import FunctionType, TracebackType
+from functools import lru_cache, partial, update_wrapper
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from torchnerv._compat.calls import capturing_graph
+from torchnerv.compiler.frontend.trust import is_trusted
 from torchnerv.errors import FusionWarning
+from torchnerv.utils.operators import recording
+
+__tracebackhide__ = True  # from pytest
 
 
 class Entry(NamedTuple):
@@ -28,41 +31,37 @@ class Entry(NamedTuple):
 
 
 class FirstCall:
-    """A context around the first outermost call of a model, which warns if nothing has fused.
+    """Runs the first outermost call of a model, and warns if nothing has fused in it.
 
     Args:
         subject: What the warning calls the model.
-        has_fused: Takes the call's arguments once it has ended.
+        has_fused: Takes the call's positional arguments once it has ended.
     """
 
     def __init__(self, subject: str, has_fused: Callable[[tuple[Any, ...]], bool]) -> None:
         self.is_due, self._subject, self._has_fused = True, subject, has_fused
-        self._args: tuple[Any, ...] = ()
 
-    def __call__(self, args: tuple[Any, ...]) -> "FirstCall":
-        self._args = args
-        return self
-
-    def __enter__(self) -> None:
+    def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.is_due = False
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
-        args, self._args, self.is_due = self._args, (), kind is not None
-        if kind is None and not self._has_fused(args):
+        try:
+            result = function(*args, **kwargs)
+        except BaseException:
+            self.is_due = True
+            raise
+        if not self._has_fused(args):
             warnings.warn(
                 f"nothing in {self._subject} was fused in its first call, so it ran as it is "
                 "written. torchnerv.fusion_report says which loops ran, and why they are plain",
                 FusionWarning,
-                skip_own_frames(),
+                stacklevel=_level_of_user(),
             )
+        return result
 
 
-def skip_own_frames() -> int:
+def _level_of_user() -> int:
     """Return the `stacklevel` at which the caller's warning names the user's line."""
     level, frame = 0, inspect.currentframe()
-    while frame and str(frame.f_globals.get("__name__")).startswith(("torch.", "torchnerv.")):
+    while frame and is_trusted(frame.f_globals.get("__name__")):
         level, frame = level + 1, frame.f_back
     return level
 
@@ -71,23 +70,48 @@ def wrapper_of(entry: Entry, first_call: FirstCall | None = None) -> FunctionTyp
     """Return a function that looks like the entry's original, and runs its converted form."""
     holder, name, callee = entry.holder, entry.name, entry.fusion.callee
 
-    def fused(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
+    def choose() -> Any:
+        function = getattr(holder, name)
         if capturing_graph():
-            return getattr(holder, name)(*args, **kwargs)
-        if first_call is not None and first_call.is_due:
-            with first_call(args):
-                return callee(getattr(holder, name))(*args, **kwargs)
-        return callee(getattr(holder, name))(*args, **kwargs)
+            return function
+        if first_call is not None and first_call.is_due and not recording():
+            return partial(first_call.run, callee(function))
+        return callee(function)
 
-    wrapper: Any = update_wrapper(fused, original := entry.original)
+    original = entry.original
+    like: Any = original if type(original) is FunctionType else lambda *args, **kwargs: None
+    wrapper = update_wrapper(_forwarder(*_parameters(like.__code__))(choose), original)
+    wrapper.__defaults__, wrapper.__kwdefaults__ = like.__defaults__, like.__kwdefaults__
     # Dynamo counts its compilations for each code object, so no two wrappers may share one.
-    wrapper.__code__ = fused.__code__.replace()
-    wrapper.__fused__ = entry
-    with suppress(ValueError):  # for `inspect.getfullargspec`, which ignores `__wrapped__`
-        wrapper.__signature__ = inspect.signature(original)
-    wrapper.__prepare_scriptable__ = lambda: entry.original
+    wrapper.__code__ = wrapper.__code__.replace(co_name=like.__code__.co_name)
+    vars(wrapper).update(__fused__=entry, __prepare_scriptable__=lambda: entry.original)
     return wrapper
+
+
+def _parameters(code: CodeType) -> tuple[str, str]:
+    """Return a function's parameters as text, and the arguments that pass them on."""
+    names, star, stars = inspect.getargs(code)
+    arguments, keywords = names[: code.co_argcount], names[code.co_argcount :]
+    parameters = [*arguments]
+    if code.co_posonlyargcount:
+        parameters.insert(code.co_posonlyargcount, "/")
+    if star or keywords:
+        parameters += f"*{star or ''}", *keywords
+    if star:
+        arguments.append(f"*{star}")
+    arguments += (f"{name}={name}" for name in keywords)
+    last = [f"**{stars}"] if stars else []
+    return ", ".join(parameters + last), ", ".join(arguments + last)
+
+
+@lru_cache(maxsize=1024)
+def _forwarder(parameters: str, arguments: str) -> Callable[[Callable[[], Any]], Any]:
+    """Return what makes a function of these parameters, which calls what it is told to choose.
+
+    `*args` would not do, since `torch.fx` and many programs read the parameters from `__code__`.
+    """
+    text = f"lambda __choose__: lambda {parameters}: __choose__()({arguments})"
+    return eval(compile(text, "<torchnerv.fuse>", "eval"), globals())
 
 
 def entry_of(function: Any) -> Entry | None:

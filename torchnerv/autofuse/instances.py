@@ -64,7 +64,7 @@ class FusedClasses:
         members = dict(self._wrappers(kind, first_call))
         bases = []
         if (theirs := layers.torch_class(kind)) and not layers.why_no_kernels(kind):
-            bases.append(layers.with_kernels(theirs, self.fusion.backend))
+            bases.append(layers.with_kernels(theirs))
             if inspect.getattr_static(kind, "forward") is theirs.forward:
                 members.pop("forward", None)
         if not members and not bases:
@@ -209,9 +209,12 @@ def _deepcopy(module: Any, memo: dict[int, Any]) -> Any:
     return duplicate
 
 
-def _scriptable(module: nn.Module) -> nn.Module:
+def _scriptable(model: nn.Module) -> nn.Module:
     """Return an unfused twin, since TorchScript looks names up in the globals of each method."""
-    twin: Any = object.__new__(type(module))
-    vars(twin).update(vars(module), _modules=own_children(module).copy())
-    _unfuse(twin)
+    twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in model.modules()}
+    for module in model.modules():
+        children = {name: twins.get(id(child)) for name, child in own_children(module).items()}
+        vars(twin := twins[id(module)]).update(vars(module), _modules=children)
+        _unfuse(twin)
+    twin = twins[id(model)]
     return twin.__prepare_scriptable__() if hasattr(twin, "__prepare_scriptable__") else twin

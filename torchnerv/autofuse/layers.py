@@ -34,11 +34,11 @@ def why_no_kernels(kind: type) -> str | None:
 
 
 @cache
-def with_kernels(theirs: Any, backend: str) -> type:
+def with_kernels(theirs: Any) -> type:
     """Return the subclass of one of torch's layers whose `forward` runs kernels where they gain."""
 
     def forward(self: Any, input: Any, hx: Any = None) -> Any:
-        if not capturing_graph() and _gains(self, input, backend):
+        if not capturing_graph() and _gains(self, input):
             try:
                 return streamed(self, input, hx, None) or run_layer(self, input, hx, None, None)
             except (TypeError, ValueError):
@@ -49,7 +49,7 @@ def with_kernels(theirs: Any, backend: str) -> type:
     return type(theirs.__name__, (theirs,), members | _OPTIONS)
 
 
-def _gains(layer: nn.RNNBase, input: Any, backend: str) -> bool:
+def _gains(layer: nn.RNNBase, input: Any) -> bool:
     """Whether a kernel should run the call. Off the CPU, torch's layers are cuDNN's already."""
     is_packed = isinstance(input, PackedSequence)
     frames = input.data if is_packed else input

@@ -1,5 +1,6 @@
 """Makes subclasses that pass for their base, so that one instance can get other methods."""
 
+import inspect
 from abc import ABCMeta
 from functools import cache
 from typing import Any
@@ -10,6 +11,21 @@ _ORIGINAL = "__unfused__"
 def original_class(kind: type) -> type:
     """Return the class that a generated one stands for, and any other class as it is."""
     return kind.__dict__.get(_ORIGINAL, kind)
+
+
+def unfused_type(*args: Any, **kwargs: Any) -> Any:
+    """Do what `type` does for converted code, in which `type(layer) is Cell` must stay true."""
+    if len(args) == 1 and not kwargs:
+        return original_class(type(args[0]))
+    if len(args) == 3 and isinstance(args[2], dict):
+        caller: Any = inspect.currentframe()
+        args = *args[:2], {"__module__": caller.f_back.f_globals.get("__name__")} | args[2]
+    return type(*args, **kwargs)
+
+
+def unfused_super(kind: Any, *args: Any) -> Any:
+    """Do what `super` does with arguments, where the first may be `self.__class__`."""
+    return super(original_class(kind) if isinstance(kind, StandIn) else kind, *args)
 
 
 class StandIn(type):
@@ -41,7 +57,7 @@ class StandIn(type):
 
 
 class _Unannounced:
-    """First among its bases, this keeps a subclass out of the registries that `__init_subclass__` fills."""
+    """Hides a subclass from its base's `__init_subclass__`, which may fill a registry."""
 
     __slots__ = ()
 

@@ -95,7 +95,8 @@ def start_stream(
         return None
 
     run, is_alike = stream.Stream(call).run, tensor_guard([input, *parts, *weights, *masks])
-    options_of = attrgetter(*(_OPTIONS_OF_LAYERS if isinstance(module, nn.RNNBase) else _OPTIONS))
+    names = _OPTIONS_OF_LAYERS if isinstance(module, nn.RNNBase) else _OPTIONS
+    options_of = attrgetter(*(name for name in names if hasattr(module, name)))
     threads = torch.get_num_threads()
     options, weights_now = options_of(module), _weight_getter(module, weights)
     ids, h_like, c_like = call.has_ids and call.weights[0].w_ih.shape[1], zeros[0], zeros[-1]
