@@ -135,6 +135,25 @@ def looped(x: Tensor, count: int = 3) -> Tensor:
 
 looped.register_autograd(Looped.backward, setup_context=WithSetup.setup_context)
 
+LIBRARY = torch.library.Library("torchnerv_tests", "FRAGMENT")
+
+
+def raised(x, count=3):
+    note()
+    return powers(x, count)
+
+
+def implemented(name, kernel, key):
+    LIBRARY.define(f"{name}(Tensor x, int count=3) -> Tensor")
+    LIBRARY.impl(name, kernel, key)
+    return getattr(torch.ops.torchnerv_tests, name)
+
+
+by_impl = implemented("by_impl", raised, "CPU")
+torch.library.register_autograd(
+    by_impl.default, Looped.backward, setup_context=WithSetup.setup_context
+)
+
 
 @pytest.mark.parametrize(
     "callee",
@@ -144,6 +163,7 @@ looped.register_autograd(Looped.backward, setup_context=WithSetup.setup_context)
         lambda x: run(looped, x, count=3),
         lambda x: run(torch.ops.torchnerv_tests.looped, x, 3),
         lambda x: run(torch.ops.torchnerv_tests.looped.default, x, 3),
+        lambda x: run(by_impl, x),
     ],
 )
 def test_both_passes_of_an_operator_with_a_loop_are_converted(callee):
@@ -154,6 +174,25 @@ def test_both_passes_of_an_operator_with_a_loop_are_converted(callee):
     RAN.clear()
     (Looped.apply(x, 1) + looped(x)).backward()
     assert sorted(RAN) == ["backward", "backward", "forward", "looped"]
+
+
+def test_an_operator_runs_the_kernel_that_is_registered_for_it():
+    x = torch.ones(1, requires_grad=True)
+    composite = implemented("composite", raised, "CompositeImplicitAutograd")
+    assert (run(composite, x, count=2), RAN) == (4, ["converted raised"])
+    assert torch.autograd.grad(run(composite, x), x) == (8,)
+    LIBRARY.impl("composite", double, "CPU")
+    assert (run(composite, x.detach()), RAN) == (2, ["double"])
+
+    bound = implemented("bound", partial(raised, count=1), "CPU")
+    assert (run(bound, x.detach()), RAN) == (2, ["raised"])
+
+    replaced = torch.library.custom_op(
+        "torchnerv_tests::replaced", looped._init_fn, mutates_args=()
+    )
+    assert run(replaced, x) == 8
+    LIBRARY.impl("replaced", double, "CPU")
+    assert run(replaced, x) == 2
 
 
 def test_an_operator_that_writes_to_its_argument():

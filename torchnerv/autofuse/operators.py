@@ -1,4 +1,4 @@
-"""Reaches the loops within a custom `autograd.Function` or a `torch.library.custom_op`.
+"""Reaches the loops within a custom `autograd.Function` or an operator of `torch.library`.
 
 torch calls their `forward` and `backward` itself, from what is registered. So each that has a loop
 gets a twin, which is registered with the same functions and converts them as it calls them.
@@ -14,18 +14,31 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.autograd import Function
 
 from torchnerv._compat.calls import CustomOp, custom_op_of
+from torchnerv._compat.kernels import (
+    Registered,
+    has_kernels_by_impl,
+    only_overload,
+    registered,
+    registrations,
+)
 from torchnerv._compat.modes import in_dispatch_mode, transforms_active
+from torchnerv.compiler.frontend.recording.events import tensors_in
 from torchnerv.compiler.frontend.trust import Origin, origin_of
-from torchnerv.utils.operators import recording
+from torchnerv.utils.operators import LIBRARY, recording
 
 Hook = Callable[[Any], Any]
 """Returns the converted form of a callee."""
 
 _HOOK = ContextVar[Hook]("hook")  # that of the twin's call which is running
 _NUMBERS = count()
+_TWINS: dict[tuple[Any, str], tuple[Any, str]] = {}
+"""For an operator and a type of device, its twin or None, and the `registrations` it copies."""
+
+_seems_implemented = lru_cache(maxsize=256)(has_kernels_by_impl)
 
 
 def converted_apply(apply: MethodType, hook: Hook) -> Any:
@@ -36,9 +49,12 @@ def converted_apply(apply: MethodType, hook: Hook) -> Any:
 
 def converted_operator(operator: Any, hook: Hook) -> Any:
     """Return the like for an operator of `torch.ops` or of `torch.library.custom_op`."""
-    parts = custom_op_of(operator)
-    twin = None if parts is None or _must_stay() else _operator_twin(parts)
-    return partial(_call, twin, hook) if twin else operator
+    if (op := only_overload(operator)) is None or op.namespace == "aten" or _must_stay():
+        return operator
+    if _seems_implemented(op):
+        return partial(_call_implemented, op, hook)
+    twin = (parts := custom_op_of(operator)) and _operator_twin(parts)
+    return partial(_call, twin, hook) if twin and not has_kernels_by_impl(op) else operator
 
 
 def _must_stay() -> bool:
@@ -52,6 +68,26 @@ def _call(twin: Any, hook: Hook, /, *args: Any, **kwargs: Any) -> Any:
         return twin(*args, **kwargs)
     finally:
         _HOOK.reset(token)
+
+
+def _call_implemented(op: Any, hook: Hook, /, *args: Any, **kwargs: Any) -> Any:
+    """Call an operator whose kernels come from `torch.library.impl`, or else its twin."""
+    devices = {*map(_plain_device, tensors_in((*args, *kwargs.values())))}
+    if len(devices) != 1 or not (device := devices.pop()):
+        return op(*args, **kwargs)
+    if (key := (op, device)) not in _TWINS:
+        parts = registered(op, device, args, kwargs)
+        _TWINS[key] = parts and _implemented_twin(parts), registrations(op)
+    twin, copied = _TWINS[key]
+    if twin is None or copied != registrations(op):
+        return op(*args, **kwargs)
+    return _call(twin, hook, *args, **kwargs)
+
+
+def _plain_device(x: Tensor) -> str | None:
+    """Return the type of a tensor's device, unless the tensor has kernels of its own kind."""
+    is_dense = x.layout == torch.strided and not (x.is_nested or x.is_quantized)
+    return x.device.type if is_dense and type(x) in (Tensor, nn.Parameter) else None
 
 
 def _as_forward(function: Any) -> Any:
@@ -101,6 +137,19 @@ def _operator_twin(parts: CustomOp) -> Any:
     if parts.backward:
         setup_context = _keeping_hook(parts.setup_context)
         twin.register_autograd(_as_backward(parts.backward), setup_context=setup_context)
+    return twin
+
+
+def _implemented_twin(parts: Registered) -> Any:
+    if not any(map(_has_loop, (*parts.kernels.values(), parts.backward))):
+        return None
+    name = LIBRARY.define(f"{parts.name}_fused_{next(_NUMBERS)}{parts.schema}")
+    for key, kernel in parts.kernels.items():
+        LIBRARY.impl(name, _as_forward(kernel), key)
+    twin = getattr(torch.ops.torchnerv, name).default
+    if parts.backward:
+        backward, setup_context = _as_backward(parts.backward), _keeping_hook(parts.setup_context)
+        torch.library.register_autograd(twin, backward, setup_context=setup_context, lib=LIBRARY)
     return twin
 
 
