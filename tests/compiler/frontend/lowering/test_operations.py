@@ -59,6 +59,13 @@ BY_HAND = {
         F.conv1d(a, w[:4, None, :3], w[0, :4], padding=2, groups=4),
         F.conv1d(b, w[:4, None, :2], dilation=2, groups=4),
     ),
+    "_trilinear": lambda a, b, w: F.bilinear(a[..., :3], b, w.view(2, 3, 6), w[0, :2]),
+    "block_diag": lambda a, b, w: (
+        a
+        @ torch.block_diag(
+            *torch.zeros_like(w).add_(w + a.new_ones(6))[:3, :4].split([1, 2]), w[3:]
+        )
+    ),
     "mv": lambda a, b, w: a[:, 0] @ w[0],
     "addmv": lambda a, b, w: torch.addmv(b[:, 0, 0], a[:, 0], w[0]),
     "dot": lambda a, b, w: a * torch.zeros(6, dtype=w.dtype).add_(a.new_ones(6)).dot(w[0]),

@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -163,6 +164,23 @@ def _matrix_vector(_: Site, a: Rows, b: Rows) -> Rows:
     return product(a, b.unsqueeze(1)).without([1])
 
 
+def _bilinear(site: Site, a: Rows, weight: Rows, b: Rows, *axes: Sequence[int]) -> Rows:
+    if axes != ((1, 3), (0,), (1, 2), (2, 3)):  # those of `nn.Bilinear`
+        raise f.NoFusedForm
+    outputs, left, right = weight.shape
+    halves = product(b, weight.reshape([outputs * left, right]).swapped())
+    return _sum(
+        site, site.map(operator.mul, halves.reshape([-1, outputs, left]), a.unsqueeze(1)), 2
+    )
+
+
+def _block_diagonal(site: Site, blocks: Sequence[Rows]) -> Rows:
+    blocks = [site.tensor(x).reshape((1, 1, *x.shape)[-2:]) for x in blocks]
+    ends = [0, *accumulate(x.shape[1] for x in blocks)]
+    pads = ((start, ends[-1] - stop) for start, stop in pairwise(ends))
+    return concat([_pad(site, x, pad) for x, pad in zip(blocks, pads, strict=True)], 0)
+
+
 def _roll(site: Site, x: Rows, shifts: Sequence[int], dims: Sequence[int] = ()) -> Rows:
     if not dims:
         return _roll(site, x.reshape([-1]), shifts, [0]).reshape(x.shape)
@@ -221,6 +239,7 @@ OPERATIONS: dict[str, Entry] = {
     "mv": _matrix_vector,
     "addmv": _added(_matrix_vector),
     "dot": lambda site, a, b: _sum(site, site.map(operator.mul, a, b)),
+    "_trilinear": _bilinear,
     **distances.ENTRIES,
     # Element by element
     **pointwise.ENTRIES,
@@ -262,6 +281,7 @@ OPERATIONS: dict[str, Entry] = {
     "flip": lambda _, x, dims: x.like(
         reduce(Value.flip, x.own_axes(dims) if dims else (), x.value)
     ),
+    "block_diag": _block_diagonal,
     "roll": _roll,
     "repeat": _repeat,
     "constant_pad_nd": _pad,
