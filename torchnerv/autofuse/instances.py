@@ -64,7 +64,7 @@ class FusedClasses:
         members = dict(self._wrappers(kind, first_call))
         bases = []
         if (theirs := layers.torch_class(kind)) and not layers.why_no_kernels(kind):
-            bases.append(layers.with_kernels(theirs))
+            bases.append(layers.with_kernels(theirs, self.fusion.backend == "auto"))
             if inspect.getattr_static(kind, "forward") is theirs.forward:
                 members.pop("forward", None)
         if not members and not bases:
