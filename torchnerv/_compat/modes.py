@@ -123,6 +123,28 @@ def unknown_numbers_allowed(examples: Sequence[Any]) -> AbstractContextManager[A
     return shapes.ignore_fresh_unbacked_symbols() if shapes else nullcontext()
 
 
+class Unrecorded:
+    """A context in which no mode of torch sees the calls, and gradients are on or off."""
+
+    __slots__ = ("_before", "_dispatch", "_function", "_grad_enabled")
+
+    def __init__(self, grad_enabled: bool) -> None:
+        self._grad_enabled = grad_enabled
+
+    def __enter__(self) -> None:
+        self._function = torch._C.DisableTorchFunction()
+        self._dispatch = torch._C._DisableTorchDispatch()
+        self._function.__enter__()
+        self._dispatch.__enter__()
+        self._before = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(self._grad_enabled)
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._set_grad_enabled(self._before)
+        self._dispatch.__exit__(*error)
+        self._function.__exit__(*error)
+
+
 class DispatchMode(TorchDispatchMode):
     """Sees every operation that reaches the dispatcher, without importing the compiler."""
 

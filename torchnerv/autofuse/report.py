@@ -1,6 +1,7 @@
 """Writes the text of `fusion_report`."""
 
 from collections.abc import Iterable, Iterator
+from operator import length_hint
 
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
@@ -8,14 +9,16 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torchnerv.autofuse import layers
 from torchnerv.autofuse.fusion import Fusion
 from torchnerv.autofuse.instances import has_kernels
+from torchnerv.autofuse.iterators import ENDLESS
 from torchnerv.autofuse.records import LoopRecord
 from torchnerv.autofuse.subclasses import original_class
+from torchnerv.loops.describe import counted
 
 
 def describe(fusions: Iterable[Fusion], model: nn.Module | None) -> str:
     """Return a line for each loop, each function without source and each recurrent layer."""
     loops = [loop for fusion in fusions for loop in fusion.loops.values()]
-    lines = [*map(_loop, sorted(loops, key=lambda loop: (loop.file, loop.line)))]
+    lines = [*map(_loop, sorted(loops, key=lambda loop: (loop.site.file, loop.site.line)))]
     for fusion in fusions:
         for code, cause in fusion.unread.items():
             place = f"{code.co_filename}:{code.co_firstlineno} in {code.co_qualname}"
@@ -24,11 +27,20 @@ def describe(fusions: Iterable[Fusion], model: nn.Module | None) -> str:
 
 
 def _loop(loop: LoopRecord) -> str:
-    place = f"{loop.file}:{loop.line} in {loop.function}"
+    site, steps = loop.site, loop.length
+    if loop.counter is not None:  # its last turn has only found that the loop is over
+        steps = max(ENDLESS - length_hint(loop.counter) - 1, loop.fused_steps)
+    parts = [] if steps is None else [counted(steps, "step")]
+    if steps is not None and site.may_end and loop.counter is None:
+        parts = [f"up to {parts[0]}"]
     if loop.fused_steps:
-        return f"fused  {place}: {loop.steps} steps, {loop.fused_steps} of them in kernels"
-    cause = " ".join(str(loop.cause).split())
-    return f"plain  {place}: {loop.steps} steps, {cause}"
+        verdict, detail = "fused", f"{loop.fused_steps:,} of them in kernels"
+    elif loop.within and loop.within.fused_steps:
+        outer = loop.within.site
+        verdict, detail = "fused", f"within each step of the loop at {outer.file}:{outer.line}"
+    else:
+        verdict, detail = "plain", " ".join(loop.cause.split())
+    return f"{verdict}  {site.file}:{site.line} in {site.function}: {', '.join([*parts, detail])}"
 
 
 def _layers(model: nn.Module | None) -> Iterator[str]:

@@ -52,6 +52,8 @@ def _mark(item: Any) -> Hashable:
         return item
     if kind is FunctionType:
         return id(item.__code__)
+    if kind is MethodType:
+        return _mark(item.__func__), _mark(item.__self__)
     return (id(item), item.training) if isinstance(item, nn.Module) else id(kind)
 
 
@@ -66,12 +68,17 @@ def _named_by(step: Any) -> list[Any]:
     return [step.__self__ if type(step) is MethodType else step]
 
 
+def marks_of(step: Any) -> list[Hashable]:
+    """Return what tells a step from one with the same code that calls other things."""
+    return [*map(_mark, _named_by(step))]
+
+
 def kind_of(call: Call, identity: Hashable, roots: Iterable[Any]) -> Hashable:
     """Return what a call shares with those that are likely to take the same way, at its length."""
     kind = [identity, torch.is_grad_enabled(), call.rows, call.lengths is None]
     kind += torch.get_default_dtype(), len(call.init)
     for root in roots:
-        kind += map(_mark, _named_by(root))
+        kind += marks_of(root)
     for x in call.init:
         kind += x.shape, x.dtype, x.is_cpu, x.requires_grad
     for x in call.xs:

@@ -135,6 +135,8 @@ def _entries(holder: Any, copy: Any) -> dict[Any, Any]:
 def _put_back(holder: Any, before: Any) -> None:
     if isinstance(holder, CellType):
         holder.cell_contents = next(iter(before), None)
+        if not before:
+            del holder.cell_contents
     elif isinstance(holder, dict):
         for key in holder.keys() - ([] if isinstance(holder, OrderedDict) else before.keys()):
             del holder[key]

@@ -8,7 +8,14 @@ size of what they could reach. A step that changes nothing will do the same at i
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from types import BuiltinFunctionType, CodeType, FrameType, ModuleType, TracebackType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    ModuleType,
+    TracebackType,
+)
 from typing import Any, Self
 
 import torch
@@ -52,6 +59,7 @@ class Watch(Objects):
         has_stopped: Whether it has raised in the code, which may have caught that.
         may_have_applied: Whether the code may have applied a custom `autograd.Function`.
         codes: Of the functions that have run.
+        raised: The classes of the exceptions that have come to those, and may have been caught.
     """
 
     def __init__(
@@ -64,6 +72,7 @@ class Watch(Objects):
         self.effect: Unsupported | None = None
         self.has_stopped = self.may_have_applied = False
         self.codes: list[CodeType] = []
+        self.raised: set[type] = set()
         self._roots, self.dry_run, self._is_on = [*roots], dry_run, False
         self._inner: set[int] = set()  # the code of functions that those define
         self._changes: list[Change] | None = None
@@ -118,6 +127,12 @@ class Watch(Objects):
     def restore(self) -> None:
         """Undo the changes."""
         self.snapshot.restore()
+
+    def see_rewritten(self, function: FunctionType, code: CodeType) -> None:
+        """Take some code for a function's own, since it is to run in that one's place."""
+        if id(function.__code__) not in self._inner:  # else the step may have made it
+            self.see(function)
+        self._inner.add(id(code))
 
     def refuse(self, reason: str, cure: str) -> None:
         frame = inspect.currentframe() if self._is_on else None
@@ -176,6 +191,8 @@ class Watch(Objects):
         is_line = event == "line" and self._is_on
         if is_line and (line := bytecode.read(frame.f_code).lines.get(frame.f_lineno)):
             self._before_line(line, frame)
+        elif event == "exception" and self._is_on:
+            self.raised.add(argument[0])
         return self._on_line
 
     def _on_native_call(self, frame: FrameType, event: str, function: Any) -> None:

@@ -93,7 +93,7 @@ class _Calls(TorchFunctionMode):
         try:
             recorder, frame = self._recorder, currentframe().f_back  # type: ignore[union-attr]
             assert frame
-            while frame.f_globals.get("__name__", "")[:6] == "torch." and frame.f_back:
+            while frame.f_globals.get("__name__", "").startswith(recorder.hidden) and frame.f_back:
                 frame = frame.f_back
             recorder.place = place = recorder.subject, frame.f_code.co_filename, frame.f_lineno
             recorder.call = func, args, kwargs
@@ -148,7 +148,10 @@ class Recorder(DispatchMode):
             first, and where it changed.
         has_selection: Whether the step has taken an `x[mask]`, and `calls`: all since then.
         running_statistics: The ids of those that a batch norm has updated, unseen by autograd.
+        hidden: How the names of the modules start whose lines are never an operation's place.
     """
+
+    hidden: tuple[str, ...] = ("torch.",)
 
     def __init__(self, dry_run: bool = False, restorable: Container[int] = ()) -> None:
         super().__init__()
@@ -263,6 +266,10 @@ class Recorder(DispatchMode):
         """Return a copy that the step may write to, even in a dry run."""
         self._own.add(storage_of(copy := tensor.clone()))
         return copy
+
+    def has_made(self, tensor: Tensor) -> bool:
+        """Whether a tensor's memory is the step's own, in a dry run."""
+        return storage_of(tensor) in self._own
 
     def generators(self) -> set[torch.Generator]:
         """Return those from which the step has drawn."""

@@ -1,0 +1,12 @@
+"""`fuse`, which finds the time loops of unchanged code, and hands their steps to `scan`'s kernels.
+
+- `api`, `report`: `fuse` and `fusion_report`
+- `entries`, `instances`, `subclasses`, `layers`: how a fused function or module is entered
+- `fusion`, `callees`: convert functions as they are called
+- `syntax`: rewrites them, and `pending`, `slices`, `sums`: what the rewritten code calls
+- `driver`: gives a loop its items, and runs kernels between the steps that Python runs
+- `iterators`: tells what items are to come
+- `trial`: proves what the steps to come will do
+- `stretches`: runs them in kernels
+- `worth`: whether that pays, and `records`: what is remembered of each loop
+"""

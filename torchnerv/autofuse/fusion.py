@@ -1,0 +1,87 @@
+"""What one call of `fuse` has found, and what the code that it has converted calls."""
+
+from collections.abc import Iterable
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from torchnerv.autofuse import iterators, worth
+from torchnerv.autofuse.callees import converted
+from torchnerv.autofuse.driver import Driver
+from torchnerv.autofuse.records import LoopRecord, Site
+from torchnerv.autofuse.syntax.build import Rewritten
+from torchnerv.autofuse.syntax.loops import with_drivers
+from torchnerv.autofuse.trial.context import ACTIVE
+from torchnerv.utils.operators import RECORDING
+
+
+class Fusion:
+    """The loops of one fused model or function.
+
+    Attributes:
+        loops: How each that has been reached has run.
+        unread: For the code of each function with a loop that runs as it was loaded, why it does.
+        fused_steps: The steps that kernels have run in all.
+    """
+
+    def __init__(self, backend: str) -> None:
+        self.backend, self.fused_steps = backend, 0
+        self.loops: dict[Site, LoopRecord] = {}
+        self.unread: dict[CodeType, str] = {}
+        self._cell, self._convert = CellType(self), self.function
+
+    def function(self, function: FunctionType) -> FunctionType:
+        """Return a function that does the same, and whose loops and callees are fused."""
+        if RECORDING.recorder is not None:
+            return ACTIVE.trial.rewritten(function) if ACTIVE.trial else function
+        rewritten = with_drivers(function)
+        if type(rewritten) is Rewritten:
+            return rewritten.in_place_of(function, self._cell)
+        if isinstance(rewritten, str):
+            self.unread[function.__code__] = rewritten
+        return function
+
+    def callee(self, callee: Any) -> Any:
+        """Return what converted code is to call in the place of `callee`."""
+        return converted(callee, self._convert)
+
+    def _start(self, site: Site, iterable: Any) -> tuple[LoopRecord, Any, bool]:
+        """Return a loop's record, what it is to iterate over, and whether a kernel may pay."""
+        record = self.loops.get(site) or self.loops.setdefault(site, LoopRecord(site))
+        record.fused_steps, record.length, record.counter = 0, None, None
+        if type(iterable) is range and len(iterable[: worth.FEWEST_STEPS]) < worth.FEWEST_STEPS:
+            record.length, record.cause = len(iterable), "it is too short"
+            return record, iterable, False
+        if site.cause or type(iterable) not in iterators.KNOWN:
+            record.cause = site.cause or f"it goes over a {type(iterable).__name__}"
+            return record, iterable, False
+        iterator = iter(iterators.frames(iterable))
+        if (items := iterators.upcoming(iterator)) is None:
+            record.cause = "it goes over other things than numbers and tensors"
+            return record, iterator, False
+        record.length = items.count_ if items.count_ < iterators.ENDLESS // 2 else None
+        record.cause = "it is too short"
+        return record, iterator, items.count_ >= worth.FEWEST_STEPS and RECORDING.recorder is None
+
+    def loop(self, site: Site, step: FunctionType, iterable: Any) -> Any:
+        """Return what a `for` loop is to iterate over."""
+        record, iterator, may_pay = self._start(site, iterable)
+        return Driver(self, record, step, iterator).items() if may_pay else iterator
+
+    def repeat(self, site: Site, step: FunctionType) -> Any:
+        """Return what a `while` loop is to iterate over, which is rewritten as a `for` loop."""
+        items = self.loop(site, step, counter := iter(range(iterators.ENDLESS)))
+        self.loops[site].counter = counter
+        return items
+
+    def may_fuse(self, site: Site, iterable: Any) -> bool:
+        """Whether a comprehension is to run as a loop, since a kernel may pay for it."""
+        if (record := self.loops.get(site)) and not record.is_time_loop:
+            return False
+        return self._start(site, iterable)[2]
+
+    def note_fused(self, record: LoopRecord, steps: int, inner: Iterable[tuple[str, int]]) -> None:
+        """Count a kernel's steps, given the file and the line of each loop within them."""
+        self.fused_steps += steps
+        for own in [*self.loops.values()] if inner else ():
+            if own is not record and (own.site.file, own.site.line) in inner:
+                own.within = record

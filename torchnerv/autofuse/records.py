@@ -1,0 +1,68 @@
+"""What is known of a loop from its source, and what is remembered of its runs."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchnerv.utils.recent import Recent
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A loop in the source.
+
+    Attributes:
+        cause: Why it is never fused, if its syntax shows that.
+        may_end: Whether it is a `while` loop, or has a `break` or a `return`.
+        may_be_caught: Whether its function may go on after an exception in it.
+        lists: The variables whose lists it may extend with entries that are made only when they
+            are needed. With each is whether the function does no more than to stack that list.
+    """
+
+    file: str
+    line: int
+    function: str
+    cause: str | None = None
+    may_end: bool = False
+    may_be_caught: bool = False
+    lists: dict[str, bool] = field(default_factory=dict)
+
+
+@dataclass
+class Memory:
+    """What earlier runs of a loop have shown, with like objects in its variables.
+
+    Attributes:
+        hints: For each turn of a kernel in one run, those of its trial.
+        fewest_steps: The length below which the last run suggests that no trial is made.
+        passed: The steps that have run without a trial since then.
+        draws: Whether the loop has drawn from one of torch's generators.
+    """
+
+    hints: dict[int, Any] = field(default_factory=dict)
+    fewest_steps: float = 0
+    cause: str = ""
+    passed: int = 0
+    draws: bool = False
+
+
+@dataclass
+class LoopRecord:
+    """How a loop has run the last time.
+
+    Attributes:
+        length: The number of its items, if that was known at its start.
+        counter: For a `while` loop, the iterator that has counted its steps.
+        cause: Why it was plain, or why not all of it was fused.
+        is_time_loop: False if it has turned out to go over something else, such as layers.
+        within: The fused loop whose steps have all of this one in them, if there is one.
+    """
+
+    site: Site
+    length: int | None = None
+    counter: Any = None
+    fused_steps: int = 0
+    cause: str = ""
+    is_time_loop: bool = True
+    within: "LoopRecord | None" = None
+    memories: Recent[Hashable, Memory] = field(default_factory=lambda: Recent(64))

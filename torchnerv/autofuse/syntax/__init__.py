@@ -1,0 +1,8 @@
+"""Rewrites a function's syntax tree, in two ways.
+
+- `source`: finds that tree, and `scopes`: what it does with names
+- `loops`: the code that really runs, whose loops take their items from a driver
+- `comprehensions`: turns those into loops first
+- `traced`: the code that runs only in a trial
+- `build`: compiles either, to run with the original's globals and closure
+"""

@@ -1,0 +1,93 @@
+"""Rewrites each use of a local list that may hold the placeholders of `pending`."""
+
+import ast
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torchnerv.autofuse import pending
+from torchnerv.autofuse.syntax import scopes
+from torchnerv.autofuse.syntax.build import Unit
+
+_JOINING = "stack", "cat", "concat", "concatenate"
+
+
+def _extended(node: ast.AST) -> ast.Name | None:
+    """Return the variable in `ys.append(y)` or `ys += [y]`."""
+    if isinstance(node, ast.AugAssign) and isinstance(node.value, ast.List):
+        target: Any = node.target
+    elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "append":
+        target = node.func.value  # type: ignore[attr-defined]
+    else:
+        return None
+    return target if isinstance(target, ast.Name) else None
+
+
+def _joined(node: ast.AST) -> tuple[ast.Name, ast.Slice | None] | None:
+    """Return the variable in a call such as `torch.stack(ys)`, and the slice in `ys[1:]`."""
+    if not (isinstance(node, ast.Call) and node.args):
+        return None
+    if getattr(node.func, "attr", getattr(node.func, "id", None)) in _JOINING:
+        match node.args[0]:
+            case ast.Name() as name:
+                return name, None
+            case ast.Subscript(ast.Name() as name, ast.Slice() as part):
+                return name, part
+    return None
+
+
+class Lists:
+    """The variables of one function to which its loops append, and that no other code can read.
+
+    Args:
+        shared: The names that other code can read.
+        outer: Those of the function around it, if it stands for a comprehension.
+    """
+
+    def __init__(self, unit: Unit, body: list[ast.stmt], shared: set[str], outer: Any) -> None:
+        self._unit, nodes = unit, list[Any](scopes.own_nodes(body))
+        loops = [own for own in nodes if isinstance(own, ast.For | ast.While)]
+        self._own = (self._appended(loops) & scopes.bound_in(body)) - shared
+        self._names: set[str] = self._own | (outer._names if outer else set())
+        harmless = {id(_extended(own)) for own in nodes}
+        harmless |= {id(found[0]) for own in nodes if (found := _joined(own))}
+        harmless |= {id(own.args[0]) for own in nodes if self._is_len(own)}
+        read = (x for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load))
+        self._looked_at = {x.id for x in read if id(x) not in harmless}
+
+    @staticmethod
+    def _appended(nodes: Iterable[ast.AST]) -> set[str]:
+        return {name.id for own in scopes.own_nodes(nodes) if (name := _extended(own))}
+
+    def _is_len(self, node: Any) -> bool:
+        is_len = isinstance(node, ast.Call) and self._unit.is_builtin(node.func, "len")
+        return is_len and len(node.args) == 1 and isinstance(node.args[0], ast.Name)
+
+    def extended_in(self, body: list[ast.stmt]) -> dict[str, bool]:
+        """Return those that a loop appends to, and for each whether it is only ever stacked."""
+        return {name: name not in self._looked_at for name in self._appended(body) & self._own}
+
+    def name(self, node: ast.Name) -> ast.expr:
+        if node.id in self._names and isinstance(node.ctx, ast.Load):
+            return ast.copy_location(self._unit.call(pending, "filled", node), node)
+        return node
+
+    def subscript(self, node: ast.Subscript, visit: Callable[[Any], Any]) -> ast.expr | None:
+        if getattr(node.value, "id", None) in self._names and isinstance(node.ctx, ast.Load):
+            call = self._unit.call(pending, "holding", node.value, visit(node.slice))
+            return ast.copy_location(call, node)
+        return None
+
+    def call(self, node: ast.Call, visit: Callable[[Any], Any]) -> ast.expr | None:
+        """Return a call that appends to one of the lists, or measures or stacks it, rewritten."""
+        if self._is_len(node) and node.args[0].id in self._names:  # type: ignore[attr-defined]
+            return node
+        if (name := _extended(node)) and name.id in self._names:
+            node.args = [*map(visit, node.args)]
+            return node
+        if (found := _joined(node)) and found[0].id in self._names:
+            name, part = found
+            args = visit(node.func), name, visit(part) if part else ast.Constant(None)
+            rest, keywords = map(visit, node.args[1:]), map(visit, node.keywords)
+            call = self._unit.call(pending, "joined", *args, *rest, keywords=keywords)
+            return ast.copy_location(call, node)
+        return None

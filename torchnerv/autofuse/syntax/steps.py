@@ -1,0 +1,72 @@
+"""Makes a function of a loop's body, which a trial can call."""
+
+import ast
+import copy
+from typing import Any
+
+from torchnerv.autofuse.syntax import scopes
+from torchnerv.autofuse.syntax.build import function_def, load, parameters, store
+from torchnerv.autofuse.syntax.traced import Hooks
+
+STEP, _ITEM = ".step", ".item"
+
+
+class _Exits(ast.NodeTransformer):
+    """Turns the ways out of a loop's body into returns, of whether the loop ends."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+
+    def _left_alone(self, node: ast.AST) -> ast.AST:
+        return node
+
+    visit_FunctionDef = visit_AsyncFunctionDef = visit_Lambda = visit_ClassDef = _left_alone
+
+    def visit_For(self, node: Any) -> ast.AST:
+        self._depth += 1
+        node.body = [*map(self.visit, node.body)]
+        self._depth -= 1
+        node.orelse = [*map(self.visit, node.orelse)]
+        return node
+
+    visit_While = visit_For
+
+    def visit_Return(self, node: ast.stmt) -> ast.AST:
+        return ast.copy_location(ast.Return(ast.Constant(not isinstance(node, ast.Continue))), node)
+
+    def visit_Break(self, node: ast.stmt) -> ast.AST:
+        return node if self._depth else self.visit_Return(node)
+
+    visit_Continue = visit_Break
+
+    def visit_Global(self, node: ast.stmt) -> ast.AST:
+        return ast.copy_location(ast.Pass(), node)
+
+    visit_Nonlocal = visit_Global
+
+
+def as_for(loop: ast.While) -> ast.For:
+    """Return a `for` loop that does the same on an endless iterable, which is left out."""
+    test = ast.If(ast.UnaryOp(ast.Not(), loop.test), [ast.Break()], [])
+    body = [ast.fix_missing_locations(ast.copy_location(test, loop.test)), *loop.body]
+    target = ast.copy_location(store(_ITEM), loop.test)
+    return ast.copy_location(ast.For(target, ast.Constant(None), body, []), loop)
+
+
+def step_of(loop: ast.For, hooks: Hooks, shared: set[str], global_names: set[str]) -> ast.stmt:
+    """Return the definition of a function that takes the loop's item and runs its body.
+
+    A variable that each step binds before it reads it is the function's own. So a trial need not
+    undo it, and a kernel need not carry it.
+
+    Args:
+        shared: The variables that other functions can read.
+    """
+    first = ast.copy_location(ast.Assign([loop.target], load(_ITEM)), loop.target)
+    body = copy.deepcopy([first, *loop.body])
+    bound = scopes.bound_in(body) - {_ITEM} - global_names
+    carried = bound & (scopes.live_in(body, set()) | shared)
+    body = [hooks.visit(_Exits().visit(own)) for own in body]
+    declarations = (ast.Nonlocal, carried), (ast.Global, global_names)
+    body[:0] = (kind(sorted(names)) for kind, names in declarations if names)
+    return ast.copy_location(function_def(STEP, parameters(_ITEM), body), loop)

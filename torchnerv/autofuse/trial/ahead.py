@@ -1,0 +1,129 @@
+"""Does Python's work on changing numbers ahead, for all steps that a kernel is to run."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import count, cycle, groupby, islice, repeat
+from operator import call
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from torchnerv.autofuse.trial.numbers import NUMBERS, Numbers, Varying, fixed
+from torchnerv.compiler.frontend.effects.snapshot import generator_probe
+from torchnerv.compiler.frontend.trust import words
+
+_GENERATORS = {Random, np.random.RandomState, np.random.Generator}
+_DRAWS = words(
+    """random uniform gauss normalvariate randint randrange rand randn random_sample normal integers
+    binomial standard_normal"""
+)
+
+
+@contextmanager
+def _rewinding(generators: Iterable[Any]) -> Iterator[None]:
+    distinct = {getattr(own, "bit_generator", own) for own in generators}
+    states = [(probe, probe.read()) for probe in map(generator_probe, distinct)]
+    try:
+        yield
+    finally:
+        for probe, state in states:
+            probe.restore(state)
+
+
+def is_draw(function: Any) -> bool:
+    """Whether it is a method by which one of Python's or NumPy's generators gives a number."""
+    return type(getattr(function, "__self__", None)) in _GENERATORS and function.__name__ in _DRAWS
+
+
+def draw(numbers: Numbers, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Return the number that such a method is to give, and leave its generator as it is."""
+    bound = partial(function, *map(fixed, args), **{name: fixed(x) for name, x in kwargs.items()})
+    with _rewinding([function.__self__, *(generator for _, generator in numbers.draws)]):
+        for earlier, _ in numbers.draws:
+            earlier.function()
+        value = bound()
+    if not isinstance(value, NUMBERS):
+        return bound()  # which the watch sees, and refuses
+    numbers.draws.append((number := Varying(value, None, bound), function.__self__))
+    return number
+
+
+def _first_run(values: Iterable[Any]) -> int:
+    """Return how many of the first values are equal."""
+    return next((len([*run]) for _, run in groupby(values)), 0)
+
+
+class Ahead:
+    """The values of a trial's numbers at its step and at those that follow.
+
+    Attributes:
+        steps: For how many all guards hold, no arithmetic raises, and no number changes its type.
+    """
+
+    def __init__(self, numbers: Numbers) -> None:
+        self.steps, self._numbers = numbers.steps, numbers
+        self._columns: dict[int, list[Any]] = {}
+        if not (numbers.computed or numbers.guards or numbers.counters or numbers.draws):
+            return
+        if draws := [number for number, _ in numbers.draws]:
+            with _rewinding(generator for _, generator in numbers.draws):
+                drawn = [*self._draws(self.steps)]
+            self._columns |= {id(x): drawn[k :: len(draws)] for k, x in enumerate(draws)}
+        self._columns |= {id(number): [] for number in numbers.computed}
+        self._columns |= {id(number): [number.value] for number, _ in numbers.counters}
+        with np.errstate(all="raise", under="ignore"):
+            self._in_turn() if numbers.counters else self._at_once()
+        for column in self._columns.values():
+            self.steps = min(self.steps, _first_run(map(type, column)))
+        for number, truth in numbers.guards:
+            answers = map(repr if truth is None else bool, self.column(number))
+            self.steps = min(self.steps, _first_run(answers))
+
+    def _draws(self, steps: int) -> Iterator[Any]:
+        functions = [number.function for number, _ in self._numbers.draws]
+        return map(call, islice(cycle(functions), steps * len(functions)))
+
+    def _stream(self, item: Any) -> Iterator[Any]:
+        if type(item) is not Varying:
+            return repeat(item)
+        if id(item) in self._columns:
+            return iter(self._columns[id(item)])
+        return count(item.value, item.stride) if item.stride else self._results(item)
+
+    def _results(self, number: Varying) -> Iterator[Any]:
+        return map(number.function, *map(self._stream, number.arguments))
+
+    def _at_once(self) -> None:
+        for number in self._numbers.computed:
+            with suppress(ArithmeticError, ValueError, LookupError, TypeError):
+                self._columns[id(number)].extend(islice(self._results(number), self.steps))
+
+    def _in_turn(self) -> None:
+        """Work a step at a time, since a counter's next value comes from this one."""
+        numbers, columns = self._numbers, self._columns
+        work: list[tuple[Callable[[Any], None], Iterator[Any]]]
+        work = [(columns[id(x)].append, self._results(x)) for x in numbers.computed]
+        work += [(columns[id(x)].append, self._stream(after)) for x, after in numbers.counters]
+        tests = [(self._stream(x), truth) for x, truth in numbers.guards if truth is not None]
+        done = 0
+        with suppress(ArithmeticError, ValueError, LookupError, TypeError):
+            while done < self.steps:
+                for append, values in work:
+                    append(next(values))
+                if tests and any(bool(next(values)) != truth for values, truth in tests):
+                    break
+                done += 1
+        self.steps = done
+
+    def column(self, item: Any) -> Sequence[Any]:
+        """Return a number's value at each of the steps."""
+        if type(item) is Varying and item.stride:
+            return range(item.value, item.value + self.steps * item.stride, item.stride)
+        return [*islice(self._stream(item), self.steps)]
+
+    def advance_generators(self, steps: int) -> None:
+        """Leave Python's and NumPy's generators as so many steps would."""
+        deque(self._draws(steps), maxlen=0)

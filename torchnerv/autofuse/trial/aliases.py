@@ -1,0 +1,161 @@
+"""Proves that nothing can tell a kernel's copies from the memory that the original code shares."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchnerv.autofuse.trial.context import Unsteady
+from torchnerv.autofuse.trial.flow import Carry
+from torchnerv.autofuse.trial.frames import Frames
+from torchnerv.autofuse.trial.trial import Trial
+from torchnerv.compiler.frontend.recording.events import storage_of, tensors_in
+from torchnerv.compiler.frontend.recording.readings import learnt
+from torchnerv.compiler.frontend.recording.trace import Trace
+from torchnerv.compiler.unsupported import Unsupported
+
+
+def _geometry(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors have an element in the same memory."""
+    if storage_of(a) != storage_of(b):
+        return False
+    if a.dtype != b.dtype or _geometry(a) == _geometry(b):
+        return True
+    marks = torch.zeros(a.untyped_storage().nbytes() // a.itemsize, dtype=torch.bool, device="cpu")
+    marks.as_strided(*_geometry(a)).fill_(True)
+    return bool(marks.as_strided(*_geometry(b)).any())
+
+
+class Aliases:
+    """Where the memory of a trial's tensors comes from.
+
+    Attributes:
+        kept: The ids of the carries' stand-ins whose memory each step hands on.
+        borrowed: The storages of copies, in whose place the original code has other memory.
+    """
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self.carries = {id(carry.given): carry for carry in trial.flow.carries}
+        self._roots: dict[int, Tensor] = {}
+        for operator, args, _, result, *_ in trial.recorder.events:
+            if operator.is_view:
+                self._roots.update(dict.fromkeys(map(id, tensors_in(result)), self.root(args[0])))
+        self.kept = {key for key, own in self.carries.items() if self.root(own.after) is own.given}
+        self._frames = {
+            storage_of(slot.value): (frames, slot)
+            for frames in trial.indexing.tensors.values()
+            for slot in frames.slots.values()
+            if frames.is_writable and isinstance(slot.value, Tensor)
+        }
+        self.borrowed = {*self._frames, *(storage_of(own.result) for own in trial.snapshots)}
+
+    def root(self, tensor: Tensor) -> Tensor:
+        """Return the tensor of which the step has made this view, or else itself."""
+        return self._roots.get(id(tensor), tensor)
+
+    def source(self, tensor: Tensor) -> tuple[Tensor, int]:
+        """Return the tensor whose memory this one has, and how many steps before it was made."""
+        for age in range(len(self.carries) + 1):
+            carry = self.carries.get(key := id(self.root(tensor)))
+            if carry is None or key in self.kept:
+                return tensor, age
+            tensor = carry.after
+        raise Unsupported("swaps tensors, and makes no new ones in their place")
+
+    def tail(self) -> int:
+        """Return after how many real steps no variable has a tensor that a kernel has made."""
+        carries = (own for own in self.carries.values() if own.is_variable)
+        return 1 + max((self.source(own.after)[1] for own in carries), default=0)
+
+    def check(self, trace: Trace, in_place: list[Tensor]) -> None:
+        """Raise `Unsupported` if the step could see a write that the kernel makes only later.
+
+        Args:
+            in_place: The tensors from outside that the step writes to, beside those of its carry.
+        """
+        trial = self._trial
+        carries = [own for key, own in self.carries.items() if key in trial.state.written]
+        written = {storage_of(x) for x in (*in_place, *(own.original for own in carries))}
+        filled = [own for own in trial.indexing.tensors.values() if own.written]
+        self._check_kept()
+        self._check_snapshots(written | {storage_of(own.given) for own in carries})
+        if any(storage_of(own.after) in self.borrowed for own in carries):
+            raise Unsupported("writes to a variable that is a view of another tensor")
+        for frames in trial.indexing.tensors.values():
+            storage = storage_of(frames.tensor)
+            others = (own.tensor for own in filled if own is not frames)
+            is_shared = any(overlap(frames.tensor, other) for other in others)
+            if is_shared or storage in written or storage in trial.writes:
+                raise Unsupported("indexes a tensor that it also writes to in another way")
+        trial.changed_storages = changed = written | {storage_of(own.tensor) for own in filled}
+        if changed:
+            self._check_unread(trace, filled, changed)
+
+    def _check_kept(self) -> None:
+        for carry in map(self.carries.__getitem__, self.kept):
+            if _geometry(carry.after) != _geometry(carry.given):
+                raise Unsupported("replaces a variable by another view of the same memory")
+            is_written = id(carry.given) in self._trial.state.written
+            if carry.after.requires_grad != carry.original.requires_grad and not is_written:
+                raise Unsteady("changes whether a tensor has a gradient")
+
+    def _check_snapshots(self, in_place: set[int]) -> None:
+        """A `where` or a stack that stands for a view does not follow later writes."""
+        events = self._trial.recorder.events
+        for result, sources, position in self._trial.snapshots:
+            storages = {*map(storage_of, (result, *sources))}
+            later = (x for e in events[position:] for x in e.operator.written(e.args, e.kwargs))
+            if not storages.isdisjoint([*in_place, *map(storage_of, later)]):
+                raise Unsupported("writes to a tensor of which it has a view")
+
+    def _read_whole(self, trace: Trace) -> Iterator[Tensor]:
+        yield from (trace.values[slot.number] for slot in trace.outside)
+        for operator, args, kwargs, *_ in trace.constants:
+            if not (operator.is_view or operator.is_factory):
+                yield from tensors_in((*args, *kwargs.values()))
+        yield from (growth.tensor for growth in self._trial.state.growths)
+
+    def _check_unread(self, trace: Trace, filled: list[Frames], changed: set[int]) -> None:
+        for tensor in self._read_whole(trace):
+            if storage_of(tensor) in changed:
+                parts = [
+                    own.tensor for own in filled if storage_of(own.tensor) == storage_of(tensor)
+                ]
+                if not parts or any(overlap(tensor, part) for part in parts):
+                    raise Unsupported("reads a tensor that it fills, by no index that moves")
+        for reading in self._trial.recorder.readings:
+            shared = {id(x) for x in tensors_in(reading.args) if storage_of(x) in changed}
+            if shared:
+                learnt(reading, shared, ())
+        for carry in self.carries.values():
+            if carry.is_variable:
+                self._check_view(carry, {storage_of(own.tensor) for own in filled})
+
+    def _check_view(self, carry: Carry, filled: set[int]) -> None:
+        """A variable may be a view of a tensor that is filled, but only of its finished part."""
+        source, age = self.source(carry.after)
+        frames, slot = self._frames.get(storage_of(source), (None, None))
+        if slot and slot.lag and slot.lag < 0:
+            raise Unsupported("keeps a view of a frame that a later step writes to")
+        if storage_of(carry.original) in filled:
+            if not (frames and slot and slot.lag is not None):
+                raise Unsteady("has a variable that is a view of a tensor that it fills")
+            earlier = slot.index.value - (age + 1) * slot.index.stride
+            size = frames.tensor.shape[frames.axis]
+            offset = earlier * frames.tensor.stride(frames.axis) + frames.tensor.storage_offset()
+            is_view = _geometry(carry.original) == (
+                *_geometry(source)[:2],
+                offset + source.storage_offset(),
+            )
+            if not (
+                0 <= earlier < size
+                and is_view
+                and storage_of(frames.tensor) == storage_of(carry.original)
+            ):
+                raise Unsteady("has a variable that is a view of a tensor that it fills")

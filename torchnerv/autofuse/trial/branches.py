@@ -1,0 +1,110 @@
+"""A choice whose answer keeps changing, as in `target[t] if random.random() < p else guess`.
+
+As a guard it would end the kernel every few steps. So both sides are run, and `where` takes one.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from torchnerv.autofuse.trial.ahead import Ahead
+from torchnerv.autofuse.trial.context import Learnt, stop
+from torchnerv.autofuse.trial.flow import are_alike
+from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, compares_affine, value_of
+from torchnerv.compiler.frontend.recording.events import Event, tensors_in
+from torchnerv.compiler.frontend.trust import words
+
+_LINEAR = words("clone _to_copy cat stack index index_select gather embedding add sub neg sum mean")
+"""A zero gradient stays zero in these, even if the side that is not taken has an infinity."""
+
+
+def _is_harmless(event: Event) -> bool:
+    """Whether an operation may run at steps at which the original code leaves it out."""
+    operator = event.operator
+    if operator.writes or operator.is_random or operator.is_test:
+        return False
+    has_gradient = any(x.requires_grad for x in tensors_in(event.result))
+    return operator.is_view or operator.name in _LINEAR | {"max", "topk"} or not has_gradient
+
+
+def _chosen(condition: bool, a: Any, b: Any) -> Any:
+    return a if condition else b
+
+
+class Merge(NamedTuple):
+    """A tensor that stands for one of two.
+
+    Attributes:
+        where: What tells this choice from the others in the step.
+    """
+
+    result: Tensor
+    sides: tuple[Tensor, Tensor]
+    condition: Varying
+    where: Any
+
+
+class Branches:
+    """The choices of a trial's step that have become `where`."""
+
+    def __init__(self, trial: Any) -> None:
+        self._trial = trial
+        self.merges: list[Merge] = []
+
+    def may_merge(self, condition: Any, where: Any) -> bool:
+        """Whether a condition may change at any step, and its sides are not known to differ."""
+        is_unsteady = type(condition) is Varying and not condition.stride
+        return is_unsteady and not (
+            compares_affine(condition) or where in self._trial.hints.guarded
+        )
+
+    def give_up(self, where: Any) -> NoReturn:
+        """Try the step again, with a guard for that choice."""
+        self._trial.hints.guarded.add(where)
+        self._trial.hints.forget_writes()
+        stop(Learnt())
+
+    def merged(self, condition: Varying, where: Any, *sides: Callable[[], Any]) -> Any:
+        """Return the value of the first side at the steps where a condition is true."""
+        trial, values = self._trial, []
+        start, effects = len(trial.recorder.events), trial.effects()
+        stopped_by = trial.stopped_by
+        for side in sides:
+            try:
+                values.append(side())
+            except BaseException as error:
+                if isinstance(error, KeyboardInterrupt) or isinstance(trial.stopped_by, Learnt):
+                    raise
+                trial.stopped_by = stopped_by
+                self.give_up(where)
+            if trial.effects() != effects:
+                self.give_up(where)
+        with trial.unrecorded():
+            is_harmless = all(map(_is_harmless, trial.recorder.events[start:]))
+        if not is_harmless:
+            self.give_up(where)
+        return self._merged(trial.numbers.apply(bool, condition), where, *values)
+
+    def _merged(self, condition: Varying, where: Any, a: Any, b: Any) -> Any:
+        if a is b:
+            return a
+        if type(a) is type(b) is tuple and len(a) == len(b):
+            return tuple(self._merged(condition, where, *pair) for pair in zip(a, b, strict=True))
+        if isinstance(a, NUMBERS) and type(value_of(a)) is type(value_of(b)):
+            return self._trial.numbers.apply(_chosen, condition, a, b)
+        with self._trial.unrecorded():
+            are_tensors = isinstance(a, Tensor) and isinstance(b, Tensor) and are_alike(a, b)
+        if not are_tensors:
+            self.give_up(where)
+        result = torch.where(self._trial.scalars.tensor(condition, torch.bool, a.device), a, b)
+        self._trial.add_snapshot(result, (a, b))
+        self.merges.append(Merge(result, (a, b), condition, where))
+        return result
+
+    def check_both_taken(self, ahead: Ahead) -> None:
+        """Give up a merge with one side that no step takes, whose gradient would not be None."""
+        for merge in self.merges:
+            if merge.result.requires_grad and len({*ahead.column(merge.condition)}) < 2:
+                self.give_up(merge.where)

@@ -1,0 +1,270 @@
+"""Tensors that a step indexes by a changing number, as in `x[:, t]` and `out[t] = h`.
+
+The part that one step takes is a *frame*. It is an input of the kernel and never a gather, whose
+gradient would be as large as the whole tensor at each step.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchnerv._compat.tensors import base_of
+from torchnerv.autofuse.trial.ahead import Ahead
+from torchnerv.autofuse.trial.context import Learnt, refuse, stop
+from torchnerv.autofuse.trial.flow import Flow, Input, Results
+from torchnerv.autofuse.trial.numbers import Varying, fixed, stride_of, value_of
+from torchnerv.autofuse.trial.slots import LONGEST_LAG, Slot, Slots, key_of
+from torchnerv.compiler.frontend.effects.snapshot import ABSENT
+from torchnerv.compiler.frontend.recording.events import storage_of
+from torchnerv.compiler.frontend.recording.trace import check_tensor
+from torchnerv.utils.transfer import to_device
+
+_ALL = slice(None)
+
+
+def moves(entry: Any) -> bool:
+    """Whether one entry of an index depends on a changing number."""
+    if type(entry) is slice:
+        return Varying in (type(entry.start), type(entry.stop), type(entry.step))
+    return type(entry) is Varying
+
+
+def _axes_taken(entry: Any) -> int:
+    if entry is None or entry is ... or isinstance(entry, bool):
+        return 0
+    if isinstance(entry, Tensor):
+        return entry.dim() if entry.dtype in (torch.bool, torch.uint8) else 1
+    if isinstance(entry, np.ndarray | list):
+        return np.ndim(entry) if np.asarray(entry).dtype == bool else 1
+    return 1
+
+
+def with_axes(entries: Sequence[Any], rank: int) -> Iterator[tuple[int, Any, int]]:
+    """Yield the position of each entry of an index, the entry, and the first axis that it takes."""
+    axis = 0
+    for position, entry in enumerate(entries):
+        yield position, entry, axis
+        axis += rank - sum(map(_axes_taken, entries)) if entry is ... else _axes_taken(entry)
+
+
+def _is_all(entry: Any) -> bool:
+    return entry is ... or (
+        type(entry) is slice and entry.start is entry.stop is entry.step is None
+    )
+
+
+def frames_at(tensor: Tensor, axis: int, width: int | None, starts: Sequence[int]) -> Tensor:
+    """Return frames with time first. They are a view if their starts are a rising range."""
+    if isinstance(starts, range) and starts.step < 0:
+        return frames_at(tensor, axis, width, starts[::-1]).flip(0)
+    if not isinstance(starts, range):
+        every = frames_at(tensor, axis, width, range(tensor.shape[axis] - (width or 1) + 1))
+        return every.index_select(0, to_device(torch.tensor(starts), tensor.device))
+    if width is None:
+        return (tensor.movedim(axis, 0) if axis else tensor)[starts[0] : starts.stop : starts.step]
+    part = tensor.narrow(axis, starts[0], starts[-1] - starts[0] + width)
+    return part.unfold(axis, width, starts.step).movedim(-1, axis + 1).movedim(axis, 0)
+
+
+class Frames(Slots):
+    """The frames of a tensor along one axis.
+
+    Args:
+        width: That of a slice, or None if the index is a number.
+        is_writable: Whether the step gets copies, which it may write to.
+    """
+
+    def __init__(
+        self, trial: Any, tensor: Tensor, axis: int, width: int | None, is_writable: bool
+    ) -> None:
+        super().__init__()
+        self.trial, self.tensor, self.axis, self.width = trial, tensor, axis, width
+        self.is_writable = is_writable
+
+    def view(self, position: int) -> Tensor:
+        """Return the real frame at a position."""
+        if self.width is None:
+            return self.tensor.select(self.axis, position)
+        return self.tensor.narrow(self.axis, position, self.width)
+
+    def _read(self, index: Any) -> Slot:
+        with self.trial.unrecorded():
+            given = self.view(value_of(index))
+        self.trial.add_given(given)
+        return Slot(index, given, ABSENT if self.is_writable else given)
+
+    def _blank(self, like: Tensor) -> Tensor:
+        """Return memory for a frame with its strides, by which `reshape` decides on a copy."""
+        with self.trial.unrecorded():
+            shape, strides, dtype, device = like.shape, like.stride(), like.dtype, like.device
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def frame(self, index: Any, overwritten: Sequence[Any] | None = None) -> Tensor:
+        """Return the frame at an index.
+
+        Args:
+            overwritten: The index within the frame that is about to be assigned to, if one is.
+        """
+        is_new = key_of(index) not in self.slots
+        if (slot := self.slot(index)).value is ABSENT:
+            slot.value = self._blank(slot.given)
+            if is_new and overwritten is not None and self._is_whole(slot.given, overwritten):
+                slot.given = ABSENT
+            elif torch.is_grad_enabled() == self.trial.grad_enabled:
+                slot.value.copy_(slot.given)
+            else:
+                with torch.set_grad_enabled(self.trial.grad_enabled):
+                    slot.value.copy_(slot.given)
+        return slot.value
+
+    def _is_whole(self, frame: Tensor, entries: Sequence[Any]) -> bool:
+        if all(map(_is_all, entries)):
+            return True
+        if not all(
+            type(x) in (int, slice, type(...), type(None)) and not moves(x) for x in entries
+        ):
+            return False
+        with self.trial.unrecorded():
+            return frame[tuple(entries)].numel() == frame.numel()
+
+    def find_writes(self, writes: dict[int, list[bool]]) -> None:
+        """Note the slots that are written, given the gradient mode of each write to a storage."""
+        for slot in self.slots.values():
+            modes = writes.get(storage_of(slot.value), [])[slot.given is not ABSENT :]
+            slot.is_written = bool(modes)
+            if self.tensor.requires_grad and set(modes) - {self.trial.grad_enabled}:
+                refuse("writes without gradients to a tensor that has them")
+        if self.width and self.written:
+            starts = {value_of(slot.index) for slot in self.slots.values()}
+            stride = abs(stride_of(self.written[0].index) or 0)
+            if stride < self.width or len({start % stride for start in starts}) > 1:
+                refuse("writes to slices of a tensor that overlap")
+
+    def _as_input(self, slot: Slot, flow: Flow) -> None:
+        def stacked(ahead: Ahead) -> Tensor:
+            frames = frames_at(self.tensor, self.axis, self.width, ahead.column(slot.index))
+            return frames.clone() if self.is_writable else frames
+
+        flow.inputs.append(
+            Input(slot.given, stacked, lambda ahead: [*map(self.view, ahead.column(slot.index))])
+        )
+
+    def _as_carry(self, slot: Slot, after: Tensor, flow: Flow) -> None:
+        flow.carry(slot.given.clone(), slot.given, after, is_variable=False)
+
+    def write_back(self, results: Results) -> None:
+        """Put the frames that the kernel has made into the tensor."""
+        for slot in self.written:
+            starts: Any = results.ahead.column(slot.index)
+            frames = results.stacked[id(slot.value)]
+            if starts.step < 0:
+                starts, frames = starts[::-1], frames.flip(0)
+            frames_at(self.tensor, self.axis, self.width, starts).copy_(frames)
+
+
+class Indexing:
+    """All tensors that the step of a trial indexes by changing numbers.
+
+    Attributes:
+        tensors: Their frames, by the numbers that the trial's hints have for them.
+    """
+
+    def __init__(self, trial: Any) -> None:
+        self._trial = trial
+        self._numbers: dict[Any, int] = {}
+        self.tensors: dict[int, Frames] = {}
+
+    def _number(self, tensor: Tensor, axis: int, width: int | None) -> int:
+        """Return the number of a way to take frames, counted in the order in which they occur."""
+        with self._trial.unrecorded():
+            check_tensor(tensor)
+            base, memory = base_of(tensor), storage_of(tensor)
+            geometry = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+            history = id(tensor if base is None else base) if tensor.requires_grad else None
+        key = memory, geometry, history, axis, width
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _frames(self, tensor: Tensor, axis: int, width: int | None, writes: bool) -> Frames:
+        trial, number = self._trial, self._number(tensor, axis, width)
+        if (frames := self.tensors.get(number)) is None:
+            is_writable = writes or number in trial.hints.written
+            frames = self.tensors[number] = Frames(trial, tensor, axis, width, is_writable)
+        if writes and not frames.is_writable:
+            trial.hints.written.add(number)
+            stop(Learnt())
+        return frames
+
+    def has_frame(self, tensor: Tensor) -> bool:
+        return any(x.value is tensor for own in self.tensors.values() for x in own.slots.values())
+
+    def check_windows(self) -> None:
+        """Learn that slices must be put together from single frames, if those are written."""
+        single = (x for x in self.tensors.values() if x.is_writable and not x.width)
+        written = {(storage_of(x.tensor), x.axis) for x in single}
+        for number, x in self.tensors.items():
+            if x.width and not x.is_writable and (storage_of(x.tensor), x.axis) in written:
+                self._trial.hints.stacked.add(number)
+                self._trial.hints.written.clear()
+                raise Learnt
+
+    def _locate(self, tensor: Tensor, entries: list[Any]) -> tuple[Any, Any, Any]:
+        """Return the axis of an index's first moving entry, its start and its width, if any.
+
+        The entry is taken out of the index, or replaced by what takes the same from its frame.
+        """
+        with self._trial.unrecorded():
+            shape = tensor.shape
+            position, entry, axis = next(x for x in with_axes(entries, len(shape)) if moves(x[1]))
+        if type(entry) is not slice:
+            if not isinstance(entry, int | np.integer) or isinstance(entry, bool):
+                refuse("indexes a tensor by a changing number that is no integer")
+            del entries[position]
+            return axis, self._trial.numbers.position(entry, shape[axis]), None
+        start, width = self._trial.numbers.window(entry, shape[axis])
+        if not width:
+            refuse("takes an empty slice")
+        entries[position] = None if width == 1 else _ALL
+        return axis, start, None if width == 1 else width
+
+    def _as_tensors(self, tensor: Tensor, entries: list[Any]) -> tuple[Any, ...]:
+        """Return an index without changing numbers, for a tensor that has no frames."""
+        return tuple(self._as_tensor(entry, tensor) for entry in entries)
+
+    def _as_tensor(self, entry: Any, indexed: Tensor) -> Any:
+        if type(entry) is slice:
+            return slice(fixed(entry.start), fixed(entry.stop), fixed(entry.step))
+        if type(entry) is Varying and type(entry.value) is not bool:
+            return self._trial.scalars.tensor(entry, torch.int64, indexed.device)
+        return fixed(entry)
+
+    def get(self, tensor: Tensor, index: Any) -> Tensor:
+        """Return `tensor[index]`, for an index that moves."""
+        entries = [*index] if type(index) is tuple else [index]
+        if self._trial.varies(tensor):
+            return tensor[self._as_tensors(tensor, entries)]
+        axis, start, width = self._locate(tensor, entries)
+        if width and self._number(tensor, axis, width) in self._trial.hints.stacked:
+            if width > LONGEST_LAG:
+                refuse(f"reads over {LONGEST_LAG} frames at once of a tensor that it writes to")
+            frames = self._frames(tensor, axis, None, False)
+            parts = [frames.frame(start + k) for k in range(width)]
+            self._trial.add_snapshot(frame := torch.stack(parts, axis), parts)
+        else:
+            frame = (frames := self._frames(tensor, axis, width, False)).frame(start)
+        is_as_given = not frames.is_writable and torch.is_grad_enabled() == self._trial.grad_enabled
+        if is_as_given and all(map(_is_all, entries)):
+            return frame
+        return frame[self._as_tensors(frame, entries) or ...]
+
+    def set(self, tensor: Tensor, index: Any, value: Any) -> None:
+        """Do `tensor[index] = value`, where the index or the value changes with the step."""
+        trial, entries = self._trial, [*index] if type(index) is tuple else [index]
+        if type(value) is Varying:
+            value = trial.scalars.tensor(value, tensor.dtype, tensor.device)
+        if any(map(moves, entries)) and not trial.varies(tensor, or_is_made=True):
+            axis, start, width = self._locate(tensor, entries)
+            tensor = self._frames(tensor, axis, width, True).frame(start, entries)
+        tensor[self._as_tensors(tensor, entries) or ...] = value

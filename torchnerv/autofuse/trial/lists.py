@@ -1,0 +1,262 @@
+"""Lists that a step indexes by a changing number, or adds to.
+
+A list that the step changes is replaced by a stand-in for the trial. So the step cannot learn its
+length or its entries in any way that the kernel would not follow.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from torchnerv.autofuse.pending import Pending, filled
+from torchnerv.autofuse.trial.ahead import Ahead
+from torchnerv.autofuse.trial.context import NoTimeLoop, Unsteady, refuse, stop
+from torchnerv.autofuse.trial.flow import Flow, Input, are_alike
+from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, affine, stride_of, value_of
+from torchnerv.autofuse.trial.slots import Slot, Slots, key_of
+from torchnerv.autofuse.trial.structures import parts_of
+from torchnerv.compiler.frontend.effects.snapshot import same
+from torchnerv.compiler.frontend.recording.events import storage_of
+from torchnerv.compiler.frontend.recording.trace import check_tensor
+
+
+class Entries(Slots):
+    """The entries of a list or tuple that a step has come to.
+
+    Args:
+        growth: How many entries each step adds. It is negative if they go to the front, and the
+            indices of the slots then count from the back.
+
+    Attributes:
+        added: How many the step has added so far.
+        stand_in: What the step has in the list's place, if it changes the list.
+        is_copied: Whether each step makes a new list, as `ys = ys + [y]` does.
+    """
+
+    def __init__(self, trial: Any, items: Any, growth: int = 0) -> None:
+        super().__init__()
+        self.trial, self.items, self.growth = trial, items, growth
+        self.added, self.is_copied = 0, False
+        self.stand_in: Any = None
+        self._constants: list[int] = []
+
+    @property
+    def length(self) -> Any:
+        return affine(len(self.items) + self.added, abs(self.growth))
+
+    def entry(self, position: int) -> Any:
+        """Return what the real list has at the index of a slot."""
+        position = -1 - position if self.growth < 0 else position
+        if type(self.items[position]) is Pending:
+            with self.trial.unrecorded():
+                filled(self.items)
+        return self.items[position]
+
+    def _slot_index(self, index: Any) -> Any:
+        index = self.trial.numbers.position(index, length := self.length)
+        return length - 1 - index if self.growth < 0 else index
+
+    def get(self, index: Any) -> Any:
+        """Return `items[index]`."""
+        if type(index) is slice:
+            start, width = self.trial.numbers.window(index, self.length)
+            return type(self.items)(self.get(start + k) for k in range(width))
+        index = self._slot_index(index)
+        if key_of(index) not in self.slots and value_of(index) >= len(self.items):
+            stop(Unsteady("reads the entry of a list that it has just added, by another index"))
+        if type(index) is not int:
+            return self.slot(index).value
+        self._constants.append(index)
+        self.trial.watch.touch(entry := self.entry(index))
+        return entry
+
+    def set(self, index: Any, value: Any) -> None:
+        """Do `items[index] = value`."""
+        if type(index) is slice:
+            refuse("assigns to a slice of a list that it fills")
+        self._write(self._slot_index(index), value)
+
+    def _write(self, index: Any, value: Any) -> None:
+        slot = self.slots.setdefault(key_of(index), Slot(index))
+        slot.value, slot.is_written = value, True
+
+    def add(self, values: Iterable[Any], at_front: bool) -> None:
+        """Add entries, each one further out than the one before."""
+        for value in values:
+            if at_front != (self.growth < 0) or self.added >= abs(self.growth):
+                stop(Unsteady("adds to a list in a way that changes from step to step"))
+            self._write(self.length, value)
+            self.added += 1
+
+    def _read(self, index: Any) -> Slot:
+        with self.trial.unrecorded():
+            given = self._stand_in_for(self.entry(value_of(index)))
+        self.trial.watch.touch(given)
+        return Slot(index, given, given)
+
+    def _stand_in_for(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            check_tensor(item)
+            return self.trial.stand_in_for(item)
+        if isinstance(item, NUMBERS):
+            self.trial.numbers.computed.append(number := Varying(item))
+            return number
+        if isinstance(item, nn.Module):
+            stop(NoTimeLoop("goes over layers"))
+        if (parts := parts_of(item)) is None:
+            return item
+        if self.trial.is_changed(item):
+            refuse("reads an entry of a list that it also changes")
+        return self.trial.copy_of(item, {k: self._stand_in_for(x) for k, x in parts.items()})
+
+    def _leaves(self, given: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:
+        """Yield the keys that lead to each part of a stand-in which is no container, and that."""
+        if (parts := parts_of(given)) is None:
+            yield path, given
+        else:
+            for key, part in parts.items():
+                yield from self._leaves(part, (*path, key))
+
+    @staticmethod
+    def _at(item: Any, path: Sequence[Any]) -> Any:
+        for key in path:
+            item = (parts_of(item) or {})[key]
+        return item
+
+    def _is_like(self, first: Any, other: Any) -> bool:
+        """Whether one stand-in can serve for two entries."""
+        if type(first) is not type(other):
+            return False
+        if isinstance(first, Tensor):
+            return are_alike(first, other) and other.layout == torch.strided and not vars(other)
+        if (parts := parts_of(first)) is None:
+            return isinstance(first, NUMBERS) or same(first, other)
+        if (others := parts_of(other)) is None or self.trial.is_changed(other):
+            return False
+        return [*parts] == [*others] and all(map(self._is_like, parts.values(), others.values()))
+
+    def _as_input(self, slot: Slot, flow: Flow) -> None:
+        first = self.entry(value_of(slot.index))
+
+        def limit(ahead: Ahead) -> None:
+            entries = map(self.entry, ahead.column(slot.index))
+            unlike = (k for k, x in enumerate(entries) if not self._is_like(first, x))
+            ahead.steps = next(unlike, ahead.steps)
+
+        flow.limits.append(limit)
+        for path, given in self._leaves(slot.given):
+            if type(given) is Varying:
+                given.arguments = (slot.index,)
+                given.function = lambda index, path=path: self._at(self.entry(index), path)
+            elif isinstance(given, Tensor):
+                flow.inputs.append(self._input(slot.index, path, given))
+
+    def _input(self, index: Any, path: Sequence[Any], given: Tensor) -> Input:
+        def each(ahead: Ahead) -> list[Tensor]:
+            return [self._at(self.entry(position), path) for position in ahead.column(index)]
+
+        def stacked(ahead: Ahead) -> Tensor:
+            tensors = each(ahead)
+            if self.trial.changed_storages and not self.trial.changed_storages.isdisjoint(
+                map(storage_of, tensors)
+            ):
+                refuse("writes to a tensor that it also reads from a list")
+            return torch.stack(tensors)
+
+        return Input(given, stacked, each)
+
+    def _as_carry(self, slot: Slot, after: Any, flow: Flow) -> None:
+        original = self.entry(slot.index.value)
+        found, left = dict(self._leaves(slot.given)), dict(self._leaves(after))
+        if found.keys() != left.keys() or (parts_of(after) and type(after) is not type(original)):
+            raise Unsteady("reads back entries of a list whose structure changes")
+        for path, given in found.items():
+            if isinstance(given, Tensor):
+                flow.carry(self._at(original, path), given, left[path], is_variable=False)
+            elif type(given) is Varying and type(value_of(left[path])) is type(given.value):
+                numbers = self.trial.numbers
+                numbers.computed[:] = [x for x in numbers.computed if x is not given]
+                numbers.counters.append((given, left[path]))
+            elif type(given) is Varying or not same(given, left[path]):
+                raise Unsteady("reads back entries of a list whose type changes")
+
+    def connect(self, flow: Flow) -> None:
+        if self.added != abs(self.growth):
+            raise Unsteady("adds to a list in a way that changes from step to step")
+        super().connect(flow)
+        for slot in self.written:
+            for position in self._constants:
+                steps, rest = divmod(position - slot.index.value, stride_of(slot.index) or 1)
+                if not rest and steps >= 0:
+                    self.trial.numbers.hold(steps)
+
+    def copied(self) -> "ListStandIn":
+        """Return the stand-in for a new list, after which the old one may not be used."""
+        self.is_copied, self.stand_in = True, ListStandIn(self)
+        return self.stand_in
+
+
+class ListStandIn:
+    """What the step of a trial has in the place of a list or tuple that it changes."""
+
+    __slots__ = ("entries",)
+
+    def __init__(self, entries: Entries) -> None:
+        self.entries = entries
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.entries.items)  # for `isinstance`
+
+    def current(self) -> Entries:
+        """Return its entries, unless it stands for a list that has since been copied."""
+        if self.entries.stand_in is not self:
+            refuse("uses a list both before and after it makes a longer copy")
+        return self.entries
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.current().get(index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.current().set(index, value)
+
+    def __bool__(self) -> bool:
+        return bool(self.current().length)
+
+    def append(self, value: Any) -> None:
+        self.current().add([value], at_front=False)
+
+    def extend(self, values: Iterable[Any]) -> None:
+        self.current().add([*values], at_front=False)
+
+    def insert(self, position: Any, value: Any) -> None:
+        if type(position) is not int or position:
+            refuse("inserts into the middle of a list")
+        self.current().add([value], at_front=True)
+
+    def __iadd__(self, values: Any) -> "ListStandIn":
+        if type(self.entries.items) is tuple:
+            return self + values
+        self.extend(values)
+        return self
+
+    def __add__(self, values: Any) -> "ListStandIn":
+        self.extend(values)
+        return self.entries.copied()
+
+    def __radd__(self, values: Any) -> "ListStandIn":
+        self.current().add(values[::-1], at_front=True)
+        return self.entries.copied()
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        refuse("uses the whole of a list that it adds to")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(list, name):
+            raise AttributeError(name)
+        self._refuse()
+
+    __len__ = __iter__ = __reversed__ = __contains__ = __delitem__ = __mul__ = __repr__ = _refuse
+    __eq__ = __ne__ = __hash__ = __reduce_ex__ = _refuse

@@ -1,0 +1,237 @@
+"""The variables, attributes and entries that a step replaces, with their stand-ins for a trial."""
+
+import operator
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from types import CellType
+from typing import Any, NamedTuple, NoReturn
+
+from torch import Tensor
+
+from torchnerv.autofuse.trial.context import Learnt, Unsteady, refuse, stop
+from torchnerv.autofuse.trial.flow import Results
+from torchnerv.autofuse.trial.growth import Growth
+from torchnerv.autofuse.trial.layouts import (
+    Count,
+    Grown,
+    Kind,
+    Layout,
+    Listed,
+    Place,
+    covering,
+    growth_of,
+)
+from torchnerv.autofuse.trial.lists import Entries, ListStandIn
+from torchnerv.autofuse.trial.numbers import NUMBERS, Varying
+from torchnerv.autofuse.trial.structures import parts_of, with_parts
+from torchnerv.compiler.frontend.effects.captured_state import load, store
+from torchnerv.compiler.frontend.effects.snapshot import ABSENT, Change
+from torchnerv.compiler.frontend.recording.trace import check_tensor
+from torchnerv.compiler.unsupported import Unsupported
+from torchnerv.loops.fusing.recorded_step import side_effect
+
+
+class Unread:
+    """Stands for a value that is another at each step, and that no kernel can carry."""
+
+    __slots__ = ()
+
+    def refuse_reading(self, *_: Any, **__: Any) -> NoReturn:
+        stop(Unsteady("reads an object that it replaces, and that is no tensor or number"))
+
+    def __getattr__(self, name: str) -> Any:
+        self.refuse_reading()
+
+    __bool__ = __len__ = __iter__ = __getitem__ = __call__ = __eq__ = __hash__ = __repr__ = (
+        refuse_reading
+    )
+
+
+class _Entry(NamedTuple):
+    place: Place
+    original: Any
+    given: Any
+
+
+class State:
+    """Puts stand-ins in the places that a trial's hints name.
+
+    Attributes:
+        lists: The entries of each list that has a stand-in, by its id.
+        growths: Likewise for each tensor that grows.
+        written: The original of each stand-in that may be written to, by that one's id.
+        containers: The ids of the copies that hold stand-ins.
+    """
+
+    def __init__(self, trial: Any) -> None:
+        self._trial = trial
+        self._entries: list[_Entry] = []
+        self._afters: list[Any] = []
+        self.lists: dict[int, Entries] = {}
+        self.growths: list[Growth] = []
+        self.written: dict[int, Tensor] = {}
+        self.containers: set[int] = set()
+
+    def install(self) -> None:
+        for place in self._trial.hints.places.values():
+            original = load(place.holder, place.key)
+            self._entries.append(_Entry(place, original, self._stand_in(place.layout, original)))
+        for place, _, given in self._entries:
+            store(place.holder, place.key, given)
+
+    def read_afters(self) -> None:
+        """Note what the step has left in those places."""
+        self._afters = [load(place.holder, place.key) for place, *_ in self._entries]
+
+    def uninstall(self) -> None:
+        for place, original, _ in self._entries:
+            store(place.holder, place.key, original)
+
+    def _stand_in(self, layout: Layout, item: Any) -> Any:
+        trial = self._trial
+        match layout:
+            case Kind.TENSOR | Kind.WRITTEN if isinstance(item, Tensor):
+                check_tensor(item)
+                given = trial.stand_in_for(item, is_written=layout is Kind.WRITTEN)
+                if layout is Kind.WRITTEN:
+                    self.written[id(given)] = item
+                return given
+            case Count(stride) if type(item) is int:
+                return Varying(item, stride)
+            case Kind.NUMBER if isinstance(item, NUMBERS) and not isinstance(item, bool):
+                return Varying(item)
+            case Kind.UNREAD if item is not None and item is not ABSENT:
+                return Unread()
+            case Listed(growth) if type(item) in (list, tuple):
+                if (key := id(item) if type(item) is list else -len(self.lists)) not in self.lists:
+                    entries = self.lists[key] = Entries(trial, item, growth)
+                    entries.stand_in = ListStandIn(entries)
+                return self.lists[key].stand_in
+            case Grown(axis, growth) if type(item) is Tensor and axis < item.dim():
+                self.growths.append(Growth(trial, item, axis, growth))
+                return self.growths[-1].stand_in
+            case dict() if (parts := parts_of(item)) is not None and layout.keys() <= parts.keys():
+                own = {key: self._stand_in(part, parts[key]) for key, part in layout.items()}
+                self.containers.add(id(copy := trial.copy_of(item, parts | own)))
+                return copy
+        raise Unsteady("has a variable or an attribute whose type changes from step to step")
+
+    def learn(self, changes: list[Change]) -> None:
+        """Raise `Learnt` if the step has changed more than the hints say, or else refuse that."""
+        trial, hints, has_learnt = self._trial, self._trial.hints, False
+        for (place, _, given), after in zip(self._entries, self._afters, strict=True):
+            has_learnt |= hints.add(place.holder, place.key, covering(place.layout, given, after))
+        known = {(id(place.holder), place.key) for place, *_ in self._entries}
+        changes = [own for own in changes if (id(own.holder), own.key) not in known]
+        grown = {id(x.holder): x.holder for x in changes if x.before is ABSENT}
+        grown = {key: holder for key, holder in grown.items() if type(holder) is list}
+        for change in changes:
+            holder, key, before, after = change
+            if id(holder) in trial.copies:
+                raise Unsupported("changes a container that another step has made")
+            if id(holder) not in grown:
+                if not _is_place(change):
+                    kind = Unsteady if before is ABSENT else Unsupported
+                    raise kind(side_effect([change]).reason)
+                has_learnt |= hints.add(holder, key, covering(None, before, after))
+        if not has_learnt:
+            for key, holder in grown.items():
+                before = trial.watch.snapshot.holders[key][1]
+                after = dict(enumerate(before))
+                after |= {own.key: own.after for own in changes if own.holder is holder}
+                if (layout := growth_of(before, [*after.values()])) is None:
+                    raise Unsupported("reorders a list that it adds to")
+                has_learnt |= self.mark(partial(operator.is_, holder), layout)
+        if has_learnt:
+            hints.forget_writes()
+            raise Learnt
+        if grown:
+            raise Unsupported("adds to a list that it has from a default or a bound method")
+        for key, entries in self.lists.items():
+            if key in trial.watch.seen:
+                if not self.mark(partial(operator.is_, entries.items), Listed(entries.growth)):
+                    raise Unsupported(
+                        "uses a list that it adds to in a way that cannot be followed"
+                    )
+                raise Learnt
+
+    def mark(self, is_meant: Callable[[Any], bool], layout: Layout) -> bool:
+        """Give a layout to all places where the step has found an object, and say if one is new."""
+        trial, is_new = self._trial, False
+        found = [(own.place.holder, own.place.key, own.given) for own in self._entries]
+        found += (own for own in trial.watch.places() if id(own[0]) not in trial.copies)
+        for holder, key, value in found:
+            own = self._around(value, is_meant, layout)
+            if own is not None and _is_place(Change(holder, key, value, value)):
+                is_new |= trial.hints.add(holder, key, own)
+        return is_new
+
+    def _around(self, value: Any, is_meant: Callable[[Any], bool], layout: Layout) -> Layout:
+        """Return the layout of a value that is an object, or has it where that cannot be set."""
+        if is_meant(value):
+            return layout
+        if not (issubclass(type(value), tuple) or id(value) in self._trial.copies):
+            return None
+        parts = {
+            key: self._around(x, is_meant, layout) for key, x in (parts_of(value) or {}).items()
+        }
+        return {key: own for key, own in parts.items() if own is not None} or None
+
+    def connect(self, read: set[int]) -> None:
+        """Add the carries and counters, given the ids of the tensors that the step has used."""
+        for (place, original, given), after in zip(self._entries, self._afters, strict=True):
+            self._connect(place.layout, original, given, after, read)
+
+    def _connect(self, layout: Layout, original: Any, given: Any, after: Any, read: Any) -> None:
+        if isinstance(layout, dict):
+            parts: Any = [*map(parts_of, (original, given, after))]
+            for key, own in layout.items():
+                self._connect(own, *(part[key] for part in parts), read)  # type: ignore[call-arg]
+        elif layout is Kind.NUMBER:
+            self._trial.numbers.counters.append((given, after))
+        elif layout in (Kind.TENSOR, Kind.WRITTEN):
+            if id(given) in read or not isinstance(after, Tensor):
+                self._trial.flow.carry(original, given, after, is_variable=True)
+        elif isinstance(layout, Listed | Grown):
+            own = given.entries if isinstance(layout, Listed) else given.growth
+            if after is not own.stand_in:
+                refuse("replaces a list or a tensor that it also makes longer")
+        elif layout is Kind.UNREAD and (after is None or type(after) is not type(original)):
+            raise Unsteady("has a variable or an attribute whose type changes from step to step")
+
+    def left(self) -> list[Any]:
+        """Return what the step has left in the places."""
+        return self._afters
+
+    def put(self, results: Results) -> None:
+        """Leave in each place what the kernel's last step would have left there."""
+        for (place, original, given), after in zip(self._entries, self._afters, strict=True):
+            last = self._last(place.layout, original, given, after, results)
+            store(place.holder, place.key, last)
+
+    def _last(self, layout: Layout, original: Any, given: Any, after: Any, results: Results) -> Any:
+        if isinstance(layout, dict):
+            parts: Any = [*map(parts_of, (original, given, after))]
+            lasts = {
+                key: self._last(own, *(part[key] for part in parts), results)  # type: ignore[call-arg]
+                for key, own in layout.items()
+            }
+            return original if after is given else with_parts(after, parts[2] | lasts)
+        if isinstance(layout, Listed):
+            return given.entries.items
+        if isinstance(layout, Grown):
+            return given.growth.grown(results)
+        if isinstance(layout, Count) or layout is Kind.NUMBER:
+            return results.ahead.column(after)[-1]
+        return results.lasts.get(id(given), original)
+
+
+def _is_place(change: Change) -> bool:
+    """Whether a change is the replacement of an entry, where a stand-in can be put."""
+    holder, key, before, after = change
+    if key is None or before is ABSENT or after is ABSENT:
+        return False
+    if isinstance(holder, dict):
+        return not ("__module__" in holder and "__doc__" in holder)  # which is a class's
+    return type(holder) in (list, deque, CellType)
