@@ -135,6 +135,9 @@ class Elements:
                 )
                 for position, value in pairs:
                     entries.items[position] = value
+        for key, carry in self._aliases.carries.items():
+            if key in results.lasts and id(carry.after) in self._made:  # it is in a list too
+                results.lasts[key] = self._made[id(carry.after)][-1]
 
     def _extend(self, entries: Entries, is_lazy: bool, results: Results) -> None:
         written, items = entries.written, entries.items
