@@ -6,6 +6,7 @@ checkpoint: ???
 trust_checkpoint: false
 
 # null keeps the checkpoint's value.
+fuse: null
 data:
   path: null
   val_fraction: null
@@ -42,6 +43,7 @@ hydra:
                                 part. Other data is scored whole, or a manifest on its val rows
         data.labels=PATH        the labels for other speech features
         data.val_fraction=F     score this share of a text's end instead
+        fuse=true|false         apply torchnerv.fuse to your own model; by default as in training
         trust_checkpoint=true   let the checkpoint name classes outside torchnerv and torch.nn
 
       All keys (null keeps the checkpoint's value):

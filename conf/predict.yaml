@@ -12,6 +12,7 @@ columns: null
 split: null
 
 # null keeps the checkpoint's value.
+fuse: null
 data:
   path: null
   split: null
@@ -45,6 +46,7 @@ hydra:
         columns=labels|values   what a CSV of your own data has; by default what its loss implies
         subtract_priors=true    less the log priors counted in training, as a decoder needs them
         overwrite=true          replace an output that exists
+        fuse=true|false         apply torchnerv.fuse to your own model; by default as in training
         trust_checkpoint=true   let the checkpoint name classes outside torchnerv and torch.nn
 
       All keys (null keeps the checkpoint's value):

@@ -17,6 +17,7 @@ checkpoint: null
 init_from: null
 trust_checkpoint: false
 sample_length: 400
+fuse: false
 
 task:
   _target_: torchnerv.tasks.LanguageModel
@@ -41,6 +42,7 @@ hydra:
         checkpoint=PATH       go on with that run, given as a .ckpt file or a run folder
         init_from=PATH        start a new run from that one's weights
         seed=N                the same seed gives the same run; null draws one
+        fuse=true             make the time loops of your own model fast, with torchnerv.fuse
         -m KEY=A,B            one run for each value, and a table of their metrics
 
       Choose one of a group with GROUP=NAME:

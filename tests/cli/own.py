@@ -124,6 +124,14 @@ class Recurrent(nn.Module):
         return self.gru(x, state, lengths=lengths, resets=resets)
 
 
+class Looped(Linear):
+    def forward(self, x):
+        h = torch.zeros_like(x)
+        for _ in range(256):
+            h = torch.tanh(0.5 * super().forward(h) + x)
+        return h
+
+
 class Loss(nn.Module):
     def forward(self, outputs, targets):
         return nn.functional.cross_entropy(outputs, targets)

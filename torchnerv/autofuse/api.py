@@ -62,7 +62,7 @@ def _fuse_function(function: Any, backend: str) -> Any:
     fusion = Fusion(backend)
     first_call = FirstCall(
         getattr(function, "__qualname__", type(function).__name__),
-        lambda _: any(loop.fused_steps for loop in fusion.loops.values()),
+        lambda _: fusion.fused_steps > 0,
     )
     return wrapper_of(Entry(staticmethod(function), "__func__", fusion), first_call)
 

@@ -144,8 +144,8 @@ def has_kernels(module: nn.Module) -> bool:
 def _has_fused(args: tuple[Any, ...]) -> bool:
     if not args or not isinstance(model := args[0], nn.Module):
         return True
-    loops = (loop for fusion in fusions_in(model) for loop in fusion.loops.values())
-    return any(loop.fused_steps for loop in loops) or any(map(has_kernels, model.modules()))
+    has_loop = any(fusion.fused_steps for fusion in fusions_in(model))
+    return has_loop or any(map(has_kernels, model.modules()))
 
 
 def fuse_module(model: nn.Module, backend: str) -> None:

@@ -14,6 +14,7 @@ from torchnerv.cli.launch.trainer import (
 from torchnerv.cli.messages import note
 from torchnerv.cli.overrides import Config, typed_data
 from torchnerv.cli.recipes import recipe_for
+from torchnerv.cli.runs.fusing import fuse_if_asked
 from torchnerv.cli.runs.stored.task import stored_task
 from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import Checkpoint
@@ -34,6 +35,7 @@ def _evaluate(config: Config, trainer: Trainer) -> dict[str, float]:
     recipe = recipe_for(stored)
     evaluated = recipe.for_evaluation(checkpoint, stored, given)
     task = stored_task(checkpoint, trust, **recipe.task_options())
+    fuse_if_asked(task, config, checkpoint)
 
     if trainer.is_global_zero:
         note(f"Evaluating on {evaluated}")

@@ -16,6 +16,7 @@ from torchnerv.cli.overrides import Config, typed_data
 from torchnerv.cli.recipes import recipe_for
 from torchnerv.cli.recipes.images import GoRecipe
 from torchnerv.cli.recipes.text import TextRecipe
+from torchnerv.cli.runs.fusing import fuse_if_asked
 from torchnerv.cli.runs.hints import command_for, is_go_net
 from torchnerv.cli.runs.stored.data import (
     SPLITS,
@@ -67,21 +68,28 @@ def _recipes_own_hooks(checkpoint: Checkpoint, trust: bool) -> LightningDataModu
 
 
 def _model(
-    checkpoint: Checkpoint, trust: bool, trainer: Trainer, data: LightningDataModule | None = None
+    config: Config,
+    checkpoint: Checkpoint,
+    trainer: Trainer,
+    data: LightningDataModule | None = None,
 ) -> tuple[nn.Module, OwnTask | None]:
     """Return the model on its device, and what calls it if the user's own code has a say in that.
 
     Args:
+        config: The command's.
         checkpoint: The run's.
-        trust: Whether it may name the user's own classes.
         trainer: Says on which device the model runs.
         data: The DataModule, if the batches come from one.
     """
+    trust = config["trust_checkpoint"]
     hooks = None if data is not None else _recipes_own_hooks(checkpoint, trust)
     if hooks is not None or own_target(checkpoint, "task"):
         own = OwnTask(checkpoint, trust, trainer, hooks if data is None else data)
+        fuse_if_asked(own.task, config, checkpoint)
         return own.task.model, own
-    return checkpoint.model(trust).eval().to(trainer.strategy.root_device), None
+    model = checkpoint.model(trust).eval().to(trainer.strategy.root_device)
+    fuse_if_asked(model, config, checkpoint)
+    return model, None
 
 
 def _frames(section: Config, facts: SpeechFacts) -> Frames:
@@ -118,7 +126,7 @@ def _images(config: Config, checkpoint: Checkpoint, facts: ImageFacts, trainer: 
     if not files:
         raise UserError(f"{folder} has no image")
     output.parent.mkdir(parents=True, exist_ok=True)
-    model, own = _model(checkpoint, config["trust_checkpoint"], trainer)
+    model, own = _model(config, checkpoint, trainer)
     size, device = data["batch_size"] or 64, trainer.strategy.root_device
     write_image_labels(output, model, files, facts, size, device, own)
     note(f"Wrote {len(files):,} labels to {output}")
@@ -140,7 +148,7 @@ def _speech(config: Config, checkpoint: Checkpoint, facts: SpeechFacts, trainer:
         return outputs if facts.regression else outputs.log_softmax(-1) - priors
 
     batching = Batching(**{f.name: section[f.name] for f in fields(Batching) if f.name in section})
-    model, own = _model(checkpoint, trust, trainer)
+    model, own = _model(config, checkpoint, trainer)
     outputs = Predictor(model, batching, device, finish, own)(frames)
     scores = progress(outputs, "Predicting", len(frames))
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -177,7 +185,7 @@ def _own(config: Config, checkpoint: Checkpoint, trainer: Trainer) -> None:
     if (raw := output.suffix.lower() == ".npy") and columns:
         raise UserError("a .npy file has the raw outputs: columns is for a .csv")
     with _own_data(config, checkpoint, trainer, output) as data:
-        model, own = _model(checkpoint, trust, trainer, data.module)
+        model, own = _model(config, checkpoint, trainer, data.module)
         note(f"Predicting on {data.name}")
         batches = like_weights(map(own.prepared, data.loader) if own else data, model)
         rows = RowOutputs(model, batches, data.by_rows, own)

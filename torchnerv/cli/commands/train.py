@@ -26,6 +26,7 @@ from torchnerv.cli.recipes import Recipe, compatibility, recipe_for
 from torchnerv.cli.runs import finished, lock, resume, same_command, settings
 from torchnerv.cli.runs import folder as run_folder
 from torchnerv.cli.runs.callbacks import build_callbacks, build_loggers, require_usable_callbacks
+from torchnerv.cli.runs.fusing import ReportFusion, fuse_if_asked
 from torchnerv.cli.runs.hints import command_to_go_on
 from torchnerv.cli.runs.one_setup import OneSetup
 from torchnerv.cli.runs.plain_loaders import ResumePlainLoaders
@@ -92,6 +93,7 @@ def _prepare(
     seed_generators(config["seed"])
     recipe.for_training(config, start, world_size)
     data, task = recipe.data, build_task(config, recipe)
+    fuse_if_asked(task, config)
     # A folder's best checkpoint and history hold for one validation set.
     same_split = getattr(data, "same_split", lambda _: True)
     same_data = resumed and same_split(resumed.contents.get(type(data).__qualname__))
@@ -119,9 +121,10 @@ def _train(
     resumed, folder = start if config["checkpoint"] else None, Path(config["output_dir"])
     interrupt, last, one_setup = StopOnInterrupt(), results.LastValidation(), OneSetup()
     stops = interrupt, *at_time_limit, StopOnTermination()
-    trainer = build_trainer(
-        config, *stops, last, one_setup, ResumePlainLoaders(), _SeedEachRank(config["seed"])
-    )
+    own = [*stops, last, one_setup, ResumePlainLoaders(), _SeedEachRank(config["seed"])]
+    if config["fuse"]:
+        own.append(ReportFusion())
+    trainer = build_trainer(config, *own)
     ended_by = _ended_by(config, trainer, resumed, repeated)
     recipe, task, notes = _prepare(config, start, trainer.world_size)
     require_usable_callbacks(trainer, task)

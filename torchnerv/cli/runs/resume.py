@@ -32,6 +32,7 @@ def resumed_config(config: Config, typed: list[str], checkpoint: Checkpoint) -> 
     stored = {name: checkpoint.section(name, trust) for name in SECTIONS}
     trainer = checkpoint.section("trainer", trust) or {}
     stored["trainer"] = config["trainer"] | {k: v for k, v in trainer.items() if k not in PLACE}
+    stored["fuse"] = checkpoint.section("fuse", trust) is True
     result = config | copy.deepcopy(stored)
     for key in typed:
         if key == "trainer":  # a preset says where, and perhaps how precisely
