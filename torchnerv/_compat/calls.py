@@ -37,14 +37,15 @@ def capturing_graph() -> bool:
 
 def only_calls_forward(module: nn.Module) -> bool:
     """Whether calling the module is calling its `forward`, with no hook and no compiler."""
+    kind, own = type(module), module.__dict__
     return not (
-        (kind := type(module)).__call__ is not _CALL
+        kind.__call__ is not _CALL
         or kind._call_impl is not _CALL_IMPL
-        or module._compiled_call_impl
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        or "_compiled_call_impl" in own
+        or own.get("_forward_hooks", True)
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
         or _module._global_forward_hooks
         or _module._global_forward_pre_hooks
         or _module._global_backward_hooks

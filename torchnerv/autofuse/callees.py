@@ -8,20 +8,28 @@ from functools import partial
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any
 
+from torch import nn
 from torch.autograd import Function
 from torch.nn import Module
 from torch.utils.checkpoint import checkpoint
 
 from torchnerv._compat.calls import OPERATORS, is_compiled, only_calls_forward
-from torchnerv.autofuse.entries import entry_of
+from torchnerv.autofuse.entries import WRAPPERS_GLOBALS
 from torchnerv.autofuse.operators import converted_apply, converted_operator
 from torchnerv.autofuse.subclasses import unfused_super, unfused_type
-from torchnerv.compiler.frontend.trust import Origin, origin_of
+from torchnerv.compiler.frontend.trust import Origin, is_trusted, origin_of
 from torchnerv.utils.operators import recording
 
 Convert = Callable[[FunctionType], FunctionType]
 
 _APPLY = vars(Function)["apply"].__func__
+_LAYERS = (
+    kind for kind in vars(nn).values() if isinstance(kind, type) and issubclass(kind, Module)
+)
+_FORWARDS = {
+    id(own): own for own in (kind.forward for kind in _LAYERS) if is_trusted(own.__module__)
+}
+"""Those of torch's layers, which need no further look."""
 
 
 def converted(callee: Any, convert: Convert) -> Any:
@@ -33,22 +41,21 @@ def converted(callee: Any, convert: Convert) -> Any:
         callee: Anything that is about to be called.
         convert: Converts one plain function, and returns it as it is if it is not the user's.
     """
-    kind = type(callee)
+    if isinstance(callee, Module) and only_calls_forward(callee):
+        callee = callee.forward  # which saves more time than the rest of this costs
+    if (kind := type(callee)) is MethodType:
+        if id(own := callee.__func__) in _FORWARDS:
+            return callee
+        if own is _APPLY:
+            return converted_apply(callee, partial(converted, convert=convert))
+        function = _function(own, convert) if type(own) is FunctionType else own
+        return callee if function is own else MethodType(function, callee.__self__)
     if kind is BuiltinFunctionType:
         return callee
     if kind is FunctionType:
-        if (function := convert(callee)) is not callee or not callee.__closure__:
-            return function
-        return _rewrapped(callee, convert)
-    if kind is MethodType:
-        if (own := callee.__func__) is _APPLY:
-            return converted_apply(callee, partial(converted, convert=convert))
-        function = converted(own, convert)
-        return callee if function is own else MethodType(function, callee.__self__)
+        return _function(callee, convert)
     if kind is type:
         return unfused_type if callee is type else unfused_super if callee is super else callee
-    if isinstance(callee, Module) and only_calls_forward(callee):
-        return converted(callee.forward, convert)
     if kind is partial:
         function = converted(callee.func, convert)
         is_same = function is callee.func
@@ -56,6 +63,19 @@ def converted(callee: Any, convert: Convert) -> Any:
     if kind in OPERATORS:
         return converted_operator(callee, partial(converted, convert=convert))
     return _by_its_class(callee, convert) if type(kind.__call__) is FunctionType else callee
+
+
+def _function(function: FunctionType, convert: Convert) -> Any:
+    if function.__globals__ is WRAPPERS_GLOBALS and (entry := function.__dict__.get("__fused__")):
+        holder, name, fusion = entry
+        # Another call of `fuse` keeps its loops and its backend, unless it is part of this step.
+        if fusion is not getattr(convert, "__self__", None) and not recording():
+            return function
+        if type(function := getattr(holder, name)) is not FunctionType:
+            return converted(function, convert)
+    if (result := convert(function)) is not function or not function.__closure__:
+        return result
+    return _rewrapped(function, convert)
 
 
 def _by_its_class(callee: Any, convert: Convert) -> Any:
@@ -72,10 +92,6 @@ def _rewrapped(wrapper: FunctionType, convert: Convert) -> Any:
 
     A decorator of the user's needs none of this, since it is converted, and so converts its callee.
     """
-    if entry := entry_of(wrapper):
-        # Another call of `fuse` keeps its loops and its backend, unless it is part of this step.
-        is_ours = entry.fusion is getattr(convert, "__self__", None) or recording()
-        return converted(entry.original, convert) if is_ours else wrapper
     if (inner := vars(wrapper).get("__wrapped__")) is None or is_compiled(wrapper):
         return wrapper
     if origin_of(wrapper.__globals__.get("__name__")) is Origin.USER:

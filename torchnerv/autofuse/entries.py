@@ -14,6 +14,9 @@ from torchnerv.utils.operators import recording
 
 __tracebackhide__ = True  # from pytest
 
+WRAPPERS_GLOBALS = globals()
+"""These tell a wrapper from a decorator around it, which has copied its attributes."""
+
 
 class Entry(NamedTuple):
     """What a wrapper calls: the attribute `name` of `holder`, converted by `fusion`.
@@ -111,10 +114,10 @@ def _forwarder(parameters: str, arguments: str) -> Callable[[Callable[[], Any]],
     `*args` would not do, since `torch.fx` and many programs read the parameters from `__code__`.
     """
     text = f"lambda __choose__: lambda {parameters}: __choose__()({arguments})"
-    return eval(compile(text, "<torchnerv.fuse>", "eval"), globals())
+    return eval(compile(text, "<torchnerv.fuse>", "eval"), WRAPPERS_GLOBALS)
 
 
 def entry_of(function: Any) -> Entry | None:
     """Return the entry of one of these wrappers, and None for anything else."""
-    is_wrapper = type(function) is FunctionType and function.__globals__ is globals()
+    is_wrapper = type(function) is FunctionType and function.__globals__ is WRAPPERS_GLOBALS
     return vars(function).get("__fused__") if is_wrapper else None
