@@ -18,8 +18,6 @@ import builtins
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
-
 from torchnerv.autofuse.records import Site
 from torchnerv.autofuse.syntax import comprehensions, scopes, subscripts
 from torchnerv.autofuse.syntax.build import FUSION, Unit, load, once_for_each_code, store
@@ -27,9 +25,16 @@ from torchnerv.autofuse.syntax.headers import header
 from torchnerv.autofuse.syntax.lists import Lists
 from torchnerv.autofuse.syntax.steps import STEP, as_for, step_of
 from torchnerv.autofuse.syntax.traced import Hooks
-from torchnerv.compiler.frontend.trust import Origin, origin_of
+from torchnerv.compiler.frontend.trust import Origin, origin_of, words
 
-_COMPILED_METHODS = {*dir(Tensor), *dir(list), *dir(dict)} - {"apply", "backward", "update", "copy"}
+_COMPILED_METHODS = words(
+    """size dim numel view view_as reshape flatten squeeze unsqueeze transpose permute t contiguous
+    expand expand_as repeat to type_as float double long clone detach item sum mean max min argmax
+    any all abs exp sqrt pow tanh sigmoid relu clamp softmax masked_fill gather new_zeros new_ones
+    add_ mul_ copy_ append extend get items keys values format"""
+)
+"""So common on tensors and containers that a hook on each call would cost more than it finds."""
+
 _BUILTINS = [name for name in dir(builtins) if name not in ("type", "super")]
 
 

@@ -1,6 +1,7 @@
 """Makes what the kernel's steps would have put into lists, with the aliases of the original."""
 
 from collections.abc import Callable, Container
+from itertools import chain, combinations
 from typing import Any
 
 from torch import Tensor
@@ -16,16 +17,42 @@ from torchnerv.compiler.frontend.effects.objects import ATOMS
 from torchnerv.compiler.frontend.recording.events import storage_of
 from torchnerv.compiler.unsupported import Unsupported
 
-Column = Callable[[Results], list[Any]]
-"""Returns what stands in one object's place at each step."""
+_IMMUTABLE = ATOMS - {slice, object}
+_SHARED = "keeps a view in a list, of memory that it also has elsewhere"
 
 
-def _constant(item: Any) -> Column:
-    return lambda results: [item] * results.ahead.steps
+class _Column:
+    """What stands in the place of one of the trial's objects, at each of the kernel's steps.
+
+    Attributes:
+        output: The id of the kernel's output whose frames those are, if they are no more than that.
+        uses: How often the step has put that object into a list.
+    """
+
+    def __init__(self, make: Callable[[Results], list[Any]], output: int | None = None) -> None:
+        self._make, self.output, self.uses = make, output, 0
+        self.made: list[Any] | None = None
+
+    def of(self, results: Results) -> list[Any]:
+        if self.made is None:
+            self.made = self._make(results)
+        return self.made
 
 
-def _shared() -> Unsupported:
-    return Unsupported("keeps a view in a list, of memory that it also has elsewhere")
+def _constant(item: Any) -> _Column:
+    return _Column(lambda results: [item] * results.ahead.steps)
+
+
+def _rebuilt(like: Any, parts: dict[Any, _Column], first: Any) -> _Column:
+    """Return the column of a new container at each step, but for any `first` that is real."""
+
+    def make(results: Results) -> list[Any]:
+        columns = {key: part.of(results) for key, part in parts.items()}
+        steps = range(results.ahead.steps)
+        made = [with_parts(like, {key: own[k] for key, own in columns.items()}) for k in steps]
+        return made if first is None else [first, *made[1:]]
+
+    return _Column(make)
 
 
 class Elements:
@@ -33,70 +60,53 @@ class Elements:
 
     Args:
         varying: The ids of the tensors that are another at each step.
-        lazy: For each list that may get placeholders, whether it is only ever stacked.
+        lazy: For each list that may get placeholders, whether it is only ever stacked. If all are,
+            nothing can tell which of their entries share memory.
     """
 
     def __init__(
         self, trial: Trial, aliases: Aliases, varying: Container[int], lazy: dict[int, bool]
     ) -> None:
         self._trial, self._aliases, self._varying, self._lazy = trial, aliases, varying, lazy
+        self._are_only_stacked = all(map(lazy.get, trial.state.lists))
         self._inputs = {id(own.given): own for own in trial.flow.inputs}
-        self._columns: dict[int, Column] = {}
-        self._made: dict[int, list[Any]] = {}
-        self._uses: dict[int, int] = {}
-        self._outputs: list[tuple[Tensor, Tensor, bool]] = []  # each with its source
-        self._containers: list[tuple[type, bool]] = []  # mutable ones, and whether each was given
-        for key, entries in trial.state.lists.items():
+        self._columns: dict[int, _Column] = {}
+        self._sources: list[Tensor] = []  # whose memory the kernel's outputs have
+        self._given_kinds, self._made_kinds = set[type](), set[type]()  # of mutable containers
+        for entries in trial.state.lists.values():
             for slot in entries.written:
-                self._plan(slot.value, lazy.get(key, False))
-        for k, (_, source, is_only_stacked) in enumerate(self._outputs):
-            for _, other, is_other_stacked in self._outputs[:k]:
-                if not (is_only_stacked and is_other_stacked) and overlap(source, other):
-                    raise _shared()
-        if any(
-            is_given and (kind, False) in self._containers for kind, is_given in self._containers
-        ):
+                self._column(slot.value)
+        pairs = () if self._are_only_stacked else combinations(self._sources, 2)
+        if any(overlap(*pair) for pair in pairs):
+            raise Unsupported(_SHARED)
+        if self._given_kinds & self._made_kinds:
             raise Unsupported("keeps the same container in a list at two steps")
 
-    def _plan(self, item: Any, is_only_stacked: bool) -> None:
-        self._uses[id(item)] = self._uses.get(id(item), 0) + 1
+    def _column(self, item: Any) -> _Column:
         if id(item) not in self._columns:
-            plan = self._tensor if type(item) is Tensor else self._other
-            self._columns[id(item)] = plan(item, is_only_stacked)
+            plan = self._of_tensor if type(item) is Tensor else self._of_other
+            self._columns[id(item)] = plan(item)
+        self._columns[id(item)].uses += 1
+        return self._columns[id(item)]
 
-    def _column(self, item: Any, results: Results) -> list[Any]:
-        if id(item) not in self._made:
-            self._made[id(item)] = self._columns[id(item)](results)
-        return self._made[id(item)]
-
-    def _other(self, item: Any, is_only_stacked: bool) -> Column:
+    def _of_other(self, item: Any) -> _Column:
         trial = self._trial
         if type(item) is Varying:
-            return lambda results: [*results.ahead.column(item)]
+            return _Column(lambda results: [*results.ahead.column(item)])
         is_old = id(item) in trial.watch.seen and id(item) not in trial.copies
         is_stand_in = type(item).__module__.startswith(__package__)
-        is_atom = type(item) in ATOMS - {slice, object} or isinstance(item, NUMBERS)
-        if (is_old or is_atom) and not is_stand_in:
+        if not is_stand_in and (is_old or type(item) in _IMMUTABLE or isinstance(item, NUMBERS)):
             return _constant(item)
         if (parts := parts_of(item)) is None:
             raise Unsupported(f"keeps a new {type(item).__name__} in a list at each step")
-        for part in parts.values():
-            self._plan(part, False)
         _, original = trial.copies.get(id(item), (None, None))
         if not isinstance(item, tuple):
             if original is not None and id(item) not in trial.state.containers:
                 raise Unsupported("moves a container from one list to another")
-            self._containers.append((type(item), original is not None))
+            (self._made_kinds if original is None else self._given_kinds).add(type(item))
+        return _rebuilt(item, {key: self._column(x) for key, x in parts.items()}, original)
 
-        def column(results: Results) -> list[Any]:
-            steps = zip(*(self._column(part, results) for part in parts.values()), strict=True)
-            rows = steps if parts else [()] * results.ahead.steps
-            made = [with_parts(item, dict(zip(parts, row, strict=True))) for row in rows]
-            return made if original is None else [original, *made[1:]]
-
-        return column
-
-    def _tensor(self, tensor: Tensor, is_only_stacked: bool) -> Column:
+    def _of_tensor(self, tensor: Tensor) -> _Column:
         trial, aliases, key = self._trial, self._aliases, id(tensor)
         carry, source = aliases.carries.get(key), aliases.source(tensor)[0]
         is_made = trial.recorder.has_made(source) and id(aliases.root(source)) not in aliases.kept
@@ -105,64 +115,64 @@ class Elements:
             raise Unsupported("keeps something in an attribute of a tensor")
         if carry and key in aliases.kept:
             return _constant(carry.original)
-        if carry and key not in trial.state.written and not (is_only_stacked and is_fresh):
-            self._plan(carry.after, False)
-            self._uses[id(carry.after)] += 1
-            return lambda results: [carry.original, *self._column(carry.after, results)[:-1]]
+        if carry and key not in trial.state.written and not (self._are_only_stacked and is_fresh):
+            (after := self._column(carry.after)).uses += 1
+            return _Column(lambda results: [carry.original, *after.of(results)[:-1]])
         if (own := self._inputs.get(key)) and (each := own.each):
-            return lambda results: [*each(results.ahead)]
+            return _Column(lambda results: [*each(results.ahead)])
         is_steady = key in trial.watch.seen or key not in self._varying
         if is_steady and not (key in trial.givens or is_made):
             return _constant(tensor)
         if not is_fresh:
-            raise _shared()
+            raise Unsupported(_SHARED)
         trial.flow.outputs[key] = tensor
-        self._outputs.append((tensor, source, is_only_stacked))
+        self._sources.append(source)
         if carry and key in trial.state.written:
-            self._uses[key] += 1
-            return lambda results: [carry.original, *entries_of(results.stacked[key][1:])]
-        return lambda results: entries_of(results.stacked[key])
+            return _Column(lambda results: [carry.original, *entries_of(results.stacked[key][1:])])
+        return _Column(lambda results: entries_of(results.stacked[key]), key)
 
     def put(self, results: Results) -> None:
-        """Add to each list what the kernel's steps have made."""
+        """Put into each list what the kernel's steps have made."""
         for key, entries in self._trial.state.lists.items():
-            if entries.growth:
-                self._extend(entries, key in self._lazy, results)
-                continue
-            for slot in entries.written:
-                pairs = zip(
-                    results.ahead.column(slot.index), self._column(slot.value, results), strict=True
-                )
-                for position, value in pairs:
-                    entries.items[position] = value
+            columns = [self._columns[id(slot.value)] for slot in entries.written]
+            if not entries.growth:
+                for slot, column in zip(entries.written, columns, strict=True):
+                    positions = results.ahead.column(slot.index)
+                    for position, value in zip(positions, column.of(results), strict=True):
+                        entries.items[position] = value
+            elif key in self._lazy and (output := self._whole_output(entries, columns[0])):
+                _extend_lazily(entries, results.stacked[output])
+            else:
+                steps = zip(*(column.of(results) for column in columns), strict=True)
+                _extend(entries, [*chain.from_iterable(steps)])
         for key, carry in self._aliases.carries.items():
-            if key in results.lasts and id(carry.after) in self._made:  # it is in a list too
-                results.lasts[key] = self._made[id(carry.after)][-1]
+            after = self._columns.get(id(carry.after))
+            if key in results.lasts and after and after.made:  # a list has that tensor too
+                results.lasts[key] = after.made[-1]
 
-    def _extend(self, entries: Entries, is_lazy: bool, results: Results) -> None:
-        written, items = entries.written, entries.items
-        key = id(written[0].value)
-        is_alone = self._uses[key] == 1 and key in results.stacked and key not in self._made
-        if is_lazy and is_alone and entries.growth == 1 and not entries.is_copied:
-            frames = results.stacked[key]
-            lag = min(max(slot.lag or 0 for slot in entries.slots.values()), len(frames))
-            early, last = (
-                frames.split_with_sizes([len(frames) - lag, lag]) if lag else (frames, None)
-            )
-            items += [Pending(early, items)] * len(early) if len(early) else []
-            items += [] if last is None else entries_of(last)
-            return
-        columns = [self._column(slot.value, results) for slot in written]
-        added = (
-            columns[0]
-            if len(columns) == 1
-            else [x for row in zip(*columns, strict=True) for x in row]
-        )
-        if entries.is_copied:
-            entries.items = type(items)(
-                [*added[::-1], *items] if entries.growth < 0 else [*items, *added]
-            )
-        elif entries.growth < 0:
-            items[:0] = added[::-1]
-        else:
-            items += added
+    def _whole_output(self, entries: Entries, column: _Column) -> int | None:
+        """Return the output that has all of a list's new entries, if nothing else needs those."""
+        is_alone = column.uses == 1 or self._are_only_stacked
+        return column.output if is_alone and entries.growth == 1 and not entries.copies else None
+
+
+def _extend_lazily(entries: Entries, frames: Tensor) -> None:
+    """Add placeholders, but real tensors for the last entries if the next step reads them."""
+    items, last = entries.items, []
+    if lag := min(max(slot.lag or 0 for slot in entries.slots.values()), len(frames)):
+        frames, read = frames.split_with_sizes([len(frames) - lag, lag])
+        last = entries_of(read)
+    if len(frames):
+        items += [Pending(frames, items)] * len(frames)
+    items += last
+
+
+def _extend(entries: Entries, added: list[Any]) -> None:
+    if entries.copies:
+        items = entries.items
+        whole = [*added[::-1], *items] if entries.growth < 0 else [*items, *added]
+        entries.items = type(items)(whole)
+    elif entries.growth < 0:
+        entries.items[:0] = added[::-1]
+    else:
+        entries.items += added

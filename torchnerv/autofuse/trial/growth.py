@@ -17,17 +17,12 @@ _SAME_AT_EVERY_STEP = words("dtype device ndim dim is_cuda new_zeros new_ones ne
 
 
 class Growth(Slots):
-    """The frames at the end of such a tensor, which gains `growth` of them along an axis.
-
-    Attributes:
-        stand_in: What the step has in the place of the tensor as it is now.
-    """
+    """The frames at the end of such a tensor, which gains `growth` of them along an axis."""
 
     def __init__(self, trial: Any, tensor: Tensor, axis: int, growth: int) -> None:
         super().__init__()
         self.trial, self.tensor, self.axis, self.growth = trial, tensor, axis, growth
         self.shape, self.added = tensor.shape, 0
-        self.stand_in = GrowingTensor(self)
 
     @property
     def length(self) -> Any:
@@ -49,8 +44,7 @@ class Growth(Slots):
                 frame, index = piece.select(self.axis, k).clone(), self.length
                 self.slots[key_of(index)] = Slot(index, value=frame, is_written=True)
                 self.added += 1
-        self.stand_in = GrowingTensor(self)
-        return self.stand_in
+        return GrowingTensor(self)
 
     def get(self, index: Any) -> Tensor:
         """Return a part of the tensor that is at a fixed distance from its end."""
@@ -96,14 +90,14 @@ class Growth(Slots):
 class GrowingTensor:
     """What the step of a trial has in the place of such a tensor."""
 
-    __slots__ = ("growth",)
+    __slots__ = ("_added", "growth")
 
     def __init__(self, growth: Growth) -> None:
-        self.growth = growth
+        self.growth, self._added = growth, growth.added
 
     def current(self) -> Growth:
         """Return its frames, unless it stands for a tensor that has since been made longer."""
-        if self.growth.stand_in is not self:
+        if self.growth.added != self._added:
             refuse("uses a tensor both before and after it makes a longer copy")
         return self.growth
 

@@ -3,6 +3,7 @@
 Outside a trial, as in a closure that a backward pass calls, each does what the original code does.
 """
 
+import copy
 import operator
 import warnings
 from collections.abc import Callable
@@ -64,6 +65,8 @@ def _with_stand_ins(trial: Any, function: Any, args: Any, kwargs: Any) -> Callab
         return partial(converted(function, trial.rewritten), *map(_real, args))
     if function is range and len(args) > 1 and stride_of(args[1] - first) == 0:
         return lambda: tuple(first + k for k in range(0, args[1] - first, *args[2:]))
+    if isinstance(function, type) and function.__module__ == "torch.autograd.grad_mode":
+        return partial(function, *map(bool, args), **{k: bool(x) for k, x in kwargs.items()})
     if not kwargs and _is_arithmetic(function, args):
         return partial(trial.numbers.apply, function, *args)
     if type(function) is BuiltinFunctionType and isinstance(function.__self__, Tensor):
@@ -128,7 +131,7 @@ class _Indexed:
         if type(subject) in (range, dict) and type(index) is Varying:
             values = subject.values() if type(subject) is dict else ()
             if all(type(x) in (int, float) for x in values):
-                return trial.numbers.apply(operator.getitem, subject, index)
+                return trial.numbers.apply(operator.getitem, copy.copy(subject), index)
         return (
             trial.entry(subject, index)
             if type(subject) in _SEQUENCES and type(index) is not tuple

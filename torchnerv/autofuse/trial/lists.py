@@ -22,6 +22,16 @@ from torchnerv.compiler.frontend.recording.events import storage_of
 from torchnerv.compiler.frontend.recording.trace import check_tensor
 
 
+def _inside(item: Any, path: Sequence[Any]) -> Any:
+    for key in path:
+        item = (parts_of(item) or {})[key]
+    return item
+
+
+def _at(items: Any, index: int, *path: Any) -> Any:
+    return _inside(items[index], path)
+
+
 class Entries(Slots):
     """The entries of a list or tuple that a step has come to.
 
@@ -31,15 +41,13 @@ class Entries(Slots):
 
     Attributes:
         added: How many the step has added so far.
-        stand_in: What the step has in the list's place, if it changes the list.
-        is_copied: Whether each step makes a new list, as `ys = ys + [y]` does.
+        copies: How many new lists it has made in this one's place, as `ys = ys + [y]` does.
     """
 
     def __init__(self, trial: Any, items: Any, growth: int = 0) -> None:
         super().__init__()
         self.trial, self.items, self.growth = trial, items, growth
-        self.added, self.is_copied = 0, False
-        self.stand_in: Any = None
+        self.added = self.copies = 0
         self._constants: list[int] = []
 
     @property
@@ -119,12 +127,6 @@ class Entries(Slots):
             for key, part in parts.items():
                 yield from self._leaves(part, (*path, key))
 
-    @staticmethod
-    def _at(item: Any, path: Sequence[Any]) -> Any:
-        for key in path:
-            item = (parts_of(item) or {})[key]
-        return item
-
     def _is_like(self, first: Any, other: Any) -> bool:
         """Whether one stand-in can serve for two entries."""
         if type(first) is not type(other):
@@ -148,14 +150,14 @@ class Entries(Slots):
         flow.limits.append(limit)
         for path, given in self._leaves(slot.given):
             if type(given) is Varying:
-                given.arguments = (slot.index,)
-                given.function = lambda index, path=path: self._at(self.entry(index), path)
+                items = self.items[::-1] if self.growth < 0 else self.items
+                given.function, given.arguments = _at, (items, slot.index, *path)
             elif isinstance(given, Tensor):
                 flow.inputs.append(self._input(slot.index, path, given))
 
     def _input(self, index: Any, path: Sequence[Any], given: Tensor) -> Input:
         def each(ahead: Ahead) -> list[Tensor]:
-            return [self._at(self.entry(position), path) for position in ahead.column(index)]
+            return [_inside(self.entry(position), path) for position in ahead.column(index)]
 
         def stacked(ahead: Ahead) -> Tensor:
             tensors = each(ahead)
@@ -174,7 +176,7 @@ class Entries(Slots):
             raise Unsteady("reads back entries of a list whose structure changes")
         for path, given in found.items():
             if isinstance(given, Tensor):
-                flow.carry(self._at(original, path), given, left[path], is_variable=False)
+                flow.carry(_inside(original, path), given, left[path], is_variable=False)
             elif type(given) is Varying and type(value_of(left[path])) is type(given.value):
                 numbers = self.trial.numbers
                 numbers.computed[:] = [x for x in numbers.computed if x is not given]
@@ -194,17 +196,17 @@ class Entries(Slots):
 
     def copied(self) -> "ListStandIn":
         """Return the stand-in for a new list, after which the old one may not be used."""
-        self.is_copied, self.stand_in = True, ListStandIn(self)
-        return self.stand_in
+        self.copies += 1
+        return ListStandIn(self)
 
 
 class ListStandIn:
     """What the step of a trial has in the place of a list or tuple that it changes."""
 
-    __slots__ = ("entries",)
+    __slots__ = ("_copies", "entries")
 
     def __init__(self, entries: Entries) -> None:
-        self.entries = entries
+        self.entries, self._copies = entries, entries.copies
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -212,7 +214,7 @@ class ListStandIn:
 
     def current(self) -> Entries:
         """Return its entries, unless it stands for a list that has since been copied."""
-        if self.entries.stand_in is not self:
+        if self.entries.copies != self._copies:
             refuse("uses a list both before and after it makes a longer copy")
         return self.entries
 

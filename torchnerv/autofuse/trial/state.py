@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchnerv.autofuse.trial.context import Learnt, Unsteady, refuse, stop
 from torchnerv.autofuse.trial.flow import Results
-from torchnerv.autofuse.trial.growth import Growth
+from torchnerv.autofuse.trial.growth import GrowingTensor, Growth
 from torchnerv.autofuse.trial.layouts import (
     Count,
     Grown,
@@ -68,6 +68,7 @@ class State:
         self._trial = trial
         self._entries: list[_Entry] = []
         self._afters: list[Any] = []
+        self._stand_ins: dict[int, ListStandIn] = {}
         self.lists: dict[int, Entries] = {}
         self.growths: list[Growth] = []
         self.written: dict[int, Tensor] = {}
@@ -105,12 +106,12 @@ class State:
                 return Unread()
             case Listed(growth) if type(item) in (list, tuple):
                 if (key := id(item) if type(item) is list else -len(self.lists)) not in self.lists:
-                    entries = self.lists[key] = Entries(trial, item, growth)
-                    entries.stand_in = ListStandIn(entries)
-                return self.lists[key].stand_in
+                    self.lists[key] = Entries(trial, item, growth)
+                    self._stand_ins[key] = ListStandIn(self.lists[key])
+                return self._stand_ins[key]
             case Grown(axis, growth) if type(item) is Tensor and axis < item.dim():
                 self.growths.append(Growth(trial, item, axis, growth))
-                return self.growths[-1].stand_in
+                return GrowingTensor(self.growths[-1])
             case dict() if (parts := parts_of(item)) is not None and layout.keys() <= parts.keys():
                 own = {key: self._stand_in(part, parts[key]) for key, part in layout.items()}
                 self.containers.add(id(copy := trial.copy_of(item, parts | own)))
@@ -195,7 +196,7 @@ class State:
                 self._trial.flow.carry(original, given, after, is_variable=True)
         elif isinstance(layout, Listed | Grown):
             own = given.entries if isinstance(layout, Listed) else given.growth
-            if after is not own.stand_in:
+            if type(after) is not type(given) or after.current() is not own:
                 refuse("replaces a list or a tensor that it also makes longer")
         elif layout is Kind.UNREAD and (after is None or type(after) is not type(original)):
             raise Unsteady("has a variable or an attribute whose type changes from step to step")

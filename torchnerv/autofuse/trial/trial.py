@@ -1,6 +1,7 @@
 """Runs a loop's next step with stand-ins for all that changes, and undoes it."""
 
 import copy
+import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -58,8 +59,9 @@ class Trial:
         self.recorder = Recorder(dry_run=True, restorable=self.watch.seen)
         self.recorder.hidden = *Recorder.hidden, __name__.rpartition(".")[0]
         self.numbers, self.flow = Numbers(steps), Flow()
-        self.state, self.indexing = State(self), Indexing(self)
-        self.scalars, self.branches = Scalars(self), Branches(self)
+        self._proxy = own = weakref.proxy(self)  # a cycle would keep the loop's tensors alive
+        self.state, self.indexing = State(own), Indexing(own)
+        self.scalars, self.branches = Scalars(own), Branches(own)
         self.givens: dict[int, Tensor] = {}
         self.copies: dict[int, tuple[Any, Any]] = {}
         self.lists: dict[int, Entries] = {}
@@ -134,7 +136,7 @@ class Trial:
                 return items[fixed(index)]
             items = copy.copy(items)
         if id(items) not in self.lists:
-            self.lists[id(items)] = Entries(self, items)
+            self.lists[id(items)] = Entries(self._proxy, items)
         return self.lists[id(items)].get(index)
 
     def is_changed(self, container: Any) -> bool:
@@ -160,7 +162,8 @@ class Trial:
         try:
             self._run(item)
         finally:
-            ACTIVE.trial = None
+            # The traceback of a cause has this trial in it, and would keep it alive.
+            ACTIVE.trial = self.stopped_by = self.watch.effect = None
             changes = self.watch.changes()
             self.state.read_afters()
             if changes:

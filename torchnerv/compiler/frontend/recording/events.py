@@ -132,3 +132,9 @@ def outside_write(operator: Operator, tensor: Tensor, place: Place) -> Unsupport
     refusal = Unsupported(f"changes a tensor outside it ({operator.name})", cure, place)
     refusal.written = tensor
     return refusal
+
+
+def suspect_operator(operator: Operator, place: Place) -> Unsupported:
+    if operator.is_foreign:
+        return Unsupported(f"uses an operator that is not torch's ({operator.op})", place=place)
+    return Unsupported("prints, which must happen at every step", place=place)

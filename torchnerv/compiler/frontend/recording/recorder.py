@@ -33,6 +33,7 @@ from torchnerv.compiler.frontend.recording.events import (
     operator_of,
     outside_write,
     storage_of,
+    suspect_operator,
     tensors_in,
 )
 from torchnerv.compiler.frontend.recording.recurrent import LAYERS, run_layer
@@ -303,6 +304,8 @@ class Recorder(DispatchMode):
         return not any(tensors_in((x.start, x.stop, x.step)) for x in slices)
 
     def _protect(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> None:
+        if operator.is_suspect:  # which may have any effect
+            raise suspect_operator(operator, self.place)
         hidden = updated_statistics(args) if operator.is_batch_norm else []
         for tensor in hidden or operator.written(args, kwargs):
             whole = tensor if (base := base_of(tensor)) is None else base

@@ -19,6 +19,7 @@ from torchnerv.compiler.frontend.recording.events import (
     Reading,
     outside_write,
     storage_of,
+    suspect_operator,
     switches_gradients,
     tensors_in,
 )
@@ -306,10 +307,8 @@ class Trace:
 
     def _check(self, event: Event) -> None:
         operator, place = event.operator, event.place
-        if operator.is_foreign:
-            raise Unsupported(f"uses an operator that is not torch's ({operator.op})", place=place)
-        if operator.name == "_print":
-            raise Unsupported("prints, which must happen at every step", place=place)
+        if operator.is_suspect:
+            raise suspect_operator(operator, place)
         # Autocast switches them on for its cached copy of a weight.
         is_cast = operator.name == "_to_copy" and id(event.args[0]) not in self.varying
         if event.grad_enabled and not self._grad_enabled and not is_cast:
