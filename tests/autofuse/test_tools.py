@@ -1,5 +1,6 @@
 """A fused model works with torch's compilers and exporters, with DDP and with Lightning."""
 
+import bdb
 import copy
 
 import lightning
@@ -9,11 +10,14 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from tests.autofuse.models import Leaky, Outer, frames, fused_in, leaky
 from tests.helpers import QUIET
-from torchnerv import fuse
+from torchnerv import fuse, fusion_report, scan
+from torchnerv.autofuse.trial.trial import Trial
+from torchnerv.errors import FusionWarning
 
 pytestmark = pytest.mark.filterwarnings("error::torchnerv.errors.FusionWarning")
 
@@ -115,3 +119,110 @@ def test_lightning(tmp_path):
     assert fused_in(model) == ["forward"]
     hooks = "training_step", "validation_step", "forward"
     assert [is_overridden(hook, model) for hook in hooks] == [True, False, False]
+
+
+def test_a_breakpoint_stops_at_every_step():
+    class Debugger(bdb.Bdb):
+        def user_line(self, frame):
+            if frame.f_lineno == line:
+                stops.append(frame.f_locals["t"])
+            self.set_continue()
+
+    function, x, stops = fuse(leaky), frames(), []
+    function(x, x[0])
+    debugger, line = Debugger(), leaky.__code__.co_firstlineno + 3
+    debugger.set_break(leaky.__code__.co_filename, line)
+    try:
+        debugger.runcall(function, x, x[0])
+    finally:
+        debugger.clear_all_breaks()
+    assert (stops, fused_in(function)) == ([*range(len(x))], [])
+    function(x, x[0])
+    assert fused_in(function) == ["leaky"]
+
+
+def test_a_loop_over_layers_is_tried_once_though_it_draws(monkeypatch):
+    layers, trials, run = nn.ModuleList(nn.Dropout() for _ in range(12)), [], Trial.run
+    monkeypatch.setattr(Trial, "run", lambda *args: trials.append(1) or run(*args))
+
+    @fuse
+    def model(x):
+        for k in range(len(layers)):
+            x = layers[k](x)
+        return x
+
+    with pytest.warns(FusionWarning):
+        model(frames())
+    first = len(trials)
+    model(frames())
+    assert len(trials) == first > 0
+    assert "it goes over layers" in fusion_report(model)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant):
+    class Checkpointed(Outer):
+        def forward(self, x):
+            return checkpoint(self.layers, x, use_reentrant=reentrant)
+
+    plain, x = Checkpointed(), frames().requires_grad_()
+    model = fuse(copy.deepcopy(plain))
+    for own in (plain, model) * 2:
+        own(x).sum().backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))
+    assert fused_in(model) == ["forward"]
+
+
+class Filter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = x.clone()
+        for t in range(1, len(x)):
+            y[t] += 0.5 * y[t - 1]
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        grad = grad.clone()
+        for t in reversed(range(len(grad) - 1)):
+            grad[t] += 0.5 * grad[t + 1]
+        return grad
+
+
+@torch.library.custom_op("torchnerv_tests::filter", mutates_args=())
+def filter_operator(x: torch.Tensor) -> torch.Tensor:
+    return Filter.forward(None, x)
+
+
+filter_operator.register_autograd(Filter.backward)
+
+
+@pytest.mark.parametrize("operator", [Filter.apply, filter_operator])
+def test_both_loops_of_a_custom_operator_fuse(operator):
+    function, x = fuse(lambda x: operator(x).sin().sum()), frames().requires_grad_()
+    grads = [torch.autograd.grad(own(x), x) for own in (function, function.__wrapped__)]
+    torch.testing.assert_close(*grads)
+    assert fused_in(function) == ["forward", "backward"]
+
+
+def test_torch_func():
+    plain, x = Leaky(), torch.stack([frames(), frames()])
+
+    def gradients(model):
+        def loss(leak, x):
+            return torch.func.functional_call(model, {"leak": leak}, x).sum()
+
+        return torch.func.vmap(torch.func.grad(loss), (None, 0))(-plain.leak, x[:, :16])
+
+    model = fuse(Leaky())
+    model(x[0])
+    torch.testing.assert_close(gradients(model), gradients(plain))
+
+
+def test_scan_takes_a_fused_cell():
+    class Cell(Leaky):
+        def forward(self, h, x):
+            return torch.tanh(self.leak * h + x), None
+
+    cell, x = fuse(nn.Sequential(Cell()))[0], frames()
+    torch.testing.assert_close(scan(cell, x[0], x, backend="fused")[0], leaky(x, cell.leak))

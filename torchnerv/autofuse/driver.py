@@ -91,11 +91,17 @@ class Driver:
 
     def _while_kernels_may_pay(self) -> Iterator[Any]:
         record, memory, iterator = self._record, self._memory, self._iterator
+        if not memory.is_time_loop and worth.is_passed_over(memory, record.length or ENDLESS):
+            record.cause = memory.cause
+            return
         fused_before = self._fusion.fused_steps
         states = _generator_states() if memory.fewest_steps else []
         yield from islice(iterator, 1)
         if self._fusion.fused_steps - fused_before >= worth.LONG_INNER_LOOP:
             record.cause, record.is_time_loop = "it has a fused loop inside it", False
+            return
+        if in_dispatch_mode() or _is_debugged():
+            record.cause = "it runs under a debugger, or a mode of torch that sees each operation"
             return
         if states and self._is_passed_over(not all(map(torch.equal, states, _generator_states()))):
             record.cause = memory.cause
@@ -138,7 +144,7 @@ class Driver:
             is_short = isinstance(cause, _TooShort) and cause.steps >= self._remaining
             memory.fewest_steps = cause.fewest + 1 if is_short else math.inf  # type: ignore[attr-defined]
             memory.fewest_steps = costs.SHORT if isinstance(cause, Ends) else memory.fewest_steps
-            memory.cause = record.cause
+            memory.cause, memory.is_time_loop = record.cause, record.is_time_loop
 
     def _give_up(self, cause: Unsupported) -> None:
         record, site = self._record, self._record.site
@@ -190,8 +196,6 @@ class Driver:
         self._remaining = steps = items.count_
         if site.may_end:
             steps = min(steps, worth.horizon(self._turn))
-        if in_dispatch_mode() or _is_debugged():
-            raise NoTimeLoop("runs under a debugger, or a mode of torch that sees each operation")
         proof = None
         if kept := self._memory.hints.get(self._turn):
             try:
@@ -222,7 +226,7 @@ class Driver:
             proof.commit(run.steps, *run.outcome)
             items.skip(run.steps)
             self._turn += 1
-            self._memory.fewest_steps = 0
+            self._memory.fewest_steps, self._memory.is_time_loop = 0, True
             record.fused_steps += run.steps
             record.cause = ""
             self._fusion.note_fused(record, run.steps, proof.trial.inner_loops)

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torchnerv.autofuse.trial.numbers import affine
 from torchnerv.autofuse.worth import FEWEST_STEPS
 
+_TENSORS = Tensor, nn.Parameter
+
 ENDLESS = sys.maxsize // 4
 """The length of an iterator that has none."""
 
@@ -57,10 +59,11 @@ class Frames:
 
 
 def _is_long(tensor: Any, axis: Any = 0, width: int = 1) -> bool:
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+    if type(tensor) not in _TENSORS or type(axis) is not int or tensor.is_nested:
         return False
-    has_axis = type(axis) is int and not tensor.is_nested and -tensor.dim() <= axis < tensor.dim()
-    return has_axis and tensor.shape[axis] >= FEWEST_STEPS * width and not torch.jit.is_tracing()
+    shape = tensor.shape
+    is_long = -len(shape) <= axis < len(shape) and shape[axis] >= FEWEST_STEPS * width
+    return is_long and tensor.layout == torch.strided and not torch.jit.is_tracing()
 
 
 def frames(iterable: Any) -> Any:
@@ -90,7 +93,7 @@ CUTTING: dict[str, Any] = {"unbind": _unbound, "split": _split, "chunk": _chunks
 def cut(name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that has one of the `CUTTING` names in a loop's header."""
     owner = getattr(function, "__self__", None)
-    is_method = type(owner) in (Tensor, nn.Parameter) and function == getattr(owner, name)
+    is_method = type(owner) in _TENSORS and function == getattr(owner, name)
     if (is_method or function is getattr(torch, name)) and kwargs.keys() <= {"dim"}:
         given = (owner, *args) if is_method else args
         fits = len(given) + len(kwargs) in ((1, 2) if name == "unbind" else (2, 3))

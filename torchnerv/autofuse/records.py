@@ -37,6 +37,7 @@ class Memory:
         fewest_steps: The length below which the last run suggests that no trial is made.
         passed: The steps that have run without a trial since then.
         draws: Whether the loop has drawn from one of torch's generators.
+        is_time_loop: False if the last trial has found that it goes over something else.
     """
 
     hints: dict[int, Any] = field(default_factory=dict)
@@ -44,6 +45,7 @@ class Memory:
     cause: str = ""
     passed: int = 0
     draws: bool = False
+    is_time_loop: bool = True
 
 
 @dataclass
