@@ -121,10 +121,10 @@ def classes_of(module: nn.Module) -> FusedClasses | None:
 def fusions_in(model: nn.Module) -> list[Fusion]:
     """Return the fusions of a model's modules, and of their methods that `fuse` has decorated."""
     found = []
-    for module in model.modules():
+    for module in nn.Module.modules(model):
         if _is_wrapped(forward := vars(module).get("forward")):
             found.append(forward.args[0].fusion)
-    for kind in {id(type(module)): type(module) for module in model.modules()}.values():
+    for kind in {id(type(module)): type(module) for module in nn.Module.modules(model)}.values():
         if classes := getattr(kind, "__fused__", None):
             found.append(classes.fusion)
         members = (member for base in kind.__mro__ for member in vars(base).values())
@@ -145,19 +145,19 @@ def _has_fused(args: tuple[Any, ...]) -> bool:
     if not args or not isinstance(model := args[0], nn.Module):
         return True
     has_loop = any(fusion.fused_steps for fusion in fusions_in(model))
-    return has_loop or any(map(has_kernels, model.modules()))
+    return has_loop or any(map(has_kernels, nn.Module.modules(model)))
 
 
 def fuse_module(model: nn.Module, backend: str) -> None:
     """Fuse a model's modules, but for those that are fused with that backend already."""
     if backend == "stepped":
-        for module in model.modules():
+        for module in nn.Module.modules(model):
             _unfuse(module)
         return
     classes = classes_of(model)
     if classes is None or classes.fusion.backend != backend:
         classes = FusedClasses(backend)
-    for module in model.modules():
+    for module in nn.Module.modules(model):
         if (own := classes_of(module)) is None or own.fusion.backend != backend:
             _unfuse(module)
             classes.adopt(module, is_root=module is model)
@@ -211,8 +211,8 @@ def _deepcopy(module: Any, memo: dict[int, Any]) -> Any:
 
 def _scriptable(model: nn.Module) -> nn.Module:
     """Return an unfused twin, since TorchScript looks names up in the globals of each method."""
-    twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in model.modules()}
-    for module in model.modules():
+    twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in nn.Module.modules(model)}
+    for module in nn.Module.modules(model):
         children = {name: twins.get(id(child)) for name, child in own_children(module).items()}
         vars(twin := twins[id(module)]).update(vars(module), _modules=children)
         _unfuse(twin)
