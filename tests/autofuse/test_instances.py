@@ -197,6 +197,14 @@ def test_registries_and_metaclasses_do_not_see_it():
     assert not isinstance(Leaky(), Base)
 
 
+def test_a_class_whose_modules_method_means_something_else():
+    class Registry(Outer):
+        def modules(self):
+            return dict(self.named_children())
+
+    assert_fuses(fuse(Registry()))
+
+
 def test_a_dataclass():
     @dataclass(eq=False)
     class Described(Leaky):

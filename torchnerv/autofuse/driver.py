@@ -26,6 +26,7 @@ from torchnerv.autofuse.trial.proof import Proof
 from torchnerv.autofuse.trial.routes import KeptHints
 from torchnerv.autofuse.trial.trial import Ends, Trial
 from torchnerv.compiler.frontend.effects.captured_state import load
+from torchnerv.compiler.frontend.effects.snapshot import ABSENT
 from torchnerv.compiler.runtime.assumptions import SameDraws
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import BackendError
@@ -155,12 +156,17 @@ class Driver:
                 f'since {record.cause}. With backend="auto", such a loop runs as it is written.'
             ) from None
 
-    def _lazy_lists(self) -> dict[int, bool]:
+    def _unshared(self) -> set[int]:
+        """Return the ids of the objects that one of the loop's variables alone refers to."""
+        cells = [cell for cell in self._step.__closure__ or () if load(cell, 0) is not ABSENT]
+        return {id(cell.cell_contents) for cell in cells if _references(cell) == _ALONE}
+
+    def _lazy_lists(self, unshared: set[int]) -> dict[int, bool]:
         """Return the lists that may get placeholders, and replace those in all others."""
         step, lists, found = self._step, self._record.site.lists, {}
         for name, cell in zip(step.__code__.co_freevars, step.__closure__ or (), strict=True):
             if type(load(cell, 0)) is list:
-                if name in lists and _references(cell) == _ALONE:
+                if name in lists and id(cell.cell_contents) in unshared:
                     found[id(cell.cell_contents)] = lists[name]
                 else:
                     pending.filled(cell.cell_contents)
@@ -168,9 +174,10 @@ class Driver:
 
     def _proof(self, items: Upcoming, steps: int, hints: Hints) -> Proof:
         """Try the next step until the hints are right for it, or raise `Unsupported`."""
-        lazy, has_learnt, unknown = self._lazy_lists(), False, None
+        unshared = self._unshared()
+        lazy, has_learnt, unknown = self._lazy_lists(unshared), False, None
         for _ in range(_MOST_TRIALS):
-            trial = Trial(self._step, steps, hints)
+            trial = Trial(self._step, steps, hints, unshared)
             try:
                 trial.run(items.item)
                 proof = Proof(trial, lazy, self._fusion.backend)

@@ -50,7 +50,10 @@ class Fusion:
         """Return a loop's record, what it is to iterate over, and whether a kernel may pay."""
         record = self.loops.get(site) or self.loops.setdefault(site, LoopRecord(site))
         record.fused_steps, record.length, record.counter = 0, None, None
-        if type(iterable) in _SEQUENCES and len(iterable[: worth.FEWEST_STEPS]) < worth.FEWEST_STEPS:
+        if (
+            type(iterable) in _SEQUENCES
+            and len(iterable[: worth.FEWEST_STEPS]) < worth.FEWEST_STEPS
+        ):
             record.length, record.cause = len(iterable), "it is too short"
             return record, iterable, False
         if site.cause or type(iterable) not in iterators.KNOWN:

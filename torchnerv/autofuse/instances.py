@@ -211,7 +211,9 @@ def _deepcopy(module: Any, memo: dict[int, Any]) -> Any:
 
 def _scriptable(model: nn.Module) -> nn.Module:
     """Return an unfused twin, since TorchScript looks names up in the globals of each method."""
-    twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in nn.Module.modules(model)}
+    twins: dict[int, Any] = {
+        id(module): object.__new__(type(module)) for module in nn.Module.modules(model)
+    }
     for module in nn.Module.modules(model):
         children = {name: twins.get(id(child)) for name, child in own_children(module).items()}
         vars(twin := twins[id(module)]).update(vars(module), _modules=children)

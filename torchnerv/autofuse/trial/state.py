@@ -24,7 +24,7 @@ from torchnerv.autofuse.trial.layouts import (
 )
 from torchnerv.autofuse.trial.lists import Entries, ListStandIn
 from torchnerv.autofuse.trial.numbers import NUMBERS, Varying
-from torchnerv.autofuse.trial.structures import parts_of, with_parts
+from torchnerv.autofuse.trial.structures import count_in, holders_of, parts_of, with_parts
 from torchnerv.compiler.frontend.effects.captured_state import load, store
 from torchnerv.compiler.frontend.effects.snapshot import ABSENT, Change
 from torchnerv.compiler.frontend.recording.trace import check_tensor
@@ -125,6 +125,8 @@ class State:
             has_learnt |= hints.add(place.holder, place.key, covering(place.layout, given, after))
         known = {(id(place.holder), place.key) for place, *_ in self._entries}
         changes = [own for own in changes if (id(own.holder), own.key) not in known]
+        dropped = self._dropped(changes)
+        changes = [own for own in changes if id(own.holder) not in dropped]
         grown = {id(x.holder): x.holder for x in changes if x.before is ABSENT}
         grown = {key: holder for key, holder in grown.items() if type(holder) is list}
         for change in changes:
@@ -156,6 +158,31 @@ class State:
                         "uses a list that it adds to in a way that cannot be followed"
                     )
                 raise Learnt
+
+    def _dropped(self, changes: list[Change]) -> set[int]:
+        """Return the holders of the containers that nothing can see once the step has ended.
+
+        A step may change its state and then return a new one, as in `s["v"] = v; s = s.copy()`.
+        That is so if only its variable has the old container, and only that variable the new one.
+        """
+        trial, changed = self._trial, {id(own.holder) for own in changes}
+        left = [*self._afters, *(x.value for own in self.lists.values() for x in own.written)]
+
+        def is_old(item: Any) -> bool:
+            return id(item) in trial.watch.seen and id(item) not in trial.copies
+
+        def is_dropped(original: Any, given: Any, after: Any) -> bool:
+            if id(original) not in trial.unshared or holders_of(given).isdisjoint(changed):
+                return False
+            if id(after) in trial.watch.seen or id(after) in trial.copies:
+                return False
+            return count_in(left, given, is_old) == 0 and count_in(left, after, is_old) == 1
+
+        pairs = zip(self._entries, self._afters, strict=True)
+        found = [x.given for x, after in pairs if is_dropped(x.original, x.given, after)]
+        # These have no stand-ins yet, so the next trial is to judge them.
+        found += (own.before for own in changes if id(own.before) in trial.unshared)
+        return {key for own in found if parts_of(own) is not None for key in holders_of(own)}
 
     def mark(self, is_meant: Callable[[Any], bool], layout: Layout) -> bool:
         """Give a layout to all places where the step has found an object, and say if one is new."""

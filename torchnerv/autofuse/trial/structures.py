@@ -55,6 +55,19 @@ def with_parts(like: Any, parts: dict[Any, Any]) -> Any:
     return made
 
 
+def holders_of(container: Any) -> set[int]:
+    """Return the ids under which a change to a container's entries or attributes is noted."""
+    if type(container).__dictoffset__:
+        return {id(container), id(object.__getattribute__(container, "__dict__"))}
+    return {id(container)}
+
+
+def count_in(item: Any, wanted: Any, is_leaf: Callable[[Any], bool]) -> int:
+    """Return how often an object is inside nested containers."""
+    parts = None if is_leaf(item) else parts_of(item)
+    return (item is wanted) + sum(count_in(x, wanted, is_leaf) for x in (parts or {}).values())
+
+
 def leaves_of(item: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[Any]:
     """Yield all that is inside nested containers, and is none itself."""
     if (is_leaf and is_leaf(item)) or (parts := parts_of(item)) is None:

@@ -43,6 +43,7 @@ class Trial:
     Args:
         step: Takes the loop's item, and returns True if the loop is to end.
         steps: The most that a kernel may run, this one included.
+        unshared: The ids of the objects that one of the loop's variables alone refers to.
 
     Attributes:
         givens: The tensors that stand for another at each step, by their ids.
@@ -53,7 +54,8 @@ class Trial:
         inner_loops: The file and the line of each loop that has run within the step.
     """
 
-    def __init__(self, step: FunctionType, steps: int, hints: Hints) -> None:
+    def __init__(self, step: FunctionType, steps: int, hints: Hints, unshared: set[int]) -> None:
+        self.unshared = unshared
         self.step, self.hints, self.grad_enabled = step, hints, torch.is_grad_enabled()
         self.watch = Watch([step], dry_run=True)
         self.recorder = Recorder(dry_run=True, restorable=self.watch.seen)

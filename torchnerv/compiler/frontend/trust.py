@@ -54,6 +54,7 @@ class Origin(Enum):
         STANDARD: It is in the standard library, and is watched where watched code calls it.
         TRUSTED: It changes only tensors, and the attributes of the objects that it is given.
         RANDOM: It is trusted, but for the functions that are `SEEDING`.
+        HINTS: It makes type hints such as `List[Tensor]`, and changes only its own caches.
         IMPORT: It loads a module, which happens only once and is left to run as it is.
     """
 
@@ -61,6 +62,7 @@ class Origin(Enum):
     STANDARD = auto()
     TRUSTED = auto()
     RANDOM = auto()
+    HINTS = auto()
     IMPORT = auto()
 
 
@@ -73,6 +75,8 @@ def origin_of(module: str | None) -> Origin:
         return Origin.RANDOM if is_random else Origin.TRUSTED
     if package.startswith("namedtuple_"):
         return Origin.TRUSTED
+    if package == "typing":
+        return Origin.HINTS
     if name in ("importlib._bootstrap", "_frozen_importlib"):
         return Origin.IMPORT
     is_standard = package in sys.stdlib_module_names or package == "typing_extensions"

@@ -162,7 +162,8 @@ class Watch(Objects):
                 if (name := frame.f_code.co_name) in SEEDING:
                     self.refuse(*seeding(name))
                 return None
-            if self.effect or not (frame.f_back and frame.f_back.f_trace == self._on_line):
+            is_called_here = frame.f_back and frame.f_back.f_trace == self._on_line
+            if self.effect or origin is Origin.HINTS or not is_called_here:
                 return None
         self.codes.append(code := frame.f_code)
         if id(code) not in self.functions and id(code) not in self._inner:
