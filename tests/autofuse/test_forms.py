@@ -447,17 +447,6 @@ def an_identity_that_only_one_step_has(x, w):
     return h
 
 
-@form(verdicts="plain")
-def views_of_one_tensor_in_two_lists(x, w):
-    h, hs, firsts = x[0], [], []
-    for frame in x:
-        h = h * 0.5 + frame
-        hs.append(h)
-        firsts.append(h[0])
-    hs[5].mul_(3)
-    return firsts[5]
-
-
 @pytest.mark.parametrize("name", FORMS)
 def test_a_loop_means_what_it_says(name):
     check(*FORMS[name])

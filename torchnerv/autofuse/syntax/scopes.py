@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
 _RUN_LATER = *FUNCTIONS, ast.ClassDef, ast.GeneratorExp
+_USING_UP = {"tuple", "list", "dict", "set", "sum", "min", "max", "any", "all"}
 _NAMED = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.ExceptHandler, ast.MatchAs
 
 
@@ -47,9 +48,12 @@ def declared(nodes: Iterable[ast.AST], kind: type[ast.Global] | type[ast.Nonloca
     return {name for node in own_nodes(nodes) if isinstance(node, kind) for name in node.names}
 
 
-def captured_in(nodes: Iterable[ast.AST]) -> set[str]:
+def captured_in(nodes: list[ast.stmt]) -> set[str]:
     """Return the names that may be used later, by a function or a generator that the code makes."""
-    return names_in(node for node in walk(nodes, _RUN_LATER) if isinstance(node, _RUN_LATER))
+    calls = (x for x in walk(nodes) if isinstance(x, ast.Call))
+    used_up = {id(arg) for x in calls if getattr(x.func, "id", "") in _USING_UP for arg in x.args}
+    later = (x for x in walk(nodes) if isinstance(x, _RUN_LATER))
+    return names_in(x for x in later if not (type(x) is ast.GeneratorExp and id(x) in used_up))
 
 
 def read_in(nodes: Iterable[ast.AST]) -> set[str]:

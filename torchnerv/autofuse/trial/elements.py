@@ -1,9 +1,11 @@
 """Makes what the kernel's steps would have put into lists, with the aliases of the original."""
 
+from collections import Counter
 from collections.abc import Callable, Container
 from itertools import chain, combinations
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchnerv.autofuse.pending import Pending, entries_of
@@ -11,8 +13,9 @@ from torchnerv.autofuse.trial.aliases import Aliases, overlap
 from torchnerv.autofuse.trial.flow import Results
 from torchnerv.autofuse.trial.lists import Entries
 from torchnerv.autofuse.trial.numbers import NUMBERS, Varying
-from torchnerv.autofuse.trial.structures import parts_of, with_parts
+from torchnerv.autofuse.trial.structures import leaves_of, parts_of, with_parts
 from torchnerv.autofuse.trial.trial import Trial
+from torchnerv.autofuse.trial.views import Views
 from torchnerv.compiler.frontend.effects.objects import ATOMS
 from torchnerv.compiler.frontend.recording.events import storage_of
 from torchnerv.compiler.unsupported import Unsupported
@@ -73,9 +76,12 @@ class Elements:
         self._columns: dict[int, _Column] = {}
         self._sources: list[Tensor] = []  # whose memory the kernel's outputs have
         self._given_kinds, self._made_kinds = set[type](), set[type]()  # of mutable containers
-        for entries in trial.state.lists.values():
-            for slot in entries.written:
-                self._column(slot.value)
+        self._views = Views(trial.recorder.events)
+        added = [slot.value for entries in trial.state.lists.values() for slot in entries.written]
+        tensors = {id(x): x for x in leaves_of(added, self._is_old) if type(x) is Tensor}
+        self._users = Counter(storage_of(aliases.source(x)[0]) for x in tensors.values())
+        for item in added:
+            self._column(item)
         pairs = () if self._are_only_stacked else combinations(self._sources, 2)
         if any(overlap(*pair) for pair in pairs):
             raise Unsupported(_SHARED)
@@ -89,13 +95,16 @@ class Elements:
         self._columns[id(item)].uses += 1
         return self._columns[id(item)]
 
+    def _is_old(self, item: Any) -> bool:
+        return id(item) in self._trial.watch.seen and id(item) not in self._trial.copies
+
     def _of_other(self, item: Any) -> _Column:
         trial = self._trial
         if type(item) is Varying:
             return _Column(lambda results: [*results.ahead.column(item)])
-        is_old = id(item) in trial.watch.seen and id(item) not in trial.copies
         is_stand_in = type(item).__module__.startswith(__package__)
-        if not is_stand_in and (is_old or type(item) in _IMMUTABLE or isinstance(item, NUMBERS)):
+        is_immutable = type(item) in _IMMUTABLE or isinstance(item, NUMBERS)
+        if not is_stand_in and (self._is_old(item) or is_immutable):
             return _constant(item)
         if (parts := parts_of(item)) is None:
             raise Unsupported(f"keeps a new {type(item).__name__} in a list at each step")
@@ -123,13 +132,32 @@ class Elements:
         is_steady = key in trial.watch.seen or key not in self._varying
         if is_steady and not (key in trial.givens or is_made):
             return _constant(tensor)
+        is_alone = self._are_only_stacked or self._users[storage_of(source)] == 1
+        if not (is_fresh and is_alone) and (column := self._of_view(tensor)):
+            return column
         if not is_fresh:
             raise Unsupported(_SHARED)
         trial.flow.outputs[key] = tensor
         self._sources.append(source)
         if carry and key in trial.state.written:
             return _Column(lambda results: [carry.original, *entries_of(results.stacked[key][1:])])
-        return _Column(lambda results: entries_of(results.stacked[key]), key)
+        if tensor.is_contiguous() or is_alone:
+            return _Column(lambda results: entries_of(results.stacked[key]), key)
+        return _Column(lambda r: [torch.empty_like(tensor).copy_(x) for x in r.stacked[key]])
+
+    def _of_view(self, tensor: Tensor) -> _Column | None:
+        """Return a column of real views, of the tensors that stand for what this is a view of."""
+        trial = self._trial
+        slots = ((own, x) for own in trial.indexing.tensors.values() for x in own.slots.values())
+        if frame := next(((own.view, x.index) for own, x in slots if x.value is tensor), None):
+            view, index = frame
+            return _Column(lambda results: [*map(view, results.ahead.column(index))])
+        found = self._views.last_step(tensor)
+        if found is None or found[0].grad_enabled != trial.grad_enabled:
+            return None
+        event, same_view = found
+        (whole := self._column(event.args[0])).uses += 1
+        return _Column(lambda results: [*map(same_view, whole.of(results))])
 
     def put(self, results: Results) -> None:
         """Put into each list what the kernel's steps have made."""

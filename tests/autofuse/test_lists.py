@@ -1,0 +1,70 @@
+"""The entries that a kernel puts into lists share memory as those of the original loop do."""
+
+import pytest
+import torch
+
+from tests.autofuse.cases import check
+from tests.autofuse.test_forms import cell
+
+
+def views_of_the_state(x, w):
+    h, log = x[0], {"h": [], "first": [], "detached": [], "before": []}
+    for frame in x:
+        log["before"].append(h.t())
+        h = h * 0.5 + frame
+        log["h"].append(h)
+        log["first"].append(h[1][None])
+        log["detached"].append(h.detach())
+    log["h"][5].mul_(3)
+    log["before"][9].add_(1)
+    return log
+
+
+def views_of_a_transposed_result(x, w):
+    h, hs, flat = x[0], [], []
+    for frame in x:
+        h = h * 0.5 + frame
+        hs.append(turned := h.t() * 2)
+        flat.append(turned.t().view(-1))
+    flat[7].zero_()
+    return hs, flat
+
+
+def views_of_the_input(x, w):
+    h, x, seen = x[0], x * 1, []
+    for t in range(len(x)):
+        h = h * 0.5 + x[t]
+        seen.append(x[t, 1:].unsqueeze(0))
+    x.mul_(2)
+    return h, torch.cat(seen)
+
+
+def views_of_the_output(x, w):
+    h, out, rows = x[0], torch.zeros_like(x), []
+    for t in range(len(x)):
+        out[t] = h = h * 0.5 + x[t]
+        rows.append(out[t, 0])
+    rows[4].zero_()
+    return out, rows
+
+
+def a_tuple_that_is_detached_at_times(x, w):
+    state, total = (x[0], x[1]), 0
+    for t in range(len(x)):
+        state = cell(state[0], x[t], w), cell(state[1], state[0], w)
+        total = total + state[1]
+        if t % 4 == 3:
+            state = tuple(own.detach() for own in state)
+    return total
+
+
+@pytest.mark.parametrize(
+    "function",
+    [views_of_the_state, views_of_a_transposed_result, views_of_the_input, views_of_the_output],
+)
+def test_a_view_in_a_list_follows_a_later_write(function):
+    check(function)
+
+
+def test_a_generator_that_is_used_up_at_once_shares_no_variable():
+    check(a_tuple_that_is_detached_at_times)
