@@ -13,9 +13,8 @@ class Views:
     def __init__(self, events: Iterable[Event]) -> None:
         self._makers: dict[int, tuple[Event, int]] = {}
         for event in events:
-            for position, view in enumerate(
-                tensors_in(event.result) if event.operator.is_view else ()
-            ):
+            views = tensors_in(event.result) if event.operator.is_view else ()
+            for position, view in enumerate(views):
                 if view is not event.args[0]:
                     self._makers[id(view)] = event, position
 
