@@ -308,6 +308,76 @@ def an_output_that_is_its_state(x, w):
 
 
 @form
+def an_output_that_is_its_state_with_a_cast_at_the_write(x, w):
+    f = (8 * x.detach()).long()
+    for t in range(1, len(x)):
+        f[t] += (f[t - 1] * w.detach().tanh()).to(f.dtype)
+        f[t, 0] = f[t, 0] + x[t, 1].detach() * 3
+    return f
+
+
+@form
+def an_entry_that_one_step_predicts_and_the_next_corrects(x, w):
+    f = torch.zeros_like(x)
+    for t in range(len(x) - 1):
+        f[t] = cell(f[t].clone(), x[t], w)
+        f[t + 1] = f[t].clone() * w
+    return f
+
+
+@form
+def frames_that_overlap_and_add_backwards(x, w):
+    f, h = x * 1, x[0]
+    for t in range(len(x) - 3, 3, -1):
+        h = cell(h, f[t + 2] + f[t - 4], w)
+        f[t] += h
+        f[t - 3, 0] -= h[1] ** 2
+    return f
+
+
+@form(verdicts="plain")
+def a_view_of_an_entry_that_a_later_step_writes_to(x, w):
+    f = torch.zeros_like(x)
+    h = f[1]
+    for t in range(1, len(x) - 1):
+        f[t] += x[t]
+        f[t + 1] = h * 0.5
+        h = f[t + 1]
+    return f
+
+
+@form
+def a_tensor_that_grows_and_is_read_at_several_lags(x, w):
+    past = x.transpose(0, 1).repeat(1, 4, 1)
+    for frame in x:
+        guess = torch.cat([past, frame[:, None]], 1)
+        new = cell(guess[:, -3:].sum(1), guess[:, -75] + past[:, -9:-7].mean(1), w)
+        past = torch.cat([past, new[:, None], frame[:, None]], dim=1)
+    return past
+
+
+class Solver(torch.nn.Module):
+    def __init__(self, slope, times):
+        super().__init__()
+        self.slope, self.times, self.calls = slope, times, 0
+
+    def forward(self, y, wanted):
+        path, j = y.new_zeros(len(wanted), *y.shape), 0
+        for before, now in zip(self.times[:-1], self.times[1:], strict=True):
+            y, self.calls = y + (now - before) * self.slope(y), self.calls + 1
+            while j < len(wanted) and now >= wanted[j]:
+                path[j] = y
+                j += 1
+        return path, j, self.calls
+
+
+@form(verdicts="fused fused")
+def a_solver_whose_counter_advances_by_a_test_of_tensors(x, w):
+    times = torch.arange(2 * len(x), dtype=x.dtype) / 8
+    return Solver(lambda y: cell(y, x[1], w), times)(x[0], torch.cat([times[1:15], times[-2:]]))
+
+
+@form
 def an_output_made_at_the_first_step(x, w):
     h = x[0]
     for t in range(len(x)):

@@ -141,7 +141,7 @@ class Aliases:
         """A variable may be a view of a tensor that is filled, but only of its finished part."""
         source, age = self.source(carry.after)
         frames, slot = self._frames.get(storage_of(source), (None, None))
-        if slot and slot.lag and slot.lag < 0:
+        if slot and not slot.is_final:
             raise Unsupported("keeps a view of a frame that a later step writes to")
         if storage_of(carry.original) in filled:
             if not (frames and slot and slot.lag is not None):

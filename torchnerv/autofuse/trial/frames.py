@@ -77,6 +77,8 @@ class Frames(Slots):
         is_writable: Whether the step gets copies, which it may write to.
     """
 
+    may_rewrite = True
+
     def __init__(
         self, trial: Any, tensor: Tensor, axis: int, width: int | None, is_writable: bool
     ) -> None:
@@ -156,8 +158,8 @@ class Frames(Slots):
         flow.carry(slot.given.clone(), slot.given, after, is_variable=False)
 
     def write_back(self, results: Results) -> None:
-        """Put the frames that the kernel has made into the tensor."""
-        for slot in self.written:
+        """Put the frames that the kernel has made into the tensor, the latest of each last."""
+        for slot in sorted(self.written, key=lambda slot: slot.lag or 0):
             starts: Any = results.ahead.column(slot.index)
             frames = results.stacked[id(slot.value)]
             if starts.step < 0:

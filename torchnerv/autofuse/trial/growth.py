@@ -1,6 +1,7 @@
 """A tensor that each step makes longer, as in `history = torch.cat([history, h[None]])`."""
 
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -9,109 +10,122 @@ from torchnerv.autofuse.pending import CONCATENATING
 from torchnerv.autofuse.trial.context import Unsteady, refuse, stop
 from torchnerv.autofuse.trial.flow import Flow, Results
 from torchnerv.autofuse.trial.frames import with_axes
-from torchnerv.autofuse.trial.numbers import affine, value_of
-from torchnerv.autofuse.trial.slots import Slot, Slots, key_of
+from torchnerv.autofuse.trial.numbers import affine, stride_of, value_of
 from torchnerv.compiler.frontend.trust import words
 
 _SAME_AT_EVERY_STEP = words("dtype device ndim dim is_cuda new_zeros new_ones new_full new_empty")
 
 
-class Growth(Slots):
-    """The frames at the end of such a tensor, which gains `growth` of them along an axis."""
+class _Piece(NamedTuple):
+    start: int
+    stop: int
+    tensor: Tensor
+
+
+class Growth:
+    """Such a tensor, which gains `growth` frames along an axis.
+
+    The kernel carries its last frames, as far back as the step reads them. A position counts from
+    the end that the tensor has when the step begins.
+
+    Attributes:
+        added: The frames that the step has left at its end.
+    """
 
     def __init__(self, trial: Any, tensor: Tensor, axis: int, growth: int) -> None:
-        super().__init__()
         self.trial, self.tensor, self.axis, self.growth = trial, tensor, axis, growth
-        self.shape, self.added = tensor.shape, 0
+        self.shape, self.added = tensor.shape, tensor
+        self._carried: list[_Piece] = []
+        self._afters: list[Tensor] = []
 
-    @property
-    def length(self) -> Any:
-        return affine(self.shape[self.axis] + self.added, self.growth)
+    def piece(self, tensor: Any, dim: int, start: int) -> _Piece:
+        """Return a tensor that is joined to this one at a position."""
+        if not isinstance(tensor, Tensor) or dim % len(self.shape) != self.axis:
+            refuse("joins a tensor that grows to another")
+        with self.trial.unrecorded():
+            shape, is_alike = list(tensor.shape), tensor.dtype == self.tensor.dtype
+        if len(shape) == len(self.shape):
+            width, shape[self.axis] = shape[self.axis], self.shape[self.axis]
+        is_as_recorded = torch.is_grad_enabled() == self.trial.grad_enabled
+        if shape != [*self.shape] or not (is_alike and is_as_recorded):
+            stop(Unsteady("adds a piece of another kind to a tensor that grows"))
+        return _Piece(start, start + width, tensor.clone())
 
-    def joined(self, pieces: Any, dim: int) -> "GrowingTensor":
-        """Return the stand-in for the tensor with some pieces after it."""
-        for piece in pieces:
-            if not isinstance(piece, Tensor) or dim % len(self.shape) != self.axis:
-                refuse("joins a tensor that grows to another")
+    def frames(self, start: int, stop: int, pieces: Sequence[_Piece]) -> Tensor:
+        """Return a copy of the frames between two positions, given the pieces that follow."""
+        if start < (first := self._carried[0].start if self._carried else 0):
             with self.trial.unrecorded():
-                shape, is_alike = list(piece.shape), piece.dtype == self.tensor.dtype
-            if len(shape) == len(self.shape):
-                width, shape[self.axis] = shape[self.axis], self.shape[self.axis]
-            is_as_recorded = torch.is_grad_enabled() == self.trial.grad_enabled
-            if shape != [*self.shape] or not (is_alike and is_as_recorded):
-                stop(Unsteady("adds a piece of another kind to a tensor that grows"))
-            for k in range(width):
-                frame, index = piece.select(self.axis, k).clone(), self.length
-                self.slots[key_of(index)] = Slot(index, value=frame, is_written=True)
-                self.added += 1
-        return GrowingTensor(self)
+                given = self.tensor.narrow(self.axis, start, first - start)
+                given = given.clone(memory_format=torch.contiguous_format)
+            self.trial.add_given(given)
+            self._carried.insert(0, _Piece(start, first, given))
+        parts = [
+            own.tensor.narrow(self.axis, low - own.start, high - low)
+            for own in (*self._carried, *pieces)
+            if (low := max(start, own.start)) < (high := min(stop, own.stop))
+        ]
+        return torch.cat(parts, self.axis)
 
-    def get(self, index: Any) -> Tensor:
-        """Return a part of the tensor that is at a fixed distance from its end."""
-        entries, numbers = [*index] if type(index) is tuple else [index], self.trial.numbers
-        with self.trial.unrecorded():
-            found = [x for x in with_axes(entries, len(self.shape)) if x[2] == self.axis]
-        position, entry, _ = found[-1] if found else (0, None, 0)
-        if type(entry) is slice:
-            start, width = numbers.window(entry, self.length)
-            frame = torch.stack([self.slot(start + k).value for k in range(width)], self.axis)
-            entries[position] = slice(None)
-        elif type(value_of(entry)) is int:
-            frame = self.slot(numbers.position(entries.pop(position), self.length)).value.clone()
-        else:
-            refuse("reads all of a tensor that grows")
-        self.trial.add_snapshot(frame)
-        return frame[tuple(entries) or ...]
-
-    def _read(self, index: Any) -> Slot:
-        with self.trial.unrecorded():
-            given = self.tensor.select(self.axis, value_of(index)).clone()
-        self.trial.add_given(given)
-        return Slot(index, given, given)
-
-    def _as_input(self, slot: Slot, flow: Flow) -> None:
-        refuse("reads the start of a tensor that grows")
-
-    def _as_carry(self, slot: Slot, after: Tensor, flow: Flow) -> None:
-        flow.carry(slot.given, slot.given, after, is_variable=False)
+    def close(self, after: Any) -> None:
+        """Record what the next step will get, given what this one has left in its place."""
+        if type(after) is not GrowingTensor or after.growth is not self:
+            refuse("replaces a tensor that it also makes longer")
+        if after.gained != (growth := self.growth):
+            stop(Unsteady("adds to a tensor in a way that changes from step to step"))
+        moved = [(own.start + growth, own.stop + growth) for own in self._carried]
+        self._afters = [self.frames(*span, after.pieces) for span in moved]
+        self.added = self.frames(0, growth, after.pieces)
 
     def connect(self, flow: Flow) -> None:
-        if self.added != self.growth:
-            raise Unsteady("adds to a tensor in a way that changes from step to step")
-        super().connect(flow)
+        """Add the carries and the output, once the step has ended."""
+        for own, after in zip(self._carried, self._afters, strict=True):
+            flow.carry(own.tensor, own.tensor, after, is_variable=False)
+        flow.outputs[id(self.added)] = self.added
 
     def grown(self, results: Results) -> Tensor:
         """Return the tensor with all that the kernel has added."""
-        added = [results.stacked[id(slot.value)] for slot in self.written]
-        frames = added[0] if len(added) == 1 else torch.stack(added, 1).flatten(0, 1)
-        return torch.cat([self.tensor, frames.movedim(0, self.axis)], self.axis)
+        added = results.stacked[id(self.added)].movedim(0, self.axis)
+        return torch.cat([self.tensor, added.flatten(self.axis, self.axis + 1)], self.axis)
 
 
 class GrowingTensor:
-    """What the step of a trial has in the place of such a tensor."""
+    """What the step of a trial has in the place of such a tensor, with some pieces after it."""
 
-    __slots__ = ("_added", "growth")
+    __slots__ = ("gained", "growth", "pieces")
 
-    def __init__(self, growth: Growth) -> None:
-        self.growth, self._added = growth, growth.added
-
-    def current(self) -> Growth:
-        """Return its frames, unless it stands for a tensor that has since been made longer."""
-        if self.growth.added != self._added:
-            refuse("uses a tensor both before and after it makes a longer copy")
-        return self.growth
+    def __init__(self, growth: Growth, pieces: tuple[_Piece, ...] = ()) -> None:
+        self.growth, self.pieces, self.gained = growth, pieces, pieces[-1].stop if pieces else 0
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         refuse(f"uses all of a tensor that grows from step to step ({function.__name__})")
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self.current().get(index)
+        """Return a part of the tensor that is at a fixed distance from its end."""
+        growth, trial = self.growth, self.growth.trial
+        is_tuple = type(index) is tuple or (type(index) is list and slice in map(type, index))
+        entries, length = [*index] if is_tuple else [index], self.shape[growth.axis]
+        with trial.unrecorded():
+            found = [x for x in with_axes(entries, len(growth.shape)) if x[2] == growth.axis]
+        position, entry, _ = found[-1] if found else (0, None, 0)
+        if type(entry) is slice:
+            start, width = trial.numbers.window(entry, length)
+            entries[position] = slice(None)
+        elif type(value_of(entry)) is int:
+            start, width, entries[position] = trial.numbers.position(entry, length), 1, 0
+        else:
+            refuse("reads all of a tensor that grows")
+        if not width or stride_of(start) != growth.growth:
+            refuse("reads a tensor that grows at another distance from its end at each step")
+        start = value_of(start) - growth.shape[growth.axis]
+        trial.add_snapshot(frames := growth.frames(start, start + width, self.pieces))
+        return frames[tuple(entries)]
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        growth = self.current()
-        return tuple(growth.length if k == growth.axis else x for k, x in enumerate(growth.shape))
+        growth = self.growth
+        length = affine(growth.shape[growth.axis] + self.gained, growth.growth)
+        return tuple(length if k == growth.axis else x for k, x in enumerate(growth.shape))
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -139,4 +153,8 @@ def lengthens(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> b
 
 def lengthened(tensors: Any, dim: int = 0, axis: int = 0) -> GrowingTensor:
     """Return the result of such a call."""
-    return tensors[0].current().joined(tensors[1:], dim or axis)
+    result, *others = tensors
+    for other in others:
+        piece = result.growth.piece(other, dim or axis, result.gained)
+        result = GrowingTensor(result.growth, (*result.pieces, piece))
+    return result

@@ -44,7 +44,7 @@ def _connect(trial: Trial) -> None:
             frames.find_writes(trial.writes)
     for slots in (*tensors, *state.growths, *state.lists.values(), *trial.lists.values()):
         slots.connect(flow)
-    for slots in (*tensors, *state.growths):
+    for slots in tensors:
         flow.outputs |= {id(slot.value): slot.value for slot in slots.written}
 
 

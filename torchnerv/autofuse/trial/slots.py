@@ -24,7 +24,8 @@ class Slot:
     Attributes:
         given: What stands for the entry as the step has found it, if the step has read that.
         value: The entry now.
-        lag: How many steps earlier it has been written. It is negative if that is still to come.
+        lag: How many steps earlier it has first been written, which is negative for later ones.
+        is_final: Whether no later step writes to it.
     """
 
     index: Any
@@ -32,6 +33,7 @@ class Slot:
     value: Any = ABSENT
     is_written: bool = False
     lag: int | None = None
+    is_final: bool = True
 
 
 def key_of(index: Any) -> Any:
@@ -42,6 +44,9 @@ def key_of(index: Any) -> Any:
 
 class Slots(ABC):
     """The entries of one tensor or list that a step has come to."""
+
+    may_rewrite = False
+    """Whether a step may write to an entry that an earlier one has written."""
 
     def __init__(self) -> None:
         self.slots: dict[Any, Slot] = {}
@@ -73,10 +78,12 @@ class Slots(ABC):
         if written := self.written:
             self._find_lags(written)
         for slot in self.slots.values():
+            if slot.given is ABSENT:
+                continue
             if slot.lag and slot.lag > 0:
-                following = self.slots[key_of(self._next(slot))]
-                self._as_carry(slot, following.value if slot.lag == 1 else following.given, flow)
-            elif slot.given is not ABSENT:
+                then = self.slots[key_of(self._next(slot))]
+                self._as_carry(slot, then.value if then.is_written else then.given, flow)
+            else:
                 self._as_input(slot, flow)
 
     @staticmethod
@@ -87,15 +94,19 @@ class Slots(ABC):
         stride = stride_of(written[0].index)
         if not stride or any(stride_of(slot.index) != stride for slot in self.slots.values()):
             refuse("writes to a tensor or list that it also indexes at another pace")
-        writers = {slot.index.value % stride: slot for slot in written}
-        if len(writers) < len(written):
-            refuse("writes to the same entry of a tensor or list in several steps")
+        in_order = sorted(written, key=lambda slot: slot.index.value / stride)
+        writers = {slot.index.value % stride: slot for slot in in_order}
+        rewriters = {slot.index.value % stride: slot for slot in reversed(in_order)}
+        if len(writers) < len(written) and not self.may_rewrite:
+            refuse("writes to the same entry of a list in several steps")
         pending = [*self.slots.values()]
         while pending:
             slot = pending.pop()
             if slot.lag is None and (writer := writers.get(slot.index.value % stride)):
                 slot.lag = lag = (writer.index.value - slot.index.value) // stride
+                last = rewriters[slot.index.value % stride]
+                slot.is_final = (last.index.value - slot.index.value) // stride >= 0
                 if lag > LONGEST_LAG:
                     refuse(f"reads what it has written over {LONGEST_LAG} steps before")
-                if lag > 1:
+                if lag > 1 and slot.given is not ABSENT:
                     pending.append(self.slot(self._next(slot)))

@@ -85,6 +85,11 @@ class State:
         """Note what the step has left in those places."""
         self._afters = [load(place.holder, place.key) for place, *_ in self._entries]
 
+    def close(self) -> None:
+        """End the step's record with the work that its stand-ins need."""
+        for place, _, given in self._entries if self.growths else ():
+            _close_growths(place.layout, given, load(place.holder, place.key))
+
     def uninstall(self) -> None:
         for place, original, _ in self._entries:
             store(place.holder, place.key, original)
@@ -221,10 +226,9 @@ class State:
         elif layout in (Kind.TENSOR, Kind.WRITTEN):
             if id(given) in read or not isinstance(after, Tensor):
                 self._trial.flow.carry(original, given, after, is_variable=True)
-        elif isinstance(layout, Listed | Grown):
-            own = given.entries if isinstance(layout, Listed) else given.growth
-            if type(after) is not type(given) or after.current() is not own:
-                refuse("replaces a list or a tensor that it also makes longer")
+        elif isinstance(layout, Listed):
+            if type(after) is not type(given) or after.current() is not given.entries:
+                refuse("replaces a list that it also makes longer")
         elif layout is Kind.UNREAD and (after is None or type(after) is not type(original)):
             raise Unsteady("has a variable or an attribute whose type changes from step to step")
 
@@ -253,6 +257,15 @@ class State:
         if isinstance(layout, Count) or layout is Kind.NUMBER:
             return results.ahead.column(after)[-1]
         return results.lasts.get(id(given), original)
+
+
+def _close_growths(layout: Layout, given: Any, after: Any) -> None:
+    if isinstance(layout, Grown):
+        given.growth.close(after)
+    elif isinstance(layout, dict):
+        old, new = (parts_of(own) or {} for own in (given, after))
+        for key, own in layout.items():
+            _close_growths(own, old[key], new.get(key))
 
 
 def _is_place(change: Change) -> bool:

@@ -155,7 +155,7 @@ class Trial:
     def effects(self) -> list[Any]:
         """Return what is the same at two moments if the step has changed nothing in between."""
         changes = [(id(own.holder), own.key, id(own.after)) for own in self.watch.changes()]
-        slots = (own.written for own in (*self.state.lists.values(), *self.state.growths))
+        slots = (own.written for own in self.state.lists.values())
         return [len(self.numbers.draws), *changes, *(id(x.value) for own in slots for x in own)]
 
     def run(self, item: Callable[["Trial"], Any]) -> None:
@@ -179,7 +179,8 @@ class Trial:
         try:
             with uncached_weights(), self.recorder.listening(), self.watch:
                 ACTIVE.trial = self
-                ends = self.step(item(self))
+                if not (ends := self.step(item(self))):
+                    self.state.close()
         except Stop:
             pass
         except Exception as error:
