@@ -70,6 +70,12 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def may_be_checkpointed() -> bool:
+    """Whether this may be either pass of a checkpoint, which must both draw the same numbers."""
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_function or in_backward() or saving_with_hooks()
+
+
 def products_may_use_tf32() -> bool:
     """Whether torch's settings let a matrix product on a GPU round its factors to TF32."""
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from torchnerv._compat.modes import in_dispatch_mode, saving_with_hooks
+from torchnerv._compat.modes import in_dispatch_mode, may_be_checkpointed, saving_with_hooks
 from torchnerv.autofuse import pending, worth
 from torchnerv.autofuse.iterators import ENDLESS, Upcoming, upcoming
-from torchnerv.autofuse.records import LoopRecord, Memory
+from torchnerv.autofuse.records import LoopRecord
 from torchnerv.autofuse.stretches import Run, Stretches
 from torchnerv.autofuse.trial.context import Learnt, NoTimeLoop, Unsteady
 from torchnerv.autofuse.trial.layouts import Hints
@@ -30,7 +30,7 @@ from torchnerv.compiler.frontend.effects.snapshot import ABSENT
 from torchnerv.compiler.runtime.assumptions import SameDraws
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import BackendError
-from torchnerv.loops.auto import costs, history
+from torchnerv.loops.auto import costs
 from torchnerv.loops.fusing.fused_step import NotTrusted
 
 _MOST_TRIALS = 24  # of one step, each of which has learnt something
@@ -74,8 +74,8 @@ class Driver:
     def __init__(self, fusion: Any, record: LoopRecord, step: FunctionType, iterator: Any) -> None:
         self._fusion, self._record, self._step, self._iterator = fusion, record, step, iterator
         self._is_auto, self._turn = fusion.backend == "auto", 0
-        key = torch.is_grad_enabled(), *history.marks_of(step)
-        self._memory: Memory = record.memories.get(key) or record.memories.put(key, Memory())
+        self._memory, self._balance = record.memory_of(step), worth.Balance()
+        self._waited = self._memory.fewest_steps
 
     def items(self) -> Iterator[Any]:
         """Yield the items of the steps that Python is to run."""
@@ -83,12 +83,16 @@ class Driver:
         yield from self._iterator
 
     def _is_passed_over(self, has_drawn: bool) -> bool:
-        """Whether to go by earlier runs. Random numbers must not, nor a checkpoint's two passes."""
         memory, length = self._memory, self._record.length
         memory.draws |= has_drawn
-        if not self._is_auto or memory.draws or saving_with_hooks():
+        return self._goes_by_memory() and worth.is_passed_over(memory, length or ENDLESS)
+
+    def _goes_by_memory(self) -> bool:
+        """Earlier runs must decide neither on random numbers, nor on one pass of a checkpoint."""
+        memory = self._memory
+        if not self._is_auto or saving_with_hooks():
             return False
-        return worth.is_passed_over(memory, ENDLESS if length is None else length)
+        return not (memory.draws and (memory.has_launched or may_be_checkpointed()))
 
     def _while_kernels_may_pay(self) -> Iterator[Any]:
         record, memory, iterator = self._record, self._memory, self._iterator
@@ -107,8 +111,9 @@ class Driver:
         if states and self._is_passed_over(not all(map(torch.equal, states, _generator_states()))):
             record.cause = memory.cause
             return
-        if record.length is None and states and not (memory.draws or saving_with_hooks()):
-            yield from islice(iterator, int(min(memory.fewest_steps, 256)))
+        if record.site.may_end and states and not memory.draws and self._goes_by_memory():
+            record.cause = memory.cause
+            yield from islice(iterator, int(min(memory.fewest_steps, worth.LONGEST_WAIT)))
         memory.passed, refusals, unsteady, pause = 0, 0, 0, 0
         while (items := upcoming(iterator)) and items.count_ >= worth.FEWEST_STEPS - 1:
             try:
@@ -128,10 +133,11 @@ class Driver:
                     return self._give_up(cause)
                 yield from islice(iterator, following)
                 continue
-            refusals = unsteady = 0
+            if self._has_paid:
+                refusals = unsteady = 0
             with SameDraws(run.script) if run.script else nullcontext():
                 yield from islice(iterator, run.following)
-            pause = 0 if run.steps >= worth.FEWEST_STEPS else max(1, 4 * pause)
+            pause = 0 if self._has_paid else max(1, 4 * pause)
             del run
             yield from islice(iterator, min(pause, items.count_))
 
@@ -146,6 +152,16 @@ class Driver:
             memory.fewest_steps = cause.fewest + 1 if is_short else math.inf  # type: ignore[attr-defined]
             memory.fewest_steps = costs.SHORT if isinstance(cause, Ends) else memory.fewest_steps
             memory.cause, memory.is_time_loop = record.cause, record.is_time_loop
+        if not isinstance(cause, Ends):
+            self._balance.add_refusal()
+            if record.fused_steps:
+                self._remember_balance()
+
+    def _remember_balance(self) -> None:
+        memory, may_end = self._memory, self._record.site.may_end
+        memory.fewest_steps = self._balance.wait_after(self._waited, may_end)
+        memory.cause, memory.is_time_loop = "it ends, or takes another path, within few steps", True
+        memory.has_launched = True
 
     def _give_up(self, cause: Unsupported) -> None:
         record, site = self._record, self._record.site
@@ -229,11 +245,13 @@ class Driver:
             run = stretches.run(proof.first_state(), fusable.trace.has_tests or site.may_be_caught)
         except NotTrusted:
             raise Unsupported("has a kernel that has failed its self-check") from None
+        self._has_paid = run.steps >= max(fewest - proof.tail, worth.FEWEST_STEPS)
+        self._balance.add_kernel(run.steps, fewest - proof.tail)
+        self._remember_balance()
         if run.steps:
             proof.commit(run.steps, *run.outcome)
             items.skip(run.steps)
             self._turn += 1
-            self._memory.fewest_steps, self._memory.is_time_loop = 0, True
             record.fused_steps += run.steps
             record.cause = ""
             self._fusion.note_fused(record, run.steps, proof.trial.inner_loops)

@@ -1,9 +1,16 @@
 """What is known of a loop from its source, and what is remembered of its runs."""
 
+import gc
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
+import torch
+from torch import nn
+
+from torchnerv.loops.auto.history import marks_of
 from torchnerv.utils.recent import Recent
 
 
@@ -37,6 +44,8 @@ class Memory:
         fewest_steps: The length below which the last run suggests that no trial is made.
         passed: The steps that have run without a trial since then.
         draws: Whether the loop has drawn from one of torch's generators.
+        has_launched: Whether a kernel has run for it.
+        modules, kinds: Those in its variables, and the gradient mode with their classes.
         is_time_loop: False if the last trial has found that it goes over something else.
     """
 
@@ -45,6 +54,9 @@ class Memory:
     cause: str = ""
     passed: int = 0
     draws: bool = False
+    has_launched: bool = False
+    modules: tuple[weakref.ref[nn.Module], ...] = ()
+    kinds: Hashable = None
     is_time_loop: bool = True
 
 
@@ -68,3 +80,20 @@ class LoopRecord:
     is_time_loop: bool = True
     within: "LoopRecord | None" = None
     memories: Recent[Hashable, Memory] = field(default_factory=lambda: Recent(64))
+
+    def memory_of(self, step: FunctionType) -> Memory:
+        """Return what is remembered of runs with the objects that a step names.
+
+        A module that is built at each call inherits that from the one whose place it takes. Any
+        other starts with the hints of the last of its class.
+        """
+        if memory := self.memories.get(key := (torch.is_grad_enabled(), *marks_of(step))):
+            return memory
+        modules = [x for x in gc.get_referents(*step.__closure__ or ()) if isinstance(x, nn.Module)]
+        kinds = key[0], *map(type, modules)
+        alike = [own for own in [*self.memories.values()] if own.kinds == kinds]
+        left = (own for own in alike if any(module() is None for module in own.modules))
+        hints = dict(alike[-1].hints) if alike else {}
+        memory = self.memories.put(key, next(left, None) or Memory(hints, kinds=kinds))
+        memory.modules = tuple(map(weakref.ref, modules))
+        return memory

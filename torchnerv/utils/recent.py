@@ -14,7 +14,7 @@ class Recent(Generic[Key, Entry]):
 
     def __init__(self, size: int) -> None:
         self._size, self._entries = size, dict[Key, Entry]()
-        self.get = self._entries.get
+        self.get, self.values = self._entries.get, self._entries.values
 
     def put(self, key: Key, entry: Entry) -> Entry:
         self._entries[key] = entry

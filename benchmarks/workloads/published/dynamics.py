@@ -127,6 +127,8 @@ def recurrent_ppo() -> Case:
     from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
     policy = RecurrentPPO("MlpLstmPolicy", "CartPole-v1", device="cpu").policy
+    # The package turns observations into float32, whatever its weights are.
+    policy.features_extractor.register_forward_hook(lambda _, __, x: x.to(seen.dtype))
     seen, actions = torch.randn(512, 4), torch.randint(2, [512])
     starts = (torch.rand(512) < 0.02).to(seen.dtype)
     states = RNNStates(*(tuple(pair) for pair in torch.randn(2, 2, 1, 4, 256)))

@@ -1,0 +1,94 @@
+"""A loop whose trials have not paid is not tried at every call."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from tests.autofuse.cases import arguments, outcome
+from tests.autofuse.test_forms import Solver, cell
+from torchnerv import fuse
+from torchnerv.autofuse import worth
+from torchnerv.autofuse.trial.trial import Trial
+
+pytestmark = pytest.mark.filterwarnings("ignore::torchnerv.errors.FusionWarning")
+
+
+def trials(call, calls=3):
+    """How many trials each call makes, if a kernel pays from 12 steps."""
+    counts, run = [], Trial.run
+
+    def counted(*args):
+        counts[-1] += 1
+        run(*args)
+
+    with patch.object(worth, "fewest_steps", lambda *_: 12), patch.object(Trial, "run", counted):
+        for _ in range(calls):
+            counts.append(0)
+            call()
+    return counts
+
+
+def switching(x, w, period):
+    h = x[0]
+    for t, clock in enumerate(torch.arange(len(x)) % period):
+        h = cell(h, x[t], w)
+        if clock == 0:
+            h = -h
+    return h
+
+
+@pytest.mark.parametrize(("period", "pays"), [(6, False), (30, True)])
+def test_kernels_that_keep_stopping_short_are_given_up(period, pays):
+    fused, given = fuse(switching), arguments(steps=60)
+    first, *later = trials(lambda: fused(*given, period))
+    assert first > 0
+    assert [bool(count) for count in later] == [pays, pays]
+    found, expected = (outcome(lambda *x, f=f: f(*x, period), given) for f in (fused, switching))
+    torch.testing.assert_close(found[0], expected[0])
+
+
+def halving(h, w):
+    while h.abs().max() > 1:
+        h = h * w
+    return h
+
+
+def test_a_loop_that_has_ended_early_is_tried_once_it_goes_on_for_longer():
+    fused, half = fuse(halving), torch.full((3,), 0.5)
+    assert trials(lambda: fused(torch.full((2, 3), 2.0**9), half))[1:] == [0, 0]
+    assert trials(lambda: fused(torch.full((2, 3), 2.0**90), half), calls=1) != [0]
+
+
+def through_numpy(h):
+    return torch.from_numpy(h.detach().numpy())
+
+
+def sampling(x, w):
+    h = x[0]
+    for frame in x:
+        h = cell(h, frame, w) + torch.rand(3) * through_numpy(h)
+    return h
+
+
+def test_a_refused_loop_that_draws_is_tried_again_only_in_a_checkpoint():
+    fused, given = fuse(sampling), arguments()
+    assert trials(lambda: fused(*given))[1:] == [0, 0]
+    assert 0 not in trials(lambda: checkpoint(fused, *given, use_reentrant=True))
+
+
+@pytest.mark.parametrize(("slope", "later_trials"), [(torch.sin, 1), (through_numpy, 0)])
+def test_a_module_that_is_built_at_each_call_is_remembered(slope, later_trials):
+    x, _ = arguments()
+    times, others = torch.arange(40.0), []
+
+    @fuse
+    def solve():
+        result = Solver(slope, times)(x[0], times[1:])
+        others.append(torch.nn.Module())  # so that the next solver has another address
+        return result
+
+    first, *later = trials(solve)
+    assert later == [later_trials] * 2
+    assert first > 1
