@@ -13,8 +13,8 @@ from torch import Tensor
 
 from torchnerv._compat.modes import Unrecorded
 
-_WAITING: set[int] = set()
-"""The ids of the lists that have placeholders."""
+_WAITING: dict[int, int] = {}
+"""For the id of each list that has placeholders, that of the one which it has got last."""
 
 CONCATENATING = torch.cat, torch.concat, torch.concatenate
 
@@ -27,10 +27,11 @@ class Pending:
     def __init__(self, frames: Tensor, owner: list[Any] | None = None) -> None:
         self.frames, self._owner = frames, id(owner)
         if owner is not None:
-            _WAITING.add(id(owner))
+            _WAITING[id(owner)] = id(self)
 
-    def __del__(self, forget: Any = _WAITING.discard) -> None:
-        forget(self._owner)
+    def __del__(self, waiting: dict[int, int] = _WAITING) -> None:
+        if waiting.get(self._owner) == id(self):
+            del waiting[self._owner]
 
     def __repr__(self) -> str:
         return f"<one of {len(self.frames)} tensors that a kernel has made>"

@@ -44,14 +44,15 @@ def _state(tensor: Tensor) -> tuple[Any, ...]:
     return version(tensor), tensor.data_ptr(), tensor.grad_fn
 
 
-def frame(known: dict[Any, _Blocks], tensor: Tensor, index: tuple[Any, ...], position: int) -> Any:
+def frame(known: dict[Any, _Blocks], tensor: Tensor, index: Any, position: int) -> Any:
     """Return `tensor[index]`, where the entry at a position of the index moves with a loop.
 
     Args:
         known: The blocks that this run of the loop has made.
         index: Before that position it has only slices and an ellipsis, or after it only those.
     """
-    entry = index[position]
+    entries = index if type(index) is tuple and index else (index,)
+    entry = entries[position]
     if type(entry) is int:
         start, stop = entry, entry + 1
     elif type(entry) is slice and type(entry.start) is type(entry.stop) is int and not entry.step:
@@ -61,7 +62,7 @@ def frame(known: dict[Any, _Blocks], tensor: Tensor, index: tuple[Any, ...], pos
     is_plain = tensor.layout == torch.strided and not (tensor.is_nested or recording())
     if not (is_plain and tensor.numel() >= _FEWEST_ELEMENTS and torch.is_grad_enabled()):
         return tensor[index]
-    axis = position + tensor.dim() - len(index) if index[0] is ... else position
+    axis = position + tensor.dim() - len(entries) if entries[0] is ... else position
     frames = tensor.shape[axis] if 0 <= axis < tensor.dim() else 0
     if frames < _FEWEST_FRAMES or not 0 <= start < stop <= frames or transforms_active():
         return tensor[index]
@@ -75,4 +76,4 @@ def frame(known: dict[Any, _Blocks], tensor: Tensor, index: tuple[Any, ...], pos
         return tensor[index]
     first, block = blocks.around(start, stop)
     entry = start - first if type(entry) is int else slice(start - first, stop - first)
-    return block[(*index[:position], entry, *index[position + 1 :])]
+    return block[(*entries[:position], entry, *entries[position + 1 :])]

@@ -46,7 +46,9 @@ class Lists:
     def __init__(self, unit: Unit, body: list[ast.stmt], shared: set[str], outer: Any) -> None:
         self._unit, nodes = unit, list[Any](scopes.own_nodes(body))
         loops = [own for own in nodes if isinstance(own, ast.For | ast.While)]
+        repeated = (x.target for x in nodes if type(x) is ast.AugAssign and type(x.op) is ast.Mult)
         self._own = (self._appended(loops) & scopes.bound_in(body)) - shared
+        self._own -= scopes.names_in(repeated)  # as in `ys *= 2`
         self._names: set[str] = self._own | (outer._names if outer else set())
         harmless = {id(_extended(own)) for own in nodes}
         harmless |= {id(found[0]) for own in nodes if (found := _joined(own))}

@@ -67,6 +67,7 @@ def step_of(loop: ast.For, hooks: Hooks, shared: set[str], global_names: set[str
     bound = scopes.bound_in(body) - {_ITEM} - global_names
     carried = bound & (scopes.live_in(body, set()) | shared)
     body = [hooks.visit(_Exits().visit(own)) for own in body]
+    body = hooks.leaving(loop, bound - carried, body)
     declarations = (ast.Nonlocal, carried), (ast.Global, global_names)
     body[:0] = (kind(sorted(names)) for kind, names in declarations if names)
     return ast.copy_location(function_def(STEP, parameters(_ITEM), body), loop)

@@ -42,7 +42,7 @@ def through_blocks(unit: Unit, node: ast.Subscript, position: int) -> ast.expr:
     tensor = ast.Attribute(unit.constant(slices), "Tensor", ast.Load())
     has_gradient = ast.Attribute(load(_SUBJECT), "requires_grad", ast.Load())
     test = ast.BoolOp(ast.And(), [ast.Compare(kind, [ast.Is()], [tensor]), has_gradient])
-    index = ast.Tuple(copy.deepcopy(_entries(node)), ast.Load())
+    index = copy.deepcopy(node.slice)
     frame = unit.call(slices, "frame", load(BLOCKS), load(_SUBJECT), index, ast.Constant(position))
     return ast.copy_location(ast.IfExp(test, frame, node), node)
 

@@ -48,6 +48,14 @@ class Hooks(ast.NodeTransformer):
     def _where(self, node: ast.If | ast.IfExp) -> ast.expr:
         return ast.Constant(f"{self._unit.code.co_filename}:{node.lineno}:{node.col_offset}")
 
+    def leaving(self, loop: ast.For, own: set[str], body: list[ast.stmt]) -> list[ast.stmt]:
+        """Return a step's body, which shows those of its `own` variables that other code uses."""
+        inside = {*map(id, scopes.walk([loop.target, *loop.body]))}
+        if not (names := own & {x.id for x in self._read if id(x) not in inside}):
+            return body
+        shown = self._hook("leaving", loop, *map(ast.Constant, sorted(names)))
+        return [ast.Try(body, [], [], [ast.Expr(shown)])]
+
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
         return node
 
@@ -87,6 +95,12 @@ class Hooks(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
+        operands = node.left, *node.comparators
+        asks_equality = any(
+            isinstance(x, ast.Eq | ast.NotEq | ast.In | ast.NotIn) for x in node.ops
+        )
+        if asks_equality and not any(isinstance(own, ast.Constant) for own in operands):
+            node.left, *node.comparators = (self._hook("compared", x, x) for x in operands)
         operator, pair = node.ops[0], (node.left, node.comparators[0])
         if len(node.ops) > 1 or not isinstance(operator, ast.Is | ast.IsNot | ast.In | ast.NotIn):
             return node

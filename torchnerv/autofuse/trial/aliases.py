@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchnerv.autofuse.trial.context import Unsteady
 from torchnerv.autofuse.trial.flow import Carry
 from torchnerv.autofuse.trial.frames import Frames
+from torchnerv.autofuse.trial.state import Unread
+from torchnerv.autofuse.trial.structures import leaves_of
 from torchnerv.autofuse.trial.trial import Trial
 from torchnerv.compiler.frontend.recording.events import storage_of, tensors_in
 from torchnerv.compiler.frontend.recording.readings import learnt
@@ -69,9 +72,17 @@ class Aliases:
         raise Unsupported("swaps tensors, and makes no new ones in their place")
 
     def tail(self) -> int:
-        """Return after how many real steps no variable has a tensor that a kernel has made."""
-        carries = (own for own in self.carries.values() if own.is_variable)
-        return 1 + max((self.source(own.after)[1] for own in carries), default=0)
+        """Return after how many real steps no variable has what a kernel has made or skipped."""
+        trial, seen = self._trial, self._trial.watch.seen
+        is_old = lambda item: id(item) in seen and id(item) not in trial.copies  # noqa: E731
+        left = [*leaves_of([*trial.state.left(), *trial.variables], is_old)]
+        oldest = max((self.source(x)[1] for x in left if type(x) is Tensor), default=0)
+        # What a step replaces and only hands to a variable stays as it was before the kernel.
+        skipped = (
+            trial.givens.keys() - self.carries.keys() - {id(x.given) for x in trial.flow.inputs}
+        )
+        handed = leaves_of(trial.variables, is_old)
+        return 1 + oldest + any(type(x) is Unread or id(x) in skipped for x in handed)
 
     def check(self, trace: Trace, in_place: list[Tensor]) -> None:
         """Raise `Unsupported` if the step could see a write that the kernel makes only later.
@@ -96,6 +107,18 @@ class Aliases:
         trial.changed_storages = changed = written | {storage_of(own.tensor) for own in filled}
         if changed:
             self._check_unread(trace, filled, changed)
+            self._check_arrays(
+                [*in_place, *(x.original for x in carries), *(x.tensor for x in filled)]
+            )
+
+    def _check_arrays(self, changed: list[Tensor]) -> None:
+        """A trial takes a NumPy array for constant, which it is not if it has a tensor's memory."""
+        for storage in (x.untyped_storage() for x in changed):
+            if not storage.resizable():  # as none is that NumPy has seen
+                memory = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+                arrays = (x for x in self._trial.watch.seen.values() if type(x) is np.ndarray)
+                if any(array.ctypes.data in memory for array in arrays):
+                    raise Unsupported("writes to a tensor that it also has as a NumPy array")
 
     def _check_kept(self) -> None:
         for carry in map(self.carries.__getitem__, self.kept):
@@ -133,12 +156,14 @@ class Aliases:
             shared = {id(x) for x in tensors_in(reading.args) if storage_of(x) in changed}
             if shared:
                 learnt(reading, shared, ())
-        for carry in self.carries.values():
-            if carry.is_variable:
+        tensors = self._trial.indexing.tensors.values()
+        read_back = {id(slot.given) for frames in tensors for slot in frames.slots.values()}
+        for key, carry in self.carries.items():
+            if key not in read_back:
                 self._check_view(carry, {storage_of(own.tensor) for own in filled})
 
     def _check_view(self, carry: Carry, filled: set[int]) -> None:
-        """A variable may be a view of a tensor that is filled, but only of its finished part."""
+        """A variable or a list may have a view of a filled tensor, but only of a finished part."""
         source, age = self.source(carry.after)
         frames, slot = self._frames.get(storage_of(source), (None, None))
         if slot and not slot.is_final:

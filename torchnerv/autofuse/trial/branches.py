@@ -3,9 +3,13 @@
 As a guard it would end the kernel every few steps. So both sides are run, and `where` takes one.
 """
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Container, Iterator
+from operator import is_
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,11 +17,14 @@ from torchnerv.autofuse.trial.ahead import Ahead
 from torchnerv.autofuse.trial.context import Learnt, stop
 from torchnerv.autofuse.trial.flow import are_alike
 from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, compares_affine, value_of
+from torchnerv.compiler.frontend.effects.objects import ATOMS
 from torchnerv.compiler.frontend.recording.events import Event, tensors_in
 from torchnerv.compiler.frontend.trust import words
 
 _LINEAR = words("clone _to_copy cat stack index index_select gather embedding add sub neg sum mean")
 """A zero gradient stays zero in these, even if the side that is not taken has an infinity."""
+
+_MOST_OBJECTS = 1000
 
 
 def _is_harmless(event: Event) -> bool:
@@ -27,6 +34,38 @@ def _is_harmless(event: Event) -> bool:
         return False
     has_gradient = any(x.requires_grad for x in tensors_in(event.result))
     return operator.is_view or operator.name in _LINEAR | {"max", "topk"} or not has_gradient
+
+
+def _held(item: Any) -> list[Any]:
+    return list(item.__closure__ or ()) if type(item) is FunctionType else gc.get_referents(item)
+
+
+def _made_objects(roots: Any, old: Container[int]) -> list[tuple[Any, list[Any]]] | None:
+    """Return the step's own objects that some lead to, each with what it holds.
+
+    The watch does not look at those. The result is None if one could change in any other way.
+    """
+    found: dict[int, tuple[Any, list[Any]]] = {}
+    pending = [*roots]
+    while pending:
+        kind = type(item := pending.pop())
+        is_fixed = kind in ATOMS or issubclass(kind, Tensor | type | ModuleType)
+        if (
+            is_fixed
+            or id(item) in old
+            or id(item) in found
+            or kind.__module__.startswith(__package__)
+        ):
+            continue
+        if issubclass(kind, Iterator | np.ndarray | bytearray) or len(found) > _MOST_OBJECTS:
+            return None
+        found[id(item)] = item, (held := _held(item))
+        pending += held
+    return [*found.values()]
+
+
+def _still_holds(item: Any, before: list[Any]) -> bool:
+    return len(now := _held(item)) == len(before) and all(map(is_, now, before))
 
 
 def _chosen(condition: bool, a: Any, b: Any) -> Any:
@@ -71,6 +110,8 @@ class Branches:
         trial, values = self._trial, []
         start, effects = len(trial.recorder.events), trial.effects()
         stopped_by = trial.stopped_by
+        if (made := _made_objects(sides, trial.watch.seen)) is None:
+            self.give_up(where)
         for side in sides:
             try:
                 values.append(side())
@@ -79,7 +120,7 @@ class Branches:
                     raise
                 trial.stopped_by = stopped_by
                 self.give_up(where)
-            if trial.effects() != effects:
+            if trial.effects() != effects or not all(_still_holds(*own) for own in made):
                 self.give_up(where)
         with trial.unrecorded():
             is_harmless = all(map(_is_harmless, trial.recorder.events[start:]))

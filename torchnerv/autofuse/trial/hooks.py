@@ -4,11 +4,12 @@ Outside a trial, as in a closure that a backward pass calls, each does what the 
 """
 
 import copy
+import inspect
 import operator
 import warnings
 from collections.abc import Callable
 from functools import partial
-from types import BuiltinFunctionType, MethodDescriptorType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, fixed, stride_of,
 from torchnerv.autofuse.trial.scalars import FROM_DATA
 from torchnerv.autofuse.trial.state import Unread
 from torchnerv.compiler.frontend.recording.recorder import MAX_OPERATIONS
+from torchnerv.compiler.frontend.trust import is_trusted
 
 _STAND_INS = {Varying, ListStandIn, GrowingTensor, Unread}
 _ARITHMETIC = abs, round, pow, int, float, bool, np.float32, np.float64, np.int64, np.clip
@@ -65,6 +67,9 @@ def _with_stand_ins(trial: Any, function: Any, args: Any, kwargs: Any) -> Callab
         return partial(converted(function, trial.rewritten), *map(_real, args))
     if function is range and len(args) > 1 and stride_of(args[1] - first) == 0:
         return lambda: tuple(first + k for k in range(0, args[1] - first, *args[2:]))
+    is_unwatched = type(function) is FunctionType and is_trusted(function.__module__)
+    if is_unwatched and ListStandIn in map(type, (*args, *kwargs.values())):
+        refuse("uses the whole of a list that it adds to")
     if isinstance(function, type) and function.__module__ == "torch.autograd.grad_mode":
         return partial(function, *map(bool, args), **{k: bool(x) for k, x in kwargs.items()})
     if not kwargs and _is_arithmetic(function, args):
@@ -170,6 +175,14 @@ def identical(a: Any, b: Any) -> bool:
     return False
 
 
+def compared(item: Any) -> Any:
+    """Return an operand of `==` or `in`, unless it is a copy that equals only itself."""
+    is_copy = ACTIVE.trial and id(item) in ACTIVE.trial.copies
+    if is_copy and type(item).__eq__ is object.__eq__:
+        refuse("asks for the identity of something that is another at each step")
+    return item
+
+
 def contains(item: Any, container: Any) -> Any:
     """Return `item in container`."""
     if type(item) is Varying and type(container) is range:
@@ -206,6 +219,12 @@ def chosen(
     if may_merge(condition, where):
         return ACTIVE.trial.branches.merged(condition, where, then, otherwise)
     return then() if condition else otherwise()
+
+
+def leaving(*names: str) -> None:
+    """Note what some of the step's variables have as it ends."""
+    variables = inspect.currentframe().f_back.f_locals  # type: ignore[union-attr]
+    ACTIVE.trial.variables = [variables.get(name) for name in names]
 
 
 def looping(file: str, line: int, iterable: Any) -> Any:

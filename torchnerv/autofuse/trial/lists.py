@@ -17,6 +17,7 @@ from torchnerv.autofuse.trial.flow import Flow, Input, are_alike
 from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, affine, stride_of, value_of
 from torchnerv.autofuse.trial.slots import Slot, Slots, key_of
 from torchnerv.autofuse.trial.structures import parts_of
+from torchnerv.compiler.frontend.effects.objects import ATOMS
 from torchnerv.compiler.frontend.effects.snapshot import same
 from torchnerv.compiler.frontend.recording.events import storage_of
 from torchnerv.compiler.frontend.recording.trace import check_tensor
@@ -30,6 +31,13 @@ def _inside(item: Any, path: Sequence[Any]) -> Any:
 
 def _at(items: Any, index: int, *path: Any) -> Any:
     return _inside(items[index], path)
+
+
+def _keys(trial: Any) -> set[int]:
+    """Return the ids of the objects that a step could look up, and would miss by a stand-in."""
+    holders = (holder for holder, _ in trial.watch.snapshot.holders.values())
+    tables = (own for own in holders if own and isinstance(own, dict | set))
+    return {id(key) for own in tables for key in own if type(key) not in ATOMS}
 
 
 class Entries(Slots):
@@ -132,7 +140,10 @@ class Entries(Slots):
         if type(first) is not type(other):
             return False
         if isinstance(first, Tensor):
-            return are_alike(first, other) and other.layout == torch.strided and not vars(other)
+            is_plain = other.layout == torch.strided and not vars(other)
+            return (
+                is_plain and are_alike(first, other) and first.requires_grad == other.requires_grad
+            )
         if (parts := parts_of(first)) is None:
             return isinstance(first, NUMBERS) or same(first, other)
         if (others := parts_of(other)) is None or self.trial.is_changed(other):
@@ -143,8 +154,9 @@ class Entries(Slots):
         first = self.entry(value_of(slot.index))
 
         def limit(ahead: Ahead) -> None:
-            entries = map(self.entry, ahead.column(slot.index))
-            unlike = (k for k, x in enumerate(entries) if not self._is_like(first, x))
+            entries, keys = map(self.entry, ahead.column(slot.index)), _keys(self.trial)
+            is_like = lambda x: id(x) not in keys and self._is_like(first, x)  # noqa: E731
+            unlike = (k for k, x in enumerate(entries) if not is_like(x))
             ahead.steps = next(unlike, ahead.steps)
 
         flow.limits.append(limit)

@@ -1,6 +1,8 @@
 """Changing numbers as arguments of torch's functions, where each becomes an input of the kernel."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,6 +36,18 @@ def _as_tensor(column: Sequence[Any], dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(np.array(column)).to(dtype)
 
 
+def _limit(number: Varying, dtype: torch.dtype, ahead: Ahead) -> None:
+    """End the steps before a number that torch may refuse as too large."""
+    is_float = dtype.is_floating_point and isinstance(number.value, float | np.floating)
+    most, column = (
+        (torch.finfo(dtype) if is_float else torch.iinfo(torch.int64)).max,
+        ahead.column(number),
+    )
+    if not (column and -most <= _plain(min(column)) and _plain(max(column)) <= most):
+        too_large = (k for k, x in enumerate(column) if most < abs(_plain(x)) < math.inf)
+        ahead.steps = next(too_large, ahead.steps)
+
+
 def _plain(number: Any) -> Any:
     return value.item() if isinstance(value := value_of(number), np.generic) else value
 
@@ -59,6 +73,8 @@ class Scalars:
             self._known[key] = number, given
             self._trial.add_given(given)
             self._trial.flow.inputs.append(Input(given, stacked))
+            if not (number.stride or isinstance(number.value, bool | np.bool_)):
+                self._trial.flow.limits.append(partial(_limit, number, dtype))
         return self._known[key][1]
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -51,6 +51,7 @@ class Trial:
         lists: The entries of each list that the step only reads, by its id.
         writes: For each storage that the step has written to, the gradient mode of each write.
         changed_storages: The real memory that the kernel's results will be written to.
+        variables: What the step has left in variables of its own that later code may read.
         inner_loops: The file and the line of each loop that has run within the step.
     """
 
@@ -60,6 +61,8 @@ class Trial:
         self.watch = Watch([step], dry_run=True)
         self.recorder = Recorder(dry_run=True, restorable=self.watch.seen)
         self.recorder.hidden = *Recorder.hidden, __name__.rpartition(".")[0]
+        # Else a step that ends the loop by chance would get a second chance in the kernel.
+        self.recorder.draws_apart = True
         self.numbers, self.flow = Numbers(steps), Flow()
         self._proxy = own = weakref.proxy(self)  # a cycle would keep the loop's tensors alive
         self.state, self.indexing = State(own), Indexing(own)
@@ -70,6 +73,7 @@ class Trial:
         self.writes: dict[int, list[bool]] = {}
         self.snapshots: list[Snapshot] = []
         self.changed_storages: set[int] = set()
+        self.variables: list[Any] = []
         self.inner_loops: set[tuple[str, int]] = set()
         self.stopped_by: Exception | None = None
         self._varying: set[int] = set()
@@ -143,7 +147,8 @@ class Trial:
 
     def is_changed(self, container: Any) -> bool:
         """Whether it has stand-ins in it, or stands for another."""
-        is_holder = any(holder == id(container) for holder, _ in self.hints.places)
+        own = id(container), id(getattr(container, "__dict__", None))
+        is_holder = any(holder in own for holder, _ in self.hints.places)
         return is_holder or id(container) in self.copies or id(container) in self.state.lists
 
     def learn_filled(self, items: list[Any]) -> None:

@@ -39,9 +39,13 @@ class Draws:
             step: That of the results, or None if they are stacked.
         """
         key = id(operation), None if step is None else self.first + step
-        if (earlier := self.known.setdefault(key, results)) is not results:
-            for new, old in zip(results, earlier, strict=True):
-                new.data.copy_(old if step is not None else old[self.first :][: len(new)])
+        if (earlier := self.known.setdefault(key, results)) is results:
+            return
+        if step is None and (drawn := len(earlier[0]) - self.first) < len(results[0]):
+            pairs = zip(earlier, results, strict=True)  # the last run has stopped short of this one
+            earlier = self.known[key] = [torch.cat([old, new[drawn:]]) for old, new in pairs]
+        for new, old in zip(results, earlier, strict=True):
+            new.data.copy_(old if step is not None else old[self.first :][: len(new)])
 
     def at(self, operation: Operation, step: int) -> Sequence[Tensor] | None:
         """Return an operation's results at one step, if it has run there."""

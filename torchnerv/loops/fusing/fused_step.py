@@ -129,7 +129,9 @@ class FusedStep(NamedTuple):
         start, stop = draws.first, draws.first + call.steps
         steps, noise = draws.known.get(id(self.lowered), (0, {}))
         if steps < stop:
-            noise = draw_noise(self.lowered, self.trace.values, self.backend.device, stop)
+            more = draw_noise(self.lowered, self.trace.values, self.backend.device, stop - steps)
+            order = -1 if call.reverse else 1
+            noise = {k: torch.cat([x, more[k]][::order]) for k, x in noise.items()} or more
             draws.known[id(self.lowered)] = stop, noise
         if steps < stop and not start:
             return noise

@@ -4,6 +4,7 @@ This is done at every call, so it does as little as it can. `trace` reads the re
 """
 
 import sys
+import zlib
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, nullcontext
 from inspect import currentframe
@@ -36,6 +37,7 @@ from torchnerv.compiler.frontend.recording.events import (
     suspect_operator,
     tensors_in,
 )
+from torchnerv.compiler.frontend.recording.readings import learnt
 from torchnerv.compiler.frontend.recording.recurrent import LAYERS, run_layer
 from torchnerv.compiler.frontend.recording.truth import TESTS, spelled_test
 from torchnerv.compiler.frontend.trust import is_trusted
@@ -57,7 +59,12 @@ _OF_THE_OBJECT = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get_
 _FREEZING = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _CUTTING = {torch.tensor_split, Tensor.tensor_split}  # which read a tensor of positions unseen
 SPECIAL_FUNCTIONS = {*_CUTTING, *_UNDISPATCHED, *_OF_THE_OBJECT, *_FREEZING, *LAYERS, F.one_hot}
-SPECIAL_FUNCTIONS |= {*TESTS}
+_FOR_GOOD = {Tensor.data.__set__, Tensor.grad.__set__, Tensor.register_hook, Tensor.retain_grad}  # type: ignore[attr-defined, union-attr]
+_FOR_GOOD |= {Tensor.register_post_accumulate_grad_hook, Tensor.detach_, torch.detach_}
+_FOR_GOOD |= {Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.numpy, Tensor.__array__}
+"""What may change a tensor behind the dispatcher's back, which a dry run could not undo."""
+
+SPECIAL_FUNCTIONS |= {*TESTS, *_FOR_GOOD}
 
 
 def _generator(args: Any, kwargs: dict[str, Any]) -> torch.Generator:
@@ -114,6 +121,8 @@ class _Calls(TorchFunctionMode):
         recorder = self._recorder
         if recorder.dry_run and func in _BACKWARD_CALLS:
             raise Unsupported(f"runs a backward pass of its own ({func.__name__})", place=place)
+        if recorder.dry_run and func in _FOR_GOOD and not recorder.has_made(args[0]):
+            learnt(Reading(func, args, place), {id(args[0])}, ())  # which raises
         if func in _OF_THE_OBJECT:
             args = recorder.originals.get(id(args[0]), args[0]), *args[1:]
         if func is F.one_hot:
@@ -150,9 +159,11 @@ class Recorder(DispatchMode):
         has_selection: Whether the step has taken an `x[mask]`, and `calls`: all since then.
         running_statistics: The ids of those that a batch norm has updated, unseen by autograd.
         hidden: How the names of the modules start whose lines are never an operation's place.
+        draws_apart: Whether a dry run gets other random numbers than the steps after it will.
     """
 
     hidden: tuple[str, ...] = ("torch.",)
+    draws_apart = False
 
     def __init__(self, dry_run: bool = False, restorable: Container[int] = ()) -> None:
         super().__init__()
@@ -309,14 +320,17 @@ class Recorder(DispatchMode):
         hidden = updated_statistics(args) if operator.is_batch_norm else []
         for tensor in hidden or operator.written(args, kwargs):
             whole = tensor if (base := base_of(tensor)) is None else base
+            if operator.restrides and id(tensor) in self._restorable:
+                raise outside_write(operator, tensor, self.place)
             if storage_of(tensor) in self._own or whole in self._backups:
                 continue
             if id(whole) not in self._restorable or whole.requires_grad:
                 raise outside_write(operator, tensor, self.place)
             self._backups[whole] = whole.clone()
-        if operator.is_random:
-            generator = _generator(args, kwargs)
-            self._generators.setdefault(generator, generator.get_state())
+        if operator.is_random and (generator := _generator(args, kwargs)) not in self._generators:
+            state = self._generators[generator] = generator.get_state()
+            if self.draws_apart:
+                generator.manual_seed(zlib.crc32(state.numpy().data))
 
 
 def name_subject(subject: str) -> None:
