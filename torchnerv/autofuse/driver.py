@@ -135,7 +135,7 @@ class Driver:
                 continue
             if self._has_paid:
                 refusals = unsteady = 0
-            with SameDraws(run.script) if run.script else nullcontext():
+            with SameDraws(run.script).replaying() if run.script else nullcontext():
                 yield from islice(iterator, run.following)
             pause = 0 if self._has_paid else max(1, 4 * pause)
             del run
@@ -240,7 +240,14 @@ class Driver:
                 reason = f"pays only from about {fewest + 1:.0f} steps"
             raise _TooShort(reason, steps, fewest)
         first = costs.first_stretch(fusable) if site.may_end and fusable.trace.has_tests else None
-        stretches = Stretches(fusable.body, proof.call(), proof.tail, first, self._is_auto)
+        stretches = Stretches(
+            fusable.body,
+            proof.call(),
+            proof.tail,
+            first,
+            self._is_auto,
+            len(proof.trial.items.tests),
+        )
         try:
             run = stretches.run(proof.first_state(), fusable.trace.has_tests or site.may_be_caught)
         except NotTrusted:

@@ -50,12 +50,20 @@ class Stretches:
     Args:
         first: The steps to run before the first look at whether the loop has ended, if not all.
         checks: Whether a kernel must have passed any self-check that its backend needs.
+        unseen_tests: How many of a step's last tests Python makes on numbers, and not on tensors.
     """
 
     def __init__(
-        self, body: FusedStep | SplitStep, call: Call, tail: int, first: int | None, checks: bool
+        self,
+        body: FusedStep | SplitStep,
+        call: Call,
+        tail: int,
+        first: int | None,
+        checks: bool,
+        unseen_tests: int,
     ) -> None:
         self._body, self._call, self._tail, self._checks = body, call, tail, checks
+        self._unseen_tests = unseen_tests
         most = body.chunk_steps if isinstance(body, SplitStep) else call.steps
         self._cuts = [*_cuts(call.steps - tail, most, first), call.steps]
         sizes = [b - a for a, b in pairwise(self._cuts)]
@@ -102,6 +110,7 @@ class Stretches:
         for step in range(start, stop):
             call, draws = self._part(step, step + 1)
             script += self._body.script(call, state, draws)
+            del script[len(script) - self._unseen_tests :]
             if step + 1 < stop:
                 state = self._body.run(call, state, draws, False)[0]
         return script

@@ -4,6 +4,7 @@
 - `hooks`: what the step's rewritten code calls
 - `numbers`, `ahead`: Python's numbers that change from step to step, and their values at later ones
 - `scalars`: those numbers as arguments of torch's functions
+- `items`: numbers that the step reads from tensors, which stay tensors
 - `branches`: a choice by such a number, as one `where`
 - `layouts`, `state`, `routes`: the variables and attributes that a step replaces
 - `slots`, `frames`, `lists`, `growth`: tensors and lists that it indexes, fills or extends

@@ -14,6 +14,7 @@ import numpy as np
 from torchnerv.autofuse.trial.numbers import NUMBERS, Numbers, Varying, fixed
 from torchnerv.compiler.frontend.effects.snapshot import generator_probe
 from torchnerv.compiler.frontend.trust import words
+from torchnerv.compiler.unsupported import Unsupported
 
 _GENERATORS = {Random, np.random.RandomState, np.random.Generator}
 _DRAWS = words(
@@ -89,6 +90,8 @@ class Ahead:
     def _stream(self, item: Any) -> Iterator[Any]:
         if type(item) is not Varying:
             return repeat(item)
+        if item.tensor is not None:
+            raise Unsupported("needs a tensor's value in Python, as for an index of a list")
         if id(item) in self._columns:
             return iter(self._columns[id(item)])
         return count(item.value, item.stride) if item.stride else self._results(item)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torchnerv.autofuse.trial.ahead import Ahead
 from torchnerv.autofuse.trial.context import Learnt, stop
 from torchnerv.autofuse.trial.flow import are_alike
-from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, compares_affine, value_of
+from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, compares_affine, has_tensor, value_of
 from torchnerv.compiler.frontend.effects.objects import ATOMS
 from torchnerv.compiler.frontend.recording.events import Event, tensors_in
 from torchnerv.compiler.frontend.trust import words
@@ -94,7 +94,7 @@ class Branches:
 
     def may_merge(self, condition: Any, where: Any) -> bool:
         """Whether a condition may change at any step, and its sides are not known to differ."""
-        is_unsteady = type(condition) is Varying and not condition.stride
+        is_unsteady = type(condition) is Varying and not (condition.stride or has_tensor(condition))
         return is_unsteady and not (
             compares_affine(condition) or where in self._trial.hints.guarded
         )
@@ -134,6 +134,8 @@ class Branches:
         if type(a) is type(b) is tuple and len(a) == len(b):
             return tuple(self._merged(condition, where, *pair) for pair in zip(a, b, strict=True))
         if isinstance(a, NUMBERS) and type(value_of(a)) is type(value_of(b)):
+            if has_tensor(a) or has_tensor(b):
+                self.give_up(where)
             return self._trial.numbers.apply(_chosen, condition, a, b)
         with self._trial.unrecorded():
             are_tensors = isinstance(a, Tensor) and isinstance(b, Tensor) and are_alike(a, b)

@@ -12,7 +12,7 @@ from torchnerv.autofuse.pending import Pending, entries_of
 from torchnerv.autofuse.trial.aliases import Aliases, overlap
 from torchnerv.autofuse.trial.flow import Results
 from torchnerv.autofuse.trial.lists import Entries
-from torchnerv.autofuse.trial.numbers import NUMBERS, Varying
+from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, has_tensor
 from torchnerv.autofuse.trial.structures import leaves_of, parts_of, with_parts
 from torchnerv.autofuse.trial.trial import Trial
 from torchnerv.autofuse.trial.views import Views
@@ -100,6 +100,9 @@ class Elements:
 
     def _of_other(self, item: Any) -> _Column:
         trial = self._trial
+        if has_tensor(item):
+            trial.flow.outputs[key := id(item.tensor)] = item.tensor
+            return _Column(lambda results: [*map(type(item.value), results.stacked[key].tolist())])
         if type(item) is Varying:
             return _Column(lambda results: [*results.ahead.column(item)])
         is_stand_in = type(item).__module__.startswith(__package__)

@@ -15,7 +15,7 @@ from torchnerv._compat.tensors import base_of
 from torchnerv.autofuse.trial.ahead import Ahead
 from torchnerv.autofuse.trial.context import Learnt, refuse, stop
 from torchnerv.autofuse.trial.flow import Flow, Input, Results
-from torchnerv.autofuse.trial.numbers import Varying, fixed, stride_of, value_of
+from torchnerv.autofuse.trial.numbers import Varying, fixed, has_tensor, stride_of, value_of
 from torchnerv.autofuse.trial.slots import LONGEST_LAG, Slot, Slots, key_of
 from torchnerv.compiler.frontend.effects.snapshot import ABSENT
 from torchnerv.compiler.frontend.recording.events import storage_of
@@ -30,6 +30,11 @@ def moves(entry: Any) -> bool:
     if type(entry) is slice:
         return Varying in (type(entry.start), type(entry.stop), type(entry.step))
     return type(entry) is Varying
+
+
+def _is_known_ahead(entry: Any) -> bool:
+    """Whether one entry of an index moves in a way that gives the kernel frames."""
+    return moves(entry) and not has_tensor(entry)
 
 
 def _axes_taken(entry: Any) -> int:
@@ -219,7 +224,9 @@ class Indexing:
         """
         with self._trial.unrecorded():
             shape = tensor.shape
-            position, entry, axis = next(x for x in with_axes(entries, len(shape)) if moves(x[1]))
+            position, entry, axis = next(
+                x for x in with_axes(entries, len(shape)) if _is_known_ahead(x[1])
+            )
         if type(entry) is not slice:
             if not isinstance(entry, int | np.integer) or isinstance(entry, bool):
                 refuse("indexes a tensor by a changing number that is no integer")
@@ -245,7 +252,7 @@ class Indexing:
     def get(self, tensor: Tensor, index: Any) -> Tensor:
         """Return `tensor[index]`, for an index that moves."""
         entries = [*index] if type(index) is tuple else [index]
-        if self._trial.varies(tensor):
+        if self._trial.varies(tensor) or not any(map(_is_known_ahead, entries)):
             return tensor[self._as_tensors(tensor, entries)]
         axis, start, width = self._locate(tensor, entries)
         if width and self._number(tensor, axis, width) in self._trial.hints.stacked:
@@ -266,7 +273,7 @@ class Indexing:
         trial, entries = self._trial, [*index] if type(index) is tuple else [index]
         if type(value) is Varying:
             value = trial.scalars.tensor(value, tensor.dtype, tensor.device)
-        if any(map(moves, entries)) and not trial.varies(tensor, or_is_made=True):
+        if any(map(_is_known_ahead, entries)) and not trial.varies(tensor, or_is_made=True):
             axis, start, width = self._locate(tensor, entries)
             tensor = self._frames(tensor, axis, width, True).frame(start, entries)
         tensor[self._as_tensors(tensor, entries) or ...] = value

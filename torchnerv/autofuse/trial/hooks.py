@@ -21,8 +21,16 @@ from torchnerv.autofuse.trial.ahead import draw, is_draw
 from torchnerv.autofuse.trial.context import ACTIVE, NoTimeLoop, refuse, stop
 from torchnerv.autofuse.trial.frames import moves
 from torchnerv.autofuse.trial.growth import GrowingTensor, lengthened, lengthens
+from torchnerv.autofuse.trial.items import tensor_read_by
 from torchnerv.autofuse.trial.lists import ListStandIn
-from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, fixed, stride_of, value_of
+from torchnerv.autofuse.trial.numbers import (
+    NUMBERS,
+    Varying,
+    fixed,
+    has_tensor,
+    stride_of,
+    value_of,
+)
 from torchnerv.autofuse.trial.scalars import FROM_DATA
 from torchnerv.autofuse.trial.state import Unread
 from torchnerv.compiler.frontend.recording.recorder import MAX_OPERATIONS
@@ -99,6 +107,8 @@ def bound(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         refuse("gives a warning, which must happen at every step")
     if function is id and _is_stand_in(trial, args[0]):
         refuse("asks for the identity of something that is another at each step")
+    if (tensor := tensor_read_by(function, args)) is not None and trial.items.may_read(tensor):
+        return partial(trial.items.read, function, tensor)
     if is_draw(function):
         return partial(draw, trial.numbers, function, *args, **kwargs)
     if trial.state.growths and lengthens(function, args, kwargs):
@@ -185,6 +195,9 @@ def compared(item: Any) -> Any:
 
 def contains(item: Any, container: Any) -> Any:
     """Return `item in container`."""
+    is_collection = type(container) in (set, frozenset, list, tuple)
+    if has_tensor(item) and is_collection and all(type(x) is int for x in container):
+        return item in tuple(container)  # by a test for each
     if type(item) is Varying and type(container) is range:
         return ACTIVE.trial.numbers.apply(operator.contains, container, item)
     is_plain = type(item) is Varying and type(container) in (set, frozenset, dict, list, tuple)

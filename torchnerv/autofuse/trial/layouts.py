@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchnerv.autofuse.trial.context import Unsteady
-from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, stride_of, value_of
+from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, has_tensor, stride_of, value_of
 from torchnerv.autofuse.trial.structures import parts_of
 from torchnerv.compiler.frontend.effects.snapshot import ABSENT, same
 
@@ -40,10 +41,22 @@ class Count:
 
 
 @dataclass(frozen=True)
+class Item:
+    """A number that comes from the values of tensors on a device."""
+
+    device: torch.device
+
+
+@dataclass(frozen=True)
 class Listed:
-    """A list that gains so many entries, or is filled in place. Below zero they go to its front."""
+    """A list that gains so many entries, or is filled in place. Below zero they go to its front.
+
+    Attributes:
+        numbers: Their layout, if they are read back and come from tensors.
+    """
 
     growth: int
+    numbers: Item | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +67,7 @@ class Grown:
     growth: int
 
 
-Layout = Kind | Count | Listed | Grown | dict[Any, Any] | None
+Layout = Kind | Count | Item | Listed | Grown | dict[Any, Any] | None
 
 
 class Place(NamedTuple):
@@ -127,6 +140,10 @@ def _of_tensors(before: Tensor, after: Tensor) -> Layout:
 
 
 def _of_numbers(layout: Layout, before: Any, after: Any) -> Layout:
+    if has_tensor(after) and type(value_of(before)) is type(after.value):
+        return Item(after.tensor.device)
+    if isinstance(layout, Item):
+        raise Unsteady("has a number that only some steps take from a tensor")
     if type(value_of(before)) is not type(value_of(after)) or type(value_of(before)) is bool:
         raise Unsteady("changes a flag, or the type of a number")
     if layout is Kind.NUMBER or stride_of(before) is None or stride_of(after) is None:

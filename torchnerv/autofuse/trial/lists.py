@@ -12,9 +12,17 @@ from torch import Tensor, nn
 
 from torchnerv.autofuse.pending import Pending, filled
 from torchnerv.autofuse.trial.ahead import Ahead
-from torchnerv.autofuse.trial.context import NoTimeLoop, Unsteady, refuse, stop
+from torchnerv.autofuse.trial.context import Learnt, NoTimeLoop, Unsteady, refuse, stop
 from torchnerv.autofuse.trial.flow import Flow, Input, are_alike
-from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, affine, stride_of, value_of
+from torchnerv.autofuse.trial.layouts import Item, Listed
+from torchnerv.autofuse.trial.numbers import (
+    NUMBERS,
+    Varying,
+    affine,
+    has_tensor,
+    stride_of,
+    value_of,
+)
 from torchnerv.autofuse.trial.slots import Slot, Slots, key_of
 from torchnerv.autofuse.trial.structures import parts_of
 from torchnerv.compiler.frontend.effects.objects import ATOMS
@@ -46,16 +54,20 @@ class Entries(Slots):
     Args:
         growth: How many entries each step adds. It is negative if they go to the front, and the
             indices of the slots then count from the back.
+        numbers: The layout of those that are numbers, if they come from tensors.
 
     Attributes:
         added: How many the step has added so far.
         copies: How many new lists it has made in this one's place, as `ys = ys + [y]` does.
     """
 
-    def __init__(self, trial: Any, items: Any, growth: int = 0) -> None:
+    def __init__(
+        self, trial: Any, items: Any, growth: int = 0, numbers: Item | None = None
+    ) -> None:
         super().__init__()
         self.trial, self.items, self.growth = trial, items, growth
         self.added = self.copies = 0
+        self._numbers = numbers
         self._constants: list[int] = []
 
     @property
@@ -116,6 +128,8 @@ class Entries(Slots):
         if isinstance(item, Tensor):
             check_tensor(item)
             return self.trial.stand_in_for(item)
+        if self._numbers and type(item) in (bool, int, float):
+            return self.trial.items.stand_in_for(item, self._numbers.device)
         if isinstance(item, NUMBERS):
             self.trial.numbers.computed.append(number := Varying(item))
             return number
@@ -161,6 +175,8 @@ class Entries(Slots):
 
         flow.limits.append(limit)
         for path, given in self._leaves(slot.given):
+            if has_tensor(given):
+                refuse("reads the old entries of a list that it adds tensors' values to")
             if type(given) is Varying:
                 items = self.items[::-1] if self.growth < 0 else self.items
                 given.function, given.arguments = _at, (items, slot.index, *path)
@@ -190,11 +206,23 @@ class Entries(Slots):
             if isinstance(given, Tensor):
                 flow.carry(_inside(original, path), given, left[path], is_variable=False)
             elif type(given) is Varying and type(value_of(left[path])) is type(given.value):
-                numbers = self.trial.numbers
-                numbers.computed[:] = [x for x in numbers.computed if x is not given]
-                numbers.counters.append((given, left[path]))
+                self._carry_number(given, left[path], flow)
             elif type(given) is Varying or not same(given, left[path]):
                 raise Unsteady("reads back entries of a list whose type changes")
+
+    def _carry_number(self, given: Varying, after: Any, flow: Flow) -> None:
+        if has_tensor(after) and not self._numbers:
+            layout = Listed(self.growth, Item(after.tensor.device))
+            if self.trial.state.mark(
+                lambda x: type(x) is ListStandIn and x.entries is self, layout
+            ):
+                raise Learnt
+        if has_tensor(given):
+            flow.carry(given.tensor, given.tensor, has_tensor(after) and after.tensor, False)
+        else:
+            numbers = self.trial.numbers
+            numbers.computed[:] = [x for x in numbers.computed if x is not given]
+            numbers.counters.append((given, after))
 
     def connect(self, flow: Flow) -> None:
         if self.added != abs(self.growth):

@@ -28,14 +28,16 @@ class Varying:
         value: The one at the step that is being tried.
         stride: What it grows by in a step, if it is an integer of which that is known.
         function, arguments: How it comes from other numbers, if it does.
+        tensor: The scalar that has it, if it comes from a tensor's value and is not known ahead.
     """
 
-    __slots__ = ("arguments", "function", "stride", "value")
+    __slots__ = ("arguments", "function", "stride", "tensor", "value")
 
     def __init__(
         self, value: Any, stride: int | None = None, function: Any = None, arguments: Any = ()
     ) -> None:
         self.value, self.stride, self.function, self.arguments = value, stride, function, arguments
+        self.tensor: Any = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -106,6 +108,11 @@ def value_of(item: Any) -> Any:
     return item.value if type(item) is Varying else item
 
 
+def has_tensor(item: Any) -> bool:
+    """Whether it is a number that comes from a tensor's value."""
+    return type(item) is Varying and item.tensor is not None
+
+
 def stride_of(item: Any) -> int | None:
     """Return what an integer grows by in a step, if that is known."""
     return item.stride if type(item) is Varying else 0 if type(item) is int else None
@@ -120,6 +127,10 @@ def fixed(item: Any) -> Any:
     """Return a number's present value, to which all steps of the kernel are then held."""
     if type(item) is not Varying:
         return item
+    if item.tensor is not None:
+        if type(item.value) is bool:
+            return bool(item)
+        refuse("uses a tensor's value where Python needs a plain number, such as a key or a text")
     if item.stride:
         refuse("uses its index where Python needs a plain number, such as a size, a key or a text")
     active().numbers.guards.append((item, None))
@@ -180,6 +191,8 @@ class Numbers:
 
     def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return the result of a function without effects, for some numbers that may change."""
+        if any(map(has_tensor, arguments)):
+            return active().items.apply(function, *arguments)
         value = function(*map(value_of, arguments))
         if (stride := _stride(function, arguments)) is not None:
             return affine(value, stride)
@@ -197,6 +210,8 @@ class Numbers:
 
     def test(self, number: Varying) -> bool:
         """Return whether a number is true, and hold the kernel's steps to that answer."""
+        if number.tensor is not None:
+            return active().items.test(number)
         if number.stride:
             number = self.apply(operator.ne, number, 0)
         if compares_affine(number):

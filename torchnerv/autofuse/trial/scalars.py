@@ -13,7 +13,7 @@ from torchnerv._compat.tensors import pytree
 from torchnerv.autofuse.trial.ahead import Ahead
 from torchnerv.autofuse.trial.context import refuse
 from torchnerv.autofuse.trial.flow import Input
-from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, fixed, value_of
+from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, fixed, has_tensor, value_of
 from torchnerv.compiler.frontend.trust import words
 from torchnerv.utils.transfer import to_device
 
@@ -61,6 +61,8 @@ class Scalars:
 
     def tensor(self, number: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return a scalar tensor that has a number's value at each step."""
+        if has_tensor(number) and dtype in _DTYPES:
+            return number.tensor.to(device, dtype)
         if type(number) is not Varying or dtype not in _DTYPES:
             return torch.full((), fixed(number), dtype=dtype, device=device)
         if (key := (id(number), dtype, device)) not in self._known:

@@ -15,6 +15,7 @@ from torchnerv.autofuse.trial.growth import GrowingTensor, Growth
 from torchnerv.autofuse.trial.layouts import (
     Count,
     Grown,
+    Item,
     Kind,
     Layout,
     Listed,
@@ -107,11 +108,13 @@ class State:
                 return Varying(item, stride)
             case Kind.NUMBER if isinstance(item, NUMBERS) and not isinstance(item, bool):
                 return Varying(item)
+            case Item(device) if type(item) in (bool, int, float):
+                return trial.items.stand_in_for(item, device)
             case Kind.UNREAD if item is not None and item is not ABSENT:
                 return Unread()
-            case Listed(growth) if type(item) in (list, tuple):
+            case Listed(growth, numbers) if type(item) in (list, tuple):
                 if (key := id(item) if type(item) is list else -len(self.lists)) not in self.lists:
-                    self.lists[key] = Entries(trial, item, growth)
+                    self.lists[key] = Entries(trial, item, growth, numbers)
                     self._stand_ins[key] = ListStandIn(self.lists[key])
                 return self._stand_ins[key]
             case Grown(axis, growth) if type(item) is Tensor and axis < item.dim():
@@ -221,6 +224,8 @@ class State:
             parts: Any = [*map(parts_of, (original, given, after))]
             for key, own in layout.items():
                 self._connect(own, *(part[key] for part in parts), read)  # type: ignore[call-arg]
+        elif isinstance(layout, Item):
+            self._trial.flow.carry(given.tensor, given.tensor, after.tensor, is_variable=True)
         elif layout is Kind.NUMBER:
             self._trial.numbers.counters.append((given, after))
         elif layout in (Kind.TENSOR, Kind.WRITTEN):
@@ -254,6 +259,8 @@ class State:
             return given.entries.items
         if isinstance(layout, Grown):
             return given.growth.grown(results)
+        if isinstance(layout, Item):
+            return type(original)(results.lasts.get(id(given.tensor), given.tensor).item())
         if isinstance(layout, Count) or layout is Kind.NUMBER:
             return results.ahead.column(after)[-1]
         return results.lasts.get(id(given), original)

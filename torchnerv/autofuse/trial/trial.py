@@ -17,6 +17,7 @@ from torchnerv.autofuse.trial.branches import Branches
 from torchnerv.autofuse.trial.context import ACTIVE, Learnt, Stop, Unsteady, refuse, stop
 from torchnerv.autofuse.trial.flow import Flow, Snapshot
 from torchnerv.autofuse.trial.frames import Indexing
+from torchnerv.autofuse.trial.items import Items
 from torchnerv.autofuse.trial.layouts import Hints, Kind, Listed
 from torchnerv.autofuse.trial.lists import Entries
 from torchnerv.autofuse.trial.numbers import NUMBERS, Numbers, Varying, fixed
@@ -67,6 +68,7 @@ class Trial:
         self._proxy = own = weakref.proxy(self)  # a cycle would keep the loop's tensors alive
         self.state, self.indexing = State(own), Indexing(own)
         self.scalars, self.branches = Scalars(own), Branches(own)
+        self.items = Items(own)
         self.givens: dict[int, Tensor] = {}
         self.copies: dict[int, tuple[Any, Any]] = {}
         self.lists: dict[int, Entries] = {}
@@ -178,6 +180,7 @@ class Trial:
             self.state.uninstall()
         self.state.learn(changes)
         self._find_writes()
+        self.items.check_draws()
         self.indexing.check_windows()
 
     def _run(self, item: Callable[["Trial"], Any]) -> None:
