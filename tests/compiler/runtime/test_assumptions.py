@@ -106,6 +106,8 @@ def test_a_singular_matrix_does_what_it_does_in_the_plain_loop():
     xs = leaf(9, 2, 3, 3).detach()
     xs[5, 1] = torch.tensor([[1, 2, 3], [2, 4, 6], [0, 1, 1]])
     compare(lambda _, a: (None, (a.det(), a.slogdet()[1], torch.linalg.inv_ex(a).info)), None, xs)
+    for rtol in (None, 0.3):
+        compare(lambda _, a, rtol=rtol: (None, torch.linalg.pinv(a, rtol=rtol)), None, xs)
     for function in (
         torch.inverse,
         lambda a: torch.linalg.cholesky(a @ a.mT - (a[:, :1, :1] == 1) * 9),

@@ -194,6 +194,7 @@ BY_HAND = {
     "_is_all_true": lambda a, b, w: a if (a == a)._is_all_true() else b,
     "_is_any_true": lambda a, b, w: a if (a > 0)._is_any_true() else b,
     "linalg_inv_ex": lambda a, b, w: (regular(a).inverse(), regular(b)[:, :1, :1].exp().inverse()),
+    "linalg_pinv": lambda a, b, w: (regular(a).pinverse(), torch.linalg.pinv(definite(b))),
     "_linalg_solve_ex": lambda a, b, w: (
         torch.linalg.solve(regular(a), b),
         torch.linalg.solve(regular(a), b[..., 0]),

@@ -168,6 +168,23 @@ def _invert(site: Site, a: Rows) -> Any:
     return a.like(_inverse(_decomposed(site, _square(a)), a.value)), _no_error(a)
 
 
+def _pseudo_inverse(
+    site: Site, a: Rows, atol: Rows | None = None, rtol: Rows | None = None, hermitian: bool = False
+) -> Rows:
+    """It is the inverse, if all singular values are clear of those that torch would drop."""
+    tolerances = [own for own in (atol, rtol) if own is not None]
+    if hermitian or a.shape[-1] != a.shape[-2] or any(own.rank for own in tolerances):
+        raise f.NoFusedForm
+    inverse = _invert(site, a)[0]
+    # Frobenius norms bound the largest singular value of each.
+    size, gain = (f.sqrt((x.value * x.value).sum(a.axes([-2, -1]))) for x in (a, inverse))
+    limit = size * (site.tensor(rtol).value if rtol else 0) + (
+        site.tensor(atol).value if atol else 0
+    )
+    site.leaves.require(gain * (limit + size * (a.shape[-1] * torch.finfo(a.dtype).eps)) < 0.25)
+    return inverse
+
+
 def _solve(site: Site, a: Rows, b: Rows, left: bool = True) -> Any:
     def solve(a: Value, b: Value) -> Value:
         return _solved(_decomposed(site, a), b)
@@ -270,6 +287,7 @@ def _diagonal_matrix(site: Site, x: Rows, offset: int = 0, dim1: int = -2, dim2:
 
 ENTRIES: dict[str, Entry] = {
     "linalg_inv_ex": _invert,
+    "linalg_pinv": _pseudo_inverse,
     "_linalg_solve_ex": _solve,
     "_linalg_det": _determinant,
     "_linalg_slogdet": _log_determinant,
