@@ -356,6 +356,16 @@ def a_tensor_that_grows_and_is_read_at_several_lags(x, w):
     return past
 
 
+@form
+def a_season_that_is_too_long_to_carry(x, w):
+    x = x.repeat(9, 1, 1)
+    seasons, levels = [*x[:70]], x * 1
+    for t in range(66, len(x)):
+        levels[t] = cell(levels[t - 1] + levels[t - 66], seasons[t - 66], w)
+        seasons.append(x[t] - levels[t] * 0.5)
+    return levels, torch.stack(seasons)
+
+
 class Solver(torch.nn.Module):
     def __init__(self, slope, times):
         super().__init__()

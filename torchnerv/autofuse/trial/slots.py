@@ -14,7 +14,8 @@ from torchnerv.autofuse.trial.numbers import affine, stride_of, value_of
 from torchnerv.compiler.frontend.effects.snapshot import ABSENT
 
 LONGEST_LAG = 64
-"""A step may read what it has written up to so many steps before."""
+"""What a step has written is carried for up to so many steps. An entry from longer ago is an input,
+and the kernel stops before it would need one of its own."""
 
 
 @dataclass(eq=False)
@@ -26,6 +27,7 @@ class Slot:
         value: The entry now.
         lag: How many steps earlier it has first been written, which is negative for later ones.
         is_final: Whether no later step writes to it.
+        is_carried: Whether the kernel hands it on from the step that has written it.
     """
 
     index: Any
@@ -34,6 +36,7 @@ class Slot:
     is_written: bool = False
     lag: int | None = None
     is_final: bool = True
+    is_carried: bool = False
 
 
 def key_of(index: Any) -> Any:
@@ -45,6 +48,7 @@ def key_of(index: Any) -> Any:
 class Slots(ABC):
     """The entries of one tensor or list that a step has come to."""
 
+    trial: Any
     may_rewrite = False
     """Whether a step may write to an entry that an earlier one has written."""
 
@@ -80,7 +84,7 @@ class Slots(ABC):
         for slot in self.slots.values():
             if slot.given is ABSENT:
                 continue
-            if slot.lag and slot.lag > 0:
+            if slot.is_carried:
                 then = self.slots[key_of(self._next(slot))]
                 self._as_carry(slot, then.value if then.is_written else then.given, flow)
             else:
@@ -94,19 +98,21 @@ class Slots(ABC):
         stride = stride_of(written[0].index)
         if not stride or any(stride_of(slot.index) != stride for slot in self.slots.values()):
             refuse("writes to a tensor or list that it also indexes at another pace")
-        in_order = sorted(written, key=lambda slot: slot.index.value / stride)
-        writers = {slot.index.value % stride: slot for slot in in_order}
-        rewriters = {slot.index.value % stride: slot for slot in reversed(in_order)}
-        if len(writers) < len(written) and not self.may_rewrite:
+        phases = {slot.index.value % stride for slot in written}
+        if len(phases) < len(written) and not self.may_rewrite:
             refuse("writes to the same entry of a list in several steps")
         pending = [*self.slots.values()]
         while pending:
             slot = pending.pop()
-            if slot.lag is None and (writer := writers.get(slot.index.value % stride)):
-                slot.lag = lag = (writer.index.value - slot.index.value) // stride
-                last = rewriters[slot.index.value % stride]
-                slot.is_final = (last.index.value - slot.index.value) // stride >= 0
-                if lag > LONGEST_LAG:
-                    refuse(f"reads what it has written over {LONGEST_LAG} steps before")
-                if lag > 1 and slot.given is not ABSENT:
-                    pending.append(self.slot(self._next(slot)))
+            gaps = [divmod(own.index.value - slot.index.value, stride) for own in written]
+            if slot.lag is not None or not (lags := [lag for lag, rest in gaps if not rest]):
+                continue
+            slot.lag, slot.is_final = max(lags), min(lags) >= 0
+            if slot.given is ABSENT or slot.lag <= 0:
+                continue
+            latest = min(lag for lag in lags if lag > 0)
+            slot.is_carried = latest <= LONGEST_LAG
+            if not slot.is_carried:
+                self.trial.numbers.hold(latest)
+            elif latest > 1:
+                pending.append(self.slot(self._next(slot)))
