@@ -9,6 +9,7 @@ python benchmarks/published_loops.py [NAME ...] [--report] [--chart docs/fuse.pn
 import argparse
 import os
 import random
+import re
 import sys
 import tempfile
 import time
@@ -24,6 +25,7 @@ from workloads.published import WORKLOADS, Case
 import torchnerv
 
 TOLERANCE = 1e-9
+LONG_LOOP = 16
 
 
 def seed() -> None:
@@ -86,8 +88,10 @@ def timed(name: str, rounds: int) -> tuple[dict[str, float], str]:
 
 
 def loops_fused(report: str) -> str:
-    kinds = [line.partition(" ")[0].rstrip(":") for line in report.splitlines()]
-    return f"{kinds.count('fused')} of {kinds.count('fused') + kinds.count('plain')}"
+    """Count the loops that are long enough to be over time, and no part of a fused step."""
+    found = re.findall(r"^(fused|plain) .*?: (?:up to )?([\d,]+) steps, (?!within)", report, re.M)
+    verdicts = [verdict for verdict, steps in found if int(steps.replace(",", "")) >= LONG_LOOP]
+    return f"{verdicts.count('fused')} of {len(verdicts)}"
 
 
 def draw(speeds: dict[str, float], path: Path) -> None:
@@ -140,7 +144,15 @@ def main() -> None:
             row = [field, release, model, loops_fused(report)]
             row += [f"{1e3 * times[key]:,.1f}" for key in ("before", "after")]
             rows.append([*row, f"{speeds[name]:.1f}x", f"{times['first']:.1f}"])
-    header = ["field", "package", "model", "loops fused", "before, ms", "after, ms", "speed-up"]
+    header = [
+        "field",
+        "package",
+        "model",
+        "time loops fused",
+        "before, ms",
+        "after, ms",
+        "speed-up",
+    ]
     title = f"{processor()}, {torch.get_num_threads()} threads, float32, torch {torch.__version__}"
     print_table(title, [*header, "first step, s"], rows)
     if options.chart and speeds:
