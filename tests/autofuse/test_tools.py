@@ -2,6 +2,7 @@
 
 import bdb
 import copy
+from concurrent.futures import Future
 
 import lightning
 import onnxruntime
@@ -13,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from tests.autofuse.models import Leaky, Outer, frames, fused_in, leaky
+from tests.autofuse.models import STEPS, Leaky, Outer, frames, fused_in, leaky
 from tests.helpers import QUIET
 from torchnerv import fuse, fusion_report, scan
 from torchnerv.autofuse.trial.trial import Trial
@@ -226,3 +227,17 @@ def test_scan_takes_a_fused_cell():
 
     cell, x = fuse(nn.Sequential(Cell()))[0], frames()
     torch.testing.assert_close(scan(cell, x[0], x, backend="fused")[0], leaky(x, cell.leak))
+
+
+def test_a_trial_keeps_away_from_what_other_threads_change():
+    """Undoing it would otherwise make a future that has finished meanwhile pending for ever."""
+    futures = [Future() for _ in range(STEPS)]
+
+    @fuse
+    def total(x):
+        for t, future in enumerate(futures):
+            x[0] += x[t] * (future is not None)
+
+    with pytest.warns(FusionWarning):
+        total(frames())
+    assert "it uses a Future, whose state changes unseen" in fusion_report(total)

@@ -15,6 +15,9 @@ from torchnerv.utils.recent import cache_while_alive
 NATIVE = BuiltinFunctionType, MethodWrapperType, MethodDescriptorType, WrapperDescriptorType
 """The types of compiled functions and methods."""
 
+_CONCURRENT = {"threading", "queue", "concurrent", "multiprocessing", "asyncio"}
+"""Other threads change the objects of these packages, so putting one back would undo their work."""
+
 
 def _is_native(kind: type) -> bool:
     """Whether a class is compiled. One that is written in Python has no such method of its own."""
@@ -45,6 +48,8 @@ def own_classes(kind: type) -> list[type]:
 @cache_while_alive
 def is_transparent(kind: type) -> bool:
     """Whether all state of a class's instances can be compared."""
+    if any(str(base.__module__).partition(".")[0] in _CONCURRENT for base in kind.__mro__):
+        return False
     return all(is_pure(base.__module__, "") for base in native_classes(kind))
 
 
