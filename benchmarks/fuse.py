@@ -28,7 +28,8 @@ from measure import (
 from torch import Tensor, nn
 from workloads import steps, unfused, written
 
-from torchnerv import FusionWarning, fuse, scan
+from torchnerv import fuse, scan
+from torchnerv.errors import FusionWarning
 
 FAILURES = list[Exception]()
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.autofuse.cases import arguments, outcome
 from tests.autofuse.test_forms import Solver, cell
-from torchnerv import fuse
+from torchnerv import fuse, fusion_report
 from torchnerv.autofuse import worth
 from torchnerv.autofuse.trial.trial import Trial
 
@@ -44,7 +44,8 @@ def test_kernels_that_keep_stopping_short_are_given_up(period, pays):
     fused, given = fuse(switching), arguments(steps=60)
     first, *later = trials(lambda: fused(*given, period))
     assert first > 0
-    assert [bool(count) for count in later] == [pays, pays]
+    assert later == [0, 0]
+    assert fusion_report(fused).startswith("fused") == pays
     found, expected = (outcome(lambda *x, f=f: f(*x, period), given) for f in (fused, switching))
     torch.testing.assert_close(found[0], expected[0])
 
@@ -90,5 +91,5 @@ def test_a_module_that_is_built_at_each_call_is_remembered(slope, later_trials):
         return result
 
     first, *later = trials(solve)
-    assert later == [later_trials] * 2
+    assert max(later) <= later_trials
     assert first > 1

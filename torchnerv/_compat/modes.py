@@ -76,6 +76,24 @@ def may_be_checkpointed() -> bool:
     return in_function or in_backward() or saving_with_hooks()
 
 
+def ambient_modes() -> tuple[Any, ...]:
+    """Return the settings by which the same code may reach other operators, or do more."""
+    casts = torch._C._is_any_autocast_enabled() and [
+        (torch.is_autocast_enabled(own), torch.get_autocast_dtype(own)) for own in ("cpu", "cuda")
+    ]
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        torch._C._len_torch_function_stack() and torch.get_default_device(),
+        torch.get_num_threads(),
+        torch._C._get_deterministic_algorithms(),
+        torch.distributions.Distribution._validate_args,
+        torch.cuda._initialized and torch.cuda.is_current_stream_capturing(),
+        *(casts or ()),
+    )
+
+
 def products_may_use_tf32() -> bool:
     """Whether torch's settings let a matrix product on a GPU round its factors to TF32."""
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"

@@ -125,6 +125,13 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def has_sizes_from_values(op: Any, args: Sequence[Any]) -> bool:
+    """Whether the size of an operator's result depends on the values of these arguments."""
+    if op is torch.ops.aten.index.Tensor:
+        return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+    return torch.Tag.dynamic_output_shape in op.tags
+
+
 def is_all_true(mask: Tensor) -> Tensor:
     """Return `mask.all()`, by the operator with which torch validates arguments."""
     return torch._is_all_true(mask)

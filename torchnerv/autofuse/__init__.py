@@ -6,7 +6,7 @@
 - `syntax`: rewrites them, and `pending`, `slices`, `sums`: what the rewritten code calls
 - `driver`: gives a loop its items, and runs kernels between the steps that Python runs
 - `iterators`: tells what items are to come
-- `trial`: proves what the steps to come will do
+- `prover`: finds what the steps to come will do, by a `trial` or by the `reuse` of an earlier one
 - `stretches`: runs them in kernels
 - `worth`: whether that pays, and `records`: what is remembered of each loop
 """

@@ -123,11 +123,13 @@ class Upcoming(NamedTuple):
     Attributes:
         item: Returns the next of them for a trial, in the form that stands for all.
         skip: Lets the iterator pass so many.
+        state: All that the items depend on.
     """
 
     count_: int
     item: Callable[[Any], Any]
     skip: Callable[[int], Any]
+    state: tuple[Any, ...]
 
 
 def _consume(iterator: Iterator[Any]) -> Callable[[int], Any]:
@@ -143,6 +145,7 @@ def _of_sequence(iterator: Any, _: set[int]) -> Upcoming | None:
             min(len(rest), ENDLESS),
             lambda trial: affine(rest.start, rest.step),
             lambda count: iterator.__setstate__(position + count),
+            (rest,),
         )
     if type(sequence) not in (list, tuple, np.ndarray) or not 0 <= position < len(sequence):
         return None
@@ -154,7 +157,7 @@ def _of_sequence(iterator: Any, _: set[int]) -> Upcoming | None:
         return trial.entry(sequence, affine(position, stride))
 
     count = position + 1 if stride < 0 else len(sequence) - position
-    return Upcoming(count, item, _consume(iterator))
+    return Upcoming(count, item, _consume(iterator), (sequence, position, stride))
 
 
 def _of_frames(iterator: Frames, _: set[int]) -> Upcoming | None:
@@ -164,7 +167,8 @@ def _of_frames(iterator: Frames, _: set[int]) -> Upcoming | None:
         index = iterator.index(affine(starts.start, starts.step))
         return trial.indexing.get(iterator.tensor, index)
 
-    return Upcoming(len(starts), item, iterator.skip)
+    state = iterator.tensor, iterator.axis, iterator.width, starts
+    return Upcoming(len(starts), item, iterator.skip, state)
 
 
 def _of_zip(iterator: Any, met: set[int]) -> Upcoming | None:
@@ -175,6 +179,7 @@ def _of_zip(iterator: Any, met: set[int]) -> Upcoming | None:
         min(own.count_ for own in parts),
         lambda trial: tuple([own.item(trial) for own in parts]),
         lambda count: [own.skip(count) for own in parts],
+        tuple([own.state for own in parts]),
     )
 
 
@@ -183,7 +188,7 @@ def _of_enumerate(iterator: Any, met: set[int]) -> Upcoming | None:
     if (part := upcoming(inner, met)) is None:
         return None
     item = lambda trial: (affine(number, 1), part.item(trial))  # noqa: E731
-    return Upcoming(part.count_, item, _consume(iterator))
+    return Upcoming(part.count_, item, _consume(iterator), (number, part.state))
 
 
 def _of_count(iterator: Any, _: set[int]) -> Upcoming | None:
@@ -191,7 +196,9 @@ def _of_count(iterator: Any, _: set[int]) -> Upcoming | None:
     if not all(own.removeprefix("-").isdecimal() for own in numbers):
         return None
     start, stride, *_rest = *map(int, numbers), 1
-    return Upcoming(ENDLESS, lambda trial: affine(start, stride), _consume(iterator))
+    return Upcoming(
+        ENDLESS, lambda trial: affine(start, stride), _consume(iterator), (start, stride)
+    )
 
 
 _OVER_SEQUENCES: Any = (

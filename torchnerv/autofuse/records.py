@@ -35,12 +35,36 @@ class Site:
     lists: dict[str, bool] = field(default_factory=dict)
 
 
+class Reuse:
+    """Tells whether a loop's proofs get reused, which they do not if its length keeps changing."""
+
+    _MOST_UNUSED, _HITS_FOR_ONE, _RETRY = 4, 4, 16
+
+    def __init__(self) -> None:
+        self._unused, self._passed = 0.0, 0
+
+    @property
+    def is_likely(self) -> bool:
+        return self._unused < self._MOST_UNUSED
+
+    def note_hit(self) -> None:
+        self._unused = max(self._unused - 1 / self._HITS_FOR_ONE, 0)
+
+    def is_worth_keeping(self) -> bool:
+        """Count a new proof, and return whether to keep it."""
+        was_likely, self._passed = self.is_likely, self._passed + 1
+        self._unused = min(self._unused + 1, self._MOST_UNUSED)
+        return was_likely or not self._passed % self._RETRY
+
+
 @dataclass
 class Memory:
     """What earlier runs of a loop have shown, with like objects in its variables.
 
     Attributes:
         hints: For each turn of a kernel in one run, those of its trial.
+        proofs: Those that are kept, each with its estimate, and `reuse`: how often they serve.
+        unsteady_steps: How many ran plainly after the first, before a trial succeeded.
         fewest_steps: The length below which the last run suggests that no trial is made.
         passed: The steps that have run without a trial since then.
         draws: Whether the loop has drawn from one of torch's generators.
@@ -50,6 +74,9 @@ class Memory:
     """
 
     hints: dict[int, Any] = field(default_factory=dict)
+    proofs: Recent[Hashable, list[Any]] = field(default_factory=lambda: Recent(32))
+    reuse: Reuse = field(default_factory=Reuse)
+    unsteady_steps: int = 0
     fewest_steps: float = 0
     cause: str = ""
     passed: int = 0

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchnerv.autofuse.trial.blueprint import Job
 from torchnerv.compiler.runtime.assumptions import BrokenAssumption, Script
 from torchnerv.compiler.runtime.torch_parts import Draws
 from torchnerv.loops.call import Call
@@ -33,9 +34,9 @@ class Run(NamedTuple):
     script: Script
 
 
-def _cuts(steps: int, most: int, first: int | None) -> list[int]:
+def _cuts(steps: int, most: int, first: int) -> list[int]:
     """Return the steps at which stretches start, and the end of the last."""
-    if first is None:
+    if not first:
         size = -(steps // (steps // -most))
         return [*range(0, steps, size), steps]
     cuts = [0]
@@ -45,44 +46,42 @@ def _cuts(steps: int, most: int, first: int | None) -> list[int]:
 
 
 class Stretches:
-    """The steps of a call, cut into the stretches that each run in one go.
+    """The steps of a job, cut into the stretches that each run in one go.
 
     Args:
-        first: The steps to run before the first look at whether the loop has ended, if not all.
+        first: The steps to run before the first look at whether the loop has ended, or 0 for all.
+        tries_tail: Whether the kernels must show that the tail keeps to the trial's path.
         checks: Whether a kernel must have passed any self-check that its backend needs.
-        unseen_tests: How many of a step's last tests Python makes on numbers, and not on tensors.
     """
 
-    def __init__(
-        self,
-        body: FusedStep | SplitStep,
-        call: Call,
-        tail: int,
-        first: int | None,
-        checks: bool,
-        unseen_tests: int,
-    ) -> None:
-        self._body, self._call, self._tail, self._checks = body, call, tail, checks
-        self._unseen_tests = unseen_tests
-        most = body.chunk_steps if isinstance(body, SplitStep) else call.steps
-        self._cuts = [*_cuts(call.steps - tail, most, first), call.steps]
-        sizes = [b - a for a, b in pairwise(self._cuts)]
-        self._blocks = [x.split_with_sizes(sizes) for x in call.xs]
+    def __init__(self, job: Job, first: int, tries_tail: bool, checks: bool) -> None:
+        body, steps, tail = job.body, job.ahead.steps, job.blueprint.tail
+        self._job, self._body, self._tail = job, body, tail
+        self._tries_tail, self._checks = tries_tail, checks
+        most = body.chunk_steps if isinstance(body, SplitStep) else steps
+        self._cuts = _cuts(steps - tail, most, first) + ([steps] if tries_tail else [])
+        self._call = call = job.call(self._cuts[-1])
+        self._order = slice(None, None, -1 if call.reverse else 1)
+        sizes = [b - a for a, b in pairwise(self._cuts)][self._order]
+        self._blocks = [
+            x.split_with_sizes(sizes)[self._order] if len(sizes) > 1 else (x,) for x in call.xs
+        ]
         self._draws = [Draws() for _ in sizes]
 
     def _part(self, start: int, stop: int) -> tuple[Call, Draws]:
         """Return the call for steps from `start` on, as far as they are in one stretch."""
         number = bisect_right(self._cuts, start) - 1
         first, end = self._cuts[number : number + 2]
-        xs, stop = [blocks[number] for blocks in self._blocks], min(stop, end)
-        if (start, stop) != (first, end):
-            xs = [x[start - first : stop - first] for x in xs]
-        self._draws[number].first = start - first
-        return self._call._replace(xs=xs, steps=stop - start), self._draws[number]
+        call, draws = self._call, self._draws[number]
+        if end - first < call.steps:
+            call = call._replace(xs=[blocks[number] for blocks in self._blocks], steps=end - first)
+        draws.first = start - first
+        return call.part(start - first, min(stop, end) - first), draws
 
-    def run(self, state: list[Tensor], tries_tail: bool) -> Run:
+    def run(self) -> Run:
         """Run as many steps as keep to the trial's path, but for the tail of those."""
-        good, is_broken = self._call.steps, False
+        good, is_broken, tries_tail = self._job.ahead.steps, False, self._tries_tail
+        state = self._job.first_state()
         starts, outcomes = [0], list[Outcome]([(state, [])])
         while (done := starts[-1]) < (good if tries_tail else good - self._tail):
             end = good - self._tail
@@ -98,7 +97,7 @@ class Stretches:
                     tries_tail = False
         steps = max(good - self._tail, 0)
         del outcomes[starts.index(steps) + 1 :]
-        columns = zip(*(ys for _, ys in outcomes[1:]), strict=True)
+        columns = zip(*(ys for _, ys in outcomes[1:][self._order]), strict=True)
         ys = [torch.cat(own) if len(own) > 1 else own[0] for own in columns]
         state, end = outcomes[-1][0], good + is_broken
         needs_script = self._body.has_draws and (is_broken or tries_tail)
@@ -110,7 +109,7 @@ class Stretches:
         for step in range(start, stop):
             call, draws = self._part(step, step + 1)
             script += self._body.script(call, state, draws)
-            del script[len(script) - self._unseen_tests :]
+            del script[len(script) - self._job.blueprint.unseen_tests :]
             if step + 1 < stop:
                 state = self._body.run(call, state, draws, False)[0]
         return script

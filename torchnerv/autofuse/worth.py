@@ -1,8 +1,11 @@
 """Whether to try a loop's step, and whether its kernel pays."""
 
 import math
+from typing import NamedTuple
 
 from torchnerv.autofuse.records import Memory
+from torchnerv.autofuse.trial.proof import Proof
+from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.loops.auto import costs
 from torchnerv.loops.fusing.recorded_step import Fusable
 
@@ -17,6 +20,9 @@ _RETRY_STEPS, _LEAST_COUNTED = 8192, 32
 A shorter run counts as one of `_LEAST_COUNTED` steps."""
 
 _FIRST_HORIZON, _HORIZON_GROWTH = 1024, 8
+
+_REUSED, _TRIED = (200.0, 2.0), (1200.0, 55.0)
+"""The microseconds that it takes to find a job in either way, and those for each operation."""
 
 LONGEST_WAIT = 256
 """A loop that may end at any step runs at most so many plainly, before it is tried."""
@@ -47,9 +53,33 @@ class Balance:
         return wait if may_end and wait <= LONGEST_WAIT else math.inf
 
 
-def fewest_steps(fusable: Fusable) -> float:
-    """Return from how many steps a kernel repays its trial and its launch."""
-    return costs.fewest_steps(fusable, records=2)
+def fewest_steps(fusable: Fusable, is_reused: bool) -> float:
+    """Return from how many steps a kernel repays its launch, and its trial or its guards."""
+    # Whether a step that draws is fused must not depend on earlier runs.
+    fixed, each = _REUSED if is_reused or fusable.body.has_draws else _TRIED
+    return costs.fewest_steps(fusable, 0, overhead=fixed + each * len(fusable.trace.operations))
+
+
+class Estimate(NamedTuple):
+    """What is expected of a proof's kernels.
+
+    Attributes:
+        fewest_steps: The steps from which they pay, without the tail.
+        first_stretch: Those to run before the first look at whether the loop has ended.
+        refusal: Why one of their cycles is stepped, if one is.
+    """
+
+    fewest_steps: float
+    first_stretch: int
+    refusal: Unsupported | None
+
+
+def estimate(proof: Proof, must_pay: bool, is_reused: bool) -> Estimate:
+    fusable = proof.fusable
+    first = costs.first_stretch(fusable) if fusable.trace.has_tests else 0
+    return Estimate(
+        fewest_steps(fusable, is_reused) if must_pay else 2, first, fusable.body.refusal
+    )
 
 
 def is_passed_over(memory: Memory, steps: float) -> bool:

@@ -12,4 +12,5 @@
 - `flow`: the carries, inputs and outputs that all those make for a kernel
 - `aliases`: proves that nothing sees the memory of which a kernel has only copies
 - `elements`: makes what the kernel's steps would have put into lists
+- `proof`: draws on all that for a `blueprint` of the work around the kernel
 """

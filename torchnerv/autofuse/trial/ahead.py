@@ -77,11 +77,15 @@ class Ahead:
         self._columns |= {id(number): [number.value] for number, _ in numbers.counters}
         with np.errstate(all="raise", under="ignore"):
             self._in_turn() if numbers.counters else self._at_once()
-        for column in self._columns.values():
-            self.steps = min(self.steps, _first_run(map(type, column)))
+        for number in (*draws, *numbers.computed, *(own for own, _ in numbers.counters)):
+            self._hold_to_tried(type, number)
         for number, truth in numbers.guards:
-            answers = map(repr if truth is None else bool, self.column(number))
-            self.steps = min(self.steps, _first_run(answers))
+            self._hold_to_tried(repr if truth is None else bool, number)
+
+    def _hold_to_tried(self, function: Callable[[Any], Any], number: Varying) -> None:
+        """End the steps where a function of a number first differs from that in the trial."""
+        answers = map(function, (number.value, *self.column(number)))
+        self.steps = _first_run(answers) - 1
 
     def _draws(self, steps: int) -> Iterator[Any]:
         functions = [number.function for number, _ in self._numbers.draws]

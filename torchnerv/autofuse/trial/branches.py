@@ -146,8 +146,11 @@ class Branches:
         self.merges.append(Merge(result, (a, b), condition, where))
         return result
 
-    def check_both_taken(self, ahead: Ahead) -> None:
-        """Give up a merge with one side that no step takes, whose gradient would not be None."""
-        for merge in self.merges:
-            if merge.result.requires_grad and len({*ahead.column(merge.condition)}) < 2:
-                self.give_up(merge.where)
+    def with_gradients(self) -> list[Merge]:
+        """Return the merges of which each side must be taken, or its gradient would not be None."""
+        return [merge for merge in self.merges if merge.result.requires_grad]
+
+
+def takes_both(condition: Varying, ahead: Ahead) -> bool:
+    """Whether a condition is true at some of the steps ahead, and false at others."""
+    return len({*ahead.column(condition)}) == 2

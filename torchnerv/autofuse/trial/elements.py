@@ -2,26 +2,25 @@
 
 from collections import Counter
 from collections.abc import Callable, Container
+from functools import partial
 from itertools import chain, combinations
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchnerv.autofuse.pending import Pending, entries_of
 from torchnerv.autofuse.trial.aliases import Aliases, overlap
-from torchnerv.autofuse.trial.flow import Results
+from torchnerv.autofuse.trial.flow import IMMUTABLE, Effect, Results, Source, copier
 from torchnerv.autofuse.trial.lists import Entries
 from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, has_tensor
-from torchnerv.autofuse.trial.structures import leaves_of, parts_of, with_parts
+from torchnerv.autofuse.trial.structures import leaves_of, maker_of, parts_of
 from torchnerv.autofuse.trial.trial import Trial
 from torchnerv.autofuse.trial.views import Views
-from torchnerv.compiler.frontend.effects.objects import ATOMS
 from torchnerv.compiler.frontend.recording.events import storage_of
 from torchnerv.compiler.unsupported import Unsupported
 
-_IMMUTABLE = ATOMS - {slice, object}
 _SHARED = "keeps a view in a list, of memory that it also has elsewhere"
+_EARLIER, _LATER = slice(None, -1), slice(1, None)
 
 
 class _Column:
@@ -34,28 +33,31 @@ class _Column:
 
     def __init__(self, make: Callable[[Results], list[Any]], output: int | None = None) -> None:
         self._make, self.output, self.uses = make, output, 0
-        self.made: list[Any] | None = None
 
     def of(self, results: Results) -> list[Any]:
-        if self.made is None:
-            self.made = self._make(results)
-        return self.made
+        if self not in results.made:
+            results.made[self] = self._make(results)
+        return results.made[self]
 
 
-def _constant(item: Any) -> _Column:
-    return _Column(lambda results: [item] * results.ahead.steps)
+def _constant(source: Source) -> _Column:
+    return _Column(lambda results: [source(results.objects)] * results.ahead.steps)
 
 
-def _rebuilt(like: Any, parts: dict[Any, _Column], first: Any) -> _Column:
-    """Return the column of a new container at each step, but for any `first` that is real."""
+def _rebuilt(make: Callable[[dict[Any, Any]], Any], parts: dict[Any, _Column]) -> _Column:
+    """Return the column of a new container at each step."""
 
-    def make(results: Results) -> list[Any]:
+    def made(results: Results) -> list[Any]:
         columns = {key: part.of(results) for key, part in parts.items()}
         steps = range(results.ahead.steps)
-        made = [with_parts(like, {key: own[k] for key, own in columns.items()}) for k in steps]
-        return made if first is None else [first, *made[1:]]
+        return [make({key: own[k] for key, own in columns.items()}) for k in steps]
 
-    return _Column(make)
+    return _Column(made)
+
+
+def _starting(first: Source, column: _Column, rest: slice) -> _Column:
+    """Return a column that has a real object at the first step, and then a part of another."""
+    return _Column(lambda results: [first(results.objects), *column.of(results)[rest]])
 
 
 class Elements:
@@ -102,13 +104,14 @@ class Elements:
         trial = self._trial
         if has_tensor(item):
             trial.flow.outputs[key := id(item.tensor)] = item.tensor
-            return _Column(lambda results: [*map(type(item.value), results.stacked[key].tolist())])
+            kind = type(item.value)
+            return _Column(lambda results: [*map(kind, results.stacked(key).tolist())])
         if type(item) is Varying:
             return _Column(lambda results: [*results.ahead.column(item)])
         is_stand_in = type(item).__module__.startswith(__package__)
-        is_immutable = type(item) in _IMMUTABLE or isinstance(item, NUMBERS)
+        is_immutable = type(item) in IMMUTABLE or isinstance(item, NUMBERS)
         if not is_stand_in and (self._is_old(item) or is_immutable):
-            return _constant(item)
+            return _constant(trial.flow.source(item))
         if (parts := parts_of(item)) is None:
             raise Unsupported(f"keeps a new {type(item).__name__} in a list at each step")
         _, original = trial.copies.get(id(item), (None, None))
@@ -116,7 +119,8 @@ class Elements:
             if original is not None and id(item) not in trial.state.containers:
                 raise Unsupported("moves a container from one list to another")
             (self._made_kinds if original is None else self._given_kinds).add(type(item))
-        return _rebuilt(item, {key: self._column(x) for key, x in parts.items()}, original)
+        new = _rebuilt(maker_of(item), {key: self._column(x) for key, x in parts.items()})
+        return new if original is None else _starting(trial.flow.source(original), new, _LATER)
 
     def _of_tensor(self, tensor: Tensor) -> _Column:
         trial, aliases, key = self._trial, self._aliases, id(tensor)
@@ -126,15 +130,15 @@ class Elements:
         if vars(tensor):
             raise Unsupported("keeps something in an attribute of a tensor")
         if carry and key in aliases.kept:
-            return _constant(carry.original)
+            return _constant(carry.first)
         if carry and key not in trial.state.written and not (self._are_only_stacked and is_fresh):
             (after := self._column(carry.after)).uses += 1
-            return _Column(lambda results: [carry.original, *after.of(results)[:-1]])
+            return _starting(carry.first, after, _EARLIER)
         if (own := self._inputs.get(key)) and (each := own.each):
-            return _Column(lambda results: [*each(results.ahead)])
+            return _Column(lambda results: [*each(results.ahead, results.objects)])
         is_steady = key in trial.watch.seen or key not in self._varying
         if is_steady and not (key in trial.givens or is_made):
-            return _constant(tensor)
+            return _constant(trial.flow.source(tensor))
         is_alone = self._are_only_stacked or self._users[storage_of(source)] == 1
         if not (is_fresh and is_alone) and (column := self._of_view(tensor)):
             return column
@@ -142,19 +146,20 @@ class Elements:
             raise Unsupported(_SHARED)
         trial.flow.outputs[key] = tensor
         self._sources.append(source)
+        frames = _Column(lambda results: entries_of(results.stacked(key)), key)
         if carry and key in trial.state.written:
-            return _Column(lambda results: [carry.original, *entries_of(results.stacked[key][1:])])
+            return _starting(carry.first, frames, _LATER)
         if tensor.is_contiguous() or is_alone:
-            return _Column(lambda results: entries_of(results.stacked[key]), key)
-        return _Column(lambda r: [torch.empty_like(tensor).copy_(x) for x in r.stacked[key]])
+            return frames
+        copy = copier(tensor)
+        return _Column(lambda results: [*map(copy, results.stacked(key))])
 
     def _of_view(self, tensor: Tensor) -> _Column | None:
         """Return a column of real views, of the tensors that stand for what this is a view of."""
         trial = self._trial
         slots = ((own, x) for own in trial.indexing.tensors.values() for x in own.slots.values())
-        if frame := next(((own.view, x.index) for own, x in slots if x.value is tensor), None):
-            view, index = frame
-            return _Column(lambda results: [*map(view, results.ahead.column(index))])
+        if views := next((own.views(x.index) for own, x in slots if x.value is tensor), None):
+            return _Column(lambda results: views(results.ahead, results.objects))
         found = self._views.last_step(tensor)
         if found is None or found[0].grad_enabled != trial.grad_enabled:
             return None
@@ -162,35 +167,44 @@ class Elements:
         (whole := self._column(event.args[0])).uses += 1
         return _Column(lambda results: [*map(same_view, whole.of(results))])
 
-    def put(self, results: Results) -> None:
-        """Put into each list what the kernel's steps have made."""
-        for key, entries in self._trial.state.lists.items():
-            columns = [self._columns[id(slot.value)] for slot in entries.written]
-            if not entries.growth:
-                for slot, column in zip(entries.written, columns, strict=True):
-                    positions = results.ahead.column(slot.index)
-                    for position, value in zip(positions, column.of(results), strict=True):
-                        entries.items[position] = value
-            elif key in self._lazy and (output := self._whole_output(entries, columns[0])):
-                _extend_lazily(entries, results.stacked[output])
-            else:
-                steps = zip(*(column.of(results) for column in columns), strict=True)
-                _extend(entries, [*chain.from_iterable(steps)])
+    def effects(self) -> list[Effect]:
+        """Return what puts into each list what the kernel's steps have made."""
+        found = [self._filler(key, entries) for key, entries in self._trial.state.lists.items()]
         for key, carry in self._aliases.carries.items():
-            after = self._columns.get(id(carry.after))
-            if key in results.lasts and after and after.made:  # a list has that tensor too
-                results.lasts[key] = after.made[-1]
+            if after := self._columns.get(id(carry.after)):
+                found.append(partial(_share_last, key, after))
+        return found
 
-    def _whole_output(self, entries: Entries, column: _Column) -> int | None:
-        """Return the output that has all of a list's new entries, if nothing else needs those."""
-        is_alone = column.uses == 1 or self._are_only_stacked
-        return column.output if is_alone and entries.growth == 1 and not entries.copies else None
+    def _filler(self, key: int, entries: Entries) -> Effect:
+        columns = [self._columns[id(slot.value)] for slot in entries.written]
+        items, growth = self._trial.flow.source(entries.items), entries.growth
+        if not growth:
+            indices = [slot.index for slot in entries.written]
+            return partial(_assign, items, [*zip(indices, columns, strict=True)])
+        is_alone = growth == 1 and (columns[0].uses == 1 or self._are_only_stacked)
+        if key in self._lazy and is_alone and not entries.copies and columns[0].output:
+            lag = max(slot.lag or 0 for slot in entries.slots.values())
+            return partial(_extend_lazily, items, columns[0].output, lag)
+        return partial(_extend, items, columns, growth < 0, id(entries) if entries.copies else None)
 
 
-def _extend_lazily(entries: Entries, frames: Tensor) -> None:
-    """Add placeholders, but real tensors for the last entries if the next step reads them."""
-    items, last = entries.items, []
-    if lag := min(max(slot.lag or 0 for slot in entries.slots.values()), len(frames)):
+def _share_last(key: int, after: _Column, results: Results) -> None:
+    """Give a variable the very tensor that a list has got from it."""
+    if key in results.lasts and after in results.made:
+        results.lasts[key] = results.made[after][-1]
+
+
+def _assign(source: Source, columns: list[tuple[Any, _Column]], results: Results) -> None:
+    items = source(results.objects)
+    for index, column in columns:
+        for position, value in zip(results.ahead.column(index), column.of(results), strict=True):
+            items[position] = value
+
+
+def _extend_lazily(source: Source, output: int, lag: int, results: Results) -> None:
+    """Add placeholders, but real tensors for the last `lag` entries, which the next step reads."""
+    items, frames, last = source(results.objects), results.stacked(output), []
+    if lag := min(lag, len(frames)):
         frames, read = frames.split_with_sizes([len(frames) - lag, lag])
         last = entries_of(read)
     if len(frames):
@@ -198,12 +212,15 @@ def _extend_lazily(entries: Entries, frames: Tensor) -> None:
     items += last
 
 
-def _extend(entries: Entries, added: list[Any]) -> None:
-    if entries.copies:
-        items = entries.items
-        whole = [*added[::-1], *items] if entries.growth < 0 else [*items, *added]
-        entries.items = type(items)(whole)
-    elif entries.growth < 0:
-        entries.items[:0] = added[::-1]
+def _extend(
+    source: Source, columns: list[_Column], at_front: bool, copy: int | None, results: Results
+) -> None:
+    """Add real entries, to a new list under that key of the `lasts` if the step makes a `copy`."""
+    items = source(results.objects)
+    added = [*chain.from_iterable(zip(*(own.of(results) for own in columns), strict=True))]
+    if copy:
+        results.lasts[copy] = type(items)([*added[::-1], *items] if at_front else [*items, *added])
+    elif at_front:
+        items[:0] = added[::-1]
     else:
-        entries.items += added
+        items += added

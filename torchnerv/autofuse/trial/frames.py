@@ -4,7 +4,7 @@ The part that one step takes is a *frame*. It is an input of the kernel and neve
 gradient would be as large as the whole tensor at each step.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 from torchnerv._compat.tensors import base_of
 from torchnerv.autofuse.trial.ahead import Ahead
 from torchnerv.autofuse.trial.context import Learnt, refuse, stop
-from torchnerv.autofuse.trial.flow import Flow, Input, Results
+from torchnerv.autofuse.trial.flow import Effect, Flow, Input, Results
 from torchnerv.autofuse.trial.numbers import Varying, fixed, has_tensor, stride_of, value_of
 from torchnerv.autofuse.trial.slots import LONGEST_LAG, Slot, Slots, key_of
 from torchnerv.compiler.frontend.effects.snapshot import ABSENT
@@ -62,9 +62,9 @@ def _is_all(entry: Any) -> bool:
 
 
 def frames_at(tensor: Tensor, axis: int, width: int | None, starts: Sequence[int]) -> Tensor:
-    """Return frames with time first. They are a view if their starts are a rising range."""
+    """Return frames with time first. For a range they are a view, in the order of the tensor."""
     if isinstance(starts, range) and starts.step < 0:
-        return frames_at(tensor, axis, width, starts[::-1]).flip(0)
+        starts = starts[::-1]
     if not isinstance(starts, range):
         every = frames_at(tensor, axis, width, range(tensor.shape[axis] - (width or 1) + 1))
         return every.index_select(0, to_device(torch.tensor(starts), tensor.device))
@@ -72,6 +72,15 @@ def frames_at(tensor: Tensor, axis: int, width: int | None, starts: Sequence[int
         return (tensor.movedim(axis, 0) if axis else tensor)[starts[0] : starts.stop : starts.step]
     part = tensor.narrow(axis, starts[0], starts[-1] - starts[0] + width)
     return part.unfold(axis, width, starts.step).movedim(-1, axis + 1).movedim(axis, 0)
+
+
+def _frame_at(tensor: Tensor, axis: int, width: int | None, start: int) -> Tensor:
+    return tensor.select(axis, start) if width is None else tensor.narrow(axis, start, width)
+
+
+def is_backward(index: Any) -> bool:
+    """Whether an index falls at an even pace."""
+    return (stride_of(index) or 0) < 0
 
 
 class Frames(Slots):
@@ -91,15 +100,16 @@ class Frames(Slots):
         self.trial, self.tensor, self.axis, self.width = trial, tensor, axis, width
         self.is_writable = is_writable
 
-    def view(self, position: int) -> Tensor:
-        """Return the real frame at a position."""
-        if self.width is None:
-            return self.tensor.select(self.axis, position)
-        return self.tensor.narrow(self.axis, position, self.width)
+    def views(self, index: Any) -> Callable[[Ahead, list[Any]], list[Tensor]]:
+        """Return what gives the real frames at an index, for the steps ahead."""
+        source, cut = self.trial.flow.source(self.tensor), (self.axis, self.width)
+        return lambda ahead, objects: [
+            _frame_at(source(objects), *cut, start) for start in ahead.column(index)
+        ]
 
     def _read(self, index: Any) -> Slot:
         with self.trial.unrecorded():
-            given = self.view(value_of(index))
+            given = _frame_at(self.tensor, self.axis, self.width, value_of(index))
         self.trial.add_given(given)
         return Slot(index, given, ABSENT if self.is_writable else given)
 
@@ -151,25 +161,34 @@ class Frames(Slots):
                 refuse("writes to slices of a tensor that overlap")
 
     def _as_input(self, slot: Slot, flow: Flow) -> None:
-        def stacked(ahead: Ahead) -> Tensor:
-            frames = frames_at(self.tensor, self.axis, self.width, ahead.column(slot.index))
-            return frames.clone() if self.is_writable else frames
+        source, cut, index = flow.source(self.tensor), (self.axis, self.width), slot.index
+        is_writable = self.is_writable
 
-        flow.inputs.append(
-            Input(slot.given, stacked, lambda ahead: [*map(self.view, ahead.column(slot.index))])
-        )
+        def stacked(ahead: Ahead, objects: list[Any]) -> Tensor:
+            frames = frames_at(source(objects), *cut, ahead.column(index))
+            return frames.clone() if is_writable else frames
+
+        flow.inputs.append(Input(slot.given, stacked, self.views(index), is_backward(index)))
 
     def _as_carry(self, slot: Slot, after: Tensor, flow: Flow) -> None:
-        flow.carry(slot.given.clone(), slot.given, after, is_variable=False)
+        source, cut = flow.source(self.tensor), (self.axis, self.width, value_of(slot.index))
 
-    def write_back(self, results: Results) -> None:
-        """Put the frames that the kernel has made into the tensor, the latest of each last."""
-        for slot in sorted(self.written, key=lambda slot: slot.lag or 0):
-            starts: Any = results.ahead.column(slot.index)
-            frames = results.stacked[id(slot.value)]
-            if starts.step < 0:
-                starts, frames = starts[::-1], frames.flip(0)
-            frames_at(self.tensor, self.axis, self.width, starts).copy_(frames)
+        def first(objects: list[Any]) -> Tensor:
+            return _frame_at(source(objects), *cut).clone()
+
+        flow.carry(first(flow.objects), slot.given, after, False, first)
+
+    def write_back(self) -> Effect:
+        """Return what puts the kernel's frames into the tensor, the latest of each last."""
+        source, cut = self.trial.flow.source(self.tensor), (self.axis, self.width)
+        written = [(x.index, id(x.value)) for x in sorted(self.written, key=lambda x: x.lag or 0)]
+
+        def put(results: Results) -> None:
+            for index, key in written:
+                frames = frames_at(source(results.objects), *cut, results.ahead.column(index))
+                frames.copy_(results.stacked(key, is_backward(index)))
+
+        return put
 
 
 class Indexing:

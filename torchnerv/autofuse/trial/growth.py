@@ -1,6 +1,6 @@
 """A tensor that each step makes longer, as in `history = torch.cat([history, h[None]])`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchnerv.autofuse.pending import CONCATENATING
 from torchnerv.autofuse.trial.context import Unsteady, refuse, stop
-from torchnerv.autofuse.trial.flow import Flow, Results
+from torchnerv.autofuse.trial.flow import Flow, Results, Source
 from torchnerv.autofuse.trial.frames import with_axes
 from torchnerv.autofuse.trial.numbers import affine, stride_of, value_of
 from torchnerv.compiler.frontend.trust import words
@@ -51,12 +51,17 @@ class Growth:
             stop(Unsteady("adds a piece of another kind to a tensor that grows"))
         return _Piece(start, start + width, tensor.clone())
 
+    def _copier(self, start: int, stop: int) -> Source:
+        """Return what copies the real frames between two positions."""
+        source, span = self.trial.flow.source(self.tensor), (self.axis, start, stop - start)
+        dense = torch.contiguous_format
+        return lambda objects: source(objects).narrow(*span).clone(memory_format=dense)
+
     def frames(self, start: int, stop: int, pieces: Sequence[_Piece]) -> Tensor:
         """Return a copy of the frames between two positions, given the pieces that follow."""
         if start < (first := self._carried[0].start if self._carried else 0):
             with self.trial.unrecorded():
-                given = self.tensor.narrow(self.axis, start, first - start)
-                given = given.clone(memory_format=torch.contiguous_format)
+                given = self._copier(start, first)(self.trial.flow.objects)
             self.trial.add_given(given)
             self._carried.insert(0, _Piece(start, first, given))
         parts = [
@@ -79,13 +84,18 @@ class Growth:
     def connect(self, flow: Flow) -> None:
         """Add the carries and the output, once the step has ended."""
         for own, after in zip(self._carried, self._afters, strict=True):
-            flow.carry(own.tensor, own.tensor, after, is_variable=False)
+            flow.carry(own.tensor, own.tensor, after, False, self._copier(own.start, own.stop))
         flow.outputs[id(self.added)] = self.added
 
-    def grown(self, results: Results) -> Tensor:
-        """Return the tensor with all that the kernel has added."""
-        added = results.stacked[id(self.added)].movedim(0, self.axis)
-        return torch.cat([self.tensor, added.flatten(self.axis, self.axis + 1)], self.axis)
+    def grown(self) -> Callable[[Results], Tensor]:
+        """Return what gives the tensor with all that the kernel has added."""
+        source, axis, key = self.trial.flow.source(self.tensor), self.axis, id(self.added)
+
+        def joined(results: Results) -> Tensor:
+            added = results.stacked(key).movedim(0, axis).flatten(axis, axis + 1)
+            return torch.cat([source(results.objects), added], axis)
+
+        return joined
 
 
 class GrowingTensor:

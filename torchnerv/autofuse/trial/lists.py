@@ -4,6 +4,7 @@ A list that the step changes is replaced by a stand-in for the trial. So the ste
 length or its entries in any way that the kernel would not follow.
 """
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -24,7 +25,7 @@ from torchnerv.autofuse.trial.numbers import (
     value_of,
 )
 from torchnerv.autofuse.trial.slots import Slot, Slots, key_of
-from torchnerv.autofuse.trial.structures import parts_of
+from torchnerv.autofuse.trial.structures import leaves_of, parts_of
 from torchnerv.compiler.frontend.effects.objects import ATOMS
 from torchnerv.compiler.frontend.effects.snapshot import same
 from torchnerv.compiler.frontend.recording.events import storage_of
@@ -172,30 +173,29 @@ class Entries(Slots):
             is_like = lambda x: id(x) not in keys and self._is_like(first, x)  # noqa: E731
             unlike = (k for k, x in enumerate(entries) if not is_like(x))
             ahead.steps = next(unlike, ahead.steps)
+            if changed := self.trial.changed_storages:
+                leaves = leaves_of([*map(self.entry, ahead.column(slot.index))])
+                if any(isinstance(x, Tensor) and storage_of(x) in changed for x in leaves):
+                    refuse("writes to a tensor that it also reads from a list")
 
         flow.limits.append(limit)
         for path, given in self._leaves(slot.given):
             if has_tensor(given):
                 refuse("reads the old entries of a list that it adds tensors' values to")
             if type(given) is Varying:
-                items = self.items[::-1] if self.growth < 0 else self.items
+                items = self.items[::-1] if self.growth < 0 else copy.copy(self.items)
                 given.function, given.arguments = _at, (items, slot.index, *path)
             elif isinstance(given, Tensor):
                 flow.inputs.append(self._input(slot.index, path, given))
 
     def _input(self, index: Any, path: Sequence[Any], given: Tensor) -> Input:
-        def each(ahead: Ahead) -> list[Tensor]:
-            return [_inside(self.entry(position), path) for position in ahead.column(index)]
+        source, counts_from_back = self.trial.flow.source(self.items), self.growth < 0
 
-        def stacked(ahead: Ahead) -> Tensor:
-            tensors = each(ahead)
-            if self.trial.changed_storages and not self.trial.changed_storages.isdisjoint(
-                map(storage_of, tensors)
-            ):
-                refuse("writes to a tensor that it also reads from a list")
-            return torch.stack(tensors)
+        def each(ahead: Ahead, objects: list[Any]) -> list[Tensor]:
+            items = source(objects)[::-1] if counts_from_back else source(objects)
+            return [_at(items, position, *path) for position in ahead.column(index)]
 
-        return Input(given, stacked, each)
+        return Input(given, lambda *given: torch.stack(each(*given)), each)
 
     def _as_carry(self, slot: Slot, after: Any, flow: Flow) -> None:
         original = self.entry(slot.index.value)

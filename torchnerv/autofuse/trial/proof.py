@@ -1,26 +1,34 @@
-"""Turns a trial into a kernel that stands for the steps ahead, and puts its results in place."""
+"""Turns a trial into kernels that stand for the steps ahead, and a blueprint of the rest."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchnerv.autofuse.trial.ahead import Ahead
 from torchnerv.autofuse.trial.aliases import Aliases
+from torchnerv.autofuse.trial.blueprint import Blueprint, Job
+from torchnerv.autofuse.trial.branches import takes_both
 from torchnerv.autofuse.trial.context import NoTimeLoop, Unsteady
 from torchnerv.autofuse.trial.elements import Elements
-from torchnerv.autofuse.trial.flow import Carry, Results
+from torchnerv.autofuse.trial.flow import Carry, Effect, Results, Source, copier
+from torchnerv.autofuse.trial.frames import is_backward
 from torchnerv.autofuse.trial.structures import leaves_of
 from torchnerv.autofuse.trial.trial import Trial
-from torchnerv.compiler.frontend.effects.captured_state import CapturedState
+from torchnerv.compiler.frontend.effects.captured_state import CapturedState, load
 from torchnerv.compiler.frontend.recording.events import storage_of, tensors_in
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.loops.call import Call
 from torchnerv.loops.fusing import dispatch
-from torchnerv.loops.fusing.recorded_step import Record
+from torchnerv.loops.fusing.recorded_step import Record, check_before_backward
 from torchnerv.loops.trees import Tree
 
 _NO_TREE = Tree.of("carry", None)[0]
+
+
+def _no_step(*_: Any) -> Any:
+    raise NotImplementedError("only the loop's own code runs plain steps")
 
 
 def _used(trial: Trial) -> set[int]:
@@ -48,11 +56,21 @@ def _connect(trial: Trial) -> None:
         flow.outputs |= {id(slot.value): slot.value for slot in slots.written}
 
 
-def _laid_out_as(tensor: Tensor, like: Tensor) -> Tensor:
-    """Return a kernel's result with its axes in memory in the order that the step gives them."""
-    if like.is_contiguous() or (blank := torch.empty_like(like)).is_contiguous():
-        return tensor
-    return blank.copy_(tensor)
+def _cloned(source: Source) -> Source:
+    return lambda objects: source(objects).clone()
+
+
+def _check_reads(reads: list[tuple[Source, Any]], results: Results) -> None:
+    """Have the backward pass raise if an entry that a custom gradient reads has changed by then."""
+    places = [(holder(results.objects), key) for holder, key in reads]
+    tensors = [*results.state, *results.outputs.values()]
+    check_before_backward([(*place, load(*place)) for place in places], tensors)
+
+
+def _put_written(tensors: list[tuple[Source, bool]], results: Results) -> None:
+    """Write the end of the state to the tensors from outside, some of which are statistics."""
+    written = CapturedState().with_written({x(results.objects): own for x, own in tensors})
+    written.put(results.state[-len(tensors) :])
 
 
 class Proof:
@@ -62,8 +80,8 @@ class Proof:
         lazy: For each list that may get placeholders, whether it is only ever stacked.
 
     Attributes:
-        ahead: The steps that take the trial's path, unless a test of tensors has another answer.
-        tail: How many of those Python is to run at the end.
+        job: The kernels, ready to run.
+        watches: Those of the step, and of its custom gradients.
         unknown: The tensors that the step has read and that came from nowhere known, by their ids.
     """
 
@@ -75,32 +93,42 @@ class Proof:
         if not trial.recorder.events:
             raise NoTimeLoop("does no work on tensors")
         chosen = dispatch.check_mode([*originals, *inputs], backend)
-        self._call = Call(trial.step, _NO_TREE, _NO_TREE, originals, [], 0, backend=chosen)
+        call = Call(_no_step, _NO_TREE, _NO_TREE, originals, [], 0, backend=chosen)
         given = [*(own.given for own in carries), *inputs]
-        record = Record(self._call, trial.watch, trial.recorder, originals, given, afters)
+        record = Record(call, trial.watch, trial.recorder, originals, given, afters)
         written = {x: own for x, own in record.written().items() if id(x) not in trial.givens}
-        self._captured = CapturedState().with_written(written)
-        trace = record.traced(self._captured)
+        state = CapturedState().with_written(written)
+        trace = record.traced(state)
         if any(map(vars, trial.givens.values())):
             raise Unsupported("keeps something in an attribute of a tensor")
         self._aliases = aliases = Aliases(trial)
         aliases.check(trace, [*written])
         self._elements = Elements(trial, aliases, trace.varying, lazy)
-        self._replaced = [
-            own for own in carries if self._is_written(own) and not self._is_kept(own)
-        ]
         if trial.has_drawn:  # the trial's own values are then not those of the kernel's first step
-            flow.outputs |= {id(own.given): own.given for own in self._replaced}
+            replaced = (x.given for x in carries if self._is_written(x) and not self._is_kept(x))
+            flow.outputs |= {id(given): given for given in replaced}
         if not trace.operations or not (carries or written or flow.outputs):
             raise NoTimeLoop("leaves no tensor for a kernel to compute")
-        self.fusable = record.fusable(trace, self._captured, [*flow.outputs.values()])
+        self.fusable = record.fusable(trace, state, [*flow.outputs.values()])
         if not self.fusable.has_stable_carry:
             raise Unsteady("has state whose strides, or whose need of a gradient, keep changing")
-        dispatch.check_kernel(self._call, self.fusable, backend)
+        dispatch.check_kernel(call, self.fusable, backend)
         captured = self.fusable.captured
         self.unknown = {key: captured[key] for key in captured.keys() - trial.watch.seen.keys()}
-        self.tail = aliases.tail()
-        self.ahead = self._look_ahead()
+        self.watches = [trial.watch, *record.backward_watches]
+        tail, ahead = aliases.tail(), self._look_ahead()
+        blueprint = Blueprint(
+            call._replace(init=[], reverse=self._is_mostly_backward()),
+            self._firsts(written),
+            [(own.stacked, own.is_backward) for own in flow.inputs],
+            [*flow.outputs],
+            self._effects(written),
+            tail,
+            trace.has_tests,
+            len(trial.items.tests),
+            trial.inner_loops,
+        )
+        self.job = Job(blueprint, self.fusable.body, ahead, flow.objects)
 
     def _is_written(self, carry: Carry) -> bool:
         return (
@@ -120,40 +148,52 @@ class Proof:
         ahead = Ahead(trial.numbers)
         for limit in trial.flow.limits:
             limit(ahead)
-        trial.branches.check_both_taken(ahead)
+        for merge in trial.branches.with_gradients():
+            if not takes_both(merge.condition, ahead):
+                trial.branches.give_up(merge.where)
         return ahead
 
-    def call(self) -> Call:
-        """Return the call with the inputs of all steps ahead."""
-        xs = [own.stacked(self.ahead) for own in self.trial.flow.inputs]
-        self.fusable.trace.drop_results()
-        return self._call._replace(xs=xs, steps=self.ahead.steps)
+    def _is_mostly_backward(self) -> bool:
+        """Whether fewer tensors must be flipped for a kernel that goes from their end."""
+        flow, tensors = self.trial.flow, self.trial.indexing.tensors.values()
+        backward = sum(own.is_backward for own in flow.inputs)
+        backward += sum(is_backward(slot.index) for own in tensors for slot in own.written)
+        return 2 * backward > len(flow.inputs) + len(flow.outputs)
 
-    def first_state(self) -> list[Tensor]:
-        """Return the state that the kernel starts from, which no later write will reach."""
-        changed = self.trial.changed_storages
-        state = [*self._call.init, *self._captured.before]
-        return [x.clone() if storage_of(x) in changed else x for x in state] if changed else state
+    def _firsts(self, written: dict[Tensor, bool]) -> list[Source]:
+        flow, changed = self.trial.flow, self.trial.changed_storages
+        state = [(own.original, own.first) for own in flow.carries]
+        state += ((x, flow.source(x)) for x in written)
+        return [_cloned(first) if storage_of(x) in changed else first for x, first in state]
 
-    def commit(self, steps: int, state: list[Tensor], ys: list[Tensor]) -> None:
-        """Leave variables, tensors, lists and generators as the kernel's steps would have."""
-        trial, carries, self.ahead.steps = self.trial, self.trial.flow.carries, steps
-        self.fusable.check_before_backward([*state, *ys])
-        results = Results(self.ahead, {}, dict(zip(trial.flow.outputs, ys, strict=True)))
-        for carry, last in zip(carries, state, strict=False):
-            key, is_written = id(carry.given), self._is_written(carry)
-            if self._is_kept(carry):
-                if is_written:
-                    carry.original.copy_(last)
-            elif carry.is_variable:
-                if is_written:  # the first step has written to the tensor that it has found
-                    carry.original.copy_(
-                        results.stacked[key][0] if key in results.stacked else carry.given
-                    )
-                results.lasts[key] = _laid_out_as(last.clone() if is_written else last, carry.after)
-        self._captured.put(state[len(carries) :])
-        for frames in trial.indexing.tensors.values():
-            frames.write_back(results)
-        self._elements.put(results)
-        trial.state.put(results)
-        self.ahead.advance_generators(steps)
+    def _effects(self, written: dict[Tensor, bool]) -> list[Effect]:
+        trial, flow, found = self.trial, self.trial.flow, list[Effect]()
+        if reads := [(flow.source(x), key) for x, key, _ in self.fusable.backward_reads]:
+            found.append(partial(_check_reads, reads))
+        for position, carry in enumerate(flow.carries):
+            found += self._handed_back(position, carry)
+        if written:
+            found.append(
+                partial(_put_written, [(flow.source(x), own) for x, own in written.items()])
+            )
+        found += (own.write_back() for own in trial.indexing.tensors.values() if own.written)
+        return [*found, *self._elements.effects(), trial.state.put()]
+
+    def _handed_back(self, position: int, carry: Carry) -> Iterator[Effect]:
+        """Yield what leaves a carry's last value where the step leaves it."""
+        flow, key, original = self.trial.flow, id(carry.given), carry.first
+        is_written, is_kept = self._is_written(carry), self._is_kept(carry)
+        if is_kept and is_written:
+            yield lambda results: original(results.objects).copy_(results.state[position])
+        if is_kept or not carry.is_variable:
+            return
+        if is_written and key in flow.outputs:  # the first step has written to what it has found
+            yield lambda results: original(results.objects).copy_(results.stacked(key)[0])
+        elif is_written:
+            tried = flow.source(carry.given)
+            yield lambda results: original(results.objects).copy_(tried(results.objects))
+        if is_written or not carry.after.is_contiguous():
+            copy = copier(carry.after)
+            yield lambda results: results.lasts.update({key: copy(results.state[position])})
+        else:
+            yield lambda results: results.lasts.update({key: results.state[position]})

@@ -67,7 +67,7 @@ class Scalars:
             return torch.full((), fixed(number), dtype=dtype, device=device)
         if (key := (id(number), dtype, device)) not in self._known:
 
-            def stacked(ahead: Ahead) -> Tensor:
+            def stacked(ahead: Ahead, _: Any) -> Tensor:
                 return to_device(_as_tensor(ahead.column(number), dtype), device)
 
             with self._trial.unrecorded():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from torch import Tensor
 
 from torchnerv.autofuse.trial.context import Learnt, Unsteady, refuse, stop
-from torchnerv.autofuse.trial.flow import Results
+from torchnerv.autofuse.trial.flow import Effect, Results
 from torchnerv.autofuse.trial.growth import GrowingTensor, Growth
 from torchnerv.autofuse.trial.layouts import (
     Count,
@@ -25,7 +25,7 @@ from torchnerv.autofuse.trial.layouts import (
 )
 from torchnerv.autofuse.trial.lists import Entries, ListStandIn
 from torchnerv.autofuse.trial.numbers import NUMBERS, Varying
-from torchnerv.autofuse.trial.structures import count_in, holders_of, parts_of, with_parts
+from torchnerv.autofuse.trial.structures import count_in, holders_of, maker_of, parts_of
 from torchnerv.compiler.frontend.effects.captured_state import load, store
 from torchnerv.compiler.frontend.effects.snapshot import ABSENT, Change
 from torchnerv.compiler.frontend.recording.trace import check_tensor
@@ -241,29 +241,44 @@ class State:
         """Return what the step has left in the places."""
         return self._afters
 
-    def put(self, results: Results) -> None:
-        """Leave in each place what the kernel's last step would have left there."""
-        for (place, original, given), after in zip(self._entries, self._afters, strict=True):
-            last = self._last(place.layout, original, given, after, results)
-            store(place.holder, place.key, last)
+    def originals(self) -> list[Any]:
+        """Return what the places had before the trial."""
+        return [own.original for own in self._entries]
 
-    def _last(self, layout: Layout, original: Any, given: Any, after: Any, results: Results) -> Any:
-        if isinstance(layout, dict):
-            parts: Any = [*map(parts_of, (original, given, after))]
-            lasts = {
-                key: self._last(own, *(part[key] for part in parts), results)  # type: ignore[call-arg]
-                for key, own in layout.items()
-            }
-            return original if after is given else with_parts(after, parts[2] | lasts)
-        if isinstance(layout, Listed):
-            return given.entries.items
+    def put(self) -> Effect:
+        """Return what leaves in each place what the kernel's last step would have left there."""
+        places = [
+            (
+                self._trial.flow.source(place.holder),
+                place.key,
+                self._last(place.layout, *own, after),
+            )
+            for (place, *own), after in zip(self._entries, self._afters, strict=True)
+        ]
+
+        def put(results: Results) -> None:
+            for holder, key, last in places:
+                store(holder(results.objects), key, last(results))
+
+        return put
+
+    def _last(self, layout: Layout, original: Any, given: Any, after: Any) -> Effect:
+        """Return what gives the last value in a place, or in a part of one."""
+        if isinstance(layout, dict) and after is not given:
+            olds, givens, afters = (parts_of(own) or {} for own in (original, given, after))
+            lasts = {k: self._last(layout.get(k), olds[k], givens[k], afters[k]) for k in afters}
+            make = maker_of(after)
+            return lambda results: make({key: last(results) for key, last in lasts.items()})
         if isinstance(layout, Grown):
-            return given.growth.grown(results)
+            return given.growth.grown()
         if isinstance(layout, Item):
-            return type(original)(results.lasts.get(id(given.tensor), given.tensor).item())
+            kind, tensor = type(original), given.tensor
+            return lambda results: kind(results.lasts.get(id(tensor), tensor).item())
         if isinstance(layout, Count) or layout is Kind.NUMBER:
-            return results.ahead.column(after)[-1]
-        return results.lasts.get(id(given), original)
+            return lambda results: results.ahead.column(after)[-1]
+        key = id(given.entries if isinstance(layout, Listed) else given)
+        source = self._trial.flow.source(original)
+        return lambda results: results.lasts.get(key, source(results.objects))
 
 
 def _close_growths(layout: Layout, given: Any, after: Any) -> None:

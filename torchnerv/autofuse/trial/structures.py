@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import MemberDescriptorType
 from typing import Any
 
@@ -36,12 +37,16 @@ def parts_of(item: Any) -> dict[Any, Any] | None:
     return filled | object.__getattribute__(item, "__dict__") if kind.__dictoffset__ else filled
 
 
-def with_parts(like: Any, parts: dict[Any, Any]) -> Any:
-    """Return a container like another, with these entries. None of its class's code runs."""
-    if (kind := type(like)) is dict or kind is OrderedDict:
+def maker_of(like: Any) -> Callable[[dict[Any, Any]], Any]:
+    """Return what makes a container like another, of entries. None of its class's code runs."""
+    return partial(_made, type(like), like.maxlen if type(like) is deque else None)
+
+
+def _made(kind: Any, most: int | None, parts: dict[Any, Any]) -> Any:
+    if kind is dict or kind is OrderedDict:
         return kind(parts)
     if kind is deque:
-        return deque(parts.values(), like.maxlen)
+        return deque(parts.values(), most)
     if kind is list or kind is tuple or hasattr(kind, "n_sequence_fields"):
         return kind([*parts.values()])
     if issubclass(kind, tuple):

@@ -23,7 +23,7 @@ from torchnerv.autofuse.trial.lists import Entries
 from torchnerv.autofuse.trial.numbers import NUMBERS, Numbers, Varying, fixed
 from torchnerv.autofuse.trial.scalars import Scalars
 from torchnerv.autofuse.trial.state import State
-from torchnerv.autofuse.trial.structures import with_parts
+from torchnerv.autofuse.trial.structures import maker_of
 from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.frontend.recording.events import storage_of, tensors_in
 from torchnerv.compiler.frontend.recording.recorder import Recorder
@@ -111,7 +111,7 @@ class Trial:
 
     def copy_of(self, container: Any, parts: dict[Any, Any]) -> Any:
         """Return a container like another, with stand-ins among its entries."""
-        made = with_parts(container, parts)
+        made = maker_of(container)(parts)
         self.copies[id(made)] = made, container
         return made
 

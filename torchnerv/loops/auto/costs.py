@@ -43,6 +43,7 @@ class _Setting(NamedTuple):
         records: How many steps run for real.
         is_prepared: Whether later calls need not trace their record.
         has_lengths, has_resets: Whether the call has those masks.
+        overhead: The time of any other work that the kernels need once in a call.
     """
 
     records: int
@@ -51,6 +52,7 @@ class _Setting(NamedTuple):
     has_resets: bool
     learning: bool
     threads: int
+    overhead: float
 
     @property
     def has_masks(self) -> bool:
@@ -121,6 +123,7 @@ def _break_even(fusable: Fusable, setting: _Setting) -> float:
     if plain <= step:
         return math.inf
     launch += setting.records * plain / setting.passes  # the kernel may do those steps again
+    launch += setting.overhead
     if body.has_draws:  # which is recorded in any case
         return max(SHORT + 1, launch / (plain - step))
     record, operation = _PREPARED if setting.is_prepared else _TRACED
@@ -131,19 +134,24 @@ def _break_even(fusable: Fusable, setting: _Setting) -> float:
 
 
 def fewest_steps(
-    fusable: Fusable, records: int, has_lengths: bool = False, has_resets: bool = False
+    fusable: Fusable,
+    records: int,
+    has_lengths: bool = False,
+    has_resets: bool = False,
+    overhead: float = 0.0,
 ) -> float:
     """Return the length from which kernels repay so many records of their step, if any does."""
     trace, body = fusable.trace, fusable.body
     plan = body.lowered if isinstance(body, FusedStep) else body.plan
     if body.has_draws:  # whose numbers must be the same in both passes of a reentrant checkpoint
-        setting = _Setting(1, False, has_lengths, has_resets, False, 1)
+        setting = _Setting(1, False, has_lengths, has_resets, False, 1, overhead)
     else:
         results = (trace.values[slot.number] for slot in fusable.results)
         learning = torch.is_grad_enabled() and any(x.requires_grad for x in results)
         is_prepared = records == 1 and fusable.can_be_prepared
+        threads = torch.get_num_threads()
         setting = _Setting(
-            records, is_prepared, has_lengths, has_resets, learning, torch.get_num_threads()
+            records, is_prepared, has_lengths, has_resets, learning, threads, overhead
         )
     if (known := _FEWEST.get(key := (id(plan), setting))) is None:
         known = _FEWEST.put(key, (plan, _break_even(fusable, setting)))

@@ -9,7 +9,7 @@ from torchnerv.compiler.runtime.assumptions import BrokenAssumption, SameDraws, 
 from torchnerv.compiler.runtime.torch_parts import Draws
 from torchnerv.loops.call import Call
 from torchnerv.loops.fusing.fused_step import FusedStep, NotTrusted, Outcome
-from torchnerv.loops.fusing.recorded_step import Fusable
+from torchnerv.loops.fusing.recorded_step import Fusable, check_before_backward
 from torchnerv.loops.fusing.split_step import SplitStep
 from torchnerv.loops.reference import PlainLoop
 
@@ -93,7 +93,7 @@ def run_fused(start: KernelStart, checks: bool, first_stretch: int | None = None
             steps, (state, ys), script = _run_stretch(body, own, state, checks)
             loop.rewind(done, state[: len(call.init)])
             if steps:
-                fusable.check_before_backward([*state, *ys])
+                check_before_backward(fusable.backward_reads, [*state, *ys])
                 loop.extend(steps, ys, are_fresh=not is_split)
             done += steps
     except NotTrusted:

@@ -38,6 +38,26 @@ from torchnerv.utils.recent import Recent
 _KNOWN = Recent[Hashable, Plan](256)
 
 
+def check_before_backward(reads: Sequence[tuple[Any, Any, Any]], results: Sequence[Tensor]) -> None:
+    """Have the backward pass of a kernel's results raise if a custom gradient is stale.
+
+    Args:
+        reads: The holder, the key and the value of each entry that such a gradient has read.
+    """
+
+    def check(_: Any) -> None:
+        for holder, key, value in reads:
+            if not same(now := load(holder, key), value):
+                raise BackendError(
+                    f"The backward pass of a Function in a scan's step reads "
+                    f"{Change(holder, key, value, now)}, which has changed since the forward "
+                    'pass. Keep it in ctx, change it later, or use backend="stepped"'
+                )
+
+    if reads and (node := next((x.grad_fn for x in results if x.grad_fn), None)):
+        node.register_prehook(check)
+
+
 class Fusable(NamedTuple):
     """A recorded step that can stand for others.
 
@@ -68,22 +88,6 @@ class Fusable(NamedTuple):
             return False
         return not (self.trace.state or self.trace.may_hide_functions)
 
-    def check_before_backward(self, results: Sequence[Tensor]) -> None:
-        """Have the backward pass of a kernel's results raise if a custom gradient is stale."""
-        node, reads = next((x.grad_fn for x in results if x.grad_fn), None), self.backward_reads
-
-        def check(_: Any) -> None:
-            for holder, key, value in reads:
-                if not same(now := load(holder, key), value):
-                    raise BackendError(
-                        f"The backward pass of a Function in a scan's step reads "
-                        f"{Change(holder, key, value, now)}, which has changed since the forward "
-                        'pass. Keep it in ctx, change it later, or use backend="stepped"'
-                    )
-
-        if node and reads:
-            node.register_prehook(check)
-
     def computes_as(self, other: "Fusable", gradients: bool) -> bool:
         """Whether two steps are the same function. Unless `gradients`, their rules may differ."""
         has_same_tensors = self.captured.keys() == other.captured.keys()
@@ -109,8 +113,8 @@ def side_effect(changes: Sequence[Change]) -> Unsupported:
 
 def _custom_gradients(
     trace: Trace, events: list[Event], forward: Watch
-) -> tuple[tuple[Custom, ...], list[tuple[Any, Any, Any]]]:
-    """Record the backward passes of a step's custom Functions, and return what they read too."""
+) -> tuple[tuple[Custom, ...], list[Watch]]:
+    """Record the backward passes of a step's custom Functions, and return their watch too."""
     if not trace.may_hide_functions:
         return (), []
     watch = (GraphWatch if isinstance(forward, GraphWatch) else Watch)(dry_run=True)
@@ -122,7 +126,7 @@ def _custom_gradients(
         watch.restore()  # the plain loop has not run that backward pass
     if changes:
         raise side_effect(changes)
-    return customs, watch.reads
+    return customs, [watch]
 
 
 def body_of(plan: Plan, trace: Trace, call: Call) -> FusedStep | SplitStep:
@@ -163,6 +167,9 @@ class Record:
         originals: The loop's carry.
         given: The carry as the step has got it, and then its inputs.
         returned: The next carry.
+
+    Attributes:
+        backward_watches: That of its custom gradients, once `fusable` has recorded any.
     """
 
     def __init__(
@@ -285,7 +292,8 @@ class Record:
         if state.written:
             self._check_unshared(state, [*ys, *captured.values()])
         written = self._written_carry([*captured.values()], [*carry, *ys])
-        customs, backward_reads = _custom_gradients(trace, events, self.watch)
+        customs, self.backward_watches = _custom_gradients(trace, events, self.watch)
+        backward_reads = [own for watch in self.backward_watches for own in watch.reads]
         _check_devices(trace, backend.device)
         types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
         options = len(carry), tuple(trace.state.items()), self._call.rows, torch.get_default_dtype()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchnerv.compiler.frontend.recording.events import Event, tensors_in
 from torchnerv.compiler.frontend.recording.trace import Trace
-from torchnerv.utils.operators import RECORDING
+from torchnerv.utils.operators import RECORDING, autocasting
 
 
 class Application(NamedTuple):
@@ -138,12 +138,22 @@ class ConstantWork:
             raise NotRepeatable
         return _Known(self._positions[id(item)])
 
-    def fill(self, values: list[Any], operands: Sequence[Any]) -> bool:
+    def position_of(self, tensor: Tensor) -> int:
+        """Return where `fill` has the like of an operand, or of a tensor that the work has made."""
+        return self._encoded(tensor).position
+
+    def fill(
+        self, values: list[Any], operands: Sequence[Any], device: torch.device
+    ) -> list[Any] | None:
         """Put the outside tensors among a trace's `values`.
 
         Returns:
-            False if Python would have read other numbers than it did, so that the record is stale.
+            The operands, and after them all results. It is None if Python would have read other
+            numbers than it did, so that the record is stale.
         """
+        if autocasting(device):
+            with torch.autocast(device.type, enabled=False):  # the record has the casts
+                return self.fill(values, operands, device)
         tensors = list(operands)
         for function, args, kwargs, switches, reading in self._operations:
             named = kwargs and {name: _filled(x, tensors) for name, x in kwargs.items()}
@@ -155,7 +165,7 @@ class ConstantWork:
             if reading is None:
                 tensors += tensors_in(result)
             elif repr(result) != reading:
-                return False
+                return None
         for number, known in self._slots:
             values[number] = tensors[known.position]
-        return True
+        return tensors

@@ -41,7 +41,6 @@ from torchnerv.loops.graphs.constant_work import (
 )
 from torchnerv.loops.reference import PlainLoop, Result
 from torchnerv.loops.run import decline, may_fuse
-from torchnerv.utils.operators import autocasting
 from torchnerv.utils.recent import Recent
 from torchnerv.utils.transfer import capturing
 
@@ -80,10 +79,7 @@ class _Remembered:
         )
 
     def _fill(self, values: list[Any], call: Call, free: Sequence[Any]) -> bool:
-        if not autocasting(call.backend.device):
-            return self._work.fill(values, free)
-        with torch.autocast(call.backend.device.type, enabled=False):  # the record has the casts
-            return self._work.fill(values, free)
+        return self._work.fill(values, free, call.backend.device) is not None
 
     def launched(self, call: Call, free: Sequence[Any]) -> Result | None:
         """Return the results of a call that is one launch and no more, or else None."""

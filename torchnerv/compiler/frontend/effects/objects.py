@@ -73,6 +73,7 @@ class Objects(ABC):
         reads: The holder, the key and the value of each entry that a path has read.
         opened: The ids of the containers of which the step may have read any entry.
         functions: The ids of the code of the functions that are seen.
+        names: The attributes that it may have looked up outside its paths.
         trains_script: Whether it has come to a TorchScript function with gradients on.
     """
 
@@ -85,7 +86,7 @@ class Objects(ABC):
         self.on_tensor, self.trains_script = on_tensor, False
         self._touched: set[int] = set()
         self._pending: list[Any] = []
-        self._names: set[str] = set()
+        self.names: set[str] = set()
         self._namespaces: list[Any] = []  # of touched objects, in which those names are looked up
         self._modules: list[nn.Module] = []  # whose members torch's methods have not yet gone to
 
@@ -132,8 +133,8 @@ class Objects(ABC):
 
     def look_up(self, names: Iterable[str]) -> None:
         """Touch the attributes of these names in all objects that are or will be touched."""
-        if new := set(names) - self._names:
-            self._names |= new
+        if new := set(names) - self.names:
+            self.names |= new
             for namespace in self._namespaces:
                 self._take(namespace, new)
             if self._modules and not _MODULE_METHODS.isdisjoint(new):
@@ -168,8 +169,8 @@ class Objects(ABC):
         """Let the names that lines look up outside their paths be found in a dict."""
         if namespace:
             self._namespaces.append(namespace)
-            if self._names:
-                self._take(namespace, self._names)
+            if self.names:
+                self._take(namespace, self.names)
 
     def _contents(self, items: Any) -> None:
         if not ATOMS.issuperset(map(type, items)):
@@ -284,7 +285,7 @@ class Objects(ABC):
 
     def _own_layer(self, layer: nn.Module) -> None:
         self._instance(layer)
-        if _MODULE_METHODS.isdisjoint(self._names):
+        if _MODULE_METHODS.isdisjoint(self.names):
             self._modules.append(layer)
         else:
             self.touch_members(layer)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Container
 from enum import Enum, auto
 from pathlib import Path
+from typing import Any
 
 from torchnerv.compiler.frontend.recording.events import Reading, tensors_in
 from torchnerv.compiler.frontend.trust import words
@@ -21,6 +22,7 @@ _WRITABLE = words("numpy __array__ __dlpack__ data_ptr apply_ map_ map2_")
 _HOOKS = words("register_hook retain_grad register_post_accumulate_grad_hook")
 _TESTS = words("__bool__ item is_nonzero")  # which the dispatcher sees too
 _CONVERSIONS = words("__float__ __int__ __index__")
+_KINDS_AND_SEEN = _SAME_AT_EVERY_STEP | _SIZES | _LAYOUT | _TESTS | _CONVERSIONS
 
 
 class Learnt(Enum):
@@ -35,6 +37,17 @@ def control_flow(name: str, place: Place) -> Unsupported:
     return Unsupported(f"has data-dependent control flow ({name})", cure, place)
 
 
+def _name(function: Any) -> str:
+    """Return that of a function, or of the property whose accessor it is."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", name) if name in ("__get__", "__set__") else name
+
+
+def shows_values_unseen(reading: Reading) -> bool:
+    """Whether a call may have told more of a tensor than its kind, past the dispatcher."""
+    return _name(reading.function) not in _KINDS_AND_SEEN and bool(tensors_in(reading.args))
+
+
 def learnt(reading: Reading, varying: Container[int], made: Container[int]) -> Learnt | None:
     """Return what a call has shown of a tensor that varies, or raise `Unsupported`.
 
@@ -42,9 +55,7 @@ def learnt(reading: Reading, varying: Container[int], made: Container[int]) -> L
         varying, made: The ids of those tensors, and of the others that the step has made.
     """
     function, args, place = reading
-    name = accessor = getattr(function, "__name__", "")
-    if name in ("__get__", "__set__"):
-        name = getattr(function.__self__, "__name__", name)  # type: ignore[attr-defined]
+    name, accessor = _name(function), getattr(function, "__name__", "")
     if name in _SAME_AT_EVERY_STEP:
         return None
     if name in _HOOKS:

@@ -74,7 +74,7 @@ def add_arguments(
             raise Opaque
 
 
-def _first_places(items: Iterable[Hashable]) -> list[int]:
+def first_places(items: Iterable[Hashable]) -> list[int]:
     """Return where each item first occurs."""
     places: dict[Hashable, int] = {}
     return [*map(places.setdefault, items, count())]
@@ -83,7 +83,7 @@ def _first_places(items: Iterable[Hashable]) -> list[int]:
 def distinct(tensors: list[Tensor]) -> tuple[list[int], list[Tensor]]:
     """Return where each tensor of a list first occurs, and the list without repeats."""
     ids = [*map(id, tensors)]
-    return _first_places(ids), [*dict(zip(ids, tensors, strict=True)).values()]
+    return first_places(ids), [*dict(zip(ids, tensors, strict=True)).values()]
 
 
 def signature(
@@ -113,5 +113,5 @@ def signature(
         key += function, file, len(read)
     pattern, tensors = distinct(tensors)
     key += pattern
-    key += _first_places(map(float.hex, floats))
+    key += first_places(map(float.hex, floats))
     return Signature(tuple(key), tensors, floats, results)

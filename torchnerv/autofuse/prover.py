@@ -1,0 +1,139 @@
+"""Finds the kernels for a loop's next steps: by a proof that was kept, or else by trials."""
+
+import sys
+from collections.abc import Hashable
+from types import FunctionType
+from typing import Any
+
+from torchnerv._compat.modes import ambient_modes, in_function_mode, saving_with_hooks
+from torchnerv._compat.modules import global_hooks
+from torchnerv.autofuse import pending, worth
+from torchnerv.autofuse.iterators import Upcoming
+from torchnerv.autofuse.records import Memory, Site
+from torchnerv.autofuse.reuse.kept import KeptProof
+from torchnerv.autofuse.trial.blueprint import Job
+from torchnerv.autofuse.trial.context import Learnt
+from torchnerv.autofuse.trial.layouts import Hints
+from torchnerv.autofuse.trial.proof import Proof
+from torchnerv.autofuse.trial.routes import KeptHints
+from torchnerv.autofuse.trial.trial import Ends, Trial
+from torchnerv.compiler.frontend.effects.captured_state import load
+from torchnerv.compiler.frontend.effects.snapshot import ABSENT
+from torchnerv.compiler.unsupported import Unsupported
+from torchnerv.loops.graphs.constant_work import NotRepeatable
+
+_MOST_TRIALS = 24  # of one step, each of which has learnt something
+_VARIANTS = 4  # of the proofs that are kept for the same steps, as for several batch sizes
+
+
+def _references(cell: Any) -> int:
+    return 0 if load(cell, 0) is ABSENT else sys.getrefcount(cell.cell_contents)
+
+
+_ALONE = _references((lambda value: lambda: value)([]).__closure__[0])  # type: ignore[index]
+
+
+class Prover:
+    """Finds the jobs of one run of a loop.
+
+    Args:
+        step: The loop's body as a function for a trial. Its closure has the loop's variables.
+
+    Attributes:
+        same_path: For how many steps the path of the last trial holds, if not for all.
+    """
+
+    def __init__(self, step: FunctionType, site: Site, memory: Memory, backend: str) -> None:
+        self._step, self._site, self._memory, self._backend = step, site, memory, backend
+        self.same_path = 1
+
+    def job(self, items: Upcoming, turn: int) -> tuple[Job, worth.Estimate]:
+        """Return the job for the next items, after so many others, or raise `Unsupported`."""
+        memory, step, self.same_path = self._memory, self._step, 1
+        steps = min(items.count_, worth.horizon(turn)) if self._site.may_end else items.count_
+        alone = (*(_references(cell) == _ALONE for cell in step.__closure__ or ()),)
+        lazy, roots = self._lazy_lists(alone), (step, items.state)
+        # A checkpoint's two passes must save the same tensors, and modes and hooks may do anything.
+        may_reuse = not (saving_with_hooks() or in_function_mode() or global_hooks())
+        key: Hashable = may_reuse and (items.count_, steps, alone, ambient_modes())
+        for kept, estimate in memory.proofs.get(key, ()):
+            if job := kept.job(roots):
+                memory.reuse.note_hit()
+                return job, estimate
+        cells = zip(step.__closure__ or (), alone, strict=True)
+        unshared = {id(cell.cell_contents) for cell, is_alone in cells if is_alone}
+        proof = self._by_any_hints(items, steps, turn, lazy, unshared)
+        is_auto, is_kept = self._backend == "auto", False
+        if key and memory.reuse.is_worth_keeping():
+            is_kept = self._keep(proof, roots, key)
+        estimate = worth.estimate(proof, is_auto, is_kept and memory.reuse.is_likely)
+        proof.fusable.trace.drop_results()
+        return proof.job, estimate
+
+    def _lazy_lists(self, alone: tuple[bool, ...]) -> dict[int, bool]:
+        """Return the lists that may get placeholders, and replace those in all others.
+
+        Args:
+            alone: For each variable, whether nothing else refers to its object.
+        """
+        step, lists, found = self._step, self._site.lists, {}
+        cells = zip(step.__code__.co_freevars, step.__closure__ or (), alone, strict=True)
+        for name, cell, is_alone in cells:
+            if type(items := load(cell, 0)) is list:
+                if is_alone and name in lists:
+                    found[id(items)] = lists[name]
+                else:
+                    pending.filled(items)
+        return found
+
+    def _keep(self, proof: Proof, roots: tuple[Any, ...], key: Hashable) -> bool:
+        try:
+            kept = KeptProof(proof, roots), worth.estimate(proof, self._backend == "auto", True)
+        except NotRepeatable:
+            return False
+        proofs = self._memory.proofs
+        proofs.put(key, [kept, *proofs.get(key, [])][:_VARIANTS])
+        return True
+
+    def _by_any_hints(self, items: Upcoming, steps: int, turn: int, *variables: Any) -> Proof:
+        """Return a proof by the hints of an earlier run, or else by none."""
+        if kept := self._memory.hints.get(turn):
+            try:
+                return self._proof(kept.followed(self._step), items, steps, turn, *variables)
+            except Ends:
+                raise
+            except Unsupported:
+                pass
+        return self._proof(Hints(), items, steps, turn, *variables)
+
+    def _proof(
+        self,
+        hints: Hints,
+        items: Upcoming,
+        steps: int,
+        turn: int,
+        lazy: dict[int, bool],
+        unshared: set[int],
+    ) -> Proof:
+        """Try the next step until the hints are right for it, or raise `Unsupported`."""
+        has_learnt, unknown = False, None
+        for _ in range(_MOST_TRIALS):
+            trial = Trial(self._step, steps, hints, unshared)
+            try:
+                trial.run(items.item)
+                proof = Proof(trial, lazy, self._backend)
+            except Learnt:
+                has_learnt = True
+                continue
+            finally:
+                self.same_path = trial.numbers.steps if trial.numbers.steps < steps else 1
+                self._memory.draws |= trial.has_drawn
+            if proof.unknown and proof.unknown.keys() != (unknown or {}).keys():
+                if unknown is not None:
+                    raise Unsupported("depends on something that changes unseen")
+                unknown = proof.unknown
+                continue
+            if has_learnt or turn not in self._memory.hints:
+                self._memory.hints[turn] = KeptHints.of(hints, self._step, trial.watch)
+            return proof
+        raise Unsupported("changes other things at each try")

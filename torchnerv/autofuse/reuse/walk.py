@@ -1,0 +1,238 @@
+"""Lists the objects on which a step depends, in an order that can be followed for another run.
+
+The walk goes into each object that a watch has seen. Of any other it lists only the object itself,
+since the step can have learnt no more than that it is there.
+"""
+
+import gc
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum
+from functools import partial
+from operator import attrgetter
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, Generic, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchnerv._compat.calls import OPERATORS
+from torchnerv._compat.modules import HOOK_TABLES, MEMBER_TABLES
+from torchnerv.compiler.frontend.effects.classes import NATIVE, native_classes, own_classes
+from torchnerv.compiler.frontend.effects.objects import ATOMS
+from torchnerv.compiler.frontend.effects.snapshot import CACHED_FUNCTION, GENERATORS, in_slot
+from torchnerv.compiler.frontend.effects.watch import Watch
+from torchnerv.compiler.frontend.trust import is_trusted
+from torchnerv.loops.graphs.constant_work import NotRepeatable
+
+Reader = Callable[[Any], Iterable[Any]]
+"""Returns some of the objects within another, and runs none of the user's code."""
+
+VALUES = ATOMS - {slice, CodeType}
+"""The types whose instances are alike if they are equal."""
+
+_MOST_OBJECTS, _MOST_ARRAY_BYTES = 50_000, 2**20
+_CONTAINERS: dict[type, tuple[Reader, ...]] = {
+    OrderedDict: (OrderedDict.keys, OrderedDict.values),
+    defaultdict: (dict.keys, dict.values, lambda items: [items.default_factory]),
+    dict: (dict.keys, dict.values),
+    deque: (deque.__iter__, lambda items: [items.maxlen]),
+    **{kind: (kind.__iter__,) for kind in (list, tuple, set, frozenset)},
+}
+_WRAPPERS = {CellType, MethodType, MappingProxyType, CACHED_FUNCTION, slice, partial}
+_WRAPPERS |= {property, staticmethod, classmethod}
+_UNIQUE: Any = type, ModuleType, CodeType, Enum, np.dtype, np.ufunc, MemberDescriptorType
+_UNIQUE += *GENERATORS, np.random.Generator, torch.Generator, *OPERATORS
+_TABLES = *HOOK_TABLES, *MEMBER_TABLES
+_parts_of_function = attrgetter("__code__", "__closure__", "__defaults__", "__kwdefaults__")
+
+
+class Link(NamedTuple):
+    """Reads the object at a position, which is of that `kind`, and so lists those up to `end`."""
+
+    position: int
+    kind: type
+    reader: Reader
+    end: int
+
+
+def is_unique(item: Any) -> bool:
+    """Whether an object is like no other, and may be kept alive: a class or a module, say."""
+    if (kind := type(item)) is FunctionType:
+        return is_trusted(item.__globals__.get("__name__")) and not item.__closure__
+    if kind in NATIVE:
+        return isinstance(getattr(item, "__self__", None), ModuleType | type | None)
+    return issubclass(kind, _UNIQUE)
+
+
+def _attributes(item: Any) -> tuple[dict[str, Any]]:
+    return (object.__getattribute__(item, "__dict__"),)
+
+
+def _named(present: Sequence[Any], absent: frozenset[Any], entries: dict[Any, Any]) -> Any:
+    return *map(entries.__getitem__, present), entries.keys().isdisjoint(absent)
+
+
+def _contents(array: Any) -> tuple[Any, ...]:
+    is_small = array.nbytes <= _MOST_ARRAY_BYTES
+    return array.dtype.str, is_small and array.tobytes(), *array.shape
+
+
+def _forward(layer: nn.Module) -> Any:
+    return getattr(type(layer), "forward", None)
+
+
+def _names(watches: Sequence[Watch]) -> frozenset[Any]:
+    """Return the keys that the step may have looked up, be it in vain."""
+    names: set[Any] = {*_TABLES, "forward", "__call__", "__getattr__"}
+    for watch in watches:
+        layers = (own for own in watch.seen.values() if issubclass(type(own), nn.Module))
+        forwards = (getattr(_forward(own), "__code__", None) for own in layers)
+        for code in filter(None, (*watch.codes, *forwards)):
+            names.update(code.co_names, (own for own in code.co_consts if type(own) is str))
+        names.update(watch.names, (key for _, key, _ in watch.reads))
+    return frozenset(names)
+
+
+class Walk:
+    """Goes from some roots through all that a step has come to, or raises `NotRepeatable`.
+
+    Args:
+        watches: Of that step, and of its custom gradients.
+        whole: The ids of the objects that it has had stand-ins for, which no watch has seen.
+
+    Attributes:
+        objects: The roots, and after them what each of the `links` has read.
+        entered: The positions of the objects whose insides count, by their ids.
+        empty: The positions of the containers and tensors that have no entries or attributes.
+    """
+
+    def __init__(self, roots: Sequence[Any], watches: Sequence[Watch], whole: set[int]) -> None:
+        self._seen, self._whole = {*whole, *map(id, roots)}, {*whole}
+        for watch in watches:
+            self._seen.update(watch.seen)
+            self._whole.update(watch.snapshot.holders)
+        self._names = _names(watches)
+        self.objects, self.links = [*roots], list[Link]()
+        self.entered: dict[int, int] = {}
+        self.empty: list[int] = []
+        self._pending = deque(range(len(roots)))
+        self._pending += self._read(0, lambda _: [F], is_always_entered=True)  # for torch's layers
+        while self._pending:
+            if id(item := self.objects[position := self._pending.popleft()]) not in self.entered:
+                self.entered[id(item)] = position
+                self._enter(position, item)
+
+    def _read(self, position: int, reader: Reader, is_always_entered: bool = False) -> range:
+        """List what a reader finds, and return those positions."""
+        objects, start = self.objects, len(self.objects)
+        objects += reader(objects[position])
+        if len(objects) > _MOST_OBJECTS:
+            raise NotRepeatable
+        self.links.append(Link(position, type(objects[position]), reader, len(objects)))
+        for own, item in enumerate(objects[start:], start):
+            is_entered = id(item) in self._seen or issubclass(
+                type(item), tuple | np.generic | slice
+            )
+            if (is_entered or is_always_entered) and type(item) not in VALUES:
+                self._pending.append(own)
+        return range(start, len(objects))
+
+    def _enter(self, position: int, item: Any) -> None:
+        if (kind := type(item)) in VALUES:
+            return
+        if issubclass(kind, type):
+            self._class(position, item)
+        elif issubclass(kind, ModuleType):
+            if vars(item).get("__name__", "").startswith("torch.backends"):
+                raise NotRepeatable  # since its settings are kept in compiled code
+            self._namespaces(position, _attributes, is_global=True)
+        elif is_unique(item):
+            pass
+        elif kind is FunctionType:
+            self._function(position, item)
+        elif kind in NATIVE:
+            self._read(position, attrgetter("__self__", "__name__"), is_always_entered=True)
+        elif kind in _WRAPPERS:
+            self._read(position, gc.get_referents, is_always_entered=kind is partial)
+        elif issubclass(kind, np.ndarray | np.generic):
+            if item.dtype.hasobject or item.nbytes > _MOST_ARRAY_BYTES:
+                raise NotRepeatable
+            self._read(position, _contents)
+        elif issubclass(kind, Tensor) and vars(item):
+            self._namespaces(position, _attributes)
+        elif issubclass(kind, Tensor) or (kind in (dict, OrderedDict, list) and not item):
+            self.empty.append(position)
+        else:
+            self._instance(position, item)
+
+    def _function(self, position: int, function: FunctionType) -> None:
+        self._seen.update(map(id, function.__closure__ or ()))
+        self._read(position, _parts_of_function, is_always_entered=True)
+        self._namespaces(position, _attributes)
+        if not is_trusted(function.__globals__.get("__name__")):
+            self._namespaces(position, attrgetter("__globals__", "__builtins__"), is_global=True)
+
+    def _class(self, position: int, kind: type) -> None:
+        bases = own_classes(kind)
+        if issubclass(kind, nn.Module):
+            bases = [own for own in kind.__mro__ if own in bases or "forward" in vars(own)]
+        spaces = [gc.get_referents(vars(base))[0] for base in bases]
+        self._namespaces(position, lambda _: spaces)
+
+    def _instance(self, position: int, item: Any) -> None:
+        kind = type(item)
+        bases = [
+            own for own in native_classes(kind) if own not in (object, SimpleNamespace, Generic)
+        ]
+        container = next((own for own in _CONTAINERS if own in bases), None)
+        if any(own not in _CONTAINERS for own in bases):
+            raise NotRepeatable  # since it may have state in compiled code
+        for reader in _CONTAINERS[container] if container else ():
+            self._read(position, reader)
+        if kind is container:
+            return
+        members = (own for base in kind.__mro__ for own in vars(base).values())
+        slots = [own for own in members if type(own) is MemberDescriptorType]
+        self._read(position, lambda own: [type(own)], is_always_entered=True)
+        if slots:
+            self._read(position, lambda own: [in_slot(own, slot) for slot in slots])
+        if kind.__dictoffset__:
+            if issubclass(kind, nn.Module):
+                self._seen.update(id(vars(item).get(name)) for name in _TABLES)
+                self._seen.add(id(_forward(item)))
+            if id(item) in self._whole:
+                self._whole.add(id(vars(item)))
+            self._namespaces(position, _attributes)
+
+    def _namespaces(self, position: int, reader: Reader, is_global: bool = False) -> None:
+        """Read dicts of attributes or of globals, but only as far as the step may have."""
+        for own in self._read(position, reader):
+            entries = self.objects[own]
+            if id(entries) in self.entered or id(entries) in self._seen:
+                continue
+            if id(entries) in self._whole or not entries:
+                self._pending.append(own)
+                continue
+            self.entered[id(entries)] = own
+            present = [*self._keys(entries)]
+            self._read(own, partial(_named, present, self._names.difference(present)))
+            if not is_global:  # a new method may be one that no line names, such as `__add__`
+                self._read(own, lambda own: [len(own)])
+
+    def _keys(self, entries: dict[Any, Any]) -> Iterator[Any]:
+        is_foreign = is_trusted(entries.get("__name__")) if "__spec__" in entries else False
+        if is_foreign:
+            return iter(entries.keys() & self._names)
+        return (key for key, own in entries.items() if key in self._names or id(own) in self._seen)
