@@ -96,6 +96,7 @@ def loops_fused(report: str) -> str:
 
 def draw(speeds: dict[str, float], path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     names = sorted(speeds, key=speeds.__getitem__)
     axes = (figure := Figure((7, 0.8 + 0.28 * len(names)), layout="constrained")).subplots()
@@ -108,6 +109,7 @@ def draw(speeds: dict[str, float], path: Path) -> None:
         ylim=(-0.6, len(names) - 0.4),
         xlabel="Speed of a training step with fuse, over the original",
     )
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")
     workloads = [WORKLOADS[name] for name in names]
