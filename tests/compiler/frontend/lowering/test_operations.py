@@ -237,6 +237,7 @@ BY_HAND = {
     "ones": lambda a, b, w: torch.ones(SHAPE, dtype=a.dtype).sub_(a),
     "empty": lambda a, b, w: torch.empty(SHAPE, dtype=a.dtype).copy_(a),
     "empty_like": lambda a, b, w: torch.empty_like(a).copy_(b),
+    "empty_strided": lambda a, b, w: torch.empty_strided(SHAPE, a.stride(), dtype=a.dtype).copy_(b),
     "new_empty": lambda a, b, w: a.new_empty(SHAPE).copy_(b),
     "expand": lambda a, b, w: a[:, :1].expand(2, -1, 5, -1),
     "permute": lambda a, b, w: a.permute(2, 0, -2),

@@ -300,7 +300,7 @@ OPERATIONS: dict[str, Entry] = {
     **each(partial(_like, value=0.0), "zeros_like empty_like"),
     "ones_like": partial(_like, value=1.0),
     **each(_new, "full new_full"),
-    **each(partial(_new, value=0.0), "zeros empty new_zeros new_empty"),
+    **each(partial(_new, value=0.0), "zeros empty new_zeros new_empty empty_strided"),
     **each(partial(_new, value=1.0), "ones new_ones"),
 }
 

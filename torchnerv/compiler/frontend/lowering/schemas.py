@@ -23,6 +23,7 @@ _OF_SOME = {
     "cudnn_batch_norm": {"exponential_average_factor"},  # the record spells its use out
     "native_batch_norm": {"momentum"},
     "native_group_norm": {"N", "C", "HxW"},  # the input's shape
+    "empty_strided": {"stride"},  # where the result lies
     "expand": {"implicit"},  # a note for torch's tracer
 }
 
