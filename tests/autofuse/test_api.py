@@ -74,6 +74,7 @@ def test_a_fused_function_is_like_the_original():
         (lambda: fuse(Leaky), TypeError, r"not a class: use fuse\(Leaky\(...\)\)"),
         (lambda: fuse(None), TypeError, "a module, a function or a method, got NoneType"),
         (lambda: fuse([Leaky()]), TypeError, "got list"),
+        (lambda: fuse(torch.jit.script(nn.Tanh())), TypeError, "TorchScript has no Python"),
         (lambda: fuse("cpu"), TypeError, r"use fuse\(backend='cpu'\)"),
         (lambda: fuse(Leaky(), "quick"), UserError, "backend must be one of .*, got 'quick'"),
         (lambda: fuse(backend=None), UserError, "backend must be one of"),

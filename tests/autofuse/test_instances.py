@@ -92,10 +92,10 @@ def test_a_copy_is_fused_and_has_its_own_weights(make, duplicate):
 
 def test_what_a_pickle_names():
     """These names are stored by users, and so must stay."""
-    steps = pickletools.genops(pickle.dumps(fuse(Outer()), 2))
+    steps = pickletools.genops(pickle.dumps(fuse(with_own_forward()), 2))
     names = {name for step, name, _ in steps if step.name == "GLOBAL" and "torchnerv" in name}
     home = "torchnerv.autofuse.instances"
-    assert names == {f"{home} FusedClasses", f"{home} rebuild"}
+    assert names == {f"{home} {name}" for name in ("FusedClasses", "rebuild", "call_converted")}
 
 
 @pytest.mark.parametrize("replicate", [copy.copy, nn.Module._replicate_for_data_parallel])
@@ -227,6 +227,30 @@ def test_code_that_asks_for_the_type_gets_the_same_answers():
 
     assert_fuses(model := Asking())
     assert (Asking.calls, type(type(model)()) is Asking) == (2, True)
+
+
+def test_the_generated_class_passes_for_the_original():
+    kind = type(fuse(nn.Linear(2, 3)))
+    assert inspect.signature(kind) == inspect.signature(nn.Linear)
+    assert pickle.loads(pickle.dumps(kind)) is nn.Linear
+    assert isinstance(nn.Linear(1, 1), kind)
+    assert [issubclass(own, kind) for own in (nn.LazyLinear, nn.Module)] == [True, False]
+
+
+@pytest.mark.parametrize("make", [Leaky, with_own_forward])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_fused_cell_within_a_loop(make, hooked):
+    class Stepping(nn.Sequential):
+        def forward(self, x):
+            h = x[0]
+            for t in range(len(x)):
+                h = self[0]((h + x[t])[None])
+            return h
+
+    model = Stepping(nn.Sequential(make()))
+    if hooked:
+        model[0][0].register_forward_hook(lambda _, args, output: -output)
+    assert_fuses(model)
 
 
 def test_a_method_that_is_replaced_on_the_class(monkeypatch):

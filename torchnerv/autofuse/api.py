@@ -5,6 +5,7 @@ from functools import partial
 from types import MethodType
 from typing import Any, TypeVar, overload
 
+import torch
 from torch import nn
 
 from torchnerv.autofuse.entries import Entry, FirstCall, entry_of, wrapper_of
@@ -35,6 +36,8 @@ def fuse(target: Any = _AS_DECORATOR, backend: str = "auto") -> Any:
     check_backend(backend)
     if target is _AS_DECORATOR:
         return partial(fuse, backend=backend)
+    if isinstance(target, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise TypeError("TorchScript has no Python to fuse: use fuse in the place of jit.script")
     if isinstance(target, nn.Module):
         fuse_module(target, backend)
         return target

@@ -83,7 +83,7 @@ def wrapper_of(entry: Entry, first_call: FirstCall | None = None) -> FunctionTyp
 
     original = entry.original
     like: Any = original if type(original) is FunctionType else lambda *args, **kwargs: None
-    wrapper = update_wrapper(_forwarder(*_parameters(like.__code__))(choose), original)
+    wrapper: Any = update_wrapper(_forwarder(*_parameters(like.__code__))(choose), original)
     wrapper.__defaults__, wrapper.__kwdefaults__ = like.__defaults__, like.__kwdefaults__
     # Dynamo counts its compilations for each code object, so no two wrappers may share one.
     wrapper.__code__ = wrapper.__code__.replace(co_name=like.__code__.co_name)

@@ -4,11 +4,12 @@ A method is then bound at each call, so a copy or a replica of the module uses i
 """
 
 import copy
+import dis
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial, update_wrapper
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -20,10 +21,10 @@ from torchnerv.autofuse import layers
 from torchnerv.autofuse.entries import Entry, FirstCall, entry_of, wrapper_of
 from torchnerv.autofuse.fusion import Fusion
 from torchnerv.autofuse.subclasses import original_class, stand_in
-from torchnerv.compiler.frontend.trust import Origin, origin_of, words
+from torchnerv.autofuse.syntax.build import is_users
+from torchnerv.compiler.frontend.trust import words
 from torchnerv.nn.recurrent.replace import change_class
 
-_FRAMEWORKS = "lightning", "pytorch_lightning", "lightning_fabric"
 _WHOLE_CALLS = words("__call__ forward training_step validation_step test_step predict_step")
 """The methods that run a whole model, and after which it is known whether anything fuses."""
 
@@ -49,7 +50,7 @@ class FusedClasses:
         if (fused := self._class_for(original_class(kind), is_root)) is not kind:
             change_class(module, fused)
         if (forward := _own_forward(module)) is not None:
-            wrapper = partial(_call_converted, self, forward)
+            wrapper = partial(call_converted, self, forward)
             vars(module)["forward"] = update_wrapper(wrapper, forward, updated=())
 
     def _class_for(self, kind: type, is_root: bool) -> type:
@@ -67,7 +68,7 @@ class FusedClasses:
             bases.append(layers.with_kernels(theirs, self.fusion.backend == "auto"))
             if inspect.getattr_static(kind, "forward") is theirs.forward:
                 members.pop("forward", None)
-        if not members and not bases:
+        if not (members or bases or is_root):
             return kind
         members |= {
             "__fused__": self,
@@ -94,23 +95,29 @@ class FusedClasses:
             if name.startswith("__") and name != "__call__":
                 continue
             if type(member) is FunctionType:
-                if _is_users(member) or (first_call and name == "forward" and not entry_of(member)):
+                if _needs_wrapper(member) or (
+                    first_call and name == "forward" and not entry_of(member)
+                ):
                     yield name, wrapper(kind, name)
-            elif type(member) in (staticmethod, classmethod) and _is_users(member.__func__):
+            elif type(member) in (staticmethod, classmethod) and _needs_wrapper(member.__func__):
                 yield name, type(member)(wrapper(member, "__func__"))
-            elif type(member) is property and _is_users(member.fget):
+            elif type(member) is property and _needs_wrapper(member.fget) and _calls(member.fget):
                 yield name, member.getter(wrapper(member, "fget"))
 
 
-def _is_users(function: Any) -> bool:
+def _needs_wrapper(function: Any) -> bool:
     """Whether a member of a class is a function of the user's, perhaps within decorators."""
     if type(function) is not FunctionType or entry_of(function):
         return False
     if type(inner := inspect.unwrap(function)) is not FunctionType:
         inner = function
-    home = str(inner.__globals__.get("__name__"))
-    is_own = origin_of(home) is Origin.USER and home.partition(".")[0] not in _FRAMEWORKS
-    return is_own and not function.__code__.co_flags & _SUSPENDS
+    return is_users(inner) and not function.__code__.co_flags & _SUSPENDS
+
+
+def _calls(function: Any) -> bool:
+    """Whether it calls anything or has a loop. Most properties do neither, and are read often."""
+    names = (step.opname for step in dis.get_instructions(function))
+    return any(name.startswith("CALL") or "BACKWARD" in name for name in names)
 
 
 def classes_of(module: nn.Module) -> FusedClasses | None:
@@ -177,20 +184,23 @@ def _own_forward(module: nn.Module) -> Any:
     return forward if is_python and not _is_wrapped(forward) else None
 
 
-def _is_wrapped(forward: Any) -> bool:
-    return type(forward) is partial and forward.func is _call_converted
+def _is_wrapped(forward: Any) -> TypeGuard[partial[Any]]:
+    return type(forward) is partial and forward.func is call_converted
 
 
-def _call_converted(classes: FusedClasses, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a module's own `forward`. As a `partial`, it follows the module into a deep copy."""
+def call_converted(classes: FusedClasses, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a module's own `forward`. Stored pickles call this function by its name.
+
+    It is kept as a `partial`, which follows the module into a deep copy, as a closure would not.
+    """
     return (function if capturing_graph() else classes.fusion.callee(function))(*args, **kwargs)
 
 
 def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
     """Describe the module to `pickle` and `copy` as its class does, and have the result fused."""
     fused: Any = type_before_parametrizations(module)
-    kind = original_class(fused)
-    build, args, *state = kind.__reduce_ex__(module, protocol)  # type: ignore[call-arg, arg-type]
+    kind: Any = original_class(fused)
+    build, args, *state = kind.__reduce_ex__(module, protocol)
     build, *args = (kind if item is fused else item for item in (build, *args))
     return rebuild, (fused.__fused__, fused.__is_root__, build, *args), *state
 

@@ -43,7 +43,8 @@ _seems_implemented = lru_cache(maxsize=256)(has_kernels_by_impl)
 
 def converted_apply(apply: MethodType, hook: Hook) -> Any:
     """Return what does the same as a Function's `apply`, with its loops in converted code."""
-    twin = None if _must_stay() else _function_twin(apply.__self__)
+    kind: Any = apply.__self__
+    twin = None if _must_stay() else _function_twin(kind, kind.forward, kind.backward)
     return partial(_call, MethodType(apply.__func__, twin), hook) if twin else apply
 
 
@@ -109,7 +110,8 @@ def _as_backward(function: Any) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _function_twin(kind: Any) -> type | None:
+def _function_twin(kind: Any, *_methods: Any) -> type | None:
+    """Return a Function's twin. The methods are in the key, since a program may replace them."""
     if not _has_loop(kind):
         return None
     members = {"forward": _as_forward(kind.forward)}
@@ -130,8 +132,9 @@ def _operator_twin(parts: CustomOp) -> Any:
         return None
     name = f"torchnerv::{parts.name}_fused_{next(_NUMBERS)}"
     (device, kernel), *others = parts.kernels
-    options = {"mutates_args": parts.mutated, "device_types": device, "schema": parts.schema}
-    twin = torch.library.custom_op(name, _as_forward(kernel), **options)  # type: ignore[call-overload]
+    twin = torch.library.custom_op(
+        name, mutates_args=parts.mutated, device_types=device, schema=parts.schema
+    )(_as_forward(kernel))
     for device, kernel in others:
         twin.register_kernel(device, _as_forward(kernel))
     if parts.backward:

@@ -1,6 +1,8 @@
 """Makes subclasses that pass for their base, so that one instance can get other methods."""
 
+import copyreg
 import inspect
+import operator
 from abc import ABCMeta
 from functools import cache
 from typing import Any
@@ -44,6 +46,16 @@ class StandIn(type):
     def __hash__(cls) -> int:
         return type.__hash__(original_class(cls))
 
+    def __subclasscheck__(cls, other: type) -> bool:
+        return type.__subclasscheck__(original_class(cls), other)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return type.__instancecheck__(original_class(cls), instance)
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        return inspect.signature(next(own for own in cls.__mro__ if _is_written(own)))
+
     def __setattr__(cls, name: str, value: Any) -> None:
         if (original := original_class(cls)) is cls:
             super().__setattr__(name, value)
@@ -65,9 +77,22 @@ class _Unannounced:
         pass
 
 
+def _is_written(kind: type) -> bool:
+    return not isinstance(kind, StandIn) and kind is not _Unannounced
+
+
+def _reduce_class(kind: type) -> Any:
+    """Have a pickle of a generated class give the original, and name nothing of ours."""
+    original = original_class(kind)
+    return kind.__qualname__ if original is kind else (operator.getitem, ([original], 0))
+
+
 @cache
 def _metaclass(meta: type) -> type:
-    return meta if issubclass(meta, StandIn) else type(meta.__name__, (StandIn, meta), {})
+    if issubclass(meta, StandIn):
+        return meta
+    copyreg.pickle(combined := type(meta.__name__, (StandIn, meta), {}), _reduce_class)
+    return combined
 
 
 def stand_in(original: type, members: dict[str, Any], *bases: type) -> type:

@@ -148,9 +148,15 @@ def _has_loop(code: CodeType) -> bool:
     return any("JUMP_BACKWARD" in own.opname for own in dis.get_instructions(code))
 
 
+def is_users(function: FunctionType) -> bool:
+    """Whether a function is to be converted, as those of torch and of frameworks are not."""
+    module = function.__globals__.get("__name__")
+    return origin_of(module) is Origin.USER and str(module).partition(".")[0] not in _LEFT_ALONE
+
+
 def _rewritten(function: FunctionType, rewrite: Callable[[Unit], bool]) -> Rewritten | str | None:
-    module, code = function.__globals__.get("__name__"), function.__code__
-    if origin_of(module) is not Origin.USER or str(module).partition(".")[0] in _LEFT_ALONE:
+    code = function.__code__
+    if not is_users(function):
         return None
     if FUSION in code.co_freevars:
         return None

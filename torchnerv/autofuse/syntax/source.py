@@ -70,7 +70,7 @@ def _texts(function: FunctionType) -> Iterator[str]:
         yield text
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=16)
 def _statements(text: str) -> list[tuple[ast.stmt, frozenset[str]]]:
     """Return the statements of a file, each with the names that it imports into the module."""
     try:
@@ -193,7 +193,7 @@ def _outside_of(asserts: list[ast.Assert], code: CodeType) -> set[tuple[Any, ...
     changes how often the compiler repeats a `return`. The positions still show the structure.
     """
     lines = {line for node in asserts for line in range(node.lineno, (node.end_lineno or 0) + 1)}
-    found = set()
+    found: set[tuple[Any, ...]] = set()
     for own in _with_nested(code):
         arguments = str(inspect.getargs(own))
         if own.co_firstlineno not in lines:
