@@ -32,6 +32,14 @@ class WithLayer(Outer):
         return self.layers(self.gru(x)[0])
 
 
+class Asking(Outer):
+    @torch.no_grad()
+    def forward(self, x):
+        for layer in self.layers:
+            x = -layer(x) if type(layer) is Leaky and type(x) is not list else layer(x)
+        return x
+
+
 def in_onnx(model, x, file):
     torch.onnx.export(model.eval(), (x,), file, input_names=["x"], verbose=False)
     session = onnxruntime.InferenceSession(file)
@@ -41,10 +49,10 @@ def in_onnx(model, x, file):
 @pytest.mark.parametrize(
     ("make", "tool"),
     [
-        (Outer, lambda model, *_: torch.compile(model, backend="eager", fullgraph=True)),
+        (Asking, lambda model, *_: torch.compile(model, backend="eager", fullgraph=True)),
         (WithLayer, lambda model, *_: torch.compile(model, backend="eager")),
         (WithLayer, lambda model, x, _: torch.export.export(model, (x,)).module()),
-        (Outer, lambda model, x, _: torch.export.export(model, (x,), strict=True).module()),
+        (Asking, lambda model, x, _: torch.export.export(model, (x,), strict=True).module()),
         (WithLayer, lambda model, x, _: torch.jit.trace(model, x)),
         (WithLayer, lambda model, *_: torch.jit.script(model)),
         (WithLayer, in_onnx),

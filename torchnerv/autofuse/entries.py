@@ -69,19 +69,22 @@ def _level_of_user() -> int:
     return level
 
 
-def wrapper_of(entry: Entry, first_call: FirstCall | None = None) -> FunctionType:
-    """Return a function that looks like the entry's original, and runs its converted form."""
-    holder, name, callee = entry.holder, entry.name, entry.fusion.callee
+def wrapper_of(entry: Entry, first_call: FirstCall | None, captured: Any = None) -> FunctionType:
+    """Return a function that looks like the entry's original, and runs its converted form.
+
+    Args:
+        captured: What a compiler or a tracer is to get in the original's place, if anything.
+    """
+    holder, name, callee, original = entry.holder, entry.name, entry.fusion.callee, entry.original
 
     def choose() -> Any:
         function = getattr(holder, name)
         if capturing_graph():
-            return function
+            return captured if captured is not None and function is original else function
         if first_call is not None and first_call.is_due and not recording():
             return partial(first_call.run, callee(function))
         return callee(function)
 
-    original = entry.original
     like: Any = original if type(original) is FunctionType else lambda *args, **kwargs: None
     wrapper: Any = update_wrapper(_forwarder(*_parameters(like.__code__))(choose), original)
     wrapper.__defaults__, wrapper.__kwdefaults__ = like.__defaults__, like.__kwdefaults__

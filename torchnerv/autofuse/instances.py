@@ -18,10 +18,12 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torchnerv._compat.calls import capturing_graph
 from torchnerv._compat.modules import own_children
 from torchnerv.autofuse import layers
+from torchnerv.autofuse.callees import converted
 from torchnerv.autofuse.entries import Entry, FirstCall, entry_of, wrapper_of
 from torchnerv.autofuse.fusion import Fusion
 from torchnerv.autofuse.subclasses import original_class, stand_in
 from torchnerv.autofuse.syntax.build import is_users
+from torchnerv.autofuse.syntax.exact_types import with_exact_types
 from torchnerv.compiler.frontend.trust import words
 from torchnerv.nn.recurrent.replace import change_class
 
@@ -86,8 +88,9 @@ class FusedClasses:
         """Yield a wrapper for each of the user's methods and properties, with its name."""
 
         def wrapper(holder: Any, name: str) -> FunctionType:
-            is_whole = name in _WHOLE_CALLS
-            return wrapper_of(Entry(holder, name, self.fusion), first_call if is_whole else None)
+            entry, is_whole = Entry(holder, name, self.fusion), name in _WHOLE_CALLS
+            captured = converted(entry.original, with_exact_types)
+            return wrapper_of(entry, first_call if is_whole else None, captured)
 
         bases = [base for base in kind.__mro__ if base not in nn.Module.__mro__]
         for name in {name for base in bases for name in vars(base)}:
