@@ -5,6 +5,7 @@ import traceback
 import warnings
 from functools import partial
 
+import cloudpickle
 import pytest
 import torch
 from torch import nn
@@ -111,6 +112,19 @@ def test_no_warning_before_the_whole_model_has_run():
     model[0](torch.ones(3))
     model(frames())
     assert fused_in(model) == ["forward"]
+
+
+def test_a_function_that_is_fused_apart_counts_for_its_caller():
+    inner = fuse(leaky, "fused")
+    outer = fuse(lambda x: inner(x, LEAK))
+    outer(frames())
+    assert fused_in(outer) == fused_in(inner) == ["leaky"]
+
+
+def test_cloudpickle_takes_a_fused_function():
+    function, x = fuse(lambda x: leaky(x, LEAK)), frames()
+    expected = function(x)
+    torch.testing.assert_close(pickle.loads(cloudpickle.dumps(function))(x), expected)
 
 
 def test_the_report():

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from types import CellType, CodeType, FunctionType
 from typing import Any
+from weakref import WeakSet
 
 from torchnerv.autofuse import iterators, worth
 from torchnerv.autofuse.callees import converted
@@ -23,13 +24,18 @@ class Fusion:
         loops: How each that has been reached has run.
         unread: For the code of each function with a loop that runs as it was loaded, why it does.
         fused_steps: The steps that kernels have run in all.
+        called: Those of other calls of `fuse`, whose functions this one's code has called.
     """
 
     def __init__(self, backend: str) -> None:
         self.backend, self.fused_steps = backend, 0
         self.loops: dict[Site, LoopRecord] = {}
         self.unread: dict[CodeType, str] = {}
+        self.called: WeakSet[Fusion] = WeakSet()
         self._cell, self._convert = CellType(self), self.function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fusion, (self.backend,)  # for cloudpickle, which copies a fused function's closure
 
     def function(self, function: FunctionType) -> FunctionType:
         """Return a function that does the same, and whose loops and callees are fused."""
@@ -90,3 +96,11 @@ class Fusion:
         for own in [*self.loops.values()] if inner else ():
             if own is not record and (own.site.file, own.site.line) in inner:
                 own.within = record
+
+
+def with_called(fusions: Iterable[Fusion]) -> list[Fusion]:
+    """Return each of these once, and then all that they have called."""
+    found = [*dict.fromkeys(fusions)]
+    for fusion in found:
+        found += [other for other in fusion.called if other not in found]
+    return found

@@ -20,7 +20,7 @@ from torchnerv._compat.modules import own_children
 from torchnerv.autofuse import layers
 from torchnerv.autofuse.callees import converted
 from torchnerv.autofuse.entries import Entry, FirstCall, entry_of, wrapper_of
-from torchnerv.autofuse.fusion import Fusion
+from torchnerv.autofuse.fusion import Fusion, with_called
 from torchnerv.autofuse.subclasses import original_class, stand_in
 from torchnerv.autofuse.syntax.build import is_users
 from torchnerv.autofuse.syntax.exact_types import with_exact_types
@@ -142,7 +142,7 @@ def fusions_in(model: nn.Module) -> list[Fusion]:
             m.__func__ if isinstance(m, staticmethod | classmethod) else m for m in members
         )
         found += (entry.fusion for entry in map(entry_of, functions) if entry)
-    return [*{id(fusion): fusion for fusion in found}.values()]
+    return with_called(found)
 
 
 def has_kernels(module: nn.Module) -> bool:
