@@ -1,6 +1,7 @@
 """The Python in these pages runs, and what they show of its output is current."""
 
 import re
+import runpy
 from unittest.mock import patch
 
 import pytest
@@ -8,11 +9,13 @@ import torch
 
 from tests.helpers import ROOT
 from tests.speech import write_recordings
+from torchnerv import fusion_report
 from torchnerv.compiler.frontend.lowering.operations import OPERATIONS
+from torchnerv.errors import FusionWarning
 
 
-def run(page):
-    text, names = (ROOT / "docs" / page).read_text("utf-8"), {}
+def run(page, **names):
+    text = (ROOT / "docs" / page).read_text("utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
     return text, names
 
@@ -20,6 +23,24 @@ def run(page):
 def test_the_scan_page():
     text, names = run("scan.md")
     assert f"```text\n{names['text']}\n```" in text
+
+
+def test_the_fuse_page(tmp_path):
+    """Each loop has the verdict that its comment gives."""
+    text, script = (ROOT / "docs" / "fuse.md").read_text("utf-8"), tmp_path / "train.py"
+    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), "utf-8")
+    with pytest.warns(FusionWarning, match="plain_loops"):
+        names = runpy.run_path(str(script))
+    assert f"```text\n{names['report'].replace(str(script), script.name)}\n```" in text
+    fused = "model", "returns_to_go", "mean_rate", "forced", "settle", "plain_loops"
+    report = "\n".join(fusion_report(names[name]) for name in fused)
+    found = re.findall(r"^(\w+) .*train.py:(\d+) in \S+: (.*)", report, re.MULTILINE)
+    lines = enumerate(script.read_text("utf-8").splitlines(), 1)
+    marked = {str(k): m for k, line in lines if (m := re.search(r"# (fused|plain):? ?(.*)", line))}
+    assert [line for _, line, _ in found] == [*marked]
+    for verdict, line, detail in found:
+        assert verdict == marked[line][1], detail
+        assert marked[line][2] in detail
 
 
 def test_the_compiler_page():
@@ -75,7 +96,8 @@ def test_the_convolution_page(tmp_path, monkeypatch):
 def test_the_layers_page_and_the_readme():
     text, names = run("layers.md")
     assert f">>> gru.explain(ids)\n{names['gru'].explain(names['ids'])!r}" in text
-    _, names = run("../README.md")
+    _, names = run("../README.md", model=torch.nn.GRU(3, 4))
+    assert "has torchnerv's kernels" in fusion_report(names["model"])
     assert names["output"].shape == (100, 3, 256)
     torch.testing.assert_close(names["ys"][1], (0.9 * names["x"][0] + names["x"][1]).tanh())
 

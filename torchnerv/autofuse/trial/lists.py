@@ -302,3 +302,4 @@ class ListStandIn:
 
     __len__ = __iter__ = __reversed__ = __contains__ = __delitem__ = __mul__ = __repr__ = _refuse
     __eq__ = __ne__ = __hash__ = __reduce_ex__ = _refuse
+    __torch_function__ = classmethod(_refuse)
