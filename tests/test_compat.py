@@ -6,6 +6,7 @@ import ctypes
 import re
 import sys
 import tomllib
+from collections import OrderedDict
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
@@ -75,6 +76,7 @@ from torchnerv._compat.tensors import (
     no_longer_a_view,
     node_outputs,
     pytree,
+    set_gradient_hooks,
     tensor_guard,
     version,
     written_arguments,
@@ -211,6 +213,9 @@ def test_tensors():
     assert not has_gradient_hooks(x)
     x.register_hook(print)
     assert has_gradient_hooks(x)
+    set_gradient_hooks(x, hooks := OrderedDict())
+    x.register_hook(print)
+    assert [*hooks.values()] == [print]
     y = torch.zeros(2)
     assert version(y) < version(y.add_(1))
     assert base_of(y[:1]) is y

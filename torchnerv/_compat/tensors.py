@@ -74,6 +74,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def set_gradient_hooks(tensor: Tensor, hooks: dict[int, Any]) -> None:
+    """Give a tensor the dict into which its `register_hook` puts each hook."""
+    tensor._backward_hooks = hooks
+
+
 def is_python_node(node: Any) -> bool:
     """Whether a node of autograd's graph is that of a `torch.autograd.Function`."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)

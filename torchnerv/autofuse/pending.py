@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchnerv._compat.modes import Unrecorded
+from torchnerv.autofuse.partial_gradients import GradientGuard
 
 _WAITING: dict[int, int] = {}
 """For the id of each list that has placeholders, that of the one which it has got last."""
@@ -20,12 +21,18 @@ CONCATENATING = torch.cat, torch.concat, torch.concatenate
 
 
 class Pending:
-    """Stands in a list for each of some `frames`, which have time first."""
+    """Stands in a list for each of some `frames`, which have time first.
 
-    __slots__ = ("_owner", "frames")
+    Args:
+        guard: Is to watch the entries once they are made, if later steps have used them.
+    """
 
-    def __init__(self, frames: Tensor, owner: list[Any] | None = None) -> None:
-        self.frames, self._owner = frames, id(owner)
+    __slots__ = ("_owner", "frames", "guard")
+
+    def __init__(
+        self, frames: Tensor, owner: list[Any] | None = None, guard: GradientGuard | None = None
+    ) -> None:
+        self.frames, self._owner, self.guard = frames, id(owner), guard
         if owner is not None:
             _WAITING[id(owner)] = id(self)
 
@@ -37,10 +44,11 @@ class Pending:
         return f"<one of {len(self.frames)} tensors that a kernel has made>"
 
 
-def entries_of(frames: Tensor) -> list[Tensor]:
+def entries_of(frames: Tensor, guard: GradientGuard | None = None) -> list[Tensor]:
     """Return a tensor for each step, which has its own memory, as a loop's results have."""
     with torch.inference_mode(frames.is_inference()), Unrecorded(grad_enabled=True):
-        return torch.ops.aten.unbind_copy.int(frames)
+        entries = torch.ops.aten.unbind_copy.int(frames)
+        return guard.watch(entries) if guard else entries
 
 
 def _runs(items: list[Any]) -> Iterator[tuple[int, Any]]:
@@ -57,7 +65,7 @@ def filled(items: Any) -> Any:
     if id(items) in _WAITING and type(items) is list:
         for position, item in [*_runs(items)]:
             if type(item) is Pending:
-                items[position : position + len(item.frames)] = entries_of(item.frames)
+                items[position : position + len(item.frames)] = entries_of(item.frames, item.guard)
     return items
 
 

@@ -1,7 +1,7 @@
 """Rewrites each use of a local list that may hold the placeholders of `pending`."""
 
 import ast
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torchnerv.autofuse import pending
@@ -9,6 +9,7 @@ from torchnerv.autofuse.syntax import scopes
 from torchnerv.autofuse.syntax.build import Unit
 
 _JOINING = "stack", "cat", "concat", "concatenate"
+_ASKING_FOR_GRADIENTS = "grad", "retain_grad", "register_hook"
 
 
 def _extended(node: ast.AST) -> ast.Name | None:
@@ -35,6 +36,22 @@ def _joined(node: ast.AST) -> tuple[ast.Name, ast.Slice | None] | None:
     return None
 
 
+def _asks_for_gradient(node: Any) -> bool:
+    callee = node.func if isinstance(node, ast.Call) else None
+    return getattr(callee, "attr", getattr(callee, "id", None)) in _ASKING_FOR_GRADIENTS
+
+
+def _handed_on(node: Any) -> Iterator[str]:
+    """Yield the variables that a statement returns or assigns as they are, or in a container."""
+    if isinstance(node, ast.Name):
+        yield node.id
+    elif isinstance(node, ast.Return | ast.Assign):
+        yield from _handed_on(node.value)
+    elif isinstance(node, ast.Tuple | ast.List | ast.Dict):
+        for part in ast.iter_child_nodes(node):
+            yield from _handed_on(part)
+
+
 class Lists:
     """The variables of one function to which its loops append, and that no other code can read.
 
@@ -49,12 +66,15 @@ class Lists:
         repeated = (x.target for x in nodes if type(x) is ast.AugAssign and type(x.op) is ast.Mult)
         self._own = (self._appended(loops) & scopes.bound_in(body)) - shared
         self._own -= scopes.names_in(repeated)  # as in `ys *= 2`
+        # Entries that are sure to be made are made at once, so that the last is the next carry.
+        self._own -= {name for own in body for name in _handed_on(own)}
         self._names: set[str] = self._own | (outer._names if outer else set())
         harmless = {id(_extended(own)) for own in nodes}
         harmless |= {id(found[0]) for own in nodes if (found := _joined(own))}
         harmless |= {id(own.args[0]) for own in nodes if self._is_len(own)}
         read = (x for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load))
         self._looked_at = {x.id for x in read if id(x) not in harmless}
+        self._asks_for_gradients = any(map(_asks_for_gradient, nodes))
 
     @staticmethod
     def _appended(nodes: Iterable[ast.AST]) -> set[str]:
@@ -67,6 +87,10 @@ class Lists:
     def extended_in(self, body: list[ast.stmt]) -> dict[str, bool]:
         """Return those that a loop appends to, and for each whether it is only ever stacked."""
         return {name: name not in self._looked_at for name in self._appended(body) & self._own}
+
+    def may_be_differentiated(self, body: list[ast.stmt]) -> bool:
+        """Whether the function may want the gradient of an entry that a loop adds to a list."""
+        return self._asks_for_gradients and not self._looked_at.isdisjoint(self._appended(body))
 
     def name(self, node: ast.Name) -> ast.expr:
         if node.id in self._names and isinstance(node.ctx, ast.Load):

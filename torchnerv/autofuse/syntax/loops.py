@@ -88,10 +88,16 @@ class _Drivers(ast.NodeTransformer):
 
     visit_TryStar = visit_Try
 
-    def _site(self, loop: ast.For, is_while: bool = False, cause: str | None = None) -> Site:
-        nodes = [*scopes.own_nodes(loop.body)]
+    def visit_With(self, node: ast.With) -> ast.AST:
+        may_catch = any("suppress" in ast.unparse(own) for own in node.items)
+        return self.visit_Try(node) if may_catch else self.generic_visit(node)
+
+    def _site(self, loop: ast.For, is_while: bool = False) -> Site:
+        nodes, cause = [*scopes.own_nodes(loop.body)], None
         if any(isinstance(own, ast.Yield | ast.YieldFrom) for own in nodes):
             cause = "it yields"
+        elif self._lists.may_be_differentiated(loop.body):
+            cause = "its function may ask for the gradients of the entries that it adds to a list"
         code, may_end = self._unit.code, any(isinstance(x, ast.Break | ast.Return) for x in nodes)
         options = cause, may_end or is_while, self._is_guarded, self._lists.extended_in(loop.body)
         return Site(code.co_filename, loop.lineno, code.co_qualname, *options)
@@ -115,11 +121,8 @@ class _Drivers(ast.NodeTransformer):
         return [*before, node]
 
     def visit_While(self, node: ast.While) -> Any:
-        if not node.orelse:
-            return self.visit_For(as_for(node), is_while=True)
-        site = self._unit.constant(self._site(as_for(node), True, "it is a while with an else"))
-        noted = self._fusion("loop", node.test, site, ast.Constant(None), ast.Constant(None))
-        return [ast.copy_location(ast.Expr(noted), node.test), self.generic_visit(node)]
+        before, loop, after = as_for(node)
+        return [*before, *self.visit_For(loop, is_while=True), *self._statements(after)]
 
     def _as_loop(self, node: Any, whole: ast.expr, *start: ast.expr) -> ast.expr:
         """Return a choice between a comprehension, in the `whole` expression, and a loop for it."""

@@ -45,12 +45,24 @@ class _Exits(ast.NodeTransformer):
     visit_Nonlocal = visit_Global
 
 
-def as_for(loop: ast.While) -> ast.For:
-    """Return a `for` loop that does the same on an endless iterable, which is left out."""
-    test = ast.If(ast.UnaryOp(ast.Not(), loop.test), [ast.Break()], [])
-    body = [ast.fix_missing_locations(ast.copy_location(test, loop.test)), *loop.body]
-    target = ast.copy_location(store(_ITEM), loop.test)
-    return ast.copy_location(ast.For(target, ast.Constant(None), body, []), loop)
+def as_for(loop: ast.While) -> tuple[list[ast.stmt], ast.For, list[ast.stmt]]:
+    """Return a `for` loop that does the same on an endless iterable, which is left out.
+
+    The statements before and after it stand for an `else`.
+    """
+
+    def placed(node: Any) -> Any:
+        return ast.fix_missing_locations(ast.copy_location(node, loop.test))
+
+    before, ending, after = [], [ast.Break()], []
+    if loop.orelse:
+        ended = f".ended{loop.lineno}"
+        before.append(placed(ast.Assign([store(ended)], ast.Constant(False))))
+        ending.insert(0, placed(ast.Assign([store(ended)], ast.Constant(True))))
+        after.append(placed(ast.If(load(ended), loop.orelse, [])))
+    body = [placed(ast.If(ast.UnaryOp(ast.Not(), loop.test), ending, [])), *loop.body]
+    looped = ast.For(placed(store(_ITEM)), ast.Constant(None), body, [])
+    return before, ast.copy_location(looped, loop), after
 
 
 def step_of(loop: ast.For, hooks: Hooks, shared: set[str], global_names: set[str]) -> ast.stmt:

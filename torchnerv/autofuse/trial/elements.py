@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchnerv.autofuse.partial_gradients import GradientGuard
 from torchnerv.autofuse.pending import Pending, entries_of
 from torchnerv.autofuse.trial.aliases import Aliases, overlap
 from torchnerv.autofuse.trial.flow import IMMUTABLE, Effect, Results, Source, copier
@@ -16,7 +17,7 @@ from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, has_tensor
 from torchnerv.autofuse.trial.structures import leaves_of, maker_of, parts_of
 from torchnerv.autofuse.trial.trial import Trial
 from torchnerv.autofuse.trial.views import Views
-from torchnerv.compiler.frontend.recording.events import storage_of
+from torchnerv.compiler.frontend.recording.events import storage_of, tensors_in
 from torchnerv.compiler.unsupported import Unsupported
 
 _SHARED = "keeps a view in a list, of memory that it also has elsewhere"
@@ -29,14 +30,21 @@ class _Column:
     Attributes:
         output: The id of the kernel's output whose frames those are, if they are no more than that.
         uses: How often the step has put that object into a list.
+        is_guarded: Whether its entries miss the gradient from their uses within the kernel.
     """
 
     def __init__(self, make: Callable[[Results], list[Any]], output: int | None = None) -> None:
-        self._make, self.output, self.uses = make, output, 0
+        self._make, self.output, self.uses, self.is_guarded = make, output, 0, False
+
+    def guard(self, results: Results) -> GradientGuard | None:
+        if self.is_guarded and GradientGuard not in results.made:
+            results.made[GradientGuard] = GradientGuard([*results.state, *results.outputs.values()])
+        return results.made[GradientGuard] if self.is_guarded else None
 
     def of(self, results: Results) -> list[Any]:
         if self not in results.made:
-            results.made[self] = self._make(results)
+            entries, guard = self._make(results), self.guard(results)
+            results.made[self] = guard.watch(entries) if guard else entries
         return results.made[self]
 
 
@@ -84,6 +92,8 @@ class Elements:
         self._users = Counter(storage_of(aliases.source(x)[0]) for x in tensors.values())
         for item in added:
             self._column(item)
+        for key in () if self._are_only_stacked else self._differentiated(tensors):
+            self._columns[key].is_guarded = True
         pairs = () if self._are_only_stacked else combinations(self._sources, 2)
         if any(overlap(*pair) for pair in pairs):
             raise Unsupported(_SHARED)
@@ -96,6 +106,19 @@ class Elements:
             self._columns[id(item)] = plan(item)
         self._columns[id(item)].uses += 1
         return self._columns[id(item)]
+
+    def _differentiated(self, tensors: dict[int, Tensor]) -> set[int]:
+        """Return the ids of those of some new tensors that get a gradient from within the loop."""
+        trial = self._trial
+        if not (
+            new := {k for k, x in tensors.items() if x.requires_grad} - trial.watch.seen.keys()
+        ):
+            return new
+        used = [own.after for own in trial.flow.carries]
+        for _, args, kwargs, result, *_ in trial.recorder.events:
+            if any(x.requires_grad for x in tensors_in(result)):
+                used += tensors_in((*args, *kwargs.values()))
+        return new.intersection(map(id, used))
 
     def _is_old(self, item: Any) -> bool:
         return id(item) in self._trial.watch.seen and id(item) not in self._trial.copies
@@ -136,7 +159,7 @@ class Elements:
             return _starting(carry.first, after, _EARLIER)
         if (own := self._inputs.get(key)) and (each := own.each):
             return _Column(lambda results: [*each(results.ahead, results.objects)])
-        is_steady = key in trial.watch.seen or key not in self._varying
+        is_steady = key in trial.watch.seen or (self._are_only_stacked and key not in self._varying)
         if is_steady and not (key in trial.givens or is_made):
             return _constant(trial.flow.source(tensor))
         is_alone = self._are_only_stacked or self._users[storage_of(source)] == 1
@@ -149,7 +172,7 @@ class Elements:
         frames = _Column(lambda results: entries_of(results.stacked(key)), key)
         if carry and key in trial.state.written:
             return _starting(carry.first, frames, _LATER)
-        if tensor.is_contiguous() or is_alone:
+        if tensor.is_contiguous() or self._are_only_stacked:
             return frames
         copy = copier(tensor)
         return _Column(lambda results: [*map(copy, results.stacked(key))])
@@ -184,7 +207,7 @@ class Elements:
         is_alone = growth == 1 and (columns[0].uses == 1 or self._are_only_stacked)
         if key in self._lazy and is_alone and not entries.copies and columns[0].output:
             lag = max(slot.lag or 0 for slot in entries.slots.values())
-            return partial(_extend_lazily, items, columns[0].output, lag)
+            return partial(_extend_lazily, items, columns[0], lag)
         return partial(_extend, items, columns, growth < 0, id(entries) if entries.copies else None)
 
 
@@ -201,14 +224,16 @@ def _assign(source: Source, columns: list[tuple[Any, _Column]], results: Results
             items[position] = value
 
 
-def _extend_lazily(source: Source, output: int, lag: int, results: Results) -> None:
+def _extend_lazily(source: Source, column: _Column, lag: int, results: Results) -> None:
     """Add placeholders, but real tensors for the last `lag` entries, which the next step reads."""
-    items, frames, last = source(results.objects), results.stacked(output), []
+    assert column.output
+    items, frames, last = source(results.objects), results.stacked(column.output), []
+    guard = column.guard(results)
     if lag := min(lag, len(frames)):
         frames, read = frames.split_with_sizes([len(frames) - lag, lag])
-        last = entries_of(read)
+        last = entries_of(read, guard)
     if len(frames):
-        items += [Pending(frames, items)] * len(frames)
+        items += [Pending(frames, items, guard)] * len(frames)
     items += last
 
 

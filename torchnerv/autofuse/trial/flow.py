@@ -107,6 +107,8 @@ class Flow:
         """
         if not isinstance(after, Tensor) or not are_alike(original, after):
             raise Unsteady("has state whose shape or type changes from step to step")
+        if is_variable and original.requires_grad and not after.requires_grad:
+            raise Unsteady("changes whether a tensor has a gradient")
         self.carries.append(
             Carry(original, given, after, is_variable, first or self.source(original))
         )
@@ -130,7 +132,7 @@ class Results(NamedTuple):
         outputs: The values of each with time first, by the id of the trial's tensor.
         is_reversed: Whether the last step's come first in those.
         lasts: What takes the place of each stand-in, by its id.
-        made: Each column of entries for lists that has been made, by that column.
+        made: What has been made for lists, by its maker: each column's entries, and their guard.
     """
 
     ahead: Ahead
@@ -139,7 +141,7 @@ class Results(NamedTuple):
     outputs: dict[int, Tensor]
     is_reversed: bool
     lasts: dict[int, Any]
-    made: dict[Any, list[Any]]
+    made: dict[Any, Any]
 
     def stacked(self, key: int, is_backward: bool = False) -> Tensor:
         """Return an output in the order of the steps, or else backwards."""

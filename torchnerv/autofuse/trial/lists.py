@@ -6,8 +6,10 @@ length or its entries in any way that the kernel would not follow.
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -121,16 +123,33 @@ class Entries(Slots):
 
     def _read(self, index: Any) -> Slot:
         with self.trial.unrecorded():
-            given = self._stand_in_for(self.entry(value_of(index)))
+            given = self._stand_in_for(self.entry(value_of(index)), index)
         self.trial.watch.touch(given)
         return Slot(index, given, given)
 
-    def _stand_in_for(self, item: Any) -> Any:
+    def _stride(self, index: Any, path: tuple[Any, ...]) -> int | None:
+        """Return what the integers at some place in the entries grow by, if that stays the same."""
+        if not stride_of(index) or self.trial.lists.get(id(self.items)) is not self:
+            return None
+        entries = self.items[index.value :: index.stride][: self.trial.numbers.steps]
+        try:
+            numbers = [_inside(entry, path) for entry in entries] if path else entries
+        except LookupError:
+            return None
+        if not {*map(type, numbers)} <= {int, np.int64}:
+            return None
+        strides = {int(b) - int(a) for a, b in pairwise(numbers)}
+        return strides.pop() if len(strides) == 1 else None
+
+    def _stand_in_for(self, item: Any, index: Any, *path: Any) -> Any:
         if isinstance(item, Tensor):
             check_tensor(item)
             return self.trial.stand_in_for(item)
         if self._numbers and type(item) in (bool, int, float):
             return self.trial.items.stand_in_for(item, self._numbers.device)
+        if type(item) in (int, np.int64) and (stride := self._stride(index, path)):
+            number = affine(int(item), stride)  # as in a loop over `list(range(n))[::-1]`
+            return number if type(item) is int else self.trial.numbers.apply(np.int64, number)
         if isinstance(item, NUMBERS):
             self.trial.numbers.computed.append(number := Varying(item))
             return number
@@ -140,7 +159,9 @@ class Entries(Slots):
             return item
         if self.trial.is_changed(item):
             refuse("reads an entry of a list that it also changes")
-        return self.trial.copy_of(item, {k: self._stand_in_for(x) for k, x in parts.items()})
+        return self.trial.copy_of(
+            item, {k: self._stand_in_for(x, index, *path, k) for k, x in parts.items()}
+        )
 
     def _leaves(self, given: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:
         """Yield the keys that lead to each part of a stand-in which is no container, and that."""
@@ -161,19 +182,21 @@ class Entries(Slots):
             )
         if (parts := parts_of(first)) is None:
             return isinstance(first, NUMBERS) or same(first, other)
-        if (others := parts_of(other)) is None or self.trial.is_changed(other):
+        is_changed = not isinstance(other, tuple) and self.trial.is_changed(other)
+        if is_changed or (others := parts_of(other)) is None:
             return False
         return [*parts] == [*others] and all(map(self._is_like, parts.values(), others.values()))
 
     def _as_input(self, slot: Slot, flow: Flow) -> None:
-        first = self.entry(value_of(slot.index))
+        first, keys = self.entry(value_of(slot.index)), _keys(self.trial)
+        has_tensors = any(isinstance(x, Tensor) for _, x in self._leaves(slot.given))
 
         def limit(ahead: Ahead) -> None:
-            entries, keys = map(self.entry, ahead.column(slot.index)), _keys(self.trial)
+            entries = map(self.entry, ahead.column(slot.index))
             is_like = lambda x: id(x) not in keys and self._is_like(first, x)  # noqa: E731
             unlike = (k for k, x in enumerate(entries) if not is_like(x))
             ahead.steps = next(unlike, ahead.steps)
-            if changed := self.trial.changed_storages:
+            if has_tensors and (changed := self.trial.changed_storages):
                 leaves = leaves_of([*map(self.entry, ahead.column(slot.index))])
                 if any(isinstance(x, Tensor) and storage_of(x) in changed for x in leaves):
                     refuse("writes to a tensor that it also reads from a list")
@@ -182,7 +205,7 @@ class Entries(Slots):
         for path, given in self._leaves(slot.given):
             if has_tensor(given):
                 refuse("reads the old entries of a list that it adds tensors' values to")
-            if type(given) is Varying:
+            if type(given) is Varying and not (given.stride or given.function):
                 items = self.items[::-1] if self.growth < 0 else copy.copy(self.items)
                 given.function, given.arguments = _at, (items, slot.index, *path)
             elif isinstance(given, Tensor):

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from torchnerv._compat.tensors import base_of, version
 from torchnerv.autofuse.trial.ahead import Ahead
 from torchnerv.autofuse.trial.aliases import Aliases
 from torchnerv.autofuse.trial.blueprint import Blueprint, Job
 from torchnerv.autofuse.trial.branches import takes_both
 from torchnerv.autofuse.trial.context import NoTimeLoop, Unsteady
 from torchnerv.autofuse.trial.elements import Elements
-from torchnerv.autofuse.trial.flow import Carry, Effect, Results, Source, copier
+from torchnerv.autofuse.trial.flow import Carry, Effect, Results, Source, Stacked, copier
 from torchnerv.autofuse.trial.frames import is_backward
 from torchnerv.autofuse.trial.structures import leaves_of
 from torchnerv.autofuse.trial.trial import Trial
@@ -25,6 +26,7 @@ from torchnerv.loops.fusing.recorded_step import Record, check_before_backward
 from torchnerv.loops.trees import Tree
 
 _NO_TREE = Tree.of("carry", None)[0]
+_MOST_COPIED_BYTES = 2**18
 
 
 def _no_step(*_: Any) -> Any:
@@ -58,6 +60,20 @@ def _connect(trial: Trial) -> None:
 
 def _cloned(source: Source) -> Source:
     return lambda objects: source(objects).clone()
+
+
+def _kept_apart(stacked: Stacked) -> Stacked:
+    """Return an input that later writes to its tensor leave alone, unless none are likely.
+
+    A kernel's backward pass may read an input of which the original code saves nothing.
+    """
+
+    def frames(ahead: Ahead, objects: list[Any]) -> Tensor:
+        if base_of(x := stacked(ahead, objects)) is None or x.is_inference():
+            return x
+        return x.clone() if x.nbytes <= _MOST_COPIED_BYTES or version(x) else x
+
+    return frames
 
 
 def _check_reads(reads: list[tuple[Source, Any]], results: Results) -> None:
@@ -117,10 +133,11 @@ class Proof:
         self.unknown = {key: captured[key] for key in captured.keys() - trial.watch.seen.keys()}
         self.watches = [trial.watch, *record.backward_watches]
         tail, ahead = aliases.tail(), self._look_ahead()
+        trains = any(x.requires_grad for x in (*afters, *flow.outputs.values()))
         blueprint = Blueprint(
             call._replace(init=[], reverse=self._is_mostly_backward()),
             self._firsts(written),
-            [(own.stacked, own.is_backward) for own in flow.inputs],
+            [(_kept_apart(x.stacked) if trains else x.stacked, x.is_backward) for x in flow.inputs],
             [*flow.outputs],
             self._effects(written),
             tail,

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
+from enum import Enum
 from functools import partial
 from types import MemberDescriptorType
 from typing import Any
@@ -18,7 +19,7 @@ _STAND_INS = __name__.rpartition(".")[0]
 @cache_while_alive
 def _slots(kind: type) -> list[str] | None:
     """Return the slots of a class whose instances are no more than their attributes, or None."""
-    is_special = issubclass(kind, nn.Module | type) or kind.__module__.startswith(_STAND_INS)
+    is_special = issubclass(kind, nn.Module | type | Enum) or kind.__module__.startswith(_STAND_INS)
     if is_special or len(native_classes(kind)) > 1 or kind is object or hasattr(kind, "__del__"):
         return None
     members = (item for base in kind.__mro__ for item in vars(base).items())

@@ -1,0 +1,88 @@
+"""Refuses to give a part of a gradient as the whole, for what a kernel has put in a list.
+
+Later steps have read those tensors within the kernel, where autograd does not see it. Whatever the
+loop has started from gets its whole gradient. But such an entry would get only what comes from the
+code after the loop.
+"""
+
+import sys
+import traceback
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from torchnerv._compat.tensors import set_gradient_hooks
+from torchnerv.compiler.frontend.recording.events import tensors_in
+from torchnerv.errors import BackendError
+
+_BACKWARD_CALLS = torch.autograd.grad.__code__, torch.autograd.backward.__code__
+
+
+def _refuse(way: str) -> NoReturn:
+    raise BackendError(
+        f"{way} asks for the gradient of a tensor that a fused loop has put in a list. Its later "
+        "steps have used that tensor within a kernel, so a part of the gradient would be missing. "
+        'Run the loop as it is written for this, with fuse(..., backend="stepped").'
+    )
+
+
+class _NoHooks(OrderedDict[int, Any]):
+    def __setitem__(self, *_: Any) -> NoReturn:
+        _refuse("A hook")
+
+
+_NO_HOOKS = _NoHooks()
+
+
+def _asked_for() -> Iterator[Tensor]:
+    """Yield the `inputs` of the backward passes that are running. A GPU's have another thread."""
+    for top in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(top):
+            if any(frame.f_code is own for own in _BACKWARD_CALLS):
+                yield from tensors_in([frame.f_locals.get("inputs")])
+
+
+class _Check:
+    """A hook that raises if the gradient of one of some entries is wanted."""
+
+    def __init__(self) -> None:
+        self.entries: list[weakref.ref[Tensor]] = []
+
+    def __call__(self, _: Any) -> None:
+        entries = {id(x): x for own in self.entries if (x := own()) is not None}
+        if any(x.retains_grad for x in entries.values()):
+            _refuse("retain_grad")
+        if entries and not entries.keys().isdisjoint(map(id, _asked_for())):
+            _refuse("A backward pass")
+
+
+class GradientGuard:
+    """Watches the entries that are made of one run of a kernel.
+
+    Args:
+        results: Those of the kernel, through which a backward pass may go that meets no entry.
+    """
+
+    def __init__(self, results: Iterable[Tensor]) -> None:
+        self._all = _Check()
+        for node in {x.grad_fn for x in results if x.grad_fn}:
+            node.register_prehook(self._all)
+
+    def watch(self, entries: list[Tensor]) -> list[Tensor]:
+        """Have every way of asking for the gradients of some entries raise, and return them."""
+        for node, alike in groupby(entries, attrgetter("grad_fn")):
+            if node is None:
+                continue
+            own, check = [*alike], _Check()
+            check.entries += map(weakref.ref, own)
+            self._all.entries += check.entries
+            own[0].register_hook(check)  # which stays with the node, and so serves for them all
+            for entry in own:
+                set_gradient_hooks(entry, _NO_HOOKS)
+        return entries
