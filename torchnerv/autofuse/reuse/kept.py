@@ -47,7 +47,11 @@ def _within(items: Sequence[Any]) -> set[int]:
 def _check_record(proof: Proof) -> None:
     """Raise `NotRepeatable` if Python has learnt of a tensor's values in an unseen way."""
     recorder, constants = proof.trial.recorder, proof.fusable.trace.constants
-    if proof.unknown or any(map(shows_values_unseen, recorder.readings)):
+    if (
+        proof.unknown
+        or proof.trial.state.arrays
+        or any(map(shows_values_unseen, recorder.readings))
+    ):
         raise NotRepeatable
     if any(has_sizes_from_values(own.operator.op, own.args) for own in constants):
         raise NotRepeatable

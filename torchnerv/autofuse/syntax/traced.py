@@ -30,6 +30,12 @@ def _is_none(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) and node.value is None
 
 
+def _may_draw(node: ast.expr) -> bool:
+    """Whether it looks like a comparison with a random number."""
+    names = (getattr(own, "attr", getattr(own, "id", "")) for own in ast.walk(node))
+    return isinstance(node, ast.Compare) and any(x.startswith(("rand", "uniform")) for x in names)
+
+
 class Hooks(ast.NodeTransformer):
     """Puts the hooks into the code of one function."""
 
@@ -45,7 +51,7 @@ class Hooks(ast.NodeTransformer):
     def _hook(self, name: str, like: ast.AST, *args: ast.expr, keywords: Any = ()) -> Any:
         return ast.copy_location(self._unit.call(hooks, name, *args, keywords=keywords), like)
 
-    def _where(self, node: ast.If | ast.IfExp) -> ast.expr:
+    def _where(self, node: ast.If | ast.expr) -> ast.expr:
         return ast.Constant(f"{self._unit.code.co_filename}:{node.lineno}:{node.col_offset}")
 
     def leaving(self, loop: ast.For, own: set[str], body: list[ast.stmt]) -> list[ast.stmt]:
@@ -149,6 +155,19 @@ class Hooks(ast.NodeTransformer):
             return node
         lambdas = (ast.copy_location(ast.Lambda(parameters(), side), side) for side in sides)
         return self._hook("chosen", node, node.test, self._where(node), *lambdas)
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        """Let `random() < p and ...` be a choice as well, where it would make a guard."""
+        may_draw = any(map(_may_draw, node.values[:-1]))
+        self.generic_visit(node)
+        if not may_draw or any(isinstance(x, _NOT_IN_A_LAMBDA) for x in scopes.walk(node.values)):
+            return node
+        is_and, result = isinstance(node.op, ast.And), node.values[-1]
+        for first in reversed(node.values[:-1]):
+            rest = ast.copy_location(ast.Lambda(parameters(), result), result)
+            given = ast.Constant(is_and), first, self._where(first), rest
+            result = self._hook("joined", first, *given)
+        return result
 
     def visit_If(self, node: ast.If) -> Any:
         """Let an `if` that only assigns to variables run both sides, as two functions."""

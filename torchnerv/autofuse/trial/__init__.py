@@ -8,6 +8,7 @@
 - `branches`: a choice by such a number, as one `where`
 - `layouts`, `state`, `routes`: the variables and attributes that a step replaces
 - `slots`, `frames`, `lists`, `growth`: tensors and lists that it indexes, fills or extends
+- `arrays`: NumPy arrays that it logs to
 - `structures`: the tuples, dicts and objects that hold its tensors
 - `flow`: the carries, inputs and outputs that all those make for a kernel
 - `aliases`: proves that nothing sees the memory of which a kernel has only copies

@@ -133,9 +133,21 @@ class Aliases:
         events = self._trial.recorder.events
         for result, sources, position in self._trial.snapshots:
             storages = {*map(storage_of, (result, *sources))}
-            later = (x for e in events[position:] for x in e.operator.written(e.args, e.kwargs))
+            end = self._last_use(result)
+            later = (x for e in events[position:end] for x in e.operator.written(e.args, e.kwargs))
             if not storages.isdisjoint([*in_place, *map(storage_of, later)]):
                 raise Unsupported("writes to a tensor of which it has a view")
+
+    def _last_use(self, tensor: Tensor) -> int | None:
+        """Count the operations up to the last on a tensor's memory, unless it is kept."""
+        trial, storage = self._trial, storage_of(tensor)
+        if any(storage_of(own.after) == storage for own in self.carries.values()):
+            return None
+        if any(storage_of(x) == storage for own in trial.snapshots for x in own.sources):
+            return None
+        operands = (tensors_in((*e.args, *e.kwargs.values())) for e in trial.recorder.events)
+        uses = (k + 1 for k, own in enumerate(operands) if storage in map(storage_of, own))
+        return max(uses, default=0)
 
     def _read_whole(self, trace: Trace) -> Iterator[Tensor]:
         yield from (trace.values[slot.number] for slot in trace.outside)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torchnerv.autofuse.trial.ahead import Ahead
 from torchnerv.autofuse.trial.context import Learnt, stop
 from torchnerv.autofuse.trial.flow import are_alike
+from torchnerv.autofuse.trial.items import chosen_truth
 from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, compares_affine, has_tensor, value_of
 from torchnerv.compiler.frontend.effects.objects import ATOMS
 from torchnerv.compiler.frontend.recording.events import Event, tensors_in
@@ -94,10 +95,20 @@ class Branches:
 
     def may_merge(self, condition: Any, where: Any) -> bool:
         """Whether a condition may change at any step, and its sides are not known to differ."""
-        is_unsteady = type(condition) is Varying and not (condition.stride or has_tensor(condition))
-        return is_unsteady and not (
-            compares_affine(condition) or where in self._trial.hints.guarded
-        )
+        if where in self._trial.hints.guarded:
+            return False
+        if type(condition) is Tensor or has_tensor(condition):
+            return self._is_coin(condition if type(condition) is Tensor else condition.tensor)
+        return not (condition.stride or compares_affine(condition))
+
+    def _is_coin(self, condition: Tensor) -> bool:
+        """Whether it comes from one number of torch's generator, as `torch.rand(1) < p` does."""
+        coins: set[int] = set()
+        with self._trial.unrecorded():
+            for operator, args, _, result, *_ in self._trial.recorder.events:
+                if operator.is_random or not coins.isdisjoint(map(id, tensors_in(args))):
+                    coins.update(id(x) for x in tensors_in(result) if x.numel() == 1)
+        return id(condition) in coins
 
     def give_up(self, where: Any) -> NoReturn:
         """Try the step again, with a guard for that choice."""
@@ -105,9 +116,11 @@ class Branches:
         self._trial.hints.forget_writes()
         stop(Learnt())
 
-    def merged(self, condition: Varying, where: Any, *sides: Callable[[], Any]) -> Any:
+    def merged(self, condition: Any, where: Any, *sides: Callable[[], Any]) -> Any:
         """Return the value of the first side at the steps where a condition is true."""
         trial, values = self._trial, []
+        if type(condition) is Tensor:
+            condition = trial.items.truth_of(condition)
         start, effects = len(trial.recorder.events), trial.effects()
         stopped_by = trial.stopped_by
         if (made := _made_objects(sides, trial.watch.seen)) is None:
@@ -134,7 +147,9 @@ class Branches:
         if type(a) is type(b) is tuple and len(a) == len(b):
             return tuple(self._merged(condition, where, *pair) for pair in zip(a, b, strict=True))
         if isinstance(a, NUMBERS) and type(value_of(a)) is type(value_of(b)):
-            if has_tensor(a) or has_tensor(b):
+            if any(map(has_tensor, (condition, a, b))) and type(value_of(a)) is bool:
+                return self._trial.items.apply(chosen_truth, condition, a, b)
+            if any(map(has_tensor, (condition, a, b))):
                 self.give_up(where)
             return self._trial.numbers.apply(_chosen, condition, a, b)
         with self._trial.unrecorded():
@@ -142,6 +157,8 @@ class Branches:
         if not are_tensors:
             self.give_up(where)
         result = torch.where(self._trial.scalars.tensor(condition, torch.bool, a.device), a, b)
+        if has_tensor(condition) and result.requires_grad:  # see `with_gradients`
+            self.give_up(where)
         self._trial.add_snapshot(result, (a, b))
         self.merges.append(Merge(result, (a, b), condition, where))
         return result

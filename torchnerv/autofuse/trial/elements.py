@@ -11,6 +11,7 @@ from torch import Tensor
 from torchnerv.autofuse.partial_gradients import GradientGuard
 from torchnerv.autofuse.pending import Pending, entries_of
 from torchnerv.autofuse.trial.aliases import Aliases, overlap
+from torchnerv.autofuse.trial.arrays import Array, tensor_of
 from torchnerv.autofuse.trial.flow import IMMUTABLE, Effect, Results, Source, copier
 from torchnerv.autofuse.trial.lists import Entries
 from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, has_tensor
@@ -88,7 +89,8 @@ class Elements:
         self._given_kinds, self._made_kinds = set[type](), set[type]()  # of mutable containers
         self._views = Views(trial.recorder.events)
         added = [slot.value for entries in trial.state.lists.values() for slot in entries.written]
-        tensors = {id(x): x for x in leaves_of(added, self._is_old) if type(x) is Tensor}
+        leaves = map(tensor_of, leaves_of(added, self._is_old))
+        tensors = {id(x): x for x in leaves if type(x) is Tensor}
         self._users = Counter(storage_of(aliases.source(x)[0]) for x in tensors.values())
         for item in added:
             self._column(item)
@@ -125,6 +127,9 @@ class Elements:
 
     def _of_other(self, item: Any) -> _Column:
         trial = self._trial
+        if type(item) is Array:
+            (tensors := self._column(item.tensor)).uses += 1
+            return _Column(lambda results: [x.numpy() for x in tensors.of(results)])
         if has_tensor(item):
             trial.flow.outputs[key := id(item.tensor)] = item.tensor
             kind = type(item.value)

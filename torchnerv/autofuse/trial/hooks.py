@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from torchnerv.autofuse.callees import converted
 from torchnerv.autofuse.trial.ahead import draw, is_draw
+from torchnerv.autofuse.trial.arrays import Array, may_become_array
 from torchnerv.autofuse.trial.context import ACTIVE, NoTimeLoop, refuse, stop
 from torchnerv.autofuse.trial.frames import moves
 from torchnerv.autofuse.trial.growth import GrowingTensor, lengthened, lengthens
@@ -36,7 +37,7 @@ from torchnerv.autofuse.trial.state import Unread
 from torchnerv.compiler.frontend.recording.recorder import MAX_OPERATIONS
 from torchnerv.compiler.frontend.trust import is_trusted
 
-_STAND_INS = {Varying, ListStandIn, GrowingTensor, Unread}
+_STAND_INS = {Varying, ListStandIn, GrowingTensor, Array, Unread}
 _ARITHMETIC = abs, round, pow, int, float, bool, np.float32, np.float64, np.int64, np.clip
 _ASKING_FOR_A_TYPE = isinstance, type, torch.is_tensor, callable
 _LAYERS = nn.ModuleList, nn.Sequential, nn.ModuleDict, nn.ParameterList
@@ -48,6 +49,8 @@ def _real(item: Any) -> Any:
     """Return something of the type that a stand-in stands for."""
     if type(item) is Unread:
         item.refuse_reading()
+    if type(item) is Array:
+        return np.empty(0)
     if type(item) is ListStandIn:
         return item.entries.items
     return item.growth.tensor if type(item) is GrowingTensor else value_of(item)
@@ -69,7 +72,7 @@ def _is_arithmetic(function: Any, args: tuple[Any, ...]) -> bool:
 def _with_stand_ins(trial: Any, function: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
     """Return a call of a compiled function that can take the stand-ins among its arguments."""
     first: Any = args[0] if args else None
-    if function is len and type(first) is not Varying and type(first) is not Unread:
+    if function is len and type(first) in (ListStandIn, GrowingTensor):
         return lambda: first.shape[0] if type(first) is GrowingTensor else first.current().length
     if any(function is own for own in _ASKING_FOR_A_TYPE):
         return partial(converted(function, trial.rewritten), *map(_real, args))
@@ -109,6 +112,8 @@ def bound(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         refuse("asks for the identity of something that is another at each step")
     if (tensor := tensor_read_by(function, args)) is not None and trial.items.may_read(tensor):
         return partial(trial.items.read, function, tensor)
+    if not (args or kwargs) and may_become_array(trial, function):
+        return lambda: Array(function.__self__.detach())
     if is_draw(function):
         return partial(draw, trial.numbers, function, *args, **kwargs)
     if trial.state.growths and lengthens(function, args, kwargs):
@@ -160,6 +165,8 @@ class _Indexed:
             trial.indexing.set(subject, index, value)
         elif is_moving and type(subject) is list:
             trial.learn_filled(subject)
+        elif is_moving and type(subject) is np.ndarray:
+            trial.learn_logged(subject)
         else:
             subject[index] = value
 
@@ -222,7 +229,9 @@ def matched(subject: Any) -> Any:
 
 def may_merge(condition: Any, where: Any) -> bool:
     """Whether both sides of an `if` statement are to run."""
-    return type(condition) is Varying and ACTIVE.trial.branches.may_merge(condition, where)
+    if type(condition) not in (Varying, Tensor) or ACTIVE.trial is None:
+        return False
+    return ACTIVE.trial.branches.may_merge(condition, where)
 
 
 def chosen(
@@ -232,6 +241,14 @@ def chosen(
     if may_merge(condition, where):
         return ACTIVE.trial.branches.merged(condition, where, then, otherwise)
     return then() if condition else otherwise()
+
+
+def joined(is_and: bool, first: Any, where: Any, second: Callable[[], Any]) -> Any:
+    """Return `first and second()`, or else `first or second()`."""
+    if ACTIVE.trial and type(first) is not Varying and isinstance(first, Tensor):
+        refuse("joins a draw and a test of a tensor")  # which a later `if` would make again
+    sides = second, lambda: first
+    return chosen(first, where, *(sides if is_and else sides[::-1]))
 
 
 def leaving(*names: str) -> None:

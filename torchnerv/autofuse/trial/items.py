@@ -20,6 +20,11 @@ from torchnerv.compiler.unsupported import Unsupported
 _EXACT = 2**53
 """float64 holds all integers below it."""
 
+
+def chosen_truth(condition: bool, a: bool, b: bool) -> bool:
+    return a if condition else b
+
+
 _TOTAL: dict[Any, Callable[..., Tensor]] = {
     **{own: own for own in (operator.add, operator.sub, operator.mul, operator.neg)},
     **{own: own for own in (operator.lt, operator.le, operator.gt, operator.ge)},
@@ -28,6 +33,7 @@ _TOTAL: dict[Any, Callable[..., Tensor]] = {
     **dict.fromkeys((abs, math.fabs), torch.abs),
     bool: lambda x: x != 0,
     operator.not_: lambda x: x == 0,
+    chosen_truth: lambda condition, a, b: torch.where(condition != 0, a, b) != 0,
     min: lambda a, b: torch.where(b < a, b, a),
     max: lambda a, b: torch.where(b > a, b, a),
     math.isnan: torch.isnan,
@@ -89,6 +95,12 @@ class Items:
         if is_wide:
             self._assume_in_range(number)
         return self.apply(function, number) if function in (float, int) else number
+
+    def truth_of(self, tensor: Tensor) -> Varying:
+        """Return `bool(tensor)`, of which the kernel is to assume nothing."""
+        with self._trial.unrecorded():
+            value = bool(tensor)
+        return _backed(value, tensor.reshape(()) != 0)
 
     def stand_in_for(self, value: Any, device: torch.device) -> Varying:
         """Return the stand-in for a variable's number, which the kernel is to carry."""

@@ -24,12 +24,14 @@ class Kind(Enum):
     Attributes:
         TENSOR: A tensor that is replaced, and `WRITTEN`: one that is written to in place.
         NUMBER: One that is replaced by any arithmetic.
+        FILLED: A NumPy array that is assigned to at a moving index.
         UNREAD: Anything else, which the step must replace without looking at it.
     """
 
     TENSOR = auto()
     WRITTEN = auto()
     NUMBER = auto()
+    FILLED = auto()
     UNREAD = auto()
 
 
@@ -163,6 +165,8 @@ def covering(layout: Layout, given: Any, after: Any) -> Layout:
     if layout is None and (given is after or (type(after) is not Varying and same(given, after))):
         return None
     if isinstance(layout, Listed | Grown) or layout in (Kind.TENSOR, Kind.WRITTEN, Kind.UNREAD):
+        return layout
+    if layout is Kind.FILLED and given is after:
         return layout
     if isinstance(given, Tensor) and isinstance(after, Tensor):
         return _of_tensors(given, after)

@@ -7,8 +7,10 @@ from functools import partial
 from types import CellType
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor
 
+from torchnerv.autofuse.trial.arrays import Array, may_be_filled
 from torchnerv.autofuse.trial.context import Learnt, Unsteady, refuse, stop
 from torchnerv.autofuse.trial.flow import Effect, Results
 from torchnerv.autofuse.trial.growth import GrowingTensor, Growth
@@ -61,6 +63,7 @@ class State:
     Attributes:
         lists: The entries of each list that has a stand-in, by its id.
         growths: Likewise for each tensor that grows.
+        arrays: The stand-in of each NumPy array that is filled, by that array's id.
         written: The original of each stand-in that may be written to, by that one's id.
         containers: The ids of the copies that hold stand-ins.
     """
@@ -72,6 +75,7 @@ class State:
         self._stand_ins: dict[int, ListStandIn] = {}
         self.lists: dict[int, Entries] = {}
         self.growths: list[Growth] = []
+        self.arrays: dict[int, Array] = {}
         self.written: dict[int, Tensor] = {}
         self.containers: set[int] = set()
 
@@ -110,6 +114,8 @@ class State:
                 return Varying(item)
             case Item(device) if type(item) in (bool, int, float):
                 return trial.items.stand_in_for(item, device)
+            case Kind.FILLED if may_be_filled(item):
+                return self.arrays.setdefault(id(item), Array(torch.from_numpy(item)))
             case Kind.UNREAD if item is not None and item is not ABSENT:
                 return Unread()
             case Listed(growth, numbers) if type(item) in (list, tuple):

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchnerv._compat.modes import Unrecorded, uncached_weights
 from torchnerv.autofuse.syntax.build import Rewritten
 from torchnerv.autofuse.syntax.traced import with_hooks
+from torchnerv.autofuse.trial.arrays import check_unseen, may_be_filled
 from torchnerv.autofuse.trial.branches import Branches
 from torchnerv.autofuse.trial.context import ACTIVE, Learnt, Stop, Unsteady, refuse, stop
 from torchnerv.autofuse.trial.flow import Flow, Snapshot
@@ -159,6 +160,12 @@ class Trial:
             refuse("assigns to a list at an index that changes")
         stop(Learnt())
 
+    def learn_logged(self, array: Any) -> None:
+        """Likewise for a NumPy array."""
+        if not (may_be_filled(array) and self.state.mark(lambda x: x is array, Kind.FILLED)):
+            refuse("assigns to a NumPy array at an index that changes")
+        stop(Learnt())
+
     def effects(self) -> list[Any]:
         """Return what is the same at two moments if the step has changed nothing in between."""
         changes = [(id(own.holder), own.key, id(own.after)) for own in self.watch.changes()]
@@ -181,6 +188,9 @@ class Trial:
         self.state.learn(changes)
         self._find_writes()
         self.items.check_draws()
+        if self.state.arrays:
+            read = tensors_in([(*own.args, *own.kwargs.values()) for own in self.recorder.events])
+            check_unseen(self.state.arrays.values(), [*self.watch.seen.values(), *read])
         self.indexing.check_windows()
 
     def _run(self, item: Callable[["Trial"], Any]) -> None:
