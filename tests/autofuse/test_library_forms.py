@@ -47,6 +47,15 @@ def a_dict(x, w):
     return first, state
 
 
+def a_dict_whose_entries_are_recorded(x, w):
+    state, recorded = {"v": x[0]}, {"v": []}
+    for frame in x:
+        state = charged(state, frame, w)
+        for name in recorded:
+            recorded[name].append(state[name].clone())
+    return recorded
+
+
 def an_object(x, w):
     state = Cell(x[0])
     for frame in x:
@@ -92,6 +101,10 @@ def read_through_another_variable(x, w):
 @pytest.mark.parametrize("loop", [a_dict, an_object, kept_by_the_first_step])
 def test_state_that_is_changed_and_replaced(loop):
     check(loop)
+
+
+def test_such_state_whose_entries_are_recorded():
+    check(a_dict_whose_entries_are_recorded, "fused fused")
 
 
 @pytest.mark.parametrize(

@@ -37,13 +37,16 @@ def moving_position(node: ast.Subscript, moving: set[str]) -> int | None:
 
 def through_blocks(unit: Unit, node: ast.Subscript, position: int) -> ast.expr:
     """Return a subscript that is as quick as before for any other object than such a tensor."""
-    subject, node.value = ast.NamedExpr(store(_SUBJECT), node.value), load(_SUBJECT)
+    subject, name = node.value, getattr(node.value, "id", _SUBJECT)
+    if name == _SUBJECT:  # a variable needs no second one, which would keep its value alive
+        subject = ast.NamedExpr(store(name), subject)
+    node.value = load(name)
     kind = ast.Attribute(subject, "__class__", ast.Load())
     tensor = ast.Attribute(unit.constant(slices), "Tensor", ast.Load())
-    has_gradient = ast.Attribute(load(_SUBJECT), "requires_grad", ast.Load())
+    has_gradient = ast.Attribute(load(name), "requires_grad", ast.Load())
     test = ast.BoolOp(ast.And(), [ast.Compare(kind, [ast.Is()], [tensor]), has_gradient])
     index = copy.deepcopy(node.slice)
-    frame = unit.call(slices, "frame", load(BLOCKS), load(_SUBJECT), index, ast.Constant(position))
+    frame = unit.call(slices, "frame", load(BLOCKS), load(name), index, ast.Constant(position))
     return ast.copy_location(ast.IfExp(test, frame, node), node)
 
 
