@@ -56,10 +56,10 @@ def transformer(blocks=12):
 
 
 def reads_values(xs):
-    """Python reads a number at each step."""
+    """NumPy reads the state at each step."""
     level, levels = xs[0], []
     for x in xs:
-        level = 0.9 * level + x / max(1.0, level.max().item())
+        level = 0.9 * level + x / max(1.0, float(level.numpy().max()))
         levels.append(level)
     return torch.stack(levels)
 

@@ -156,7 +156,9 @@ class Driver:
             if self._has_paid:
                 refusals = unsteady = pause = 0
             else:
-                yield from islice(iterator, pause := min(max(1, 4 * pause), items.count_))
+                pause = min(max(1, 4 * pause), items.count_)
+            # The first step on another path is often the last, or the only one.
+            yield from islice(iterator, pause or 1)
 
     def _note(self, cause: Unsupported, items: Upcoming) -> None:
         record, memory = self._record, self._memory

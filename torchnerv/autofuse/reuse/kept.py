@@ -1,6 +1,5 @@
 """Keeps a proof, if guards can cover all that it rests on, and makes jobs of it for later runs."""
 
-import copy
 import gc
 import re
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from torchnerv.autofuse.reuse.walk import VALUES, Walk, is_unique
 from torchnerv.autofuse.trial.ahead import Ahead
 from torchnerv.autofuse.trial.blueprint import Job
 from torchnerv.autofuse.trial.branches import takes_both
+from torchnerv.autofuse.trial.numbers import NUMBERS
 from torchnerv.autofuse.trial.proof import Proof
 from torchnerv.autofuse.trial.structures import holders_of, parts_of
 from torchnerv.autofuse.trial.trial import Trial
@@ -63,11 +63,13 @@ def _check_covered(trial: Trial, walk: Walk) -> None:
     known.update(key for made, _ in trial.copies.values() for key in holders_of(made))
     for item in (*trial.watch.seen.values(), *(holder for holder, _, _ in trial.watch.reads)):
         if is_unique(item) and callable(item):
+            known.update(map(id, getattr(item, "__closure__", None) or ()))  # which has its class
             name = getattr(item, "__name__", "")
             if _QUERY.match(name) and name not in _COVERED_QUERIES:
                 raise NotRepeatable
         is_ours = type(item).__module__.startswith(_STAND_INS)
-        if not (id(item) in known or is_ours or is_unique(item)):
+        is_value = item is None or issubclass(type(item), NUMBERS)  # whose holder is covered
+        if not (id(item) in known or is_value or is_ours or is_unique(item)):
             raise NotRepeatable
 
 
@@ -139,8 +141,7 @@ class KeptProof:
         """Return the job of a run, if that is like the one in which the proof was made."""
         if (found := self._guards.matched(roots)) is None or not (ahead := self._look_ahead()):
             return None
-        call, trace = self._blueprint.call, copy.copy(self._trace)
-        trace.values = [*trace.values]
+        call, trace = self._blueprint.call, self._trace.with_own_values()
         if (found := self._work.fill(trace.values, found, call.backend.device)) is None:
             return None
         objects = [{} if position is None else found[position] for position in self._positions]

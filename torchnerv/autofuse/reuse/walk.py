@@ -14,6 +14,7 @@ from types import (
     CellType,
     CodeType,
     FunctionType,
+    GetSetDescriptorType,
     MappingProxyType,
     MemberDescriptorType,
     MethodType,
@@ -31,7 +32,12 @@ from torchnerv._compat.calls import OPERATORS
 from torchnerv._compat.modules import HOOK_TABLES, MEMBER_TABLES
 from torchnerv.compiler.frontend.effects.classes import NATIVE, native_classes, own_classes
 from torchnerv.compiler.frontend.effects.objects import ATOMS
-from torchnerv.compiler.frontend.effects.snapshot import CACHED_FUNCTION, GENERATORS, in_slot
+from torchnerv.compiler.frontend.effects.snapshot import (
+    CACHED_FUNCTION,
+    GENERATORS,
+    Change,
+    in_slot,
+)
 from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.frontend.trust import is_trusted
 from torchnerv.loops.graphs.constant_work import NotRepeatable
@@ -53,6 +59,7 @@ _CONTAINERS: dict[type, tuple[Reader, ...]] = {
 _WRAPPERS = {CellType, MethodType, MappingProxyType, CACHED_FUNCTION, slice, partial}
 _WRAPPERS |= {property, staticmethod, classmethod}
 _UNIQUE: Any = type, ModuleType, CodeType, Enum, np.dtype, np.ufunc, MemberDescriptorType
+_UNIQUE += GetSetDescriptorType, type(Change.holder)  # the latter is a named tuple's field
 _UNIQUE += *GENERATORS, np.random.Generator, torch.Generator, *OPERATORS
 _TABLES = *HOOK_TABLES, *MEMBER_TABLES
 _parts_of_function = attrgetter("__code__", "__closure__", "__defaults__", "__kwdefaults__")
@@ -70,7 +77,10 @@ class Link(NamedTuple):
 def is_unique(item: Any) -> bool:
     """Whether an object is like no other, and may be kept alive: a class or a module, say."""
     if (kind := type(item)) is FunctionType:
-        return is_trusted(item.__globals__.get("__name__")) and not item.__closure__
+        has_state = item.__code__.co_freevars not in ((), ("__class__",))
+        return is_trusted(item.__globals__.get("__name__")) and not has_state
+    if kind in (classmethod, staticmethod, property):
+        return is_unique(item.fget if kind is property else item.__func__)
     if kind in NATIVE:
         return isinstance(getattr(item, "__self__", None), ModuleType | type | None)
     return issubclass(kind, _UNIQUE)
@@ -128,7 +138,8 @@ class Walk:
         self.entered: dict[int, int] = {}
         self.empty: list[int] = []
         self._pending = deque(range(len(roots)))
-        self._pending += self._read(0, lambda _: [F], is_always_entered=True)  # for torch's layers
+        if any(issubclass(type(own), nn.Module) for own in watches[0].seen.values()):
+            self._read(0, lambda _: [F], is_always_entered=True)  # which torch's layers call
         while self._pending:
             if id(item := self.objects[position := self._pending.popleft()]) not in self.entered:
                 self.entered[id(item)] = position

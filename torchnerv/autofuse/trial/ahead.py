@@ -125,6 +125,12 @@ class Ahead:
                 done += 1
         self.steps = done
 
+    def first(self, steps: int) -> "Ahead":
+        """Return the values at only so many of the steps."""
+        ahead = object.__new__(Ahead)
+        ahead.steps, ahead._numbers, ahead._columns = steps, self._numbers, self._columns
+        return ahead
+
     def column(self, item: Any) -> Sequence[Any]:
         """Return a number's value at each of the steps."""
         if type(item) is Varying and item.stride:
@@ -133,4 +139,5 @@ class Ahead:
 
     def advance_generators(self, steps: int) -> None:
         """Leave Python's and NumPy's generators as so many steps would."""
-        deque(self._draws(steps), maxlen=0)
+        if self._numbers.draws:
+            deque(self._draws(steps), maxlen=0)

@@ -1,6 +1,5 @@
 """What a proof says kernels are to do: where their tensors come from, and where results go."""
 
-import copy
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -49,13 +48,9 @@ class Job(NamedTuple):
     ahead: Ahead
     objects: list[Any]
 
-    def _next(self, steps: int) -> Ahead:
-        (ahead := copy.copy(self.ahead)).steps = steps
-        return ahead
-
     def call(self, steps: int) -> Call:
         """Return the call with the inputs of so many steps."""
-        call, ahead, xs = self.blueprint.call, self._next(steps), []
+        call, ahead, xs = self.blueprint.call, self.ahead.first(steps), []
         for stacked, is_backward in self.blueprint.inputs:
             x = stacked(ahead, self.objects)
             xs.append(x if is_backward == call.reverse else x.flip(0))
@@ -66,7 +61,7 @@ class Job(NamedTuple):
 
     def commit(self, steps: int, state: list[Tensor], ys: list[Tensor]) -> None:
         """Leave variables, tensors, lists and generators as so many steps would have."""
-        blueprint, ahead = self.blueprint, self._next(steps)
+        blueprint, ahead = self.blueprint, self.ahead.first(steps)
         outputs = dict(zip(blueprint.outputs, ys, strict=True))
         results = Results(ahead, self.objects, state, outputs, blueprint.call.reverse, {}, {})
         for effect in blueprint.effects:

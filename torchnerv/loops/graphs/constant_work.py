@@ -151,7 +151,7 @@ class ConstantWork:
             The operands, and after them all results. It is None if Python would have read other
             numbers than it did, so that the record is stale.
         """
-        if autocasting(device):
+        if self._operations and autocasting(device):
             with torch.autocast(device.type, enabled=False):  # the record has the casts
                 return self.fill(values, operands, device)
         tensors = list(operands)

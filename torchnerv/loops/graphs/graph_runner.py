@@ -5,7 +5,6 @@ is the operands' sizes and strides, which are the key here, and the numbers that
 from them, which `ConstantWork` checks.
 """
 
-import copy
 import math
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -94,8 +93,7 @@ class _Remembered:
 
     def start(self, loop: PlainLoop, free: Sequence[Any]) -> KernelStart | None:
         """Return the kernels for a loop, or None, with no step run, if the record is stale."""
-        call, trace = loop.call, copy.copy(self._fusable.trace)
-        trace.values = list(trace.values)
+        call, trace = loop.call, self._fusable.trace.with_own_values()
         if not self._fill(trace.values, call, free):
             return None
         loop.y_tree = self._y_tree

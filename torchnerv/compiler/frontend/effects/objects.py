@@ -113,7 +113,7 @@ class Objects(ABC):
                 for default in (*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values()):
                     self.see(default)
         elif type(item) in _DESCRIPTORS:
-            for function in gc.get_referents(item):
+            for function in filter(callable, gc.get_referents(item)):
                 self.see(function)
 
     def see_method(self, owner: Any, name: str) -> None:

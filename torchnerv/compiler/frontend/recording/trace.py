@@ -5,7 +5,6 @@ tensors make up the key. All other operations would give the same at every step.
 the recorded step are used as they are, with their place in autograd's graph.
 """
 
-import copy
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -146,9 +145,15 @@ class Trace:
         self._state = {*map(storage_of, state)}
         self.operations = self.add(events, readings, calls)
 
+    def with_own_values(self) -> "Trace":
+        """Return a copy whose `values` may be replaced."""
+        trace = object.__new__(Trace)
+        trace.__dict__ = self.__dict__ | {"values": [*self.values]}
+        return trace
+
     def without_tensors(self) -> "Trace":
         """Return a copy that holds no memory, with tensors on the meta device for its values."""
-        trace = copy.copy(self)
+        trace = self.with_own_values()
         trace.values = [_on_meta(x) if isinstance(x, Tensor) else x for x in self.values]
         trace._events, trace.constants = [], []
         trace.captured, trace._made, trace._repeats = {}, {}, {}
