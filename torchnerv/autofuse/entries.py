@@ -89,7 +89,8 @@ def wrapper_of(entry: Entry, first_call: FirstCall | None, captured: Any = None)
     wrapper: Any = update_wrapper(_forwarder(*_parameters(like.__code__))(choose), original)
     wrapper.__defaults__, wrapper.__kwdefaults__ = like.__defaults__, like.__kwdefaults__
     # Dynamo counts its compilations for each code object, so no two wrappers may share one.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=like.__code__.co_name)
+    names = {"co_name": like.__code__.co_name, "co_qualname": like.__code__.co_qualname}
+    wrapper.__code__ = wrapper.__code__.replace(**names)
     vars(wrapper).update(__fused__=entry, __prepare_scriptable__=lambda: entry.original)
     return wrapper
 
