@@ -2,7 +2,10 @@
 
 import bdb
 import copy
+import sys
+import warnings
 from concurrent.futures import Future
+from unittest.mock import Mock
 
 import lightning
 import onnxruntime
@@ -148,6 +151,14 @@ def test_a_breakpoint_stops_at_every_step():
     assert (stops, fused_in(function)) == ([*range(len(x))], [])
     function(x, x[0])
     assert fused_in(function) == ["leaky"]
+
+
+@pytest.mark.parametrize(("debugger", "fused"), [(None, ["leaky"]), (object(), [])])
+def test_pydevd_counts_only_if_it_is_attached(debugger, fused, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pydevd", Mock(get_global_debugger=lambda: debugger))
+    with warnings.catch_warnings(action="ignore"):
+        (function := fuse(leaky))(frames(), torch.ones(3))
+    assert fused_in(function) == fused
 
 
 def test_a_loop_over_layers_is_tried_once_though_it_draws(monkeypatch):

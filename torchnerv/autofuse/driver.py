@@ -51,7 +51,9 @@ def _is_debugged() -> bool:
     if isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
         return True
     monitoring: Any = getattr(sys, "monitoring", None)
-    return "pydevd" in sys.modules or bool(monitoring and monitoring.get_tool(0))
+    # Jupyter imports pydevd, the debugger of PyCharm and VS Code, whether or not it is used.
+    attached = getattr(sys.modules.get("pydevd"), "get_global_debugger", None)
+    return bool(attached and attached()) or bool(monitoring and monitoring.get_tool(0))
 
 
 def _hindrance() -> str:
