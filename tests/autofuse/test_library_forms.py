@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.autofuse.cases import STEPS, always_paying, check
+from tests.autofuse.models import Leaky, frames, fused_in
 from torchnerv import fuse, fusion_report
 
 
@@ -258,3 +259,18 @@ def test_a_coin_from_torch(coin):
     assert ((words[1:] == 0) | (words[1:] == words[:-1] + 1)).all()
     assert torch.equal(words[:, 0], words[:, 1])
     assert 0.22 < (words == 0).float().mean() < 0.28
+
+
+def test_a_step_that_looks_at_all_attributes_of_its_fused_module():
+    class Reflective(Leaky):
+        def forward(self, x):
+            h = super().forward(x)
+            for frame in x:
+                h = cell(h, frame, getattr(self, "le" + self.ending))
+            return h
+
+    model = fuse(Reflective())
+    model.ending = "ak"
+    for _ in range(2):
+        model(frames()).sum().backward()
+        assert fused_in(model) == ["forward", "forward"]

@@ -12,12 +12,13 @@ from torchnerv.autofuse.records import LoopRecord, Site
 from torchnerv.autofuse.syntax.build import Rewritten
 from torchnerv.autofuse.syntax.loops import with_drivers
 from torchnerv.autofuse.trial.context import ACTIVE
+from torchnerv.compiler.frontend.effects.classes import Unwatched
 from torchnerv.utils.operators import RECORDING
 
 _SEQUENCES = range, tuple, list
 
 
-class Fusion:
+class Fusion(Unwatched):
     """The loops of one fused model or function.
 
     Attributes:

@@ -19,6 +19,10 @@ _CONCURRENT = {"threading", "queue", "concurrent", "multiprocessing", "asyncio"}
 """Other threads change the objects of these packages, so putting one back would undo their work."""
 
 
+class Unwatched:
+    """The base of the package's own records, which a step may come near but never depends on."""
+
+
 def _is_native(kind: type) -> bool:
     """Whether a class is compiled. One that is written in Python has no such method of its own."""
     methods = (own for own in vars(kind).values() if type(own) in NATIVE)

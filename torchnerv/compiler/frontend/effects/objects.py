@@ -36,6 +36,7 @@ from torchnerv._compat.modules import HOOK_TABLES, MEMBER_TABLES, own_children
 from torchnerv.compiler.frontend.effects import bytecode, snapshot
 from torchnerv.compiler.frontend.effects.classes import (
     NATIVE,
+    Unwatched,
     in_class,
     is_transparent,
     native_classes,
@@ -347,7 +348,7 @@ _BY_BASE: list[tuple[Any, Visitor]] = [
     (Tensor, Objects._tensor),
     (np.number | np.bool_ | np.dtype | MemberDescriptorType, lambda objects, item: None),
     (staticmethod, lambda objects, item: objects._pending.append(item.__func__)),
-    (classmethod | property, lambda objects, item: None),
+    (classmethod | property | Unwatched, lambda objects, item: None),
     (type, Objects._class),
     (ModuleType, Objects._python_module),
     (np.random.Generator, lambda objects, item: objects._pending.append(item.bit_generator)),
