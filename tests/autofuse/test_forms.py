@@ -366,6 +366,26 @@ def a_season_that_is_too_long_to_carry(x, w):
     return levels, torch.stack(seasons)
 
 
+@form
+def indices_in_lists(x, w):
+    h, out, x = x[0, :, None], torch.zeros_like(x).transpose(0, 1), x.transpose(0, 1)
+    for t in range(x.shape[1]):
+        (frame := x[:, [t]]).mul_(2)  # which is a copy
+        pair = x[[0, 1], [t - 1, t]] + torch.select(x, dim=1, index=t)
+        h = cell(h, frame + pair[:, None] + h[..., [t % 3, 0, t // 9]], w)
+        out[:, [t]] = h
+    return out, x
+
+
+@form
+def tensors_that_grow_by_hstack_and_vstack(x, w):
+    wide, tall = x[0], x[0]
+    for frame in x:
+        wide = torch.hstack([wide, cell(wide[:, -3:], frame, w)])
+        tall = torch.vstack((tall, wide[0, -3:]))
+    return wide, tall
+
+
 class Solver(torch.nn.Module):
     def __init__(self, slope, times):
         super().__init__()

@@ -132,7 +132,7 @@ class Driver:
     def _turns(self) -> Iterator[Any]:
         """Run kernels for as long as they may pay, and yield the items between them."""
         iterator, refusals, unsteady, pause, refused_steps = self._iterator, 0, 0, 0, 0
-        while (items := upcoming(iterator)) and items.count_ >= worth.FEWEST_STEPS - 1:
+        while (items := upcoming(iterator)) and items.count_ >= self._fewest_items():
             try:
                 script, following = self._run_kernels(items)
             except Unsupported as cause:
@@ -161,6 +161,9 @@ class Driver:
                 pause = min(max(1, 4 * pause), items.count_)
             # The first step on another path is often the last, or the only one.
             yield from islice(iterator, pause or 1)
+
+    def _fewest_items(self) -> int:
+        return max(worth.FEWEST_STEPS - 1, worth.FEWEST_GROUPS * self._prover.period)
 
     def _note(self, cause: Unsupported, items: Upcoming) -> None:
         record, memory = self._record, self._memory
@@ -205,14 +208,16 @@ class Driver:
             raise Unsupported(refusal.reason, refusal.cure, refusal.place)
         if fewest == math.inf:
             raise _TooShort("is faster in torch's own operations", 0, fewest)
-        if (steps := job.ahead.steps) < (needed := fewest + job.blueprint.tail):
+        period = self._prover.period
+        steps, needed = job.ahead.steps * period, (fewest + job.blueprint.tail) * period
+        if steps < needed:
             reason = "takes another path every few steps"
-            if steps >= items.count_:
-                reason = f"pays only from about {needed + 1:.0f} steps"
+            if steps + period > items.count_:
+                steps, reason = items.count_, f"pays only from about {needed + 1:.0f} steps"
             raise _TooShort(reason, steps, needed)
         tries_tail = job.blueprint.has_tests or site.may_be_caught
         stretches = Stretches(job, first_stretch if site.may_end else 0, tries_tail, self._is_auto)
-        return job, stretches.run(), fewest
+        return job, stretches.run(), fewest * period
 
     def _run_kernels(self, items: Upcoming) -> tuple[Script, int]:
         """Advance the loop by kernels, or raise `Unsupported`.
@@ -229,16 +234,17 @@ class Driver:
                 raise
             first_line = str(error).partition("\n")[0][:120]
             raise Unsupported(f"fails in a kernel ({type(error).__name__}: {first_line})") from None
-        record, self._has_paid = self._record, run.steps >= max(fewest, worth.FEWEST_STEPS)
-        self._balance.add_kernel(run.steps, fewest)
+        steps = run.steps * (period := self._prover.period)
+        record, self._has_paid = self._record, steps >= max(fewest, worth.FEWEST_STEPS)
+        self._balance.add_kernel(steps, fewest)
         self._remember_balance()
-        if run.steps:
+        if steps:
             job.commit(run.steps, *run.outcome)
-            items.skip(run.steps)
+            items.skip(steps)
             self._turn += 1
-            record.fused_steps += run.steps
+            record.fused_steps += steps
             record.cause = ""
-            self._fusion.note_fused(record, run.steps, job.blueprint.inner_loops)
+            self._fusion.note_fused(record, steps, job.blueprint.inner_loops)
         elif not record.fused_steps:
             record.cause = "it has a test of tensors whose answer keeps changing"
-        return run.script, run.following
+        return run.script, run.following * period

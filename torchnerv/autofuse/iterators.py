@@ -117,19 +117,30 @@ def enumerated(iterable: Any, start: Any = 0) -> Any:
     return zip(range(start, start + ENDLESS), frames(iterable), strict=False)
 
 
+Counting = Callable[[int, int], Any]
+
+
 class Upcoming(NamedTuple):
     """The items that an iterator has yet to give.
 
     Attributes:
-        item: Returns the next of them for a trial, in the form that stands for all.
+        item: Returns the next of them for a trial, in the form that stands for all. It also takes
+            what makes a changing integer of a start and a stride.
         skip: Lets the iterator pass so many.
         state: All that the items depend on.
     """
 
     count_: int
-    item: Callable[[Any], Any]
+    item: Callable[[Any, Counting], Any]
     skip: Callable[[int], Any]
     state: tuple[Any, ...]
+
+    def group(self, trial: Any, period: int) -> Iterator[Any]:
+        """Yield so many next items, each in the form that stands for those a period apart."""
+        for k in range(period):
+            yield self.item(
+                trial, lambda start, stride, k=k: affine(start + k * stride, stride * period)
+            )
 
 
 def _consume(iterator: Iterator[Any]) -> Callable[[int], Any]:
@@ -143,7 +154,7 @@ def _of_sequence(iterator: Any, _: set[int]) -> Upcoming | None:
         rest = sequence[position:]
         return Upcoming(
             min(len(rest), ENDLESS),
-            lambda trial: affine(rest.start, rest.step),
+            lambda trial, counted: counted(rest.start, rest.step),
             lambda count: iterator.__setstate__(position + count),
             (rest,),
         )
@@ -152,9 +163,9 @@ def _of_sequence(iterator: Any, _: set[int]) -> Upcoming | None:
     if isinstance(sequence[position], nn.Module | str):
         return None
 
-    def item(trial: Any) -> Any:
+    def item(trial: Any, counted: Counting) -> Any:
         trial.watch.touch(sequence)
-        return trial.entry(sequence, affine(position, stride))
+        return trial.entry(sequence, counted(position, stride))
 
     count = position + 1 if stride < 0 else len(sequence) - position
     return Upcoming(count, item, _consume(iterator), (sequence, position, stride))
@@ -163,8 +174,8 @@ def _of_sequence(iterator: Any, _: set[int]) -> Upcoming | None:
 def _of_frames(iterator: Frames, _: set[int]) -> Upcoming | None:
     starts = iterator.starts
 
-    def item(trial: Any) -> Tensor:
-        index = iterator.index(affine(starts.start, starts.step))
+    def item(trial: Any, counted: Counting) -> Tensor:
+        index = iterator.index(counted(starts.start, starts.step))
         return trial.indexing.get(iterator.tensor, index)
 
     state = iterator.tensor, iterator.axis, iterator.width, starts
@@ -177,7 +188,7 @@ def _of_zip(iterator: Any, met: set[int]) -> Upcoming | None:
         return None
     return Upcoming(
         min(own.count_ for own in parts),
-        lambda trial: tuple([own.item(trial) for own in parts]),
+        lambda *given: tuple([own.item(*given) for own in parts]),
         lambda count: [own.skip(count) for own in parts],
         tuple([own.state for own in parts]),
     )
@@ -187,7 +198,7 @@ def _of_enumerate(iterator: Any, met: set[int]) -> Upcoming | None:
     inner, number = iterator.__reduce__()[1]
     if (part := upcoming(inner, met)) is None:
         return None
-    item = lambda trial: (affine(number, 1), part.item(trial))  # noqa: E731
+    item = lambda trial, counted: (counted(number, 1), part.item(trial, counted))  # noqa: E731
     return Upcoming(part.count_, item, _consume(iterator), (number, part.state))
 
 
@@ -197,7 +208,7 @@ def _of_count(iterator: Any, _: set[int]) -> Upcoming | None:
         return None
     start, stride, *_rest = *map(int, numbers), 1
     return Upcoming(
-        ENDLESS, lambda trial: affine(start, stride), _consume(iterator), (start, stride)
+        ENDLESS, lambda _, counted: counted(start, stride), _consume(iterator), (start, stride)
     )
 
 

@@ -12,7 +12,7 @@ from torchnerv.autofuse.iterators import Upcoming
 from torchnerv.autofuse.records import Memory, Site
 from torchnerv.autofuse.reuse.kept import KeptProof
 from torchnerv.autofuse.trial.blueprint import Job
-from torchnerv.autofuse.trial.context import Learnt
+from torchnerv.autofuse.trial.context import Learnt, Unsteady
 from torchnerv.autofuse.trial.layouts import Hints
 from torchnerv.autofuse.trial.proof import Proof
 from torchnerv.autofuse.trial.routes import KeptHints
@@ -41,21 +41,48 @@ class Prover:
 
     Attributes:
         same_path: For how many steps the path of the last trial holds, if not for all.
+        period: How many of the loop's steps are one step of a job. It is over 1 where the path
+            repeats only after so many, as with `if t % 4 == 0` or `ring[t % 4] = h`.
     """
 
     def __init__(self, step: FunctionType, site: Site, memory: Memory, backend: str) -> None:
         self._step, self._site, self._memory, self._backend = step, site, memory, backend
-        self.same_path = 1
+        self.same_path, self._asked_period, self.period = 1, 1, memory.period
 
     def job(self, items: Upcoming, turn: int) -> tuple[Job, worth.Estimate]:
         """Return the job for the next items, after so many others, or raise `Unsupported`."""
+        self._asked_period = 1
+        try:
+            found = self._job(items, turn)
+        except Unsupported as cause:
+            if isinstance(cause, Unsteady | Ends) or not (found := self._grouped(items, turn)):
+                raise
+            return found
+        return (found[0].ahead.steps < self._asked_period and self._grouped(items, turn)) or found
+
+    def _grouped(self, items: Upcoming, turn: int) -> tuple[Job, worth.Estimate] | None:
+        """Return a job with the period that the last trial has asked for, if there is one."""
+        if self.period > 1 or self._asked_period == 1:
+            return None
+        memory, before = self._memory, (self._memory.hints, self.same_path)
+        memory.hints, self.period = {}, self._asked_period
+        try:
+            found = self._job(items, turn)
+        except Unsupported:
+            (memory.hints, self.same_path), self.period = before, 1
+            return None
+        memory.period = self.period
+        return found
+
+    def _job(self, items: Upcoming, turn: int) -> tuple[Job, worth.Estimate]:
         memory, step, self.same_path = self._memory, self._step, 1
         steps = min(items.count_, worth.horizon(turn)) if self._site.may_end else items.count_
+        steps //= self.period
         alone = (*(_references(cell) == _ALONE for cell in step.__closure__ or ()),)
         lazy, roots = self._lazy_lists(alone), (step, items.state)
         # A checkpoint's two passes must save the same tensors, and modes and hooks may do anything.
         may_reuse = not (saving_with_hooks() or in_function_mode() or global_hooks())
-        key: Hashable = may_reuse and (items.count_, steps, alone, ambient_modes())
+        key: Hashable = may_reuse and (items.count_, steps, self.period, alone, ambient_modes())
         for kept, estimate in memory.proofs.get(key, ()):
             if job := kept.job(roots):
                 memory.reuse.note_hit()
@@ -120,13 +147,16 @@ class Prover:
         for _ in range(_MOST_TRIALS):
             trial = Trial(self._step, steps, hints, unshared)
             try:
-                trial.run(items.item)
+                trial.run(items.group(trial, self.period))
                 proof = Proof(trial, lazy, self._backend)
             except Learnt:
                 has_learnt = True
                 continue
             finally:
-                self.same_path = trial.numbers.steps if trial.numbers.steps < steps else 1
+                held, period = trial.numbers.steps, trial.numbers.period
+                self.same_path = held * self.period if held < steps else 1
+                may_group = worth.may_group(period, len(trial.recorder.events), steps)
+                self._asked_period = period if may_group else 1
                 self._memory.draws |= trial.has_drawn
             if proof.unknown and proof.unknown.keys() != (unknown or {}).keys():
                 if unknown is not None:

@@ -64,6 +64,7 @@ class Memory:
     Attributes:
         hints: For each turn of a kernel in one run, those of its trial.
         proofs: Those that are kept, each with its estimate, and `reuse`: how often they serve.
+        period: How many steps its trials and kernels take as one.
         unsteady_steps: How many ran plainly after the first, before a trial succeeded.
         fewest_steps: The length below which the last run suggests that no trial is made.
         passed: The steps that have run without a trial since then.
@@ -76,6 +77,7 @@ class Memory:
     hints: dict[int, Any] = field(default_factory=dict)
     proofs: Recent[Hashable, list[Any]] = field(default_factory=lambda: Recent(32))
     reuse: Reuse = field(default_factory=Reuse)
+    period: int = 1
     unsteady_steps: int = 0
     fewest_steps: float = 0
     cause: str = ""
@@ -120,7 +122,9 @@ class LoopRecord:
         kinds = key[0], *map(type, modules)
         alike = [own for own in [*self.memories.values()] if own.kinds == kinds]
         left = (own for own in alike if any(module() is None for module in own.modules))
-        hints = dict(alike[-1].hints) if alike else {}
-        memory = self.memories.put(key, next(left, None) or Memory(hints, kinds=kinds))
+        hints, period = (dict(alike[-1].hints), alike[-1].period) if alike else ({}, 1)
+        memory = self.memories.put(
+            key, next(left, None) or Memory(hints, period=period, kinds=kinds)
+        )
         memory.modules = tuple(map(weakref.ref, modules))
         return memory

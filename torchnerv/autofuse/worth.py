@@ -19,6 +19,8 @@ _RETRY_STEPS, _LEAST_COUNTED = 8192, 32
 """A step may change, so it is tried again once runs of so many steps in all have been passed over.
 A shorter run counts as one of `_LEAST_COUNTED` steps."""
 
+FEWEST_GROUPS, _LARGEST_GROUP = 4, 640
+
 _FIRST_HORIZON, _HORIZON_GROWTH = 1024, 8
 
 _REUSED, _TRIED = (200.0, 2.0), (1200.0, 55.0)
@@ -88,6 +90,11 @@ def is_passed_over(memory: Memory, steps: float) -> bool:
         return False
     memory.passed += max(min(int(steps), _RETRY_STEPS // 8), _LEAST_COUNTED)
     return memory.passed < _RETRY_STEPS
+
+
+def may_group(period: int, operations: int, steps: int) -> bool:
+    """Whether to take so many of a loop's steps as one, which makes a kernel as much larger."""
+    return 1 < period <= steps // FEWEST_GROUPS and period * max(operations, 16) <= _LARGEST_GROUP
 
 
 def horizon(turn: int) -> int:

@@ -29,12 +29,12 @@ def moves(entry: Any) -> bool:
     """Whether one entry of an index depends on a changing number."""
     if type(entry) is slice:
         return Varying in (type(entry.start), type(entry.stop), type(entry.step))
-    return type(entry) is Varying
+    return type(entry) is Varying or (type(entry) is list and Varying in map(type, entry))
 
 
 def _is_known_ahead(entry: Any) -> bool:
     """Whether one entry of an index moves in a way that gives the kernel frames."""
-    return moves(entry) and not has_tensor(entry)
+    return moves(entry) and not any(map(has_tensor, entry if type(entry) is list else [entry]))
 
 
 def _axes_taken(entry: Any) -> int:
@@ -42,7 +42,7 @@ def _axes_taken(entry: Any) -> int:
         return 0
     if isinstance(entry, Tensor):
         return entry.dim() if entry.dtype in (torch.bool, torch.uint8) else 1
-    if isinstance(entry, np.ndarray | list):
+    if isinstance(entry, np.ndarray | list) and not moves(entry):
         return np.ndim(entry) if np.asarray(entry).dtype == bool else 1
     return 1
 
@@ -59,6 +59,15 @@ def _is_all(entry: Any) -> bool:
     return entry is ... or (
         type(entry) is slice and entry.start is entry.stop is entry.step is None
     )
+
+
+def _is_integer(entry: Any) -> bool:
+    return isinstance(entry, int | np.integer) and not isinstance(entry, bool)
+
+
+def _is_basic(entry: Any) -> bool:
+    """Whether one entry of an index gives a view."""
+    return type(value_of(entry)) in (int, slice, type(...), type(None))
 
 
 def frames_at(tensor: Tensor, axis: int, width: int | None, starts: Sequence[int]) -> Tensor:
@@ -140,9 +149,7 @@ class Frames(Slots):
     def _is_whole(self, frame: Tensor, entries: Sequence[Any]) -> bool:
         if all(map(_is_all, entries)):
             return True
-        if not all(
-            type(x) in (int, slice, type(...), type(None)) and not moves(x) for x in entries
-        ):
+        if not all(_is_basic(x) and not moves(x) for x in entries):
             return False
         with self.trial.unrecorded():
             return frame[tuple(entries)].numel() == frame.numel()
@@ -247,9 +254,12 @@ class Indexing:
                 x for x in with_axes(entries, len(shape)) if _is_known_ahead(x[1])
             )
         if type(entry) is not slice:
-            if not isinstance(entry, int | np.integer) or isinstance(entry, bool):
-                refuse("indexes a tensor by a changing number that is no integer")
             del entries[position]
+            if type(entry) is list and len(entry) == 1 and all(map(_is_basic, entries)):
+                entries.insert(position, None)  # it is written to as `t : t + 1` is
+                entry = entry[0]
+            if not _is_integer(entry):
+                refuse("indexes a tensor by a changing number that is no integer")
             return axis, self._trial.numbers.position(entry, shape[axis]), None
         start, width = self._trial.numbers.window(entry, shape[axis])
         if not width:
@@ -264,6 +274,11 @@ class Indexing:
     def _as_tensor(self, entry: Any, indexed: Tensor) -> Any:
         if type(entry) is slice:
             return slice(fixed(entry.start), fixed(entry.stop), fixed(entry.step))
+        if type(entry) is list and moves(entry):
+            if not all(map(_is_integer, entry)):
+                refuse("indexes a tensor by a list of other things than integers")
+            scalars = (self._trial.scalars.tensor(x, torch.int64, indexed.device) for x in entry)
+            return torch.stack([*scalars])
         if type(entry) is Varying and type(entry.value) is not bool:
             return self._trial.scalars.tensor(entry, torch.int64, indexed.device)
         return fixed(entry)
@@ -273,6 +288,8 @@ class Indexing:
         entries = [*index] if type(index) is tuple else [index]
         if self._trial.varies(tensor) or not any(map(_is_known_ahead, entries)):
             return tensor[self._as_tensors(tensor, entries)]
+        if any(type(x) is list and moves(x) for x in entries):
+            return self._picked(tensor, entries)
         axis, start, width = self._locate(tensor, entries)
         if width and self._number(tensor, axis, width) in self._trial.hints.stacked:
             if width > LONGEST_LAG:
@@ -286,6 +303,18 @@ class Indexing:
         if is_as_given and all(map(_is_all, entries)):
             return frame
         return frame[self._as_tensors(frame, entries) or ...]
+
+    def _picked(self, tensor: Tensor, entries: list[Any]) -> Tensor:
+        """Return `tensor[entries]` where one entry is a list such as `[t - 1, t]`, which copies."""
+        with self._trial.unrecorded():
+            located = with_axes(entries, tensor.dim())
+            position, entry, axis = next(x for x in located if type(x[1]) is list and moves(x[1]))
+        if not all(map(_is_integer, entry)):
+            refuse("indexes a tensor by a list of other things than integers")
+        picked = torch.stack([self.get(tensor, (*[_ALL] * axis, x)) for x in entry], axis)
+        is_alone = sum(not _is_basic(x) for x in entries) == 1
+        entries[position] = _ALL if is_alone else [*range(len(entry))]
+        return picked[self._as_tensors(picked, entries)].contiguous()
 
     def set(self, tensor: Tensor, index: Any, value: Any) -> None:
         """Do `tensor[index] = value`, where the index or the value changes with the step."""

@@ -1,6 +1,7 @@
 """A tensor that each step makes longer, as in `history = torch.cat([history, h[None]])`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -154,15 +155,24 @@ class GrowingTensor:
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __neg__ = __reduce_ex__ = _refuse
 
 
-def lengthens(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether a call is one of `torch.cat` that starts with a tensor that grows."""
-    if not (args and type(args[0]) in (list, tuple) and any(function is x for x in CONCATENATING)):
-        return False
-    return [*map(type, args[0][:1])] == [GrowingTensor] and kwargs.keys() <= {"dim", "axis"}
+def lengthening(function: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+    """Return a call like `torch.cat` in a form that can start with a tensor that grows."""
+    if not (args and type(args[0]) in (list, tuple) and args[0]):
+        return None
+    if type(first := args[0][0]) is not GrowingTensor or not kwargs.keys() <= {"dim", "axis"}:
+        return None
+    if any(function is own for own in CONCATENATING):
+        return partial(_lengthened, *args, **kwargs)
+    if function is torch.hstack:
+        return partial(_lengthened, args[0], min(first.ndim - 1, 1))
+    return partial(_stacked_below, *args) if function is torch.vstack and first.ndim > 1 else None
 
 
-def lengthened(tensors: Any, dim: int = 0, axis: int = 0) -> GrowingTensor:
-    """Return the result of such a call."""
+def _stacked_below(tensors: Any) -> GrowingTensor:
+    return _lengthened([tensors[0], *map(torch.atleast_2d, tensors[1:])])
+
+
+def _lengthened(tensors: Any, dim: int = 0, axis: int = 0) -> GrowingTensor:
     result, *others = tensors
     for other in others:
         piece = result.growth.piece(other, dim or axis, result.gained)

@@ -21,7 +21,7 @@ from torchnerv.autofuse.trial.ahead import draw, is_draw
 from torchnerv.autofuse.trial.arrays import Array, may_become_array
 from torchnerv.autofuse.trial.context import ACTIVE, NoTimeLoop, refuse, stop
 from torchnerv.autofuse.trial.frames import moves
-from torchnerv.autofuse.trial.growth import GrowingTensor, lengthened, lengthens
+from torchnerv.autofuse.trial.growth import GrowingTensor, lengthening
 from torchnerv.autofuse.trial.items import tensor_read_by
 from torchnerv.autofuse.trial.lists import ListStandIn
 from torchnerv.autofuse.trial.numbers import (
@@ -116,8 +116,8 @@ def bound(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         return lambda: Array(function.__self__.detach())
     if is_draw(function):
         return partial(draw, trial.numbers, function, *args, **kwargs)
-    if trial.state.growths and lengthens(function, args, kwargs):
-        return partial(lengthened, *args, **kwargs)
+    if trial.state.growths and (call := lengthening(function, args, kwargs)):
+        return call
     given = (*args, *kwargs.values()) if kwargs else args
     has_stand_ins = not _STAND_INS.isdisjoint(map(type, given))
     if not has_stand_ins and list in map(type, given) and _is_factory(function):

@@ -18,6 +18,7 @@ from torchnerv.autofuse.trial.context import active, refuse
 NUMBERS = bool, int, float, np.bool_, np.integer, np.floating
 
 _COMPARISONS = {operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne}
+_DIVISIONS = operator.mod, operator.floordiv
 _BINARY = "add sub mul truediv floordiv mod pow lshift rshift and or xor"
 
 
@@ -176,6 +177,7 @@ class Numbers:
 
     Attributes:
         steps: That number, less what the guards on integers with strides have ruled out.
+        period: After how many steps each `t % k` has its value again, and each `t // k` its pace.
         computed: The results of arithmetic that have no stride, in their order.
         counters: Each number that the step finds in a variable, with the one that it leaves there.
         draws: Each number from a generator of Python's or NumPy's, with that generator.
@@ -183,7 +185,7 @@ class Numbers:
     """
 
     def __init__(self, steps: int) -> None:
-        self.steps = steps
+        self.steps, self.period = steps, 1
         self.computed: list[Varying] = []
         self.counters: list[tuple[Varying, Any]] = []
         self.draws: list[tuple[Varying, Any]] = []
@@ -196,6 +198,9 @@ class Numbers:
         value = function(*map(value_of, arguments))
         if (stride := _stride(function, arguments)) is not None:
             return affine(value, stride)
+        if function in _DIVISIONS and (stride := stride_of(arguments[0])):
+            divisor = arguments[1] if type(arguments[1]) is int else 1
+            self.period = math.lcm(self.period, divisor // math.gcd(divisor, stride))
         if not isinstance(value, NUMBERS):
             return function(*map(fixed, arguments))
         result = Varying(value, None, function, arguments)

@@ -24,6 +24,7 @@ _ARITHMETIC = words(
 )
 """In these, a number means the same as a scalar tensor of the dtype that it is promoted to."""
 
+_CUTS = {"select": ("input", "dim", "index"), "narrow": ("input", "dim", "start", "length")}
 _FILLS = words("fill masked_fill")
 _FILLED = words("full full_like new_full scalar_tensor")
 FROM_DATA = words("tensor as_tensor new_tensor Tensor FloatTensor DoubleTensor LongTensor")
@@ -86,7 +87,9 @@ class Scalars:
             return indexing.get(*args)
         if name == "setitem":
             return indexing.set(*args)
-        if name in ("select", "narrow") and not kwargs and type(args[2]) is Varying:
+        if name in _CUTS and kwargs.keys() == {*_CUTS[name][len(args) :]}:
+            args, kwargs = (*args, *map(kwargs.get, _CUTS[name][len(args) :])), {}
+        if name in _CUTS and not kwargs and type(args[2]) is Varying:
             tensor, axis, start, *width = args
             entry = slice(start, start + width[0]) if width else start
             if not width or (start >= 0 and start + width[0] <= tensor.shape[axis]):

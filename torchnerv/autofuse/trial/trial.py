@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -172,11 +172,11 @@ class Trial:
         slots = (own.written for own in self.state.lists.values())
         return [len(self.numbers.draws), *changes, *(id(x.value) for own in slots for x in own)]
 
-    def run(self, item: Callable[["Trial"], Any]) -> None:
-        """Run the step on the loop's next item, or raise `Learnt` or `Unsupported`."""
+    def run(self, items: Iterator[Any]) -> None:
+        """Run the step on each of some items, as one, or raise `Learnt` or `Unsupported`."""
         self.state.install()
         try:
-            self._run(item)
+            self._run(items)
         finally:
             # The traceback of a cause has this trial in it, and would keep it alive.
             ACTIVE.trial = self.stopped_by = self.watch.effect = None
@@ -193,11 +193,11 @@ class Trial:
             check_unseen(self.state.arrays.values(), [*self.watch.seen.values(), *read])
         self.indexing.check_windows()
 
-    def _run(self, item: Callable[["Trial"], Any]) -> None:
+    def _run(self, items: Iterator[Any]) -> None:
         try:
             with uncached_weights(), self.recorder.listening(), self.watch:
                 ACTIVE.trial = self
-                if not (ends := self.step(item(self))):
+                if not (ends := any(map(self.step, items))):
                     self.state.close()
         except Stop:
             pass
