@@ -1,5 +1,6 @@
-"""`scan` on the stand-in device. `test_stand_in.py` runs these in a process of their own."""
+"""Time loops on the stand-in device. `test_stand_in.py` runs these in a process of their own."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.workloads import written
 from tests.compiler.backends.triton.steps import KINDS, cell
 from tests.compiler.frontend.lowering.test_operations import ON_GPUS
 from tests.device.cases import BLOCKS, DEVICE, waiting
@@ -22,7 +24,7 @@ from tests.loops.cases import (
     plain,
     tensors,
 )
-from torchnerv import scan
+from torchnerv import fuse, scan
 from torchnerv.compiler.frontend.lowering.operations import OPERATIONS
 from torchnerv.data import SequenceBuffer, ShuffleBuffer
 from torchnerv.nn import GRU
@@ -206,3 +208,18 @@ def test_dropout(name):
     torch.testing.assert_close(ys, xs * kept / 0.8)
     torch.testing.assert_close(torch.autograd.grad(ys.sum(), xs)[0], kept.double() / 0.8)
     assert kept.double().mean().item() == pytest.approx(0.8, abs=0.03)
+
+
+@pytest.mark.parametrize("name", ["advantages", "resonator"])
+def test_the_launches_of_unchanged_code_do_not_grow_and_it_does_not_wait(name):
+    found = []
+    for steps in (24, 40):
+        model, arguments = written.MODELS[name](steps=steps, batch=2)
+        fused, expected = fuse(copy.deepcopy(model)), model(*arguments)
+        fused(*arguments)  # which checks its kernel
+        with waiting(0):
+            result = fused(*arguments)
+        found.append(+stand_in.launches)
+        torch.testing.assert_close(result.cpu(), expected.cpu())
+    assert found[0] == found[1]
+    assert found[0]["triton"] >= 1

@@ -7,13 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.workloads import loops
+from benchmarks.workloads import loops, written
 from tests.compiler.backends.triton.conftest import compare, strategies_used
 from tests.compiler.backends.triton.steps import KINDS, cell
 from tests.loops.cases import by_hand, check, leaf, outcome, tensors
 from tests.loops.random_steps import fuzz_scan
 from tests.nn.network.graphs import random_call, random_network, with_backend
-from torchnerv import scan
+from torchnerv import fuse, scan
 from torchnerv.compiler.backends.triton import chip
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -46,6 +46,17 @@ def test_a_loop_of_the_benchmark(name, device):
         found = [torch.manual_seed(0) and loops.run(run, case) for run in runs]
     assert len(used) == 1 + bool(case.trained)
     torch.testing.assert_close(*found, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("name", ["advantages", "catchment", "resonator", "forecaster"])
+def test_an_unchanged_model(name):
+    on_triton = partial(fuse, backend="triton")
+    fused, original = written.pair(written.MODELS[name], on_triton, steps=11, batch=3)
+    for _ in range(2):
+        with strategies_used() as used:
+            torch.testing.assert_close(fused(), original(), rtol=1e-9, atol=1e-9)
+        assert used
 
 
 @pytest.mark.parametrize("seed", range(12))
