@@ -1,6 +1,7 @@
 """NumPy arrays that a step only logs to, as in `log[t] = h.numpy()` or `hs.append(h.numpy())`."""
 
 from collections.abc import Iterable
+from types import BuiltinFunctionType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -55,7 +56,7 @@ def tensor_of(item: Any) -> Any:
 
 def may_become_array(trial: Any, function: Any) -> bool:
     """Whether it is the method `numpy` of a tensor that changes, and for which that succeeds."""
-    if type(function) is not type(len) or function.__name__ != "numpy":
+    if type(function) is not BuiltinFunctionType or function.__name__ != "numpy":
         return False
     if type(tensor := function.__self__) is not Tensor or not trial.varies(tensor):
         return False

@@ -8,6 +8,7 @@ integer, a test of tensors hands the step back to Python.
 import math
 import operator
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -64,8 +65,8 @@ def tensor_read_by(function: Any, args: tuple[Any, ...]) -> Tensor | None:
     if function is float or function is int or function is Tensor.item:
         tensor = args[0] if len(args) == 1 else None
     else:
-        is_item = type(function) is type(len) and function.__name__ == "item" and not args
-        tensor = function.__self__ if is_item else None
+        is_item = type(function) is BuiltinFunctionType and function.__name__ == "item"
+        tensor = function.__self__ if is_item and not args else None
     return tensor if type(tensor) is Tensor else None
 
 
