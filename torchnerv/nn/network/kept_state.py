@@ -86,7 +86,7 @@ class WatchedCall(Watch):
         if key is None or isinstance(holder, CellType) or id(holder) in self.opened:
             return not fills_cache(change, self.seen)
         if before is ABSENT and isinstance(key, str):  # its class had a default, or it had none
-            return key in self._names or any(key == other for _, other, _ in self.reads)
+            return key in self.names or any(key == other for _, other, _ in self.reads)
         return any(own is holder and key == other for own, other, _ in self.reads)
 
     def written(self) -> list[Tensor]:
