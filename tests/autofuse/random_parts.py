@@ -7,6 +7,9 @@ that ends in `_` is the part's own. Each of these capitals is drawn anew whereve
     F  arithmetic on such tensors                Z  such a tensor, from before the loop
     N  a Python number                           C  a condition
     K  the number of some step                   Y  a new name, which later parts may read as V
+
+The statements S of a `TANGLE` move tensors among a few places P, with values E that read an R,
+indices I, and first values O.
 """
 
 PRELUDE = """
@@ -130,7 +133,28 @@ CHOICES = {
         *("V.sum() > 3", "V[0, 0] > 0", "(V.abs() < 0.05).any()", "t > K and V.mean() > 0"),
         *("mask[t].all()", "words[t, 0] == 1", "self.training", "V.isnan().any()"),
     ],
+    "S": [
+        *["P = E"] * 6,
+        *["ys.append(E)", "P += E", "out[I] = E"] * 2,
+        *("P, P = E, E", "P = P = E", "P.mul_(0.5)", "zs.append((E, E))", "zs.append(E)"),
+        *("if C: P = E", "P = E if C else E", "s = {'h': E}", "pair = (E, pair[0])", "local = E"),
+    ],
+    "P": ["a", "a", "b", "b", "self.h", "s['h']", "out[I]"],
+    "E": [
+        *["(R + X).tanh()", "0.5 * R + X", "R"] * 3,
+        *("R", "(R * self.gain + R).sin()", "R.clone()", "R.detach()", "R[:]", "R.contiguous()"),
+        *("R.t().contiguous().t()", "R.view(-1, 3)", "R.to(z.dtype)", "more[t]"),
+    ],
+    "R": ["P"] * 7 + ["ys[-1]", "ys[-2]", "pair[1]", "out[I]", "frames[I]"],
+    "I": ["t", "t", "t + 1", "t + 1", "t + 2", "t - 1"],
+    "O": ["z.clone()", "z.clone()", "z.detach().clone()", "z.detach().clone()", "first", "out[1]"],
 }
+
+TANGLE = """
+out, first = more.clone(), z.detach().clone()
+a, b, self.h, s, pair, ys, zs = O, O, O, {'h': O}, (O, O), [O, O], []
+frames = list(map((out if K < 5 else more * 1).__getitem__, range(n + 4)))
+"""
 
 CARRIES = [
     *[("h_ = Z", "Y = h_ = (h_ * self.gain + X).tanh()", "")] * 4,

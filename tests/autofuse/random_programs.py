@@ -5,7 +5,7 @@ import random
 import re
 from textwrap import indent
 
-from tests.autofuse.random_parts import CARRIES, CHANGES, CHOICES, COMMON, HAZARDS, HEADS
+from tests.autofuse.random_parts import CARRIES, CHANGES, CHOICES, COMMON, HAZARDS, HEADS, TANGLE
 
 SIGNATURE = "self, x, xb, more, z, mask, words"
 # How the loop stands in its function.
@@ -44,18 +44,22 @@ class Writer:
         return "_" if is_method else f"_{self.parts}"
 
     def _drawn(self, text):
-        return re.sub(r"\b[VXFZNCK]\b", lambda match: self._draw(match[0]), text)
+        return re.sub(r"\b[VXFZNCKSPERIO]\b", lambda match: self._draw(match[0]), text)
 
     def _draw(self, letter):
         if letter == "K":
             return str(self.rng.randrange(20))
         if letter == "V":
             return self.rng.choice(self.values[-3:]) if self.values else self._draw("X")
-        return f"({self._drawn(self.rng.choice(CHOICES[letter]))})"
+        text = self._drawn(self.rng.choice(CHOICES[letter]))
+        return text if letter == "S" else f"({text})"
 
 
 def random_program(seed, size=3):
-    """The source of a program with up to `size` common parts, and up to two hazards."""
+    """The source of a program with up to `size` common parts, and up to two hazards.
+
+    Every fourth is a tangle of aliases instead.
+    """
     rng = random.Random(seed)
     writer, in_function = Writer(rng), rng.random() < 0.15
     hazards = HAZARDS
@@ -66,6 +70,8 @@ def random_program(seed, size=3):
     parts += rng.choices(CARRIES, k=rng.choice([0, 0, 1]))
     rng.shuffle(parts)
     parts.insert(rng.choice([0, 0, 0, 1]), rng.choice(CARRIES))
+    if seed % 4 == 3:
+        parts = [(TANGLE, "Y = X" + "\nS" * rng.randint(2, size + 2), "")]
 
     start, head, first = ("", "", "") if in_function else writer.fill(rng.choice(HEADS))
     before, body, after = map("\n".join, zip(*map(writer.fill, parts), strict=True))
