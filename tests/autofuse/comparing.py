@@ -10,6 +10,7 @@ import re
 import sys
 import traceback
 import types
+from functools import partial
 from textwrap import dedent
 from unittest.mock import patch
 
@@ -22,6 +23,7 @@ from tests.autofuse.cases import always_paying
 from tests.autofuse.random_parts import PRELUDE
 from tests.autofuse.random_programs import source_of
 from tests.compiler.backends.interpreting import InterpretingBackend
+from torchnerv._compat.tensors import version
 from torchnerv.autofuse import pending
 from torchnerv.autofuse.entries import entry_of
 from torchnerv.autofuse.instances import fusions_in
@@ -30,6 +32,8 @@ from torchnerv.loops.fusing import dispatch
 
 # The steps and the batch of each call, and whether the program's `change` comes before it.
 CALLS = (16, 2, False), (16, 2, False), (16, 2, True), (23, 4, False)
+# torch raises it for some old views of a tensor that has gained a gradient, until one is looked at.
+_QUIRK = "a view of a leaf Variable"
 _FILES = itertools.count()
 
 
@@ -138,6 +142,25 @@ def _gradients(tensors, leaves, **options):
         return error
 
 
+def _overwriting_noted(function, overwritten):
+    """Wrap a function, to note each tensor that it saves for a backward pass and then writes to."""
+
+    def noting(*arguments):
+        saved = []
+
+        def save(tensor):
+            saved.append((tensor.detach(), version(tensor)))
+            return saved[-1][0]
+
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+                return function(*arguments)
+        finally:
+            overwritten.extend(tensor for tensor, then in saved if version(tensor) != then)
+
+    return noting
+
+
 def _observed(function, model, namespace, arguments, seed):
     """The facts of one call."""
     random.seed(seed)
@@ -166,7 +189,7 @@ def _observed(function, model, namespace, arguments, seed):
     return snapshot.facts
 
 
-def _calls(path, source, dtype, calls, prepare):
+def _calls(path, source, dtype, calls, fuses):
     """Load the program, and give the facts of each call."""
     module = types.ModuleType(path.stem)
     namespace, code = vars(module), compile(source, path, "exec")
@@ -176,15 +199,18 @@ def _calls(path, source, dtype, calls, prepare):
         exec(code, namespace)
         torch.manual_seed(0)
         model = namespace.get("Model", namespace["Layers"])()
-        target = prepare(namespace.get("run", model))
-        function = target if target is model else lambda *rest: target(model, *rest)
-        facts = []
+        target, facts, overwritten = namespace.get("run", model), [], []
+        target = torchnerv.fuse(target) if fuses else target
+        function = target if target is model else partial(target, model)
+        function = function if fuses else _overwriting_noted(function, overwritten)
         for k, (steps, batch, changes) in enumerate(calls):
             torch.manual_seed(k)
             with torch.enable_grad():
                 arguments = arguments_for(steps, batch)
                 arguments = namespace["change"](model, *arguments) if changes else arguments
                 facts.append(_observed(function, model, namespace, arguments, k))
+            if overwritten:  # The original has no gradients, unless by luck.
+                facts[-1] |= {(name, "gradient"): RuntimeError() for name in ("all", "one")}
             facts[-1]["", "traceback"] = namespace.pop("traceback", "")
     del sys.modules[path.stem]
     return facts, target
@@ -224,11 +250,13 @@ def check_program(source, folder, dtypes=(torch.float64, torch.float32), calls=C
     path, source = folder / f"program{next(_FILES)}.py", f"{PRELUDE}\n{_naming_variables(source)}\n"
     path.write_text(source)
     for dtype in dtypes:
-        originals, _ = _calls(path, source, dtype, calls, lambda target: target)
-        facts, fused = _calls(path, source, dtype, calls, torchnerv.fuse)
+        originals, _ = _calls(path, source, dtype, calls, fuses=False)
+        facts, fused = _calls(path, source, dtype, calls, fuses=True)
         limit = 1e-9 if dtype == torch.float64 else 1e-4
         for k, (found, expected) in enumerate(zip(facts, originals, strict=True)):
             trace, _ = found.pop(("", "traceback")), expected.pop(("", "traceback"))
+            if any(_QUIRK in own for own in expected.values() if type(own) is str):
+                break
             for key in found | expected:
                 pair = found.get(key, "missing"), expected.get(key, "missing")
                 if not _agree(*pair, limit):

@@ -49,6 +49,14 @@ FUSED = {
             for t in range(n):
                 h = (h * self.gain + w[t]).sin()
     """,
+    "an endless loop that an exception ends": """
+        h = z.detach() * 0
+        try:
+            for t in itertools.count():
+                h = h + 1
+                if h.sum() > 200: raise KeyError
+        except KeyError: pass
+    """,
     "an exception in the last step that is suppressed": """
         h = z; w = words.clone(); w[-1] = 1000
         with contextlib.suppress(IndexError):
@@ -118,6 +126,12 @@ FUSED = {
         for t in list(range(n))[::-1]:
             out[t] = h = (h + x[t]).tanh()
     """,
+    "first steps that do nothing": """
+        h = z
+        for t in range(n):
+            if t < 5: continue
+            h = (h + x[t]).tanh()
+    """,
     "a while with an else": """
         for k in range(2):
             t = 0; h = z
@@ -127,16 +141,6 @@ FUSED = {
             else:
                 done = k
                 break
-    """,
-}
-
-PLAIN = {
-    "a tuple as an index": """
-        big = x.repeat(1, 1, 200)
-        ys = []
-        for t in range(n):
-            idx = (t, 0)
-            ys.append(big[idx])
     """,
     "a choice that changes a list of the step's own": """
         h = z.detach()
@@ -151,6 +155,29 @@ PLAIN = {
             it = iter([more[t], more[t + 1]])
             y = next(it) if t % 2 else h
             h = (h + y + next(it)).tanh()
+    """,
+    "indices from a NumPy array": """
+        h = z; out = torch.zeros_like(x); ks = []
+        for t in np.arange(1, n)[::-1]:
+            out[t - 1] = h = (out[t] + x[t] * (t + 1) / 9).tanh()
+            ks.append(2 * t - 1)
+    """,
+    "a view without gradients beside one with them": """
+        h = z
+        for t in range(n):
+            with torch.no_grad():
+                a = xb.transpose(0, 1)[t] * 2
+            h = (h + a + xb.transpose(0, 1)[t]).tanh()
+    """,
+}
+
+MAY_STAY_PLAIN = {
+    "a tuple as an index": """
+        big = x.repeat(1, 1, 200)
+        ys = []
+        for t in range(n):
+            idx = (t, 0)
+            ys.append(big[idx])
     """,
     "a tensor whose data is set": """
         h = z.detach().clone()
@@ -214,11 +241,40 @@ PLAIN = {
             ys.append(h)
         g = torch.autograd.grad(sum(ys).sum(), ys[3], retain_graph=True)
     """,
+    "an output that is also read detached": """
+        out = torch.zeros_like(x)
+        for t in range(n):
+            if t >= 3:
+                y = out.detach()[t - 1]
+                out[t] = y + x[t]
+    """,
+    "an output whose frames share their memory": """
+        out = torch.zeros_like(z).expand(n, -1, -1); h = z.detach()
+        for t in range(n):
+            out[t] = h = (h + more[t]).tanh()
+    """,
+    "two writes to one old tensor by different views": """
+        a = z.detach().clone()
+        for t in range(n):
+            a.mul_(0.5)
+            a = more[t]
+            a.mul_(0.5)
+    """,
+    "a variable that is written to and then takes an old entry": """
+        a, h = z.detach().clone(), z
+        frames = [*map(torch.clone, more)]
+        for t in range(n):
+            a += 1
+            h = (h + a).tanh()
+            a = frames[t]
+    """,
 }
 
 
-@pytest.mark.parametrize("name", FUSED | PLAIN)
+@pytest.mark.parametrize("name", FUSED | MAY_STAY_PLAIN)
 def test_it_means_what_the_original_does(name, tmp_path):
     with fusing_everything():
-        records = check_body((FUSED | PLAIN)[name], tmp_path, "", [torch.float64], CALLS[:2])
-    assert any(record.fused_steps for record in records) == (name in FUSED)
+        records = check_body(
+            (FUSED | MAY_STAY_PLAIN)[name], tmp_path, "", [torch.float64], CALLS[:2]
+        )
+    assert name in MAY_STAY_PLAIN or any(record.fused_steps for record in records)

@@ -144,8 +144,9 @@ class Driver:
                     unsteady += isinstance(cause, Unsteady)
                     refusals += not isinstance(cause, Unsteady)
                     is_final = refusals == _MOST_REFUSALS or unsteady == _MOST_UNSTEADY
-                    is_final = is_final or isinstance(cause, NoTimeLoop | Ends)
-                    following = ENDLESS if is_final else self._prover.same_path
+                    same_path = self._prover.same_path  # after which a step may have work to do
+                    is_final |= isinstance(cause, Ends if same_path else NoTimeLoop | Ends)
+                    following = ENDLESS if is_final else max(same_path, 1)
                 if following >= items.count_:
                     return self._give_up(cause)
                 refused_steps += following

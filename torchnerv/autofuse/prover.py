@@ -23,6 +23,7 @@ from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.loops.graphs.constant_work import NotRepeatable
 
 _MOST_TRIALS = 24  # of one step, each of which has learnt something
+_MOST_STEPS = 2**24  # beyond which a loop is taken to end by an exception
 _VARIANTS = 4  # of the proofs that are kept for the same steps, as for several batch sizes
 
 
@@ -40,14 +41,14 @@ class Prover:
         step: The loop's body as a function for a trial. Its closure has the loop's variables.
 
     Attributes:
-        same_path: For how many steps the path of the last trial holds, if not for all.
+        same_path: For how many steps the path of the last trial holds, or 0 if for all.
         period: How many of the loop's steps are one step of a job. It is over 1 where the path
             repeats only after so many, as with `if t % 4 == 0` or `ring[t % 4] = h`.
     """
 
     def __init__(self, step: FunctionType, site: Site, memory: Memory, backend: str) -> None:
         self._step, self._site, self._memory, self._backend = step, site, memory, backend
-        self.same_path, self._asked_period, self.period = 1, 1, memory.period
+        self.same_path, self._asked_period, self.period = 0, 1, memory.period
 
     def job(self, items: Upcoming, turn: int) -> tuple[Job, worth.Estimate]:
         """Return the job for the next items, after so many others, or raise `Unsupported`."""
@@ -75,8 +76,9 @@ class Prover:
         return found
 
     def _job(self, items: Upcoming, turn: int) -> tuple[Job, worth.Estimate]:
-        memory, step, self.same_path = self._memory, self._step, 1
-        steps = min(items.count_, worth.horizon(turn)) if self._site.may_end else items.count_
+        memory, step, self.same_path = self._memory, self._step, 0
+        may_end = self._site.may_end or items.count_ > _MOST_STEPS
+        steps = min(items.count_, worth.horizon(turn)) if may_end else items.count_
         steps //= self.period
         alone = (*(_references(cell) == _ALONE for cell in step.__closure__ or ()),)
         lazy, roots = self._lazy_lists(alone), (step, items.state)
@@ -154,7 +156,7 @@ class Prover:
                 continue
             finally:
                 held, period = trial.numbers.steps, trial.numbers.period
-                self.same_path = held * self.period if held < steps else 1
+                self.same_path = held * self.period if held < steps else 0
                 may_group = worth.may_group(period, len(trial.recorder.events), steps)
                 self._asked_period = period if may_group else 1
                 self._memory.draws |= trial.has_drawn

@@ -96,7 +96,7 @@ class Aliases:
         filled = [own for own in trial.indexing.tensors.values() if own.written]
         self._check_kept()
         self._check_snapshots(written | {storage_of(own.given) for own in carries})
-        if any(storage_of(own.after) in self.borrowed for own in carries):
+        if not all(id(own.given) in self.kept or self._is_new(own.after) for own in carries):
             raise Unsupported("writes to a variable that is a view of another tensor")
         for frames in trial.indexing.tensors.values():
             storage = storage_of(frames.tensor)
@@ -110,6 +110,12 @@ class Aliases:
             self._check_arrays(
                 [*in_place, *(x.original for x in carries), *(x.tensor for x in filled)]
             )
+
+    def _is_new(self, tensor: Tensor) -> bool:
+        """Whether the step has made its memory, and the original code would have."""
+        is_given = id(self.root(tensor)) in self._trial.givens
+        is_made = self._trial.recorder.has_made(tensor)
+        return is_made and not (is_given or storage_of(tensor) in self.borrowed)
 
     def _check_arrays(self, changed: list[Tensor]) -> None:
         """A trial takes a NumPy array for constant, which it is not if it has a tensor's memory."""

@@ -87,6 +87,16 @@ def _frame_at(tensor: Tensor, axis: int, width: int | None, start: int) -> Tenso
     return tensor.select(axis, start) if width is None else tensor.narrow(axis, start, width)
 
 
+def _overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two of its elements may have one address, as in the result of `expand`."""
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += (size - 1) * stride
+    return False
+
+
 def is_backward(index: Any) -> bool:
     """Whether an index falls at an even pace."""
     return (stride_of(index) or 0) < 0
@@ -161,6 +171,8 @@ class Frames(Slots):
             slot.is_written = bool(modes)
             if self.tensor.requires_grad and set(modes) - {self.trial.grad_enabled}:
                 refuse("writes without gradients to a tensor that has them")
+        if self.written and _overlaps_itself(self.tensor):
+            refuse("writes to a tensor whose elements share their memory")
         if self.width and self.written:
             starts = {value_of(slot.index) for slot in self.slots.values()}
             stride = abs(stride_of(self.written[0].index) or 0)
@@ -216,7 +228,9 @@ class Indexing:
             check_tensor(tensor)
             base, memory = base_of(tensor), storage_of(tensor)
             geometry = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-            history = id(tensor if base is None else base) if tensor.requires_grad else None
+            # A detached tensor, or a view from `no_grad`, has the memory without the gradient.
+            whole = id(tensor if base is None else base), tensor.grad_fn is None
+            history = whole if self._trial.grad_enabled else None
         key = memory, geometry, history, axis, width
         return self._numbers.setdefault(key, len(self._numbers))
 

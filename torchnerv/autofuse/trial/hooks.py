@@ -254,7 +254,7 @@ def joined(is_and: bool, first: Any, where: Any, second: Callable[[], Any]) -> A
 def leaving(*names: str) -> None:
     """Note what some of the step's variables have as it ends."""
     variables = inspect.currentframe().f_back.f_locals  # type: ignore[union-attr]
-    ACTIVE.trial.variables = [variables.get(name) for name in names]
+    ACTIVE.trial.variables += [variables.get(name) for name in names]
 
 
 def looping(file: str, line: int, iterable: Any) -> Any:

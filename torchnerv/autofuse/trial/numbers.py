@@ -154,6 +154,12 @@ def _stride(function: Any, arguments: tuple[Any, ...]) -> int | None:
     return None
 
 
+def _unwrapped(item: Any) -> Any:
+    """Return the integer with a stride of which NumPy's is made, as in a loop over `np.arange`."""
+    is_wrapped = type(item) is Varying and item.function is np.int64
+    return item.arguments[0] if is_wrapped and stride_of(item.arguments[0]) else item
+
+
 def compares_affine(number: Varying) -> bool:
     """Whether it is a comparison of integers with strides, whose answer changes twice at most."""
     return number.function in _COMPARISONS and None not in map(stride_of, number.arguments)
@@ -198,6 +204,9 @@ class Numbers:
         value = function(*map(value_of, arguments))
         if (stride := _stride(function, arguments)) is not None:
             return affine(value, stride)
+        if _stride(function, inner := (*map(_unwrapped, arguments),)) is not None:
+            number = self.apply(function, *inner)
+            return number if type(value) is int else self.apply(type(value), number)
         if function in _DIVISIONS and (stride := stride_of(arguments[0])):
             divisor = arguments[1] if type(arguments[1]) is int else 1
             self.period = math.lcm(self.period, divisor // math.gcd(divisor, stride))

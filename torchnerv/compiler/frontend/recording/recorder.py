@@ -199,7 +199,7 @@ class Recorder(DispatchMode):
     def _undo(self) -> None:
         for generator, state in self._generators.items():
             generator.set_state(state)
-        for tensor, before in self._backups.items():
+        for tensor, before in reversed(self._backups.items()):
             tensor.detach_().data.copy_(before)  # a batch norm may have saved it
         for tensor, (required, _) in self.switched.items():
             if tensor.is_leaf:
@@ -227,6 +227,7 @@ class Recorder(DispatchMode):
             self.events.append(event)
         if self.dry_run and not operator.is_view:
             self._own.update(map(storage_of, tensors_in(result)))
+            self._own.difference_update(map(storage_of, self._backups) if operator.writes else ())
         return result
 
     def _keep_shape(self, tensor: Tensor) -> None:
@@ -320,8 +321,11 @@ class Recorder(DispatchMode):
         hidden = updated_statistics(args) if operator.is_batch_norm else []
         for tensor in hidden or operator.written(args, kwargs):
             whole = tensor if (base := base_of(tensor)) is None else base
-            if operator.restrides and id(tensor) in self._restorable:
-                raise outside_write(operator, tensor, self.place)
+            if id(tensor) in self._restorable and storage_of(tensor) not in self._own:
+                # Neither a shape can be put back, nor the history of a view.
+                trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(args))
+                if operator.restrides or (trains and base is not None):
+                    raise outside_write(operator, tensor, self.place)
             if storage_of(tensor) in self._own or whole in self._backups:
                 continue
             if id(whole) not in self._restorable or whole.requires_grad:
