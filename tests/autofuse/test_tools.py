@@ -95,15 +95,18 @@ def test_a_fused_function_under_a_compiler(tool):
 
 def test_ddp(tmp_path):
     plain, x = Outer(), frames()
+    model = fuse(copy.deepcopy(plain))
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        parallel = nn.parallel.DistributedDataParallel(fuse(copy.deepcopy(plain)))
-        for model in (plain, parallel) * 2:
-            model(x).sum().backward()
+        parallel = nn.parallel.DistributedDataParallel(model)
+        for _ in range(2):
+            plain(x).sum().backward()
+            parallel(x).sum().backward()
+        del parallel  # as the group's last holder, it can deadlock with gloo's thread over the GIL
     finally:
         dist.destroy_process_group()
-    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (parallel, plain)))
-    assert fused_in(parallel) == ["forward"]
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)))
+    assert fused_in(model) == ["forward"]
 
 
 class Lit(lightning.LightningModule):
