@@ -127,6 +127,16 @@ def test_cloudpickle_takes_a_fused_function():
     torch.testing.assert_close(pickle.loads(cloudpickle.dumps(function))(x), expected)
 
 
+def test_a_comprehension_that_is_unpacked_is_no_loop_but_its_callees_fuse():
+    def model(x):
+        first, second = [leaky(part, LEAK) for part in (x, -x)]
+        return first * second
+
+    function, x = fuse(model), frames()
+    torch.testing.assert_close(function(x), model(x))
+    assert (fused_in(function), fusion_report(function).count("\n")) == (["leaky"], 0)
+
+
 def test_the_report():
     exec("def unread(x):\n    for _ in range(2):\n        x = -x\n    return x", names := {})
     unread = names["unread"]

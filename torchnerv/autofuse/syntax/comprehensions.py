@@ -3,7 +3,7 @@
 import ast
 import copy
 
-from torchnerv.autofuse import sums
+from torchnerv.autofuse import sums, worth
 from torchnerv.autofuse.syntax import scopes
 from torchnerv.autofuse.syntax.build import Unit, function_def, load, parameters, store
 
@@ -19,6 +19,15 @@ def does_work(node: Comprehension) -> bool:
         return False
     works = any(isinstance(own, ast.Call | ast.BinOp) for own in scopes.walk([node.elt]))
     return works and "super" not in scopes.names_in([node])
+
+
+def is_unpacked(node: ast.Assign) -> bool:
+    """Whether it is like `q, k, v = [f(x) for x in xs]`, which has too few steps to need a look."""
+    if not (isinstance(node.value, ast.ListComp) and isinstance(node.targets[0], ast.Tuple)):
+        return False
+    names, (first, *others) = node.targets[0].elts, node.value.generators
+    is_counted = not (others or first.ifs or any(isinstance(own, ast.Starred) for own in names))
+    return is_counted and len(names) < worth.FEWEST_STEPS
 
 
 def as_function(unit: Unit, name: str, node: Comprehension) -> tuple[ast.FunctionDef, ast.For]:

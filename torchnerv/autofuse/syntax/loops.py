@@ -152,6 +152,13 @@ class _Drivers(ast.NodeTransformer):
         is_global = not scopes.bound_in([node]).isdisjoint(self._globals)
         return not (self._is_nested or is_global) and comprehensions.does_work(node)
 
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        if not comprehensions.is_unpacked(node):
+            return self.generic_visit(node)
+        self._visit_nested(node.value)
+        node.targets = [*map(self.visit, node.targets)]
+        return node
+
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         return self._as_loop(node, node) if self._may_loop(node) else self._visit_nested(node)
 
