@@ -257,10 +257,89 @@ def test_a_seed_gives_the_same_draws_by_a_trial_and_by_a_kept_proof():
     assert run.call_count == trials
 
 
-def test_a_few_lengths_each_keep_their_proof():
-    def loop(x, w):
-        return torch.stack([frame * w for frame in x])
+def batch_first(x, w):
+    x = x.transpose(0, 1).contiguous()
+    out, h = torch.zeros_like(x), x[:, 0]
+    for t in range(2, x.size(1)):
+        h = (h * w + x[:, t - 2 : t + 1].sum(1) * 0.99**t + out[:, t - 2]).tanh()
+        out[:, t] = h
+    return out
 
-    fused, lengths = fuse(loop), [12, 20, 31]
+
+def zipped(x, w):
+    return torch.stack([(a + b) * w for a, b in zip(x[1:], x.unbind(), strict=False)])
+
+
+def with_a_warm_up(x, w):
+    h = x[0] * w
+    for t in range(len(x)):
+        h = (h + x[t]).tanh() if t < 22 else h * 0.5 + x[t]
+    return h
+
+
+def by_its_length(x, w):
+    h = x[0] * w
+    for t in range(len(x)):
+        h = (h * w + x[t] / len(x)).tanh()
+    return h
+
+
+def from_the_end(x, w):
+    h = x[0] * w
+    for t in range(len(x)):
+        h = (h * w + x[-1 - t] + x[t]).tanh()
+    return h
+
+
+def backwards(x, w):
+    h = x[0] * w
+    for t in reversed(range(len(x))):
+        h = (h * w + x[t]).tanh()
+    return h
+
+
+def with_the_whole(x, w):
+    h = x[0] * w
+    for t in range(len(x)):
+        h = (h * w + x[t] - x[-1]).tanh()
+    return h
+
+
+@pytest.mark.parametrize(
+    ("loop", "is_for_any_length"),
+    [(own, True) for own in (batch_first, zipped, with_a_warm_up)]
+    + [(own, False) for own in (by_its_length, from_the_end, backwards, with_the_whole)],
+)
+def test_other_lengths(loop, is_for_any_length):
+    fused, lengths = fuse(loop), [40, 12, 57]
     counts = [agree(fused, loop, arguments(steps=steps)) for steps in lengths * 2]
-    assert [*map(bool, counts)] == [True] * 3 + [False] * 3
+    assert [*map(bool, counts)] == [True, *[not is_for_any_length] * 2, False, False, False]
+
+
+def test_a_sequence_that_comes_to_be_too_short():
+    def loop(x, steps, log):
+        h = x[0]
+        for t in range(steps):
+            h = (h + x[t]).tanh()
+            log.append(h)
+
+    fused, x, logs = fuse(loop), arguments(steps=40)[0], ([], [])
+    with always_paying():
+        fused(x, 30, [])
+        for function, log in zip((fused, loop), logs, strict=True):
+            with pytest.raises(IndexError):
+                function(x[:20], 30, log)
+    torch.testing.assert_close(*logs)
+
+
+def test_frames_whose_strides_come_to_change_what_reshape_does():
+    def loop(x):
+        out = x.clone()
+        for t in range(out.size(1)):
+            out[:, t].reshape(-1).add_(1)  # which reaches `out` only if time is its outermost axis
+        return out
+
+    fused, x = fuse(loop), arguments()[0].detach().transpose(0, 1)
+    for given in (x, x, x.contiguous(), x):
+        with always_paying():
+            torch.testing.assert_close(fused(given), loop(given))

@@ -1,6 +1,7 @@
 """What torch knows of tensors, trees and operators."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -119,15 +120,24 @@ def is_composite(operator: Any) -> bool:
     return known and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
-def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+def tensor_guard(
+    tensors: Sequence[Tensor], free_axes: Sequence[int | None] = ()
+) -> Callable[..., bool]:
     """Return one native test of whether other tensors are like these.
 
     It compares classes, dtypes, devices, shapes, strides and dispatch keys, which show autocast and
     inference mode but not every dispatch mode. Given another number of arguments, it raises
     `TypeError`.
+
+    Args:
+        free_axes: For each tensor, any axis whose size is not compared. Nor are its strides then.
     """
     guards: Any = torch._C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    sizes, strides = list[Any](), list[Any]()
+    for x, free in zip_longest(tensors, free_axes):
+        sizes.append([None if axis == free else size for axis, size in enumerate(x.shape)])
+        strides.append([*x.stride()] if free is None else [None] * x.dim())
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def has_sizes_from_values(op: Any, args: Sequence[Any]) -> bool:

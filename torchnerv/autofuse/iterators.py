@@ -127,7 +127,7 @@ class Upcoming(NamedTuple):
         item: Returns the next of them for a trial, in the form that stands for all. It also takes
             what makes a changing integer of a start and a stride.
         skip: Lets the iterator pass so many.
-        state: All that the items depend on.
+        state: All that the items depend on, but for their number.
     """
 
     count_: int
@@ -156,7 +156,7 @@ def _of_sequence(iterator: Any, _: set[int]) -> Upcoming | None:
             min(len(rest), ENDLESS),
             lambda trial, counted: counted(rest.start, rest.step),
             lambda count: iterator.__setstate__(position + count),
-            (rest,),
+            (rest.start, rest.step),
         )
     if type(sequence) not in (list, tuple, np.ndarray) or not 0 <= position < len(sequence):
         return None
@@ -178,7 +178,7 @@ def _of_frames(iterator: Frames, _: set[int]) -> Upcoming | None:
         index = iterator.index(counted(starts.start, starts.step))
         return trial.indexing.get(iterator.tensor, index)
 
-    state = iterator.tensor, iterator.axis, iterator.width, starts
+    state = iterator.tensor, iterator.axis, iterator.width, starts.start, starts.step
     return Upcoming(len(starts), item, iterator.skip, state)
 
 

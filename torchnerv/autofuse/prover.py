@@ -49,6 +49,7 @@ class Prover:
     def __init__(self, step: FunctionType, site: Site, memory: Memory, backend: str) -> None:
         self._step, self._site, self._memory, self._backend = step, site, memory, backend
         self.same_path, self._asked_period, self.period = 0, 1, memory.period
+        self._keeps: bool | None = None  # whether this run's proofs are kept, once it has one
 
     def job(self, items: Upcoming, turn: int) -> tuple[Job, worth.Estimate]:
         """Return the job for the next items, after so many others, or raise `Unsupported`."""
@@ -84,17 +85,20 @@ class Prover:
         lazy, roots = self._lazy_lists(alone), (step, items.state)
         # A checkpoint's two passes must save the same tensors, and modes and hooks may do anything.
         may_reuse = not (saving_with_hooks() or in_function_mode() or global_hooks())
-        key: Hashable = may_reuse and (items.count_, steps, self.period, alone, ambient_modes())
-        for kept, estimate in memory.proofs.get(key, ()):
-            if job := kept.job(roots):
-                memory.reuse.note_hit()
-                return job, estimate
+        key = self.period, alone, ambient_modes()
+        for own in ((key, items.count_), (key, turn, None)) if may_reuse else ():
+            for kept, estimate in memory.proofs.get(own, ()):
+                if job := kept.job(roots, steps):
+                    memory.reuse.note_hit()
+                    return job, estimate
         cells = zip(step.__closure__ or (), alone, strict=True)
         unshared = {id(cell.cell_contents) for cell, is_alone in cells if is_alone}
         proof = self._by_any_hints(items, steps, turn, lazy, unshared)
         is_auto, is_kept = self._backend == "auto", False
-        if key and memory.reuse.is_worth_keeping():
-            is_kept = self._keep(proof, roots, key)
+        if self._keeps is None:
+            self._keeps = may_reuse and memory.reuse.is_worth_keeping()
+        if self._keeps:
+            is_kept = self._keep(proof, roots, (key, items.count_), (key, turn, None))
         estimate = worth.estimate(proof, is_auto, is_kept and memory.reuse.is_likely)
         proof.fusable.trace.drop_results()
         return proof.job, estimate
@@ -115,13 +119,18 @@ class Prover:
                     pending.filled(items)
         return found
 
-    def _keep(self, proof: Proof, roots: tuple[Any, ...], key: Hashable) -> bool:
+    def _keep(self, proof: Proof, roots: tuple[Any, ...], *keys: Hashable) -> bool:
+        """Keep a proof under the key of its length, and if it may serve others, under the next."""
         try:
-            kept = KeptProof(proof, roots), worth.estimate(proof, self._backend == "auto", True)
+            kept = KeptProof(proof, roots)
         except NotRepeatable:
             return False
-        proofs = self._memory.proofs
-        proofs.put(key, [kept, *proofs.get(key, [])][:_VARIANTS])
+        proofs, entry = (
+            self._memory.proofs,
+            (kept, worth.estimate(proof, self._backend == "auto", True)),
+        )
+        for key in keys[: 1 + kept.is_for_any_length]:
+            proofs.put(key, [entry, *proofs.get(key, [])][:_VARIANTS])
         return True
 
     def _by_any_hints(self, items: Upcoming, steps: int, turn: int, *variables: Any) -> Proof:

@@ -5,5 +5,6 @@ its proof holds for any run whose objects are like those.
 
 - `walk`: lists those objects, with the way from the loop's variables to each
 - `guards`: takes the same ways in another run, and compares what it finds
-- `kept`: the proofs that are kept, each with its guards
+- `coverage`: checks that those guards leave nothing out
+- `kept`: a proof with its guards
 """

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchnerv._compat.tensors import base_of, tensor_guard
 from torchnerv.autofuse.reuse.walk import VALUES, Walk, is_unique
+from torchnerv.autofuse.trial.frames import packed_strides
 from torchnerv.compiler.frontend.recording.signature import first_places
 from torchnerv.loops.graphs.constant_work import NotRepeatable
 
@@ -38,14 +39,26 @@ def _sharing(tensors: Sequence[Tensor]) -> list[Any]:
     return found
 
 
+def _layout(tensor: Tensor, axis: int) -> Any:
+    """Return all that a step can learn from its frames' strides, by whether `reshape` copies."""
+    if tensor.is_contiguous():
+        return None
+    shape = [*tensor.shape]
+    shape[axis] = 2
+    return packed_strides(shape, tensor.stride())
+
+
 class Guards:
     """What a walk has found, in a form that keeps no tensor and none of the user's objects alive.
 
     Two runs are alike if they have the same numbers, texts, classes and code in the same places,
     if their tensors differ only in their values, and if the same objects are one and the same.
+
+    Args:
+        axes: By their ids, the tensors that may also differ in their length, with that axis.
     """
 
-    def __init__(self, walk: Walk) -> None:
+    def __init__(self, walk: Walk, axes: dict[int, int]) -> None:
         objects, self._links = walk.objects, walk.links
         values, floats, unique, others = (list[int]() for _ in range(4))
         for position, item in enumerate(objects):
@@ -65,7 +78,9 @@ class Guards:
         self._bare, self._empty = _taker(bare), _taker(sorted({*walk.empty} - {*bare}))
         self._pack = struct.Struct(f"{len(floats)}d").pack  # which tells -0.0 from 0.0
         self._kinds, self._same = [*map(type, objects)], self._unique(objects)
-        self._are_alike = tensor_guard(self._tensors(objects))
+        self._timed = [(walk.entered[key], axis) for key, axis in axes.items()]
+        given = self._tensors(objects)
+        self._are_alike = tensor_guard(given, [axes.get(id(x)) for x in given])
         self._facts = self._facts_of(objects)
 
     def _facts_of(self, objects: list[Any]) -> tuple[Any, ...]:
@@ -74,6 +89,7 @@ class Guards:
             self._pack(*self._floats(objects)),
             first_places(map(id, self._others(objects))),
             _sharing(self._tensors(objects)),
+            [_layout(objects[position], axis) for position, axis in self._timed],
         )
 
     def matched(self, roots: Sequence[Any]) -> list[Any] | None:

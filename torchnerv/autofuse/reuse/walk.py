@@ -138,8 +138,16 @@ class Walk:
         self.entered: dict[int, int] = {}
         self.empty: list[int] = []
         self._pending = deque(range(len(roots)))
-        if any(issubclass(type(own), nn.Module) for own in watches[0].seen.values()):
-            self._read(0, lambda _: [F], is_always_entered=True)  # which torch's layers call
+        self._enter_pending()
+        seen = watches[0].seen.values()
+        others = [own for own in seen if issubclass(type(own), type | ModuleType)]  # as imported
+        if any(issubclass(type(own), nn.Module) for own in seen):
+            others.append(F)  # which torch's layers call
+        if others := [own for own in others if id(own) not in self.entered]:
+            self._read(0, lambda _: others, is_always_entered=True)
+            self._enter_pending()
+
+    def _enter_pending(self) -> None:
         while self._pending:
             if id(item := self.objects[position := self._pending.popleft()]) not in self.entered:
                 self.entered[id(item)] = position

@@ -60,12 +60,15 @@ def _first_run(values: Iterable[Any]) -> int:
 class Ahead:
     """The values of a trial's numbers at its step and at those that follow.
 
+    Args:
+        steps: The most to look at.
+
     Attributes:
         steps: For how many all guards hold, no arithmetic raises, and no number changes its type.
     """
 
-    def __init__(self, numbers: Numbers) -> None:
-        self.steps, self._numbers = numbers.steps, numbers
+    def __init__(self, numbers: Numbers, steps: int) -> None:
+        self.steps, self._numbers = steps, numbers
         self._columns: dict[int, list[Any]] = {}
         if not (numbers.computed or numbers.guards or numbers.counters or numbers.draws):
             return

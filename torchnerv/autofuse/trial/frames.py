@@ -4,8 +4,9 @@ The part that one step takes is a *frame*. It is an input of the kernel and neve
 gradient would be as large as the whole tensor at each step.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -102,6 +103,32 @@ def is_backward(index: Any) -> bool:
     return (stride_of(index) or 0) < 0
 
 
+def packed_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """Return small strides with the same order as these, and with gaps in the same places."""
+    packed, extent, real_extent = [0] * len(shape), 1, 1
+    for stride, axis in sorted((own, axis) for axis, own in enumerate(strides) if shape[axis] > 1):
+        if 0 < stride < real_extent:  # the axes overlap
+            return [*strides]
+        if stride:
+            packed[axis] = extent + (stride > real_extent)
+            extent, real_extent = packed[axis] * shape[axis], stride * shape[axis]
+    return packed
+
+
+class Bound(NamedTuple):
+    """Frames along an axis, which end at `stop` in the tried step, and move by a `stride`."""
+
+    axis: int
+    stop: int
+    stride: int
+
+    def steps_within(self, tensor: Tensor) -> int:
+        """Return for how many steps those do not pass a tensor's end."""
+        if (room := tensor.shape[self.axis] - self.stop) < 0:
+            return 0
+        return room // self.stride + 1 if self.stride > 0 else sys.maxsize
+
+
 class Frames(Slots):
     """The frames of a tensor along one axis.
 
@@ -136,7 +163,10 @@ class Frames(Slots):
         """Return memory for a frame with its strides, by which `reshape` decides on a copy."""
         with self.trial.unrecorded():
             shape, strides, dtype, device = like.shape, like.stride(), like.dtype, like.device
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        blank = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        events = self.trial.recorder.events  # whose key must not depend on the tensor's length
+        events[-1] = events[-1]._replace(args=(shape, packed_strides(shape, strides)))
+        return blank
 
     def frame(self, index: Any, overwritten: Sequence[Any] | None = None) -> Tensor:
         """Return the frame at an index.
@@ -215,12 +245,16 @@ class Indexing:
 
     Attributes:
         tensors: Their frames, by the numbers that the trial's hints have for them.
+        bounds: Each tensor of which no more counts than that some frames lie within it, with those.
+        measured: The ids of the tensors whose sizes have counted in any other way.
     """
 
     def __init__(self, trial: Any) -> None:
         self._trial = trial
         self._numbers: dict[Any, int] = {}
         self.tensors: dict[int, Frames] = {}
+        self.bounds: list[tuple[Tensor, Bound]] = []
+        self.measured: set[int] = set()
 
     def _number(self, tensor: Tensor, axis: int, width: int | None) -> int:
         """Return the number of a way to take frames, counted in the order in which they occur."""
@@ -239,6 +273,8 @@ class Indexing:
         if (frames := self.tensors.get(number)) is None:
             is_writable = writes or number in trial.hints.written
             frames = self.tensors[number] = Frames(trial, tensor, axis, width, is_writable)
+        if frames.tensor is not tensor:  # the two must stay alike
+            self.measured |= {id(tensor), id(frames.tensor)}
         if writes and not frames.is_writable:
             trial.hints.written.add(number)
             stop(Learnt())
@@ -257,6 +293,20 @@ class Indexing:
                 self._trial.hints.written.clear()
                 raise Learnt
 
+    def _size_for(self, tensor: Tensor, axis: int, entry: Any) -> int:
+        """Return the size by which to resolve a moving entry, which is endless given a bound."""
+        is_slice, numbers = type(entry) is slice, self._trial.numbers
+        start, last = (entry.start, entry.stop) if is_slice else (entry, entry)
+        with self._trial.unrecorded():
+            if (stride := stride_of(start)) and stride == stride_of(last):
+                bound = Bound(axis, last.value + (not is_slice), stride)
+                if 0 <= start.value < bound.stop and (steps := bound.steps_within(tensor)):
+                    self.bounds.append((tensor, bound))
+                    numbers.steps = min(numbers.steps, steps)
+                    return sys.maxsize
+            self.measured.add(id(tensor))
+            return tensor.shape[axis]
+
     def _locate(self, tensor: Tensor, entries: list[Any]) -> tuple[Any, Any, Any]:
         """Return the axis of an index's first moving entry, its start and its width, if any.
 
@@ -274,8 +324,12 @@ class Indexing:
                 entry = entry[0]
             if not _is_integer(entry):
                 refuse("indexes a tensor by a changing number that is no integer")
-            return axis, self._trial.numbers.position(entry, shape[axis]), None
-        start, width = self._trial.numbers.window(entry, shape[axis])
+            return (
+                axis,
+                self._trial.numbers.position(entry, self._size_for(tensor, axis, entry)),
+                None,
+            )
+        start, width = self._trial.numbers.window(entry, self._size_for(tensor, axis, entry))
         if not width:
             refuse("takes an empty slice")
         entries[position] = None if width == 1 else _ALL

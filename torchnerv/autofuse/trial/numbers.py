@@ -7,6 +7,7 @@ kernel then runs only for as long as that answer stays the same. Such a conditio
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -183,6 +184,7 @@ class Numbers:
 
     Attributes:
         steps: That number, less what the guards on integers with strides have ruled out.
+        path_steps: What those guards would allow if the loop and its sequences had no end.
         period: After how many steps each `t % k` has its value again, and each `t // k` its pace.
         computed: The results of arithmetic that have no stride, in their order.
         counters: Each number that the step finds in a variable, with the one that it leaves there.
@@ -191,7 +193,7 @@ class Numbers:
     """
 
     def __init__(self, steps: int) -> None:
-        self.steps, self.period = steps, 1
+        self.steps, self.path_steps, self.period = steps, sys.maxsize, 1
         self.computed: list[Varying] = []
         self.counters: list[tuple[Varying, Any]] = []
         self.draws: list[tuple[Varying, Any]] = []
@@ -219,8 +221,8 @@ class Numbers:
 
     def hold(self, steps: float) -> None:
         """Let a kernel run no more than so many steps."""
-        if steps < self.steps:
-            self.steps = int(steps)
+        self.path_steps = int(min(self.path_steps, steps))
+        self.steps = min(self.steps, self.path_steps)
 
     def test(self, number: Varying) -> bool:
         """Return whether a number is true, and hold the kernel's steps to that answer."""

@@ -43,6 +43,11 @@ def _name(function: Any) -> str:
     return getattr(function.__self__, "__name__", name) if name in ("__get__", "__set__") else name
 
 
+def shows_sizes(reading: Reading) -> bool:
+    """Whether a call may have told of a tensor's sizes or strides."""
+    return _name(reading.function) not in _SAME_AT_EVERY_STEP
+
+
 def shows_values_unseen(reading: Reading) -> bool:
     """Whether a call may have told more of a tensor than its kind, past the dispatcher."""
     return _name(reading.function) not in _KINDS_AND_SEEN and bool(tensors_in(reading.args))
