@@ -1,5 +1,6 @@
 """A loop whose trials have not paid is not tried at every call."""
 
+import sys
 from unittest.mock import patch
 
 import pytest
@@ -93,3 +94,39 @@ def test_a_module_that_is_built_at_each_call_is_remembered(slope, later_trials):
     first, *later = trials(solve)
     assert max(later) <= later_trials
     assert first > 1
+
+
+def is_converted(h):
+    """It calls a function, and so has a converted form."""
+    through_numpy(h)
+    return sys._getframe().f_code is not is_converted.__code__
+
+
+def long_at_the_end(x, w, t):
+    h = x[0]
+    for frame in x[: 2 if t < 9 else None]:
+        h = cell(h, frame, w)
+
+
+class Asking(torch.nn.Module):
+    def forward(self, x, inside):
+        found = []
+        for t in range(10):
+            found.append((is_converted(x[t]), inside(self, t)))
+            if t == 9:
+                break
+        return *found[-1], is_converted(x)
+
+
+@pytest.mark.parametrize(
+    ("inside", "expected"),
+    [
+        (lambda model, t: None, (False, None, True)),
+        (lambda model, t: long_at_the_end(*arguments(), t), (True, None, True)),
+        (lambda model, t: t == 9 and type(model) is Asking, (True, True, True)),
+    ],
+)
+def test_a_plain_loop_converts_only_callees_that_need_it(inside, expected):
+    model, (x, _) = fuse(Asking()), arguments()
+    found = [model(x, inside) for _ in range(3)]
+    assert (found[0], found[2]) == ((True, *expected[1:]), expected)

@@ -1,7 +1,8 @@
 """What one call of `fuse` has found, and what the code that it has converted calls."""
 
 from collections.abc import Iterable
-from types import CellType, CodeType, FunctionType
+from threading import get_ident
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakSet
 
@@ -9,13 +10,14 @@ from torchnerv.autofuse import iterators, worth
 from torchnerv.autofuse.callees import converted
 from torchnerv.autofuse.driver import Driver
 from torchnerv.autofuse.records import LoopRecord, Site
+from torchnerv.autofuse.rests import Rests
 from torchnerv.autofuse.syntax.build import Rewritten
 from torchnerv.autofuse.syntax.loops import with_drivers
 from torchnerv.autofuse.trial.context import ACTIVE
 from torchnerv.compiler.frontend.effects.classes import Unwatched
 from torchnerv.utils.operators import RECORDING
 
-_SEQUENCES = range, tuple, list
+_SEQUENCES, _FUNCTIONS = (range, tuple, list), (FunctionType, MethodType)
 
 
 class Fusion(Unwatched):
@@ -33,6 +35,8 @@ class Fusion(Unwatched):
         self.loops: dict[Site, LoopRecord] = {}
         self.unread: dict[CodeType, str] = {}
         self.called: WeakSet[Fusion] = WeakSet()
+        self._rests = Rests()
+        self._resting = self._rests.threads
         self._cell, self._convert = CellType(self), self.function
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,6 +55,8 @@ class Fusion(Unwatched):
 
     def callee(self, callee: Any) -> Any:
         """Return what converted code is to call in the place of `callee`."""
+        if self._resting and type(callee) in _FUNCTIONS and get_ident() in self._resting:
+            return callee
         return converted(callee, self._convert)
 
     def _start(self, site: Site, iterable: Any) -> tuple[LoopRecord, Any, bool]:
@@ -77,7 +83,9 @@ class Fusion(Unwatched):
     def loop(self, site: Site, step: FunctionType, iterable: Any) -> Any:
         """Return what a `for` loop is to iterate over."""
         record, iterator, may_pay = self._start(site, iterable)
-        return Driver(self, record, step, iterator).items() if may_pay else iterator
+        if not may_pay:
+            return iterator
+        return self._rests.around(Driver(self, record, step, iterator).items(), record)
 
     def repeat(self, site: Site, step: FunctionType) -> Any:
         """Return what a `while` loop is to iterate over, which is rewritten as a `for` loop."""
@@ -94,6 +102,7 @@ class Fusion(Unwatched):
     def note_fused(self, record: LoopRecord, steps: int, inner: Iterable[tuple[str, int]]) -> None:
         """Count a kernel's steps, given the file and the line of each loop within them."""
         self.fused_steps += steps
+        self._rests.needs += steps
         for own in [*self.loops.values()] if inner else ():
             if own is not record and (own.site.file, own.site.line) in inner:
                 own.within = record

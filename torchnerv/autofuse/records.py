@@ -99,6 +99,7 @@ class LoopRecord:
         cause: Why it was plain, or why not all of it was fused.
         is_time_loop: False if it has turned out to go over something else, such as layers.
         within: The fused loop whose steps have all of this one in them, if there is one.
+        needs_callees: Whether any run has gained, or might have, by converting what it calls.
     """
 
     site: Site
@@ -109,6 +110,8 @@ class LoopRecord:
     is_time_loop: bool = True
     within: "LoopRecord | None" = None
     memories: Recent[Hashable, Memory] = field(default_factory=lambda: Recent(64))
+    last_memory: Memory = field(default_factory=Memory)
+    needs_callees: bool = False
 
     def memory_of(self, step: FunctionType) -> Memory:
         """Return what is remembered of runs with the objects that a step names.
@@ -117,6 +120,7 @@ class LoopRecord:
         other starts with the hints of the last of its class.
         """
         if memory := self.memories.get(key := (torch.is_grad_enabled(), *marks_of(step))):
+            self.last_memory = memory
             return memory
         modules = [x for x in gc.get_referents(*step.__closure__ or ()) if isinstance(x, nn.Module)]
         kinds = key[0], *map(type, modules)
@@ -126,5 +130,5 @@ class LoopRecord:
         memory = self.memories.put(
             key, next(left, None) or Memory(hints, period=period, kinds=kinds)
         )
-        memory.modules = tuple(map(weakref.ref, modules))
+        memory.modules, self.last_memory = tuple(map(weakref.ref, modules)), memory
         return memory

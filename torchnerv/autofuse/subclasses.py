@@ -10,15 +10,27 @@ from typing import Any
 _ORIGINAL = "__unfused__"
 
 
+class Corrections:
+    """Counts how often converted code has got an original class in the place of a generated one."""
+
+    count = 0
+
+
 def original_class(kind: type) -> type:
     """Return the class that a generated one stands for, and any other class as it is."""
     return kind.__dict__.get(_ORIGINAL, kind)
 
 
+def _corrected(kind: type) -> type:
+    if (original := original_class(kind)) is not kind:
+        Corrections.count += 1
+    return original
+
+
 def unfused_type(*args: Any, **kwargs: Any) -> Any:
     """Do what `type` does for converted code, in which `type(layer) is Cell` must stay true."""
     if len(args) == 1 and not kwargs:
-        return original_class(type(args[0]))
+        return _corrected(type(args[0]))
     if len(args) == 3 and isinstance(args[2], dict):
         caller: Any = inspect.currentframe()
         args = *args[:2], {"__module__": caller.f_back.f_globals.get("__name__")} | args[2]
@@ -27,7 +39,7 @@ def unfused_type(*args: Any, **kwargs: Any) -> Any:
 
 def unfused_super(kind: Any, *args: Any) -> Any:
     """Do what `super` does with arguments, where the first may be `self.__class__`."""
-    return super(original_class(kind) if isinstance(kind, StandIn) else kind, *args)
+    return super(_corrected(kind) if isinstance(kind, StandIn) else kind, *args)
 
 
 class StandIn(type):
