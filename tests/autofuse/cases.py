@@ -1,5 +1,6 @@
 """Compares a function that has loops with its fused form."""
 
+import math
 import random
 import warnings
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from torchnerv import fuse, fusion_report
-from torchnerv.autofuse import worth
+from torchnerv.autofuse import rationing, worth
 from torchnerv.errors import FusionWarning
 from torchnerv.loops.trees import flattened
 
@@ -21,6 +22,7 @@ def always_paying():
     """Within it, "auto" fuses all that it can, and says nothing if that is nothing."""
     with (
         patch.object(worth, "fewest_steps", lambda *_: 2),
+        patch.object(rationing, "FREE_SIZES", math.inf),
         patch.object(worth, "is_passed_over", lambda *_: False),
         warnings.catch_warnings(action="ignore", category=FusionWarning),
     ):

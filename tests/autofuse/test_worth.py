@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from tests.autofuse.cases import arguments, outcome
 from tests.autofuse.test_forms import Solver, cell
 from torchnerv import fuse, fusion_report
-from torchnerv.autofuse import worth
+from torchnerv.autofuse import rationing, worth
+from torchnerv.autofuse.driver import Driver
 from torchnerv.autofuse.trial.trial import Trial
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchnerv.errors.FusionWarning")
@@ -104,16 +105,16 @@ def is_converted(h):
 
 def long_at_the_end(x, w, t):
     h = x[0]
-    for frame in x[: 2 if t < 9 else None]:
+    for frame in x[: 2 if t < 19 else None]:
         h = cell(h, frame, w)
 
 
 class Asking(torch.nn.Module):
     def forward(self, x, inside):
         found = []
-        for t in range(10):
+        for t in range(20):
             found.append((is_converted(x[t]), inside(self, t)))
-            if t == 9:
+            if t == 19:
                 break
         return *found[-1], is_converted(x)
 
@@ -123,10 +124,46 @@ class Asking(torch.nn.Module):
     [
         (lambda model, t: None, (False, None, True)),
         (lambda model, t: long_at_the_end(*arguments(), t), (True, None, True)),
-        (lambda model, t: t == 9 and type(model) is Asking, (True, True, True)),
+        (lambda model, t: t == 19 and type(model) is Asking, (True, True, True)),
     ],
 )
 def test_a_plain_loop_converts_only_callees_that_need_it(inside, expected):
     model, (x, _) = fuse(Asking()), arguments()
     found = [model(x, inside) for _ in range(3)]
     assert (found[0], found[2]) == ((True, *expected[1:]), expected)
+
+
+def attending(x, memory):
+    h = x[0]
+    for frame in x:
+        h = (frame + (h[:, None] * memory).sin().sum(1)).tanh()
+    return h
+
+
+def test_new_sizes_within_a_step_get_kernels_only_once_they_have_come_often():
+    fused = fuse(attending)
+
+    def is_fused(source, rows=2):
+        x, memory = torch.randn(64, rows, 3), torch.randn(rows, source, 3) / 100
+        torch.testing.assert_close(fused(x, memory), attending(x, memory))
+        return fusion_report(fused).startswith("fused")
+
+    with (
+        patch.object(rationing, "FREE_SIZES", 2),
+        patch.object(worth, "fewest_steps", lambda *_: 12),
+    ):
+        assert [is_fused(5), is_fused(7), is_fused(7, rows=4)] == [True] * 3
+        assert not is_fused(11)
+        assert "keep changing" in fusion_report(fused)
+        assert is_fused(5)
+        later = [is_fused(11) for _ in range(20)]
+    assert later == sorted(later)
+    assert 8 < later.count(False) < 20
+
+
+def test_a_short_loop_that_has_not_paid_gets_no_driver():
+    fused, given = fuse(attending), (torch.randn(10, 2, 3), torch.randn(2, 5, 3))
+    trials(lambda: fused(*given), calls=1)
+    with patch.object(Driver, "__init__", side_effect=AssertionError):
+        torch.testing.assert_close(fused(*given), attending(*given))
+    assert "pays only from" in fusion_report(fused)

@@ -9,5 +9,6 @@
 - `iterators`: tells what items are to come
 - `prover`: finds what the steps to come will do, by a `trial` or by the `reuse` of an earlier one
 - `stretches`: runs them in kernels
+- `rationing`: how many kernels a loop may have compiled
 - `worth`: whether that pays, and `records`: what is remembered of each loop
 """

@@ -22,8 +22,9 @@ from torchnerv._compat.modes import (
     transforms_active,
 )
 from torchnerv.autofuse import worth
-from torchnerv.autofuse.iterators import ENDLESS, Upcoming, upcoming
+from torchnerv.autofuse.iterators import ENDLESS, Upcoming, rest_of, upcoming
 from torchnerv.autofuse.prover import Prover
+from torchnerv.autofuse.rationing import Rationed
 from torchnerv.autofuse.records import LoopRecord
 from torchnerv.autofuse.stretches import Run, Stretches
 from torchnerv.autofuse.trial.blueprint import Job
@@ -79,16 +80,14 @@ class Driver:
 
     def __init__(self, fusion: Any, record: LoopRecord, step: FunctionType, iterator: Any) -> None:
         self._fusion, self._record, self._iterator = fusion, record, iterator
-        self._is_auto, self._turn = fusion.backend == "auto", 0
-        self._memory, self._balance = record.memory_of(step), worth.Balance()
-        self._prover = Prover(step, record.site, self._memory, fusion.backend)
-        self._waited, self._has_paid = self._memory.fewest_steps, False
+        self._is_auto, self._step = fusion.backend == "auto", step
+        self._memory = record.memory_of(step)
 
-    def items(self) -> Iterator[Any]:
-        """Yield the items of the steps that Python is to run."""
+    def runs(self) -> Iterator[Iterator[Any]]:
+        """Yield iterators over the items of the steps that Python is to run, each in its turn."""
         if (yield from self._first_steps()):
             yield from self._turns()
-        yield from self._iterator
+        yield rest_of(self._iterator)
 
     def _is_passed_over(self, has_drawn: bool) -> bool:
         memory, length = self._memory, self._record.length
@@ -105,36 +104,45 @@ class Driver:
     def _first_steps(self) -> Generator[Any, None, bool]:
         """Yield the items before the first trial, and return whether that is to be made."""
         record, memory, iterator = self._record, self._memory, self._iterator
-        if not memory.is_time_loop and worth.is_passed_over(memory, record.length or ENDLESS):
+        # No step that draws is fused in a short loop, so earlier runs may decide at once.
+        is_short = memory.fewest_steps and (record.length or ENDLESS) <= costs.SHORT
+        is_decided = not memory.is_time_loop or (is_short and self._goes_by_memory())
+        if is_decided and worth.is_passed_over(memory, record.length or ENDLESS):
             record.cause = memory.cause
             return False
         fused_before = self._fusion.fused_steps
         states = _generator_states() if memory.fewest_steps else []
-        yield from islice(iterator, 1)
+        yield islice(iterator, 1)
         if self._fusion.fused_steps - fused_before >= worth.LONG_INNER_LOOP:
             record.cause, record.is_time_loop = "it has a fused loop inside it", False
             return False
-        if hindrance := _hindrance():
-            record.cause = hindrance
-            return False
         if states and self._is_passed_over(not all(map(torch.equal, states, _generator_states()))):
             record.cause = memory.cause
+            return False
+        if hindrance := _hindrance():
+            record.cause = hindrance
             return False
         wait = memory.unsteady_steps
         if record.site.may_end and states:
             wait = max(wait, int(min(memory.fewest_steps, worth.LONGEST_WAIT)))
         if wait and not memory.draws and self._goes_by_memory():
             record.cause = memory.cause
-            yield from islice(iterator, wait)
-        memory.passed = 0
+            yield islice(iterator, min(wait, (record.length or ENDLESS) - 1))
+        is_retry = memory.passed and memory.fewest_steps == math.inf
+        memory.passed, memory.retries = 0, memory.retries + 1 if is_retry else 0
         return True
 
     def _turns(self) -> Iterator[Any]:
         """Run kernels for as long as they may pay, and yield the items between them."""
+        self._prover = Prover(self._step, self._record.site, self._memory, self._fusion.backend)
+        self._balance, self._waited, self._turn = worth.Balance(), self._memory.fewest_steps, 0
         iterator, refusals, unsteady, pause, refused_steps = self._iterator, 0, 0, 0, 0
         while (items := upcoming(iterator)) and items.count_ >= self._fewest_items():
             try:
-                script, following = self._run_kernels(items)
+                steps, script, following = self._run_kernels(items)
+            except Rationed as cause:
+                self._record.cause = f"it {cause.reason}"
+                return None
             except Unsupported as cause:
                 self._note(cause, items)
                 if isinstance(cause, _TooShort):
@@ -150,18 +158,19 @@ class Driver:
                 if following >= items.count_:
                     return self._give_up(cause)
                 refused_steps += following
-                yield from islice(iterator, following)
+                yield islice(iterator, following)
                 continue
             if self._turn == 1 and 0 < refused_steps < _MOST_UNSTEADY:
                 self._memory.unsteady_steps = refused_steps
             with SameDraws(script).replaying() if script else nullcontext():
-                yield from islice(iterator, following)
+                yield islice(iterator, following)
             if self._has_paid:
-                refusals = unsteady = pause = 0
-            else:
-                pause = min(max(1, 4 * pause), items.count_)
+                refusals = unsteady = 0
+            pause = 0 if self._has_paid else max(1, 4 * pause)
+            if items.count_ - steps - following - pause < worth.FEWEST_STEPS:
+                return None
             # The first step on another path is often the last, or the only one.
-            yield from islice(iterator, pause or 1)
+            yield islice(iterator, pause or 1)
 
     def _fewest_items(self) -> int:
         return max(worth.FEWEST_STEPS - 1, worth.FEWEST_GROUPS * self._prover.period)
@@ -220,11 +229,11 @@ class Driver:
         stretches = Stretches(job, first_stretch if site.may_end else 0, tries_tail, self._is_auto)
         return job, stretches.run(), fewest * period
 
-    def _run_kernels(self, items: Upcoming) -> tuple[Script, int]:
+    def _run_kernels(self, items: Upcoming) -> tuple[int, Script, int]:
         """Advance the loop by kernels, or raise `Unsupported`.
 
         Returns:
-            The draws of the steps that Python must run next, and how many those are.
+            By how many steps, the draws of those that Python must run next, and their number.
         """
         try:
             job, run, fewest = self._kernel_steps(items)
@@ -248,4 +257,4 @@ class Driver:
             self._fusion.note_fused(record, steps, job.blueprint.inner_loops)
         elif not record.fused_steps:
             record.cause = "it has a test of tensors whose answer keeps changing"
-        return run.script, run.following * period
+        return steps, run.script, run.following * period

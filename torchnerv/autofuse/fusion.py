@@ -1,11 +1,13 @@
 """What one call of `fuse` has found, and what the code that it has converted calls."""
 
 from collections.abc import Iterable
+from itertools import chain
 from threading import get_ident
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakSet
 
+from torchnerv._compat.modes import saving_with_hooks
 from torchnerv.autofuse import iterators, worth
 from torchnerv.autofuse.callees import converted
 from torchnerv.autofuse.driver import Driver
@@ -15,9 +17,10 @@ from torchnerv.autofuse.syntax.build import Rewritten
 from torchnerv.autofuse.syntax.loops import with_drivers
 from torchnerv.autofuse.trial.context import ACTIVE
 from torchnerv.compiler.frontend.effects.classes import Unwatched
+from torchnerv.loops.auto import costs
 from torchnerv.utils.operators import RECORDING
 
-_SEQUENCES, _FUNCTIONS = (range, tuple, list), (FunctionType, MethodType)
+_FUNCTIONS = FunctionType, MethodType
 
 
 class Fusion(Unwatched):
@@ -63,12 +66,15 @@ class Fusion(Unwatched):
         """Return a loop's record, what it is to iterate over, and whether a kernel may pay."""
         record = self.loops.get(site) or self.loops.setdefault(site, LoopRecord(site))
         record.fused_steps, record.length, record.counter = 0, None, None
-        if (
-            type(iterable) in _SEQUENCES
-            and len(iterable[: worth.FEWEST_STEPS]) < worth.FEWEST_STEPS
-        ):
-            record.length, record.cause = len(iterable), "it is too short"
-            return record, iterable, False
+        if (length := iterators.short_length(iterable, costs.SHORT)) is not None:
+            record.length, record.cause, memory = length, "it is too short", record.last_memory
+            if length < worth.FEWEST_STEPS:
+                return record, iterable, False
+            # No step that draws is fused at this length, so earlier runs may decide.
+            by_memory = memory.fewest_steps and self.backend == "auto" and not saving_with_hooks()
+            if by_memory and worth.is_passed_over(memory, length):
+                record.cause = memory.cause
+                return record, iterable, False
         if site.cause or type(iterable) not in iterators.KNOWN:
             record.cause = site.cause or f"it goes over a {type(iterable).__name__}"
             return record, iterable, False
@@ -85,7 +91,9 @@ class Fusion(Unwatched):
         record, iterator, may_pay = self._start(site, iterable)
         if not may_pay:
             return iterator
-        return self._rests.around(Driver(self, record, step, iterator).items(), record)
+        return chain.from_iterable(
+            self._rests.around(Driver(self, record, step, iterator).runs(), record)
+        )
 
     def repeat(self, site: Site, step: FunctionType) -> Any:
         """Return what a `while` loop is to iterate over, which is rewritten as a `for` loop."""

@@ -42,13 +42,34 @@ class Frames:
             raise StopIteration
         self.starts = starts[1:]
         if self._all is None:
-            with torch.set_grad_enabled(self._grad_enabled):
-                self._in_a_row += 1
-                if self._in_a_row <= _TAKEN_ALONE:
-                    return self.tensor[self.index(starts[0])]
-                tensor, axis = self.tensor, self.axis
-                self._all = tensor.split(self.width, axis) if self.width else tensor.unbind(axis)
+            self._in_a_row += 1
+            if self._in_a_row > _TAKEN_ALONE:
+                self._take_apart()
+            elif self._grad_enabled == torch.is_grad_enabled():
+                return self._frame(starts[0])
+            else:
+                with torch.set_grad_enabled(self._grad_enabled):
+                    return self._frame(starts[0])
         return self._all[starts[0] // (self.width or 1)]
+
+    def _frame(self, start: int) -> Tensor:
+        return (
+            self.tensor[self.index(start)] if self.width else self.tensor.select(self.axis, start)
+        )
+
+    def _take_apart(self) -> None:
+        tensor, axis = self.tensor, self.axis
+        with torch.set_grad_enabled(self._grad_enabled):
+            self._all = tensor.split(self.width, axis) if self.width else tensor.unbind(axis)
+
+    def rest(self) -> Iterator[Tensor]:
+        """Return a quicker iterator over the frames that are left."""
+        if self._all is None and len(self.starts) <= _TAKEN_ALONE:
+            return self
+        if self._all is None:
+            self._take_apart()
+        first, stride = (own // (self.width or 1) for own in (self.starts.start, self.starts.step))
+        return iter(self._all[first::stride][: len(self.starts)])
 
     def index(self, start: Any) -> tuple[Any, ...]:
         entry = slice(start, start + self.width) if self.width else start
@@ -69,6 +90,28 @@ def _is_long(tensor: Any, axis: Any = 0, width: int = 1) -> bool:
 def frames(iterable: Any) -> Any:
     """Return something that gives the same items, for a loop or a `zip` in its header."""
     return Frames(iterable, 0) if _is_long(iterable) else iterable
+
+
+def rest_of(iterator: Any) -> Any:
+    """Return what gives an iterator's remaining items soonest, once no kernel is to skip any."""
+    if type(iterator) is Frames:
+        return iterator.rest()
+    if type(iterator) is zip:
+        _, parts, *is_strict = iterator.__reduce__()
+        if Frames in map(type, parts):  # which only a loop's header has
+            return zip(*map(rest_of, parts), strict=any(is_strict))
+    return iterator
+
+
+def short_length(iterable: Any, most: int) -> int | None:
+    """Return the number of items, if it is at `most` so many and takes no time to find."""
+    if (kind := type(iterable)) is range or kind is list or kind is tuple:
+        length = len(iterable[: most + 1])
+    elif kind is Tensor and not iterable.is_nested and (shape := iterable.shape):
+        length = shape[0]
+    else:
+        return None
+    return length if type(length) is int and length <= most else None
 
 
 def _unbound(tensor: Tensor, dim: Any = 0) -> Frames | None:

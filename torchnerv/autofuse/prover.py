@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -9,6 +10,7 @@ from torchnerv._compat.modes import ambient_modes, in_function_mode, saving_with
 from torchnerv._compat.modules import global_hooks
 from torchnerv.autofuse import pending, worth
 from torchnerv.autofuse.iterators import Upcoming
+from torchnerv.autofuse.rationing import Rationed
 from torchnerv.autofuse.records import Memory, Site
 from torchnerv.autofuse.reuse.kept import KeptProof
 from torchnerv.autofuse.trial.blueprint import Job
@@ -49,6 +51,7 @@ class Prover:
     def __init__(self, step: FunctionType, site: Site, memory: Memory, backend: str) -> None:
         self._step, self._site, self._memory, self._backend = step, site, memory, backend
         self.same_path, self._asked_period, self.period = 0, 1, memory.period
+        self._rations = memory.rations if backend == "auto" and not saving_with_hooks() else None
         self._keeps: bool | None = None  # whether this run's proofs are kept, once it has one
 
     def job(self, items: Upcoming, turn: int) -> tuple[Job, worth.Estimate]:
@@ -57,7 +60,9 @@ class Prover:
         try:
             found = self._job(items, turn)
         except Unsupported as cause:
-            if isinstance(cause, Unsteady | Ends) or not (found := self._grouped(items, turn)):
+            if isinstance(cause, Unsteady | Ends | Rationed) or not (
+                found := self._grouped(items, turn)
+            ):
                 raise
             return found
         return (found[0].ahead.steps < self._asked_period and self._grouped(items, turn)) or found
@@ -93,7 +98,10 @@ class Prover:
                     return job, estimate
         cells = zip(step.__closure__ or (), alone, strict=True)
         unshared = {id(cell.cell_contents) for cell, is_alone in cells if is_alone}
+        if self._rations:
+            self._rations.before_trial()
         proof = self._by_any_hints(items, steps, turn, lazy, unshared)
+        memory.rations.note(proof.fusable)
         is_auto, is_kept = self._backend == "auto", False
         if self._keeps is None:
             self._keeps = may_reuse and memory.reuse.is_worth_keeping()
@@ -138,7 +146,7 @@ class Prover:
         if kept := self._memory.hints.get(turn):
             try:
                 return self._proof(kept.followed(self._step), items, steps, turn, *variables)
-            except Ends:
+            except (Ends, Rationed):
                 raise
             except Unsupported:
                 pass
@@ -159,7 +167,8 @@ class Prover:
             trial = Trial(self._step, steps, hints, unshared)
             try:
                 trial.run(items.group(trial, self.period))
-                proof = Proof(trial, lazy, self._backend)
+                gate = partial(self._rations.before_planning, steps) if self._rations else None
+                proof = Proof(trial, lazy, self._backend, gate)
             except Learnt:
                 has_learnt = True
                 continue

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchnerv.autofuse.rationing import Rations
 from torchnerv.loops.auto.history import marks_of
 from torchnerv.utils.recent import Recent
 
@@ -64,10 +65,12 @@ class Memory:
     Attributes:
         hints: For each turn of a kernel in one run, those of its trial.
         proofs: Those that are kept, each with its estimate, and `reuse`: how often they serve.
+        rations: The sizes for which it has had kernels.
         period: How many steps its trials and kernels take as one.
         unsteady_steps: How many ran plainly after the first, before a trial succeeded.
         fewest_steps: The length below which the last run suggests that no trial is made.
         passed: The steps that have run without a trial since then.
+        retries: How often it has been tried again in vain, after each of which it waits longer.
         draws: Whether the loop has drawn from one of torch's generators.
         has_launched: Whether a kernel has run for it.
         modules, kinds: Those in its variables, and the gradient mode with their classes.
@@ -77,11 +80,13 @@ class Memory:
     hints: dict[int, Any] = field(default_factory=dict)
     proofs: Recent[Hashable, list[Any]] = field(default_factory=lambda: Recent(32))
     reuse: Reuse = field(default_factory=Reuse)
+    rations: Rations = field(default_factory=Rations)
     period: int = 1
     unsteady_steps: int = 0
     fewest_steps: float = 0
     cause: str = ""
     passed: int = 0
+    retries: int = 0
     draws: bool = False
     has_launched: bool = False
     modules: tuple[weakref.ref[nn.Module], ...] = ()

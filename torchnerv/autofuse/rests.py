@@ -24,8 +24,8 @@ class Rests:
     def __init__(self) -> None:
         self.threads, self.needs = set[int](), 0
 
-    def around(self, items: Iterator[Any], record: LoopRecord) -> Iterator[Any]:
-        """Yield a driver's items, and either rest or learn whether later runs may."""
+    def around(self, runs: Iterator[Any], record: LoopRecord) -> Iterator[Any]:
+        """Yield a driver's runs of items, and either rest or learn whether later runs may."""
         memory, thread = record.last_memory, get_ident()
         self.needs += record.length is not None and memory.is_time_loop
         is_plain = memory.passed and memory.is_time_loop and not record.needs_callees
@@ -33,7 +33,7 @@ class Rests:
             self.threads.add(thread)
         before = self.needs + Corrections.count
         try:
-            yield from items
+            yield from runs
         finally:
             if rests:
                 self.threads.discard(thread)

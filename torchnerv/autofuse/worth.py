@@ -15,9 +15,9 @@ FEWEST_STEPS = 8
 LONG_INNER_LOOP = 32
 """A loop is left plain if kernels have run so many steps of other loops within its first step."""
 
-_RETRY_STEPS, _LEAST_COUNTED = 8192, 32
+_RETRY_STEPS, _LEAST_COUNTED, _MOST_DOUBLINGS = 16_384, 32, 4
 """A step may change, so it is tried again once runs of so many steps in all have been passed over.
-A shorter run counts as one of `_LEAST_COUNTED` steps."""
+A shorter run counts as one of `_LEAST_COUNTED` steps. Each try in vain doubles the wait."""
 
 FEWEST_GROUPS, _LARGEST_GROUP = 4, 640
 
@@ -89,7 +89,7 @@ def is_passed_over(memory: Memory, steps: float) -> bool:
     if steps >= memory.fewest_steps and memory.fewest_steps != math.inf:
         return False
     memory.passed += max(min(int(steps), _RETRY_STEPS // 8), _LEAST_COUNTED)
-    return memory.passed < _RETRY_STEPS
+    return memory.passed < _RETRY_STEPS << min(memory.retries, _MOST_DOUBLINGS)
 
 
 def may_group(period: int, operations: int, steps: int) -> bool:

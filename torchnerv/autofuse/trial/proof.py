@@ -1,6 +1,6 @@
 """Turns a trial into kernels that stand for the steps ahead, and a blueprint of the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from torchnerv.autofuse.trial.structures import leaves_of
 from torchnerv.autofuse.trial.trial import Trial
 from torchnerv.compiler.frontend.effects.captured_state import CapturedState, load
 from torchnerv.compiler.frontend.recording.events import storage_of, tensors_in
+from torchnerv.compiler.frontend.recording.trace import Trace
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.loops.call import Call
 from torchnerv.loops.fusing import dispatch
@@ -94,6 +95,7 @@ class Proof:
 
     Args:
         lazy: For each list that may get placeholders, whether it is only ever stacked.
+        before_planning: Is called if the step has no plan yet, and may raise to prevent one.
 
     Attributes:
         job: The kernels, ready to run.
@@ -101,7 +103,13 @@ class Proof:
         unknown: The tensors that the step has read and that came from nowhere known, by their ids.
     """
 
-    def __init__(self, trial: Trial, lazy: dict[int, bool], backend: str) -> None:
+    def __init__(
+        self,
+        trial: Trial,
+        lazy: dict[int, bool],
+        backend: str,
+        before_planning: Callable[[Trace], None] | None,
+    ) -> None:
         self.trial, flow = trial, trial.flow
         _connect(trial)
         carries, inputs = flow.carries, [own.given for own in flow.inputs]
@@ -125,7 +133,7 @@ class Proof:
             flow.outputs |= {id(given): given for given in replaced}
         if not trace.operations or not (carries or written or flow.outputs):
             raise NoTimeLoop("leaves no tensor for a kernel to compute")
-        self.fusable = record.fusable(trace, state, [*flow.outputs.values()])
+        self.fusable = record.fusable(trace, state, [*flow.outputs.values()], before_planning)
         if not self.fusable.has_stable_carry:
             raise Unsteady("has state whose strides, or whose need of a gradient, keep changing")
         dispatch.check_kernel(call, self.fusable, backend)

@@ -1,6 +1,6 @@
 """Records the operations of one real step, and finds the program that it stands for."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -278,8 +278,18 @@ class Record:
         readings = self._recorder.readings
         return not self.watch.may_have_applied and any(map(switches_gradients, readings))
 
-    def fusable(self, trace: Trace, state: CapturedState, ys: list[Tensor]) -> Fusable:
-        """Return the program of a step that has changed only what it holds, or raise."""
+    def fusable(
+        self,
+        trace: Trace,
+        state: CapturedState,
+        ys: list[Tensor],
+        before_planning: Callable[[Trace], None] | None = None,
+    ) -> Fusable:
+        """Return the program of a step that has changed only what it holds, or raise.
+
+        Args:
+            before_planning: Is called if the step has no plan yet, and may raise to prevent one.
+        """
         events, backend = self._recorder.events, self._call.backend
         carry = [*self._returned, *state.after]
         if any(vars(new) and new is not old for old, new in zip(self._given, carry, strict=False)):
@@ -300,9 +310,10 @@ class Record:
         outside = tuple(trace.outside.items())
         kind = self._call.lengths is None, len(self.carry), type(backend)
         key = types, outside, trace.operations, customs, results, options, kind
-        plan = _KNOWN.get(key) or _KNOWN.put(
-            key, plan_of(self._call, trace, customs, results, len(carry))
-        )
+        if (plan := _KNOWN.get(key)) is None:
+            if before_planning:
+                before_planning(trace)
+            plan = _KNOWN.put(key, plan_of(self._call, trace, customs, results, len(carry)))
         body = body_of(plan, trace, self._call)
         # Autograd shows a custom Function only where an input requires a gradient.
         hidden = trace.reads_layout or not (
