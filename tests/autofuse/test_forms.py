@@ -6,12 +6,15 @@ import random
 from collections import deque, namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
-from tests.autofuse.cases import check
+from tests.autofuse.cases import always_paying, arguments, check
+from torchnerv import fuse
+from torchnerv.autofuse.trial import elements
 
 FORMS = {}
 
@@ -386,6 +389,19 @@ def tensors_that_grow_by_hstack_and_vstack(x, w):
     return wide, tall
 
 
+@form
+def a_list_whose_stack_takes_its_name(x, w):
+    h, hs, kept = x[0], [], []
+    for frame in x:
+        h = cell(h, frame, w)
+        hs.append(h)
+        kept.append(2 * h)
+    hs = torch.stack(hs)
+    if len(x) < 5:
+        kept = torch.stack(kept)
+    return {"hs": hs}, kept
+
+
 class Solver(torch.nn.Module):
     def __init__(self, slope, times):
         super().__init__()
@@ -550,3 +566,9 @@ def an_identity_that_only_one_step_has(x, w):
 @pytest.mark.parametrize("name", FORMS)
 def test_a_loop_means_what_it_says(name):
     check(*FORMS[name])
+
+
+def test_a_list_whose_stack_takes_its_name_stays_whole():
+    with always_paying(), patch.object(elements, "entries_of", wraps=elements.entries_of) as made:
+        fuse(a_list_whose_stack_takes_its_name)(*arguments())
+    assert made.call_count == 1  # for the other list

@@ -41,10 +41,26 @@ def _asks_for_gradient(node: Any) -> bool:
     return getattr(callee, "attr", getattr(callee, "id", None)) in _ASKING_FOR_GRADIENTS
 
 
-def _handed_on(node: Any) -> Iterator[str]:
+def _after_rebinding(nodes: Iterable[Any]) -> Iterator[ast.Name]:
+    """Yield the uses of variables that follow `ys = stack(ys)` or the like, in the same block.
+
+    Args:
+        nodes: Those whose `body` and `orelse` are such blocks.
+    """
+    for block in (getattr(own, field, None) for own in nodes for field in ("body", "orelse")):
+        rebound = set[str]()
+        for statement in block if isinstance(block, list) else ():
+            within = [*scopes.own_nodes([statement])]
+            rebound -= {name.id for own in within if (name := _extended(own))}
+            yield from (x for x in within if isinstance(x, ast.Name) and x.id in rebound)
+            if isinstance(statement, ast.Assign):
+                rebound |= scopes.bound_in(statement.targets)
+
+
+def _handed_on(node: Any) -> Iterator[ast.Name]:
     """Yield the variables that a statement returns or assigns as they are, or in a container."""
     if isinstance(node, ast.Name):
-        yield node.id
+        yield node
     elif isinstance(node, ast.Return | ast.Assign):
         yield from _handed_on(node.value)
     elif isinstance(node, ast.Tuple | ast.List | ast.Dict):
@@ -66,10 +82,11 @@ class Lists:
         repeated = (x.target for x in nodes if type(x) is ast.AugAssign and type(x.op) is ast.Mult)
         self._own = (self._appended(loops) & scopes.bound_in(body)) - shared
         self._own -= scopes.names_in(repeated)  # as in `ys *= 2`
+        rebound = {*map(id, _after_rebinding([ast.Module(body, []), *nodes] if self._own else []))}
         # Entries that are sure to be made are made at once, so that the last is the next carry.
-        self._own -= {name for own in body for name in _handed_on(own)}
+        self._own -= {x.id for own in body for x in _handed_on(own) if id(x) not in rebound}
         self._names: set[str] = self._own | (outer._names if outer else set())
-        harmless = {id(_extended(own)) for own in nodes}
+        harmless = rebound | {id(_extended(own)) for own in nodes}
         harmless |= {id(found[0]) for own in nodes if (found := _joined(own))}
         harmless |= {id(own.args[0]) for own in nodes if self._is_len(own)}
         read = (x for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load))
