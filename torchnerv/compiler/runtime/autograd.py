@@ -50,7 +50,8 @@ class FusedScan(torch.autograd.Function):
         saved: list[Tensor | None] = []
         for k, (leaf, tensor) in enumerate(zip(launch.leaves, tensors, strict=True)):
             is_read = leaf in executable.read_back
-            is_copied = leaf in executable.copied and not everything
+            is_state = leaf in executable.reread and not (tensor.requires_grad and tensor.is_leaf)
+            is_copied = (is_state or leaf in executable.copied) and not everything
             if (everything or is_read) and not (is_copied or tensor.is_inference()):
                 saved.append(tensor)
                 continue

@@ -9,7 +9,7 @@ from torchnerv.compiler.ir import verifier
 from torchnerv.compiler.ir.loop import Loop, cotangent_of, first_of, gradient_of, last_of
 from torchnerv.compiler.ir.printer import text_of
 from torchnerv.compiler.ir.schedule import Schedule
-from torchnerv.compiler.ir.values import Value, leaf
+from torchnerv.compiler.ir.values import MOVES, Value, leaf
 from torchnerv.compiler.passes.contractions import contraction_work
 from torchnerv.compiler.passes.differentiate import (
     differentiate,
@@ -30,6 +30,8 @@ from torchnerv.compiler.passes.tape import (
     without_repeats,
 )
 from torchnerv.utils.recent import Recent
+
+_MOST_COPIED = 2**16  # elements of a weight or a row
 
 
 class GradientLeaves(NamedTuple):
@@ -60,6 +62,15 @@ class Backward(NamedTuple):
     nexts: list[tuple[Value, Value]]
 
 
+def _unneeded(forward: Loop, derived: Loop) -> set[Value]:
+    """Return the small weights and rows that no derivative has in it, and autograd never saves."""
+    own = {*forward.values()}
+    needed = {x for value in derived.values() if value not in own for x in value.args}
+    while moved := {x.args[0] for x in needed if x.op in MOVES} - needed:
+        needed |= moved
+    return {x for x in own - needed if x.op in ("weight", "row") and x.size <= _MOST_COPIED}
+
+
 class Executable:
     """The kernels of a loop on one backend, if the `wanted` leaves require gradients.
 
@@ -74,6 +85,7 @@ class Executable:
         differentiable: The carries whose last value does, and the outputs that do.
         read_back: What the backward pass reads, among which are some of the caller's tensors.
         copied: The weights and rows that only its replay reads, and that the caller may change.
+        reread: Those that it reads only to compute a value again, as `b` in `tanh(h + b)`.
         tape_bytes: What is kept of each frame for it.
         handed_back: The carries whose last values it needs too, to spare the tape their next ones.
         verdicts: For each kernel that has been through the self-check, whether it has passed.
@@ -110,6 +122,7 @@ class Executable:
             forward, more = self._forward, {*self._replay.loop.values()} - self.read_back
             self.copied = frozenset(x for x in more if x.op in ("weight", "row"))
             self.read_back |= self.copied | {x for x in more if x.op == "input"}
+        self.reread = self.read_back & _unneeded(self._forward, whole)
         self.forward = backend.kernel(self._schedule(forward, backward=False))
         self.tape_bytes = sum(value.size * value.dtype.itemsize for value in self._taped)
         self.verdicts: dict[Kernel, bool] = {}
