@@ -9,13 +9,14 @@ import operator
 import warnings
 from collections.abc import Callable
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchnerv._compat.tensors import pytree
 from torchnerv.autofuse.callees import converted
 from torchnerv.autofuse.trial.ahead import draw, is_draw
 from torchnerv.autofuse.trial.arrays import Array, may_become_array
@@ -34,6 +35,7 @@ from torchnerv.autofuse.trial.numbers import (
 )
 from torchnerv.autofuse.trial.scalars import FROM_DATA
 from torchnerv.autofuse.trial.state import Unread
+from torchnerv.compiler.frontend.effects.snapshot import CACHED_FUNCTION
 from torchnerv.compiler.frontend.recording.recorder import MAX_OPERATIONS
 from torchnerv.compiler.frontend.trust import is_trusted
 
@@ -118,6 +120,8 @@ def bound(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         return partial(draw, trial.numbers, function, *args, **kwargs)
     if trial.state.growths and (call := lengthening(function, args, kwargs)):
         return call
+    if type(function.__func__ if type(function) is MethodType else function) is CACHED_FUNCTION:
+        args, kwargs = pytree.tree_map(fixed, (args, kwargs))  # which the cache keeps for good
     given = (*args, *kwargs.values()) if kwargs else args
     has_stand_ins = not _STAND_INS.isdisjoint(map(type, given))
     if not has_stand_ins and list in map(type, given) and _is_factory(function):

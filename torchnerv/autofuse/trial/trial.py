@@ -30,6 +30,7 @@ from torchnerv.compiler.frontend.recording.events import storage_of, tensors_in
 from torchnerv.compiler.frontend.recording.recorder import Recorder
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.loops.fusing.recorded_step import alias, named
+from torchnerv.utils.interrupts import interrupt_deferred
 
 _EXPECTED = StopIteration, GeneratorExit, AttributeError, KeyError, ImportError
 """The exceptions that code may catch in a trial, since no stand-in could be their cause."""
@@ -174,17 +175,18 @@ class Trial:
 
     def run(self, items: Iterator[Any]) -> None:
         """Run the step on each of some items, as one, or raise `Learnt` or `Unsupported`."""
-        self.state.install()
-        try:
-            self._run(items)
-        finally:
-            # The traceback of a cause has this trial in it, and would keep it alive.
-            ACTIVE.trial = self.stopped_by = self.watch.effect = None
-            changes = self.watch.changes()
-            self.state.read_afters()
-            if changes:
-                self.watch.restore()
-            self.state.uninstall()
+        with interrupt_deferred():  # or it could leave stand-ins in the user's objects
+            self.state.install()
+            try:
+                self._run(items)
+            finally:
+                # The traceback of a cause has this trial in it, and would keep it alive.
+                ACTIVE.trial = self.stopped_by = self.watch.effect = None
+                changes = self.watch.changes()
+                self.state.read_afters()
+                if changes:
+                    self.watch.restore()
+                self.state.uninstall()
         self.state.learn(changes)
         self._find_writes()
         self.items.check_draws()

@@ -21,6 +21,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from torchnerv._compat.tensors import DisableTorchFunction
 from torchnerv.compiler.frontend.effects import bytecode
 from torchnerv.compiler.frontend.effects.objects import ATOMS, Objects
 from torchnerv.compiler.frontend.effects.paths import follow, in_holder
@@ -35,14 +36,36 @@ Tracer = Callable[[FrameType, str, Any], Any]
 _TRUSTED, _USER = Origin.TRUSTED, Origin.USER
 _APPLY = torch.autograd.Function.apply.__code__
 _ALWAYS_OLD = type, ModuleType
+_MOST_STOPS = 100  # since code may catch each one and try again
 
 
 class _Stop(BaseException):
     """Ends a step that is only tried, past any `except Exception` of its own."""
 
 
+class _Resumer:
+    """The tracer of a frame in which a watch raises, which lets that watch go on.
+
+    Python ends all tracing at an exception from a tracer, and then drops the frame's. Without
+    this, the effects of `finally`, `except` and `__exit__` would be neither stopped nor undone.
+    """
+
+    def __init__(self, frame: FrameType, resume: Callable[[FrameType], None]) -> None:
+        self._frame, self._resume = frame, resume
+
+    def __del__(self) -> None:
+        self._resume(self._frame)
+
+
 def _modes() -> tuple[Any, ...]:
     return torch.is_grad_enabled(), torch.get_default_dtype(), torch.is_autocast_enabled("cpu")
+
+
+def _set_modes(grad_enabled: bool, dtype: torch.dtype, autocasts: bool) -> None:
+    with DisableTorchFunction():
+        torch.set_grad_enabled(grad_enabled)
+        torch.set_default_dtype(dtype)
+        torch.set_autocast_enabled("cpu", autocasts)
 
 
 class Watch(Objects):
@@ -74,6 +97,7 @@ class Watch(Objects):
         self.codes: list[CodeType] = []
         self.raised: set[type] = set()
         self._roots, self.dry_run, self._is_on = [*roots], dry_run, False
+        self._stops = 0
         self._inner: set[int] = set()  # the code of functions that those define
         self._changes: list[Change] | None = None
         self._pause = CollectionPaused()  # or a finaliser could pass for a part of the step
@@ -100,7 +124,9 @@ class Watch(Objects):
         if (profiler := sys.getprofile()) and profiler == self._on_native_call:
             sys.setprofile(None)
         self._pause.__exit__()
-        if not self.effect and (tracer != self._on_call or _modes() != self._before):
+        if (has_new_modes := _modes() != self._before) and self.dry_run:
+            _set_modes(*self._before)
+        if not self.effect and (tracer != self._on_call or has_new_modes):
             self.effect = Unsupported("changes a mode of torch or of Python, and leaves it so")
         if outer := self._outer:  # which has not seen these lines
             outer.effect = outer.effect or self.effect
@@ -145,8 +171,24 @@ class Watch(Objects):
         place = (subject, frame.f_code.co_filename, frame.f_lineno) if frame else None
         self.effect = self.effect or Unsupported(reason, cure, place)
         if self.dry_run and self._is_on:
-            self.has_stopped = True
+            self.has_stopped, self._stops = True, self._stops + 1
+            self._touched.clear()  # so that the same object is refused again
+            if self._stops < _MOST_STOPS and (traced := self._traced_frame()):
+                traced.f_trace = _Resumer(traced, self._resume)  # type: ignore[assignment]
             raise _Stop
+
+    @staticmethod
+    def _traced_frame() -> FrameType | None:
+        """Return the frame for which Python has called this watch, if it has."""
+        frame = inspect.currentframe()
+        while frame and frame.f_code not in (Watch._on_call.__code__, Watch._on_line.__code__):
+            frame = frame.f_back
+        return frame and frame.f_back
+
+    def _resume(self, frame: FrameType) -> None:
+        if self._is_on:
+            frame.f_trace = self._on_line
+            sys.settrace(self._on_call)
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:
         origin = origin_of(frame.f_globals.get("__name__"))
@@ -163,7 +205,7 @@ class Watch(Objects):
                     self.refuse(*seeding(name))
                 return None
             is_called_here = frame.f_back and frame.f_back.f_trace == self._on_line
-            if self.effect or origin is Origin.HINTS or not is_called_here:
+            if (self.effect and not self.dry_run) or origin is Origin.HINTS or not is_called_here:
                 return None
         self.codes.append(code := frame.f_code)
         if id(code) not in self.functions and id(code) not in self._inner:
