@@ -2,10 +2,10 @@
 
 python scripts/fuzz_loops.py --seeds 0 200 [--backend fused]
 
-Each program is called three times, at two lengths, in float64 and in float32. The comparison covers
-its variables, attributes, globals and arguments with their aliases, every gradient, exceptions,
-printed text, and the generators of Python and NumPy. A program that differs is shrunk and printed.
-At the end comes the share of the programs that fused, and why the others did not.
+Each program is called five times, at several lengths, in float64 and in float32. The comparison
+covers its variables, attributes, globals and arguments with their aliases, every gradient,
+exceptions, printed text, and the generators of Python and NumPy. A program that differs is shrunk
+and printed. At the end comes the share of the programs that fused, and why the others did not.
 
 Loops are fused whether or not that pays. "interpreter" compiles no kernels, and is the quicker.
 """

@@ -26,6 +26,7 @@ from tests.helpers import QUIET, ROOT, python
 from torchnerv._compat.dynamo import loop_operator, shares_memory, traced_apart
 from torchnerv._compat.modes import (
     autograd_within_operator,
+    backward_inputs,
     constant_when_compiled,
     counting_flops,
     in_backward,
@@ -206,6 +207,14 @@ def test_a_dispatch_mode_does_not_import_the_compiler():
         "with Seven(): assert x.item() == 7\n"
         "assert 'torch._dynamo' not in sys.modules",
     )
+
+
+def test_the_inputs_of_a_running_backward_pass():
+    x, found = torch.zeros((), requires_grad=True), []
+    (y := x * 2).register_hook(lambda _: found.extend(backward_inputs()))
+    torch.autograd.grad(y, [x])
+    assert [[*map(id, inputs)] for inputs in found] == [[id(x)]]
+    assert not backward_inputs()
 
 
 def test_tensors():

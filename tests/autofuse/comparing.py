@@ -31,9 +31,9 @@ from torchnerv.compiler.backends import registry
 from torchnerv.loops.fusing import dispatch
 
 # The steps and the batch of each call, and whether the program's `change` comes before it.
-CALLS = (16, 2, False), (16, 2, False), (16, 2, True), (23, 4, False)
+CALLS = (16, 2, False), (23, 2, False), (12, 2, False), (16, 2, True), (19, 4, False)
 # torch raises it for some old views of a tensor that has gained a gradient, until one is looked at.
-_QUIRK = "a view of a leaf Variable"
+_QUIRK = "a leaf Variable that requires grad"
 _FILES = itertools.count()
 
 

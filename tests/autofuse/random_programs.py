@@ -5,7 +5,8 @@ import random
 import re
 from textwrap import indent
 
-from tests.autofuse.random_parts import CARRIES, CHANGES, CHOICES, COMMON, HAZARDS, HEADS, TANGLE
+from tests.autofuse.random_hazards import CHANGES, HAZARDS
+from tests.autofuse.random_parts import CARRIES, CHOICES, COMMON, HEADS, TANGLE
 
 SIGNATURE = "self, x, xb, more, z, mask, words"
 # How the loop stands in its function.

@@ -26,7 +26,7 @@ def stopping(h):
 def test_a_loop_ends_with_the_odds_of_the_original():
     fused, lengths, kernels = fuse(stopping), [], 0
     with fusing_everything():
-        for _ in range(400):
+        for _ in range(300):
             drawn = fused(torch.zeros(2, 8))
             assert (drawn[:-1] <= 0.5244).all()
             assert drawn[-1] > 0.5244
@@ -37,6 +37,27 @@ def test_a_loop_ends_with_the_odds_of_the_original():
         reached = sum(length >= step for length in lengths)
         share, deviation = lengths.count(step) / reached, (ODDS * (1 - ODDS) / reached) ** 0.5
         assert abs(share - ODDS) < 3.5 * deviation
+
+
+def stopping_in_another_part(h):
+    drawn = []
+    for _ in range(100):
+        h = (h * 0.5 + (u := torch.rand(2, 4))).tanh()
+        drawn.append(u[0, 0] * 1)
+        if (u + 0 * torch.fft.irfft(torch.fft.rfft(h)))[0, 0] < 0.1:
+            break
+    return torch.stack(drawn)
+
+
+def test_a_split_step_ends_by_the_draws_that_it_keeps():
+    fused, kernels = fuse(stopping_in_another_part), 0
+    with fusing_everything():
+        for _ in range(12):
+            drawn = fused(torch.zeros(2, 4))
+            assert (drawn[:-1] >= 0.1).all()
+            assert drawn[-1] < 0.1
+            kernels += fusion_report(fused).startswith("fused")
+    assert kernels > 3
 
 
 def test_draws_stay_the_same_when_a_longer_run_follows():

@@ -268,6 +268,11 @@ MAY_STAY_PLAIN = {
             h = (h + a).tanh()
             a = frames[t]
     """,
+    "a changing number as the key of a cache": """
+        h = z; scale = functools.lru_cache(lambda k: k / 9)
+        for t in range(n):
+            h = (h + x[t] * scale(t * 0.5)).tanh()
+    """,
 }
 
 

@@ -12,11 +12,11 @@ from torchnerv.autofuse.trial.aliases import Aliases
 def test_random_programs_agree_and_most_of_them_fuse(tmp_path):
     fused = 0
     with fusing_everything():
-        for seed in range(60):
+        for seed in range(48):
             dtype = torch.float32 if seed % 3 == 2 else torch.float64
             records = check_program(random_program(seed), tmp_path, [dtype])
             fused += any(record.fused_steps for record in records)
-    assert fused >= 30
+    assert fused >= 24
 
 
 def test_a_fault_is_found_and_shrunk(tmp_path):

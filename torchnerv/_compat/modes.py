@@ -1,5 +1,7 @@
 """The modes of torch: transforms, tracing, dispatch and the compiler."""
 
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
@@ -175,3 +177,10 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # else the first operation would import the compiler, to switch it off
+
+
+def backward_inputs() -> list[Any]:
+    """Return the `inputs` of the backward passes that are running. A GPU's have other threads."""
+    calls = torch.autograd.grad.__code__, torch.autograd.backward.__code__
+    frames = (x for top in sys._current_frames().values() for x, _ in traceback.walk_stack(top))
+    return [x.f_locals.get("inputs") for x in frames if any(x.f_code is own for own in calls)]

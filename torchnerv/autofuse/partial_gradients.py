@@ -5,23 +5,19 @@ loop has started from gets its whole gradient. But such an entry would get only 
 code after the loop.
 """
 
-import sys
-import traceback
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
+from torchnerv._compat.modes import backward_inputs
 from torchnerv._compat.tensors import set_gradient_hooks
 from torchnerv.compiler.frontend.recording.events import tensors_in
 from torchnerv.errors import BackendError
-
-_BACKWARD_CALLS = torch.autograd.grad.__code__, torch.autograd.backward.__code__
 
 
 def _refuse(way: str) -> NoReturn:
@@ -40,14 +36,6 @@ class _NoHooks(OrderedDict[int, Any]):
 _NO_HOOKS = _NoHooks()
 
 
-def _asked_for() -> Iterator[Tensor]:
-    """Yield the `inputs` of the backward passes that are running. A GPU's have another thread."""
-    for top in sys._current_frames().values():
-        for frame, _ in traceback.walk_stack(top):
-            if any(frame.f_code is own for own in _BACKWARD_CALLS):
-                yield from tensors_in([frame.f_locals.get("inputs")])
-
-
 class _Check:
     """A hook that raises if the gradient of one of some entries is wanted."""
 
@@ -58,7 +46,7 @@ class _Check:
         entries = {id(x): x for own in self.entries if (x := own()) is not None}
         if any(x.retains_grad for x in entries.values()):
             _refuse("retain_grad")
-        if entries and not entries.keys().isdisjoint(map(id, _asked_for())):
+        if entries and not entries.keys().isdisjoint(map(id, tensors_in(backward_inputs()))):
             _refuse("A backward pass")
 
 

@@ -366,10 +366,12 @@ class Indexing:
             parts = [frames.frame(start + k) for k in range(width)]
             self._trial.add_snapshot(frame := torch.stack(parts, axis), parts)
         else:
-            frame = (frames := self._frames(tensor, axis, width, False)).frame(start)
-        is_as_given = not frames.is_writable and torch.is_grad_enabled() == self._trial.grad_enabled
-        if is_as_given and all(map(_is_all, entries)):
-            return frame
+            frames = self._frames(tensor, axis, width, False)
+            is_first = key_of(start) not in frames.slots  # as each use gets a view of its own
+            frame, is_as_given = frames.frame(start), is_first and not frames.is_writable
+            is_as_given &= torch.is_grad_enabled() == self._trial.grad_enabled
+            if is_as_given and all(map(_is_all, entries)):
+                return frame
         return frame[self._as_tensors(frame, entries) or ...]
 
     def _picked(self, tensor: Tensor, entries: list[Any]) -> Tensor:

@@ -15,6 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from torchnerv.autofuse.trial.context import active, refuse
+from torchnerv.compiler.frontend.effects.snapshot import CACHED_FUNCTION
 
 NUMBERS = bool, int, float, np.bool_, np.integer, np.floating
 
@@ -54,6 +55,11 @@ class Varying:
 
     def __bool__(self) -> bool:
         return active().numbers.test(self)
+
+    def __hash__(self) -> int:
+        if CACHED_FUNCTION in map(type, active().watch.seen.values()):  # which may keep its key
+            refuse("may give a changing number to a cached function")
+        return hash(fixed(self))
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -97,7 +103,7 @@ def _define_methods() -> None:
         methods |= {name: _binary(function, False), f"r{name}": _binary(function, True)}
     unary: Any = operator.neg, operator.pos, operator.invert, abs, round, math.floor, math.ceil
     methods |= {own.__name__: _unary(own) for own in (*unary, math.trunc)}
-    conversions: Any = operator.index, int, float, complex, hash, str, repr, format, np.array
+    conversions: Any = operator.index, int, float, complex, str, repr, format, np.array
     for name, method in (methods | {own.__name__: _conversion(own) for own in conversions}).items():
         setattr(Varying, f"__{name}__", method)
 

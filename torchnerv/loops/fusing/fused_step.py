@@ -171,6 +171,9 @@ class FusedStep(NamedTuple):
                 script.append(entry)
                 continue
             value, layout = entry
+            if any(own.op == "input" and own not in tensors for own in ancestors([value])):
+                script.append(None)  # since only a step with tests is sure to keep its draws
+                continue
             rows = lowered.rows if layout.batch else 1
             read = {leaf: tensors[leaf].detach() for leaf in ancestors([value]) if leaf in tensors}
             read = {

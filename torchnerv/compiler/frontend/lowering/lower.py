@@ -324,7 +324,8 @@ def _lower(
     after = {c: new.value.cast(c.dtype) for c, new in zip(leaves[:carries], made, strict=False)}
     loop = Loop(after, {values.leaf("output", k, y): y for k, y in enumerate(ys)})
     drawn = (entry[0] for entry in lowering.script if isinstance(entry, tuple))
-    used = set(values.ancestors([*loop.roots, *(drawn if assumed.outputs else ())]))
+    may_replay = assumed.outputs or trace.has_tests  # which another part of the step may have
+    used = set(values.ancestors([*loop.roots, *(drawn if may_replay else ())]))
     for pool in filter(used.__contains__, lowering.pooling):
         raise lowering.blamed(MixesRows(), lowering.pooling[pool])
     if any(value.size == 0 for value in used):
