@@ -91,6 +91,17 @@ def smooths(xs):
     return torch.stack(levels)
 
 
+def walks_back(pointers, last):
+    """It has many short loops of tiny steps, whose lengths differ."""
+    paths = []
+    for length in range(10, len(pointers), 3):
+        tag = last
+        for pointer in pointers[:length]:
+            tag = pointer[tag.item()]
+        paths.append(tag)
+    return torch.stack(paths)
+
+
 def counts(words):
     """It has no tensors."""
     seen = {}
@@ -106,5 +117,6 @@ PLAIN_LOOPS = {
     "ends at once": lambda: (ends_at_once, (torch.randn(200, 8, 16),)),
     "4 steps": lambda: (smooths, (torch.randn(4, 8, 16),)),
     "12 steps": lambda: (smooths, (torch.randn(12, 8, 16),)),
+    "many short": lambda: (walks_back, (torch.randint(9, (40, 9)), torch.tensor(0))),
     "no tensors": lambda: (counts, ([str(k % 97) for k in range(2000)],)),
 }

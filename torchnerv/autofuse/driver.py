@@ -104,10 +104,7 @@ class Driver:
     def _first_steps(self) -> Generator[Any, None, bool]:
         """Yield the items before the first trial, and return whether that is to be made."""
         record, memory, iterator = self._record, self._memory, self._iterator
-        # No step that draws is fused in a short loop, so earlier runs may decide at once.
-        is_short = memory.fewest_steps and (record.length or ENDLESS) <= costs.SHORT
-        is_decided = not memory.is_time_loop or (is_short and self._goes_by_memory())
-        if is_decided and worth.is_passed_over(memory, record.length or ENDLESS):
+        if not memory.is_time_loop and worth.is_passed_over(memory, record.length or ENDLESS):
             record.cause = memory.cause
             return False
         fused_before = self._fusion.fused_steps

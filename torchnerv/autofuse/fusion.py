@@ -7,6 +7,8 @@ from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakSet
 
+import torch
+
 from torchnerv._compat.modes import saving_with_hooks
 from torchnerv.autofuse import iterators, worth
 from torchnerv.autofuse.callees import converted
@@ -66,25 +68,37 @@ class Fusion(Unwatched):
         """Return a loop's record, what it is to iterate over, and whether a kernel may pay."""
         record = self.loops.get(site) or self.loops.setdefault(site, LoopRecord(site))
         record.fused_steps, record.length, record.counter = 0, None, None
-        if (length := iterators.short_length(iterable, costs.SHORT)) is not None:
-            record.length, record.cause, memory = length, "it is too short", record.last_memory
-            if length < worth.FEWEST_STEPS:
-                return record, iterable, False
-            # No step that draws is fused at this length, so earlier runs may decide.
-            by_memory = memory.fewest_steps and self.backend == "auto" and not saving_with_hooks()
-            if by_memory and worth.is_passed_over(memory, length):
-                record.cause = memory.cause
-                return record, iterable, False
+        length = iterators.quick_length(iterable)
+        if length is not None and self._stays_plain(record, length):
+            return record, iterable, False
         if site.cause or type(iterable) not in iterators.KNOWN:
-            record.cause = site.cause or f"it goes over a {type(iterable).__name__}"
+            record.length, record.cause = (
+                None,
+                site.cause or f"it goes over a {type(iterable).__name__}",
+            )
             return record, iterable, False
         iterator = iter(iterators.frames(iterable))
         if (items := iterators.upcoming(iterator)) is None:
-            record.cause = "it goes over other things than numbers and tensors"
+            record.length, record.cause = None, "it goes over other things than numbers and tensors"
             return record, iterator, False
-        record.length = items.count_ if items.count_ < iterators.ENDLESS // 2 else None
-        record.cause = "it is too short"
-        return record, iterator, items.count_ >= worth.FEWEST_STEPS and RECORDING.recorder is None
+        if length is None and self._stays_plain(record, items.count_):
+            return record, iterators.rest_of(iterator), False
+        return record, iterator, RECORDING.recorder is None
+
+    def _stays_plain(self, record: LoopRecord, length: int) -> bool:
+        """Whether a loop of that length needs no driver, as is noted in its record then."""
+        record.length = length if length < iterators.ENDLESS // 2 else None
+        record.cause, memory = "it is too short", record.last_memory
+        if length < worth.FEWEST_STEPS:
+            return True
+        # Whether a step that draws is fused must not depend on earlier runs. No short one is.
+        is_alike = memory.fewest_steps and (record.site.is_closed or length <= costs.SHORT)
+        if not (is_alike and memory.kinds[0] == torch.is_grad_enabled() and self.backend == "auto"):
+            return False
+        if saving_with_hooks() or not worth.is_passed_over(memory, length):
+            return False
+        record.cause = memory.cause
+        return True
 
     def loop(self, site: Site, step: FunctionType, iterable: Any) -> Any:
         """Return what a `for` loop is to iterate over."""

@@ -4,6 +4,7 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from torchnerv.autofuse.trial.numbers import affine
 from torchnerv.autofuse.worth import FEWEST_STEPS
 
 _TENSORS = Tensor, nn.Parameter
+_SIZED = {range, list, tuple, type(iter(range(0))), type(reversed([]))}
 
 ENDLESS = sys.maxsize // 4
 """The length of an iterator that has none."""
@@ -103,15 +105,13 @@ def rest_of(iterator: Any) -> Any:
     return iterator
 
 
-def short_length(iterable: Any, most: int) -> int | None:
-    """Return the number of items, if it is at `most` so many and takes no time to find."""
-    if (kind := type(iterable)) is range or kind is list or kind is tuple:
-        length = len(iterable[: most + 1])
-    elif kind is Tensor and not iterable.is_nested and (shape := iterable.shape):
-        length = shape[0]
-    else:
-        return None
-    return length if type(length) is int and length <= most else None
+def quick_length(iterable: Any) -> int | None:
+    """Return the number of items, if that takes no time to find."""
+    if (kind := type(iterable)) in _SIZED:
+        return length_hint(iterable[:ENDLESS] if kind is range else iterable)
+    if kind is Tensor and not iterable.is_nested and (shape := iterable.shape):
+        return shape[0] if type(shape[0]) is int else None
+    return None
 
 
 def _unbound(tensor: Tensor, dim: Any = 0) -> Frames | None:

@@ -23,6 +23,8 @@ class Site:
         cause: Why it is never fused, if its syntax shows that.
         may_end: Whether it is a `while` loop, or has a `break` or a `return`.
         may_be_caught: Whether its function may go on after an exception in it.
+        is_closed: Whether it calls only compiled functions that draw nothing, so that each of its
+            runs is like the last, whatever objects it has.
         lists: The variables whose lists it may extend with entries that are made only when they
             are needed. With each is whether the function does no more than to stack that list.
     """
@@ -33,6 +35,7 @@ class Site:
     cause: str | None = None
     may_end: bool = False
     may_be_caught: bool = False
+    is_closed: bool = False
     lists: dict[str, bool] = field(default_factory=dict)
 
 
@@ -90,7 +93,7 @@ class Memory:
     draws: bool = False
     has_launched: bool = False
     modules: tuple[weakref.ref[nn.Module], ...] = ()
-    kinds: Hashable = None
+    kinds: tuple[Any, ...] = (None,)
     is_time_loop: bool = True
 
 

@@ -23,8 +23,11 @@ FEWEST_GROUPS, _LARGEST_GROUP = 4, 640
 
 _FIRST_HORIZON, _HORIZON_GROWTH = 1024, 8
 
-_REUSED, _TRIED = (200.0, 2.0), (1200.0, 55.0)
+_REUSED, _TRIED = (350.0, 2.0), (1300.0, 55.0)
 """The microseconds that it takes to find a job in either way, and those for each operation."""
+
+_TESTED = 300.0  # more for a step that tests tensors, whose kernel also tries the tail
+_READING = 5  # the operations that stand for a tensor's `item()`, beside which that is quick
 
 LONGEST_WAIT = 256
 """A loop that may end at any step runs at most so many plainly, before it is tried."""
@@ -59,7 +62,8 @@ def fewest_steps(fusable: Fusable, is_reused: bool) -> float:
     """Return from how many steps a kernel repays its launch, and its trial or its guards."""
     # Whether a step that draws is fused must not depend on earlier runs.
     fixed, each = _REUSED if is_reused or fusable.body.has_draws else _TRIED
-    return costs.fewest_steps(fusable, 0, overhead=fixed + each * len(fusable.trace.operations))
+    overhead = fixed + each * len(fusable.trace.operations) + _TESTED * fusable.trace.has_tests
+    return costs.fewest_steps(fusable, 0, overhead=overhead)
 
 
 class Estimate(NamedTuple):
@@ -79,9 +83,9 @@ class Estimate(NamedTuple):
 def estimate(proof: Proof, must_pay: bool, is_reused: bool) -> Estimate:
     fusable = proof.fusable
     first = costs.first_stretch(fusable) if fusable.trace.has_tests else 0
-    return Estimate(
-        fewest_steps(fusable, is_reused) if must_pay else 2, first, fusable.body.refusal
-    )
+    added = _READING * proof.job.blueprint.unseen_tests / len(fusable.trace.operations)
+    fewest = fewest_steps(fusable, is_reused) / max(1 - added, 0.25) if must_pay else 2
+    return Estimate(fewest, first, fusable.body.refusal)
 
 
 def is_passed_over(memory: Memory, steps: float) -> bool:

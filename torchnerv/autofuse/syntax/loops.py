@@ -15,6 +15,7 @@ for t in fusion.loop(site, step, range(steps)):
 
 import ast
 import builtins
+import re
 from types import ModuleType
 from typing import Any
 
@@ -36,6 +37,11 @@ _COMPILED_METHODS = words(
 """So common on tensors and containers that a hook on each call would cost more than it finds."""
 
 _BUILTINS = [name for name in dir(builtins) if name not in ("type", "super")]
+_DRAWS = re.compile(
+    "rand|normal|uniform|bernoulli|nomial|poisson|exponential|geometric|cauchy|gumbel|sample"
+    "|dropout|rrelu|attention|init|lstm|gru|rnn"
+)
+"""Is found in the name of each function of torch's that may draw random numbers."""
 
 
 class _Drivers(ast.NodeTransformer):
@@ -99,8 +105,11 @@ class _Drivers(ast.NodeTransformer):
         elif self._lists.may_be_differentiated(loop.body):
             cause = "its function may ask for the gradients of the entries that it adds to a list"
         code, may_end = self._unit.code, any(isinstance(x, ast.Break | ast.Return) for x in nodes)
-        options = cause, may_end or is_while, self._is_guarded, self._lists.extended_in(loop.body)
-        return Site(code.co_filename, loop.lineno, code.co_qualname, *options)
+        callees = [own.func for own in scopes.walk(loop.body) if isinstance(own, ast.Call)]
+        is_closed = all(self._is_compiled(x) and not _DRAWS.search(ast.unparse(x)) for x in callees)
+        options = cause, may_end or is_while, self._is_guarded, is_closed
+        lists = self._lists.extended_in(loop.body)
+        return Site(code.co_filename, loop.lineno, code.co_qualname, *options, lists)
 
     def visit_For(self, node: ast.For, is_while: bool = False) -> Any:
         site = self.sites.get(node) or self._site(node, is_while)
