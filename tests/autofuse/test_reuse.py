@@ -4,6 +4,7 @@ import random
 import sys
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -343,3 +344,21 @@ def test_frames_whose_strides_come_to_change_what_reshape_does():
     for given in (x, x, x.contiguous(), x):
         with always_paying():
             torch.testing.assert_close(fused(given), loop(given))
+
+
+def counting(counter, x, w):
+    h = x[0]
+    for frame in x:
+        counter.calls += 1
+        h = (h * w + frame + counter.calls / 100).tanh()
+        if counter.limit and counter.calls > counter.limit:
+            h = -h
+    return h, counter.calls
+
+
+@pytest.mark.parametrize(("start", "limit"), [(0, None), (0.0, None), (0, 70), (0.0, 70)])
+def test_an_attribute_that_counts_on_from_call_to_call(start, limit):
+    ours, theirs = (SimpleNamespace(calls=start, limit=limit) for _ in range(2))
+    fused = partial(fuse(counting), ours)
+    trials = [agree(fused, partial(counting, theirs)) for _ in range(6)]
+    assert limit or trials[2:] == [0] * 4

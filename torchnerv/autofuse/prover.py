@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -144,6 +145,10 @@ class Prover:
     def _by_any_hints(self, items: Upcoming, steps: int, turn: int, *variables: Any) -> Proof:
         """Return a proof by the hints of an earlier run, or else by none."""
         if kept := self._memory.hints.get(turn):
+            if not kept.needs_paces and (
+                proof := self._unpaced(kept, items, steps, turn, *variables)
+            ):
+                return proof
             try:
                 return self._proof(kept.followed(self._step), items, steps, turn, *variables)
             except (Ends, Rationed):
@@ -151,6 +156,21 @@ class Prover:
             except Unsupported:
                 pass
         return self._proof(Hints(), items, steps, turn, *variables)
+
+    def _unpaced(
+        self, kept: KeptHints, items: Upcoming, steps: int, turn: int, *variables: Any
+    ) -> Proof | None:
+        """Return a proof for any start of the attributes that count, if they decide nothing."""
+        known = self._memory.hints
+        if not (hints := kept.followed(self._step)).unpace_attributes():
+            return None
+        known.pop(turn, None)  # so that the trial's are kept
+        with suppress(Unsupported):
+            proof = self._proof(hints, items, steps, turn, *variables)
+            if not proof.trial.numbers.guards:
+                return proof
+        known[turn] = kept._replace(needs_paces=True)
+        return None
 
     def _proof(
         self,

@@ -4,7 +4,7 @@ Each call of a fused loop asks that, so all objects of one sort are compared at 
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from operator import attrgetter, is_, itemgetter
 from typing import Any
 
@@ -56,12 +56,15 @@ class Guards:
 
     Args:
         axes: By their ids, the tensors that may also differ in their length, with that axis.
+        free: The positions of the numbers that may differ.
     """
 
-    def __init__(self, walk: Walk, axes: dict[int, int]) -> None:
+    def __init__(self, walk: Walk, axes: dict[int, int], free: Container[int]) -> None:
         objects, self._links = walk.objects, walk.links
         values, floats, unique, others = (list[int]() for _ in range(4))
         for position, item in enumerate(objects):
+            if position in free:
+                continue
             if type(item) in VALUES:
                 (floats if type(item) is float else values).append(position)
             elif is_unique(item):

@@ -56,7 +56,14 @@ class KeptProof:
             raise NotRepeatable
         self._limits = trial.flow.limits if self.is_for_any_length else []
         axes = coverage.time_axes(proof, walk) if self.is_for_any_length else {}
-        self._guards, self._work = Guards(walk, axes), ConstantWork(fusable.trace, walk.objects, ())
+        self._counters = {
+            position: number
+            for place, number in trial.state.counting_attributes()
+            for position in walk.positions_of(place.holder, place.key)
+            if self.is_for_any_length and type(number.value) in (int, float)
+        }
+        self._guards = Guards(walk, axes, self._counters)
+        self._work = ConstantWork(fusable.trace, walk.objects, ())
         self._bounds = [(self._position(x, walk), bound) for x, bound in trial.indexing.bounds]
         contexts = {id(holder) for holder, _, _ in fusable.backward_reads} - walk.entered.keys()
         self._positions = [None if id(x) in contexts else self._position(x, walk) for x in objects]
@@ -75,11 +82,14 @@ class KeptProof:
         numbers, steps = self._numbers, min(steps, self._numbers.path_steps)
         for position, bound in self._bounds:
             steps = min(steps, bound.steps_within(found[position]))
-        if steps == numbers.steps and not numbers.draws:
+        starts = {
+            id(x): found[k] for k, x in self._counters.items() if repr(found[k]) != repr(x.value)
+        }
+        if steps == numbers.steps and not (numbers.draws or starts):
             return self._ahead
         if steps <= 0 or not self.is_for_any_length:
             return None
-        ahead = Ahead(numbers, steps)
+        ahead = Ahead(numbers, steps, starts)
         for limit in self._limits:
             limit(ahead)
         is_whole = ahead.steps == steps and all(takes_both(x, ahead) for x in self._conditions)

@@ -153,6 +153,14 @@ class Walk:
                 self.entered[id(item)] = position
                 self._enter(position, item)
 
+    def positions_of(self, entries: dict[Any, Any], key: Any) -> Iterator[int]:
+        """Yield where a dict's value for a key is among the objects."""
+        marked = entries | {key: (mark := object())}
+        for link in self.links:
+            if self.objects[link.position] is entries:
+                read = [*link.reader(marked)]
+                yield from (link.end - len(read) + k for k, x in enumerate(read) if x is mark)
+
     def _read(self, position: int, reader: Reader, is_always_entered: bool = False) -> range:
         """List what a reader finds, and return those positions."""
         objects, start = self.objects, len(self.objects)

@@ -1,7 +1,7 @@
 """Does Python's work on changing numbers ahead, for all steps that a kernel is to run."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count, cycle, groupby, islice, repeat
@@ -62,12 +62,15 @@ class Ahead:
 
     Args:
         steps: The most to look at.
+        starts: The first values of counters, by their ids, where those are not the trial's.
 
     Attributes:
         steps: For how many all guards hold, no arithmetic raises, and no number changes its type.
     """
 
-    def __init__(self, numbers: Numbers, steps: int) -> None:
+    def __init__(
+        self, numbers: Numbers, steps: int, starts: Mapping[int, Any] | None = None
+    ) -> None:
         self.steps, self._numbers = steps, numbers
         self._columns: dict[int, list[Any]] = {}
         if not (numbers.computed or numbers.guards or numbers.counters or numbers.draws):
@@ -78,6 +81,7 @@ class Ahead:
             self._columns |= {id(x): drawn[k :: len(draws)] for k, x in enumerate(draws)}
         self._columns |= {id(number): [] for number in numbers.computed}
         self._columns |= {id(number): [number.value] for number, _ in numbers.counters}
+        self._columns |= {key: [start] for key, start in (starts or {}).items()}
         with np.errstate(all="raise", under="ignore"):
             self._in_turn() if numbers.counters else self._at_once()
         for number in (*draws, *numbers.computed, *(own for own, _ in numbers.counters)):

@@ -102,6 +102,18 @@ class Hints:
         self.places[id(holder), key] = Place(holder, key, new := _overlaid(old, layout))
         return new != old
 
+    def unpace_attributes(self) -> bool:
+        """Take each attribute that counts for any number, and return whether there is one.
+
+        A count such as that of a solver's evaluations starts elsewhere in each run. A kept proof
+        can follow that only for a number without a stride.
+        """
+        counts = [x for x in self.places.values() if isinstance(x.layout, Count)]
+        attributes = [x for x in counts if type(x.holder) is dict]
+        for holder, key, _ in attributes:
+            self.add(holder, key, Kind.NUMBER)
+        return bool(attributes)
+
     def forget_writes(self) -> None:
         """Drop the hints on writes, which may have been learnt while an index seemed constant."""
         self.written.clear()

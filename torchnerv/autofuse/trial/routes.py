@@ -51,10 +51,15 @@ def _routes(step: FunctionType, holders: set[int], watch: Watch) -> dict[int, Ro
 
 
 class KeptHints(NamedTuple):
-    """Hints with a route in the place of each holder."""
+    """Hints with a route in the place of each holder.
+
+    Attributes:
+        needs_paces: Whether `Hints.unpace_attributes` has been tried in vain.
+    """
 
     places: list[tuple[Route, Any, Layout]]
     others: Hints
+    needs_paces: bool = False
 
     @classmethod
     def of(cls, hints: Hints, step: FunctionType, watch: Watch) -> "KeptHints":

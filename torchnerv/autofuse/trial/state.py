@@ -247,6 +247,11 @@ class State:
         """Return what the step has left in the places."""
         return self._afters
 
+    def counting_attributes(self) -> list[tuple[Place, Varying]]:
+        """Return the entries of dicts that have changing numbers with no stride, and those."""
+        numbers = (own for own in self._entries if own.place.layout is Kind.NUMBER)
+        return [(place, given) for place, _, given in numbers if type(place.holder) is dict]
+
     def originals(self) -> list[Any]:
         """Return what the places had before the trial."""
         return [own.original for own in self._entries]
