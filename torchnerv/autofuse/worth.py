@@ -7,7 +7,7 @@ from torchnerv.autofuse.records import Memory
 from torchnerv.autofuse.trial.proof import Proof
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.loops.auto import costs
-from torchnerv.loops.fusing.recorded_step import Fusable
+from torchnerv.loops.auto.estimates import Time
 
 FEWEST_STEPS = 8
 """No shorter loop is tried."""
@@ -27,6 +27,7 @@ _REUSED, _TRIED = (350.0, 2.0), (1300.0, 55.0)
 """The microseconds that it takes to find a job in either way, and those for each operation."""
 
 _TESTED = 300.0  # more for a step that tests tensors, whose kernel also tries the tail
+_ENTRY = 2.0  # to make one for a list, or to take it from there
 _READING = 5  # the operations that stand for a tensor's `item()`, beside which that is quick
 
 LONGEST_WAIT = 256
@@ -58,12 +59,13 @@ class Balance:
         return wait if may_end and wait <= LONGEST_WAIT else math.inf
 
 
-def fewest_steps(fusable: Fusable, is_reused: bool) -> float:
+def fewest_steps(proof: Proof, is_reused: bool) -> float:
     """Return from how many steps a kernel repays its launch, and its trial or its guards."""
+    fusable = proof.fusable
     # Whether a step that draws is fused must not depend on earlier runs.
     fixed, each = _REUSED if is_reused or fusable.body.has_draws else _TRIED
     overhead = fixed + each * len(fusable.trace.operations) + _TESTED * fusable.trace.has_tests
-    return costs.fewest_steps(fusable, 0, overhead=overhead)
+    return costs.fewest_steps(fusable, 0, overhead=Time(_ENTRY * proof.entries, overhead))
 
 
 class Estimate(NamedTuple):
@@ -84,7 +86,7 @@ def estimate(proof: Proof, must_pay: bool, is_reused: bool) -> Estimate:
     fusable = proof.fusable
     first = costs.first_stretch(fusable) if fusable.trace.has_tests else 0
     added = _READING * proof.job.blueprint.unseen_tests / len(fusable.trace.operations)
-    fewest = fewest_steps(fusable, is_reused) / max(1 - added, 0.25) if must_pay else 2
+    fewest = fewest_steps(proof, is_reused) / max(1 - added, 0.25) if must_pay else 2
     return Estimate(fewest, first, fusable.body.refusal)
 
 

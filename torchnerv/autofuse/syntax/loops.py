@@ -32,7 +32,7 @@ _COMPILED_METHODS = words(
     """size dim numel view view_as reshape flatten squeeze unsqueeze transpose permute t contiguous
     expand expand_as repeat to type_as float double long clone detach item sum mean max min argmax
     any all abs exp sqrt pow tanh sigmoid relu clamp softmax masked_fill gather new_zeros new_ones
-    add_ mul_ copy_ append extend get items keys values format"""
+    add_ mul_ copy_ topk logsumexp tolist append extend insert get items keys values format"""
 )
 """So common on tensors and containers that a hook on each call would cost more than it finds."""
 

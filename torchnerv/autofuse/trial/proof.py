@@ -99,6 +99,7 @@ class Proof:
 
     Attributes:
         job: The kernels, ready to run.
+        entries: How many of each step are taken from lists, or made for lists, one by one.
         watches: Those of the step, and of its custom gradients.
         unknown: The tensors that the step has read and that came from nowhere known, by their ids.
     """
@@ -127,6 +128,9 @@ class Proof:
             raise Unsupported("keeps something in an attribute of a tensor")
         self._aliases = aliases = Aliases(trial)
         aliases.check(trace, [*written])
+        lists = trial.state.lists.items()
+        self.entries = sum(len(own.written) for key, own in lists if not lazy.get(key))
+        self.entries += sum(len(own.slots) for own in trial.lists.values())
         self._elements = Elements(trial, aliases, trace.varying, lazy)
         if trial.has_drawn:  # the trial's own values are then not those of the kernel's first step
             replaced = (x.given for x in carries if self._is_written(x) and not self._is_kept(x))

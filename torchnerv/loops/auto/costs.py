@@ -33,6 +33,7 @@ _PREPARED, _TRACED = (55.0, 8.0), (200.0, 22.0)  # a record of either kind, and 
 _LAUNCH, _LAUNCH_WITH_GRADIENTS = 40.0, 180.0
 _MASKED_CALL, _MASKED_STEP = 50.0, 2.5  # what masks add to the plain loop, beside their operations
 _PART = 60.0  # more for each launch or chunk of a split
+_NO_TIME = Time(0.0, 0.0)
 _FIRST_STRETCH, _ROUGH_ELEMENT = 450.0, 2e-4
 
 
@@ -43,7 +44,7 @@ class _Setting(NamedTuple):
         records: How many steps run for real.
         is_prepared: Whether later calls need not trace their record.
         has_lengths, has_resets: Whether the call has those masks.
-        overhead: The time of any other work that the kernels need once in a call.
+        overhead: The time of any other work that the kernels need.
     """
 
     records: int
@@ -52,7 +53,7 @@ class _Setting(NamedTuple):
     has_resets: bool
     learning: bool
     threads: int
-    overhead: float
+    overhead: Time
 
     @property
     def has_masks(self) -> bool:
@@ -120,10 +121,10 @@ def _plain_step(fusable: Fusable, setting: _Setting) -> float:
 def _break_even(fusable: Fusable, setting: _Setting) -> float:
     body, plain = fusable.body, _plain_step(fusable, setting)
     step, launch = (_in_kernel if isinstance(body, FusedStep) else _in_parts)(body, setting)  # type: ignore[arg-type]
+    step, launch = step + setting.overhead.per_step, launch + setting.overhead.per_call
     if plain <= step:
         return math.inf
     launch += setting.records * plain / setting.passes  # the kernel may do those steps again
-    launch += setting.overhead
     if body.has_draws:  # which is recorded in any case
         return max(SHORT + 1, launch / (plain - step))
     record, operation = _PREPARED if setting.is_prepared else _TRACED
@@ -138,7 +139,7 @@ def fewest_steps(
     records: int,
     has_lengths: bool = False,
     has_resets: bool = False,
-    overhead: float = 0.0,
+    overhead: Time = _NO_TIME,
 ) -> float:
     """Return the length from which kernels repay so many records of their step, if any does."""
     trace, body = fusable.trace, fusable.body
