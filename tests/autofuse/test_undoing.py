@@ -3,6 +3,7 @@
 import functools
 import io
 import signal
+import threading
 import time
 from contextlib import redirect_stdout
 
@@ -71,6 +72,16 @@ def switches_gradients(x, w):
     return h
 
 
+def locks(x, w):
+    h, lock = 0, threading.Lock()
+    for frame in x:
+        if lock.acquire(blocking=False):
+            h = (h * w + frame).tanh()
+            time.time()
+            lock.release()
+    return h
+
+
 @pytest.mark.parametrize(
     ("function", "verdicts"),
     [
@@ -78,6 +89,7 @@ def switches_gradients(x, w):
         (catches_everything, "plain plain"),
         (prints_at_the_end, "plain"),
         (switches_gradients, "plain"),
+        (locks, "plain"),
     ],
 )
 def test_what_runs_after_a_refusal_has_no_effect(function, verdicts):
@@ -92,6 +104,17 @@ def test_a_cache_keeps_no_stand_in():
         return h
 
     check(cached, "plain", [torch.float64])
+
+
+def test_a_trial_gives_up_on_long_work_in_python():
+    def counts(x, w):
+        total = 0
+        for _ in range(10):
+            for k in range(20_000):
+                total += k
+        return total * w
+
+    assert "most of its work in Python" in check(counts, "plain plain", [torch.float64])
 
 
 def test_ctrl_c_waits_until_the_trial_is_undone(monkeypatch):

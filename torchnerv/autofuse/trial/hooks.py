@@ -110,6 +110,8 @@ def bound(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         refuse(f"has over {MAX_OPERATIONS:,} operations in a step")
     if function is warnings.warn:
         refuse("gives a warning, which must happen at every step")
+    if type(function) is BuiltinFunctionType and function.__name__ == "acquire":
+        refuse("takes a lock, which a trial that is cut short would keep")
     if function is id and _is_stand_in(trial, args[0]):
         refuse("asks for the identity of something that is another at each step")
     if (tensor := tensor_read_by(function, args)) is not None and trial.items.may_read(tensor):

@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -15,7 +16,15 @@ from torchnerv.autofuse.syntax.build import Rewritten
 from torchnerv.autofuse.syntax.traced import with_hooks
 from torchnerv.autofuse.trial.arrays import check_unseen, may_be_filled
 from torchnerv.autofuse.trial.branches import Branches
-from torchnerv.autofuse.trial.context import ACTIVE, Learnt, Stop, Unsteady, refuse, stop
+from torchnerv.autofuse.trial.context import (
+    ACTIVE,
+    Learnt,
+    NoTimeLoop,
+    Stop,
+    Unsteady,
+    refuse,
+    stop,
+)
 from torchnerv.autofuse.trial.flow import Flow, Snapshot
 from torchnerv.autofuse.trial.frames import Indexing
 from torchnerv.autofuse.trial.items import Items
@@ -34,6 +43,9 @@ from torchnerv.utils.interrupts import interrupt_deferred
 
 _EXPECTED = StopIteration, GeneratorExit, AttributeError, KeyError, ImportError
 """The exceptions that code may catch in a trial, since no stand-in could be their cause."""
+
+_MOST_LINES, _LINES_PER_OPERATION = 8192, 512
+"""Watched Python is up to a hundred times as slow, so a trial runs only so much of it."""
 
 
 class Ends(Unsupported):
@@ -71,6 +83,7 @@ class Trial:
         self.state, self.indexing = State(own), Indexing(own)
         self.scalars, self.branches = Scalars(own), Branches(own)
         self.items = Items(own)
+        self.watch.on_lines = partial(Trial._check_lines, own)
         self.givens: dict[int, Tensor] = {}
         self.copies: dict[int, tuple[Any, Any]] = {}
         self.lists: dict[int, Entries] = {}
@@ -86,6 +99,11 @@ class Trial:
     @property
     def has_drawn(self) -> bool:
         return any(event.operator.is_random for event in self.recorder.events)
+
+    def _check_lines(self, lines: int) -> None:
+        if lines > _MOST_LINES + _LINES_PER_OPERATION * len(self.recorder.events):
+            self.stopped_by = self.stopped_by or NoTimeLoop("does most of its work in Python")
+            self.watch.refuse("runs too many lines", "")
 
     def unrecorded(self) -> Unrecorded:
         """Return a context for work on tensors that is no part of the step."""

@@ -83,6 +83,7 @@ class Watch(Objects):
         may_have_applied: Whether the code may have applied a custom `autograd.Function`.
         codes: Of the functions that have run.
         raised: The classes of the exceptions that have come to those, and may have been caught.
+        on_lines: Is told from time to time how many lines have run.
     """
 
     def __init__(
@@ -97,7 +98,8 @@ class Watch(Objects):
         self.codes: list[CodeType] = []
         self.raised: set[type] = set()
         self._roots, self.dry_run, self._is_on = [*roots], dry_run, False
-        self._stops = 0
+        self.on_lines: Callable[[int], Any] | None = None
+        self._stops = self._lines = 0
         self._inner: set[int] = set()  # the code of functions that those define
         self._changes: list[Change] | None = None
         self._pause = CollectionPaused()  # or a finaliser could pass for a part of the step
@@ -234,6 +236,9 @@ class Watch(Objects):
         is_line = event == "line" and self._is_on
         if is_line and (line := bytecode.read(frame.f_code).lines.get(frame.f_lineno)):
             self._before_line(line, frame)
+            self._lines += 1
+            if self.on_lines and not self._lines % 1024:
+                self.on_lines(self._lines)
         elif event == "exception" and self._is_on:
             self.raised.add(argument[0])
         return self._on_line
