@@ -54,6 +54,7 @@ def modules(folder):
         "rnn": nn.RNN(8, 3, nonlinearity="relu"),
         "replaced": nn.replace_rnns(torch.nn.GRU(8, 3)),
         "subclass": nn.replace_rnns(NamedLSTM(8, 3)),
+        "fused": torchnerv.fuse(torch.nn.GRU(8, 3)),
         "scale": torch.nn.Sequential(nn.Scale(8), nn.Normalize(8), nn.Split([3, 5])),
         "duplicate": nn.DuplicateLayer(2),
     }
