@@ -173,3 +173,16 @@ def test_a_traceback_has_the_users_lines_and_one_of_ours():
     stack = traceback.extract_tb(caught.tb)
     assert [frame.filename for frame in stack[3:]] == ["<torchnerv.fuse>", __file__, __file__]
     assert stack[-1].line == "return x[1]"
+
+
+def test_an_optimizer_of_torchs_is_not_converted():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+
+    @fuse
+    def update():
+        optimizer.zero_grad()
+        optimizer.step()
+
+    with pytest.warns(FusionWarning):
+        update()
+    assert fusion_report(update) == "no loop has run"

@@ -25,7 +25,7 @@ from torchnerv.compiler.frontend.trust import words
 from torchnerv.loops.graphs.constant_work import NotRepeatable
 
 _STAND_INS = Trial.__module__.rpartition(".")[0]
-_QUERY = re.compile("_?(is|get|are|current)_")
+_QUERY = re.compile("_?(is|get|are|current|initial)_")
 _COVERED_QUERIES = words(
     """is_tensor is_grad_enabled is_inference_mode_enabled is_available is_autocast_enabled
     is_compiling is_scripting is_tracing get_default_dtype"""

@@ -22,6 +22,7 @@ FUSION = ".fusion"
 _FUNCTION, _MARK = ".function", "\0object "
 _REFLECTING = {"locals", "eval", "exec"}
 _LEFT_ALONE = {"lightning", "pytorch_lightning", "lightning_fabric", "tqdm", "hydra", "omegaconf"}
+_LEFT_ALONE |= {"torch", "numpy"}  # of which a trial watches some parts, such as the optimizers
 
 
 class Rewritten(NamedTuple):
