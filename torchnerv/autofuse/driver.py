@@ -251,7 +251,8 @@ class Driver:
             self._turn += 1
             record.fused_steps += steps
             record.cause = ""
-            self._fusion.note_fused(record, steps, job.blueprint.inner_loops)
+            record.inner_loops |= job.blueprint.inner_loops
+            self._fusion.note_fused(steps)
         elif not record.fused_steps:
             record.cause = "it has a test of tensors whose answer keeps changing"
         return steps, run.script, run.following * period

@@ -121,13 +121,10 @@ class Fusion(Unwatched):
             return False
         return self._start(site, iterable)[2]
 
-    def note_fused(self, record: LoopRecord, steps: int, inner: Iterable[tuple[str, int]]) -> None:
-        """Count a kernel's steps, given the file and the line of each loop within them."""
+    def note_fused(self, steps: int) -> None:
+        """Count a kernel's steps."""
         self.fused_steps += steps
         self._rests.needs += steps
-        for own in [*self.loops.values()] if inner else ():
-            if own is not record and (own.site.file, own.site.line) in inner:
-                own.within = record
 
 
 def with_called(fusions: Iterable[Fusion]) -> list[Fusion]:

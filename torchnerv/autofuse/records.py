@@ -106,7 +106,7 @@ class LoopRecord:
         counter: For a `while` loop, the iterator that has counted its steps.
         cause: Why it was plain, or why not all of it was fused.
         is_time_loop: False if it has turned out to go over something else, such as layers.
-        within: The fused loop whose steps have all of this one in them, if there is one.
+        inner_loops: The file and the line of each loop that its kernels have within their steps.
         needs_callees: Whether any run has gained, or might have, by converting what it calls.
     """
 
@@ -116,7 +116,7 @@ class LoopRecord:
     fused_steps: int = 0
     cause: str = ""
     is_time_loop: bool = True
-    within: "LoopRecord | None" = None
+    inner_loops: set[tuple[str, int]] = field(default_factory=set)
     memories: Recent[Hashable, Memory] = field(default_factory=lambda: Recent(64))
     last_memory: Memory = field(default_factory=Memory)
     needs_callees: bool = False

@@ -10,7 +10,7 @@ from torchnerv.autofuse import layers
 from torchnerv.autofuse.fusion import Fusion
 from torchnerv.autofuse.instances import has_kernels
 from torchnerv.autofuse.iterators import ENDLESS
-from torchnerv.autofuse.records import LoopRecord
+from torchnerv.autofuse.records import LoopRecord, Site
 from torchnerv.autofuse.subclasses import original_class
 from torchnerv.loops.describe import counted
 
@@ -18,7 +18,9 @@ from torchnerv.loops.describe import counted
 def describe(fusions: Iterable[Fusion], model: nn.Module | None) -> str:
     """Return a line for each loop, each function without source and each recurrent layer."""
     loops = [loop for fusion in fusions for loop in fusion.loops.values()]
-    lines = [*map(_loop, sorted(loops, key=lambda loop: (loop.site.file, loop.site.line)))]
+    loops.sort(key=_place)
+    around = {own: loop.site for loop in loops if loop.fused_steps for own in loop.inner_loops}
+    lines = [_loop(loop, around.get(_place(loop))) for loop in loops]
     for fusion in fusions:
         for code, cause in fusion.unread.items():
             place = f"{code.co_filename}:{code.co_firstlineno} in {code.co_qualname}"
@@ -26,7 +28,12 @@ def describe(fusions: Iterable[Fusion], model: nn.Module | None) -> str:
     return "\n".join([*(lines or ["no loop has run"]), *_layers(model)])
 
 
-def _loop(loop: LoopRecord) -> str:
+def _place(loop: LoopRecord) -> tuple[str, int]:
+    return loop.site.file, loop.site.line
+
+
+def _loop(loop: LoopRecord, outer: Site | None) -> str:
+    """Return a loop's line, given the fused loop whose steps have all of it in them."""
     site, steps = loop.site, loop.length
     if loop.counter is not None:  # its last turn has only found that the loop is over
         steps = max(ENDLESS - length_hint(loop.counter) - 1, loop.fused_steps)
@@ -35,8 +42,7 @@ def _loop(loop: LoopRecord) -> str:
         parts = [f"up to {parts[0]}"]
     if loop.fused_steps:
         verdict, detail = "fused", f"{loop.fused_steps:,} of them in kernels"
-    elif loop.within and loop.within.fused_steps:
-        outer = loop.within.site
+    elif outer:
         verdict, detail = "fused", f"within each step of the loop at {outer.file}:{outer.line}"
     else:
         verdict, detail = "plain", " ".join(loop.cause.split())

@@ -72,6 +72,10 @@ def into_zeros(x):
 
 
 OFF_THE_CYCLE = {
+    "whole sums": lambda h: (own := spectrum(h))[1, 1:].sum() * own[:, -1].mean(),
+    "squared errors": lambda h: (
+        F.mse_loss(own := spectrum(h), h) * F.mse_loss(h, own, reduction="sum")
+    ),
     "fft": spectrum,
     "convolution": lambda x: F.conv2d(x.view(B, 1, 2, 2), x[:1].view(1, 1, 2, 2), padding=1)[
         :, 0, :2, :2

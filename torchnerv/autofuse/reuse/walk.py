@@ -90,8 +90,10 @@ def _attributes(item: Any) -> tuple[dict[str, Any]]:
     return (object.__getattribute__(item, "__dict__"),)
 
 
-def _named(present: Sequence[Any], absent: frozenset[Any], entries: dict[Any, Any]) -> Any:
-    return *map(entries.__getitem__, present), entries.keys().isdisjoint(absent)
+def _named(present: Sequence[Any], absent: frozenset[Any], counts: bool, entries: Any) -> Any:
+    """Return some values of a dict, whether it lacks other keys, and perhaps its length."""
+    lacks = entries.keys().isdisjoint(absent)
+    return *map(entries.__getitem__, present), lacks, counts and len(entries)
 
 
 def _contents(array: Any) -> tuple[Any, ...]:
@@ -249,17 +251,24 @@ class Walk:
             entries = self.objects[own]
             if id(entries) in self.entered or id(entries) in self._seen:
                 continue
-            if id(entries) in self._whole or not entries:
+            if not entries:
                 self._pending.append(own)
                 continue
             self.entered[id(entries)] = own
             present = [*self._keys(entries)]
-            self._read(own, partial(_named, present, self._names.difference(present)))
-            if not is_global:  # a new method may be one that no line names, such as `__add__`
-                self._read(own, lambda own: [len(own)])
+            # A new method may be one that no line names, such as `__add__`.
+            counts = not is_global or id(entries) in self._whole
+            self._read(own, partial(_named, present, self._names.difference(present), counts))
 
     def _keys(self, entries: dict[Any, Any]) -> Iterator[Any]:
-        is_foreign = is_trusted(entries.get("__name__")) if "__spec__" in entries else False
-        if is_foreign:
+        """Yield the keys of those entries that the step may have read."""
+        if "__spec__" in entries and is_trusted(entries.get("__name__")):
             return iter(entries.keys() & self._names)
-        return (key for key, own in entries.items() if key in self._names or id(own) in self._seen)
+        is_whole = id(entries) in self._whole
+        return (
+            key
+            for key, own in entries.items()
+            if key in self._names
+            or id(own) in self._seen
+            or (is_whole and type(own) not in (dict, OrderedDict, set))  # such as unused hooks
+        )

@@ -59,8 +59,11 @@ def captured_in(nodes: list[ast.stmt]) -> set[str]:
 def read_in(nodes: Iterable[ast.AST]) -> set[str]:
     """Return the names whose values some code needs."""
     found: set[str] = set()
-    for node in walk(nodes):
-        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
+    for node in walk(nodes, COMPREHENSIONS):
+        if isinstance(node, COMPREHENSIONS):
+            own = bound_in(generator.target for generator in node.generators)
+            found |= read_in(ast.iter_child_nodes(node)) - own | read_in([node.generators[0].iter])
+        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
             found.add(node.id)
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             found.add(node.target.id)

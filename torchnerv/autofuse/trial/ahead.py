@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from torchnerv.autofuse.trial.numbers import NUMBERS, Numbers, Varying, fixed
-from torchnerv.compiler.frontend.effects.snapshot import generator_probe
+from torchnerv.compiler.frontend.effects.snapshot import Probe, generator_probe
 from torchnerv.compiler.frontend.trust import words
 from torchnerv.compiler.unsupported import Unsupported
 
@@ -26,7 +26,11 @@ _DRAWS = words(
 @contextmanager
 def _rewinding(generators: Iterable[Any]) -> Iterator[None]:
     distinct = {getattr(own, "bit_generator", own) for own in generators}
-    states = [(probe, probe.read()) for probe in map(generator_probe, distinct)]
+    probes = (
+        Probe(own, own.getstate, own.setstate) if type(own) is Random else generator_probe(own)
+        for own in distinct
+    )
+    states = [(probe, probe.read()) for probe in probes]
     try:
         yield
     finally:

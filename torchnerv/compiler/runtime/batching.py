@@ -72,6 +72,27 @@ def _split(use: Use) -> list[Tensor]:
     return [*use.operator.op(x, sizes, dim + 1 if dim >= 0 else dim)]
 
 
+def _cut(use: Use) -> list[Tensor]:
+    """Serve `select` and `slice`."""
+    x, dim, *others = use.args
+    return [use.operator.op(x, dim + 1 if dim >= 0 else dim, *others)]
+
+
+def _reduced(use: Use) -> list[Tensor]:
+    """Serve the `sum` or the `mean` of all elements."""
+    return [getattr(use.args[0].reshape(use.steps, -1), use.operator.name)(1)]
+
+
+def _squared_error(use: Use) -> list[Tensor]:
+    """Serve `mse_loss`, whose last argument is 1 for a mean and 2 for a sum."""
+    a, b, reduction = (*use.args, 1)[:3]
+    a, b = (x if id(x) in use.stacked else x.expand(use.steps, *x.shape) for x in (a, b))
+    if a.shape != b.shape or not reduction:
+        raise NotImplementedError
+    errors = use.operator.op(a, b, 0).reshape(use.steps, -1)
+    return [errors.mean(1) if reduction == 1 else errors.sum(1)]
+
+
 def _of_truth(use: Use) -> list[Tensor]:
     """Serve `_is_all_true` and `_is_any_true`, which under `vmap` reduce over the steps too."""
     flat = use.args[0].reshape(use.steps, -1)
@@ -219,6 +240,12 @@ def _candidates(use: Use) -> list[Rule]:
         return [_batch_norm, _mapped]
     if operator.name == "_scaled_dot_product_flash_attention_for_cpu":
         return [_attended]
+    if operator.name in ("select", "slice") and len(use.args) > 1 and not use.kwargs:
+        return [_cut]
+    if operator.name in ("sum", "mean") and len(use.args) == 1 and not use.kwargs:
+        return [_reduced]
+    if operator.name == "mse_loss" and not use.kwargs:
+        return [_squared_error, _mapped]
     if operator.name in _SPLITTING:
         return [_split]
     if operator.pure in _COPYING or torch.Tag.pointwise in operator.op.tags:
