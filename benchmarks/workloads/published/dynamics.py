@@ -1,5 +1,6 @@
 """Hydrology, differential equations, filters, control and forecasting."""
 
+from contextlib import redirect_stdout
 from types import SimpleNamespace
 from typing import Any
 
@@ -92,7 +93,8 @@ def torchdyn_ode() -> Case:
 
     net = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 4))
     start, times = torch.randn(32, 4), torch.linspace(0, 1, 200)
-    model = NeuralODE(net, solver="rk4", sensitivity="autograd")
+    with redirect_stdout(None):  # it says that the network takes no time
+        model = NeuralODE(net, solver="rk4", sensitivity="autograd")
     return Case(model, lambda model: model(start, times)[1])
 
 
