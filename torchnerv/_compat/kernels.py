@@ -95,7 +95,7 @@ def _first_frame(op: OpOverload, key: str, args: Any, kwargs: dict[str, Any]) ->
         sys.settrace(stop)
         kernel.call_boxed(keys, *args, **kwargs)
     except _Entered as entered:
-        return entered.args[0]  # type: ignore[no-any-return]
+        return entered.args[0]
     except RuntimeError:  # the arguments do not fit, as the real call will say
         pass
     finally:

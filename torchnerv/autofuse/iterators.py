@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from operator import length_hint
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -181,9 +182,11 @@ class Upcoming(NamedTuple):
     def group(self, trial: Any, period: int) -> Iterator[Any]:
         """Yield so many next items, each in the form that stands for those a period apart."""
         for k in range(period):
-            yield self.item(
-                trial, lambda start, stride, k=k: affine(start + k * stride, stride * period)
-            )
+            yield self.item(trial, partial(_in_phase, k, period))
+
+
+def _in_phase(phase: int, period: int, start: int, stride: int) -> Any:
+    return affine(start + phase * stride, period * stride)
 
 
 def _consume(iterator: Iterator[Any]) -> Callable[[int], Any]:

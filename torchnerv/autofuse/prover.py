@@ -60,12 +60,12 @@ class Prover:
         self._asked_period = 1
         try:
             found = self._job(items, turn)
-        except Unsupported as cause:
-            if isinstance(cause, Unsteady | Ends | Rationed) or not (
-                found := self._grouped(items, turn)
-            ):
-                raise
-            return found
+        except (Unsteady, Ends, Rationed):
+            raise
+        except Unsupported:
+            if grouped := self._grouped(items, turn):
+                return grouped
+            raise
         return (found[0].ahead.steps < self._asked_period and self._grouped(items, turn)) or found
 
     def _grouped(self, items: Upcoming, turn: int) -> tuple[Job, worth.Estimate] | None:

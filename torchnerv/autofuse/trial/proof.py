@@ -53,8 +53,9 @@ def _connect(trial: Trial) -> None:
     for frames in tensors:
         if frames.is_writable:
             frames.find_writes(trial.writes)
-    for slots in (*tensors, *state.growths, *state.lists.values(), *trial.lists.values()):
-        slots.connect(flow)
+    parts: list[Any] = [*tensors, *state.growths, *state.lists.values(), *trial.lists.values()]
+    for part in parts:
+        part.connect(flow)
     for slots in tensors:
         flow.outputs |= {id(slot.value): slot.value for slot in slots.written}
 
