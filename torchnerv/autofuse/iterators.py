@@ -4,8 +4,8 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from operator import length_hint
 from functools import partial
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
