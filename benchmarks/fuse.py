@@ -8,6 +8,7 @@ Each model is checked in float64, and then runs forward and, if it has anything 
 import argparse
 import copy
 import os
+import statistics
 import sys
 import tempfile
 import warnings
@@ -55,8 +56,13 @@ def scaling_row(name: str, rounds: int) -> list[str]:
     length = build.__defaults__[0]
     fused, original = written.pair(build, fuse)
     longer, _ = written.pair(build, fuse, steps=10 * length)
+    fused(), original()
+    # Each of these calls has a length that the model has not had yet.
+    lengths = (build(steps=length + k)[1] for k in range(1, rounds + 1))
+    calls = ([partial(own.func, own.args[0], x) for own in (fused, original)] for x in lengths)
+    speed = statistics.median(cold_speed(*pair, rounds=1) for pair in calls)
     times = interleave({"once": fused, "longer": longer}, rounds)
-    row = [name, str(length), *(f"{own * 1e3:.1f}" for own in times.values())]
+    row = [name, str(length), f"{speed:.1f}x", *(f"{own * 1e3:.1f}" for own in times.values())]
     return [*row, *(f"{peak_bytes(call) / 1e6:.2f}" for call in (fused, original))]
 
 
@@ -75,7 +81,8 @@ def models(names: list[str], rounds: int) -> None:
 
 
 def scaling(names: list[str], rounds: int) -> None:
-    header = ["model", "steps", "ms", "ms at ten times the steps", "MB", "original's MB"]
+    header = ["model", "steps", "speed at new lengths", "ms", "ms at ten times the steps"]
+    header += "MB", "original's MB"
     fusable = [name for name in names if name in steps.PORTS]
     print_table("Length and memory", header, _rows(scaling_row, fusable, rounds))
 

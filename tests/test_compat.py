@@ -25,6 +25,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.helpers import QUIET, ROOT, python
 from torchnerv._compat.dynamo import loop_operator, shares_memory, traced_apart
 from torchnerv._compat.modes import (
+    ambient_modes,
+    autocasting_anywhere,
     autograd_within_operator,
     backward_inputs,
     constant_when_compiled,
@@ -71,6 +73,7 @@ from torchnerv._compat.tensors import (
     base_of,
     for_each,
     has_gradient_hooks,
+    has_sizes_from_values,
     has_storage,
     is_composite,
     is_python_node,
@@ -136,6 +139,37 @@ def test_every_import_is_declared():
         if (top := path.split(".")[0]) not in sys.stdlib_module_names:
             names = {name.lower().replace("_", "-") for name in owners.get(top, [top])}
             assert names & declared, f"{file} imports {top}"
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        lambda: torch.device("meta"),
+    ],
+)
+def test_the_ambient_modes(mode):
+    before = ambient_modes()
+    with mode():
+        assert ambient_modes() != before
+        assert autocasting_anywhere() == torch.is_autocast_enabled("cpu")
+    assert ambient_modes() == before
+
+
+def test_a_guard_on_tensors_with_a_free_axis():
+    is_alike = tensor_guard([x := torch.zeros(2, 5, 3), x], [1, None])
+    assert is_alike(torch.zeros(2, 9, 3), x)
+    assert not is_alike(torch.zeros(4, 5, 3), x)
+    assert not is_alike(x, torch.zeros(2, 9, 3))
+
+
+def test_whether_sizes_come_from_values():
+    aten, x = torch.ops.aten, torch.ones(3)
+    assert has_sizes_from_values(aten.nonzero.default, (x,))
+    assert has_sizes_from_values(aten.index.Tensor, (x, [x.bool()]))
+    assert not has_sizes_from_values(aten.index.Tensor, (x, [x.long()]))
 
 
 def test_whether_a_backward_pass_keeps_its_graph():

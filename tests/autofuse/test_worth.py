@@ -7,13 +7,15 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from tests.autofuse.cases import arguments, outcome
+from tests.autofuse.cases import always_paying, arguments, outcome
 from tests.autofuse.test_forms import Solver, cell
 from torchnerv import fuse, fusion_report
 from torchnerv.autofuse import rationing, worth
 from torchnerv.autofuse.driver import Driver
 from torchnerv.autofuse.trial.trial import Trial
+from torchnerv.loops.fusing.fused_step import FusedStep
 
+RUN = FusedStep.run
 pytestmark = pytest.mark.filterwarnings("ignore::torchnerv.errors.FusionWarning")
 
 
@@ -167,3 +169,14 @@ def test_a_short_loop_that_has_not_paid_gets_no_driver():
     with patch.object(Driver, "__init__", side_effect=AssertionError):
         torch.testing.assert_close(fused(*given), attending(*given))
     assert "pays only from" in fusion_report(fused)
+
+
+def test_a_loop_that_ends_where_it_did_before_takes_fewer_launches():
+    fused, slowly, counts = fuse(halving), torch.full((3,), 0.99), []
+    for size in (1e3, 1e3, 2.0, 1e4):
+        given = torch.full((2, 3), size), slowly
+        with always_paying(), patch.object(FusedStep, "run", autospec=True) as run:
+            run.side_effect = RUN
+            torch.testing.assert_close(fused(*given), halving(*given))
+        counts.append(run.call_count)
+    assert counts[1] < counts[0]

@@ -78,9 +78,14 @@ def may_be_checkpointed() -> bool:
     return in_function or in_backward() or saving_with_hooks()
 
 
+def autocasting_anywhere() -> bool:
+    """Whether autocast is on for any device, which is quicker to ask than for one."""
+    return torch._C._is_any_autocast_enabled()
+
+
 def ambient_modes() -> tuple[Any, ...]:
     """Return the settings by which the same code may reach other operators, or do more."""
-    casts = torch._C._is_any_autocast_enabled() and [
+    casts = autocasting_anywhere() and [
         (torch.is_autocast_enabled(own), torch.get_autocast_dtype(own)) for own in ("cpu", "cuda")
     ]
     return (

@@ -49,11 +49,11 @@ class _TooShort(Unsupported):
 
 
 def _is_debugged() -> bool:
-    if isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
+    if (tracer := sys.gettrace()) and isinstance(getattr(tracer, "__self__", None), bdb.Bdb):
         return True
-    monitoring: Any = getattr(sys, "monitoring", None)
+    monitoring: Any = vars(sys).get("monitoring")
     # Jupyter imports pydevd, the debugger of PyCharm and VS Code, whether or not it is used.
-    attached = getattr(sys.modules.get("pydevd"), "get_global_debugger", None)
+    attached = (own := sys.modules.get("pydevd")) and getattr(own, "get_global_debugger", None)
     return bool(attached and attached()) or bool(monitoring and monitoring.get_tool(0))
 
 
@@ -223,8 +223,14 @@ class Driver:
                 steps, reason = items.count_, f"pays only from about {needed + 1:.0f} steps"
             raise _TooShort(reason, steps, needed)
         tries_tail = job.blueprint.has_tests or site.may_be_caught
-        stretches = Stretches(job, first_stretch if site.may_end else 0, tries_tail, self._is_auto)
-        return job, stretches.run(), fewest * period
+        first = first_stretch if site.may_end else 0
+        # The stretches decide which random numbers a step gets, and what a checkpoint saves.
+        learns = first and not (self._turn or job.body.has_draws or saving_with_hooks())
+        likely = worth.likely_steps(self._memory) if learns else 0
+        run = Stretches(job, first, likely, tries_tail, self._is_auto).run()
+        if learns:
+            self._memory.reached.append(run.steps)
+        return job, run, fewest * period
 
     def _run_kernels(self, items: Upcoming) -> tuple[int, Script, int]:
         """Advance the loop by kernels, or raise `Unsupported`.

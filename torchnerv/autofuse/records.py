@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -69,6 +70,7 @@ class Memory:
         hints: For each turn of a kernel in one run, those of its trial.
         proofs: Those that are kept, each with its estimate, and `reuse`: how often they serve.
         rations: The sizes for which it has had kernels.
+        reached: How far the first kernel has come in each of the last runs.
         period: How many steps its trials and kernels take as one.
         unsteady_steps: How many ran plainly after the first, before a trial succeeded.
         fewest_steps: The length below which the last run suggests that no trial is made.
@@ -84,6 +86,7 @@ class Memory:
     proofs: Recent[Hashable, list[Any]] = field(default_factory=lambda: Recent(32))
     reuse: Reuse = field(default_factory=Reuse)
     rations: Rations = field(default_factory=Rations)
+    reached: deque[int] = field(default_factory=lambda: deque(maxlen=4))
     period: int = 1
     unsteady_steps: int = 0
     fewest_steps: float = 0

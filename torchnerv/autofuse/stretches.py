@@ -34,14 +34,15 @@ class Run(NamedTuple):
     script: Script
 
 
-def _cuts(steps: int, most: int, first: int) -> list[int]:
+def _cuts(steps: int, most: int, first: int, likely: int) -> list[int]:
     """Return the steps at which stretches start, and the end of the last."""
     if not first:
         size = -(steps // (steps // -most))
         return [*range(0, steps, size), steps]
-    cuts = [0]
+    cuts = [0] if likely <= first else _cuts(min(likely, steps), most, 0, 0)
+    start = cuts[-1]
     while cuts[-1] < steps:
-        cuts.append(min(cuts[-1] + min(max(first, cuts[-1] // 2), most), steps))
+        cuts.append(min(cuts[-1] + min(max(first, (cuts[-1] - start) // 2), most), steps))
     return cuts
 
 
@@ -50,16 +51,17 @@ class Stretches:
 
     Args:
         first: The steps to run before the first look at whether the loop has ended, or 0 for all.
+        likely: Those that the loop is likely to have, which need no such look before their end.
         tries_tail: Whether the kernels must show that the tail keeps to the trial's path.
         checks: Whether a kernel must have passed any self-check that its backend needs.
     """
 
-    def __init__(self, job: Job, first: int, tries_tail: bool, checks: bool) -> None:
+    def __init__(self, job: Job, first: int, likely: int, tries_tail: bool, checks: bool) -> None:
         body, steps, tail = job.body, job.ahead.steps, job.blueprint.tail
         self._job, self._body, self._tail = job, body, tail
         self._tries_tail, self._checks = tries_tail, checks
         most = body.chunk_steps if isinstance(body, SplitStep) else steps
-        self._cuts = _cuts(steps - tail, most, first) + ([steps] if tries_tail else [])
+        self._cuts = _cuts(steps - tail, most, first, likely) + ([steps] if tries_tail else [])
         self._call = call = job.call(self._cuts[-1])
         self._order = slice(None, None, -1 if call.reverse else 1)
         sizes = [b - a for a, b in pairwise(self._cuts)][self._order]

@@ -103,6 +103,11 @@ def may_group(period: int, operations: int, steps: int) -> bool:
     return 1 < period <= steps // FEWEST_GROUPS and period * max(operations, 16) <= _LARGEST_GROUP
 
 
+def likely_steps(memory: Memory) -> int:
+    """Return how many steps the first kernel of a loop that may end is likely to get through."""
+    return min(memory.reached, default=0) * 7 // 8
+
+
 def horizon(turn: int) -> int:
     """Return how many steps ahead a loop is prepared for that may end at any of them."""
     return _FIRST_HORIZON * _HORIZON_GROWTH ** min(turn, 3)

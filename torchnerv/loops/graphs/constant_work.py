@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchnerv._compat.modes import autocasting_anywhere
 from torchnerv.compiler.frontend.recording.events import Event, tensors_in
 from torchnerv.compiler.frontend.recording.trace import Trace
 from torchnerv.utils.operators import RECORDING, autocasting
@@ -151,7 +152,7 @@ class ConstantWork:
             The operands, and after them all results. It is None if Python would have read other
             numbers than it did, so that the record is stale.
         """
-        if self._operations and autocasting(device):
+        if autocasting_anywhere() and autocasting(device):
             with torch.autocast(device.type, enabled=False):  # the record has the casts
                 return self.fill(values, operands, device)
         tensors = list(operands)
