@@ -69,7 +69,8 @@ def _function(function: FunctionType, convert: Convert) -> Any:
     if function.__globals__ is WRAPPERS_GLOBALS and (entry := function.__dict__.get("__fused__")):
         holder, name, fusion = entry
         # Another call of `fuse` keeps its loops and its backend, unless it is part of this step.
-        if fusion is not (caller := getattr(convert, "__self__", None)) and not recording():
+        caller: Any = getattr(convert, "__self__", None)
+        if fusion is not caller and not recording():
             if type(caller) is type(fusion):
                 caller.called.add(fusion)
             return function

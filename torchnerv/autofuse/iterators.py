@@ -100,7 +100,8 @@ def rest_of(iterator: Any) -> Any:
     if type(iterator) is Frames:
         return iterator.rest()
     if type(iterator) is zip:
-        _, parts, *is_strict = iterator.__reduce__()
+        reduced: Any = iterator.__reduce__()
+        _, parts, *is_strict = reduced
         if Frames in map(type, parts):  # which only a loop's header has
             return zip(*map(rest_of, parts), strict=any(is_strict))
     return iterator

@@ -103,5 +103,7 @@ class KeptProof:
         found = self._work.fill(trace.values, found, call.backend.device)
         if found is None or (ahead := self._look_ahead(steps, found)) is None:
             return None
-        objects = [{} if position is None else found[position] for position in self._positions]
+        objects: list[Any] = [
+            {} if position is None else found[position] for position in self._positions
+        ]
         return Job(self._blueprint, body_of(self._plan, trace, call), ahead, objects)

@@ -54,7 +54,7 @@ def as_for(loop: ast.While) -> tuple[list[ast.stmt], ast.For, list[ast.stmt]]:
     def placed(node: Any) -> Any:
         return ast.fix_missing_locations(ast.copy_location(node, loop.test))
 
-    before, ending, after = [], [ast.Break()], []
+    before, ending, after = [], list[ast.stmt]([ast.Break()]), []
     if loop.orelse:
         ended = f".ended{loop.lineno}"
         before.append(placed(ast.Assign([store(ended)], ast.Constant(False))))

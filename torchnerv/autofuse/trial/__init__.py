@@ -7,11 +7,12 @@
 - `items`: numbers that the step reads from tensors, which stay tensors
 - `branches`: a choice by such a number, as one `where`
 - `layouts`, `state`, `routes`: the variables and attributes that a step replaces
-- `slots`, `frames`, `lists`, `growth`: tensors and lists that it indexes, fills or extends
+- `slots`, `frames`, `indexing`, `lists`, `growth`: tensors and lists that it indexes, fills or extends
+- `subscripts`: the entries of those indices
 - `arrays`: NumPy arrays that it logs to
 - `structures`: the tuples, dicts and objects that hold its tensors
 - `flow`: the carries, inputs and outputs that all those make for a kernel
 - `aliases`: proves that nothing sees the memory of which a kernel has only copies
-- `elements`: makes what the kernel's steps would have put into lists
+- `views`, `elements`: make what the kernel's steps would have put into lists
 - `proof`: draws on all that for a `blueprint` of the work around the kernel
 """

@@ -13,6 +13,7 @@ from torchnerv.autofuse.trial.frames import Frames
 from torchnerv.autofuse.trial.state import Unread
 from torchnerv.autofuse.trial.structures import leaves_of
 from torchnerv.autofuse.trial.trial import Trial
+from torchnerv.autofuse.trial.views import Views
 from torchnerv.compiler.frontend.recording.events import storage_of, tensors_in
 from torchnerv.compiler.frontend.recording.readings import learnt
 from torchnerv.compiler.frontend.recording.trace import Trace
@@ -45,10 +46,8 @@ class Aliases:
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
         self.carries = {id(carry.given): carry for carry in trial.flow.carries}
-        self._roots: dict[int, Tensor] = {}
-        for operator, args, _, result, *_ in trial.recorder.events:
-            if operator.is_view:
-                self._roots.update(dict.fromkeys(map(id, tensors_in(result)), self.root(args[0])))
+        self.views = Views(trial.recorder.events)
+        self.root = self.views.root
         self.kept = {key for key, own in self.carries.items() if self.root(own.after) is own.given}
         self._frames = {
             storage_of(slot.value): (frames, slot)
@@ -57,10 +56,6 @@ class Aliases:
             if frames.is_writable and isinstance(slot.value, Tensor)
         }
         self.borrowed = {*self._frames, *(storage_of(own.result) for own in trial.snapshots)}
-
-    def root(self, tensor: Tensor) -> Tensor:
-        """Return the tensor of which the step has made this view, or else itself."""
-        return self._roots.get(id(tensor), tensor)
 
     def source(self, tensor: Tensor) -> tuple[Tensor, int]:
         """Return the tensor whose memory this one has, and how many steps before it was made."""

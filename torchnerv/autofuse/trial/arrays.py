@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torchnerv.autofuse.trial.context import active, refuse
-from torchnerv.autofuse.trial.frames import moves
 from torchnerv.autofuse.trial.numbers import NUMBERS, value_of
+from torchnerv.autofuse.trial.subscripts import moves
 from torchnerv.compiler.unsupported import Unsupported
 
 

@@ -17,7 +17,6 @@ from torchnerv.autofuse.trial.lists import Entries
 from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, has_tensor
 from torchnerv.autofuse.trial.structures import leaves_of, maker_of, parts_of
 from torchnerv.autofuse.trial.trial import Trial
-from torchnerv.autofuse.trial.views import Views
 from torchnerv.compiler.frontend.recording.events import storage_of, tensors_in
 from torchnerv.compiler.unsupported import Unsupported
 
@@ -87,7 +86,6 @@ class Elements:
         self._columns: dict[int, _Column] = {}
         self._sources: list[Tensor] = []  # whose memory the kernel's outputs have
         self._given_kinds, self._made_kinds = set[type](), set[type]()  # of mutable containers
-        self._views = Views(trial.recorder.events)
         added = [slot.value for entries in trial.state.lists.values() for slot in entries.written]
         leaves = map(tensor_of, leaves_of(added, self._is_old))
         tensors = {id(x): x for x in leaves if type(x) is Tensor}
@@ -188,7 +186,7 @@ class Elements:
         slots = ((own, x) for own in trial.indexing.tensors.values() for x in own.slots.values())
         if views := next((own.views(x.index) for own, x in slots if x.value is tensor), None):
             return _Column(lambda results: views(results.ahead, results.objects))
-        found = self._views.last_step(tensor)
+        found = self._aliases.views.last_step(tensor)
         if found is None or found[0].grad_enabled != trial.grad_enabled:
             return None
         event, same_view = found

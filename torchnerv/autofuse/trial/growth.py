@@ -10,8 +10,8 @@ from torch import Tensor
 from torchnerv.autofuse.pending import CONCATENATING
 from torchnerv.autofuse.trial.context import Unsteady, refuse, stop
 from torchnerv.autofuse.trial.flow import Flow, Results, Source
-from torchnerv.autofuse.trial.frames import with_axes
 from torchnerv.autofuse.trial.numbers import affine, stride_of, value_of
+from torchnerv.autofuse.trial.subscripts import with_axes
 from torchnerv.compiler.frontend.trust import words
 
 _SAME_AT_EVERY_STEP = words("dtype device ndim dim is_cuda new_zeros new_ones new_full new_empty")

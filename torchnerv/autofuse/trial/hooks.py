@@ -21,7 +21,6 @@ from torchnerv.autofuse.callees import converted
 from torchnerv.autofuse.trial.ahead import draw, is_draw
 from torchnerv.autofuse.trial.arrays import Array, may_become_array
 from torchnerv.autofuse.trial.context import ACTIVE, NoTimeLoop, refuse, stop
-from torchnerv.autofuse.trial.frames import moves
 from torchnerv.autofuse.trial.growth import GrowingTensor, lengthening
 from torchnerv.autofuse.trial.items import tensor_read_by
 from torchnerv.autofuse.trial.lists import ListStandIn
@@ -35,6 +34,7 @@ from torchnerv.autofuse.trial.numbers import (
 )
 from torchnerv.autofuse.trial.scalars import FROM_DATA
 from torchnerv.autofuse.trial.state import Unread
+from torchnerv.autofuse.trial.subscripts import moves
 from torchnerv.compiler.frontend.effects.snapshot import CACHED_FUNCTION
 from torchnerv.compiler.frontend.recording.recorder import MAX_OPERATIONS
 from torchnerv.compiler.frontend.trust import is_trusted

@@ -315,6 +315,10 @@ class ListStandIn:
         self.current().add(values[::-1], at_front=True)
         return self.entries.copied()
 
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        refuse("uses the whole of a list that it adds to")
+
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         refuse("uses the whole of a list that it adds to")
 
@@ -325,4 +329,3 @@ class ListStandIn:
 
     __len__ = __iter__ = __reversed__ = __contains__ = __delitem__ = __mul__ = __repr__ = _refuse
     __eq__ = __ne__ = __hash__ = __reduce_ex__ = _refuse
-    __torch_function__ = classmethod(_refuse)

@@ -258,13 +258,10 @@ class State:
 
     def put(self) -> Effect:
         """Return what leaves in each place what the kernel's last step would have left there."""
+        source, pairs = self._trial.flow.source, zip(self._entries, self._afters, strict=True)
         places = [
-            (
-                self._trial.flow.source(place.holder),
-                place.key,
-                self._last(place.layout, *own, after),
-            )
-            for (place, *own), after in zip(self._entries, self._afters, strict=True)
+            (source(holder), key, self._last(layout, original, given, after))
+            for ((holder, key, layout), original, given), after in pairs
         ]
 
         def put(results: Results) -> None:

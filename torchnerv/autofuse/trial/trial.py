@@ -26,7 +26,7 @@ from torchnerv.autofuse.trial.context import (
     stop,
 )
 from torchnerv.autofuse.trial.flow import Flow, Snapshot
-from torchnerv.autofuse.trial.frames import Indexing
+from torchnerv.autofuse.trial.indexing import Indexing
 from torchnerv.autofuse.trial.items import Items
 from torchnerv.autofuse.trial.layouts import Hints, Kind, Listed
 from torchnerv.autofuse.trial.lists import Entries

@@ -85,8 +85,8 @@ def _reduced(use: Use) -> list[Tensor]:
 
 def _squared_error(use: Use) -> list[Tensor]:
     """Serve `mse_loss`, whose last argument is 1 for a mean and 2 for a sum."""
-    a, b, reduction = (*use.args, 1)[:3]
-    a, b = (x if id(x) in use.stacked else x.expand(use.steps, *x.shape) for x in (a, b))
+    pair, reduction = use.args[:2], (*use.args, 1)[2]
+    a, b = (x if id(x) in use.stacked else x.expand(use.steps, *x.shape) for x in pair)
     if a.shape != b.shape or not reduction:
         raise NotImplementedError
     errors = use.operator.op(a, b, 0).reshape(use.steps, -1)
