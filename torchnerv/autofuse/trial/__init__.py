@@ -7,7 +7,7 @@
 - `items`: numbers that the step reads from tensors, which stay tensors
 - `branches`: a choice by such a number, as one `where`
 - `layouts`, `state`, `routes`: the variables and attributes that a step replaces
-- `slots`, `frames`, `indexing`, `lists`, `growth`: tensors and lists that it indexes, fills or extends
+- `slots`, `frames`, `indexing`, `lists`, `growth`: what it indexes, fills or extends
 - `subscripts`: the entries of those indices
 - `arrays`: NumPy arrays that it logs to
 - `structures`: the tuples, dicts and objects that hold its tensors
