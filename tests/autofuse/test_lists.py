@@ -68,3 +68,15 @@ def test_a_view_in_a_list_follows_a_later_write(function):
 
 def test_a_generator_that_is_used_up_at_once_shares_no_variable():
     check(a_tuple_that_is_detached_at_times)
+
+
+def asks_for_the_layout_of_its_entries(x, w):
+    h, frames = x[0], [*x]
+    frames[10] = frames[10].t().contiguous().t()
+    for frame in frames:
+        h = cell(h, frame if frame.is_contiguous() else -frame, w)
+    return h
+
+
+def test_an_entry_with_other_strides_is_another_kind_of_input():
+    check(asks_for_the_layout_of_its_entries)

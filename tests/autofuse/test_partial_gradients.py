@@ -76,3 +76,18 @@ def test_entries_that_no_step_has_used_have_their_gradients():
 def test_a_guarded_entry_can_be_pickled():
     _, states, _, _ = run(returned)
     torch.testing.assert_close(pickle.loads(pickle.dumps(states[3])), states[3])
+
+
+def test_nan_in_steps_that_the_loss_leaves_out_is_refused():
+    x, w = arguments()
+    padded = torch.cat([x[:12], torch.full_like(x[12:], torch.nan)])
+    with fusing_everything():
+        _, states, _ = fuse(returned)(padded, w)
+    with pytest.raises(BackendError, match="later ones are not finite"):
+        states[10].sum().backward()
+
+
+def test_an_early_entry_alone_has_the_originals_gradient():
+    _, states, _, given = run(returned)
+    expected = torch.autograd.grad(returned(*given)[1][10].sum(), given)
+    torch.testing.assert_close(torch.autograd.grad(states[10].sum(), given), expected)

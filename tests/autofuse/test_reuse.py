@@ -362,3 +362,15 @@ def test_an_attribute_that_counts_on_from_call_to_call(start, limit):
     fused = partial(fuse(counting), ours)
     trials = [agree(fused, partial(counting, theirs)) for _ in range(6)]
     assert limit or trials[2:] == [0] * 4
+
+
+def test_a_method_of_tensors_that_is_replaced_later():
+    def loop(x, w):
+        h = x[0]
+        for frame in x:
+            h = (h * w + frame).tanh()
+        return h
+
+    fused = reusing(loop)
+    with patch.object(torch.Tensor, "tanh", torch.Tensor.sin):
+        assert agree(fused, loop)

@@ -141,3 +141,16 @@ def test_ctrl_c_waits_until_the_trial_is_undone(monkeypatch):
         signal.signal(signal.SIGINT, before)
     assert (type(counter.steps), type(counter.sums)) == (int, list)
     assert (counter.steps, len(counter.sums)) == (1, 2)
+
+
+def writes_to_a_cached_tensor(x, w):
+    counter, h = functools.cache(lambda start: x.new_full((), start)), x[0]
+    counter(7)
+    for t in range(len(x)):
+        if t > 0:
+            h = (h * w + counter(1).add_(1).cos()).tanh()
+    return h, counter(1)
+
+
+def test_a_trial_puts_nothing_into_a_cache():
+    check(writes_to_a_cached_tensor)

@@ -74,3 +74,25 @@ class GradientGuard:
             for entry in own:
                 set_gradient_hooks(entry, _NO_HOOKS)
         return entries
+
+
+def guard_against_unused_nans(frames: Tensor, entries: list[Tensor]) -> None:
+    """Have a backward pass raise if it would meet NaN in steps that the original's leaves out.
+
+    A kernel goes back through all its steps, even if the loss has taken only an early entry.
+    """
+    if not entries or (node := entries[0].grad_fn) is None:
+        return
+    sums = frames.detach().reshape(len(frames), -1).sum(1)
+
+    def check(gradients: tuple[Tensor | None, ...]) -> None:
+        if gradients[-1] is None:
+            used = max((k + 1 for k, own in enumerate(gradients) if own is not None), default=0)
+            if sums[:used].isfinite().all() and not sums[used:].isfinite().all():
+                raise BackendError(
+                    "The loss takes only early entries of a list that a fused loop has filled, and "
+                    "later ones are not finite, which would spoil the gradient. End the loop "
+                    'sooner, or run it as it is written, with fuse(..., backend="stepped").'
+                )
+
+    node.register_prehook(check)

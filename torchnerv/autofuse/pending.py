@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchnerv._compat.modes import Unrecorded
-from torchnerv.autofuse.partial_gradients import GradientGuard
+from torchnerv.autofuse.partial_gradients import GradientGuard, guard_against_unused_nans
 
 _WAITING: dict[int, int] = {}
 """For the id of each list that has placeholders, that of the one which it has got last."""
@@ -48,6 +48,7 @@ def entries_of(frames: Tensor, guard: GradientGuard | None = None) -> list[Tenso
     """Return a tensor for each step, which has its own memory, as a loop's results have."""
     with torch.inference_mode(frames.is_inference()), Unrecorded(grad_enabled=True):
         entries = torch.ops.aten.unbind_copy.int(frames)
+        guard_against_unused_nans(frames, entries)
         return guard.watch(entries) if guard else entries
 
 

@@ -145,6 +145,7 @@ class Walk:
         others = [own for own in seen if issubclass(type(own), type | ModuleType)]  # as imported
         if any(issubclass(type(own), nn.Module) for own in seen):
             others.append(F)  # which torch's layers call
+        others.append(Tensor)  # whose methods a program may replace
         if others := [own for own in others if id(own) not in self.entered]:
             self._read(0, lambda _: others, is_always_entered=True)
             self._enter_pending()
@@ -214,7 +215,7 @@ class Walk:
             self._namespaces(position, attrgetter("__globals__", "__builtins__"), is_global=True)
 
     def _class(self, position: int, kind: type) -> None:
-        bases = own_classes(kind)
+        bases = [kind] if kind is Tensor else own_classes(kind)
         if issubclass(kind, nn.Module):
             bases = [own for own in kind.__mro__ if own in bases or "forward" in vars(own)]
         spaces = [gc.get_referents(vars(base))[0] for base in bases]

@@ -124,6 +124,7 @@ def bound(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         return call
     if type(function.__func__ if type(function) is MethodType else function) is CACHED_FUNCTION:
         args, kwargs = pytree.tree_map(fixed, (args, kwargs))  # which the cache keeps for good
+        trial.watch.uncached.add(id(getattr(function.__wrapped__, "__code__", None)))
     given = (*args, *kwargs.values()) if kwargs else args
     has_stand_ins = not _STAND_INS.isdisjoint(map(type, given))
     if not has_stand_ins and list in map(type, given) and _is_factory(function):

@@ -177,9 +177,8 @@ class Entries(Slots):
             return False
         if isinstance(first, Tensor):
             is_plain = other.layout == torch.strided and not vars(other)
-            return (
-                is_plain and are_alike(first, other) and first.requires_grad == other.requires_grad
-            )
+            is_alike = is_plain and are_alike(first, other) and first.stride() == other.stride()
+            return is_alike and first.requires_grad == other.requires_grad
         if (parts := parts_of(first)) is None:
             return isinstance(first, NUMBERS) or same(first, other)
         is_changed = not isinstance(other, tuple) and self.trial.is_changed(other)

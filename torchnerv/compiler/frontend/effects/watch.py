@@ -82,6 +82,7 @@ class Watch(Objects):
         has_stopped: Whether it has raised in the code, which may have caught that.
         may_have_applied: Whether the code may have applied a custom `autograd.Function`.
         codes: Of the functions that have run.
+        uncached: The ids of the code that is refused, since a cache would keep its result.
         raised: The classes of the exceptions that have come to those, and may have been caught.
         on_lines: Is told from time to time how many lines have run.
     """
@@ -97,6 +98,7 @@ class Watch(Objects):
         self.has_stopped = self.may_have_applied = False
         self.codes: list[CodeType] = []
         self.raised: set[type] = set()
+        self.uncached: set[int] = set()
         self._roots, self.dry_run, self._is_on = [*roots], dry_run, False
         self.on_lines: Callable[[int], Any] | None = None
         self._stops = self._lines = 0
@@ -210,6 +212,8 @@ class Watch(Objects):
             if (self.effect and not self.dry_run) or origin is Origin.HINTS or not is_called_here:
                 return None
         self.codes.append(code := frame.f_code)
+        if id(code) in self.uncached:
+            self.refuse("fills a cache", "Call that function once before the loop")
         if id(code) not in self.functions and id(code) not in self._inner:
             self._enter(frame)
         self._inner |= bytecode.read(code).inner
