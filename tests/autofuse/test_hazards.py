@@ -126,6 +126,11 @@ FUSED = {
         for t in list(range(n))[::-1]:
             out[t] = h = (h + x[t]).tanh()
     """,
+    "the type of the index by map": """
+        h = z
+        for t in range(n):
+            h = (h + x[t] * (2 if int in map(type, [t]) else 1)).tanh()
+    """,
     "first steps that do nothing": """
         h = z
         for t in range(n):

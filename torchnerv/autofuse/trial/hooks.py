@@ -118,6 +118,8 @@ def bound(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         return partial(trial.items.read, function, tensor)
     if not (args or kwargs) and may_become_array(trial, function):
         return lambda: Array(function.__self__.detach())
+    if function is map and len(args) == 2 and args[0] is type:
+        return partial(map, type, map(_real, args[1]))
     if is_draw(function):
         return partial(draw, trial.numbers, function, *args, **kwargs)
     if trial.state.growths and (call := lengthening(function, args, kwargs)):
