@@ -60,3 +60,19 @@ def test_a_port_computes_what_its_model_does(name):
         return steps.PORTS[name](lambda *a, **k: scan(*a, **k, backend="stepped"), *arguments)
 
     assert written.error(written.MODELS[name], forward=port, steps=5, batch=2) < 1e-9
+
+
+def test_second_derivatives_through_a_tensor_that_a_kernel_fills():
+    def filled(x):
+        out = x * 2
+        for t in range(1, len(x), 2):
+            out[t] = out[t - 2].tanh() * x[t]
+        return out
+
+    x = torch.randn(30, 2, dtype=torch.float64, requires_grad=True)
+    fused, found = fuse(filled), []
+    for function in (fused, filled):
+        (first,) = torch.autograd.grad(function(x).sin().sum(), x, create_graph=True)
+        found.append([first, *torch.autograd.grad(first.square().sum(), x)])
+    torch.testing.assert_close(*found)
+    assert fusion_report(fused).startswith("fused")

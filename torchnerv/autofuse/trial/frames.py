@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchnerv._compat.tensors import base_of
 from torchnerv.autofuse.trial.ahead import Ahead
 from torchnerv.autofuse.trial.context import refuse
 from torchnerv.autofuse.trial.flow import Effect, Flow, Input, Results
@@ -32,6 +33,24 @@ def frames_at(tensor: Tensor, axis: int, width: int | None, starts: Sequence[int
         return (tensor.movedim(axis, 0) if axis else tensor)[starts[0] : starts.stop : starts.step]
     part = tensor.narrow(axis, starts[0], starts[-1] - starts[0] + width)
     return part.unfold(axis, width, starts.step).movedim(-1, axis + 1).movedim(axis, 0)
+
+
+class _Write(torch.autograd.Function):
+    """Writes frames into a tensor. Torch's own backward pass would copy the whole three times."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, frames: Tensor, *place: Any) -> Tensor:
+        ctx.place = place
+        ctx.mark_dirty(tensor)
+        frames_at(tensor, *place).copy_(frames)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rest = None
+        if ctx.needs_input_grad[0]:
+            frames_at(rest := gradient.clone(), *ctx.place).zero_()
+        return rest, frames_at(gradient, *ctx.place), None, None, None
 
 
 def _frame_at(tensor: Tensor, axis: int, width: int | None, start: int) -> Tensor:
@@ -170,7 +189,11 @@ class Frames(Slots):
 
         def put(results: Results) -> None:
             for index, key in written:
-                frames = frames_at(source(results.objects), *cut, results.ahead.column(index))
-                frames.copy_(results.stacked(key, is_backward(index)))
+                tensor, starts = source(results.objects), results.ahead.column(index)
+                frames = results.stacked(key, is_backward(index))
+                if frames.requires_grad and base_of(tensor) is None:
+                    _Write.apply(tensor, frames, *cut, starts)
+                else:
+                    frames_at(tensor, *cut, starts).copy_(frames)
 
         return put
