@@ -1,10 +1,14 @@
 """The entries that a kernel puts into lists share memory as those of the original loop do."""
 
+from collections import defaultdict
+from unittest.mock import patch
+
 import pytest
 import torch
 
 from tests.autofuse.cases import check
 from tests.autofuse.test_forms import cell
+from torchnerv.autofuse import pending
 
 
 def views_of_the_state(x, w):
@@ -80,3 +84,43 @@ def asks_for_the_layout_of_its_entries(x, w):
 
 def test_an_entry_with_other_strides_is_another_kind_of_input():
     check(asks_for_the_layout_of_its_entries)
+
+
+def a_dict_of_lists(x, w):
+    h, log = x[0], defaultdict(list)
+    for frame in x:
+        h = cell(h, frame, w)
+        for name, value in {"h": h, "first": h[0], "detached": h.detach()}.items():
+            log[name].append(value)
+    return {name: torch.stack(values, 1) for name, values in log.items()}, torch.cat(log["h"])
+
+
+def a_list_for_each_layer(x, w):
+    h, layers = x[0], [[] for _ in range(2)]
+    for frame in x:
+        for depth in range(2):
+            layers[depth].append(h := cell(h, frame, w))
+    return torch.stack(layers[0]), torch.stack(layers[1])
+
+
+def a_dict_whose_list_is_shared(x, w):
+    h, hs = x[0], []
+    log = {"h": hs}
+    for frame in x:
+        log["h"].append(h := cell(h, frame, w))
+    return hs, torch.stack(log["h"])
+
+
+@pytest.mark.parametrize(
+    ("function", "verdicts", "is_taken_apart"),
+    [
+        (a_dict_of_lists, "fused fused", False),
+        (a_list_for_each_layer, "fused fused", False),
+        (a_dict_whose_list_is_shared, "fused", True),
+    ],
+)
+def test_a_log_that_is_only_stacked_stays_whole(function, verdicts, is_taken_apart):
+    guard = pending.guard_against_unused_nans  # which sees each tensor that is taken apart
+    with patch.object(pending, guard.__name__, wraps=guard) as taking_apart:
+        check(function, verdicts, [torch.float64])
+    assert taking_apart.called == is_taken_apart

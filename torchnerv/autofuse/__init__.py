@@ -4,6 +4,7 @@
 - `entries`, `instances`, `subclasses`, `layers`: how a fused function or module is entered
 - `fusion`, `callees`: convert functions as they are called, and `rests`: where they need not
 - `syntax`: rewrites them, and `pending`, `slices`, `sums`: what the rewritten code calls
+- `ownership`: which lists no other code can see
 - `partial_gradients`: guards the tensors that kernels put in lists
 - `driver`: gives a loop its items, and runs kernels between the steps that Python runs
 - `iterators`: tells what items are to come

@@ -1,6 +1,5 @@
 """Finds the kernels for a loop's next steps: by a proof that was kept, or else by trials."""
 
-import sys
 from collections.abc import Hashable
 from contextlib import suppress
 from functools import partial
@@ -9,8 +8,9 @@ from typing import Any
 
 from torchnerv._compat.modes import ambient_modes, in_function_mode, saving_with_hooks
 from torchnerv._compat.modules import global_hooks
-from torchnerv.autofuse import pending, worth
+from torchnerv.autofuse import worth
 from torchnerv.autofuse.iterators import Upcoming
+from torchnerv.autofuse.ownership import is_alone, lazy_lists
 from torchnerv.autofuse.rationing import Rationed
 from torchnerv.autofuse.records import Memory, Site
 from torchnerv.autofuse.reuse.kept import KeptProof
@@ -20,21 +20,12 @@ from torchnerv.autofuse.trial.layouts import Hints
 from torchnerv.autofuse.trial.proof import Proof
 from torchnerv.autofuse.trial.routes import KeptHints
 from torchnerv.autofuse.trial.trial import Ends, Trial
-from torchnerv.compiler.frontend.effects.captured_state import load
-from torchnerv.compiler.frontend.effects.snapshot import ABSENT
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.loops.graphs.constant_work import NotRepeatable
 
 _MOST_TRIALS = 24  # of one step, each of which has learnt something
 _MOST_STEPS = 2**24  # beyond which a loop is taken to end by an exception
 _VARIANTS = 4  # of the proofs that are kept for the same steps, as for several batch sizes
-
-
-def _references(cell: Any) -> int:
-    return 0 if load(cell, 0) is ABSENT else sys.getrefcount(cell.cell_contents)
-
-
-_ALONE = _references((lambda value: lambda: value)([]).__closure__[0])  # type: ignore[index]
 
 
 class Prover:
@@ -87,18 +78,18 @@ class Prover:
         may_end = self._site.may_end or items.count_ > _MOST_STEPS
         steps = min(items.count_, worth.horizon(turn)) if may_end else items.count_
         steps //= self.period
-        alone = (*(_references(cell) == _ALONE for cell in step.__closure__ or ()),)
-        lazy, roots = self._lazy_lists(alone), (step, items.state)
+        alone = (*map(is_alone, step.__closure__ or ()),)
+        lazy, roots = lazy_lists(step, self._site, alone), (step, items.state)
         # A checkpoint's two passes must save the same tensors, and modes and hooks may do anything.
         may_reuse = not (saving_with_hooks() or in_function_mode() or global_hooks())
-        key = self.period, alone, ambient_modes()
+        key = self.period, alone, (*lazy.values(),), ambient_modes()
         for own in ((key, items.count_), (key, turn, None)) if may_reuse else ():
             for kept, estimate in memory.proofs.get(own, ()):
                 if job := kept.job(roots, steps):
                     memory.reuse.note_hit()
                     return job, estimate
         cells = zip(step.__closure__ or (), alone, strict=True)
-        unshared = {id(cell.cell_contents) for cell, is_alone in cells if is_alone}
+        unshared = {id(cell.cell_contents) for cell, is_unshared in cells if is_unshared}
         if self._rations:
             self._rations.before_trial()
         proof = self._by_any_hints(items, steps, turn, lazy, unshared)
@@ -111,22 +102,6 @@ class Prover:
         estimate = worth.estimate(proof, is_auto, is_kept and memory.reuse.is_likely)
         proof.fusable.trace.drop_results()
         return proof.job, estimate
-
-    def _lazy_lists(self, alone: tuple[bool, ...]) -> dict[int, bool]:
-        """Return the lists that may get placeholders, and replace those in all others.
-
-        Args:
-            alone: For each variable, whether nothing else refers to its object.
-        """
-        step, lists, found = self._step, self._site.lists, {}
-        cells = zip(step.__code__.co_freevars, step.__closure__ or (), alone, strict=True)
-        for name, cell, is_alone in cells:
-            if type(items := load(cell, 0)) is list:
-                if is_alone and name in lists:
-                    found[id(items)] = lists[name]
-                else:
-                    pending.filled(items)
-        return found
 
     def _keep(self, proof: Proof, roots: tuple[Any, ...], *keys: Hashable) -> bool:
         """Keep a proof under the key of its length, and if it may serve others, under the next."""

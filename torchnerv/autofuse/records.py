@@ -28,6 +28,7 @@ class Site:
             runs is like the last, whatever objects it has.
         lists: The variables whose lists it may extend with entries that are made only when they
             are needed. With each is whether the function does no more than to stack that list.
+        logs: Likewise those with a dict or a list of lists, which the function only stacks.
     """
 
     file: str
@@ -38,6 +39,7 @@ class Site:
     may_be_caught: bool = False
     is_closed: bool = False
     lists: dict[str, bool] = field(default_factory=dict)
+    logs: frozenset[str] = frozenset()
 
 
 class Reuse:

@@ -7,6 +7,7 @@ from typing import Any
 from torchnerv.autofuse import pending
 from torchnerv.autofuse.syntax import scopes
 from torchnerv.autofuse.syntax.build import Unit
+from torchnerv.autofuse.syntax.logs import Logs, is_list_of_a_log
 
 _JOINING = "stack", "cat", "concat", "concatenate"
 _ASKING_FOR_GRADIENTS = "grad", "retain_grad", "register_hook"
@@ -23,16 +24,21 @@ def _extended(node: ast.AST) -> ast.Name | None:
     return target if isinstance(target, ast.Name) else None
 
 
+def _sequence(node: Any) -> ast.expr | None:
+    """Return the first argument of a call such as `torch.stack(ys)`."""
+    callee = node.func if isinstance(node, ast.Call) and node.args else None
+    return (
+        node.args[0] if getattr(callee, "attr", getattr(callee, "id", None)) in _JOINING else None
+    )
+
+
 def _joined(node: ast.AST) -> tuple[ast.Name, ast.Slice | None] | None:
-    """Return the variable in a call such as `torch.stack(ys)`, and the slice in `ys[1:]`."""
-    if not (isinstance(node, ast.Call) and node.args):
-        return None
-    if getattr(node.func, "attr", getattr(node.func, "id", None)) in _JOINING:
-        match node.args[0]:
-            case ast.Name() as name:
-                return name, None
-            case ast.Subscript(ast.Name() as name, ast.Slice() as part):
-                return name, part
+    """Return the variable in such a call, and the slice in `torch.stack(ys[1:])`."""
+    match _sequence(node):
+        case ast.Name() as name:
+            return name, None
+        case ast.Subscript(ast.Name() as name, ast.Slice() as part):
+            return name, part
     return None
 
 
@@ -91,6 +97,9 @@ class Lists:
         harmless |= {id(own.args[0]) for own in nodes if self._is_len(own)}
         read = (x for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load))
         self._looked_at = {x.id for x in read if id(x) not in harmless}
+        self.logs = Logs(
+            nodes, scopes.bound_in(body) - shared, [*filter(None, map(_sequence, nodes))]
+        )
         self._asks_for_gradients = any(map(_asks_for_gradient, nodes))
 
     @staticmethod
@@ -128,9 +137,11 @@ class Lists:
             node.args = [*map(visit, node.args)]
             return node
         if (found := _joined(node)) and found[0].id in self._names:
-            name, part = found
-            args = visit(node.func), name, visit(part) if part else ast.Constant(None)
-            rest, keywords = map(visit, node.args[1:]), map(visit, node.keywords)
-            call = self._unit.call(pending, "joined", *args, *rest, keywords=keywords)
-            return ast.copy_location(call, node)
-        return None
+            items, part = found[0], found[1] and visit(found[1])
+        elif (sequence := _sequence(node)) and is_list_of_a_log(sequence):
+            items, part = visit(sequence), None
+        else:
+            return None
+        args = visit(node.func), items, part or ast.Constant(None), *map(visit, node.args[1:])
+        call = self._unit.call(pending, "joined", *args, keywords=map(visit, node.keywords))
+        return ast.copy_location(call, node)

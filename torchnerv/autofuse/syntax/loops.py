@@ -108,8 +108,8 @@ class _Drivers(ast.NodeTransformer):
         callees = [own.func for own in scopes.walk(loop.body) if isinstance(own, ast.Call)]
         is_closed = all(self._is_compiled(x) and not _DRAWS.search(ast.unparse(x)) for x in callees)
         options = cause, may_end or is_while, self._is_guarded, is_closed
-        lists = self._lists.extended_in(loop.body)
-        return Site(code.co_filename, loop.lineno, code.co_qualname, *options, lists)
+        lists = self._lists.extended_in(loop.body), self._lists.logs.extended_in(loop.body)
+        return Site(code.co_filename, loop.lineno, code.co_qualname, *options, *lists)
 
     def visit_For(self, node: ast.For, is_while: bool = False) -> Any:
         site = self.sites.get(node) or self._site(node, is_while)
