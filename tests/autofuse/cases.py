@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from torchnerv import fuse, fusion_report
-from torchnerv.autofuse import rationing, worth
+from torchnerv.autofuse.auto import rationing, worth
 from torchnerv.errors import FusionWarning
 from torchnerv.loops.trees import flattened
 

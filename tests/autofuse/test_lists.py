@@ -124,3 +124,22 @@ def test_a_log_that_is_only_stacked_stays_whole(function, verdicts, is_taken_apa
     with patch.object(pending, guard.__name__, wraps=guard) as taking_apart:
         check(function, verdicts, [torch.float64])
     assert taking_apart.called == is_taken_apart
+
+
+def asks_a_number_for_a_method(x, w):
+    h = x[0]
+    for t in range(len(x)):
+        h = cell(h, x[t] if hasattr(t * 0.5, "__index__") else -x[t], w)
+    return h
+
+
+def reads_all_of_a_frames_tensor(x, w):
+    h, x = x[0], x * 1
+    for t in range(len(x)):
+        h = cell(h, x[t]._base.mean(0) + x[t], w)
+    return h
+
+
+def test_a_stand_in_shows_nothing_that_the_real_object_would_not():
+    check(asks_a_number_for_a_method)
+    check(reads_all_of_a_frames_tensor, "plain")

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.autofuse.cases import always_paying, arguments, outcome
 from tests.autofuse.test_forms import Solver, cell
 from torchnerv import fuse, fusion_report
-from torchnerv.autofuse import rationing, worth
+from torchnerv.autofuse.auto import rationing, worth
 from torchnerv.autofuse.driver import Driver
 from torchnerv.autofuse.trial.trial import Trial
 from torchnerv.loops.fusing.fused_step import FusedStep

@@ -54,6 +54,10 @@ def is_written(tensor: Tensor, mark: int | Tensor) -> bool:
         return not torch.equal(tensor.nan_to_num(), mark.nan_to_num())
 
 
+READING_BASE = Tensor._base.__get__  # type: ignore[union-attr]
+"""What a `TorchFunctionMode` sees of `base_of`."""
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """Return the tensor that this one is a view of, if it is a view."""
     return tensor._base

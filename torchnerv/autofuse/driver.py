@@ -4,9 +4,7 @@ The loop's own code runs the first step. A trial then shows what the next one do
 many steps that holds. Kernels run those but the last few, and the loop goes on as it is written.
 """
 
-import bdb
 import math
-import sys
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
 from itertools import islice
@@ -16,19 +14,19 @@ from typing import Any
 import torch
 
 from torchnerv._compat.modes import (
-    in_dispatch_mode,
     may_be_checkpointed,
     saving_with_hooks,
-    transforms_active,
 )
-from torchnerv.autofuse import worth
+from torchnerv.autofuse.auto import worth
+from torchnerv.autofuse.auto.hindrances import hindrance
+from torchnerv.autofuse.auto.rationing import Rationed
+from torchnerv.autofuse.auto.retries import MOST_UNSTEADY, Retries, TooShort
 from torchnerv.autofuse.iterators import ENDLESS, Upcoming, rest_of, upcoming
 from torchnerv.autofuse.prover import Prover
-from torchnerv.autofuse.rationing import Rationed
 from torchnerv.autofuse.records import LoopRecord
 from torchnerv.autofuse.stretches import Run, Stretches
 from torchnerv.autofuse.trial.blueprint import Job
-from torchnerv.autofuse.trial.context import NoTimeLoop, Unsteady
+from torchnerv.autofuse.trial.context import NoTimeLoop
 from torchnerv.autofuse.trial.trial import Ends
 from torchnerv.compiler.ir import verifier
 from torchnerv.compiler.runtime.assumptions import SameDraws, Script
@@ -36,34 +34,6 @@ from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.errors import BackendError
 from torchnerv.loops.auto import costs
 from torchnerv.loops.fusing.fused_step import NotTrusted
-
-_MOST_REFUSALS, _MOST_UNSTEADY = 2, 4
-
-
-class _TooShort(Unsupported):
-    """A kernel would not pay for the steps that take the trial's path."""
-
-    def __init__(self, reason: str, steps: int, fewest: float) -> None:
-        super().__init__(reason)
-        self.steps, self.fewest = steps, fewest
-
-
-def _is_debugged() -> bool:
-    if (tracer := sys.gettrace()) and isinstance(getattr(tracer, "__self__", None), bdb.Bdb):
-        return True
-    monitoring: Any = vars(sys).get("monitoring")
-    # Jupyter imports pydevd, the debugger of PyCharm and VS Code, whether or not it is used.
-    attached = (own := sys.modules.get("pydevd")) and getattr(own, "get_global_debugger", None)
-    return bool(attached and attached()) or bool(monitoring and monitoring.get_tool(0))
-
-
-def _hindrance() -> str:
-    """Return why no loop is tried at the moment, if none is."""
-    if in_dispatch_mode() or _is_debugged():
-        return "it runs under a debugger, or a mode of torch that sees each operation"
-    if transforms_active() or torch.jit.is_tracing():
-        return "it runs under torch.func or a trace, which need plain torch operations"
-    return ""
 
 
 def _generator_states() -> list[torch.Tensor]:
@@ -116,8 +86,8 @@ class Driver:
         if states and self._is_passed_over(not all(map(torch.equal, states, _generator_states()))):
             record.cause = memory.cause
             return False
-        if hindrance := _hindrance():
-            record.cause = hindrance
+        if cause := hindrance():
+            record.cause = cause
             return False
         wait = memory.unsteady_steps
         if record.site.may_end and states:
@@ -133,7 +103,7 @@ class Driver:
         """Run kernels for as long as they may pay, and yield the items between them."""
         self._prover = Prover(self._step, self._record.site, self._memory, self._fusion.backend)
         self._balance, self._waited, self._turn = worth.Balance(), self._memory.fewest_steps, 0
-        iterator, refusals, unsteady, pause, refused_steps = self._iterator, 0, 0, 0, 0
+        iterator, retries, refused_steps = self._iterator, Retries(), 0
         while (items := upcoming(iterator)) and items.count_ >= self._fewest_items():
             try:
                 steps, script, following = self._run_kernels(items)
@@ -142,28 +112,17 @@ class Driver:
                 return None
             except Unsupported as cause:
                 self._note(cause, items)
-                if isinstance(cause, _TooShort):
-                    pause = max(1, 4 * pause)
-                    following = max(cause.steps, pause) if cause.fewest < items.count_ else ENDLESS
-                else:
-                    unsteady += isinstance(cause, Unsteady)
-                    refusals += not isinstance(cause, Unsteady)
-                    is_final = refusals == _MOST_REFUSALS or unsteady == _MOST_UNSTEADY
-                    same_path = self._prover.same_path  # after which a step may have work to do
-                    is_final |= isinstance(cause, Ends if same_path else NoTimeLoop | Ends)
-                    following = ENDLESS if is_final else max(same_path, 1)
+                following = retries.after_refusal(cause, self._prover.same_path, items.count_)
                 if following >= items.count_:
                     return self._give_up(cause)
                 refused_steps += following
                 yield islice(iterator, following)
                 continue
-            if self._turn == 1 and 0 < refused_steps < _MOST_UNSTEADY:
+            if self._turn == 1 and 0 < refused_steps < MOST_UNSTEADY:
                 self._memory.unsteady_steps = refused_steps
             with SameDraws(script).replaying() if script else nullcontext():
                 yield islice(iterator, following)
-            if self._has_paid:
-                refusals = unsteady = 0
-            pause = 0 if self._has_paid else max(1, 4 * pause)
+            pause = retries.after_kernel(self._has_paid)
             if items.count_ - steps - following - pause < worth.FEWEST_STEPS:
                 return None
             # The first step on another path is often the last, or the only one.
@@ -179,9 +138,10 @@ class Driver:
             record.cause += f", at {cause.place[1]}:{cause.place[2]}"
         record.is_time_loop = not isinstance(cause, NoTimeLoop)
         if not record.fused_steps:
-            is_short = isinstance(cause, _TooShort) and cause.steps >= items.count_
-            memory.fewest_steps = cause.fewest + 1 if is_short else math.inf  # type: ignore[attr-defined]
-            memory.fewest_steps = costs.SHORT if isinstance(cause, Ends) else memory.fewest_steps
+            if isinstance(cause, TooShort) and cause.steps >= items.count_:
+                memory.fewest_steps = cause.fewest + 1
+            else:
+                memory.fewest_steps = costs.SHORT if isinstance(cause, Ends) else math.inf
             memory.cause, memory.is_time_loop = record.cause, record.is_time_loop
         if not isinstance(cause, Ends):
             self._balance.add_refusal()
@@ -196,7 +156,7 @@ class Driver:
 
     def _give_up(self, cause: Unsupported) -> None:
         record, site = self._record, self._record.site
-        is_at_fault = record.is_time_loop and not isinstance(cause, Ends | _TooShort)
+        is_at_fault = record.is_time_loop and not isinstance(cause, Ends | TooShort)
         if is_at_fault and not (self._is_auto or record.fused_steps):
             raise BackendError(
                 f'backend="{self._fusion.backend}" cannot run the loop at {site.file}:{site.line}, '
@@ -214,14 +174,14 @@ class Driver:
         if fewest == math.inf and refusal:  # which is kept, and must not get a traceback
             raise Unsupported(refusal.reason, refusal.cure, refusal.place)
         if fewest == math.inf:
-            raise _TooShort("is faster in torch's own operations", 0, fewest)
+            raise TooShort("is faster in torch's own operations", 0, fewest)
         period = self._prover.period
         steps, needed = job.ahead.steps * period, (fewest + job.blueprint.tail) * period
         if steps < needed:
             reason = "takes another path every few steps"
             if steps + period > items.count_:
                 steps, reason = items.count_, f"pays only from about {needed + 1:.0f} steps"
-            raise _TooShort(reason, steps, needed)
+            raise TooShort(reason, steps, needed)
         tries_tail = job.blueprint.has_tests or site.may_be_caught
         first = first_stretch if site.may_end else 0
         # The stretches decide which random numbers a step gets, and what a checkpoint saves.

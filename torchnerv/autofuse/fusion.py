@@ -10,11 +10,12 @@ from weakref import WeakSet
 import torch
 
 from torchnerv._compat.modes import saving_with_hooks
-from torchnerv.autofuse import iterators, worth
+from torchnerv.autofuse import iterators
+from torchnerv.autofuse.auto import worth
+from torchnerv.autofuse.auto.rests import Rests
 from torchnerv.autofuse.callees import converted
 from torchnerv.autofuse.driver import Driver
 from torchnerv.autofuse.records import LoopRecord, Site
-from torchnerv.autofuse.rests import Rests
 from torchnerv.autofuse.syntax.build import Rewritten
 from torchnerv.autofuse.syntax.loops import with_drivers
 from torchnerv.autofuse.trial.context import ACTIVE

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchnerv.autofuse.auto.worth import FEWEST_STEPS
 from torchnerv.autofuse.trial.numbers import affine
-from torchnerv.autofuse.worth import FEWEST_STEPS
 
 _TENSORS = Tensor, nn.Parameter
 _SIZED = {range, list, tuple, type(iter(range(0))), type(reversed([]))}

@@ -8,10 +8,10 @@ from typing import Any
 
 from torchnerv._compat.modes import ambient_modes, in_function_mode, saving_with_hooks
 from torchnerv._compat.modules import global_hooks
-from torchnerv.autofuse import worth
+from torchnerv.autofuse.auto import worth
+from torchnerv.autofuse.auto.rationing import Rationed
 from torchnerv.autofuse.iterators import Upcoming
 from torchnerv.autofuse.ownership import is_alone, lazy_lists
-from torchnerv.autofuse.rationing import Rationed
 from torchnerv.autofuse.records import Memory, Site
 from torchnerv.autofuse.reuse.kept import KeptProof
 from torchnerv.autofuse.trial.blueprint import Job

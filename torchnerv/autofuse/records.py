@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchnerv.autofuse.rationing import Rations
+from torchnerv.autofuse.auto.rationing import Rations
 from torchnerv.loops.auto.history import marks_of
 from torchnerv.utils.recent import Recent
 

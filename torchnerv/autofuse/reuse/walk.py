@@ -105,6 +105,10 @@ def _forward(layer: nn.Module) -> Any:
     return getattr(type(layer), "forward", None)
 
 
+def _is_trusted_module(entries: dict[Any, Any]) -> bool:
+    return "__spec__" in entries and is_trusted(entries.get("__name__"))
+
+
 def _names(watches: Sequence[Watch]) -> frozenset[Any]:
     """Return the keys that the step may have looked up, be it in vain."""
     names: set[Any] = {*_TABLES, "forward", "__call__", "__getattr__"}
@@ -259,11 +263,12 @@ class Walk:
             present = [*self._keys(entries)]
             # A new method may be one that no line names, such as `__add__`.
             counts = not is_global or id(entries) in self._whole
-            self._read(own, partial(_named, present, self._names.difference(present), counts))
+            absent = frozenset() if _is_trusted_module(entries) else self._names.difference(present)
+            self._read(own, partial(_named, present, absent, counts))
 
     def _keys(self, entries: dict[Any, Any]) -> Iterator[Any]:
         """Yield the keys of those entries that the step may have read."""
-        if "__spec__" in entries and is_trusted(entries.get("__name__")):
+        if _is_trusted_module(entries):
             return iter(entries.keys() & self._names)
         is_whole = id(entries) in self._whole
         return (

@@ -3,7 +3,8 @@
 import ast
 import copy
 
-from torchnerv.autofuse import sums, worth
+from torchnerv.autofuse import sums
+from torchnerv.autofuse.auto import worth
 from torchnerv.autofuse.syntax import scopes
 from torchnerv.autofuse.syntax.build import Unit, function_def, load, parameters, store
 

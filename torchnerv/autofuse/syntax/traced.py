@@ -86,7 +86,8 @@ class Hooks(ast.NodeTransformer):
             if "__class__" in unit.code.co_freevars and unit.code.co_argcount and not self._depth:
                 node.args = [load("__class__"), load(unit.code.co_varnames[0])]
             return node
-        if unit.is_builtin(node.func, *_SEEN_BY_THE_WATCH):
+        asks_for_method = any(str(getattr(x, "value", "")).startswith("__") for x in node.args[1:2])
+        if unit.is_builtin(node.func, *_SEEN_BY_THE_WATCH) and not asks_for_method:
             return node
         call = self._hook("bound", node, node.func, *node.args, keywords=node.keywords)
         return ast.copy_location(ast.Call(call, [], []), node)

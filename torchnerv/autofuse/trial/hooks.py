@@ -78,6 +78,8 @@ def _with_stand_ins(trial: Any, function: Any, args: Any, kwargs: Any) -> Callab
         return lambda: first.shape[0] if type(first) is GrowingTensor else first.current().length
     if any(function is own for own in _ASKING_FOR_A_TYPE):
         return partial(converted(function, trial.rewritten), *map(_real, args))
+    if function is hasattr:
+        return partial(hasattr, _real(first), *args[1:])
     if function is range and len(args) > 1 and stride_of(args[1] - first) == 0:
         return lambda: tuple(first + k for k in range(0, args[1] - first, *args[2:]))
     is_unwatched = type(function) is FunctionType and is_trusted(function.__module__)

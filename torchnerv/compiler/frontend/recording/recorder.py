@@ -18,7 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from torchnerv._compat.modes import DispatchMode, saving_with_hooks
-from torchnerv._compat.tensors import base_of
+from torchnerv._compat.tensors import READING_BASE, base_of
 from torchnerv.compiler.frontend.recording.batch_norm import (
     spelled_out,
     updated_statistics,
@@ -54,7 +54,7 @@ _NO_HOOKS = nullcontext()
 _INDEXING = Tensor.__getitem__, Tensor.__setitem__
 _BACKWARD_CALLS = {torch.autograd.backward, torch.autograd.grad, Tensor.backward}
 _UNDISPATCHED = {*_BACKWARD_CALLS, Tensor.detach_, torch.detach_, Tensor.requires_grad_}
-_UNDISPATCHED |= {Tensor.apply_, Tensor.map_, Tensor.map2_}
+_UNDISPATCHED |= {Tensor.apply_, Tensor.map_, Tensor.map2_, READING_BASE}
 _OF_THE_OBJECT = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _FREEZING = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _CUTTING = {torch.tensor_split, Tensor.tensor_split}  # which read a tensor of positions unseen

@@ -20,6 +20,7 @@ _RETRY_STEPS, _LEAST_COUNTED, _MOST_DOUBLINGS = 16_384, 32, 4
 A shorter run counts as one of `_LEAST_COUNTED` steps. Each try in vain doubles the wait."""
 
 FEWEST_GROUPS, _LARGEST_GROUP = 4, 640
+"""Steps with a period run in groups, if there are so many groups of up to so many operations."""
 
 _FIRST_HORIZON, _HORIZON_GROWTH = 1024, 8
 
