@@ -146,3 +146,28 @@ def test_a_sampler_ends_as_often_as_it_should():
             verdicts.add(fusion_report(sample).split()[0])
     assert 7 < sum(lengths) / 100 < 13  # three standard errors around 10
     assert "fused" in verdicts
+
+
+def dividing_by_an_integer(x, w):
+    return [(w / round(frame[0, 0].item() / 9)).detach().sign() for frame in x]
+
+
+def choosing_a_truth_or_an_integer(x, w):
+    return [torch.where(frame > 0, True, t) for t, frame in enumerate(x)]
+
+
+@pytest.mark.parametrize("loop", [dividing_by_an_integer, choosing_a_truth_or_an_integer])
+def test_an_integer_stays_one(loop):
+    check(loop, dtypes=[torch.float64])
+
+
+def test_torch_still_refuses_nan_for_an_integer():
+    @fuse
+    def loop(x):
+        return [torch.full((2,), frame.sum().item(), dtype=torch.int64) for frame in x]
+
+    x = arguments()[0].detach()
+    x[12] = math.nan
+    with always_paying(), pytest.raises(RuntimeError, match="cannot be converted"):
+        loop(x)
+    assert fusion_report(loop).startswith("fused")

@@ -1,5 +1,6 @@
 """The entries that a kernel puts into lists share memory as those of the original loop do."""
 
+import random
 from collections import defaultdict
 from unittest.mock import patch
 
@@ -143,3 +144,42 @@ def reads_all_of_a_frames_tensor(x, w):
 def test_a_stand_in_shows_nothing_that_the_real_object_would_not():
     check(asks_a_number_for_a_method)
     check(reads_all_of_a_frames_tensor, "plain")
+
+
+def stack(entries):
+    entries[6].zero_()
+    return entries[6]
+
+
+def a_stack_of_its_own(x, w):
+    h, hs, firsts = x[0].detach(), [], []
+    for frame in x.detach():
+        hs.append(h := h * 0.5 + frame)
+        firsts.append(h[0])
+    return stack(hs), torch.stack(firsts)
+
+
+def a_stack_of_its_own_for_a_log(x, w):
+    h, log = x[0].detach(), {"a": [], "b": []}
+    for frame in x.detach():
+        log["a"].append(h := h * 0.5 + frame)
+        log["b"].append(h)
+    return stack(log["a"]), torch.stack(log["b"])
+
+
+@pytest.mark.parametrize("function", [a_stack_of_its_own, a_stack_of_its_own_for_a_log])
+def test_a_function_is_not_taken_for_torchs_by_its_name(function):
+    check(function, dtypes=[torch.float64])
+
+
+def asks_for_the_layout_of_a_choice(x, w):
+    ys = []
+    for frame in x:
+        square = frame[:, :2].clone()
+        chosen = square.t() if random.random() < 0.5 else square
+        ys.append(chosen * chosen.is_contiguous())
+    return torch.stack(ys)
+
+
+def test_a_choice_has_the_layout_of_the_side_that_is_taken():
+    check(asks_for_the_layout_of_a_choice, "plain", [torch.float64])

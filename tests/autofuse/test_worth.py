@@ -180,3 +180,18 @@ def test_a_loop_that_ends_where_it_did_before_takes_fewer_launches():
             torch.testing.assert_close(fused(*given), halving(*given))
         counts.append(run.call_count)
     assert counts[1] < counts[0]
+
+
+def ending_otherwise(x, w):
+    h = x[0]
+    for t in range(len(x)):
+        h = cell(h, x[t], w) if t < len(x) - 1 else -h
+    return h
+
+
+def test_a_loop_that_was_too_short_but_for_its_last_step_is_tried_when_it_is_longer():
+    fused = fuse(ending_otherwise)
+    trials(lambda: fused(*arguments(steps=11)), calls=1)
+    assert "pays only from" in fusion_report(fused)
+    trials(lambda: fused(*arguments(steps=40)), calls=1)
+    assert fusion_report(fused).startswith("fused")

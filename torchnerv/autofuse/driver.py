@@ -179,7 +179,7 @@ class Driver:
         steps, needed = job.ahead.steps * period, (fewest + job.blueprint.tail) * period
         if steps < needed:
             reason = "takes another path every few steps"
-            if steps + period > items.count_:
+            if steps + period > items.count_ or items.count_ < min(needed, 2 * steps):
                 steps, reason = items.count_, f"pays only from about {needed + 1:.0f} steps"
             raise TooShort(reason, steps, needed)
         tries_tail = job.blueprint.has_tests or site.may_be_caught

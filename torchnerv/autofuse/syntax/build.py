@@ -9,7 +9,7 @@ import dis
 import warnings
 import weakref
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torchnerv.autofuse.syntax.scopes import names_in
@@ -84,11 +84,18 @@ class Unit:
         """Whether a node names one of some built-in functions, which nothing hides."""
         if not (isinstance(node, ast.Name) and node.id in names and node.id not in self.globals):
             return False
-        return node.id not in (
-            *self.code.co_varnames,
-            *self.code.co_cellvars,
-            *self.code.co_freevars,
-        )
+        return not self._is_variable(node.id)
+
+    def named_by(self, node: ast.AST) -> Any:
+        """Return the global that a node names, or the member of a module, or else None."""
+        if isinstance(node, ast.Attribute):
+            module = self.named_by(node.value)
+            return vars(module).get(node.attr) if type(module) is ModuleType else None
+        is_global = isinstance(node, ast.Name) and not self._is_variable(node.id)
+        return self.globals.get(node.id) if is_global else None  # type: ignore[attr-defined]
+
+    def _is_variable(self, name: str) -> bool:
+        return name in (*self.code.co_varnames, *self.code.co_cellvars, *self.code.co_freevars)
 
     def compiled(self) -> Rewritten:
         """Compile the tree as it is now."""

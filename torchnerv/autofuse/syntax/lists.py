@@ -4,12 +4,16 @@ import ast
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+import torch
+
 from torchnerv.autofuse import pending
 from torchnerv.autofuse.syntax import scopes
 from torchnerv.autofuse.syntax.build import Unit
 from torchnerv.autofuse.syntax.logs import Logs, is_list_of_a_log
 
 _JOINING = "stack", "cat", "concat", "concatenate"
+_COPYING = torch.stack, *pending.CONCATENATING, np.stack, np.concatenate
 _ASKING_FOR_GRADIENTS = "grad", "retain_grad", "register_hook"
 
 
@@ -93,18 +97,22 @@ class Lists:
         self._own -= {x.id for own in body for x in _handed_on(own) if id(x) not in rebound}
         self._names: set[str] = self._own | (outer._names if outer else set())
         harmless = rebound | {id(_extended(own)) for own in nodes}
-        harmless |= {id(found[0]) for own in nodes if (found := _joined(own))}
+        joining = [*filter(self._only_joins, nodes)]
+        harmless |= {id(found[0]) for own in joining if (found := _joined(own))}
         harmless |= {id(own.args[0]) for own in nodes if self._is_len(own)}
         read = (x for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load))
         self._looked_at = {x.id for x in read if id(x) not in harmless}
-        self.logs = Logs(
-            nodes, scopes.bound_in(body) - shared, [*filter(None, map(_sequence, nodes))]
-        )
+        self.logs = Logs(nodes, scopes.bound_in(body) - shared, [own.args[0] for own in joining])
         self._asks_for_gradients = any(map(_asks_for_gradient, nodes))
 
     @staticmethod
     def _appended(nodes: Iterable[ast.AST]) -> set[str]:
         return {name.id for own in scopes.own_nodes(nodes) if (name := _extended(own))}
+
+    def _only_joins(self, node: Any) -> bool:
+        """Another function that is called `stack` may keep the entries, or write to them."""
+        callee = _sequence(node) and self._unit.named_by(node.func)
+        return any(callee is own for own in _COPYING)
 
     def _is_len(self, node: Any) -> bool:
         is_len = isinstance(node, ast.Call) and self._unit.is_builtin(node.func, "len")

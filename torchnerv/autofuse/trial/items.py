@@ -124,7 +124,10 @@ class Items:
         if form is None or is_integer_power or not kinds | {type(value)} <= {bool, int, float}:
             refuse(f"gives a tensor's value to a function of Python's ({function.__name__})")
         device = next(x.tensor.device for x in arguments if has_tensor(x))
-        result = _backed(value, form(*(self._as_float64(x, device) for x in arguments)))
+        tensor = form(*(self._as_float64(x, device) for x in arguments))
+        if type(value) is int:  # which is never -0.0
+            tensor = torch.where(tensor == 0, 0.0, tensor)
+        result = _backed(value, tensor)
         is_scaling = function is operator.truediv and type(arguments[1]) is not Varying
         if (function in _PARTIAL and not is_scaling) or type(value) is int:
             self._assume_in_range(result)

@@ -175,6 +175,9 @@ class Proof:
             # A variable that keeps an old tensor at some steps could end as the kernel's copy.
             if id(merge.result) in afters and any(self._aliases.source(x)[1] for x in merge.sides):
                 trial.branches.give_up(merge.where)
+            layouts = {(x.stride(), x.requires_grad) for x in (merge.result, *merge.sides)}
+            if self.fusable.trace.reads_layout and len(layouts) > 1:
+                trial.branches.give_up(merge.where)
         ahead = Ahead(trial.numbers, trial.numbers.steps)
         for limit in trial.flow.limits:
             limit(ahead)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,8 @@ class Scalars:
     def tensor(self, number: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return a scalar tensor that has a number's value at each step."""
         if has_tensor(number) and dtype in _DTYPES:
+            if dtype == torch.int64 and type(number.value) is float:  # torch refuses NaN there
+                number = self._trial.items.apply(int, number)
             return number.tensor.to(device, dtype)
         if type(number) is not Varying or dtype not in _DTYPES:
             return torch.full((), fixed(number), dtype=dtype, device=device)
@@ -109,9 +111,7 @@ class Scalars:
             operands = [x for x in tensors if name != "where" or x.dtype != torch.bool]
             first = operands[0] if operands else _plain(numbers[0])
             dtypes = [torch.result_type(first, _plain(x)) for x in numbers]
-            dtype = (
-                first.dtype if name in _FILLS else max(dtypes, key=lambda x: x.is_floating_point)
-            )
+            dtype = first.dtype if name in _FILLS else reduce(torch.promote_types, dtypes)
             device = next((x.device for x in tensors if not x.is_cpu), tensors[0].device)
 
         def converted(item: Any) -> Any:
