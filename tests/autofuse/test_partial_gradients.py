@@ -91,3 +91,19 @@ def test_an_early_entry_alone_has_the_originals_gradient():
     _, states, _, given = run(returned)
     expected = torch.autograd.grad(returned(*given)[1][10].sum(), given)
     torch.testing.assert_close(torch.autograd.grad(states[10].sum(), given), expected)
+
+
+def indexed(x, w):
+    h, states = x[0], []
+    for t in range(len(x)):
+        h = (h * w + x[t]).tanh()
+        states.append(h)
+    return h, {3: states[3]}, None
+
+
+@pytest.mark.parametrize("function", [returned, sliced, indexed])
+def test_a_backward_pass_from_the_last_state_to_an_entry_is_refused(function):
+    h, states, _, _ = run(function)
+    for wanted in (states[3], torch.autograd.graph.get_gradient_edge(states[3])):
+        with pytest.raises(BackendError, match="A backward pass"):
+            torch.autograd.grad(h.sum(), [wanted], allow_unused=True, retain_graph=True)

@@ -13,10 +13,10 @@ from operator import attrgetter
 from typing import Any, NoReturn
 
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from torchnerv._compat.modes import backward_inputs
-from torchnerv._compat.tensors import set_gradient_hooks
-from torchnerv.compiler.frontend.recording.events import tensors_in
+from torchnerv._compat.tensors import pytree, set_gradient_hooks
 from torchnerv.errors import BackendError
 
 
@@ -46,7 +46,12 @@ class _Check:
         entries = {id(x): x for own in self.entries if (x := own()) is not None}
         if any(x.retains_grad for x in entries.values()):
             _refuse("retain_grad")
-        if entries and not entries.keys().isdisjoint(map(id, tensors_in(backward_inputs()))):
+        if not entries:
+            return
+        wanted = pytree.tree_leaves(backward_inputs(), lambda x: type(x) is GradientEdge)
+        edges = {x[:2] for x in wanted if type(x) is GradientEdge}
+        by_edge = edges and any((x.grad_fn, x.output_nr) in edges for x in entries.values())
+        if by_edge or not entries.keys().isdisjoint(map(id, wanted)):
             _refuse("A backward pass")
 
 

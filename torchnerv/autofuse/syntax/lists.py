@@ -67,15 +67,20 @@ def _after_rebinding(nodes: Iterable[Any]) -> Iterator[ast.Name]:
                 rebound |= scopes.bound_in(statement.targets)
 
 
-def _handed_on(node: Any) -> Iterator[ast.Name]:
-    """Yield the variables that a statement returns or assigns as they are, or in a container."""
-    if isinstance(node, ast.Name):
-        yield node
-    elif isinstance(node, ast.Return | ast.Assign):
-        yield from _handed_on(node.value)
-    elif isinstance(node, ast.Tuple | ast.List | ast.Dict):
-        for part in ast.iter_child_nodes(node):
-            yield from _handed_on(part)
+def _ends_of_lists(nodes: Iterable[Any]) -> Iterator[ast.expr]:
+    """Yield the list in each `ys[0]` and `ys[-1]`, which are entries that Python has made."""
+    for node in nodes:
+        match node:
+            case ast.Subscript(items, ast.Constant(0) | ast.UnaryOp(ast.USub(), ast.Constant(1))):
+                yield items
+
+
+def _read_back(loop: ast.AST) -> Iterator[ast.expr]:
+    """Yield the list in each `ys[index]` within a loop that appends to it."""
+    nodes = [*scopes.own_nodes([loop])]
+    names = {name.id for own in nodes if (name := _extended(own))}
+    subjects = (own.value for own in nodes if isinstance(own, ast.Subscript))
+    return (own for own in subjects if getattr(own, "id", None) in names)
 
 
 class Lists:
@@ -93,15 +98,21 @@ class Lists:
         self._own = (self._appended(loops) & scopes.bound_in(body)) - shared
         self._own -= scopes.names_in(repeated)  # as in `ys *= 2`
         rebound = {*map(id, _after_rebinding([ast.Module(body, []), *nodes] if self._own else []))}
-        # Entries that are sure to be made are made at once, so that the last is the next carry.
-        self._own -= {x.id for own in body for x in _handed_on(own) if id(x) not in rebound}
-        self._names: set[str] = self._own | (outer._names if outer else set())
         harmless = rebound | {id(_extended(own)) for own in nodes}
         joining = [*filter(self._only_joins, nodes)]
         harmless |= {id(found[0]) for own in joining if (found := _joined(own))}
         harmless |= {id(own.args[0]) for own in nodes if self._is_len(own)}
         read = (x for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load))
-        self._looked_at = {x.id for x in read if id(x) not in harmless}
+        looks = [x for x in read if id(x) not in harmless]
+        self._looked_at = {x.id for x in looks}
+        # Entries that are likely to be made are made at once. The last is then the next carry, so
+        # that a backward pass comes to them.
+        glances = {
+            *map(id, _ends_of_lists(nodes)),
+            *(id(x) for own in loops for x in _read_back(own)),
+        }
+        self._own -= {x.id for x in looks if id(x) not in glances}
+        self._names: set[str] = self._own | (outer._names if outer else set())
         self.logs = Logs(nodes, scopes.bound_in(body) - shared, [own.args[0] for own in joining])
         self._asks_for_gradients = any(map(_asks_for_gradient, nodes))
 
