@@ -55,7 +55,7 @@ def check(function, verdicts="fused", dtypes=(torch.float64, torch.float32), ste
     """Compare `function(x, w)` at a first and a later call, and return the report.
 
     Args:
-        verdicts: The first word of each line of that report.
+        verdicts: The first word of each line of that report, or None if any will do.
     """
     fused = fuse(function)
     for dtype in dtypes:
@@ -67,5 +67,6 @@ def check(function, verdicts="fused", dtypes=(torch.float64, torch.float32), ste
             torch.testing.assert_close(found, expected, **tolerance)
             assert found_facts == facts
             report = fusion_report(fused)
-            assert [line.split()[0] for line in report.splitlines()] == verdicts.split(), report
+            found_verdicts = [line.split()[0] for line in report.splitlines()]
+            assert verdicts is None or found_verdicts == verdicts.split(), report
     return report

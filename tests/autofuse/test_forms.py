@@ -572,3 +572,36 @@ def test_a_list_whose_stack_takes_its_name_stays_whole():
     with always_paying(), patch.object(elements, "entries_of", wraps=elements.entries_of) as made:
         fuse(a_list_whose_stack_takes_its_name)(*arguments())
     assert made.call_count == 1  # for the other list
+
+
+def test_work_that_a_choice_drops_cannot_spoil_the_gradient():
+    def skips_gaps(x, w):
+        is_observed = [t * t % 7 < 3 for t in range(len(x))]
+        h, x = x[0], x.where(torch.tensor(is_observed)[:, None, None], torch.nan)
+        for t in range(len(x)):
+            updated = cell(h, x[t], w)
+            h = updated if is_observed[t] else x[0]
+        return h
+
+    def drops_an_infinite_slope(x, w):
+        h = x[0]
+        for t in range(len(x)):
+            root = (w * w * (t * t % 7)).sqrt()
+            h = cell(h, x[t] + (root if t * t % 7 else w), w)
+        return h
+
+    for function in (skips_gaps, drops_an_infinite_slope):
+        check(function, None)
+
+
+def test_the_report_counts_the_steps_of_a_while_loop():
+    assert " 20 steps, " in check(while_a_counter_is_low)
+
+    def leaves_by_return(x, w):
+        h, t = x[0], 0
+        while True:
+            h, t = cell(h, x[t], w), t + 1
+            if t == len(x):
+                return h
+
+    assert " 20 steps, " in check(leaves_by_return)

@@ -23,6 +23,7 @@ class Site:
     Attributes:
         cause: Why it is never fused, if its syntax shows that.
         may_end: Whether it is a `while` loop, or has a `break` or a `return`.
+        has_test: Whether it is a `while` loop whose condition can be false.
         may_be_caught: Whether its function may go on after an exception in it.
         is_closed: Whether it calls only compiled functions that draw nothing, so that each of its
             runs is like the last, whatever objects it has.
@@ -40,6 +41,7 @@ class Site:
     is_closed: bool = False
     lists: dict[str, bool] = field(default_factory=dict)
     logs: frozenset[str] = frozenset()
+    has_test: bool = False
 
 
 class Reuse:

@@ -35,8 +35,8 @@ def _place(loop: LoopRecord) -> tuple[str, int]:
 def _loop(loop: LoopRecord, outer: Site | None) -> str:
     """Return a loop's line, given the fused loop whose steps have all of it in them."""
     site, steps = loop.site, loop.length
-    if loop.counter is not None:  # its last turn has only found that the loop is over
-        steps = max(ENDLESS - length_hint(loop.counter) - 1, loop.fused_steps)
+    if loop.counter is not None:  # with a test, its last turn has only found that the loop is over
+        steps = max(ENDLESS - length_hint(loop.counter) - site.has_test, loop.fused_steps)
     parts = [] if steps is None else [counted(steps, "step")]
     if steps is not None and site.may_end and loop.counter is None:
         parts = [f"up to {parts[0]}"]

@@ -16,6 +16,7 @@ for t in fusion.loop(site, step, range(steps)):
 import ast
 import builtins
 import re
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -112,7 +113,7 @@ class _Drivers(ast.NodeTransformer):
         return Site(code.co_filename, loop.lineno, code.co_qualname, *options, *lists)
 
     def visit_For(self, node: ast.For, is_while: bool = False) -> Any:
-        site = self.sites.get(node) or self._site(node, is_while)
+        site = self.sites.get(node) or self._site(node)
         before = [] if site.cause else [step_of(node, self._hooks, self._shared, self._globals)]
         given = self._unit.constant(site), ast.Constant(None) if site.cause else load(STEP)
         if is_while:
@@ -131,6 +132,8 @@ class _Drivers(ast.NodeTransformer):
 
     def visit_While(self, node: ast.While) -> Any:
         before, loop, after = as_for(node)
+        has_test = not isinstance(node.test, ast.Constant)
+        self.sites[loop] = replace(self._site(loop, is_while=True), has_test=has_test)
         return [*before, *self.visit_For(loop, is_while=True), *self._statements(after)]
 
     def _as_loop(self, node: Any, whole: ast.expr, *start: ast.expr) -> ast.expr:

@@ -33,8 +33,22 @@ def _is_harmless(event: Event) -> bool:
     operator = event.operator
     if operator.writes or operator.is_random or operator.is_test:
         return False
+    return _is_linear(event)
+
+
+def _is_linear(event: Event) -> bool:
     has_gradient = any(x.requires_grad for x in tensors_in(event.result))
+    operator = event.operator
     return operator.is_view or operator.name in _LINEAR | {"max", "topk"} or not has_gradient
+
+
+def _sources(events: list[Event], tensors: list[Tensor]) -> set[int]:
+    """Return the ids of some tensors, and of all that their gradients go to through some events."""
+    found = {*map(id, tensors)}
+    for _, args, kwargs, result, *_ in reversed(events):
+        if any(id(x) in found and x.requires_grad for x in tensors_in(result)):
+            found.update(map(id, tensors_in((*args, *kwargs.values()))))
+    return found
 
 
 def _held(item: Any) -> list[Any]:
@@ -166,6 +180,29 @@ class Branches:
     def with_gradients(self) -> list[Merge]:
         """Return the merges of which each side must be taken, or its gradient would not be None."""
         return [merge for merge in self.merges if merge.result.requires_grad]
+
+    def check_unused_work(self) -> None:
+        """Give up a merge whose side is all that some work is done for, unless that is linear.
+
+        At a step that takes the other side, the original's backward pass leaves that work out. A
+        kernel's gives it a gradient of zero, which a NaN or an infinite slope in it would spoil.
+        """
+        if not (merges := self.with_gradients()):
+            return
+        events, flow = self._trial.recorder.events, self._trial.flow
+        merged = {id(merge.result) for merge in merges}
+        others = [own for own in events if id(own.result) not in merged]
+        used = _sources(others, [*flow.outputs.values(), *(own.after for own in flow.carries)])
+        handed_on = (own.after for own in flow.carries if id(own.given) in used)
+        used = _sources(others, [*flow.outputs.values(), *handed_on])
+        for merge in merges:
+            sides = [side for side in merge.sides if side.requires_grad]
+            found = _sources(events, sides)
+            earlier = (own.after for own in flow.carries if id(own.given) in found - used)
+            unused = (found | _sources(events, [*earlier])) - used - merged
+            work = (x for x in events if not unused.isdisjoint(map(id, tensors_in(x.result))))
+            if not all(map(_is_linear, work)):
+                self.give_up(merge.where)
 
 
 def takes_both(condition: Varying, ahead: Ahead) -> bool:

@@ -178,6 +178,7 @@ class Proof:
             layouts = {(x.stride(), x.requires_grad) for x in (merge.result, *merge.sides)}
             if self.fusable.trace.reads_layout and len(layouts) > 1:
                 trial.branches.give_up(merge.where)
+        trial.branches.check_unused_work()
         ahead = Ahead(trial.numbers, trial.numbers.steps)
         for limit in trial.flow.limits:
             limit(ahead)
