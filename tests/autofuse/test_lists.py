@@ -183,3 +183,15 @@ def asks_for_the_layout_of_a_choice(x, w):
 
 def test_a_choice_has_the_layout_of_the_side_that_is_taken():
     check(asks_for_the_layout_of_a_choice, "plain", [torch.float64])
+
+
+def keeps_each_view_of_one_tensor(x, w):
+    h, view, views = x[0], x[1].detach(), []
+    for frame in x:
+        views.append(view)
+        h, view = cell(h, frame * view, w), view.detach()
+    return h, views
+
+
+def test_views_of_the_same_memory_stay_distinct_objects():
+    check(keeps_each_view_of_one_tensor, "plain")

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import update_wrapper
-from operator import itemgetter
 from types import FunctionType
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch.nn.modules import module as _module
 
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
-_global_tables = itemgetter(*(f"_global_{hooks}" for hooks in _HOOKS))
 HOOK_TABLES = tuple(f"_{hooks}" for hooks in _HOOKS)
 """The attributes in which a module keeps the hooks that a call runs."""
 
@@ -32,7 +30,7 @@ MEMBER_TABLES = "_parameters", "_buffers", "_modules"
 
 def global_hooks() -> list[Any]:
     """Return the hooks that are set for all modules."""
-    return [hook for table in _global_tables(vars(_module)) if table for hook in table.values()]
+    return [hook for table in _HOOKS for hook in getattr(_module, f"_global_{table}").values()]
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -156,6 +156,8 @@ class Elements:
         if vars(tensor):
             raise Unsupported("keeps something in an attribute of a tensor")
         if carry and key in aliases.kept:
+            if carry.after is not tensor:  # each step then has another view of that memory
+                raise Unsupported(_SHARED)
             return _constant(carry.first)
         if carry and key not in trial.state.written and not (self._are_only_stacked and is_fresh):
             (after := self._column(carry.after)).uses += 1
