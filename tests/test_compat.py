@@ -373,7 +373,7 @@ def test_an_export_that_tracing_does_not_see():
         def twice(self, x):
             return 2 * x
 
-    with pytest.warns(DeprecationWarning, match="jit"):
+    with pytest.warns((DeprecationWarning, FutureWarning), match="jit"):
         scripted, traced = torch.jit.script(Own()), torch.jit.trace(Own(), torch.ones(1))
     assert (hasattr(scripted, "twice"), hasattr(traced, "twice")) == (True, False)
 

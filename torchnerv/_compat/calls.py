@@ -11,7 +11,7 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.compiler import is_dynamo_compiling
-from torch.fx import _symbolic_trace
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn.modules import module as _module
 
 _CALL, _CALL_IMPL = nn.Module.__call__, nn.Module._call_impl
@@ -30,7 +30,7 @@ def capturing_graph() -> bool:
         is_dynamo_compiling()
         or torch.compiler._is_compiling_flag
         or _is_tracing()
-        or _symbolic_trace._is_fx_tracing_flag
+        or is_fx_symbolic_tracing()
         or get_eval_frame_callback()
     )
 

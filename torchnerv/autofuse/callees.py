@@ -22,7 +22,8 @@ from torchnerv.utils.operators import recording
 
 Convert = Callable[[FunctionType], FunctionType]
 
-_APPLY = vars(Function)["apply"].__func__
+_APPLY = getattr(Function.apply, "__func__", None)  # it is compiled from torch 2.14 on
+_FUNCTION_CLASS = type(Function)
 _LAYERS = (
     kind for kind in vars(nn).values() if isinstance(kind, type) and issubclass(kind, Module)
 )
@@ -51,6 +52,8 @@ def converted(callee: Any, convert: Convert) -> Any:
         function = _function(own, convert) if type(own) is FunctionType else own
         return callee if function is own else MethodType(function, callee.__self__)
     if kind is BuiltinFunctionType:
+        if type(callee.__self__) is _FUNCTION_CLASS and callee.__name__ == "apply":
+            return converted_apply(callee, partial(converted, convert=convert))
         return callee
     if kind is FunctionType:
         return _function(callee, convert)

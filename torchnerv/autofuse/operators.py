@@ -41,11 +41,11 @@ _TWINS: dict[tuple[Any, str], tuple[Any, str]] = {}
 _seems_implemented = lru_cache(maxsize=256)(has_kernels_by_impl)
 
 
-def converted_apply(apply: MethodType, hook: Hook) -> Any:
+def converted_apply(apply: Any, hook: Hook) -> Any:
     """Return what does the same as a Function's `apply`, with its loops in converted code."""
     kind: Any = apply.__self__
     twin = None if _must_stay() else _function_twin(kind, kind.forward, kind.backward)
-    return partial(_call, MethodType(apply.__func__, twin), hook) if twin else apply
+    return partial(_call, vars(Function)["apply"].__get__(None, twin), hook) if twin else apply
 
 
 def converted_operator(operator: Any, hook: Hook) -> Any:

@@ -7,6 +7,8 @@ from abc import ABCMeta
 from functools import cache
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 _ORIGINAL = "__unfused__"
 
 
@@ -22,7 +24,7 @@ def original_class(kind: type) -> type:
 
 
 def _corrected(kind: type) -> type:
-    if (original := original_class(kind)) is not kind:
+    if (original := original_class(kind)) is not kind and not is_dynamo_compiling():
         Corrections.count += 1
     return original
 

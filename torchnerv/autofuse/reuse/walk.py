@@ -12,6 +12,7 @@ from functools import partial
 from operator import attrgetter
 from types import (
     CellType,
+    ClassMethodDescriptorType,
     CodeType,
     FunctionType,
     GetSetDescriptorType,
@@ -60,6 +61,7 @@ _WRAPPERS = {CellType, MethodType, MappingProxyType, CACHED_FUNCTION, slice, par
 _WRAPPERS |= {property, staticmethod, classmethod}
 _UNIQUE: Any = type, ModuleType, CodeType, Enum, np.dtype, np.ufunc, MemberDescriptorType
 _UNIQUE += GetSetDescriptorType, type(Change.holder)  # the latter is a named tuple's field
+_UNIQUE += (ClassMethodDescriptorType,)
 _UNIQUE += *GENERATORS, np.random.Generator, torch.Generator, *OPERATORS
 _TABLES = *HOOK_TABLES, *MEMBER_TABLES
 _parts_of_function = attrgetter("__code__", "__closure__", "__defaults__", "__kwdefaults__")

@@ -34,7 +34,9 @@ from torchnerv.utils.operators import RECORDING
 Tracer = Callable[[FrameType, str, Any], Any]
 
 _TRUSTED, _USER = Origin.TRUSTED, Origin.USER
-_APPLY = torch.autograd.Function.apply.__code__
+_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
+"""From torch 2.14 on it is compiled, so that any code may have called it unseen."""
+
 _ALWAYS_OLD = type, ModuleType
 _MOST_STOPS = 100  # since code may catch each one and try again
 
@@ -95,7 +97,7 @@ class Watch(Objects):
     ) -> None:
         super().__init__(on_tensor)
         self.effect: Unsupported | None = None
-        self.has_stopped = self.may_have_applied = False
+        self.has_stopped, self.may_have_applied = False, _APPLY is None
         self.codes: list[CodeType] = []
         self.raised: set[type] = set()
         self.uncached: set[int] = set()
