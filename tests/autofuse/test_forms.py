@@ -138,7 +138,7 @@ def the_index_in_new_tensors(x, w):
     h = x[0]
     for t in range(len(x)):
         times = torch.tensor([t, 1.0, t / 2], dtype=x.dtype) + torch.full((2, 1), t / 4)
-        h = cell(h, times.to(x.dtype) / 20, w).clamp(min=-t / 20)
+        h = cell(h, times.to(x.dtype) / 20, w).lerp(h, t / 40)
     return h
 
 

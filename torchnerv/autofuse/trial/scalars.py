@@ -14,15 +14,19 @@ from torchnerv.autofuse.trial.ahead import Ahead
 from torchnerv.autofuse.trial.context import refuse
 from torchnerv.autofuse.trial.flow import Input
 from torchnerv.autofuse.trial.numbers import NUMBERS, Varying, fixed, has_tensor, value_of
+from torchnerv.compiler.frontend.lowering.bounds import SHARES_TIES
 from torchnerv.compiler.frontend.trust import words
 from torchnerv.utils.transfer import to_device
 
 _ARITHMETIC = words(
     """add sub rsub mul div truediv true_divide divide multiply subtract floordiv floor_divide mod
     remainder fmod pow lt le gt ge eq ne and or xor radd rmul rdiv rtruediv rpow rmod rfloordiv iadd
-    isub imul idiv itruediv ipow clamp clip clamp_min clamp_max lerp where"""
+    isub imul idiv itruediv ipow lerp where"""
 )
 """In these, a number means the same as a scalar tensor of the dtype that it is promoted to."""
+
+if not SHARES_TIES:
+    _ARITHMETIC |= words("clamp clip clamp_min clamp_max")
 
 _CUTS = {"select": ("input", "dim", "index"), "narrow": ("input", "dim", "start", "length")}
 _FILLS = words("fill masked_fill")

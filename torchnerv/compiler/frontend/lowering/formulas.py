@@ -164,20 +164,6 @@ def power(x: Value, exponent: Operand) -> Value:
     return sqrt(x) if exponent == 0.5 else math.prod([x] * int(exponent - 1), start=x)
 
 
-def clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
-    raised = x if min is None else maximum(x, min)
-    bounds = [bound for bound in (min, max) if bound]
-
-    def rule(g: Value, _: Value) -> list[Value]:
-        if min and max:
-            taken = [(x >= min) & (x <= max), (x < min) & (min < max), (x > max) | (max < min)]
-        else:
-            taken = [x >= min, x < min] if min else [x <= max, x > max]
-        return [where(condition, g, 0) for condition in taken]
-
-    return custom(raised if max is None else minimum(raised, max), [x, *bounds], rule)
-
-
 def hardtanh(x: Value, low: Operand = -1, high: Operand = 1) -> Value:
     return where(x <= low, low, where(x >= high, high, x))
 

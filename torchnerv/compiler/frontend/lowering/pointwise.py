@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from torchnerv.compiler.frontend.lowering import bounds, gamma
 from torchnerv.compiler.frontend.lowering import formulas as f
-from torchnerv.compiler.frontend.lowering import gamma
 from torchnerv.compiler.frontend.lowering.formulas import times
 from torchnerv.compiler.frontend.lowering.rows import Rows
 from torchnerv.compiler.frontend.lowering.site import Entry, Site, each, elementwise
@@ -134,10 +134,7 @@ ENTRIES: dict[str, Entry] = {
     "where": elementwise(where, mask=0),
     "masked_fill": elementwise(lambda x, mask, value: where(mask, value, x), mask=1),
     **_namesakes("maximum minimum"),
-    "fmax": elementwise(lambda x, y: where((x >= y) | f.unequal(y, y), x, y)),
-    "fmin": elementwise(lambda x, y: where((x <= y) | f.unequal(y, y), x, y)),
-    **each(elementwise(f.clamp), "clamp clamp_min"),
-    "clamp_max": elementwise(lambda x, limit: f.clamp(x, None, limit)),
+    **bounds.ENTRIES,
     **{
         f"bitwise_{n}": elementwise(partial(apply, f"bit_{n}")) for n in ("and", "or", "xor", "not")
     },
