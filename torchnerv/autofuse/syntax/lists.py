@@ -28,12 +28,15 @@ def _extended(node: ast.AST) -> ast.Name | None:
     return target if isinstance(target, ast.Name) else None
 
 
+def _called_name(node: ast.AST) -> str | None:
+    """Return "stack" for `torch.stack(ys)` or `stack(ys)`, and None for what is no such call."""
+    callee = node.func if isinstance(node, ast.Call) else None
+    return getattr(callee, "attr", getattr(callee, "id", None))
+
+
 def _sequence(node: Any) -> ast.expr | None:
     """Return the first argument of a call such as `torch.stack(ys)`."""
-    callee = node.func if isinstance(node, ast.Call) and node.args else None
-    return (
-        node.args[0] if getattr(callee, "attr", getattr(callee, "id", None)) in _JOINING else None
-    )
+    return node.args[0] if _called_name(node) in _JOINING and node.args else None
 
 
 def _joined(node: ast.AST) -> tuple[ast.Name, ast.Slice | None] | None:
@@ -47,8 +50,7 @@ def _joined(node: ast.AST) -> tuple[ast.Name, ast.Slice | None] | None:
 
 
 def _asks_for_gradient(node: Any) -> bool:
-    callee = node.func if isinstance(node, ast.Call) else None
-    return getattr(callee, "attr", getattr(callee, "id", None)) in _ASKING_FOR_GRADIENTS
+    return _called_name(node) in _ASKING_FOR_GRADIENTS
 
 
 def _after_rebinding(nodes: Iterable[Any]) -> Iterator[ast.Name]:

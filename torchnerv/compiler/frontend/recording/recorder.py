@@ -58,12 +58,12 @@ _UNDISPATCHED |= {Tensor.apply_, Tensor.map_, Tensor.map2_, READING_BASE}
 _OF_THE_OBJECT = Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _FREEZING = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _CUTTING = {torch.tensor_split, Tensor.tensor_split}  # which read a tensor of positions unseen
-SPECIAL_FUNCTIONS = {*_CUTTING, *_UNDISPATCHED, *_OF_THE_OBJECT, *_FREEZING, *LAYERS, F.one_hot}
 _FOR_GOOD = {Tensor.data.__set__, Tensor.grad.__set__, Tensor.register_hook, Tensor.retain_grad}  # type: ignore[attr-defined, union-attr]
 _FOR_GOOD |= {Tensor.register_post_accumulate_grad_hook, Tensor.detach_, torch.detach_}
 _FOR_GOOD |= {Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.numpy, Tensor.__array__}
 """What may change a tensor behind the dispatcher's back, which a dry run could not undo."""
 
+SPECIAL_FUNCTIONS = {*_CUTTING, *_UNDISPATCHED, *_OF_THE_OBJECT, *_FREEZING, *LAYERS, F.one_hot}
 SPECIAL_FUNCTIONS |= {*TESTS, *_FOR_GOOD}
 
 
