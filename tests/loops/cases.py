@@ -12,7 +12,7 @@ from torchnerv import scan
 from torchnerv.compiler.backends.cpu import plan
 from torchnerv.compiler.runtime import program
 from torchnerv.loops.auto import history
-from torchnerv.loops.fusing import prepared, recorded_step, repeated
+from torchnerv.loops.fusing import prepared, record, repeated
 from torchnerv.loops.fusing.fused_step import FusedStep
 from torchnerv.loops.fusing.split_step import SplitStep
 from torchnerv.nn import Network
@@ -96,7 +96,7 @@ def vectors_across_rows(narrow):
     with (
         patch.object(program, "is_narrow", return_value=narrow),
         patch.object(program, "_PROGRAMS", Recent(9)),
-        patch.object(recorded_step, "_KNOWN", Recent(9)),
+        patch.object(record, "_KNOWN", Recent(9)),
         nothing_prepared(),
     ):
         yield

@@ -16,7 +16,7 @@ from torchnerv.loops.auto import costs
 from torchnerv.loops.call import Call, Step, checked
 from torchnerv.loops.fusing import dispatch
 from torchnerv.loops.fusing.fused_step import FusedStep
-from torchnerv.loops.fusing.recorded_step import Fusable
+from torchnerv.loops.fusing.record import Fusable
 from torchnerv.loops.fusing.split_step import SplitStep
 from torchnerv.loops.masks.row_state import MasksRefused, dry_run_with_state
 from torchnerv.utils.operators import recording

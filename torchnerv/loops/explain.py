@@ -15,7 +15,7 @@ from torchnerv.loops.call import Call, Step, Until, checked
 from torchnerv.loops.first_steps import FirstSteps, others_in
 from torchnerv.loops.fusing import dispatch
 from torchnerv.loops.fusing.fused import KernelStart
-from torchnerv.loops.fusing.recorded_step import Fusable
+from torchnerv.loops.fusing.record import Fusable
 from torchnerv.loops.fusing.split_step import SplitStep
 from torchnerv.loops.fusing.turns import take_turns
 from torchnerv.loops.masks.batch_first import find_axes, possible_axes, with_batch_first

@@ -4,7 +4,7 @@ import pytest
 
 from tests.loops.cases import compare, leaf, nothing_prepared
 from torchnerv.compiler.runtime import program
-from torchnerv.loops.fusing import recorded_step
+from torchnerv.loops.fusing import record
 from torchnerv.utils.recent import Recent
 
 
@@ -14,7 +14,7 @@ def programs(monkeypatch):
     made, cls = [], program.Program
     monkeypatch.setattr(program, "Program", lambda *a: made.append(cls(*a)) or made[-1])
     monkeypatch.setattr(program, "_PROGRAMS", Recent(9))
-    monkeypatch.setattr(recorded_step, "_KNOWN", Recent(9))
+    monkeypatch.setattr(record, "_KNOWN", Recent(9))
     with nothing_prepared():
         yield made
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.loops.cases import compare, leaf, nothing_prepared
 from torchnerv import scan
 from torchnerv.errors import BackendError
-from torchnerv.loops.fusing import recorded_step, repeated
+from torchnerv.loops.fusing import record, repeated
 
 T, B, W = 6, 2, 3
 
@@ -27,7 +27,7 @@ def _nothing_prepared(request, monkeypatch):
 
 
 def traces():
-    return patch.object(recorded_step, "Trace", wraps=recorded_step.Trace)
+    return patch.object(record, "Trace", wraps=record.Trace)
 
 
 def leaky(gain, rate):

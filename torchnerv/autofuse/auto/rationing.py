@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from torchnerv.compiler.frontend.recording.trace import Trace
 from torchnerv.compiler.unsupported import Unsupported
-from torchnerv.loops.fusing.recorded_step import Fusable
+from torchnerv.loops.fusing.record import Fusable
 from torchnerv.utils.recent import Recent
 
 FREE_SIZES = 4

@@ -15,7 +15,7 @@ from torchnerv.autofuse.trial.proof import Proof
 from torchnerv.autofuse.trial.structures import parts_of
 from torchnerv.loops.fusing.fused_step import FusedStep
 from torchnerv.loops.fusing.plans import KernelPlan
-from torchnerv.loops.fusing.recorded_step import body_of
+from torchnerv.loops.fusing.record import body_of
 from torchnerv.loops.graphs.constant_work import ConstantWork, NotRepeatable
 
 

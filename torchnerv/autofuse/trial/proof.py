@@ -23,7 +23,7 @@ from torchnerv.compiler.frontend.recording.trace import Trace
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.loops.call import Call
 from torchnerv.loops.fusing import dispatch
-from torchnerv.loops.fusing.recorded_step import Record, check_before_backward
+from torchnerv.loops.fusing.record import Record, check_before_backward
 from torchnerv.loops.trees import Tree
 
 _NO_TREE = Tree.of("carry", None)[0]

@@ -32,7 +32,7 @@ from torchnerv.compiler.frontend.effects.captured_state import load, store
 from torchnerv.compiler.frontend.effects.snapshot import ABSENT, Change
 from torchnerv.compiler.frontend.recording.trace import check_tensor
 from torchnerv.compiler.unsupported import Unsupported
-from torchnerv.loops.fusing.recorded_step import side_effect
+from torchnerv.loops.fusing.record import side_effect
 
 
 class Unread:

@@ -38,7 +38,7 @@ from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.frontend.recording.events import storage_of, tensors_in
 from torchnerv.compiler.frontend.recording.recorder import Recorder
 from torchnerv.compiler.unsupported import Unsupported
-from torchnerv.loops.fusing.recorded_step import alias, named
+from torchnerv.loops.fusing.record import alias, named
 from torchnerv.utils.interrupts import interrupt_deferred
 
 _EXPECTED = StopIteration, GeneratorExit, AttributeError, KeyError, ImportError

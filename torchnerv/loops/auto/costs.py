@@ -16,7 +16,7 @@ from torchnerv.compiler.frontend.split.arrange import Way
 from torchnerv.loops.auto import estimates
 from torchnerv.loops.auto.estimates import Time
 from torchnerv.loops.fusing.fused_step import FusedStep
-from torchnerv.loops.fusing.recorded_step import Fusable
+from torchnerv.loops.fusing.record import Fusable
 from torchnerv.loops.fusing.split_step import SplitStep
 from torchnerv.utils.recent import Recent
 

@@ -27,7 +27,8 @@ from torchnerv.compiler.frontend.recording.trace import check_tensor
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.loops.call import Call
 from torchnerv.loops.fusing.fused import KernelStart
-from torchnerv.loops.fusing.recorded_step import Fusable, RecordedStep, side_effect
+from torchnerv.loops.fusing.record import Fusable, side_effect
+from torchnerv.loops.fusing.recorded_step import RecordedStep
 from torchnerv.loops.fusing.split_step import SplitStep
 from torchnerv.loops.reference import PlainLoop
 from torchnerv.utils.operators import autocasting

@@ -9,7 +9,7 @@ from torchnerv.compiler.runtime.assumptions import BrokenAssumption, SameDraws, 
 from torchnerv.compiler.runtime.torch_parts import Draws
 from torchnerv.loops.call import Call
 from torchnerv.loops.fusing.fused_step import FusedStep, NotTrusted, Outcome
-from torchnerv.loops.fusing.recorded_step import Fusable, check_before_backward
+from torchnerv.loops.fusing.record import Fusable, check_before_backward
 from torchnerv.loops.fusing.split_step import SplitStep
 from torchnerv.loops.reference import PlainLoop
 

@@ -25,7 +25,8 @@ from torchnerv.compiler.frontend.recording.signature import Signature, distinct
 from torchnerv.compiler.unsupported import Unsupported
 from torchnerv.loops.call import pair
 from torchnerv.loops.fusing.prepared import Prepared
-from torchnerv.loops.fusing.recorded_step import RecordedStep, alias
+from torchnerv.loops.fusing.record import alias
+from torchnerv.loops.fusing.recorded_step import RecordedStep
 from torchnerv.loops.reference import PlainLoop
 from torchnerv.utils.operators import RECORDING
 from torchnerv.utils.recent import Recent

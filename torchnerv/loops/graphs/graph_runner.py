@@ -30,7 +30,7 @@ from torchnerv.loops.fusing import dispatch
 from torchnerv.loops.fusing.fused import KernelStart
 from torchnerv.loops.fusing.fused_step import FusedStep
 from torchnerv.loops.fusing.plans import KernelPlan
-from torchnerv.loops.fusing.recorded_step import body_of
+from torchnerv.loops.fusing.record import body_of
 from torchnerv.loops.fusing.turns import take_turns
 from torchnerv.loops.graphs.constant_work import (
     Application,

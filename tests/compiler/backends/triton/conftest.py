@@ -10,7 +10,7 @@ import torch
 from tests.loops import cases
 from torchnerv.compiler.backends.triton.kernel import TritonKernel
 from torchnerv.compiler.runtime import program
-from torchnerv.loops.fusing import plans, recorded_step
+from torchnerv.loops.fusing import plans, record
 from torchnerv.utils.recent import Recent
 
 compare = partial(cases.compare, backend="triton")
@@ -21,7 +21,7 @@ ON_A_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 def same_draws(monkeypatch):
     """The CPU's kernels take their random numbers from torch, as Triton's do."""
     monkeypatch.setattr(plans, "with_keyed_noise", lambda lowered: lowered)
-    monkeypatch.setattr(recorded_step, "_KNOWN", Recent(9))
+    monkeypatch.setattr(record, "_KNOWN", Recent(9))
 
 
 @pytest.fixture(params=["cpu", ON_A_GPU])
@@ -48,7 +48,7 @@ def float64():
 def new_kernels(monkeypatch):
     """The test neither finds the kernels of others, nor leaves them any."""
     monkeypatch.setattr(program, "_PROGRAMS", Recent(9))
-    monkeypatch.setattr(recorded_step, "_KNOWN", Recent(9))
+    monkeypatch.setattr(record, "_KNOWN", Recent(9))
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import pytest
 
 from torchnerv.compiler.unsupported import Unsupported
-from torchnerv.loops.fusing import plans, recorded_step
+from torchnerv.loops.fusing import plans, record
 from torchnerv.utils.recent import Recent
 
 _KNOWN = Recent(256)
@@ -17,4 +17,4 @@ def _no_parts(planner):
 @pytest.fixture(autouse=True)
 def never_split(monkeypatch):
     monkeypatch.setattr(plans._Planner, "parts", _no_parts)
-    monkeypatch.setattr(recorded_step, "_KNOWN", _KNOWN)
+    monkeypatch.setattr(record, "_KNOWN", _KNOWN)
