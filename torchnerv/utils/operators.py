@@ -1,7 +1,9 @@
 """Registration of `torch.ops.torchnerv.*`, and the modes in which such operators cannot run."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -87,3 +89,25 @@ def recording() -> bool:
 def exporting_onnx() -> bool:
     tracing = torch.compiler.is_exporting() or torch.jit.is_tracing()
     return tracing and torch.onnx.is_in_onnx_export()
+
+
+_PLAIN = ContextVar("plain_operations", default=False)
+
+
+@contextmanager
+def plain_operations() -> Iterator[None]:
+    """Within it, layers use torch's own operations in place of our operators.
+
+    So an exporter can follow them.
+    """
+    token = _PLAIN.set(True)
+    try:
+        yield
+    finally:
+        _PLAIN.reset(token)
+
+
+@constant_when_compiled  # Dynamo cannot read a ContextVar
+def wants_plain_operations() -> bool:
+    """Whether this runs within `plain_operations`."""
+    return _PLAIN.get()

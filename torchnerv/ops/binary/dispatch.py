@@ -6,7 +6,7 @@ from torch import Tensor
 from torchnerv._compat.modes import transforms_active
 from torchnerv.ops.binary import reference, unpacked
 from torchnerv.ops.binary.reference import Window
-from torchnerv.utils.operators import define, exporting_onnx
+from torchnerv.utils.operators import define, exporting_onnx, wants_plain_operations
 
 # With AVX-512, torch's own convolution is harder to beat.
 _LEAST_FILTERS = 128 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
@@ -54,10 +54,18 @@ def _kernel_accepts(input: Tensor, scale: Tensor) -> bool:
     )
 
 
-def conv2d(input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor, window: Window) -> Tensor:
+def conv2d(
+    input: Tensor,
+    bits: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    window: Window,
+    binary_input: bool = False,
+) -> Tensor:
     """Return `reference.conv2d`. As with torch's, channels come out last if they went in so."""
-    if transforms_active() or torch.jit.is_tracing() or exporting_onnx():
-        return reference.conv2d(input, bits, scale, bias, window)
+    traced = torch.jit.is_tracing() or exporting_onnx() or wants_plain_operations()
+    if traced or transforms_active() or binary_input:
+        return reference.conv2d(input, bits, scale, bias, window, binary_input)
     if not (_kernel_accepts(input, scale) and _repays_tables(input, bits, window)):
         way = reference if torch.compiler.is_compiling() else unpacked
         return way.conv2d(input, bits, scale, bias, window)

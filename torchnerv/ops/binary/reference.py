@@ -11,6 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchnerv._compat.modes import transforms_active
+from torchnerv.utils.operators import exporting_onnx, wants_plain_operations
+
 WORD = 32
 
 Pair = tuple[int, int]
@@ -65,6 +68,38 @@ def unpack(bits: Tensor, scale: Tensor, channels: int, kernel: Pair) -> Tensor:
     return weight.view(-1, *kernel, channels).permute(0, 3, 1, 2).contiguous()
 
 
-def conv2d(input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor, window: Window) -> Tensor:
-    weight = unpack(bits, scale, input.shape[1] // window.groups, window.kernel)
-    return F.conv2d(input, weight, bias, *window[1:])
+def signs_of(input: Tensor) -> Tensor:
+    """Return 1 where the input is above 0, and -1 elsewhere.
+
+    The gradient passes unchanged where the input lies in [-1, 1].
+    """
+    signs = torch.where(input > 0, 1, -1).to(input.dtype)
+    may_need_gradient = input.requires_grad or transforms_active() or torch.jit.is_tracing()
+    if not may_need_gradient or exporting_onnx() or wants_plain_operations():
+        return signs
+    passing = torch.where(input.abs() <= 1, input, 0)
+    return signs + (passing - passing.detach())
+
+
+def convolve_signs(
+    input: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, window: Window
+) -> Tensor:
+    """Convolve the input's signs with weights of 1 and -1, and only then scale the whole sums."""
+    sums = F.conv2d(signs_of(input), weight, None, *window[1:])
+    return (sums * scale[:, None, None] + bias[:, None, None]).to(sums.dtype)
+
+
+def conv2d(
+    input: Tensor,
+    bits: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    window: Window,
+    binary_input: bool = False,
+) -> Tensor:
+    """Convolve the input, or with `binary_input` its signs. The padding is zeros either way."""
+    channels = input.shape[1] // window.groups
+    if binary_input:
+        weight = unpack(bits, torch.ones_like(scale), channels, window.kernel)
+        return convolve_signs(input, weight, scale, bias, window)
+    return F.conv2d(input, unpack(bits, scale, channels, window.kernel), bias, *window[1:])
