@@ -7,6 +7,8 @@ trust_checkpoint: false
 output: ???
 overwrite: false
 chunk_size: null
+batch_size: null
+opset: null
 check: true
 without_task: false
 
@@ -26,6 +28,8 @@ hydra:
         output=FILE.onnx        for other runtimes
         chunk_size=N            in ONNX, fix the time axis. A Python loop over time needs
                                 that, and by default takes training's
+        batch_size=N            in ONNX, fix the batch axis
+        opset=N                 ONNX's operator set, from 13 up; by default 20
         check=false             do not compare the ONNX graph with the model
         without_task=true       export the model even if a task of your own changes its inputs or
                                 outputs

@@ -14,7 +14,7 @@ from tests.nn.test_binary import residual_net
 from torchnerv.errors import UserError
 from torchnerv.nn import GRU, Concat, Network, binarize_model, pack_binary
 from torchnerv.nn.binary import stored_bytes
-from torchnerv.serialization import export_onnx, onnx
+from torchnerv.serialization import export_onnx
 from torchnerv.utils.trees import tensors_of
 
 
@@ -187,13 +187,6 @@ def test_a_refusal_is_one_line_and_keeps_the_old_file(model, options, message, t
         export_onnx(model, torch.randn(4, 3), file, **options)
     assert (file.read_text(), [*tmp_path.iterdir()]) == ("old", [file])
     assert ("\n" in str(refusal.value), *capfd.readouterr()) == (False, "", "")
-
-
-def test_write_takes_the_model_as_it_is(tmp_path):
-    model, x = GRU(3, 4), torch.randn(7, 2, 3)
-    onnx.write(tmp_path / "m.onnx", model, x[:5], {0: "time", 1: "batch"}, True, {"a": 1})
-    assert metadata() == {"a": 1, "initial_state": {"state": 0}}
-    torch.testing.assert_close(next(streamed([x], 2)), model(x)[0])
 
 
 def test_the_package_loads_nothing_heavy():

@@ -33,6 +33,7 @@ from torchnerv.utils.atomic import replacing
 from torchnerv.utils.trees import mapped
 
 SUFFIX = ".onnx"
+OPSET = 20
 _MAX_BYTES = 2**31  # of a protocol buffer
 _TRACED_BATCH = 3
 
@@ -66,7 +67,9 @@ def _fill(state: Tensor, axes: Axes) -> Any:
     return resized([state], dict.fromkeys(axes, 1))[0].tolist()
 
 
-def _program(model: FlatModel, inputs: list[Tensor], axes: Axes) -> tuple[Any, dict[str, Any]]:
+def _program(
+    model: FlatModel, inputs: list[Tensor], axes: Axes, opset: int
+) -> tuple[Any, dict[str, Any]]:
     """Return torch's `ONNXProgram`, and the metadata on the first state."""
     extras.require("onnxscript", "onnx")
     if (size := stored_bytes(model)) >= _MAX_BYTES:
@@ -92,6 +95,7 @@ def _program(model: FlatModel, inputs: list[Tensor], axes: Axes) -> tuple[Any, d
                     *(f"next_{name}" for name in names),
                 ],
                 dynamic_shapes=(input_axes, state_axes),
+                opset_version=opset,
                 optimize=False,  # it would unpack binary weights into the file
                 verbose=False,
             )
@@ -100,6 +104,8 @@ def _program(model: FlatModel, inputs: list[Tensor], axes: Axes) -> tuple[Any, d
         if "inferred a static shape" in str(error):
             cause = f"its code holds for only one size of its {' or '.join(axes.values())} axis"
         raise UserError(f"the model cannot be exported to ONNX: {cause}") from error
+    if program.model.opset_imports[""] != opset:
+        raise UserError(f"the model cannot be written in opset {opset}: choose opset {OPSET}")
     _name_axes(program.model.graph, axes)
     # Each node's notes have the stack that made it, with the paths of the source files.
     extras.require("onnx_ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(program.model)
@@ -168,6 +174,8 @@ def export_onnx(
     *,
     axes: Mapping[int, str] | None = None,
     chunk_size: int | None = None,
+    batch_size: int | None = None,
+    opset: int | None = None,
     metadata: Mapping[str, Any] | None = None,
     check: bool = True,
 ) -> Shapes:
@@ -185,6 +193,8 @@ def export_onnx(
             default they are the batch axis, and the time axis if the model takes other lengths.
             Where the model's code loops over `"time"`, that axis is fixed, with a warning.
         chunk_size: Fix the time axis to so many steps.
+        batch_size: Fix the batch axis to so many rows.
+        opset: The version of ONNX's operator set, from 13 up. By default 20.
         metadata: Further entries for the file, whose values are stored as JSON.
         check: First compare the graph in ONNX Runtime with the model, also at other sizes.
 
@@ -202,8 +212,12 @@ def export_onnx(
     if not inputs or not all(x.numel() for x in inputs):
         raise UserError("example must be a tensor that is not empty, or a tuple of the arguments")
     axes = None if axes is None else _checked_axes(axes, inputs[0].dim())
-    if chunk_size is not None and (type(chunk_size) is not int or chunk_size < 1):
-        raise UserError(f"chunk_size must be a whole number from 1 up, got {chunk_size!r}")
+    for name, size in (("chunk_size", chunk_size), ("batch_size", batch_size)):
+        if size is not None and (type(size) is not int or size < 1):
+            raise UserError(f"{name} must be a whole number from 1 up, got {size!r}")
+    opset = OPSET if opset is None else opset
+    if type(opset) is not int or opset < 13:
+        raise UserError(f"opset must be a whole number from 13 up, got {opset!r}")
     packed, arguments = _in_float32(model, example)
     flat, inputs = FlatModel(packed, arguments, takes_state(packed)), tensors_of(arguments)
     try:
@@ -221,18 +235,22 @@ def export_onnx(
     time = next((axis for axis, name in axes.items() if name == TIME), None)
     if time is None and chunk_size is not None:
         raise UserError("chunk_size fixes the time axis, but the model's input has none")
+    if batch_size is not None:
+        if not (batch := {a: batch_size for a, name in axes.items() if name == BATCH}):
+            raise UserError("batch_size fixes the batch axis, but the model's input has none")
+        inputs, axes = resized(inputs, batch), {a: n for a, n in axes.items() if a not in batch}
     untimed, shape = {axis: name for axis, name in axes.items() if name != TIME}, inputs[0].shape
     # The tracer would take a size of 1 for a constant.
     sizes = {a: _TRACED_BATCH if name == BATCH else max(2, shape[a]) for a, name in axes.items()}
     if time is not None and chunk_size:
         axes, sizes[time] = untimed, chunk_size
     try:
-        program, own = _program(flat, inputs := resized(inputs, sizes), axes)
+        program, own = _program(flat, inputs := resized(inputs, sizes), axes, opset)
     except UserError:
         if time not in axes:
             raise
         inputs, axes = resized(inputs, {time: shape[time]}), untimed
-        program, own = _program(flat, inputs, axes)
+        program, own = _program(flat, inputs, axes, opset)
     if time is not None and time not in axes:
         own["chunk_size"] = steps = inputs[0].shape[time]
         if chunk_size is None:
@@ -249,26 +267,3 @@ def export_onnx(
     with replacing(file) as partial:
         partial.write_bytes(graph)
     return _shapes(program.model.graph)
-
-
-def write(
-    path: Path,
-    model: nn.Module,
-    inputs: Tensor,
-    axes: dict[int, str],
-    recurrent: bool,
-    metadata: dict[str, Any],
-) -> None:
-    """Write the model just as it is, where `export_onnx` packs, converts and checks a copy.
-
-    Args:
-        path: The file to write.
-        model: It is put in evaluation mode.
-        inputs: An example, whose free axes are longer than 1.
-        axes: The names of those axes, by their numbers.
-        recurrent: Whether the model takes a state, and returns the next.
-        metadata: Its values are stored as JSON.
-    """
-    program, own = _program(FlatModel(model.eval(), (inputs,), recurrent), [inputs], axes)
-    with replacing(path) as partial:
-        partial.write_bytes(_serialized(program, metadata | own))

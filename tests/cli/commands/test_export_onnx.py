@@ -124,3 +124,18 @@ def test_the_docs_page(cli):
     model = torchnerv.load("run")
     expected = model(model.vocabulary.encode("the cat"))[0][-1]
     assert_agrees(torch.from_numpy(names["logits"][0, 0]), expected)
+
+
+def test_a_fixed_batch_and_an_opset(cli, refused):
+    model, session, metadata = exported(cli, TINY, "batch_size=2", "opset=18")
+    assert [given.shape[1] for given in session.get_inputs()] == [2, 2]
+    assert [(used.domain, used.version) for used in onnx.load("m.onnx").opset_import] == [("", 18)]
+    ids = torch.randint(len(model.vocabulary), (9, 2))
+    assert_agrees(torch.cat([*streamed(session, metadata, ids.split([1, 8]))]), model(ids)[0])
+    for keys, message in [
+        (("output=n.onnx", "batch_size=0"), "batch_size must be from 1"),
+        (("output=n.onnx", "opset=9"), "opset must be"),
+        (("output=n.safetensors", "opset=17"), "opset is only for ONNX"),
+        (("output=n.safetensors", "batch_size=1"), "batch_size is only for ONNX"),
+    ]:
+        assert message in refused(cli, "export", "checkpoint=run", *keys)

@@ -27,7 +27,8 @@ from torchnerv.tasks.calling import Caller
 from torchnerv.tasks.row_outputs import has_lanes
 from torchnerv.utils.trees import mapped
 
-MAX_CHUNK_SIZE = 100_000  # steps, all of which the check of the graph runs
+MAX_FIXED_SIZE = 100_000  # steps or batch rows, all of which the check of the graph runs
+_ONNX_KEYS = "chunk_size", "batch_size", "opset"
 _SEQUENCES = {0: TIME, 1: BATCH}
 _BOARD = torch.zeros(SIZE, SIZE, dtype=torch.uint8)
 
@@ -143,9 +144,11 @@ def _require_model_alone(config: Config, checkpoint: Checkpoint, row: Tensor | N
 def _onnx(
     config: Config, output: Path, checkpoint: Checkpoint, model: nn.Module, row: Tensor | None
 ) -> None:
-    data, steps = checkpoint.section("data", trust=True) or {}, config["chunk_size"]
-    if steps is not None and (type(steps) is not int or not 1 <= steps <= MAX_CHUNK_SIZE):
-        raise UserError(f"chunk_size must be from 1 to {MAX_CHUNK_SIZE:,}, got {steps!r}")
+    data = checkpoint.section("data", trust=True) or {}
+    for key in ("chunk_size", "batch_size"):
+        size = config[key]
+        if size is not None and (type(size) is not int or not 1 <= size <= MAX_FIXED_SIZE):
+            raise UserError(f"{key} must be from 1 to {MAX_FIXED_SIZE:,}, got {size!r}")
     if row is None and isinstance(model, GoNet):
         row = _BOARD
     if row is None:
@@ -159,7 +162,7 @@ def _onnx(
         (inputs,),
         output,
         axes=axes,
-        chunk_size=steps,
+        **{key: config[key] for key in _ONNX_KEYS},
         metadata=_metadata(checkpoint, data) | {"format_version": FORMAT_VERSION},
         check=flag(config, "check"),
     )
@@ -179,8 +182,8 @@ def run(config: Config) -> None:
     packed = pack_binary(model := checkpoint.model(config["trust_checkpoint"]))
     if output.suffix.lower() == onnx.SUFFIX:
         _onnx(config, output, checkpoint, packed, row)
-    elif given or config["chunk_size"] is not None:
-        raise UserError(f"{given[0] if given else 'chunk_size'} is only for ONNX")
+    elif given := given + [key for key in _ONNX_KEYS if config[key] is not None]:
+        raise UserError(f"{given[0]} is only for ONNX")
     else:
         output.parent.mkdir(parents=True, exist_ok=True)
         _safetensors(output, checkpoint, packed)
