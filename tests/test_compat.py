@@ -417,7 +417,7 @@ def test_quantisations_tables():
 
 def test_convolutions():
     layer, x = nn.Conv2d(1, 1, (3, 2), padding="same"), torch.randn(1, 1, 4, 4)
-    assert torch.equal(convolve(layer, x, layer.weight), layer(x))
+    assert torch.equal(convolve(layer, x, layer.weight, layer.bias), layer(x))
     assert list(padding_sides(layer)) == [0, 1, 1, 1]
     assert convolves_as_torch(layer)
     assert not convolves_as_torch(type("Own", (nn.Conv2d,), {"_conv_forward": 1})(1, 1, 1))

@@ -106,7 +106,7 @@ def test_own_code_that_a_copy_can_run_is_kept():
 
 
 def test_the_exports_check_compares_with_the_model_that_was_given(tmp_path, monkeypatch):
-    monkeypatch.setattr(packed_conv, "_folded", lambda layer, scale: (2 * scale, 0 * scale))
+    monkeypatch.setattr(packed_conv, "folded", lambda layer, scale: (2 * scale, 0 * scale))
     with pytest.raises(UserError, match="the graph is not the model"):
         export_onnx(binary(), images(), tmp_path / "m.onnx")
     monkeypatch.setattr(onnx_check, "find_spec", lambda name: None)

@@ -88,17 +88,20 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
-def convolve(layer: nn.Conv2d, input: Tensor, weight: Tensor) -> Tensor:
-    """Apply the layer with another weight in the place of its own."""
-    return layer._conv_forward(input, weight, layer.bias)
+def convolve(
+    layer: nn.Conv1d | nn.Conv2d, input: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Apply the layer with another weight and bias in the place of its own."""
+    return layer._conv_forward(input, weight, bias)
 
 
 def convolves_as_torch(layer: nn.Module) -> bool:
-    """Whether it is a `Conv2d` whose class has left torch's convolution as it is."""
-    return getattr(type(layer), "_conv_forward", None) is nn.Conv2d._conv_forward
+    """Whether it is a `Conv1d` or `Conv2d` whose class has left torch's convolution as it is."""
+    own = getattr(type(layer), "_conv_forward", None)
+    return own is nn.Conv2d._conv_forward or own is nn.Conv1d._conv_forward
 
 
-def padding_sides(layer: nn.Conv2d) -> Sequence[int]:
+def padding_sides(layer: nn.Conv1d | nn.Conv2d) -> Sequence[int]:
     """Return the padding on the left, right, top and bottom, also where it was given by name."""
     return layer._reversed_padding_repeated_twice
 

@@ -5,15 +5,16 @@ from typing import Any
 from torchnerv._aliases import moved_class
 from torchnerv.nn import conv_fusion, functional  # noqa: F401 (the first registers with torch)
 from torchnerv.nn.binary import binarize_model, pack_binary
-from torchnerv.nn.conv import Conv2d, collect_penalties
+from torchnerv.nn.conv import Conv1d, Conv2d, collect_penalties
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.gru_cell import GRUCell
 from torchnerv.nn.image_input import ImageInput
+from torchnerv.nn.linear import Linear
 from torchnerv.nn.lstm import LSTM
 from torchnerv.nn.network import Network
 from torchnerv.nn.normalize import Denormalize, Normalize
 from torchnerv.nn.one_hot import OneHot
-from torchnerv.nn.packed_conv import PackedConv2d
+from torchnerv.nn.packed_conv import PackedConv1d, PackedConv2d, PackedLayer, PackedLinear
 from torchnerv.nn.recurrent import quantized  # noqa: F401 (it registers its classes with torch)
 from torchnerv.nn.recurrent.replace import replace_rnns, restore_rnns
 from torchnerv.nn.rnn import RNN
@@ -25,16 +26,21 @@ __all__ = [
     "RNN",
     "Add",
     "Concat",
+    "Conv1d",
     "Conv2d",
     "Denormalize",
     "DuplicateLayer",
     "GRUCell",
     "ImageInput",
+    "Linear",
     "Multiply",
     "Network",
     "Normalize",
     "OneHot",
+    "PackedConv1d",
     "PackedConv2d",
+    "PackedLayer",
+    "PackedLinear",
     "Scale",
     "Split",
     "binarize_model",

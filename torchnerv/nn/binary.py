@@ -10,9 +10,17 @@ from typing import Any
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
-from torchnerv.nn.conv import Conv2d
+from torchnerv.nn.binary_layer import BinaryLayer
+from torchnerv.nn.conv import Conv1d, Conv2d
 from torchnerv.nn.overrides import modules_named_by, replaced_methods
-from torchnerv.nn.packed_conv import HOOK_ATTRIBUTES, PackedConv2d, own_code
+from torchnerv.nn.packed_conv import (
+    HOOK_ATTRIBUTES,
+    PackedConv1d,
+    PackedConv2d,
+    PackedLayer,
+    PackedLinear,
+)
+from torchnerv.nn.packing import own_code
 from torchnerv.ops.binary.reference import words_for
 from torchnerv.utils.arguments import non_negative
 
@@ -21,8 +29,15 @@ Skip = str | nn.Module | Iterable[str | nn.Module] | Callable[[str, nn.Module], 
 _OPTIONS = "binary", "dot", "dot_exact", "norm", "activation"
 
 
-def _packable(model: nn.Module) -> list[Conv2d]:
-    return [m for m in model.modules() if isinstance(m, Conv2d) and m.binary and not own_code(m)]
+def _packable(model: nn.Module) -> list[BinaryLayer]:
+    ours = (m for m in model.modules() if isinstance(m, BinaryLayer))
+    return [layer for layer in ours if layer.binary and not own_code(layer)]
+
+
+def _packed(layer: Any) -> PackedLayer:
+    if isinstance(layer, Conv2d):
+        return PackedConv2d(layer)
+    return PackedConv1d(layer) if isinstance(layer, Conv1d) else PackedLinear(layer)
 
 
 def _obstacle(layer: nn.Conv2d) -> str | None:
@@ -45,7 +60,7 @@ def _packed_bytes(model: nn.Module) -> int:
     for layer in _packable(model):
         each = 4 * words_for(layer.weight[0].numel()) + 2 * layer.weight.itemsize
         kept = 0 if layer.activation is None else stored_bytes(layer.activation)
-        total += layer.out_channels * each + kept - stored_bytes(layer)
+        total += len(layer.weight) * each + kept - stored_bytes(layer)
     return total
 
 
@@ -143,7 +158,7 @@ def binarize_model(
     return model
 
 
-def _require_copyable(model: nn.Module, packable: list[Conv2d]) -> None:
+def _require_copyable(model: nn.Module, packable: list[BinaryLayer]) -> None:
     """Refuse a model whose copy would run the original, unpacked or in training mode."""
     differing = {module for module in model.modules() if module.training}.union(packable)
     for name, module in model.named_modules():
@@ -174,7 +189,7 @@ def pack_binary(model: nn.Module) -> nn.Module:
         4608
     """
     layers = _packable(model)
-    copies: dict[int, Any] = {id(layer): PackedConv2d(layer) for layer in layers}
+    copies: dict[int, Any] = {id(layer): _packed(layer) for layer in layers}
     _require_copyable(model, layers)
     packed = copy.deepcopy(model, copies)
     for own in (vars(copies[id(layer)]) for layer in layers):  # a method's object is copied too

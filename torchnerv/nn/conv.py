@@ -1,16 +1,14 @@
-"""darknet's convolution: binary weights, and a penalty on correlated filters."""
+"""Convolutions with binary weights and inputs, and darknet's penalty on correlated filters."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy
 
 from torchnerv._compat.modes import in_backward
-from torchnerv._compat.modules import convolve, convolves_as_torch, padding_sides
-from torchnerv.nn.functional import binarize, dot_penalty
-from torchnerv.nn.overrides import has_own
+from torchnerv.nn.binary_layer import BinaryLayer
+from torchnerv.nn.functional import dot_penalty
 from torchnerv.nn.tracing import as_batch, batched_like, leaf_call, leaf_function
 from torchnerv.ops.penalty.missing import is_stored_graph, untrainable
 from torchnerv.utils.arguments import non_negative, switch
@@ -23,8 +21,68 @@ def _recomputing() -> bool:
     return not torch.compiler.is_compiling() and in_backward()
 
 
-class Conv2d(nn.Conv2d):
-    """Extends `torch.nn.Conv2d` with binary weights, batch norm, an activation and a penalty.
+class Conv1d(BinaryLayer, nn.Conv1d):
+    """Extends `torch.nn.Conv1d` with binary weights and inputs, batch norm and an activation.
+
+    With the defaults it is `torch.nn.Conv1d`, whose positional arguments it takes. The options mean
+    what they mean for `Conv2d`.
+
+    Args:
+        binary: Whether to convolve with `functional.binarize(weight)`.
+        binary_input: Whether to convolve `functional.binarize_input(input)`.
+        batch_norm: Whether to add a `BatchNorm1d` as `norm`. Its shift is then the only bias.
+        activation: A module that is applied to the output, such as `nn.ReLU()`.
+
+    Shape:
+        - input: `[B, in_channels, L]`, or without B.
+        - output: `[B, out_channels, L_out]`, with the length that `torch.nn.Conv1d` gives.
+
+    Raises:
+        TypeError: `activation` is no module, or a switch is neither true nor false.
+
+    Example:
+        >>> conv = Conv1d(16, 8, 5, binary=True, binary_input=True, batch_norm=True)
+        >>> conv(torch.randn(2, 16, 20)).shape
+        torch.Size([2, 8, 16])
+    """
+
+    _spatial_axes = 1
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | tuple[int],
+        stride: int | tuple[int] = 1,
+        padding: int | tuple[int] | str = 0,
+        dilation: int | tuple[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: Any = "zeros",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        binary: bool = False,
+        binary_input: bool = False,
+        batch_norm: bool = False,
+        activation: nn.Module | None = None,
+    ) -> None:
+        bias = not switch("batch_norm", batch_norm) and bias
+        shape = (in_channels, out_channels, kernel_size, stride, padding, dilation, groups)
+        super().__init__(*shape, bias, padding_mode, device, dtype)
+        self._set_options(binary, binary_input, batch_norm, activation)
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Return the layer's output, after its batch norm and its activation if it has them."""
+        if (node := leaf_call(self, Conv1d, input)) is not None:
+            return node
+        if self.norm is None:
+            return self._output(input, self.weight)
+        return batched_like(self._output(as_batch(input, 1), self.weight), input, 1)
+
+
+class Conv2d(BinaryLayer, nn.Conv2d):
+    """Extends `torch.nn.Conv2d` with binary weights and inputs, batch norm, activation and penalty.
 
     With the defaults it is `torch.nn.Conv2d`, whose positional arguments it takes. The order is:
     binarize, convolve, batch norm, bias, activation, penalty.
@@ -32,6 +90,9 @@ class Conv2d(nn.Conv2d):
     Args:
         binary: Whether to convolve with `functional.binarize(weight)`. The optimizer updates the
             real weights, which a forward pass never alters.
+        binary_input: Whether to convolve `functional.binarize_input(input)`. The signs are taken
+            before the padding, so padded zeros stay zeros. Training warns if the input has one
+            sign throughout.
         dot: The factor of `functional.dot_penalty` on the output. That is computed in training mode
             within `collect_penalties`, whose total must be added to the loss. Without that, the
             backward pass of a call in training mode raises a `UserError`.
@@ -53,8 +114,10 @@ class Conv2d(nn.Conv2d):
         torch.Size([2, 8, 16, 16])
     """
 
-    norm: nn.BatchNorm2d | None
-    activation: nn.Module | None
+    OPTIONS: ClassVar[dict[str, Any]] = BinaryLayer.OPTIONS | {"dot": 0.0, "dot_exact": False}
+    _spatial_axes = 2
+
+    _collectors: tuple["collect_penalties", ...]  # on the module, so that it compiles
 
     def __init__(
         self,
@@ -71,40 +134,20 @@ class Conv2d(nn.Conv2d):
         dtype: torch.dtype | None = None,
         *,
         binary: bool = False,
+        binary_input: bool = False,
         dot: float = 0.0,
         dot_exact: bool = False,
         batch_norm: bool = False,
         activation: nn.Module | None = None,
     ) -> None:
-        if not isinstance(activation, nn.Module | None):
-            raise TypeError(f"activation must be a module, like nn.ReLU(), got {activation!r}")
         bias = not switch("batch_norm", batch_norm) and bias
         shape = (in_channels, out_channels, kernel_size, stride, padding, dilation, groups)
         super().__init__(*shape, bias, padding_mode, device, dtype)
-        self._as_torchs()
-        self.binary, self.dot = switch("binary", binary), non_negative("dot", dot)
-        self.dot_exact = switch("dot_exact", dot_exact)
-        self.norm = nn.BatchNorm2d(out_channels, device=device, dtype=dtype) if batch_norm else None
-        self.activation = activation
+        self._set_options(binary, binary_input, batch_norm, activation)
+        self.dot, self.dot_exact = non_negative("dot", dot), switch("dot_exact", dot_exact)
 
-    def _as_torchs(self) -> None:
-        self.binary, self.dot, self.dot_exact = False, 0.0, False
-        self.norm = self.activation = None
-        self._collectors: tuple[collect_penalties, ...] = ()  # on the module, so that it compiles
-
-    @staticmethod
-    def adopt(layer: nn.Conv2d) -> "Conv2d":
-        """Turn a `torch.nn.Conv2d` into one of these, in place, so that all its users see it.
-
-        Returns:
-            The same object, with the same parameters and all of this class's options off.
-        """
-        adopted: Any = layer
-        if not has_own(layer, "forward"):  # a wrapper may have put torch's back on the layer
-            vars(layer).pop("forward", None)
-        adopted.__class__ = Conv2d
-        adopted._as_torchs()
-        return adopted
+    def _transient_state(self) -> dict[str, Any]:
+        return super()._transient_state() | {"_collectors": ()}
 
     def forward(self, input: Tensor) -> Tensor:
         """Return the layer's output, and hand its penalty to any open `collect_penalties`.
@@ -115,25 +158,14 @@ class Conv2d(nn.Conv2d):
         if (node := leaf_call(self, Conv2d, input)) is not None:
             return node
         if self.norm is None and not self.dot:
-            return self._output(input)
-        return batched_like(self._output(as_batch(input)), input)
+            return self._output(input, self.weight)
+        return batched_like(self._penalized_output(as_batch(input)), input)
 
-    def _output(self, input: Tensor) -> Tensor:
-        weight = binarize(self.weight) if self.binary else self.weight
+    def _penalized_output(self, input: Tensor) -> Tensor:
+        weight = self.weight
         # A guard on the weight lets a gradient for the input alone pass, which trains nothing.
         is_guarded = bool(self.dot) and self.training and self._guards_weight(weight)
-        weight = untrainable(weight, self.dot) if is_guarded else weight
-        same = (self.padding, self.padding_mode) == ("same", "zeros")
-        if same and torch.jit.is_tracing() and convolves_as_torch(self):
-            # It would become ONNX's `auto_pad`, which ONNX Runtime refuses beside a dilation.
-            padded = F.pad(input, padding_sides(self))
-            output = F.conv2d(padded, weight, self.bias, self.stride, 0, self.dilation, self.groups)
-        else:
-            output = convolve(self, input, weight)
-        if self.norm is not None:
-            output = self.norm(output)
-        if self.activation is not None:
-            output = self.activation(output)
+        output = self._output(input, untrainable(weight, self.dot) if is_guarded else weight)
         if not self.dot or is_guarded:
             return output
         if isinstance(output, Proxy) and getattr(tracer := output.tracer, "root", None) is self:
@@ -144,7 +176,7 @@ class Conv2d(nn.Conv2d):
     def _guards_weight(self, weight: Tensor) -> bool:
         if isinstance(weight, Proxy) or is_stored_graph():  # whose weights may be frozen later
             return False
-        return weight.requires_grad and not self._open_collectors()
+        return torch.is_grad_enabled() and weight.requires_grad and not self._open_collectors()
 
     def _open_collectors(self) -> list["collect_penalties"]:
         """Return those that get this application's penalty.
@@ -154,13 +186,6 @@ class Conv2d(nn.Conv2d):
         if _recomputing():
             return []
         return [own for own in self._collectors if own.is_in_graph or not is_stored_graph()]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_collectors": ()}
-
-    def extra_repr(self) -> str:
-        own = {"binary": self.binary, "dot": self.dot, "dot_exact": self.dot_exact}
-        return super().extra_repr() + "".join(f", {k}={v}" for k, v in own.items() if v)
 
 
 @leaf_function

@@ -1,12 +1,15 @@
-"""The two parts of darknet's convolution, as functions."""
+"""Binary weights, binary inputs and the dot penalty, as functions."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchnerv.nn.tracing import leaf_function
+from torchnerv.nn.tracing import is_plain_eager, leaf_function
 from torchnerv.ops.penalty import gram
+from torchnerv.utils.operators import exporting_onnx, wants_plain_operations
 
-__all__ = ["binarize", "dot_penalty"]
+__all__ = ["binarize", "binarize_input", "dot_penalty"]
 
 
 @leaf_function
@@ -33,6 +36,55 @@ def binarize(weight: Tensor) -> Tensor:
     real = weight.detach()
     scale = real.abs().mean(tuple(range(1, weight.dim())), keepdim=True)
     return torch.where(real > 0, scale, -scale) + (weight - real)
+
+
+class _Signs(torch.autograd.Function):
+    """`binarize_input` without masks of booleans, which are many times slower on a CPU."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor) -> Tensor:
+        ctx.save_for_backward(input)
+        return torch.gt(input, 0, out=torch.empty_like(input)).mul_(2).sub_(1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient * ctx.saved_tensors[0].detach().abs().le_(1)
+
+
+@leaf_function
+def binarize_input(input: Tensor) -> Tensor:
+    """Replace each value by its sign, with a clipped straight-through gradient.
+
+    The result is `1 if x > 0 else -1`, so zero and NaN give -1, as they do in a packed layer. The
+    surrogate derivative is `1 if abs(x) <= 1 else 0`, as in the binarised networks of
+    Courbariaux et al.
+
+    Args:
+        input: Floats, in any shape.
+
+    Returns:
+        The signs, in the same shape and dtype.
+
+    Raises:
+        TypeError: `input` is not of floats.
+
+    Example:
+        >>> x = torch.tensor([-2.0, -1.0, 0.0, 0.5], requires_grad=True)
+        >>> (signs := binarize_input(x)).tolist()
+        [-1.0, -1.0, -1.0, 1.0]
+        >>> torch.autograd.grad(signs.sum(), x)
+        (tensor([0., 1., 1., 1.]),)
+    """
+    if not input.is_floating_point():
+        raise TypeError(f"a binary input must be of floats, got {input.dtype}")
+    if is_plain_eager(input):
+        return _Signs.apply(input)
+    signs = torch.where(input > 0, 1, -1).to(input.dtype)
+    if exporting_onnx() or wants_plain_operations():
+        return signs
+    # A graph may be given an input that needs a gradient, whether or not its example did.
+    passing = torch.where(input.abs() <= 1, input, 0)
+    return signs + (passing - passing.detach())
 
 
 @leaf_function

@@ -4,13 +4,23 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Proxy, Tracer
 
+from torchnerv._compat.modes import in_dispatch_mode, transforms_active
 from torchnerv._compat.modules import hook_tables
+from torchnerv.utils.operators import recording
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def is_plain_eager(input: Any) -> bool:
+    """Whether operations on it simply run, with nothing that records or transforms them."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or isinstance(input, Proxy):
+        return False
+    return not (recording() or transforms_active() or in_dispatch_mode())
 
 
 def leaf_function(function: Callable[P, T]) -> Callable[P, T]:
@@ -54,12 +64,24 @@ def leaf_call(
 
 
 @leaf_function
-def as_batch(images: Tensor) -> Tensor:
-    """Give a single image `[C, H, W]` a batch axis, and return a batch as it is."""
-    return images[None] if images.dim() == 3 else images
+def as_batch(input: Tensor, spatial_axes: int = 2) -> Tensor:
+    """Give a convolution's single input `[C, ...]` a batch axis, and return a batch as it is."""
+    return input[None] if input.dim() == spatial_axes + 1 else input
 
 
 @leaf_function
-def batched_like(output: Tensor, images: Tensor) -> Tensor:
-    """Remove the batch axis from the output if `as_batch` has added one to the images."""
-    return output[0] if images.dim() == 3 else output
+def batched_like(output: Tensor, input: Tensor, spatial_axes: int = 2) -> Tensor:
+    """Remove the batch axis from the output if `as_batch` has added one to the input."""
+    return output[0] if input.dim() == spatial_axes + 1 else output
+
+
+@leaf_function
+def as_rows(input: Tensor) -> Tensor:
+    """Make one batch axis of all axes but the last."""
+    return input if input.dim() == 2 else input.reshape(-1, input.shape[-1])
+
+
+@leaf_function
+def shaped_like(rows: Tensor, input: Tensor) -> Tensor:
+    """Give the rows the leading axes of which `as_rows` has made one."""
+    return rows if input.dim() == 2 else rows.reshape(*input.shape[:-1], rows.shape[-1])

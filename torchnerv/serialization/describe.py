@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torchnerv._compat.modules import has_hooks, uncompiled
 from torchnerv._compat.tensors import has_gradient_hooks
 from torchnerv.models import CharRNN, ConvNet, GoNet, SpeechDNN
-from torchnerv.nn import Conv2d, Denormalize, ImageInput, Network, Normalize
+from torchnerv.nn import Conv1d, Conv2d, Denormalize, ImageInput, Linear, Network, Normalize
 from torchnerv.serialization.specs import RECIPES, build
 
 
@@ -34,6 +34,10 @@ def _from_attributes(module: nn.Module) -> dict[str, Any]:
     if "bias" in found and isinstance(found["bias"], Tensor | None):
         found["bias"] = found["bias"] is not None
     return found
+
+
+def _binary_layer(layer: Any) -> dict[str, Any]:
+    return _from_attributes(layer) | {"batch_norm": layer.norm is not None}
 
 
 def _char_rnn(model: CharRNN) -> dict[str, Any]:
@@ -75,10 +79,12 @@ def _conv_net(model: Any) -> dict[str, Any]:
 
 _ARGUMENTS: dict[type, Callable[[Any], dict[str, Any]]] = {
     CharRNN: _char_rnn,
-    Conv2d: lambda layer: _from_attributes(layer) | {"batch_norm": layer.norm is not None},
+    Conv1d: _binary_layer,
+    Conv2d: _binary_layer,
     ConvNet: _conv_net,
     Denormalize: lambda layer: {"size": len(layer.mean)},
     GoNet: _go_net,
+    Linear: _binary_layer,
     Network: Network.arguments,
     Normalize: lambda layer: {"size": len(layer.mean)},
     ImageInput: lambda layer: _from_attributes(layer) | {"channels": len(layer.normalize.mean)},

@@ -1,0 +1,67 @@
+"""Tells training that a layer's binary input is the same whatever the data."""
+
+import sys
+import traceback
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from torchnerv._compat.modes import in_backward
+from torchnerv.nn.tracing import is_plain_eager
+
+BATCHES = 5
+
+
+def _name_of(layer: nn.Module) -> str:
+    """Name a running layer by its path in the outermost module that is running and holds it."""
+    callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe())]
+    for caller in reversed(callers):
+        for path, module in caller.named_modules() if isinstance(caller, nn.Module) else ():
+            if path and module is layer:
+                return f"the {type(layer).__name__} {path!r}"
+    return f"{type(layer).__name__}({layer.extra_repr()})"
+
+
+class SignCheck:
+    """Warns if a layer's input has one and the same sign in its first `BATCHES` training batches.
+
+    It ends for good once it has seen both signs, which as a rule is in the first call. Only until
+    then does it wait for the device. A batch ends with a backward pass, so a layer that is applied
+    at each step of a sequence is judged on the whole sequence.
+    """
+
+    def __init__(self) -> None:
+        self.is_over = False
+        self._positive: bool | None = None
+        self._batches = 0
+        self._is_counted = False
+
+    def observe(self, layer: nn.Module, input: Tensor, output: Tensor) -> None:
+        """Look at a call in training mode, unless it is recorded or transformed."""
+        if torch.compiler.is_compiling() or self.is_over or not is_plain_eager(input):
+            return
+        if not output.requires_grad or input.is_meta or not input.numel() or in_backward():
+            return
+        if input.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        above = int((input > 0).count_nonzero())
+        if 0 < above < input.numel() or self._positive not in (None, above > 0):
+            self.is_over = True
+            return
+        self._positive, self._is_counted = above > 0, False
+        if self._batches < BATCHES:
+            output.register_hook(self._count_batch)
+            return
+        self.is_over = True
+        how = "above 0, as after a sigmoid" if above else "0 or below, or NaN"
+        warnings.warn(
+            f"{_name_of(layer)} has binary_input, but in {BATCHES} batches all of its input was "
+            f"{how}. Its signs never change, so it learns nothing: give it an input that has both "
+            "signs, such as a batch norm's output",
+            stacklevel=2,
+        )
+
+    def _count_batch(self, gradient: Tensor) -> None:
+        self._batches += not self._is_counted
+        self._is_counted = True
