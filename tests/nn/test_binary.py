@@ -6,7 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torchnerv.nn import Conv2d, PackedConv2d, binarize_model, collect_penalties, pack_binary
+from tests.loops.cases import by_hand
+from torchnerv import scan
+from torchnerv.nn import (
+    Concat,
+    Conv2d,
+    Linear,
+    Network,
+    OneHot,
+    PackedConv2d,
+    binarize_model,
+    collect_penalties,
+    pack_binary,
+)
 from torchnerv.nn.binary import stored_bytes
 from torchnerv.nn.functional import dot_penalty
 
@@ -178,3 +190,121 @@ def test_what_cannot_be_packed_rightly_is_refused():
     (layer := Conv2d(1, 2, 1, binary=True)).norm = nn.GroupNorm(1, 2)
     with pytest.raises(ValueError, match="not GroupNorm"):
         pack_binary(layer)
+
+
+ALL_KINDS = {"inputs": True, "kinds": (nn.Conv2d, nn.Conv1d, nn.Linear)}
+
+
+def mixed():
+    return nn.Sequential(
+        *(nn.Conv2d(1, 4, 1), nn.Flatten(2), nn.Conv1d(4, 4, 1), nn.Flatten(), nn.Linear(16, 2))
+    )
+
+
+def assert_reported_sizes(model, text):
+    packed = stored_bytes(pack_binary(model))
+    assert f": {stored_bytes(model):,} bytes in float, {packed:,} once packed" in text
+
+
+@pytest.mark.parametrize(
+    ("options", "binary", "signs", "start"),
+    [
+        ({"skip": []}, "0", "", "1 of 1 convolutions are binary:"),
+        (ALL_KINDS, "2 4", "2 4", "2 of 3 layers are binary, 2 with binary inputs:"),
+        (ALL_KINDS | {"skip": []}, "0 2 4", "2 4", "3 of 3 layers are binary, 2 with"),
+        (ALL_KINDS | {"skip": "4"}, "0 2", "2", "2 of 3 layers are binary, 1 with"),
+        ({"kinds": Linear, "inputs": True, "skip": []}, "4", "4", "1 of 1 layers"),
+        ({"kinds": [nn.Conv1d, nn.Linear]}, "4", "", "1 of 2 layers are binary:"),
+    ],
+)
+def test_kinds_and_inputs(options, binary, signs, start, capsys):
+    model, x = binarize_model(mixed(), **options), torch.randn(3, 1, 2, 2)
+    assert binary_names(model) == binary.split()
+    assert [n for n, m in model.named_modules() if getattr(m, "binary_input", 0)] == signs.split()
+    text = capsys.readouterr().err
+    assert text.startswith(start)
+    assert_reported_sizes(model, text)
+    torch.testing.assert_close(pack_binary(model)(x), model(x))
+
+
+def test_bad_kinds_change_nothing():
+    for kinds in ([nn.Linear, nn.Conv3d], "Linear", []):
+        with pytest.raises(ValueError, match="kinds must be some of"):
+            binarize_model(model := mixed(), [], kinds=kinds)
+        assert not binary_names(model)
+    with pytest.raises(ValueError, match="dot is a penalty of Conv2d"):
+        binarize_model(mixed(), kinds=nn.Linear, dot=0.1)
+
+
+def test_a_model_that_is_one_layer(capsys):
+    assert type(layer := binarize_model(nn.Linear(4, 2), **ALL_KINDS)) is nn.Linear
+    assert capsys.readouterr().err.endswith("Left in float: the model\n")
+    assert (binarize_model(layer, [], **ALL_KINDS).binary, layer.binary_input) == (True, False)
+
+
+def test_a_layer_whose_weight_is_read_from_outside_stays_in_float(capsys):
+    class Projection(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.called = nn.ModuleDict({"read": nn.Linear(4, 4)}), nn.Linear(4, 4)
+            nn.init.normal_(self.called.weight)
+
+        def project(self, x):
+            return torch.stack([F.linear(row, self.inner.read.weight) for row in x])
+
+        @torch.no_grad()
+        def forward(self, x):
+            return self.called(self.project(x))
+
+    encoder = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = binarize_model(nn.Sequential(encoder, Projection()), [], **ALL_KINDS).eval()
+    assert binary_names(model) == ["1.called"]
+    text = capsys.readouterr().err
+    assert "0.self_attn.out_proj (its " in text
+    assert "0.linear2 (its TransformerEncoderLayer reads its weight)" in text
+    assert "1.inner.read (its Projection reads its weight)" in text
+    torch.testing.assert_close(pack_binary(model)(x := torch.randn(2, 3, 4)), model(x))
+
+
+def test_tied_lazy_and_parametrized_layers(capsys):
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    model = nn.Sequential(nn.Embedding(9, 4), normed, nn.LazyLinear(4), nn.Linear(4, 9))
+    model[3].weight = model[0].weight
+    assert binary_names(binarize_model(model, [], **ALL_KINDS)) == ["3"]
+    assert "1 (a ParametrizedLinear), 2 (a LazyLinear)" in capsys.readouterr().err
+    model(ids := torch.arange(9))
+    assert binary_names(binarize_model(model, [], **ALL_KINDS)) == ["2", "3"]
+    assert_reported_sizes(model, capsys.readouterr().err)
+    assert model[3].weight is model[0].weight
+    torch.testing.assert_close(pack_binary(model)(ids), model(ids))
+
+
+@pytest.mark.parametrize("backend", ["reference", "stepped", "fused"])
+def test_a_network_that_has_run_follows_its_layers_into_binary(backend):
+    layers = {"join": Concat(), "mix": nn.Linear(7, 4), "h": nn.Tanh()}
+    sources = {"join": ["x", "h@-1"], "mix": "join", "h": "mix"}
+    net = Network({"x": 3}, layers, sources, "h", {"h": 4}, backend=backend).double()
+    net(x := torch.randn(5, 2, 3).double())
+    binarize_model(net, [], kinds=nn.Linear)
+    for signs in (False, True):
+        layers["mix"].binary_input, steps = signs, [torch.zeros(2, 4).double()]
+        for row in x:
+            steps.append(layers["mix"](torch.cat([row, steps[-1]], 1)).tanh())
+        results = net(x)[0]["h"], torch.stack(steps[1:])
+        gradients = [torch.autograd.grad(y.sum(), list(net.parameters())) for y in results]
+        torch.testing.assert_close((results[0], gradients[0]), (results[1], gradients[1]))
+        torch.testing.assert_close(pack_binary(net)(x)[0]["h"], results[1])
+
+
+def test_a_stream_and_a_scan_that_have_run_follow_too():
+    layer, ids = nn.Linear(4, 4), torch.tensor([[0, 3]])
+    net = Network({"x": None}, {"hot": OneHot(4), "y": layer}, {"hot": "x", "y": "hot"}, "y").eval()
+    start, xs = torch.zeros(2, 4), torch.randn(3, 2, 4)
+
+    def step(h, x):
+        return (h := layer(h + x)), h
+
+    for _ in range(2):
+        torch.testing.assert_close(net(ids, {})[0]["y"], layer(F.one_hot(ids).float()))
+        torch.testing.assert_close(scan(step, start, xs, backend="fused"), by_hand(step, start, xs))
+        binarize_model(net, [], kinds=nn.Linear, inputs=True)

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import torchnerv
 from tests.loops.cases import compare, leaf
 from tests.nn.test_tracing import through_onnx
-from torchnerv.nn import Conv1d, Conv2d, Linear, Network, PackedLayer, pack_binary
+from torchnerv.nn import Conv1d, Conv2d, Linear, PackedLayer, pack_binary
 from torchnerv.nn.functional import binarize_input
 from torchnerv.serialization.describe import describe
 from torchnerv.serialization.specs import build

@@ -1,18 +1,20 @@
-"""Making a whole model's convolutions binary, and packing them."""
+"""Making a whole model's layers binary, and packing them."""
 
 import copy
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
-from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
+from torch.nn.parameter import is_lazy
 
 from torchnerv.nn.binary_layer import BinaryLayer
+from torchnerv.nn.binary_report import report, stored_bytes
 from torchnerv.nn.conv import Conv1d, Conv2d
-from torchnerv.nn.overrides import modules_named_by, replaced_methods
+from torchnerv.nn.linear import Linear
+from torchnerv.nn.network import Network
+from torchnerv.nn.overrides import modules_named_by, replaced_methods, weights_read_by
 from torchnerv.nn.packed_conv import (
     HOOK_ATTRIBUTES,
     PackedConv1d,
@@ -20,18 +22,15 @@ from torchnerv.nn.packed_conv import (
     PackedLayer,
     PackedLinear,
 )
-from torchnerv.nn.packing import own_code
-from torchnerv.ops.binary.reference import words_for
-from torchnerv.utils.arguments import non_negative
+from torchnerv.nn.packing import packable_layers
+from torchnerv.utils.arguments import non_negative, switch
+
+__all__ = ["binarize_model", "pack_binary", "stored_bytes"]
 
 Skip = str | nn.Module | Iterable[str | nn.Module] | Callable[[str, nn.Module], bool] | None
+Kind = type[nn.Module]
 
-_OPTIONS = "binary", "dot", "dot_exact", "norm", "activation"
-
-
-def _packable(model: nn.Module) -> list[BinaryLayer]:
-    ours = (m for m in model.modules() if isinstance(m, BinaryLayer))
-    return [layer for layer in ours if layer.binary and not own_code(layer)]
+_OURS: dict[Kind, type[BinaryLayer]] = {nn.Conv2d: Conv2d, nn.Conv1d: Conv1d, nn.Linear: Linear}
 
 
 def _packed(layer: Any) -> PackedLayer:
@@ -40,31 +39,57 @@ def _packed(layer: Any) -> PackedLayer:
     return PackedConv1d(layer) if isinstance(layer, Conv1d) else PackedLinear(layer)
 
 
-def _obstacle(layer: nn.Conv2d) -> str | None:
-    """Return why a convolution would lose something, or stay in float, as one of ours."""
-    if isinstance(layer, Conv2d):
+def _torchs_kinds(kinds: Kind | Iterable[Kind]) -> tuple[Kind, ...]:
+    """Return torch's classes, for which ours may stand."""
+    given: list[Any] = [kinds] if isinstance(kinds, type | str) else list(kinds)
+    if not given or any(kind not in (*_OURS, *_OURS.values()) for kind in given):
+        raise ValueError(f"kinds must be some of nn.Conv2d, nn.Conv1d and nn.Linear, got {kinds!r}")
+    return tuple(kind for kind, ours in _OURS.items() if kind in given or ours in given)
+
+
+def _weight_readers(model: nn.Module) -> dict[nn.Module, str]:
+    """Return the layers whose weight another module reads for itself, with that one's class."""
+    paths = {kind: weights_read_by(kind) for kind in {type(m) for m in model.modules()}}
+    return {
+        layer: type(module).__name__
+        for module in model.modules()
+        if paths[type(module)]
+        for path, layer in module.named_modules(remove_duplicate=False)
+        if path in paths[type(module)] and not isinstance(layer, nn.Conv2d)
+    }
+
+
+def _obstacle(layer: nn.Module, readers: dict[nn.Module, str]) -> str | None:
+    """Return why a layer would lose something, or stay in float, as one of ours."""
+    if layer in readers:
+        return f"its {readers[layer]} reads its weight"
+    if isinstance(layer, BinaryLayer):
         return None
-    if type(layer) is not nn.Conv2d:
+    if (ours := _OURS.get(type(layer))) is None:
         return f"a {type(layer).__name__}"
-    own = replaced_methods(layer) + [name for name in _OPTIONS if hasattr(layer, name)]
+    options = *ours.OPTIONS, "norm", "activation"
+    own = replaced_methods(layer) + [name for name in options if hasattr(layer, name)]
     return f"it has its own {own[0]}" if own else None
 
 
-def stored_bytes(model: nn.Module) -> int:
-    """Return the size of a model's parameters and buffers in bytes."""
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+def _first_layer(model: nn.Module) -> nn.Module | None:
+    """Return the first layer of any kind that has a matrix of weights, which takes the raw data."""
+    for module in model.modules():
+        if isinstance(module, (*_OURS, PackedLayer)):
+            return module
+        has_matrix = any(not is_lazy(p) and p.dim() > 1 for p in module.parameters(recurse=False))
+        if has_matrix and not any(True for _ in module.children()):
+            return module
+    return None
 
 
-def _packed_bytes(model: nn.Module) -> int:
-    total = stored_bytes(model)
-    for layer in _packable(model):
-        each = 4 * words_for(layer.weight[0].numel()) + 2 * layer.weight.itemsize
-        kept = 0 if layer.activation is None else stored_bytes(layer.activation)
-        total += len(layer.weight) * each + kept - stored_bytes(layer)
-    return total
+def _plan_networks_anew(model: nn.Module) -> None:
+    """A `Network` has planned to read the weights of torch's `Linear` layers, not to call them."""
+    for network in [module for module in model.modules() if isinstance(module, Network)]:
+        network.__setstate__(network.__getstate__())
 
 
-def _skipped(model: nn.Module, layers: dict[str, nn.Conv2d], skip: Skip) -> set[nn.Module]:
+def _skipped(model: nn.Module, layers: dict[str, nn.Module], skip: Skip) -> set[nn.Module]:
     if skip is None:
         return set(list(layers.values())[:1])
     if isinstance(skip, str | nn.Module):
@@ -79,57 +104,38 @@ def _skipped(model: nn.Module, layers: dict[str, nn.Conv2d], skip: Skip) -> set[
             if module is entry or (isinstance(entry, str) and fnmatchcase(name, entry))
         ]
         if not (within := {m for holder in holders for m in holder.modules()} & {*layers.values()}):
-            raise ValueError(f"skip has {entry!r}, but the convolutions are {list(layers)[:20]}")
+            raise ValueError(
+                f"skip has {entry!r}, but the layers of those kinds are {list(layers)[:20]}"
+            )
         found |= within
     return found
 
 
-def _other_layers(model: nn.Module) -> str:
-    """Count the layers with parameters that are no convolutions, by their class, largest first."""
-    within = {
-        part
-        for module in model.modules()
-        if isinstance(module, nn.Conv2d | PackedConv2d)
-        for part in module.modules()
-    }
-    counts, sizes = Counter[str](), Counter[str]()
-    for module in model.modules():
-        tensors = [*module.parameters(recurse=False)]
-        if is_parametrized(module):
-            originals: Any = module.parametrizations
-            tensors += originals.parameters()
-            within.update(originals.modules())
-        if tensors and module not in within:
-            counts[kind := type_before_parametrizations(module).__name__] += 1
-            sizes[kind] += sum(tensor.nbytes for tensor in (*tensors, *module.buffers(False)))
-    return ", ".join(f"{counts[kind]} {kind} ({n:,} bytes)" for kind, n in sizes.most_common())
-
-
-def _report(model: nn.Module, convolutions: int, left: list[str]) -> str:
-    before, after, others = stored_bytes(model), _packed_bytes(model), _other_layers(model)
-    return (
-        f"{convolutions - len(left)} of {convolutions} convolutions are binary: {before:,} bytes "
-        f"in float, {after:,} once packed ({before / max(1, after):.1f} times smaller)."
-        + (f" Left in float: {', '.join(left)}" if left else "")
-        + (f"\nOther layers left in float: {others}" if others else "")
-    )
-
-
 def binarize_model(
-    model: nn.Module, skip: Skip = None, *, dot: float | None = None, verbose: bool = True
+    model: nn.Module,
+    skip: Skip = None,
+    *,
+    inputs: bool = False,
+    kinds: Kind | Iterable[Kind] = (nn.Conv2d,),
+    dot: float | None = None,
+    verbose: bool = True,
 ) -> nn.Module:
-    """Make a model's convolutions binary `Conv2d` layers, in place.
+    """Turn a model's layers into binary `Conv2d`, `Conv1d` and `Linear` layers, in place.
 
     Their parameters and hooks stay, so the model's state dict and optimizer still fit.
 
     Args:
-        model: Any module. Its `Linear` and other layers stay in float, and so does a convolution
-            with a `forward` of its own.
-        skip: The convolutions that stay in float: modules or their names, which may have wildcards,
-            or a function of a convolution's name and the convolution. It replaces the default,
-            which is the first convolution. `[]` skips none.
-        dot: The dot penalty's factor for every convolution that is not skipped. By default each
-            keeps its own. Such a model trains only within `collect_penalties`.
+        model: Any module. A subclass of torch's layer stays in float, which includes a lazy and a
+            parametrized one. So does a layer with a `forward` of its own, and a `Conv1d` or
+            `Linear` whose weight is read by a module around it, as in `nn.MultiheadAttention`.
+        skip: The layers that stay in float: modules or their names, which may have wildcards, or a
+            function of a layer's name and the layer. It replaces the default, which is the first
+            layer of those `kinds`. `[]` skips none.
+        inputs: Whether the layers that become binary also get `binary_input`. The first layer with
+            a weight matrix in `model.modules()` does not, since its input is the data.
+        kinds: The classes to convert, of `nn.Conv2d`, `nn.Conv1d` and `nn.Linear`.
+        dot: The dot penalty's factor for every `Conv2d` that is not skipped. By default each keeps
+            its own. Such a model trains only within `collect_penalties`.
         verbose: Print on standard error the size now and after `pack_binary`, and what is left in
             float.
 
@@ -137,24 +143,38 @@ def binarize_model(
         The same model.
 
     Raises:
-        ValueError: An entry of `skip` matches no convolution, or `dot` is negative.
+        ValueError: An entry of `skip` matches no layer of those `kinds`, `kinds` has another class,
+            or `dot` is negative or has no `Conv2d` among the `kinds`.
 
     Example:
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3))
         >>> binarize_model(model, dot=1e-3, verbose=False)[1]
         Conv2d(8, 8, kernel_size=(3, 3), stride=(1, 1), binary=True, dot=0.001)
+        >>> model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))
+        >>> binarize_model(model, inputs=True, kinds=[nn.Linear], verbose=False)[1]
+        Linear(in_features=8, out_features=2, bias=True, binary=True, binary_input=True)
     """
     dot = None if dot is None else non_negative("dot", dot)
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Conv2d)}
+    inputs, kinds = switch("inputs", inputs), _torchs_kinds(kinds)
+    if dot and nn.Conv2d not in kinds:
+        raise ValueError("dot is a penalty of Conv2d layers, which are not among the kinds")
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, kinds)}
     skipped, left = _skipped(model, layers, skip), []
+    first, readers = _first_layer(model), _weight_readers(model)
     for name, layer in layers.items():
-        if layer not in skipped and not _obstacle(layer):
-            binary = layer if isinstance(layer, Conv2d) else Conv2d.adopt(layer)
-            binary.binary, binary.dot = True, binary.dot if dot is None else dot
-        elif not (isinstance(layer, Conv2d) and layer.binary):
-            left.append(name if layer in skipped else f"{name} ({_obstacle(layer)})")
+        obstacle = _obstacle(layer, readers)
+        if layer not in skipped and not obstacle:
+            binary = layer if isinstance(layer, BinaryLayer) else _OURS[type(layer)].adopt(layer)
+            binary.binary = True
+            binary.binary_input |= inputs and layer is not first
+            if dot is not None and isinstance(binary, Conv2d):
+                binary.dot = dot
+        elif not (isinstance(layer, BinaryLayer) and layer.binary):
+            left.append((name or "the model") + ("" if layer in skipped else f" ({obstacle})"))
+    if nn.Linear in kinds:
+        _plan_networks_anew(model)
     if verbose:
-        print(_report(model, len(layers), left), file=sys.stderr)
+        print(report(model, kinds, left), file=sys.stderr)
     return model
 
 
@@ -171,24 +191,24 @@ def _require_copyable(model: nn.Module, packable: list[BinaryLayer]) -> None:
 
 
 def pack_binary(model: nn.Module) -> nn.Module:
-    """Copy a model for inference, with one bit for each weight of its binary `Conv2d` layers.
+    """Copy a model for inference, with one bit for each weight of its binary layers.
 
     Args:
         model: Any module. It is left as it is.
 
     Returns:
-        The copy, in which those layers are `PackedConv2d`. It is in evaluation mode, and its
-        parameters need no gradients.
+        The copy, in which those layers are `PackedConv2d`, `PackedConv1d` and `PackedLinear`. It is
+        in evaluation mode, and its parameters need no gradients.
 
     Raises:
-        ValueError: A binary layer has a hook, a `forward` or a `norm` that `PackedConv2d` cannot
+        ValueError: A binary layer has a hook, a `forward` or a `norm` that a `PackedLayer` cannot
             keep, or a `forward` that is set on a module would run the original in the copy.
 
     Example:
         >>> pack_binary(Conv2d(64, 64, 3, binary=True)).bits.nbytes
         4608
     """
-    layers = _packable(model)
+    layers = packable_layers(model)
     copies: dict[int, Any] = {id(layer): _packed(layer) for layer in layers}
     _require_copyable(model, layers)
     packed = copy.deepcopy(model, copies)

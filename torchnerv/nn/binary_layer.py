@@ -28,6 +28,7 @@ class BinaryLayer(nn.Module):
     binary_input: bool
     norm: nn.Module | None
     activation: nn.Module | None
+    _sign_check: SignCheck
 
     def _set_options(
         self,
@@ -74,14 +75,13 @@ class BinaryLayer(nn.Module):
 
     def _output(self, input: Tensor, weight: Tensor) -> Tensor:
         operand = binarize_input(input) if self.binary_input else input
+        if self.binary_input and self.training:
+            weight = self._sign_check.observed(self, input, weight)
         if self.binary and self.binary_input and self._is_torchs_product():
             sums = self._product(operand, _unit_weights(weight), None)
             output = _scaled(sums, weight, self.bias, self._spatial_axes)
         else:
             output = self._product(operand, binarize(weight) if self.binary else weight, self.bias)
-        if self.binary_input and self.training:
-            check: Any = self._sign_check
-            check.observe(self, input, output)
         if self.norm is not None:
             output = self.norm(output)
         return output if self.activation is None else self.activation(output)

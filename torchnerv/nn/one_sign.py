@@ -23,6 +23,12 @@ def _name_of(layer: nn.Module) -> str:
     return f"{type(layer).__name__}({layer.extra_repr()})"
 
 
+def _can_read(input: Tensor) -> bool:
+    if not is_plain_eager(input) or input.is_meta or not input.numel():
+        return False
+    return not (input.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 class SignCheck:
     """Warns if a layer's input has one and the same sign in its first `BATCHES` training batches.
 
@@ -37,22 +43,24 @@ class SignCheck:
         self._batches = 0
         self._is_counted = False
 
-    def observe(self, layer: nn.Module, input: Tensor, output: Tensor) -> None:
-        """Look at a call in training mode, unless it is recorded or transformed."""
-        if torch.compiler.is_compiling() or self.is_over or not is_plain_eager(input):
-            return
-        if not output.requires_grad or input.is_meta or not input.numel() or in_backward():
-            return
-        if input.is_cuda and torch.cuda.is_current_stream_capturing():
-            return
+    def observed(self, layer: nn.Module, input: Tensor, weight: Tensor) -> Tensor:
+        """Look at a call's input, unless the call is recorded or transformed, or trains nothing.
+
+        Returns:
+            The weight for that call, whose gradient tells that the batch has ended.
+        """
+        if torch.compiler.is_compiling() or self.is_over or not _can_read(input):
+            return weight
+        if not (torch.is_grad_enabled() and weight.requires_grad) or in_backward():
+            return weight
         above = int((input > 0).count_nonzero())
         if 0 < above < input.numel() or self._positive not in (None, above > 0):
             self.is_over = True
-            return
+            return weight
         self._positive, self._is_counted = above > 0, False
         if self._batches < BATCHES:
-            output.register_hook(self._count_batch)
-            return
+            (weight := weight.view_as(weight)).register_hook(self._count_batch)
+            return weight
         self.is_over = True
         how = "above 0, as after a sigmoid" if above else "0 or below, or NaN"
         warnings.warn(
@@ -61,6 +69,7 @@ class SignCheck:
             "signs, such as a batch norm's output",
             stacklevel=2,
         )
+        return weight
 
     def _count_batch(self, gradient: Tensor) -> None:
         self._batches += not self._is_counted

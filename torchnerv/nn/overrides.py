@@ -7,7 +7,7 @@ import dis
 import inspect
 from collections.abc import Iterator
 from functools import partial
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -53,6 +53,40 @@ def ignores_its_module(hook: Any) -> bool:
     # From Python 3.13 on, one instruction can name two variables.
     used = (step.argval for step in dis.get_instructions(hook) if step.opcode not in dis.hasconst)
     return not any(name in (own if isinstance(own, tuple) else [own]) for own in used)
+
+
+def _attribute_paths(code: CodeType, owner: str) -> Iterator[list[str]]:
+    """Yield the names in each expression `owner.a.b` of the code, and of the code within it."""
+    path: list[str] | None = None
+    for step in dis.get_instructions(code):
+        if path is not None and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            path.append(step.argval)
+        elif step.opname != "EXTENDED_ARG":
+            if path:
+                yield path
+            last = step.argval[-1:] if isinstance(step.argval, tuple) else (step.argval,)
+            path = [] if "LOAD" in step.opname and last == (owner,) else None
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _attribute_paths(inner, owner)
+
+
+def weights_read_by(kind: type[nn.Module]) -> set[str]:
+    """Return each `path` for which a class's `forward`, or a method it uses, reads `path.weight`.
+
+    A layer at such a path may never be called, and then nothing that its own `forward` does counts.
+    """
+    found, methods = set[str](), ["forward"]
+    for name in methods:
+        for base in kind.__mro__:
+            if isinstance(method := inspect.unwrap(vars(base).get(name, len)), FunctionType):
+                code = method.__code__
+                for path in _attribute_paths(code, code.co_varnames[0]) if code.co_argcount else ():
+                    if "weight" in path[1:]:
+                        found.add(".".join(path[: path.index("weight", 1)]))
+                    elif path[0] not in methods:
+                        methods.append(path[0])
+    return found
 
 
 def modules_named_by(function: Any) -> Iterator[nn.Module]:

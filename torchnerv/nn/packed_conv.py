@@ -21,6 +21,7 @@ from torchnerv.nn.tracing import (
     shaped_like,
 )
 from torchnerv.ops.binary import dispatch, reference
+from torchnerv.utils.operators import exporting_onnx
 
 HOOK_ATTRIBUTES = *HOOK_TABLES, *HOOK_OPTIONS
 
@@ -198,7 +199,13 @@ class PackedLinear(PackedLayer):
         """
         if (node := leaf_call(self, PackedLinear, input)) is not None:
             return node
-        pixels = as_rows(_checked(input, self.in_features, 0))[:, :, None, None]
+        input = _checked(input, self.in_features, 0)
+        if exporting_onnx():  # whose runtimes would convolve each row by itself
+            operands = self.bits, self.scale, self.bias, self.in_features, self.binary_input
+            if self.activation is None:
+                return reference.linear(input, *operands)
+            return shaped_like(self.activation(reference.linear(as_rows(input), *operands)), input)
+        pixels = as_rows(input)[:, :, None, None]
         rows = self._convolved(pixels, self.in_features).flatten(1)
         return shaped_like(self._activated(rows), input)
 

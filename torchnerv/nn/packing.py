@@ -20,6 +20,12 @@ def own_code(layer: BinaryLayer) -> list[str]:
     return names if ours is Linear or convolves_as_torch(layer) else [*names, "convolution"]
 
 
+def packable_layers(model: nn.Module) -> list[BinaryLayer]:
+    """Return a model's layers with binary weights whose classes compute nothing of their own."""
+    ours = (module for module in model.modules() if isinstance(module, BinaryLayer))
+    return [layer for layer in ours if layer.binary and not own_code(layer)]
+
+
 def require_packable(layer: BinaryLayer) -> None:
     """Refuse a layer whose packed form would compute something else."""
     if not layer.binary:
