@@ -1,4 +1,7 @@
-"""Chooses how a packed convolution runs, and makes the kernel an operator."""
+"""Chooses how a packed convolution runs, and makes the kernels operators."""
+
+from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,16 +16,22 @@ _LEAST_FILTERS = 128 if torch.backends.cpu.get_cpu_capability() == "AVX512" else
 
 
 def _window(sizes: list[int], groups: int) -> Window:
-    kernel, stride, padding, dilation = zip(sizes[::2], sizes[1::2], strict=True)
-    return Window(kernel, stride, padding, dilation, groups)
+    a, b, c, d, e, f, g, h = sizes
+    return Window((a, b), (c, d), (e, f), (g, h), groups)
+
+
+@cache
+def _launch() -> Callable[..., Tensor]:
+    """Import the kernels at their first use, since that loads LLVM."""
+    from torchnerv.ops.binary.cpu.launch import conv2d
+
+    return conv2d
 
 
 def _kernel(
     input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor, sizes: list[int], groups: int
 ) -> Tensor:
-    from torchnerv.ops.binary.cpu.launch import conv2d
-
-    return conv2d(input, bits, scale, bias, _window(sizes, groups))
+    return _launch()(input, bits, scale, bias, _window(sizes, groups))
 
 
 def _fake(
@@ -32,7 +41,33 @@ def _fake(
     return input.new_empty(input.shape[0], *size, len(scale)).permute(0, 3, 1, 2)
 
 
+def _kernel_of_signs(
+    input: Tensor,
+    bits: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    sizes: list[int],
+    groups: int,
+    contiguous: bool,
+) -> Tensor:
+    return _launch()(input, bits, scale, bias, _window(sizes, groups), True, contiguous)
+
+
+def _fake_of_signs(
+    input: Tensor,
+    bits: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    sizes: list[int],
+    groups: int,
+    contiguous: bool,
+) -> Tensor:
+    output = _fake(input, bits, scale, bias, sizes, groups)
+    return output.new_empty(output.shape) if contiguous else output
+
+
 _operator = define("packed_conv2d", _kernel, _fake)
+_operator_of_signs = define("packed_conv2d_of_signs", _kernel_of_signs, _fake_of_signs)
 
 
 def _repays_tables(input: Tensor, bits: Tensor, window: Window) -> bool:
@@ -42,6 +77,19 @@ def _repays_tables(input: Tensor, bits: Tensor, window: Window) -> bool:
     """
     filters, pixels = bits.shape[1] // window.groups, input.numel() // input.shape[1]
     return bits.shape[0] > 1 and (filters >= _LEAST_FILTERS or (filters >= 32 and pixels <= 128))
+
+
+def _repays_counting(input: Tensor, bits: Tensor, window: Window) -> bool:
+    """Whether counting bits is the faster way, which spends a word or more on each tap.
+
+    With one or two channels in a group that needs a small window and many filters, or so small an
+    input that torch's several calls would take longer.
+    """
+    taps, filters = window.kernel[0] * window.kernel[1], bits.shape[1] // window.groups
+    if input.shape[1] > 2 * window.groups or (taps <= 9 and filters >= 16):
+        return True
+    # A compiled or exported graph must not come to depend on the input's size.
+    return not torch.compiler.is_compiling() and input.numel() * taps <= 2**15
 
 
 def _kernel_accepts(input: Tensor, scale: Tensor) -> bool:
@@ -64,11 +112,15 @@ def conv2d(
 ) -> Tensor:
     """Return `reference.conv2d`. As with torch's, channels come out last if they went in so."""
     traced = torch.jit.is_tracing() or exporting_onnx() or wants_plain_operations()
-    if traced or transforms_active() or binary_input:
+    if traced or transforms_active():
         return reference.conv2d(input, bits, scale, bias, window, binary_input)
-    if not (_kernel_accepts(input, scale) and _repays_tables(input, bits, window)):
+    repays = _repays_counting if binary_input else _repays_tables
+    if not (_kernel_accepts(input, scale) and repays(input, bits, window)):
         way = reference if torch.compiler.is_compiling() else unpacked
-        return way.conv2d(input, bits, scale, bias, window)
+        return way.conv2d(input, bits, scale, bias, window, binary_input)
     sizes = [*window.kernel, *window.stride, *window.padding, *window.dilation]
+    if binary_input:
+        contiguous = input.is_contiguous()
+        return _operator_of_signs(input, bits, scale, bias, sizes, window.groups, contiguous)
     output = _operator(input, bits, scale, bias, sizes, window.groups)
     return output.contiguous() if input.is_contiguous() else output

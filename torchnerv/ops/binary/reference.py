@@ -41,7 +41,8 @@ def words_for(weights: int) -> int:
 
 
 def _places(device: torch.device) -> Tensor:
-    return torch.tensor([2**bit for bit in range(8)], dtype=torch.uint8, device=device)
+    # torch cannot export a loop whose step calls `torch.tensor`.
+    return (2 ** torch.arange(8, device=device)).to(torch.uint8)
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -81,12 +82,20 @@ def signs_of(input: Tensor) -> Tensor:
     return signs + (passing - passing.detach())
 
 
+def _scaled(sums: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    if exporting_onnx():
+        # The sums are whole already. But ONNX Runtime would move a product that follows at once
+        # into the weights, and a sum of 0 would then come out as noise of either sign.
+        sums = sums.round()
+    return (sums * scale + bias).to(sums.dtype)
+
+
 def convolve_signs(
     input: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, window: Window
 ) -> Tensor:
     """Convolve the input's signs with weights of 1 and -1, and only then scale the whole sums."""
     sums = F.conv2d(signs_of(input), weight, None, *window[1:])
-    return (sums * scale[:, None, None] + bias[:, None, None]).to(sums.dtype)
+    return _scaled(sums, scale[:, None, None], bias[:, None, None])
 
 
 def conv2d(
@@ -103,3 +112,13 @@ def conv2d(
         weight = unpack(bits, torch.ones_like(scale), channels, window.kernel)
         return convolve_signs(input, weight, scale, bias, window)
     return F.conv2d(input, unpack(bits, scale, channels, window.kernel), bias, *window[1:])
+
+
+def linear(
+    input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor, features: int, binary_input: bool
+) -> Tensor:
+    """Return `conv2d` for rows of `features` in place of pixels, as a product of matrices."""
+    weight = unpack(bits, torch.ones_like(scale) if binary_input else scale, features, (1, 1))
+    if binary_input:
+        return _scaled(F.linear(signs_of(input), weight.flatten(1)), scale, bias)
+    return F.linear(input, weight.flatten(1), bias)

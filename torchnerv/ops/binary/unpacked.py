@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv.ops.binary.reference import Window
+from torchnerv.ops.binary.reference import Window, convolve_signs
 
 
 @cache
@@ -17,13 +17,23 @@ def _signs(dtype: torch.dtype, device: torch.device) -> Tensor:
         return (2 * bits - 1).to(dtype)
 
 
-def conv2d(input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor, window: Window) -> Tensor:
+def conv2d(
+    input: Tensor,
+    bits: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    window: Window,
+    binary_input: bool = False,
+) -> Tensor:
     (rows, columns), channels = window.kernel, input.shape[1] // window.groups
     codes = bits.transpose(0, 1).to(torch.int32, memory_format=torch.contiguous_format)
-    weight = torch.embedding(_signs(scale.dtype, scale.device), codes).mul_(scale.view(-1, 1, 1, 1))
+    weight = torch.embedding(_signs(scale.dtype, scale.device), codes)
+    if not binary_input:
+        weight.mul_(scale.view(-1, 1, 1, 1))
     shape = (len(scale), channels, rows, columns)
     weight = weight.as_strided(shape, (weight.stride(0), 1, columns * channels, channels))
     # The weight's layout decides the result's.
-    return F.conv2d(
-        input, weight.contiguous() if input.is_contiguous() else weight, bias, *window[1:]
-    )
+    weight = weight.contiguous() if input.is_contiguous() else weight
+    if binary_input:
+        return convolve_signs(input, weight, scale, bias, window)
+    return F.conv2d(input, weight, bias, *window[1:])

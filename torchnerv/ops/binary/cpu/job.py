@@ -33,6 +33,15 @@ class Axis(NamedTuple):
     padding: Size
     dilation: Size
 
+    @property
+    def padded(self) -> Size:
+        return self.inputs + 2 * self.padding
+
+    @property
+    def span(self) -> Size:
+        """The inputs from the kernel's first tap to its last."""
+        return (self.kernel - 1) * self.dilation + 1
+
     def source(self, output: Int, tap: Int) -> Int:
         """Return the position in the input that an output sees through a tap of the kernel."""
         return output * self.stride + tap * self.dilation - self.padding
@@ -53,6 +62,11 @@ class Sizes(NamedTuple):
     piece_pixels: Size  # of the output, in one piece of work
     piece_filters: Size
     band_inputs: Size  # the most pixels of the padded input that a piece sees, if it is a band
+
+    @property
+    def pixels(self) -> Size:
+        """Those of the output, in all images."""
+        return self.batch * self.down.outputs * self.across.outputs
 
     def encoded(self) -> tuple[int, ...]:
         return *self.down, *self.across, *self[2:]
@@ -86,11 +100,17 @@ class Piece(NamedTuple):
     """Some pixels of the output, and some filters of one group."""
 
     first_pixel: Int
+    first_filter: Int  # within the group
     group: Int
     words: View  # [word, filter]
     scale: View
     bias: View
     output: View  # [pixel, filter]
+
+    def part(self, pixels: slice, filters: slice) -> "Piece":
+        starts = self.first_pixel + pixels.start, self.first_filter + filters.start
+        arrays = self.words[:, filters], self.scale[filters], self.bias[filters]
+        return Piece(*starts, self.group, *arrays, self.output[pixels, filters])
 
 
 class Job:
@@ -98,6 +118,8 @@ class Job:
 
     Attributes:
         input: `[image, row, column, group, channel]`.
+        planar_input: The same, if the memory holds a plane for each channel.
+        output_planes: `[image, group, filter, pixel]`, for an output that does so.
     """
 
     def __init__(self, address: Int, dtype: torch.dtype) -> None:
@@ -108,11 +130,16 @@ class Job:
         self.sizes = sizes = Sizes(down, across, *(words.integer() for _ in Sizes._fields[2:]))
 
         images, filters = (sizes.batch, down.inputs, across.inputs), (sizes.groups, sizes.filters)
-        self._pixels = sizes.batch * down.outputs * across.outputs
+        self._pixels = sizes.pixels
         self.input = _contiguous(input, dtype, (*images, sizes.groups, sizes.channels))
         self._words = _contiguous(bits, torch.int32, (sizes.words, *filters))
         self._scale, self._bias = (_contiguous(start, dtype, filters) for start in (scale, bias))
         self._output = _contiguous(output, dtype, (self._pixels, *filters))
+        planes = _contiguous(input, dtype, (sizes.batch, sizes.groups, sizes.channels, *images[1:]))
+        strides = [planes.strides[axis] for axis in (0, 3, 4, 1, 2)]
+        self.planar_input = View(input, dtype, self.input.shape, strides)
+        area = down.outputs * across.outputs
+        self.output_planes = _contiguous(output, dtype, (sizes.batch, *filters, area))
 
     def scratch(self, arrays: Sequence[Array]) -> list[View]:
         """Return this thread's own arrays, which start uninitialised."""
@@ -131,7 +158,7 @@ class Job:
             pixels = slice(run * sizes.piece_pixels, (run + 1) * sizes.piece_pixels)
             own = group, slice(share * sizes.piece_filters, (share + 1) * sizes.piece_filters)
             arrays = self._words[:, *own], self._scale[own], self._bias[own]
-            yield Piece(pixels.start, group, *arrays, self._output[pixels, *own])
+            yield Piece(pixels.start, own[1].start, group, *arrays, self._output[pixels, *own])
 
     def locate(self, pixel: Int) -> tuple[Int, Int, Int]:
         """Return an output pixel's image, row and column. Past the end, those of the last one."""
@@ -161,10 +188,12 @@ class Kernel(NamedTuple):
     """One way to convolve.
 
     Attributes:
+        name: Tells its code from any other's.
         scratch: Lists the arrays that a thread needs.
         convolve: Writes the code for a piece, given the `Job`, the `Piece` and those arrays.
     """
 
+    name: str
     scratch: Callable[[Sizes, torch.dtype], list[Array]]
     convolve: Callable[..., None]
 

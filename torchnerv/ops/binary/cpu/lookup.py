@@ -81,4 +81,4 @@ def _convolve(job: Job, piece: Piece, patches: View, tables: View, sums: View) -
     _write(piece, sums)
 
 
-KERNEL = Kernel(_scratch, _convolve)
+KERNEL = Kernel("lookup", _scratch, _convolve)

@@ -140,14 +140,14 @@ def _by_bands(job: Job, piece: Piece, tables: View, sums: View, windows: View, t
         taps: For each tap, the bytes from there to its tables.
     """
     down, across, words = job.sizes.down, job.sizes.across, job.sizes.channels // WORD
-    height, width = (axis.inputs + 2 * axis.padding for axis in (down, across))
+    height, width = down.padded, across.padded
     pixels = piece.output.shape[0]
 
     def corner(pixel: Integer) -> tuple[Int, Int]:
         image, row, column = job.locate(piece.first_pixel + smaller(pixel, pixels - 1))
         return image * height + row * down.stride, column * across.stride
 
-    top, bottom = corner(0)[0], corner(pixels - 1)[0] + (down.kernel - 1) * down.dilation
+    top, bottom = corner(0)[0], corner(pixels - 1)[0] + down.span - 1
     for p in loop(windows.shape[0]):
         line, column = corner(p)
         windows[p] = tables[(line - top) * width + column].address
@@ -177,4 +177,5 @@ def _by_bands(job: Job, piece: Piece, tables: View, sums: View, windows: View, t
     _write(piece, sums)
 
 
-BY_PATCHES, BY_BANDS = Kernel(_patches_scratch, _by_patches), Kernel(_bands_scratch, _by_bands)
+BY_PATCHES = Kernel("by patches", _patches_scratch, _by_patches)
+BY_BANDS = Kernel("by bands", _bands_scratch, _by_bands)

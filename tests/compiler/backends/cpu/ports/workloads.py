@@ -74,6 +74,17 @@ def convolution():
     assert torch.equal(found, reference.conv2d(x, bits, scale, bias, window))
 
 
+def binary_convolution():
+    """Its filters are so long that the running totals are emptied on the way."""
+    window = reference.Window((3, 3), (1, 1), (1, 1), (1, 1), 1)
+    bits = reference.pack(torch.randn(75, 101, 3, 3))
+    for dtype, planar in [(torch.float32, False), (torch.float32, True), (torch.float64, True)]:
+        given = torch.randn(2, 101, 7, 6, dtype=dtype), bits, *torch.randn(2, 75, dtype=dtype)
+        with threads(3), patch.multiple(launch, _LEAST_WORK=1, _plan=launch._plan.__wrapped__):
+            found = launch.conv2d(*given, window, True, planar)
+        assert torch.equal(found, reference.conv2d(*given, window, True))
+
+
 def exchange():
     """Two threads each write a number, meet at a barrier, and read the other's.
 
@@ -98,4 +109,4 @@ def exchange():
     assert numbers.tolist() == [[10, 11], [11, 10]]
 
 
-ALL = [gru, library_functions, short_filter, sorting, convolution, exchange]
+ALL = [gru, library_functions, short_filter, sorting, convolution, binary_convolution, exchange]
