@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from tests.compiler.backends.cpu.processors import NARROWER
 from tests.helpers import threads
 from tests.ops.binary.test_conv2d import case, pairs, windows
+from torchnerv import scan
 from torchnerv.compiler.backends.cpu.primitives import memory, target
 from torchnerv.ops.binary import dispatch, reference, unpacked
 from torchnerv.ops.binary.cpu import counters, launch
@@ -198,6 +199,18 @@ def test_the_gradient_passes_where_the_input_is_small():
     torch.testing.assert_close(pull(cotangent)[0], expected)
 
 
+def test_every_gradient_of_the_kernel_is_that_of_the_reference():
+    x, bits, scale, bias, _ = case(SAME)
+    leaves = [tensor.requires_grad_() for tensor in (x, scale, bias)]
+
+    def gradients(way):
+        output = way.conv2d(x, bits, scale, bias, SAME, True)
+        first = torch.autograd.grad(output.square().sum(), leaves, create_graph=True)
+        return first, torch.autograd.grad(sum(own.square().sum() for own in first), leaves)
+
+    torch.testing.assert_close(gradients(dispatch), gradients(reference))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_compile_and_export(layout):
     x, *rest = case(SAME, 3, 8, 20, dtype=torch.float32)
@@ -215,13 +228,35 @@ def test_compile_and_export(layout):
         for input in x, other:
             assert torch.equal(found := way(input), reference.conv2d(input, *rest, True))
             assert found.is_contiguous(memory_format=layout)
+        leaf = other.clone().requires_grad_()  # which the example did not
+        outputs = way(leaf), reference.conv2d(leaf, *rest, True)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), leaf) for y in outputs))
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_in_a_fused_loop(learns):
+    h, *rest = case(POINT, 2, 8, 8, (0, 0))
+    xs = torch.randn(6, *h.shape, dtype=h.dtype, requires_grad=learns)
+
+    def last(way, backend):
+        def step(h, x):
+            return way.conv2d(h + x, *rest, True).tanh(), None
+
+        return scan(step, h, xs, backend=backend)[0]
+
+    found, expected = last(dispatch, "fused"), last(reference, "stepped")
+    torch.testing.assert_close(found, expected)
+    if learns:
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), xs) for y in (found, expected)))
 
 
 def test_the_operator_checks_its_arguments():
     x, bits, scale, bias, _ = case(SAME)
     sizes = [3, 3, 1, 1, 1, 1, 1, 1]
     for contiguous in False, True:
-        torch.library.opcheck(OPERATOR, (x, bits, scale, bias, sizes, 1, contiguous))
+        torch.library.opcheck(
+            OPERATOR, (x.requires_grad_(contiguous), bits, scale, bias, sizes, 1, contiguous)
+        )
     with pytest.raises(ValueError, match="bits must be"):
         OPERATOR(x, bits[:1], scale, bias, sizes, 1, True)
     with pytest.raises(ValueError, match="the input must be"):

@@ -2,14 +2,23 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchnerv._compat.modes import transforms_active
+from torchnerv._compat.modes import in_function_mode, transforms_active
 from torchnerv.ops.binary import reference, unpacked
 from torchnerv.ops.binary.reference import Window
-from torchnerv.utils.operators import define, exporting_onnx, wants_plain_operations
+from torchnerv.utils.operators import (
+    LIBRARY,
+    define,
+    exporting_onnx,
+    recomputed_gradients,
+    recording,
+    wants_plain_operations,
+)
+from torchnerv.utils.transfer import is_eager
 
 # With AVX-512, torch's own convolution is harder to beat.
 _LEAST_FILTERS = 128 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
@@ -66,8 +75,24 @@ def _fake_of_signs(
     return output.new_empty(output.shape) if contiguous else output
 
 
+def _keep_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.window = _window(*inputs[4:6])
+
+
+def _gradients_of_signs(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+    def convolve(input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor) -> list[Tensor]:
+        return [reference.conv2d(input, bits, scale, bias, ctx.window, binary_input=True)]
+
+    needs = ctx.needs_input_grad[:4]
+    return *recomputed_gradients(convolve, ctx.saved_tensors, needs, [cotangent]), None, None, None
+
+
 _operator = define("packed_conv2d", _kernel, _fake)
 _operator_of_signs = define("packed_conv2d_of_signs", _kernel_of_signs, _fake_of_signs)
+torch.library.register_autograd(
+    _operator_of_signs, _gradients_of_signs, setup_context=_keep_arguments, lib=LIBRARY
+)
 
 
 def _repays_tables(input: Tensor, bits: Tensor, window: Window) -> bool:
@@ -97,9 +122,13 @@ def _kernel_accepts(input: Tensor, scale: Tensor) -> bool:
         input.is_cpu
         and input.dtype == scale.dtype
         and input.dtype in (torch.float32, torch.float64)
-        and not (input.requires_grad and torch.is_grad_enabled())
         and not torch.is_autocast_enabled("cpu")
     )
+
+
+def _needs_no_operator(tensors: tuple[Tensor, ...]) -> bool:
+    """Whether the kernel may be called at once, which halves the time of a small layer."""
+    return is_eager(tensors) and not (in_function_mode() or tensors[0].is_neg())
 
 
 def conv2d(
@@ -114,13 +143,21 @@ def conv2d(
     traced = torch.jit.is_tracing() or exporting_onnx() or wants_plain_operations()
     if traced or transforms_active():
         return reference.conv2d(input, bits, scale, bias, window, binary_input)
-    repays = _repays_counting if binary_input else _repays_tables
-    if not (_kernel_accepts(input, scale) and repays(input, bits, window)):
+    tensors = input, bits, scale, bias
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if binary_input:
+        # A loop whose step had the operator could not be fused.
+        repays = not recording() and _repays_counting(input, bits, window)
+    else:
+        repays = not needs_gradient and _repays_tables(input, bits, window)
+    if not (repays and _kernel_accepts(input, scale)):
         way = reference if torch.compiler.is_compiling() else unpacked
-        return way.conv2d(input, bits, scale, bias, window, binary_input)
+        return way.conv2d(*tensors, window, binary_input)
+    contiguous = input.is_contiguous()
+    if binary_input and not needs_gradient and _needs_no_operator(tensors):
+        return _launch()(*tensors, window, True, contiguous)
     sizes = [*window.kernel, *window.stride, *window.padding, *window.dilation]
     if binary_input:
-        contiguous = input.is_contiguous()
-        return _operator_of_signs(input, bits, scale, bias, sizes, window.groups, contiguous)
-    output = _operator(input, bits, scale, bias, sizes, window.groups)
-    return output.contiguous() if input.is_contiguous() else output
+        return _operator_of_signs(*tensors, sizes, window.groups, contiguous)
+    output = _operator(*tensors, sizes, window.groups)
+    return output.contiguous() if contiguous else output

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv._compat.modes import transforms_active
 from torchnerv.utils.operators import exporting_onnx, wants_plain_operations
+from torchnerv.utils.transfer import traced
 
 WORD = 32
 
@@ -75,8 +75,8 @@ def signs_of(input: Tensor) -> Tensor:
     The gradient passes unchanged where the input lies in [-1, 1].
     """
     signs = torch.where(input > 0, 1, -1).to(input.dtype)
-    may_need_gradient = input.requires_grad or transforms_active() or torch.jit.is_tracing()
-    if not may_need_gradient or exporting_onnx() or wants_plain_operations():
+    # A graph may be given an input that needs a gradient, whether or not its example did.
+    if not (input.requires_grad or traced()) or exporting_onnx() or wants_plain_operations():
         return signs
     passing = torch.where(input.abs() <= 1, input, 0)
     return signs + (passing - passing.detach())
