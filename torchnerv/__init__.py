@@ -9,15 +9,17 @@ if TYPE_CHECKING:
     from torchnerv.autofuse.api import fuse, fusion_report
     from torchnerv.loops.explain import explain
     from torchnerv.loops.scan import scan
+    from torchnerv.serialization.c import export_c
     from torchnerv.serialization.checkpoint import load
 
-__all__ = ["explain", "fuse", "fusion_report", "load", "scan"]
+__all__ = ["explain", "export_c", "fuse", "fusion_report", "load", "scan"]
 __version__ = "0.1.0"
 
 register_pickled_modules()
 
 _HOMES = {
     "load": "serialization.checkpoint",
+    "export_c": "serialization.c",
     "scan": "loops.scan",
     "explain": "loops.explain",
     "fuse": "autofuse.api",

@@ -16,7 +16,7 @@ from torchnerv.errors import UserError
 from torchnerv.loops.trees import Tree
 from torchnerv.utils.arguments import Lengths, as_lengths, as_resets, at_least
 from torchnerv.utils.masks import step_masks, where_in_each
-from torchnerv.utils.operators import recording
+from torchnerv.utils.operators import recording, wants_plain_operations
 from torchnerv.utils.saved import own_mask
 from torchnerv.utils.transfer import to_device
 
@@ -35,6 +35,7 @@ class Call(NamedTuple):
         rows: The size of the batch, if lengths or resets give it.
         backend: That of its kernels, if it gets any.
         until: Takes the tree of a carry, and returns a checked boolean, which may be a tensor.
+        is_standalone: Whether the step is being exported, as code that runs without torch.
     """
 
     step: Step
@@ -51,6 +52,7 @@ class Call(NamedTuple):
     rows: int | None = None
     backend: Backend = CPU
     until: Until | None = None
+    is_standalone: bool = False
 
     def arguments(self, carry: Sequence[Tensor], x: Sequence[Tensor]) -> tuple[Any, Any]:
         """Return the trees that the step is given, after any resets."""
@@ -72,7 +74,8 @@ class Call(NamedTuple):
             return False
         answer = self.until(self.carry_tree.filled(carry))
         # A record takes this form of test for one whose answer is likely to stay.
-        return bool(is_all_true(answer) if recording() and isinstance(answer, Tensor) else answer)
+        is_assumed = recording() and isinstance(answer, Tensor) and not wants_plain_operations()
+        return bool(is_all_true(answer) if is_assumed else answer)
 
     @property
     def roots(self) -> list[Any]:

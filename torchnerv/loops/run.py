@@ -27,7 +27,7 @@ from torchnerv.loops.fusing.recorded_step import RecordedStep
 from torchnerv.loops.fusing.turns import take_turns
 from torchnerv.loops.masks.row_state import Guard, with_row_state
 from torchnerv.loops.reference import PlainLoop, Result
-from torchnerv.utils.operators import recording
+from torchnerv.utils.operators import recording, wants_plain_operations
 from torchnerv.utils.recent import Recent
 
 _WARNED = Recent[Hashable, bool](1024)
@@ -91,7 +91,7 @@ def _depth_of_caller() -> int:
 
 def may_fuse(call: Call, backend: str) -> bool:
     """Whether a call is to look for kernels at all, under that `backend`."""
-    if backend == "stepped" or recording():
+    if backend == "stepped" or recording() or wants_plain_operations():
         return False
     if backend != "auto":
         return True

@@ -133,6 +133,24 @@ class _Planner(NamedTuple):
             leaf for leaf, k in numbers if k < known and storage_of(trace.values[k]) not in storages
         )
 
+    def standalone(self) -> KernelPlan | Unsupported:
+        """Return the plan for code that can leave nothing to torch, or why there is none."""
+        trace, before = self.trace, ""
+        for operator, args, *_, results in trace.operations:
+            if operator.is_random:
+                cure = "Call eval() on a model with dropout, or pass the numbers in x"
+                reason = f"draws random numbers ({operator.name})"
+                return Unsupported(reason, cure, trace.places[results[0]])
+            if operator.is_test and args[0] and before != "_is_all_true":  # which only validates
+                reason = "tests a tensor's value in Python"
+                return Unsupported(reason, "Use torch.where", trace.places.get(args[0]))
+            before = operator.name
+        try:
+            lowered = lower(*self[1:], None, self.call.backend.dtypes, True, is_standalone=True)
+        except Unsupported as refusal:
+            return refusal
+        return KernelPlan(lowered, program_of(lowered.loop))
+
     def best(self) -> KernelPlan | SplitPlan | Unsupported:
         trace, plan, on_gpu = self.trace, None, self.call.backend.is_launch_bound
         if any(is_faster_in_torch(own, trace.values, on_gpu) for own in trace.operations):
@@ -158,5 +176,6 @@ def plan_of(
     call: Call, trace: Trace, customs: Sequence[Custom], results: Sequence[Slot], carries: int
 ) -> Plan:
     """Return the plan for a step whose first results and first arguments are so many `carries`."""
-    plan = _Planner(call, trace, customs, results, carries).best()
+    planner = _Planner(call, trace, customs, results, carries)
+    plan = planner.standalone() if call.is_standalone else planner.best()
     return Refusal.of(plan, trace) if isinstance(plan, Unsupported) else plan

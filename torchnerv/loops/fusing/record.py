@@ -307,7 +307,7 @@ class Record:
         types = tuple((tensor.shape, tensor.dtype) for tensor in self._given)
         options = len(carry), tuple(trace.state.items()), self._call.rows, torch.get_default_dtype()
         outside = tuple(trace.outside.items())
-        kind = self._call.lengths is None, len(self.carry), type(backend)
+        kind = self._call.lengths is None, len(self.carry), type(backend), self._call.is_standalone
         key = types, outside, trace.operations, customs, results, options, kind
         if (plan := _KNOWN.get(key)) is None:
             if before_planning:

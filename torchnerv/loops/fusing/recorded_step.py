@@ -35,6 +35,8 @@ class RecordedStep(Record):
     ) -> None:
         self._call, self.watch = call, watch
         self._recorder = recorder = Recorder(watch.dry_run, watch.seen)
+        if call.is_standalone:  # a refusal is to show the user's line, also within our layers
+            recorder.hidden = (*recorder.hidden, "torchnerv.")
         given = self._told_apart(carry, previous)
         self.ends, had_attributes = False, any(map(vars, carry))
         try:

@@ -112,11 +112,11 @@ def _in_one_line(x: Value, axes: Sequence[Axis]) -> Value:
     return x
 
 
-def _patches(image: Value, axes: Sequence[Axis]) -> Value:
+def _patches(image: Value, axes: Sequence[Axis], may_copy: bool = True) -> Value:
     """Return the windows as `[images, groups, 1, channels, *taps, ...]`, in a form for vectors."""
     image, line = with_padding(image, axes), axes[-1].results
     fills_vectors = axes[-1].stride == 1 and -line % _LANES <= _MOST_IDLE * line
-    patches = (all_windows if fills_vectors else _in_one_line)(image, axes)
+    patches = (_in_one_line if may_copy and not fills_vectors else all_windows)(image, axes)
     return split(patches, 2, 1, patches.shape[2])
 
 
@@ -124,8 +124,8 @@ def _trailing(x: Value, rank: int) -> Value:
     return x.reshape(x.shape + (1,) * (rank - len(x.shape)))
 
 
-def _convolved(image: Value, weight: Value, axes: Sequence[Axis]) -> Value:
-    patches = _patches(image, axes)
+def _convolved(image: Value, weight: Value, axes: Sequence[Axis], may_copy: bool = True) -> Value:
+    patches = _patches(image, axes, may_copy)
     terms = patches * _trailing(weight, len(patches.shape))
     total = terms.sum(range(3, len(weight.shape)))
     return total.reshape((*total.shape[:3], *(axis.results for axis in axes)))
@@ -211,7 +211,10 @@ def _in_groups(x: Rows, weight: Rows, axes: Sequence[Axis], groups: int, transpo
     for part in parts:
         part.own_axes(range(2 if transposed else 3, part.rank))
     (image, filters), batch = aligned(parts)
-    result = (_backwards if transposed else _forwards)(merged(image, 2), filters, axes)
+    if x.leaves.is_standalone and not transposed:
+        result = _convolved(merged(image, 2), filters, axes, may_copy=False)
+    else:
+        result = (_backwards if transposed else _forwards)(merged(image, 2), filters, axes)
     return Rows(result, batch, x.leaves).reshape([images, -1, *result.shape[_PIXELS:]])
 
 
@@ -239,7 +242,11 @@ def _convolution(
             axes.append(Axis.of(size, taps, s, p, d))
     pixels = math.prod(axis.results for axis in axes)
     is_small = pixels <= min(max(_FEW_PIXELS, weight.shape[0]), _SOME_PIXELS)
-    if is_small and groups == 1 and not (transposed or weight.value.batched):
+    if (
+        is_small
+        and groups == 1
+        and not (transposed or weight.value.batched or x.leaves.is_standalone)
+    ):
         result = _as_a_product(x, weight, axes)
     else:
         result = _in_groups(x, weight, axes, groups, transposed)

@@ -22,6 +22,7 @@ from torchnerv.compiler.ir.values import (
     scatter,
     where,
 )
+from torchnerv.compiler.ir.windows import split
 
 
 def _checked(site: Site, positions: Value, size: int, wraps: bool = False) -> Value:
@@ -60,6 +61,14 @@ def gathered(site: Site, x: Rows, dim: int, positions: Rows, sparse_grad: bool =
     return Rows(gather(own, at, axis), batch, site.leaves)
 
 
+def _is_overwritten(at: Value, axis: int) -> Value:
+    """Return for each position whether the same one comes again further along the axis."""
+    count = at.shape[axis]
+    same = equal(split(at, axis, count, 1), split(at, axis, 1, count))
+    is_later = index(same.shape, axis) < index(same.shape, axis + 1)
+    return (same & is_later).max([axis + 1]).reshape(at.shape)
+
+
 def _written(
     site: Site, x: Value, at: Value, new: Value, axis: int, adds: bool, distinct: bool
 ) -> Value:
@@ -71,7 +80,10 @@ def _written(
     hits = scatter(constant(1, torch.int32), at, axis, x.shape[axis])
     if not distinct:
         return where(hits > 0, new, x)
-    site.leaves.require(hits <= 1)
+    if site.leaves.is_standalone:
+        new = where(_is_overwritten(at, axis), 0, new)
+    else:
+        site.leaves.require(hits <= 1)
     return where(hits > 0, scatter(new, at, axis, x.shape[axis]), x)
 
 

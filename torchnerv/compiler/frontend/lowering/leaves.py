@@ -67,6 +67,8 @@ class Leaves:
 
     Args:
         inputs: The number of the step's own `input` leaves. Those of random numbers follow.
+        is_standalone: Whether the loop is for code that runs without torch, a frame at a time. No
+            plain loop can then take over, and memory is scarce.
 
     Attributes:
         numbers: For each `number` leaf, its `Scalar` or its value. Those of a custom backward
@@ -81,7 +83,8 @@ class Leaves:
         has_summed_rows: Whether one was.
     """
 
-    def __init__(self, inputs: int = 0) -> None:
+    def __init__(self, inputs: int = 0, is_standalone: bool = False) -> None:
+        self.is_standalone = is_standalone
         self._inputs, self.row_numbers = inputs, make("row", (), (), torch.int64, 0)
         self.given: dict[Value, int] = {}
         self.draws: list[Draw] = []

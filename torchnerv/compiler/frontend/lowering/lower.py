@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchnerv.compiler.frontend.lowering import spectra
 from torchnerv.compiler.frontend.lowering.assumed import Assumptions, assumptions
 from torchnerv.compiler.frontend.lowering.batch_axes import Places, on_first_axes, with_rows_found
 from torchnerv.compiler.frontend.lowering.formulas import NoFusedForm
@@ -85,10 +86,10 @@ class _Lowering:
     """The value of each slot so far. A view is read through its base, which a write replaces."""
 
     def __init__(
-        self, trace: Trace, rows: int, inputs: int, dtypes: Collection[torch.dtype]
+        self, trace: Trace, rows: int, leaves: Leaves, dtypes: Collection[torch.dtype]
     ) -> None:
         self._dtypes = dtypes
-        self.leaves, self._trace, self._rows = Leaves(inputs), trace, rows
+        self.leaves, self._trace, self._rows = leaves, trace, rows
         self.tests: list[tuple[Value, bool]] = []
         self.script: list[tuple[Value, TensorRows] | bool | None] = []
         self.pooling: dict[Value, Operation] = {}  # what has made each `pooled` leaf
@@ -151,9 +152,13 @@ class _Lowering:
         kwargs = {key: self._decoded(x, read) for key, x in named if key != "out"}
         args, kwargs = entry_arguments(operator, args, kwargs)
         example = self._trace.values[results[0].number]
-        check_dtype(example.dtype, self._dtypes)
         is_view = operator.is_view or operator.restrides
         entry = VIEWS.get(operator.pure) if is_view else OPERATIONS.get(operator.pure)
+        is_complex = example.is_complex() or any(self.read(x).dtype.is_complex for x in read)
+        if not (is_complex and self.leaves.is_standalone):
+            check_dtype(example.dtype, self._dtypes)
+        elif not (is_view and entry):
+            is_view, entry = False, spectra.ENTRIES.get(operator.pure)
         if entry is None or len(operator.writes) > 1:
             raise NoFusedForm
         site = Site(self.leaves, example.dtype, operator.name != operator.pure)
@@ -278,10 +283,12 @@ def _lower(
     carries: int,
     masked: bool,
     dtypes: Collection[torch.dtype],
+    is_standalone: bool,
     rows: int,
     places: Places,
 ) -> Lowered:
-    lowering, given, leaves = _Lowering(trace, rows, len(trace.given) - carries, dtypes), [], []
+    own = Leaves(len(trace.given) - carries, is_standalone)
+    lowering, given, leaves = _Lowering(trace, rows, own, dtypes), [], []
     for k, (slot, batch) in enumerate(zip(trace.given, places, strict=True)):
         tensor = trace.values[slot.number]
         shape = tuple(tensor.shape)
@@ -317,7 +324,9 @@ def _lower(
         recorded = trace.values[slot.number]
         if result.shape != recorded.shape or result.dtype != recorded.dtype:
             raise Unsupported("changes the shape of a result in place")
-    own = lowering.leaves
+        if result.dtype.is_complex:
+            cure = "Take its abs(), or its real and imag"
+            raise Unsupported("returns complex numbers", cure, trace.places.get(slot))
     assumed = assumptions(lowering.tests, own)
     ys = *(y.value for y in made[carries:]), *assumed.outputs
     # Autocast may change a carry's dtype, and such a step then does not stand for the next.
@@ -357,6 +366,7 @@ def lower(
     rows: int | None,
     dtypes: Collection[torch.dtype],
     whole_batch: bool = False,
+    is_standalone: bool = False,
 ) -> Lowered:
     """Return the loop for a step whose first results and first arguments are so many `carries`.
 
@@ -365,12 +375,14 @@ def lower(
             it is None, the batch is sought on any axis.
         dtypes: Those that the backend has.
         whole_batch: Whether all is one row, so that the step may work across its batch.
+        is_standalone: As for `Leaves`. The step may then take a spectrum.
 
     Raises:
         MixesRows: It does that, and `whole_batch` is false.
     """
     shapes = [tuple(trace.values[slot.number].shape) for slot in trace.given]
-    attempt = partial(_lower, trace, customs, results, carries, rows is not None, dtypes)
+    options = rows is not None, dtypes, is_standalone
+    attempt = partial(_lower, trace, customs, results, carries, *options)
     if whole_batch:
         return attempt(1, on_first_axes(shapes, 1))
     if rows is None:

@@ -276,8 +276,11 @@ class Recorder(DispatchMode):
         return True
 
     def copy_of(self, tensor: Tensor) -> Tensor:
-        """Return a copy that the step may write to, even in a dry run."""
-        self._own.add(storage_of(copy := tensor.clone()))
+        """Return a copy that the step may write to, even in a dry run. It keeps any gaps."""
+        copy = tensor.clone()
+        if copy.stride() != tensor.stride() and 0 not in tensor.stride():
+            copy = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+        self._own.add(storage_of(copy))
         return copy
 
     def has_made(self, tensor: Tensor) -> bool:
