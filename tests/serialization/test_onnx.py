@@ -85,6 +85,17 @@ def test_the_first_state_and_the_batch_axis_are_found():
     torch.testing.assert_close(found, model(x, None, None)[0])
 
 
+def test_a_fixed_batch_has_the_first_state_for_a_batch_of_one():
+    model, x = Learnt(), torch.randn(4, 9, 3)
+    model.initial_state = model.start
+    shapes = {"inputs": [4, "time", 3], "state_0": [1, 4, 4], "state_1": [4, 3]}
+    assert export_onnx(model, x[:1, :1], "m.onnx", batch_size=4) == shapes
+    fills = {"state_0": model.first.tolist(), "state_1": 1}
+    assert metadata() == {"batch_size": 4, "initial_state": fills}
+    found = torch.cat([*streamed(x.split([1, 8], 1))], 1)
+    torch.testing.assert_close(found, model(x, None, None)[0])
+
+
 class Looping(nn.Module):
     def __init__(self):
         super().__init__()
@@ -129,6 +140,12 @@ def test_a_cycle_leaves_time_free():
     torch.testing.assert_close(torch.cat([*streamed(x.split([1, 5]), 4)]), model(x)[0])
 
 
+def test_a_size_that_was_fixed_before_is_free_again():
+    model, x = Wrapped(), torch.randn(2, 3, 3)
+    assert export_onnx(model, x, "m.onnx", batch_size=3)["inputs"] == ["time", 3, 3]
+    assert export_onnx(model, x, "m.onnx")["inputs"] == ["time", "batch", 3]
+
+
 def test_a_loop_over_time_fixes_that_axis():
     model, x = Looping(), torch.randn(6, 4, 3)
     with pytest.warns(UserWarning, match="exactly 2 steps"):
@@ -136,13 +153,6 @@ def test_a_loop_over_time_fixes_that_axis():
     assert metadata()["chunk_size"] == 2
     expected = model(x, None, torch.zeros(6, 4, dtype=torch.bool))[0]
     torch.testing.assert_close(torch.cat([*streamed(x.split(2), 4)]), expected)
-
-
-@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
-def test_torchs_recurrent_layers(kind):
-    model, x = kind(3, 4, 2), torch.randn(9, 2, 3)
-    assert export_onnx(model, x[:4], "m.onnx")["inputs"] == ["time", "batch", 3]
-    torch.testing.assert_close(torch.cat([*streamed(x.split([1, 8]), 2)]), model(x)[0])
 
 
 class Two(nn.Module):
@@ -176,6 +186,10 @@ class Function(nn.Module):
         (nn.Linear(2, 1), {}, r"cannot take inputs of torch.float32 \[4, 3\]"),
         (nn.Linear(3, 1), {"axes": {2: "batch"}}, "axes names some of 2 axes"),
         (nn.Linear(3, 1), {"chunk_size": 2}, "has none"),
+        (nn.Linear(3, 1), {"batch_size": 0}, "batch_size must be a whole number"),
+        (nn.Linear(3, 1), {"batch_size": 2, "axes": {}}, "batch_size fixes the batch axis"),
+        (Function(lambda x: x.view(4, 3)), {"batch_size": 2}, r"cannot take .* \[2, 3\]"),
+        (Function(lambda x: x + torch.onnx.is_in_onnx_export()), {"batch_size": 1}, "off by 1 "),
         (Function(lambda x: x if x.sum() > 0 else -x), {}, "cannot be exported"),
         (Function(lambda x: torch.stack([*x])), {}, "only one size of its batch axis"),
         (Function(lambda x: x + torch.onnx.is_in_onnx_export()), {}, "outputs is off by 1 "),

@@ -175,6 +175,8 @@ def traced_by_dynamo(function: Callable[[], Any]) -> Any:
 
     if torch.compiler.is_dynamo_compiling():
         return function()
+    # Dynamo would try the guards of an earlier export, and so fix a size that was fixed there.
+    torch._dynamo.reset_code(function.__code__)
     modes = torch.overrides._get_current_function_mode_stack()
     try:
         return _maybe_compile_and_run_fn(function)

@@ -21,7 +21,7 @@ from torchnerv.autofuse.syntax.loops import with_drivers
 from torchnerv.autofuse.trial.context import ACTIVE
 from torchnerv.compiler.frontend.effects.classes import Unwatched
 from torchnerv.loops.auto import costs
-from torchnerv.utils.operators import RECORDING
+from torchnerv.utils.operators import RECORDING, wants_plain_operations
 
 _FUNCTIONS = FunctionType, MethodType
 
@@ -84,7 +84,7 @@ class Fusion(Unwatched):
             return record, iterator, False
         if length is None and self._stays_plain(record, items.count_):
             return record, iterators.rest_of(iterator), False
-        return record, iterator, RECORDING.recorder is None
+        return record, iterator, RECORDING.recorder is None and not wants_plain_operations()
 
     def _stays_plain(self, record: LoopRecord, length: int) -> bool:
         """Whether a loop of that length needs no driver, as is noted in its record then."""

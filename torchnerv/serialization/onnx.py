@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv.errors import UserError
-from torchnerv.nn import PackedConv2d, pack_binary
+from torchnerv.nn import PackedLayer, pack_binary, replace_rnns
 from torchnerv.nn.binary import stored_bytes
 from torchnerv.serialization.flat_model import (
     BATCH,
@@ -27,15 +27,16 @@ from torchnerv.serialization.flat_model import (
     takes_state,
     tensors_of,
 )
-from torchnerv.serialization.onnx_check import check_graph
 from torchnerv.utils import extras
 from torchnerv.utils.atomic import replacing
 from torchnerv.utils.trees import mapped
 
 SUFFIX = ".onnx"
-OPSET = 20
+OPSETS, DEFAULT_OPSET = range(13, 24), 20
 _MAX_BYTES = 2**31  # of a protocol buffer
 _TRACED_BATCH = 3
+_OLDEST_TRACED_OPSET = 18  # for which torch has its translations
+_SIZE_OF = {TIME: "chunk_size", BATCH: "batch_size"}
 
 Shapes = dict[str, list[int | str]]
 
@@ -60,6 +61,11 @@ def _quietly() -> Iterator[None]:
         logging.disable(disabled)
 
 
+def _require_room(size: int) -> None:
+    if size >= _MAX_BYTES:
+        raise UserError(f"the model has {size:,} bytes, and one ONNX file holds 2 GiB")
+
+
 def _fill(state: Tensor, axes: Axes) -> Any:
     """Return the one number of a first state, or else its values for a batch of one."""
     if (values := state.unique()).numel() == 1:
@@ -67,23 +73,27 @@ def _fill(state: Tensor, axes: Axes) -> Any:
     return resized([state], dict.fromkeys(axes, 1))[0].tolist()
 
 
-def _program(
-    model: FlatModel, inputs: list[Tensor], axes: Axes, opset: int
+def _traced(
+    model: FlatModel, inputs: list[Tensor], axes: Axes, fixed: Collection[str], opset: int
 ) -> tuple[Any, dict[str, Any]]:
-    """Return torch's `ONNXProgram`, and the metadata on the first state."""
-    extras.require("onnxscript", "onnx")
-    if (size := stored_bytes(model)) >= _MAX_BYTES:
-        raise UserError(f"the model has {size:,} bytes, and one ONNX file holds 2 GiB")
+    """Return torch's graph as an `onnx_ir.Model`, and the metadata on the first state.
+
+    Of the `axes`, those whose names are in `fixed` keep the size that they have in the inputs.
+    """
     first, state_axes = model.first_state(inputs, axes), model.state_axes(inputs, axes)
     outputs, after = model.start(inputs)
     state = first or [tensor.detach().clone() for tensor in tensors_of(after)]
     names = _numbered("state", len(state))
+    fills = dict(zip(names, map(_fill, state, state_axes), strict=True))
+    axes, *state_axes = (
+        {axis: name for axis, name in own.items() if name not in fixed}
+        for own in (axes, *state_axes)
+    )
     # A further input has those of the first one's free axes at which it has the same size.
     input_axes = [
         {a: name for a, name in axes.items() if x.shape[a : a + 1] == inputs[0].shape[a : a + 1]}
         for x in inputs
     ]
-    fills = dict(zip(names, map(_fill, state, state_axes), strict=True))
     try:
         with _quietly():
             program: Any = torch.onnx.export(
@@ -95,7 +105,7 @@ def _program(
                     *(f"next_{name}" for name in names),
                 ],
                 dynamic_shapes=(input_axes, state_axes),
-                opset_version=opset,
+                opset_version=max(opset, _OLDEST_TRACED_OPSET),
                 optimize=False,  # it would unpack binary weights into the file
                 verbose=False,
             )
@@ -104,21 +114,17 @@ def _program(
         if "inferred a static shape" in str(error):
             cause = f"its code holds for only one size of its {' or '.join(axes.values())} axis"
         raise UserError(f"the model cannot be exported to ONNX: {cause}") from error
-    if program.model.opset_imports[""] != opset:
-        raise UserError(f"the model cannot be written in opset {opset}: choose opset {OPSET}")
     _name_axes(program.model.graph, axes)
-    # Each node's notes have the stack that made it, with the paths of the source files.
-    extras.require("onnx_ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(program.model)
-    return program, {"initial_state": fills} if first else {}
+    return program.model, {"initial_state": fills} if first else {}
 
 
 def _name_axes(graph: Any, axes: Axes) -> None:
-    """Name the free axes of the inputs and outputs, which torch does only for some models."""
+    """Name the free axes throughout the graph, which torch does only for some models."""
     shape = graph.inputs[0].shape
     if fixed := [name for axis, name in axes.items() if type(shape[axis]) is int]:
         raise UserError(f"the model's code holds for only one size of its {fixed[0]} axis")
     names = {str(shape[axis]): name for axis, name in axes.items()}
-    for value in (*graph.inputs, *graph.outputs):
+    for value in (*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)):
         if value.shape is not None:
             value.shape = type(value.shape)([names.get(str(size), size) for size in value.shape])
 
@@ -130,13 +136,26 @@ def _shapes(graph: Any) -> Shapes:
     }
 
 
-def _serialized(program: Any, metadata: Mapping[str, Any]) -> bytes:
-    program.model.metadata_props.update({key: json.dumps(v) for key, v in metadata.items()})
-    return program.model_proto.SerializeToString()
+def _serialized(graph: Any, model: FlatModel, opset: int, metadata: Mapping[str, Any]) -> bytes:
+    """Simplify the traced graph in place, and return it as a file's contents in that opset."""
+    # These are imported late, since they need the optional libraries.
+    from torchnerv.serialization.onnx_opset import in_opset
+    from torchnerv.serialization.onnx_simplify import simplify
+
+    modules = model.named_modules(remove_duplicate=False)
+    with _quietly():
+        simplify(graph, {f"{name}.bits" for name, m in modules if isinstance(m, PackedLayer)})
+    _require_room(sum(value.const_value.nbytes for value in graph.graph.initializers.values()))
+    graph.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
+    return in_opset(graph, opset).SerializeToString()
 
 
 def _in_float32(model: nn.Module, example: Any) -> tuple[nn.Module, tuple[Any, ...]]:
-    """Return a packed copy of the model on the CPU, and the arguments to call it with."""
+    """Return a packed copy of the model on the CPU, and the arguments to call it with.
+
+    The copy has our recurrent layers in place of torch's, of which the exporter unrolls an `RNN`
+    and loses an LSTM's projection.
+    """
     try:
         packed = pack_binary(model)
     except ValueError as error:
@@ -148,14 +167,26 @@ def _in_float32(model: nn.Module, example: Any) -> tuple[nn.Module, tuple[Any, .
         return (x.float() if x.dtype in weights else x).detach().cpu()
 
     arguments = example if type(example) is tuple else (example,)
-    return packed.float().cpu(), mapped(converted, Tensor, arguments)
+    with warnings.catch_warnings(action="ignore"):  # a layer that is left exports as torch has it
+        replace_rnns(packed.float().cpu())
+    return packed, mapped(converted, Tensor, arguments)
 
 
-def _unpacked(model: nn.Module, flat: FlatModel, arguments: tuple[Any, ...]) -> FlatModel:
-    """Return what the graph must agree with: the model as it was given, in float32 on the CPU."""
-    if not any(isinstance(module, PackedConv2d) for module in flat.modules()):
-        return flat
-    return FlatModel(copy.deepcopy(model).eval().float().cpu(), arguments, takes_state(model))
+def _require_taken(model: FlatModel, inputs: list[Tensor]) -> None:
+    try:
+        model.start(inputs)
+    except REFUSALS as error:
+        given = f"{inputs[0].dtype} {list(inputs[0].shape)}"
+        raise UserError(f"the model cannot take inputs of {given}: {_first_line(error)}") from error
+
+
+def _checked_sizes(chunk_size: int | None, batch_size: int | None) -> dict[str, int]:
+    """Return the size of each axis that is to be fixed, by its name."""
+    sizes = {name: n for name, n in ((TIME, chunk_size), (BATCH, batch_size)) if n is not None}
+    for name, size in sizes.items():
+        if type(size) is not int or size < 1:
+            raise UserError(f"{_SIZE_OF[name]} must be a whole number from 1 up, got {size!r}")
+    return sizes
 
 
 def _checked_axes(axes: Mapping[int, str], rank: int) -> Axes:
@@ -183,7 +214,8 @@ def export_onnx(
 
     The graph takes `inputs` and returns `outputs`. If the model's `forward` has an argument `state`
     or `hx`, the graph also takes `state` and returns `next_state`. Several tensors are numbered,
-    as in `state_0`. The file holds no paths, and appears whole or not at all.
+    as in `state_0`. Work on weights alone is done once, and stored. The file holds no paths, and
+    appears whole or not at all.
 
     Args:
         model: Any module. A copy of it is exported, in evaluation mode.
@@ -194,7 +226,7 @@ def export_onnx(
             Where the model's code loops over `"time"`, that axis is fixed, with a warning.
         chunk_size: Fix the time axis to so many steps.
         batch_size: Fix the batch axis to so many rows.
-        opset: The version of ONNX's operator set, from 13 up. By default 20.
+        opset: The version of ONNX's operator set, from 13 to 23. By default 20.
         metadata: Further entries for the file, whose values are stored as JSON.
         check: First compare the graph in ONNX Runtime with the model, also at other sizes.
 
@@ -202,7 +234,8 @@ def export_onnx(
         The shape of each of the graph's inputs, with a name in place of each free size.
 
     Raises:
-        UserError: The model does not take the example, cannot be exported, or fails the check.
+        UserError: The model does not take the example, cannot be exported in that opset, or fails
+            the check.
 
     Example:
         >>> export_onnx(nn.Linear(3, 1), torch.randn(8, 3), "line.onnx")
@@ -212,19 +245,16 @@ def export_onnx(
     if not inputs or not all(x.numel() for x in inputs):
         raise UserError("example must be a tensor that is not empty, or a tuple of the arguments")
     axes = None if axes is None else _checked_axes(axes, inputs[0].dim())
-    for name, size in (("chunk_size", chunk_size), ("batch_size", batch_size)):
-        if size is not None and (type(size) is not int or size < 1):
-            raise UserError(f"{name} must be a whole number from 1 up, got {size!r}")
-    opset = OPSET if opset is None else opset
-    if type(opset) is not int or opset < 13:
-        raise UserError(f"opset must be a whole number from 13 up, got {opset!r}")
+    sizes = _checked_sizes(chunk_size, batch_size)
+    opset = DEFAULT_OPSET if opset is None else opset
+    if type(opset) is not int or opset not in OPSETS:
+        raise UserError(f"opset must be from {OPSETS[0]} to {OPSETS[-1]}, got {opset!r}")
+    extras.require("onnxscript", "onnx")
     packed, arguments = _in_float32(model, example)
+    _require_room(stored_bytes(packed))
     flat, inputs = FlatModel(packed, arguments, takes_state(packed)), tensors_of(arguments)
-    try:
-        flat.start(inputs)
-    except REFUSALS as error:
-        given = f"{inputs[0].dtype} {list(inputs[0].shape)}"
-        raise UserError(f"the model cannot take inputs of {given}: {_first_line(error)}") from error
+    given = FlatModel(copy.deepcopy(model).eval().float().cpu(), arguments, takes_state(model))
+    _require_taken(given, inputs)
 
     axes = flat.free_axes(inputs) if axes is None else axes
     if flat.first_state(inputs, axes) is None:
@@ -232,38 +262,34 @@ def export_onnx(
             "with state=None the model does not start from zeros, and a graph needs its first "
             f"state as tensors: give {type(model).__name__} a method initial_state(batch_size)"
         )
-    time = next((axis for axis, name in axes.items() if name == TIME), None)
-    if time is None and chunk_size is not None:
-        raise UserError("chunk_size fixes the time axis, but the model's input has none")
-    if batch_size is not None:
-        if not (batch := {a: batch_size for a, name in axes.items() if name == BATCH}):
-            raise UserError("batch_size fixes the batch axis, but the model's input has none")
-        inputs, axes = resized(inputs, batch), {a: n for a, n in axes.items() if a not in batch}
-    untimed, shape = {axis: name for axis, name in axes.items() if name != TIME}, inputs[0].shape
-    # The tracer would take a size of 1 for a constant.
-    sizes = {a: _TRACED_BATCH if name == BATCH else max(2, shape[a]) for a, name in axes.items()}
-    if time is not None and chunk_size:
-        axes, sizes[time] = untimed, chunk_size
+    for name in sizes.keys() - axes.values():
+        raise UserError(f"{_SIZE_OF[name]} fixes the {name} axis, but the model's input has none")
+    shape, time = inputs[0].shape, next((a for a, name in axes.items() if name == TIME), None)
+    # The tracer would take a free size of 1 for a constant.
+    free = {name: _TRACED_BATCH if name == BATCH else max(2, shape[a]) for a, name in axes.items()}
+    inputs = resized(inputs, {axis: (free | sizes)[name] for axis, name in axes.items()})
+    if sizes:
+        _require_taken(given, inputs)
     try:
-        program, own = _program(flat, inputs := resized(inputs, sizes), axes, opset)
+        graph, own = _traced(flat, inputs, axes, sizes, opset)
     except UserError:
-        if time not in axes:
+        if time is None or TIME in sizes:
             raise
-        inputs, axes = resized(inputs, {time: shape[time]}), untimed
-        program, own = _program(flat, inputs, axes, opset)
-    if time is not None and time not in axes:
-        own["chunk_size"] = steps = inputs[0].shape[time]
-        if chunk_size is None:
-            warnings.warn(
-                f"the model's code fixes the time axis, so the graph takes exactly {steps} steps. "
-                "chunk_size sets another number",
-                stacklevel=2,
-            )
+        inputs, sizes[TIME] = resized(inputs, {time: shape[time]}), shape[time]
+        graph, own = _traced(flat, inputs, axes, sizes, opset)
+        warnings.warn(
+            f"the model's code fixes the time axis, so the graph takes exactly {shape[time]} "
+            "steps. chunk_size sets another number",
+            stacklevel=2,
+        )
 
-    graph, file = _serialized(program, dict(metadata or {}) | own), Path(path).expanduser()
+    own |= {_SIZE_OF[name]: size for name, size in sizes.items()}
+    contents = _serialized(graph, flat, opset, dict(metadata or {}) | own)
     if check:
-        check_graph(graph, _unpacked(model, flat, arguments), inputs, axes)
-    file.parent.mkdir(parents=True, exist_ok=True)
+        from torchnerv.serialization.onnx_check import check_graph
+
+        check_graph(contents, given, inputs, axes, fixed=sizes)
+    (file := Path(path).expanduser()).parent.mkdir(parents=True, exist_ok=True)
     with replacing(file) as partial:
-        partial.write_bytes(graph)
-    return _shapes(program.model.graph)
+        partial.write_bytes(contents)
+    return _shapes(graph.graph)

@@ -127,9 +127,9 @@ def test_the_docs_page(cli):
 
 
 def test_a_fixed_batch_and_an_opset(cli, refused):
-    model, session, metadata = exported(cli, TINY, "batch_size=2", "opset=18")
+    model, session, metadata = exported(cli, TINY, "batch_size=2", "opset=13")
     assert [given.shape[1] for given in session.get_inputs()] == [2, 2]
-    assert [(used.domain, used.version) for used in onnx.load("m.onnx").opset_import] == [("", 18)]
+    assert [(used.domain, used.version) for used in onnx.load("m.onnx").opset_import] == [("", 13)]
     ids = torch.randint(len(model.vocabulary), (9, 2))
     assert_agrees(torch.cat([*streamed(session, metadata, ids.split([1, 8]))]), model(ids)[0])
     for keys, message in [

@@ -187,7 +187,7 @@ def explain(backend: str, call: Call) -> str:
 def run(backend: str, call: Call) -> tuple[Tensor, Tensor]:
     """Return the outputs `[T, B, directions * P]` and the last states, shaped like `call.hx`."""
     if exporting_onnx() and not recording():
-        return run_stack(onnx.layer, call)
+        return onnx.run(call)
     chosen, _ = choose(backend, call)
     if call.per_sample:
         return run_stack(partial(reference.layer, math=per_sample.WholeWeights), call)
