@@ -41,6 +41,8 @@ def main() -> None:
     for name, keys in FASHION.items() if given.fashion else ():
         targets = () if keys else (0.91, 120)
         rows.append(row(f"binary_cnn, {name}", ["experiment=binary_cnn", seed, *keys], *targets))
+    if given.fashion:
+        rows.append(row("binary_net", ["experiment=binary_net", seed], 0.89, 600))
     if given.cifar:
         rows.append(row("cifar10, short", [*SHORT_CIFAR, seed, f"data.path={given.cifar}"]))
     if given.alexnet:

@@ -16,6 +16,8 @@ from pathlib import Path
 
 import torch
 
+import torchnerv
+from torchnerv.nn import pack_binary
 from torchnerv.utils.cache import cache_folder
 
 Work = Callable[[], object]
@@ -116,7 +118,7 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[objec
 
 
 def trained(*keys: str) -> tuple[float, dict[str, float]]:
-    """The seconds of a whole `torchnerv train` on the CPU, and its metrics.
+    """The seconds of a whole `torchnerv train` on the CPU, and its metrics and packed `bytes`.
 
     Its data is prepared anew, but it finds the kernels that earlier runs have compiled.
     """
@@ -128,4 +130,7 @@ def trained(*keys: str) -> tuple[float, dict[str, float]]:
         subprocess.check_output(
             [*command, f"output_dir={folder}"], env=os.environ | {"TORCHNERV_CACHE": folder}
         )
-        return time.perf_counter() - start, json.loads(Path(folder, "metrics.json").read_text())
+        seconds = time.perf_counter() - start
+        metrics = json.loads(Path(folder, "metrics.json").read_text())
+        weights = pack_binary(torchnerv.load(folder)).state_dict().values()
+        return seconds, metrics | {"bytes": sum(tensor.nbytes for tensor in weights)}

@@ -31,8 +31,9 @@ hydra:
 
       Train a model, and write its checkpoints, metrics and curves to a run folder.
 
-        experiment=NAME       char_rnn (the default), char_rnn_tuned, speech_dnn, speech_lstm,
-                              binary_cnn, cifar10, alexnet or go
+        experiment=NAME       char_rnn (the default), char_rnn_tuned, speech_dnn,
+                              speech_dnn_binary, speech_lstm, binary_cnn, binary_net, cifar10,
+                              alexnet or go
         data.path=PATH        a text file or a folder; by default Python's standard library.
                               For speech, a CSV manifest of audio, or features with data.labels=PATH.
                               For images, class folders, IDX files or CIFAR-10. For Go, SGF files

@@ -34,6 +34,8 @@ TINY_SPEECH = (
     "output_dir=run",
 )
 
+TINY_BINARY_SPEECH = (*TINY_SPEECH, "experiment=speech_dnn_binary", "model.hidden_sizes=[16,16]")
+
 TINY_LSTM = (
     "experiment=speech_lstm",
     "data.path=manifest.csv",

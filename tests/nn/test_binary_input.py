@@ -143,8 +143,7 @@ def test_a_tie_is_exactly_zero(kind, device, onednn, monkeypatch):
     ties = by_definition(copy.deepcopy(layer).double(), x.double()).abs() < 1e-9
     assert ties.any()
     exactly(layer(x) == 0, ties)
-    if onednn:
-        exactly(pack_binary(layer)(x), layer(x))
+    exactly(pack_binary(layer)(x), layer(x))
 
 
 @KINDS

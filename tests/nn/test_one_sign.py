@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.helpers import QUIET
+from torchnerv import fuse, fusion_report
 from torchnerv.nn import Conv1d, Conv2d, Linear
 from torchnerv.nn.one_sign import BATCHES
 from torchnerv.tasks import Task
@@ -74,3 +75,22 @@ def test_a_healthy_layer_is_looked_at_once(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "count_nonzero", lambda x: counted.append(x) or count(x))
     said(after(nn.Tanh()), torch.randn(3 * BATCHES, 8, 3))
     assert len(counted) == 1
+
+
+class Leaky(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Linear(8, 8, binary=True, binary_input=True)
+
+    def forward(self, steps):
+        total = torch.zeros(steps.shape[1:])
+        for x in steps:
+            total = 0.5 * total + self.layer(x)
+        return total
+
+
+def test_a_fused_loop_is_not_judged_by_silence_at_its_ends():
+    batches = torch.randn(2 * BATCHES, 60, 4, 8)
+    batches[:, :10] = batches[:, -10:] = 0
+    assert not said(model := fuse(Leaky()), batches)
+    assert fusion_report(model).startswith("fused")

@@ -1,13 +1,21 @@
 """A frame classifier made of linear layers."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor, nn
 
+from torchnerv.nn.linear import Linear
 from torchnerv.nn.normalize import Denormalize, Normalize
-from torchnerv.utils.arguments import positive
+from torchnerv.utils.arguments import positive, switch
 
-_ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
+_ACTIVATIONS = {
+    "relu": nn.ReLU,
+    "gelu": nn.GELU,
+    "sigmoid": nn.Sigmoid,
+    "tanh": nn.Tanh,
+    "hardtanh": nn.Hardtanh,
+}
 
 
 class SpeechDNN(nn.Module):
@@ -20,17 +28,21 @@ class SpeechDNN(nn.Module):
         output_size: The number of classes.
         frames: The number of frames in the input, which are one frame and its context.
         hidden_sizes: The width of each hidden layer.
-        activation: `"relu"`, `"gelu"`, `"sigmoid"` or `"tanh"`.
+        activation: `"relu"`, `"gelu"`, `"sigmoid"`, `"tanh"` or `"hardtanh"`.
         dropout: The probability of dropout after each hidden layer.
         batch_norm: Whether the hidden layers have batch norm, which replaces their bias.
         denormalize: Whether it ends in a `Denormalize`. For a regression, training adds one.
+        binary: Whether the hidden layers have binary weights. The output layer stays in float.
+        binary_input: Whether the hidden layers after the first take the signs of their input. They
+            learn best with `batch_norm` and `"hardtanh"`, and not at all after a sigmoid.
 
     Shape:
         - input: `[..., frames, input_size]`.
         - output: `[..., output_size]`.
 
     Raises:
-        ValueError: The activation is unknown, or a size is under 1.
+        ValueError: The activation is unknown, a size is under 1, or `binary_input` has no second
+            hidden layer to apply to.
 
     Example:
         >>> SpeechDNN(40, 10, frames=11, hidden_sizes=[32])(torch.randn(4, 11, 40)).shape
@@ -47,16 +59,29 @@ class SpeechDNN(nn.Module):
         dropout: float = 0.0,
         batch_norm: bool = False,
         denormalize: bool = False,
+        binary: bool = False,
+        binary_input: bool = False,
     ) -> None:
         super().__init__()
         if activation not in _ACTIVATIONS:
             raise ValueError(f"activation is one of {', '.join(_ACTIVATIONS)}, got {activation!r}")
         if not isinstance(hidden_sizes, Sequence):
             raise TypeError(f"hidden_sizes is a list, like [512,512], got {hidden_sizes!r}")
+        binary, binary_input = switch("binary", binary), switch("binary_input", binary_input)
+        if binary_input and len(hidden_sizes) < 2:
+            raise ValueError(
+                "binary_input needs two hidden layers or more, since the first takes the features "
+                f"as they are, but hidden_sizes is {list(hidden_sizes)}"
+            )
         self.normalize, self.hidden = Normalize(input_size), nn.Sequential()
         self.frames, width = positive("frames", frames), frames * input_size
         for size in hidden_sizes:
-            linear = nn.Linear(width, width := positive("a hidden size", size), bias=not batch_norm)
+            sizes = width, (width := positive("a hidden size", size))
+            signs = binary_input and len(self.hidden) > 0
+            kind = (
+                partial(Linear, binary=binary, binary_input=signs) if binary or signs else nn.Linear
+            )
+            linear = kind(*sizes, bias=not batch_norm)
             norm = nn.BatchNorm1d(size) if batch_norm else nn.Identity()
             layer = nn.Sequential(linear, norm, _ACTIVATIONS[activation](), nn.Dropout(dropout))
             self.hidden.append(layer)

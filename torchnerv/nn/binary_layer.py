@@ -107,19 +107,24 @@ class BinaryLayer(nn.Module):
         return super().extra_repr() + "".join(f", {k}={v}" for k, v in own.items() if v)
 
 
-def _divisors(weight: Tensor) -> Tensor:
-    """Return each filter's scale as `[filters, 1, ...]`, or 1 for a filter that is all zero."""
-    scale = weight.detach().abs().mean(tuple(range(1, weight.dim())), keepdim=True)
-    return torch.where(scale > 0, scale, 1.0)
+def _scales(weight: Tensor) -> Tensor:
+    return weight.detach().abs().mean(tuple(range(1, weight.dim())), keepdim=True)
+
+
+def _nonzero(scales: Tensor) -> Tensor:
+    """Put 1 in the place of the scale of a filter that is all zero, so that it gets a gradient."""
+    return torch.where(scales > 0, scales, 1.0)
 
 
 @leaf_function
 def _unit_weights(weight: Tensor) -> Tensor:
-    """Return `binarize(weight)` without its scale, which `_scaled` applies to the sums instead.
+    """Return `binarize(weight)` divided by the scales, which `_scaled` applies to the sums instead.
 
     These are exactly 1 and -1, so the sums are whole numbers and a tie is exactly 0.
     """
-    return binarize(weight) / _divisors(weight)
+    real, scales = weight.detach(), _scales(weight)
+    unit = (scales > 0).to(weight.dtype)
+    return torch.where(real > 0, unit, -unit) + (weight - real) / _nonzero(scales)
 
 
 @leaf_function
@@ -127,5 +132,5 @@ def _scaled(sums: Tensor, weight: Tensor, bias: Tensor | None, spatial_axes: int
     if spatial_axes:  # a convolution by Winograd's method or by FFT is inexact on whole numbers too
         sums = sums + (sums.detach().round() - sums.detach())
     shape = -1, *[1] * spatial_axes
-    output = sums * _divisors(weight).view(shape)
+    output = sums * _nonzero(_scales(weight)).view(shape)
     return (output if bias is None else output + bias.view(shape)).to(sums.dtype)

@@ -1,6 +1,6 @@
 """Tells training that a layer's binary input is the same whatever the data."""
 
-import sys
+import inspect
 import traceback
 import warnings
 
@@ -9,13 +9,16 @@ from torch import Tensor, nn
 
 from torchnerv._compat.modes import in_backward
 from torchnerv.nn.tracing import is_plain_eager
+from torchnerv.utils.operators import recording
 
 BATCHES = 5
 
 
 def _name_of(layer: nn.Module) -> str:
     """Name a running layer by its path in the outermost module that is running and holds it."""
-    callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe())]
+    callers = [
+        frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe())
+    ]
     for caller in reversed(callers):
         for path, module in caller.named_modules() if isinstance(caller, nn.Module) else ():
             if path and module is layer:
@@ -42,6 +45,7 @@ class SignCheck:
         self._positive: bool | None = None
         self._batches = 0
         self._is_counted = False
+        self._is_fused = False
 
     def observed(self, layer: nn.Module, input: Tensor, weight: Tensor) -> Tensor:
         """Look at a call's input, unless the call is recorded or transformed, or trains nothing.
@@ -49,12 +53,18 @@ class SignCheck:
         Returns:
             The weight for that call, whose gradient tells that the batch has ended.
         """
-        if torch.compiler.is_compiling() or self.is_over or not _can_read(input):
+        if torch.compiler.is_compiling() or self.is_over:
             return weight
-        if not (torch.is_grad_enabled() and weight.requires_grad) or in_backward():
+        if recording():
+            self._is_fused = True
+        if not (_can_read(input) and torch.is_grad_enabled() and weight.requires_grad):
+            return weight
+        if in_backward():  # a checkpoint's second pass
             return weight
         above = int((input > 0).count_nonzero())
-        if 0 < above < input.numel() or self._positive not in (None, above > 0):
+        has_both = 0 < above < input.numel() or self._positive not in (None, above > 0)
+        # Of a fused loop only a few steps are seen, and those may just be silence or padding.
+        if has_both or (self._is_fused and not above):
             self.is_over = True
             return weight
         self._positive, self._is_counted = above > 0, False

@@ -40,6 +40,11 @@ class PackedLayer(nn.Module):
     Raises:
         ValueError: The layer has float weights, a `forward` of its own, or a hook that computes its
             weight or uses the layer. Or its `norm` is no plain batch norm, and cannot be folded in.
+
+    Example:
+        >>> packed = PackedLinear(Linear(64, 8, binary=True))
+        >>> isinstance(packed, PackedLayer), list(packed.state_dict())
+        (True, ['bits', 'scale', 'bias'])
     """
 
     bits: Tensor

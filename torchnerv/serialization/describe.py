@@ -64,7 +64,11 @@ def _speech_dnn(model: Any) -> dict[str, Any]:
             "dropout": dropout.p,
             "batch_norm": isinstance(norm, nn.BatchNorm1d),
         }
-    return arguments | {"denormalize": True} if denormalize else arguments
+    switches = {"denormalize": denormalize} | {
+        name: any(getattr(layer[0], name, False) for layer in model.hidden)
+        for name in ("binary", "binary_input")
+    }
+    return arguments | {name: True for name, is_on in switches.items() if is_on}
 
 
 def _go_net(model: Any) -> dict[str, Any]:

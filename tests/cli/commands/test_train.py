@@ -254,7 +254,7 @@ def test_two_ranks_equal_one_with_twice_the_batch(cli, train, monkeypatch):
         ("data.batch_size=0", "data.batch_size must be at least 1"),
         ("data.val_fraction=0", "data.val_fraction must be above 0"),
         ("data.batchsize=3", "there is no key data.batchsize"),
-        ("experiment=char", "choose from alexnet, binary_cnn, char_rnn"),
+        ("experiment=char", "choose from alexnet, binary_cnn, binary_net, char_rnn"),
         ("model.hidden_size=big", "hidden_size must be an integer"),
         ("model.vocab_size=3", "the text needs"),
         ("model.vocab_size=100000", "over the limit of 65,536"),

@@ -10,7 +10,16 @@ import pytest
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 from tests.cli.commands.test_export_onnx import ALEXNET
-from tests.cli.tiny import TINY, TINY_GO, TINY_IMAGES, TINY_LSTM, TINY_SPEECH, logged, metrics
+from tests.cli.tiny import (
+    TINY,
+    TINY_BINARY_SPEECH,
+    TINY_GO,
+    TINY_IMAGES,
+    TINY_LSTM,
+    TINY_SPEECH,
+    logged,
+    metrics,
+)
 from tests.forks import forked_python
 from tests.helpers import ROOT
 from tests.stored.write import write_data
@@ -21,8 +30,10 @@ EXPERIMENTS = {
     "char_rnn": TINY,
     "char_rnn_tuned": TINY,
     "speech_dnn": TINY_SPEECH,
+    "speech_dnn_binary": TINY_BINARY_SPEECH,
     "speech_lstm": TINY_LSTM,
     "binary_cnn": TINY_IMAGES,
+    "binary_net": TINY_IMAGES,
     "cifar10": TINY_IMAGES,
     "alexnet": (*TINY_IMAGES, *ALEXNET),
     "go": TINY_GO,

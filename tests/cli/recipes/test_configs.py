@@ -4,13 +4,14 @@ import pytest
 import yaml
 
 import torchnerv
-from tests.cli.tiny import TINY_GO, TINY_IMAGES, TINY_LSTM, TINY_SPEECH, metrics
+from tests.cli.tiny import TINY_BINARY_SPEECH, TINY_GO, TINY_IMAGES, TINY_LSTM, TINY_SPEECH, metrics
 from tests.go.records import write_games
 from tests.images import write_classes
 from tests.speech import write_recordings
 from torchnerv.cli.main import COMMANDS, config_folder
 
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in config_folder().glob("*/*.yaml"))
+IMAGE_CHOICES = "images", "binary_cnn", "binary_net", "cifar10", "alexnet"
 NARROW_ALEXNET = ("model.layers.11.out_features=8", "model.layers.14.out_features=8")
 
 
@@ -18,16 +19,12 @@ NARROW_ALEXNET = ("model.layers.11.out_features=8", "model.layers.14.out_feature
 def test_every_config_trains_and_opens_without_trust(cli, train, choice):
     if "speech" in choice:
         write_recordings()
-        cli(
-            "train",
-            *(TINY_LSTM if "lstm" in choice else TINY_SPEECH),
-            choice,
-            "trainer.max_steps=2",
-        )
+        dnn = TINY_BINARY_SPEECH if "binary" in choice else TINY_SPEECH
+        cli("train", *(TINY_LSTM if "lstm" in choice else dnn), choice, "trainer.max_steps=2")
     elif choice.endswith("=go"):
         write_games()
         cli("train", *TINY_GO, choice, "trainer.max_steps=2")
-    elif (name := choice.partition("=")[2]) in ("images", "binary_cnn", "cifar10", "alexnet"):
+    elif (name := choice.partition("=")[2]) in IMAGE_CHOICES:
         write_classes("images", 4)
         experiment = "binary_cnn" if name == "images" else name
         small = ("data.size=72", "model.crop=67", *NARROW_ALEXNET) * (name == "alexnet")

@@ -42,7 +42,7 @@ _KINDS: dict[type[Recipe], _Kind] = {
     TextRecipe: _Kind("text", "char_rnn or char_rnn_tuned", "char_rnn", LanguageModel, (), CharRNN),
     SpeechRecipe: _Kind(
         "speech",
-        "speech_dnn or speech_lstm",
+        "speech_dnn, speech_dnn_binary or speech_lstm",
         "speech_dnn or speech_lstm",
         FrameClassifier,
         ("$width", "$outputs"),
@@ -50,8 +50,8 @@ _KINDS: dict[type[Recipe], _Kind] = {
     ),
     ImageRecipe: _Kind(
         "images",
-        "binary_cnn, cifar10 or alexnet",
-        "binary_cnn, cifar10 or alexnet",
+        "binary_cnn, binary_net, cifar10 or alexnet",
+        "binary_cnn, binary_net, cifar10 or alexnet",
         ImageClassifier,
         ("$shape", "$channels", "$outputs"),
     ),
