@@ -171,6 +171,22 @@ def test_several_inputs_and_outputs():
     torch.testing.assert_close([*map(torch.from_numpy, found)], tensors_of(Two()(ids, weights)))
 
 
+class Echo(nn.Module):
+    """Its output is also a part of its state, and another part is an input."""
+
+    def forward(self, x, state=None):
+        total = x + (0 if state is None else state[0] + state[1])
+        return total, (total, x)
+
+
+def test_a_tensor_with_two_roles_has_both_names():
+    export_onnx(Echo(), x := torch.randn(4, 3), "m.onnx", axes={0: "batch"})
+    feed = dict.fromkeys(["inputs", "state_0", "state_1"], x.numpy())
+    names = ["outputs", "next_state_0", "next_state_1"]
+    found = onnxruntime.InferenceSession("m.onnx").run(names, feed)
+    torch.testing.assert_close([*map(torch.from_numpy, found)], [3 * x, 3 * x, x])
+
+
 class Function(nn.Module):
     def __init__(self, function):
         super().__init__()

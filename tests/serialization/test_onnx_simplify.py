@@ -131,6 +131,13 @@ def test_a_large_fill_is_not_stored_and_a_small_number_is_not_dropped(file):
     assert torch.equal(*results(file, x), model(x))
 
 
+def test_a_draw_on_weights_is_not_stored(file):
+    model = Function(lambda x: x * nn.functional.dropout(model.weight, training=True))
+    model.weight = nn.Parameter(torch.ones(50))
+    export_onnx(model, torch.ones(2, 50), file, axes={}, check=False)
+    assert "Dropout" in operators(file)
+
+
 def test_stored_results_must_fit_the_file(file, monkeypatch):
     monkeypatch.setattr(exporter, "_MAX_BYTES", 10_000)
     model = Function(lambda x: x @ model.factor.outer(model.factor))

@@ -99,11 +99,6 @@ def _traced(
             program: Any = torch.onnx.export(
                 model,
                 ([x.clone() for x in inputs], state),
-                input_names=[*_numbered("inputs", len(inputs)), *names],
-                output_names=[
-                    *_numbered("outputs", len(outputs)),
-                    *(f"next_{name}" for name in names),
-                ],
                 dynamic_shapes=(input_axes, state_axes),
                 opset_version=max(opset, _OLDEST_TRACED_OPSET),
                 optimize=False,  # it would unpack binary weights into the file
@@ -114,8 +109,19 @@ def _traced(
         if "inferred a static shape" in str(error):
             cause = f"its code holds for only one size of its {' or '.join(axes.values())} axis"
         raise UserError(f"the model cannot be exported to ONNX: {cause}") from error
+    taken, given = _numbered("inputs", len(inputs)), _numbered("outputs", len(outputs))
+    _name_values(program.model, [*taken, *names, *given, *(f"next_{name}" for name in names)])
     _name_axes(program.model.graph, axes)
     return program.model, {"initial_state": fills} if first else {}
+
+
+def _name_values(model: Any, names: list[str]) -> None:
+    """Name the inputs and outputs. torch would give one name to a tensor that is two of them."""
+    passes = extras.require("onnx_ir.passes.common", "onnx")
+    passes.OutputFixPass()(model)
+    for value, name in zip([*model.graph.inputs, *model.graph.outputs], names, strict=True):
+        value.name = name
+    passes.NameFixPass()(model)
 
 
 def _name_axes(graph: Any, axes: Axes) -> None:

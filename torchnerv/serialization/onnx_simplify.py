@@ -19,6 +19,7 @@ from onnxscript.rewriter import RewritePass
 from onnxscript.rewriter.rules.common import collapse_slice_rule
 
 _FILLS = "ConstantOfShape", "Expand", "Tile"
+_DRAWS = "Bernoulli", "Dropout"  # which onnxscript does not know to be random
 _LARGEST_STORED_FILL = 2**16  # numbers
 
 
@@ -63,7 +64,7 @@ class Rewrite:
 
 def _worth_storing(bits: Collection[str], node: ir.Node) -> bool:
     """Whether the file should have the result of a node whose inputs are all constants."""
-    if any(value is not None and value.name in bits for value in node.inputs):
+    if node.op_type in _DRAWS or any(x is not None and x.name in bits for x in node.inputs):
         return False
     (output, *_), shape = node.outputs, node.outputs[0].shape
     if node.op_type not in _FILLS or shape is None or not shape.is_static():
