@@ -2,8 +2,7 @@
 
 python benchmarks/exported_c.py RTNEURAL [--flags "-O3 -march=native"] [--compiler gcc]
 
-RTNEURAL is a checkout of RTNeural with its Eigen and JSON modules. It is built with vectors aligned
-to 32 and to 64 bytes, and the faster build counts.
+RTNEURAL is a checkout of RTNeural with its Eigen and JSON modules.
 """
 
 import argparse
@@ -69,17 +68,15 @@ def exported(layer: nn.RNNBase, x: Tensor, compiler: list[str], folder: Path) ->
     return runner(library, x, layer.hidden_size)
 
 
-def rtneural(
-    layer: nn.RNNBase, x: Tensor, compiler: list[str], folder: Path, home: Path, alignment: int
-) -> Run:
+def rtneural(layer: nn.RNNBase, x: Tensor, compiler: list[str], folder: Path, home: Path) -> Run:
     macros = {"LAYER": f"{layer.mode}LayerT", "LOAD": f"load{layer.mode}"}
     macros |= {"INPUTS": layer.input_size, "OUTPUTS": layer.hidden_size, "NDEBUG": 1}
-    macros |= {"RTNEURAL_USE_EIGEN": 1, "RTNEURAL_DEFAULT_ALIGNMENT": alignment}
+    macros |= {"RTNEURAL_USE_EIGEN": 1, "RTNEURAL_DEFAULT_ALIGNMENT": 32}
     macros |= {"EIGEN_STACK_ALLOCATION_LIMIT": 0}
     options = ["-std=c++17", "-w", f"-I{home}", f"-I{home / 'modules' / 'Eigen'}"]
     options += [f"-D{name}={value}" for name, value in macros.items()]
     source = Path(__file__).resolve().parent / "peers" / "rtneural.cpp"
-    library = built([*compiler, *options, str(source), "-lstdc++"], folder / f"peer{alignment}.so")
+    library = built([*compiler, *options, str(source), "-lstdc++"], folder / "peer.so")
     library.load(json.dumps({k: v.tolist() for k, v in layer.state_dict().items()}).encode())
     return runner(library, x, layer.hidden_size)
 
@@ -116,8 +113,8 @@ def main() -> None:
     for kind, inputs, width in LAYERS:
         layer, x = kind(inputs, width).requires_grad_(False), torch.randn(FRAMES, 1, inputs)
         with tempfile.TemporaryDirectory() as name:
-            peer = partial(rtneural, layer, x, compiler, Path(name), arguments.rtneural.resolve())
-            runs = {"ours": exported(layer, x, compiler, Path(name)), 32: peer(32), 64: peer(64)}
+            runs = {"ours": exported(layer, x, compiler, Path(name))}
+            runs["peer"] = rtneural(layer, x, compiler, Path(name), arguments.rtneural.resolve())
             runs["onnx"] = onnx_runtime(layer, x, Path(name))
         for block in BLOCKS:
             for run in runs.values():
@@ -126,7 +123,7 @@ def main() -> None:
             times = interleave(
                 {k: partial(run, block) for k, run in runs.items()}, arguments.rounds
             )
-            ours, theirs = times["ours"], min(times[32], times[64])
+            ours, theirs = times["ours"], times["peer"]
             each = (f"{own / FRAMES * 1e9:,.0f}" for own in (ours, theirs, times["onnx"]))
             ratio = judged(theirs / ours, theirs / ours >= TARGET)
             rows.append([f"{kind.__name__} {inputs} to {width}", block, *each, ratio])

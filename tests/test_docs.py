@@ -2,14 +2,16 @@
 
 import re
 import runpy
+import subprocess
 from unittest.mock import patch
 
 import pytest
 import torch
 
+from tests.compiler.backends.c.running import require
 from tests.helpers import ROOT
 from tests.speech import write_recordings
-from torchnerv import fusion_report
+from torchnerv import fusion_report, scan
 from torchnerv.compiler.frontend.lowering.operations import OPERATIONS
 from torchnerv.errors import FusionWarning
 
@@ -41,6 +43,18 @@ def test_the_fuse_page(tmp_path):
     for verdict, line, detail in found:
         assert verdict == marked[line][1], detail
         assert marked[line][2] in detail
+
+
+def test_the_page_on_c(tmp_path, monkeypatch):
+    require("cc")
+    monkeypatch.chdir(tmp_path)
+    text, names = run("c.md")
+    (tmp_path / "main.c").write_text(re.search(r"```c\n(.*?)```", text, re.DOTALL)[1])
+    subprocess.run(re.search(r"```sh\n(cc .*)", text)[1].split(), check=True)
+    sound = torch.randn(150, 1, 1)
+    written = subprocess.check_output(["./amp"], input=sound.numpy().tobytes())
+    found = torch.frombuffer(bytearray(written), dtype=torch.float32).view_as(sound)
+    torch.testing.assert_close(found, scan(names["step"], names["init"], sound)[1])
 
 
 def test_the_compiler_page():

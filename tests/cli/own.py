@@ -132,6 +132,11 @@ class Looped(Linear):
         return h
 
 
+class Backwards(Linear):
+    def forward(self, x):
+        return super().forward(x).flip(0).cumsum(0).flip(0)
+
+
 class Loss(nn.Module):
     def forward(self, outputs, targets):
         return nn.functional.cross_entropy(outputs, targets)

@@ -24,7 +24,7 @@ from torchnerv.loops.fusing.fused_step import FusedStep
 from torchnerv.loops.trees import Tree, flattened, others_in
 from torchnerv.utils.operators import plain_operations
 
-_TRIED_STEPS = dispatch.MOST_RECORDS + 2
+_TRIED_STEPS = 12
 
 
 class Standalone(NamedTuple):
@@ -51,12 +51,13 @@ class Standalone(NamedTuple):
     @torch.no_grad()
     def run_plainly(self, xs: Sequence[Tensor], steps: int) -> list[Tensor]:
         """Return the outputs of the step itself from its start, and leave no mark on it."""
-        carry, outputs = [x.clone() for x in self.call.init], []
+        outputs = []
         with dispatch.leaving_no_mark(self.call.roots) as new_watch, ExitStack() as watching:
             if self.has_captured_state:
                 watch = new_watch()
                 watching.enter_context(Recorder(True, watch.seen).listening())
                 watching.enter_context(watch)
+            carry = [x.clone() for x in self.call.init]
             for time in range(steps):
                 carry, y = self.call.apply(carry, [x[time].clone() for x in xs])
                 outputs.append([x.clone() for x in self.y_tree.tensors(y, "a later step")])
@@ -112,6 +113,8 @@ def _require_same_start(own: Standalone, start: KernelStart) -> None:
 
     count, xs = len(own.loop.carries), [x.expand(_TRIED_STEPS, *x.shape[1:]) for x in own.call.xs]
     pairs = [*zip(interpreted(xs, start.done)[:count], start.state, strict=True)]
+    if start.captured.written:  # a dry run has undone each step's writes before the next
+        pairs.clear()
     xs = [x + (x == 0) * 0.5 if x.is_floating_point() else x for x in xs]  # zeros would hide much
     pairs += zip(
         interpreted(xs, _TRIED_STEPS)[count:], own.run_plainly(xs, _TRIED_STEPS), strict=True

@@ -1,7 +1,8 @@
 """Models in files.
 
 - `checkpoint`: Lightning's checkpoints with our own entry, and `load`
-- `safetensors` and `onnx`: the two export formats. `export_onnx` writes any model as the second.
+- `safetensors`, `onnx` and `c`: the export formats. `export_onnx` writes any model, and
+  `torchnerv.export_c` any step.
 - `specs`: objects from configurations, and the table of classes that a file may name
 - `metadata`: what a model keeps of its training data
 """

@@ -18,7 +18,6 @@ from torchnerv.utils.atomic import replacing
 
 SUFFIX = ".c"
 MAX_WEIGHT_BYTES = 2**26  # whose source has 200 MB, and takes a compiler gigabytes
-_TAKEN = r"state|reset|process|(table|carry)\d+|lanes.*|[xy]\d*_size|aligned|inline|unroll|mask.*"
 
 
 def _checked_path(path: str | os.PathLike[str]) -> Path:
@@ -36,8 +35,6 @@ def _checked_path(path: str | os.PathLike[str]) -> Path:
 def _checked_fact(name: Any, value: Any) -> Fact:
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name)):
         raise UserError(f"a key of metadata must be a name such as sample_rate, got {name!r}")
-    if re.fullmatch(_TAKEN, name):
-        raise UserError(f"the export uses the name {name} itself: rename that key of metadata")
     if isinstance(value, str) or (isinstance(value, int | float) and abs(value) < 2**63):
         return value
     if isinstance(value, list | tuple) and value and all(isinstance(x, str) for x in value):
@@ -104,6 +101,8 @@ def export_c(
     files = Files(
         program, file.stem, [tree.path(k) for tree in trees for k in range(tree.size)], facts
     )
+    if name := files.clashing_fact():
+        raise UserError(f"the export has another use for the name {name}: rename it in metadata")
     header, source = files.header(), files.source()
     if check:
         check_code(files, header, source, own)

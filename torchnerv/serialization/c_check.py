@@ -31,7 +31,7 @@ def c_compiler() -> str | None:
     return next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
 
 
-def _like(example: Tensor, frames: int, generator: torch.Generator) -> Tensor:
+def frames_like(example: Tensor, frames: int, generator: torch.Generator) -> Tensor:
     """Return frames that differ from one another, and that a step is likely to take."""
     shape = frames, *example.shape
     if example.is_floating_point():
@@ -42,7 +42,7 @@ def _like(example: Tensor, frames: int, generator: torch.Generator) -> Tensor:
 
 
 def _stream(own: Standalone, frames: int, generator: torch.Generator) -> Stream:
-    xs = [_like(x[0], frames, generator) for x in own.call.xs]
+    xs = [frames_like(x[0], frames, generator) for x in own.call.xs]
     try:
         return xs, own.run_plainly(xs, frames)
     except REFUSALS:  # the step does not take such values
@@ -84,7 +84,7 @@ def _run(command: Sequence[str], folder: Path, failure: str) -> None:
         raise UserError(f"{failure}: {cause}. {_CURE}")
 
 
-def _difference(found: Tensor, expected: Tensor) -> float:
+def difference(found: Tensor, expected: Tensor) -> float:
     """Return the largest difference that is more than rounding, or 0."""
     largest = expected.double().nan_to_num(0, 0, 0).abs().max().clamp(min=0.01)
     allowed = _TOLERANCE * float(largest) if expected.is_floating_point() else 0
@@ -130,7 +130,7 @@ def check_code(files: Files, header: str, source: str, own: Standalone) -> None:
         for y, output in zip(expected, outputs, strict=True):
             found = torch.frombuffer(written, dtype=output.dtype, count=y.numel(), offset=at)
             differences[output.name], at = (
-                _difference(found.clone().view(y.shape), y),
+                difference(found.clone().view(y.shape), y),
                 at + found.nbytes,
             )
         faults += [f"{name} is off by {by:.3g}" for name, by in differences.items() if by][:1]

@@ -18,9 +18,11 @@ from torchnerv.data.buffers.base import sides
 from torchnerv.errors import UserError
 from torchnerv.models import CharRNN, GoNet, SpeechDNN
 from torchnerv.models.go_points import SIZE
-from torchnerv.nn import PackedConv2d, pack_binary
+from torchnerv.nn import PackedLayer, pack_binary
 from torchnerv.nn.binary import stored_bytes
-from torchnerv.serialization import onnx, safetensors
+from torchnerv.serialization import c, onnx, safetensors
+from torchnerv.serialization.c_check import c_compiler
+from torchnerv.serialization.c_model import as_step
 from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY, Checkpoint
 from torchnerv.serialization.flat_model import BATCH, TIME, Axes
 from torchnerv.tasks.calling import Caller
@@ -28,7 +30,12 @@ from torchnerv.tasks.row_outputs import has_lanes
 from torchnerv.utils.trees import mapped
 
 MAX_FIXED_SIZE = 100_000  # steps or batch rows, all of which the check of the graph runs
-_ONNX_KEYS = "chunk_size", "batch_size", "opset"
+_USES = {safetensors.SUFFIX: "torchnerv.load", onnx.SUFFIX: "other runtimes", c.SUFFIX: "plain C"}
+_KEYS = {
+    safetensors.SUFFIX: [],
+    onnx.SUFFIX: ["chunk_size", "batch_size", "opset"],
+    c.SUFFIX: ["chunk_size"],
+}
 _SEQUENCES = {0: TIME, 1: BATCH}
 _BOARD = torch.zeros(SIZE, SIZE, dtype=torch.uint8)
 
@@ -57,8 +64,9 @@ def _row(checkpoint: Checkpoint) -> Tensor | None:
     return _BOARD if data.get("_target_") == "torchnerv.go.GoDataModule" else None
 
 
-def _metadata(checkpoint: Checkpoint, data: Config) -> dict[str, Any]:
-    """Return what the user of a graph needs to know."""
+def _metadata(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return what the user of an export needs to know."""
+    data = checkpoint.section("data", trust=True) or {}
     if vocabulary := checkpoint.vocabulary:
         return {"vocabulary": list(vocabulary.characters)}
     if images := checkpoint.images:
@@ -90,8 +98,9 @@ def _from_data(config: Config, checkpoint: Checkpoint, model: nn.Module) -> tupl
             raise UserError(f"{data.name} has no rows")
         if further := Caller(model).fields(batch).keys() - {"lengths", "resets", "mask"}:
             raise UserError(
-                f"the model also takes the batches' {min(further)}, which the graph would lack: "
-                "give it as a further argument to torchnerv.serialization.export_onnx in Python"
+                f"the model also takes the batches' {min(further)}, which the export would lack: "
+                "give it as a further argument to torchnerv.serialization.export_onnx in Python, "
+                "or as a part of x to torchnerv.export_c"
             )
         inputs = mapped(Tensor.clone, Tensor, batch["inputs"])  # a buffer's memory goes with it
         return inputs, _SEQUENCES if not data.by_rows and has_lanes(batch) else None
@@ -141,53 +150,89 @@ def _require_model_alone(config: Config, checkpoint: Checkpoint, row: Tensor | N
         )
 
 
-def _onnx(
-    config: Config, output: Path, checkpoint: Checkpoint, model: nn.Module, row: Tensor | None
-) -> None:
-    data = checkpoint.section("data", trust=True) or {}
-    for key in ("chunk_size", "batch_size"):
-        size = config[key]
-        if size is not None and (type(size) is not int or not 1 <= size <= MAX_FIXED_SIZE):
-            raise UserError(f"{key} must be from 1 to {MAX_FIXED_SIZE:,}, got {size!r}")
+def _example(
+    config: Config, checkpoint: Checkpoint, model: nn.Module, row: Tensor | None
+) -> tuple[Any, Axes | None]:
+    """Return a batch of inputs for the model, and their free axes if those are known."""
     if row is None and isinstance(model, GoNet):
         row = _BOARD
     if row is None:
-        inputs, axes = _from_data(config, checkpoint, model)
-    elif given := list(typed_data(config)):
+        return _from_data(config, checkpoint, model)
+    if given := list(typed_data(config)):
         raise UserError(f"data.{given[0]} does not apply: the checkpoint says what its model takes")
-    else:
-        inputs, axes = _from_row(row, data, model)
+    return _from_row(row, checkpoint.section("data", trust=True) or {}, model)
+
+
+def _onnx(
+    config: Config, output: Path, checkpoint: Checkpoint, model: nn.Module, row: Tensor | None
+) -> None:
+    inputs, axes = _example(config, checkpoint, model, row)
     shapes = onnx.export_onnx(
         model,
         (inputs,),
         output,
         axes=axes,
-        **{key: config[key] for key in _ONNX_KEYS},
-        metadata=_metadata(checkpoint, data) | {"format_version": FORMAT_VERSION},
+        **{key: config[key] for key in _KEYS[onnx.SUFFIX]},
+        metadata=_metadata(checkpoint) | {"format_version": FORMAT_VERSION},
         check=flag(config, "check"),
     )
     described = (f"{name} [{', '.join(map(str, shape))}]" for name, shape in shapes.items())
     note(f"The graph takes {', '.join(described)}")
 
 
+def _constants(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Return a graph's metadata as a header has it, where two sides are two numbers."""
+    facts = {name: value for name, value in metadata.items() if value is not None}
+    if classes := facts.get("classes"):
+        facts["classes"] = [*map(str, classes)]
+    before, after = facts.pop("context", (0, 0))
+    if before or after:
+        facts |= {"context_before": before, "context_after": after}
+    return facts | {"latency": facts.get("latency", after + facts.get("label_delay", 0))}
+
+
+def _c(
+    config: Config, output: Path, checkpoint: Checkpoint, model: nn.Module, row: Tensor | None
+) -> None:
+    header = output.with_suffix(".h")
+    output_file(config | {"output": header}, {".h": "the header"})
+    step, init, x = as_step(model, *_example(config, checkpoint, model, row), config["chunk_size"])
+    facts = _constants(_metadata(checkpoint))
+    c.export_c(step, init, x, output, metadata=facts, check=flag(config, "check"))
+    if config["check"] and c_compiler() is None:
+        note("There is no C compiler, so the code has not been compared with the model")
+    note(f"{header} says how to call it, and how much memory it takes")
+
+
+def _require_applicable(config: Config, suffix: str, data_keys: list[str]) -> None:
+    """Refuse the keys that a format has no use for, and sizes that cannot be fixed."""
+    if data_keys and suffix == safetensors.SUFFIX:
+        raise UserError(f"{data_keys[0]} is only for ONNX and C")
+    for key in _KEYS[onnx.SUFFIX]:
+        if (value := config[key]) is None:
+            continue
+        if key not in _KEYS[suffix]:
+            raise UserError(f"{key} is only for ONNX{' and C' * (key in _KEYS[c.SUFFIX])}")
+        if key.endswith("_size") and not (type(value) is int and 1 <= value <= MAX_FIXED_SIZE):
+            raise UserError(f"{key} must be from 1 to {MAX_FIXED_SIZE:,}, got {value!r}")
+
+
 def run(config: Config) -> None:
     checkpoint = Checkpoint.read(config["checkpoint"])
-    kinds = {safetensors.SUFFIX: "torchnerv.load", onnx.SUFFIX: "other runtimes"}
-    output = output_file(config, kinds)
-    given = [f"data.{key}" for key in typed_data(config)]
+    output = output_file(config, _USES)
+    given, suffix = [f"data.{key}" for key in typed_data(config)], output.suffix.lower()
     row = _row(checkpoint)
     if not flag(config, "without_task") and own_target(checkpoint, "task"):
         _require_model_alone(config, checkpoint, row)
         given = given if row is not None else []  # the keys have said where the data is
+    _require_applicable(config, suffix, given)
     packed = pack_binary(model := checkpoint.model(config["trust_checkpoint"]))
-    if output.suffix.lower() == onnx.SUFFIX:
-        _onnx(config, output, checkpoint, packed, row)
-    elif given := given + [key for key in _ONNX_KEYS if config[key] is not None]:
-        raise UserError(f"{given[0]} is only for ONNX")
-    else:
+    if suffix == safetensors.SUFFIX:
         output.parent.mkdir(parents=True, exist_ok=True)
         _safetensors(output, checkpoint, packed)
-    layers = sum(isinstance(module, PackedConv2d) for module in packed.modules())
+    else:
+        (_onnx if suffix == onnx.SUFFIX else _c)(config, output, checkpoint, packed, row)
+    layers = sum(isinstance(module, PackedLayer) for module in packed.modules())
     note(
         f"Wrote {output.stat().st_size:,} bytes to {output}, from a model of "
         f"{stored_bytes(model):,}, with {layers} layers packed"

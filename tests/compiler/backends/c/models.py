@@ -39,11 +39,13 @@ def stateless(function, xs):
     return Case(lambda _, x: (None, function(x)), None, xs)
 
 
-def with_statistics(net):
+def with_statistics(net, batch):
+    """Let each batch norm fit its input, or every sign after it might be the same."""
     for norm in net.modules():
-        if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d):
-            for tensor in (norm.weight, norm.bias, norm.running_mean):
-                nn.init.normal_(tensor)
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.momentum = None
+            nn.init.normal_(norm.weight)
+    net(batch)
     return net.eval()
 
 
@@ -142,7 +144,7 @@ def classifier():
         nn.Linear(40, 3),
     )
     images = torch.randint(256, (4, 1, 3, 10, 11), dtype=torch.uint8)
-    with_statistics(net)
+    with_statistics(net, images[:, 0] / 255)
     return stateless(lambda x: net(x / 255), images)
 
 
@@ -158,7 +160,8 @@ def binary_images():
         Linear(162, 21, **both),
         Linear(21, 2, binary=True),
     )
-    return stateless(pack_binary(with_statistics(net)), torch.randn(4, 1, 2, 8, 7))
+    images = torch.randn(4, 1, 2, 8, 7)
+    return stateless(pack_binary(with_statistics(net, images[:, 0])), images)
 
 
 @model

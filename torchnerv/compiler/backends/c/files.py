@@ -134,16 +134,22 @@ class Files(NamedTuple):
             ]
         )
 
+    def _functions(self) -> tuple[str, str]:
+        """Return the routines that the two functions call, and those functions."""
+        reset = "void @reset(@state *state) {", *self.program.reset, "}\n"
+        functions = "\n".join([*reset, f"{self._signature} {{", *self.program.process, "}\n"])
+        return "\n\n".join(definitions(f"@ALIGNED {functions}", set())), functions
+
+    def clashing_fact(self) -> str | None:
+        """Return a fact whose name, in some letter case, is that of something else."""
+        taken = {name.lower() for name in re.findall(r"@(\w+)", "".join(self._functions()))}
+        taken |= {f"{argument.name}_size" for argument in self.program.arguments}
+        taken |= {"torchnerv_h", *(f"{name}_count" for name in self.facts)}
+        return next((name for name in self.facts if name in taken), None)
+
     def source(self) -> str:
-        program = self.program
-        functions = "\n".join(
-            [
-                *("void @reset(@state *state) {", *program.reset, "}\n"),
-                *(f"{self._signature} {{", *program.process, "}\n"),
-            ]
-        )
-        tables = "\n".join(program.tables.definitions())
-        needed = "\n\n".join(definitions(f"@ALIGNED {functions}", set()))
+        needed, functions = self._functions()
+        tables = "\n".join(self.program.tables.definitions())
         lists = (
             f"const char *const {self.prefix}_{name}[{len(fact)}] = {{\n"
             + "".join(f"    {string(text)},\n" for text in fact)

@@ -1,7 +1,8 @@
 """The constant arrays of an export, each laid out as its code reads it and written only once."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torchnerv.compiler.backends.c.text import TYPES, literal
 from torchnerv.compiler.ir.schedule import Access
 from torchnerv.compiler.ir.values import Value
 
-_PER_LINE = 8
+_PER_LINE = 6
 
 
 class Tables:
@@ -51,8 +52,14 @@ class Tables:
     def definitions(self) -> Iterator[str]:
         """Yield the lines that define them all."""
         for (dtype, contents), name in self._tables.items():
-            numbers = torch.frombuffer(bytearray(contents), dtype=dtype).tolist()
+            tensor = torch.frombuffer(bytearray(contents), dtype=dtype)
+            is_usual = dtype == torch.float32 and tensor.isfinite().all()
+            # Nine digits are exact too, and take a tenth of the time to write.
+            spell: Callable[[float], str] = (
+                "{:#.9g}f".format if is_usual else partial(literal, dtype=dtype)
+            )
+            numbers = tensor.tolist()
             yield f"@ALIGNED static const {TYPES[dtype]} {name}[{len(numbers)}] = {{"
             for start in range(0, len(numbers), _PER_LINE):
-                yield "".join(f" {literal(x, dtype)}," for x in numbers[start : start + _PER_LINE])
+                yield f"    {', '.join(map(spell, numbers[start : start + _PER_LINE]))},"
             yield "};"

@@ -276,10 +276,11 @@ class Recorder(DispatchMode):
         return True
 
     def copy_of(self, tensor: Tensor) -> Tensor:
-        """Return a copy that the step may write to, even in a dry run. It keeps any gaps."""
-        copy = tensor.clone()
-        if copy.stride() != tensor.stride() and 0 not in tensor.stride():
-            copy = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+        """Return a copy that the step may write to, even in a dry run. It has the same strides."""
+        if (copy := tensor.clone()).stride() != tensor.stride():
+            once = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+            copy = tensor.new_empty_strided(once.shape, tensor.stride()).copy_(once)
+            copy = copy if once.shape == tensor.shape else copy.expand_as(tensor)
         self._own.add(storage_of(copy))
         return copy
 

@@ -26,6 +26,7 @@ from torchnerv.compiler.frontend.recording.readings import Learnt, control_flow,
 from torchnerv.compiler.frontend.recording.recorder import MAX_OPERATIONS
 from torchnerv.compiler.frontend.recording.selections import DenseRecord, misuse
 from torchnerv.compiler.unsupported import Place, Unsupported
+from torchnerv.utils.operators import wants_plain_operations
 
 _LARGE_BYTES = 2**16
 _PLAIN_POWERS = {0, 0.5, 1, 2, 3, 4, -0.5, -1, -2}
@@ -316,7 +317,8 @@ class Trace:
             raise suspect_operator(operator, place)
         # Autocast switches them on for its cached copy of a weight.
         is_cast = operator.name == "_to_copy" and id(event.args[0]) not in self.varying
-        if event.grad_enabled and not self._grad_enabled and not is_cast:
+        is_export = wants_plain_operations()  # which has no backward pass
+        if event.grad_enabled and not (self._grad_enabled or is_cast or is_export):
             raise Unsupported("switches gradients on", place=place)
 
     def _written_late(self, events: list[Event], known: set[int]) -> set[int]:
