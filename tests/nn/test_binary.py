@@ -308,3 +308,27 @@ def test_a_stream_and_a_scan_that_have_run_follow_too():
         torch.testing.assert_close(net(ids, {})[0]["y"], layer(F.one_hot(ids).float()))
         torch.testing.assert_close(scan(step, start, xs, backend="fused"), by_hand(step, start, xs))
         binarize_model(net, [], kinds=nn.Linear, inputs=True)
+
+
+@pytest.mark.parametrize("steps", [1, 5])
+def test_a_network_follows_any_change_of_a_layers_class(steps):
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    layer, ids = nn.Linear(4, 4), torch.randint(4, [steps, 2])
+    net = Network({"x": None}, {"hot": OneHot(4), "y": layer}, {"hot": "x", "y": "hot"}, "y").eval()
+    before = net(ids, {})[0]["y"]
+    layer.__class__ = Doubled
+    torch.testing.assert_close(net(ids, {})[0]["y"], 2 * before)
+
+
+@pytest.mark.parametrize("option", ["binary", "binary_input"])
+@pytest.mark.parametrize("place", ["self_attn.out_proj", "linear1"])
+def test_a_layer_that_may_never_be_called_is_not_packed(place, option):
+    model = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+    model.set_submodule(place, Linear(4, 4))
+    pack_binary(model)
+    model.set_submodule(place, Linear(4, 4, **{option: True}))
+    with pytest.raises(ValueError, match=f"the Linear '{place}' is binary, but its .* reads its"):
+        pack_binary(model)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.ao.quantization import fuse_modules
 from torch.fx import symbolic_trace
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import torchnerv
@@ -236,3 +237,29 @@ def test_a_recurrence_through_it_is_fused(kind, binary):
         return (h := 0.5 * h + layer(h + x)), h
 
     compare(step, leaf(*SHAPES[kind]), leaf(4, *SHAPES[kind]), list(layer.parameters()))
+
+
+@pytest.mark.parametrize("kind", [Conv1d, Conv2d])
+@pytest.mark.parametrize("binary_input", [False, True])
+@pytest.mark.parametrize(("channels", "filters"), [(1, 4), (32, 4), (32, 128)])
+def test_packing_keeps_an_output_contiguous(kind, binary_input, channels, filters):
+    layer = kind(channels, filters, 3, binary=True, binary_input=binary_input)
+    x, packed = torch.randn(2, channels, *SHAPES[kind][2:]), pack_binary(layer)
+    for input in (x[..., 1:], x.mT.contiguous().mT):
+        assert layer(input).is_contiguous()
+        assert packed(input).is_contiguous()
+        assert_close(packed(input), layer(input))
+
+
+def test_a_graph_passes_the_gradient_though_its_example_needed_none():
+    x = torch.tensor([-2.0, -1.0, 0.5])
+    graph = make_fx(binarize_input)(x)
+    assert torch.autograd.grad(graph(x.requires_grad_()).sum(), x)[0].tolist() == [0, 1, 1]
+
+
+def test_a_packed_tie_is_zero_though_the_convolution_is_inexact(monkeypatch):
+    layer = Conv2d(2, 8, 3, bias=False, **BOTH)  # too few channels for the kernel
+    x, convolve = torch.randn(4, 2, 32, 32), F.conv2d
+    assert not (expected := layer(x)).all()
+    monkeypatch.setattr(F, "conv2d", lambda *args: convolve(*args) + 1e-5)
+    assert torch.equal(pack_binary(layer)(x).sign(), expected.sign())

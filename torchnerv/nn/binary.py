@@ -13,7 +13,6 @@ from torchnerv.nn.binary_layer import BinaryLayer
 from torchnerv.nn.binary_report import report, stored_bytes
 from torchnerv.nn.conv import Conv1d, Conv2d
 from torchnerv.nn.linear import Linear
-from torchnerv.nn.network import Network
 from torchnerv.nn.overrides import modules_named_by, replaced_methods, weights_read_by
 from torchnerv.nn.packed_conv import (
     HOOK_ATTRIBUTES,
@@ -48,7 +47,10 @@ def _torchs_kinds(kinds: Kind | Iterable[Kind]) -> tuple[Kind, ...]:
 
 
 def _weight_readers(model: nn.Module) -> dict[nn.Module, str]:
-    """Return the layers whose weight another module reads for itself, with that one's class."""
+    """Return the layers whose weight another module reads for itself, with that one's class.
+
+    A `Conv2d` is never among them.
+    """
     paths = {kind: weights_read_by(kind) for kind in {type(m) for m in model.modules()}}
     return {
         layer: type(module).__name__
@@ -81,12 +83,6 @@ def _first_layer(model: nn.Module) -> nn.Module | None:
         if has_matrix and not any(True for _ in module.children()):
             return module
     return None
-
-
-def _plan_networks_anew(model: nn.Module) -> None:
-    """A `Network` has planned to read the weights of torch's `Linear` layers, not to call them."""
-    for network in [module for module in model.modules() if isinstance(module, Network)]:
-        network.__setstate__(network.__getstate__())
 
 
 def _skipped(model: nn.Module, layers: dict[str, nn.Module], skip: Skip) -> set[nn.Module]:
@@ -171,11 +167,22 @@ def binarize_model(
                 binary.dot = dot
         elif not (isinstance(layer, BinaryLayer) and layer.binary):
             left.append((name or "the model") + ("" if layer in skipped else f" ({obstacle})"))
-    if nn.Linear in kinds:
-        _plan_networks_anew(model)
     if verbose:
         print(report(model, kinds, left), file=sys.stderr)
     return model
+
+
+def _require_called(model: nn.Module) -> None:
+    """Refuse a binary layer whose weight another module may use as it is, in floats."""
+    readers = _weight_readers(model)
+    for name, layer in model.named_modules():
+        is_binary = isinstance(layer, BinaryLayer) and (layer.binary or layer.binary_input)
+        if is_binary and layer in readers:
+            raise ValueError(
+                f"the {type(layer).__name__} {name!r} is binary, but its {readers[layer]} reads "
+                "its weight, and so may compute in floats without calling it: put torch's layer "
+                "there, or use a module that only calls the layer"
+            )
 
 
 def _require_copyable(model: nn.Module, packable: list[BinaryLayer]) -> None:
@@ -202,12 +209,15 @@ def pack_binary(model: nn.Module) -> nn.Module:
 
     Raises:
         ValueError: A binary layer has a hook, a `forward` or a `norm` that a `PackedLayer` cannot
-            keep, or a `forward` that is set on a module would run the original in the copy.
+            keep, or a `forward` that is set on a module would run the original in the copy. Or a
+            module reads the weight of a binary `Conv1d` or `Linear`, as `nn.MultiheadAttention`
+            does in place of calling its `out_proj`.
 
     Example:
         >>> pack_binary(Conv2d(64, 64, 3, binary=True)).bits.nbytes
         4608
     """
+    _require_called(model)
     layers = packable_layers(model)
     copies: dict[int, Any] = {id(layer): _packed(layer) for layer in layers}
     _require_copyable(model, layers)

@@ -11,6 +11,7 @@ from torchnerv.nn.functional import binarize, binarize_input
 from torchnerv.nn.one_sign import SignCheck
 from torchnerv.nn.overrides import has_own
 from torchnerv.nn.tracing import leaf_function
+from torchnerv.ops.binary.reference import whole
 from torchnerv.utils.arguments import switch
 
 
@@ -129,8 +130,7 @@ def _unit_weights(weight: Tensor) -> Tensor:
 
 @leaf_function
 def _scaled(sums: Tensor, weight: Tensor, bias: Tensor | None, spatial_axes: int) -> Tensor:
-    if spatial_axes:  # a convolution by Winograd's method or by FFT is inexact on whole numbers too
-        sums = sums + (sums.detach().round() - sums.detach())
+    sums = whole(sums) if spatial_axes else sums
     shape = -1, *[1] * spatial_axes
     output = sums * _nonzero(_scales(weight)).view(shape)
     return (output if bias is None else output + bias.view(shape)).to(sums.dtype)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchnerv.nn.tracing import is_plain_eager, leaf_function
+from torchnerv.ops.binary.reference import signs_of
 from torchnerv.ops.penalty import gram
-from torchnerv.utils.operators import exporting_onnx, wants_plain_operations
 
 __all__ = ["binarize", "binarize_input", "dot_penalty"]
 
@@ -39,7 +39,7 @@ def binarize(weight: Tensor) -> Tensor:
 
 
 class _Signs(torch.autograd.Function):
-    """`binarize_input` without masks of booleans, which are many times slower on a CPU."""
+    """`signs_of` without masks of booleans, which are many times slower on a CPU."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor) -> Tensor:
@@ -77,14 +77,7 @@ def binarize_input(input: Tensor) -> Tensor:
     """
     if not input.is_floating_point():
         raise TypeError(f"a binary input must be of floats, got {input.dtype}")
-    if is_plain_eager(input):
-        return _Signs.apply(input)
-    signs = torch.where(input > 0, 1, -1).to(input.dtype)
-    if exporting_onnx() or wants_plain_operations():
-        return signs
-    # A graph may be given an input that needs a gradient, whether or not its example did.
-    passing = torch.where(input.abs() <= 1, input, 0)
-    return signs + (passing - passing.detach())
+    return _Signs.apply(input) if is_plain_eager(input) else signs_of(input)
 
 
 @leaf_function

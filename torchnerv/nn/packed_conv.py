@@ -169,7 +169,8 @@ class PackedConv1d(PackedLayer):
         if (node := leaf_call(self, PackedConv1d, input)) is not None:
             return node
         images = as_batch(_checked(input, self.in_channels, 1), 1).unsqueeze(2)
-        output = self._convolved(images, self.in_channels).squeeze(2)
+        # torch's Conv1d gives a contiguous output for any input, on which a model may call `view`.
+        output = self._convolved(images, self.in_channels).squeeze(2).contiguous()
         return batched_like(self._activated(output), input, 1)
 
     def extra_repr(self) -> str:

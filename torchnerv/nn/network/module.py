@@ -39,7 +39,7 @@ class _Analysis(NamedTuple):
     settings: tuple[float, bool]  # the fill, and whether the backend is "stepped"
     modules: list[nn.Module]
     in_place: list[bool]
-    hooked: list[bool]
+    kinds: list[tuple[type[nn.Module], bool]]  # each layer's class, and whether it is `watched`
 
 
 def _row(where: str, size: Size) -> Row:
@@ -156,17 +156,18 @@ class Network(Nested):
         return old.traits if all(map(operator.is_, modules, old.modules)) else None
 
     def _analyse(self, traits: Traits | None = None) -> _Analysis:
-        """Return the passes, which are made anew if the layers or their hooks have changed."""
+        """Return the passes, which are made anew if a layer, its class or its hooks change."""
         settings = self.fill, self.backend == "stepped"
-        hooked = [watched(self.layers[name]) for name in self.graph.arguments]
+        layers = [self.layers[name] for name in self.graph.arguments]
+        kinds = [(type(layer), watched(layer)) for layer in layers]
         traits = traits or self._known_traits()  # a new hook must not see its layer being tried
-        if traits and (old := self._analysis) and (old.hooked, old.settings) == (hooked, settings):
+        if traits and (old := self._analysis) and (old.kinds, old.settings) == (kinds, settings):
             return old
         traits = traits or Traits(self.graph, self.layers, self._inputs, self._sizes)
         modules = self.layers.modules_within()
         in_place = [*map(flagged_in_place, modules)]
         parts = passes.cut(self.graph, self.layers, traits, *settings)
-        self._analysis = _Analysis(traits, parts, settings, modules, in_place, hooked)
+        self._analysis = _Analysis(traits, parts, settings, modules, in_place, kinds)
         return self._analysis
 
     @property

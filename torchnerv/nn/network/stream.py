@@ -75,6 +75,7 @@ class Stream:
         modules = [*layers.modules()]
         self._layers, self._fill, self._is_stock = layers, call.fill, is_stock(layers)
         self._modules = [layers[name] for name in layers]
+        self._kinds = [*map(type, self._modules)]
         self._is_overridden = override_test(self._modules)
         self._hooked = self._is_overridden() and [*map(watched, self._modules)]
         self._tables = [own for own in map(own_children, modules) if own]
@@ -89,6 +90,7 @@ class Stream:
         return (
             self._tables == self._children
             and own_children(network)["layers"] is self._layers
+            and [*map(type, self._modules)] == self._kinds
             and network.fill == self._fill
             and (self._is_overridden() and [*map(watched, self._modules)]) == self._hooked
             and (not self._flagged or [own.get("inplace") for own in self._flagged] == self._flags)

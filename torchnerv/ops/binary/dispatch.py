@@ -153,7 +153,7 @@ def conv2d(
     if not (repays and _kernel_accepts(input, scale)):
         way = reference if torch.compiler.is_compiling() else unpacked
         return way.conv2d(*tensors, window, binary_input)
-    contiguous = input.is_contiguous()
+    contiguous = not reference.has_channels_last(input)
     if binary_input and not needs_gradient and _needs_no_operator(tensors):
         return _launch()(*tensors, window, True, contiguous)
     sizes = [*window.kernel, *window.stride, *window.padding, *window.dilation]

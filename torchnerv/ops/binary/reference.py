@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv.utils.operators import exporting_onnx, wants_plain_operations
+from torchnerv._compat.modes import in_dispatch_mode
+from torchnerv.utils.operators import exporting_onnx, recording, wants_plain_operations
 from torchnerv.utils.transfer import traced
 
 WORD = 32
@@ -38,6 +39,11 @@ class Window(NamedTuple):
 
 def words_for(weights: int) -> int:
     return -(-weights // WORD)
+
+
+def has_channels_last(images: Tensor) -> bool:
+    """Whether a pixel's channels are adjacent in memory, in images that are not contiguous."""
+    return images.stride(1) == 1 and not images.is_contiguous()
 
 
 def _places(device: torch.device) -> Tensor:
@@ -76,10 +82,19 @@ def signs_of(input: Tensor) -> Tensor:
     """
     signs = torch.where(input > 0, 1, -1).to(input.dtype)
     # A graph may be given an input that needs a gradient, whether or not its example did.
-    if not (input.requires_grad or traced()) or exporting_onnx() or wants_plain_operations():
+    may_need_gradient = input.requires_grad or traced() or recording() or in_dispatch_mode()
+    if not may_need_gradient or exporting_onnx() or wants_plain_operations():
         return signs
     passing = torch.where(input.abs() <= 1, input, 0)
     return signs + (passing - passing.detach())
+
+
+def whole(sums: Tensor) -> Tensor:
+    """Round a convolution of 1 and -1, which is inexact by Winograd's method or by FFT.
+
+    The gradient passes unchanged.
+    """
+    return sums + (sums.detach().round() - sums.detach())
 
 
 def _scaled(sums: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
@@ -95,6 +110,8 @@ def convolve_signs(
 ) -> Tensor:
     """Convolve the input's signs with weights of 1 and -1, and only then scale the whole sums."""
     sums = F.conv2d(signs_of(input), weight, None, *window[1:])
+    if not (exporting_onnx() or wants_plain_operations()):  # an export does its own arithmetic
+        sums = whole(sums)
     return _scaled(sums, scale[:, None, None], bias[:, None, None])
 
 

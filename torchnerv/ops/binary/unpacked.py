@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchnerv.ops.binary.reference import Window, convolve_signs
+from torchnerv.ops.binary.reference import Window, convolve_signs, has_channels_last
 
 
 @cache
@@ -33,7 +33,7 @@ def conv2d(
     shape = (len(scale), channels, rows, columns)
     weight = weight.as_strided(shape, (weight.stride(0), 1, columns * channels, channels))
     # The weight's layout decides the result's.
-    weight = weight.contiguous() if input.is_contiguous() else weight
+    weight = weight if has_channels_last(input) else weight.contiguous()
     if binary_input:
         return convolve_signs(input, weight, scale, bias, window)
     return F.conv2d(input, weight, bias, *window[1:])
