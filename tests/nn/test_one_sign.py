@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.helpers import QUIET
-from torchnerv import fuse, fusion_report
+from torchnerv import fuse, fusion_report, scan
 from torchnerv.nn import Conv1d, Conv2d, Linear
 from torchnerv.nn.one_sign import BATCHES
 from torchnerv.tasks import Task
@@ -94,3 +94,43 @@ def test_a_fused_loop_is_not_judged_by_silence_at_its_ends():
     batches[:, :10] = batches[:, -10:] = 0
     assert not said(model := fuse(Leaky()), batches)
     assert fusion_report(model).startswith("fused")
+
+
+def said_by_a_task(model, shape):
+    batch = {"inputs": torch.randn(shape), "targets": torch.randint(2, shape[:1])}
+    loader = torch.utils.data.DataLoader([batch] * 3 * BATCHES, batch_size=None)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        Trainer(max_epochs=1, **QUIET).fit(Task(model), loader)
+    return [str(each.message) for each in caught if "binary_input" in str(each.message)]
+
+
+class Scanned(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.head = nn.Sequential(activation, Linear(4, 4, binary=True, binary_input=True))
+
+    def forward(self, x):
+        def step(h, frame):
+            return (h := self.head(h + frame)), h
+
+        return scan(step, torch.zeros(len(x), 4), x.transpose(0, 1), backend="fused")[0]
+
+
+@pytest.mark.parametrize(("activation", "count"), [(nn.Sigmoid(), 1), (nn.Tanh(), 0)])
+def test_a_task_is_told_once_however_the_layer_runs(activation, count):
+    compiled = after(activation)
+    compiled.compile(backend="aot_eager")
+    for model, shape in (
+        (after(activation), (8, 3)),
+        (compiled, (8, 3)),
+        (Scanned(activation), (8, 5, 4)),
+    ):
+        messages = said_by_a_task(model, shape)
+        assert len(messages) == count
+        assert all(text.startswith("the Linear 'model.head.1' has") for text in messages)
+
+
+def test_a_gradient_of_zeros_is_no_sign_of_one_sign():
+    model = after(nn.Tanh()).append(nn.Dropout(1.0))
+    model.compile(backend="eager")
+    assert not said_by_a_task(model, (8, 3))

@@ -19,6 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torchnerv._compat.trainer import BeforeTransfer, attached_trainer, set_logger_step
 from torchnerv.errors import UserError
 from torchnerv.nn import collect_penalties
+from torchnerv.nn.one_sign import GradientCheck
 from torchnerv.serialization.checkpoint import FORMAT_VERSION, KEY, Checkpoint
 from torchnerv.tasks.arguments import (
     KeepsArguments,
@@ -87,6 +88,7 @@ class Task(BeforeTransfer, TunableRate, KeepsArguments):
     _testing = False
     _loss_chosen = True  # False where it may be a default
     _applied: Objective | None = None
+    _gradient_check: GradientCheck | None = None
 
     def __init__(
         self,
@@ -108,7 +110,7 @@ class Task(BeforeTransfer, TunableRate, KeepsArguments):
         self._restored: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_applied": None, "_call": None}
+        return super().__getstate__() | {"_applied": None, "_call": None, "_gradient_check": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -307,12 +309,17 @@ class Task(BeforeTransfer, TunableRate, KeepsArguments):
     def on_train_start(self) -> None:
         """Lightning's finders run the loop several times in one fit, each time from here."""
         Task.on_fit_start(self)
+        self._gradient_check = GradientCheck(self)
         trainer: Any = self.trainer
         finders = BatchSizeFinder | LearningRateFinder
         if self.global_step == 0 and any(isinstance(c, finders) for c in trainer.callbacks):
             trainer.strategy.setup_optimizers(trainer)  # for the new rate, or number of steps
         if plateau_schedulers(trainer) and not trainer.enable_validation:
             raise UserError("ReduceLROnPlateau follows val/loss, but this run has no validation")
+
+    def on_after_backward(self) -> None:
+        if self._gradient_check is not None:
+            self._gradient_check.after_backward()
 
     def teardown(self, stage: str) -> None:
         self._restored = None  # it was loaded for this run alone
