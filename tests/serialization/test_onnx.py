@@ -12,7 +12,7 @@ from torch import nn
 from tests.helpers import ROOT, python
 from tests.nn.test_binary import residual_net
 from torchnerv.errors import UserError
-from torchnerv.nn import GRU, Concat, Network, binarize_model, pack_binary
+from torchnerv.nn import GRU, Concat, GRUCell, Linear, Network, binarize_model, pack_binary
 from torchnerv.nn.binary import stored_bytes
 from torchnerv.serialization import export_onnx
 from torchnerv.utils.trees import tensors_of
@@ -222,3 +222,31 @@ def test_a_refusal_is_one_line_and_keeps_the_old_file(model, options, message, t
 def test_the_package_loads_nothing_heavy():
     code = "import sys, torchnerv.serialization; print('torch' in sys.modules)"
     assert python("-c", code).stdout == "False\n"
+
+
+@pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell, GRUCell])
+def test_a_bare_cell_is_refused_with_the_cause(kind):
+    with pytest.raises(UserError, match=f"{kind.__name__} returns only its state"):
+        export_onnx(kind(3, 4), torch.randn(2, 3), "m.onnx")
+
+
+def test_a_model_that_reads_a_binary_layers_weight_is_refused():
+    class Reading(nn.ModuleList):
+        def forward(self, x):
+            return sum(x @ layer.weight for layer in self)
+
+    with pytest.raises(UserError, match=r"packed copy cannot take .* no attribute 'weight'"):
+        export_onnx(Reading([Linear(4, 4, binary=True)]), torch.randn(2, 4), "m.onnx")
+    encoder = nn.TransformerEncoderLayer(4, 2, 4)
+    encoder.self_attn.out_proj = Linear(4, 4, binary_input=True)
+    with pytest.raises(UserError, match="reads its weight"):
+        export_onnx(encoder, torch.randn(3, 2, 4), "m.onnx")
+
+
+def test_a_model_that_returns_only_its_state_is_refused_with_the_cause():
+    class Summing(nn.Module):
+        def forward(self, x, state=None):
+            return x if state is None else x + state
+
+    with pytest.raises(UserError, match=r"must return \(outputs, state\)"):
+        export_onnx(Summing(), torch.randn(2, 3), "m.onnx")

@@ -27,6 +27,12 @@ def _filled(tree: Any, tensors: Sequence[Tensor]) -> Any:
     return mapped(lambda _: next(rest), Tensor, tree)
 
 
+def _pair(result: Any) -> Any:
+    if isinstance(result, Tensor):  # which would be unpacked into its rows
+        raise TypeError("it takes a state, so it must return (outputs, state), not one tensor")
+    return result
+
+
 def resized(inputs: Sequence[Tensor], sizes: Mapping[int, int]) -> list[Tensor]:
     """Cut or repeat the tensors along some axes. Their values stay ones that the model takes."""
     for axis, size in sizes.items():
@@ -94,9 +100,10 @@ class FlatModel(nn.Module):
     def _call(self, inputs: Sequence[Tensor], state: Any) -> tuple[list[Tensor], Any]:
         arguments, options = _filled(self._arguments, inputs), self._options(inputs[0])
         if self._recurrent and self._state_keyword:
-            outputs, state = self.model(*arguments, **{self._state_keyword: state}, **options)
+            keyword = {self._state_keyword: state}
+            outputs, state = _pair(self.model(*arguments, **keyword, **options))
         elif self._recurrent:
-            outputs, state = self.model(*arguments, state, **options)
+            outputs, state = _pair(self.model(*arguments, state, **options))
         else:
             outputs = self.model(*arguments, **options)
         first = next(iter(outputs.values())) if isinstance(outputs, Mapping) else outputs

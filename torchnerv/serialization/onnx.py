@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchnerv._compat.modules import uncompiled
 from torchnerv.errors import UserError
 from torchnerv.nn import PackedLayer, pack_binary, replace_rnns
 from torchnerv.nn.binary import stored_bytes
@@ -178,12 +179,22 @@ def _in_float32(model: nn.Module, example: Any) -> tuple[nn.Module, tuple[Any, .
     return packed, mapped(converted, Tensor, arguments)
 
 
-def _require_taken(model: FlatModel, inputs: list[Tensor]) -> None:
+def _require_taken(model: FlatModel, inputs: list[Tensor], name: str = "the model") -> None:
     try:
         model.start(inputs)
     except REFUSALS as error:
         given = f"{inputs[0].dtype} {list(inputs[0].shape)}"
-        raise UserError(f"the model cannot take inputs of {given}: {_first_line(error)}") from error
+        raise UserError(f"{name} cannot take inputs of {given}: {_first_line(error)}") from error
+
+
+def _require_outputs(model: nn.Module) -> None:
+    if isinstance(cell := uncompiled(model), nn.RNNCellBase):
+        name = type(cell).__name__
+        raise UserError(
+            f"{name} returns only its state, but a recurrent model must return its outputs and "
+            "its next state: export a GRU, LSTM or RNN with chunk_size=1, or a module whose "
+            "forward(input, state=None) calls the cell and returns both"
+        )
 
 
 def _checked_sizes(chunk_size: int | None, batch_size: int | None) -> dict[str, int]:
@@ -255,12 +266,14 @@ def export_onnx(
     opset = DEFAULT_OPSET if opset is None else opset
     if type(opset) is not int or opset not in OPSETS:
         raise UserError(f"opset must be from {OPSETS[0]} to {OPSETS[-1]}, got {opset!r}")
+    _require_outputs(model)
     extras.require("onnxscript", "onnx")
     packed, arguments = _in_float32(model, example)
     _require_room(stored_bytes(packed))
     flat, inputs = FlatModel(packed, arguments, takes_state(packed)), tensors_of(arguments)
     given = FlatModel(copy.deepcopy(model).eval().float().cpu(), arguments, takes_state(model))
     _require_taken(given, inputs)
+    _require_taken(flat, inputs, "the model's packed copy")
 
     axes = flat.free_axes(inputs) if axes is None else axes
     if flat.first_state(inputs, axes) is None:
