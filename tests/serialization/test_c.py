@@ -5,6 +5,7 @@ import re
 import subprocess
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import snntorch
 import torch
@@ -17,7 +18,7 @@ from torch import nn
 from tests.compiler.backends.c.models import binary_images, stateless
 from tests.compiler.backends.c.running import WARNINGS, Case, Exports, compare, require
 from tests.loops.random_steps import random_cell
-from torchnerv import export_c, scan
+from torchnerv import export_c, fuse, scan
 from torchnerv.compiler.backends.c import library, memory
 from torchnerv.errors import UserError
 from torchnerv.nn import GRU, Conv2d, Linear, pack_binary
@@ -105,7 +106,12 @@ HOSTILE = [
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0")), max_size=20))
 def test_names_stay_text(tmp_path, texts):
     names = [*HOSTILE, *texts]
-    facts = {"classes": names, "sample_rate": 44100.5, "latency": "*/ @x", "note": names[0]}
+    facts = {
+        "classes": names,
+        "sample_rate": np.float32(44100.5),
+        "latency": "*/ @x",
+        "note": names[0],
+    }
     export_c(decay, ROW, ROW, "amp.c", metadata=facts, check=False)
     body = """for (int k = 0; k < AMP_CLASSES_COUNT; ++k) printf("%s%c", amp_classes[k], 0);
         printf("%s%c%s%c%.1f", AMP_NOTE, 0, AMP_LATENCY, 0, AMP_SAMPLE_RATE);"""
@@ -175,6 +181,24 @@ def complex_result(h, x):
     return h, torch.fft.rfft(x)  # here
 
 
+def written_spectrum(h, x):
+    (z := torch.fft.rfft(x)).real[:, 0] = 0  # here
+    return h, z.abs()
+
+
+def scaled_in_place(h, x):
+    real = (z := torch.fft.rfft(x)).real
+    z.mul_(2)  # here
+    return h, real
+
+
+LONG = nn.LSTM(1, 4)
+
+
+def long_block(h, x):
+    return h, LONG(x.repeat(1, 8).view(64, 1, 1))[0]  # here
+
+
 DROPPING = GRU(8, 8, 2, dropout=0.5)
 
 
@@ -194,6 +218,9 @@ REFUSED = {
     odd_spectrum: "12 samples, which is no power of two",
     complex_work: "_fft_c2r",
     complex_result: "returns complex numbers",
+    written_spectrum: "writes to a spectrum",
+    scaled_in_place: "writes to a spectrum",
+    long_block: "over 16 steps at once",
     training: r"draws random numbers.*eval\(\)",
     ending_early: "tests a tensor's value in Python",
 }
@@ -254,16 +281,37 @@ def test_state_in_attributes_starts_as_the_step_would(name, tmp_path):
     torch.testing.assert_close(exports.expected[name], [expected])
 
 
-def test_a_start_that_cannot_be_known_is_refused():
-    class Smoothing:
-        level = None
+STARTING_FROM_THE_INPUT = {
+    "smoothing": (lambda x: x, lambda h, x: (h := 0.9 * h + 0.1 * x, h)),
+    "onsets": (lambda x: x, lambda h, x: (x * 1, (x - h).abs() > 5)),
+    "maximum": (lambda x: x, lambda h, x: (h := h.maximum(x), h)),
+    "delay": (
+        lambda x: F.pad(x, (400, 0)),
+        lambda h, x: (torch.cat([h[:, 8:], x], 1), h[:, :8]),
+    ),
+    "in place": (lambda x: F.pad(x, (8, 0)), lambda h, x: (h.mul_(0.5), h[:, :8] + x)),
+}
+
+
+@pytest.mark.parametrize("example", [0, 1])
+@pytest.mark.parametrize("name", STARTING_FROM_THE_INPUT)
+def test_a_start_that_cannot_be_known_is_refused(name, example):
+    first, step = STARTING_FROM_THE_INPUT[name]
+
+    class Lazy:
+        state = None
 
         def __call__(self, _, x):
-            self.level = x if self.level is None else 0.9 * self.level + 0.1 * x
-            return None, self.level
+            self.state, y = step(first(x) if self.state is None else self.state, x)
+            return None, y
 
     with pytest.raises(UserError, match="Pass all state in init"):
-        export_c(Smoothing(), None, ROW, "amp.c")
+        export_c(Lazy(), None, ROW + example, "amp.c", check=False)
+
+
+def test_a_fused_model_exports_without_a_warning(recwarn):
+    export_c(stateless(fuse(Counting()), None).step, None, ROW, "amp.c")
+    assert not recwarn.list
 
 
 def test_numbers_in_init_and_a_carry_that_widens(tmp_path):
@@ -358,7 +406,7 @@ def test_large_arrays_lie_in_the_state(tmp_path):
     state, stack = (
         int(re.search(rf"{what}: (\d+)", exports.header("net"))[1]) for what in ("State", "Stack")
     )
-    assert stack <= memory.MOST_STACK + 2048 < state
+    assert stack < 1.1 * memory.MOST_STACK < state
 
 
 def with_a_fault(monkeypatch, name, right, wrong):

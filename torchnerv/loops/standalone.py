@@ -1,14 +1,14 @@
 """A step as one loop with all its constants, from which an exporter writes code of its own."""
 
 from collections.abc import Container, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchnerv._compat.tensors import pytree
-from torchnerv.compiler.frontend.effects.captured_state import CapturedState, load
+from torchnerv.compiler.frontend.effects.captured_state import CapturedState, arrays_in, load
 from torchnerv.compiler.frontend.effects.watch import Watch
 from torchnerv.compiler.frontend.recording.recorder import Recorder
 from torchnerv.compiler.ir.interpreter import interpret
@@ -19,12 +19,11 @@ from torchnerv.errors import UserError
 from torchnerv.loops.call import Call, Step, checked, pair
 from torchnerv.loops.first_steps import with_tensors
 from torchnerv.loops.fusing import dispatch
-from torchnerv.loops.fusing.fused import KernelStart
 from torchnerv.loops.fusing.fused_step import FusedStep
 from torchnerv.loops.trees import Tree, flattened, others_in
 from torchnerv.utils.operators import plain_operations
 
-_TRIED_STEPS = 12
+_FACTORS = None, 1, -1, 0.01, -0.01, 1e4, -1e4
 
 
 class Standalone(NamedTuple):
@@ -36,7 +35,7 @@ class Standalone(NamedTuple):
         tensors, numbers: The value of each weight and number, and the first of each carry.
         inputs: A leaf for each tensor of `x`, whether or not the loop reads it.
         fault: Is true at a frame that `scan` would hand to the plain loop, if one can occur.
-        has_captured_state: Whether the step keeps some of the carries in attributes.
+        captured: The last of the carries, which the step keeps in attributes.
     """
 
     call: Call
@@ -46,22 +45,40 @@ class Standalone(NamedTuple):
     inputs: list[Value]
     y_tree: Tree
     fault: Value | None
-    has_captured_state: bool
+    captured: CapturedState
 
     @torch.no_grad()
-    def run_plainly(self, xs: Sequence[Tensor], steps: int) -> list[Tensor]:
-        """Return the outputs of the step itself from its start, and leave no mark on it."""
-        outputs = []
-        with dispatch.leaving_no_mark(self.call.roots) as new_watch, ExitStack() as watching:
-            if self.has_captured_state:
-                watch = new_watch()
-                watching.enter_context(Recorder(True, watch.seen).listening())
-                watching.enter_context(watch)
+    def run_plainly(self, xs: Sequence[Tensor], steps: int) -> tuple[list[Tensor], list[Tensor]]:
+        """Run the step itself from its start, and leave no mark on it.
+
+        Returns:
+            Its outputs, and the tensors among which its state is afterwards.
+        """
+        outputs, captured = [], self.captured
+        with dispatch.leaving_no_mark(self.call.roots) as new_watch, ExitStack() as undoing:
+            watch = new_watch()
+            undoing.enter_context(plain_operations())
+            if captured.before:
+                undoing.enter_context(Recorder(True, watch.seen).listening())
             carry = [x.clone() for x in self.call.init]
-            for time in range(steps):
-                carry, y = self.call.apply(carry, [x[time].clone() for x in xs])
-                outputs.append([x.clone() for x in self.y_tree.tensors(y, "a later step")])
-        return [*map(torch.stack, zip(*outputs, strict=True))]
+            with watch if captured.before else nullcontext():
+                for time in range(steps):
+                    carry, y = self.call.apply(carry, [x[time].clone() for x in xs])
+                    outputs.append([x.clone() for x in self.y_tree.tensors(y, "a later step")])
+            new = (x for own in watch.changes() for x in arrays_in(own.after, {}))
+            old = (x for x in captured.written if id(x) in watch.seen)
+            state = [x.clone() for x in (*carry, *old, *new) if isinstance(x, Tensor)]
+        return [*map(torch.stack, zip(*outputs, strict=True))], state
+
+
+def frames_like(example: Tensor, frames: int, generator: torch.Generator) -> Tensor:
+    """Return frames that differ from one another, and that a step is likely to take."""
+    shape = frames, *example.shape
+    if example.is_floating_point():
+        noise = torch.randn(shape, generator=generator, dtype=example.dtype)
+        return torch.where(example == 0, noise / 2, example * (noise / 4).exp())
+    low, high = min(int(example.min()), 0), min(max(int(example.max()), 1), 2**31 - 1)
+    return torch.randint(max(low, -(2**31)), high + 1, shape, generator=generator).to(example.dtype)
 
 
 def _without_numbers(call: Call, init: Any) -> Call:
@@ -101,30 +118,37 @@ def _first_state(captured: CapturedState, found: Container[int]) -> list[Tensor]
     return [starts[id(x)] for x in captured.before]
 
 
-def _require_same_start(own: Standalone, start: KernelStart) -> None:
+def _is_near(found: Tensor, expected: Tensor) -> bool:
+    if (found.numel(), found.dtype) != (expected.numel(), expected.dtype):
+        return False
+    found, expected = found.double().flatten(), expected.double().flatten()
+    return found.allclose(
+        expected, 0, 1e-4 * float(expected.nan_to_num(0, 0, 0).abs().max()) + 1e-6, True
+    )
+
+
+def _require_same_start(own: Standalone, steps: int) -> None:
     """Refuse a step whose first steps are not what the loop makes of the presumed first state.
 
-    The state is compared where a kernel would take over, and the outputs some steps further.
+    A step that makes its state of its first input may agree for some inputs. So outputs and state
+    are compared for inputs of either sign and of many sizes.
     """
-
-    def interpreted(xs: Sequence[Tensor], steps: int) -> list[Tensor]:
+    generator, count = torch.Generator().manual_seed(0), len(own.loop.carries)
+    for factor in _FACTORS:
+        xs = [frames_like(x[0], steps, generator) for x in own.call.xs]
+        xs = [x.abs() * factor if x.is_floating_point() and factor else x for x in xs]
+        try:
+            ys, state = own.run_plainly(xs, steps)
+        except (ArithmeticError, AssertionError, LookupError, RuntimeError, ValueError):
+            if not factor:
+                raise
+            continue  # the step does not take such values
         tensors = own.tensors | dict(zip(own.inputs, xs, strict=True))
-        return interpret(own.loop, Extent(steps, 1, None, False), tensors, own.numbers)
-
-    count, xs = len(own.loop.carries), [x.expand(_TRIED_STEPS, *x.shape[1:]) for x in own.call.xs]
-    pairs = [*zip(interpreted(xs, start.done)[:count], start.state, strict=True)]
-    if start.captured.written:  # a dry run has undone each step's writes before the next
-        pairs.clear()
-    xs = [x + (x == 0) * 0.5 if x.is_floating_point() else x for x in xs]  # zeros would hide much
-    pairs += zip(
-        interpreted(xs, _TRIED_STEPS)[count:], own.run_plainly(xs, _TRIED_STEPS), strict=True
-    )
-    for found, expected in pairs:
-        if not found.double().view(expected.shape).allclose(expected.double(), 1e-4, 1e-5, True):
-            cure = "Pass all state in init, as the first step would make it"
-            raise Unsupported(
-                "begins otherwise than it goes on, from a state that is unknown", cure
-            )
+        found = interpret(own.loop, Extent(steps, 1, None, False), tensors, own.numbers)
+        is_kept = all(any(_is_near(carry, x) for x in state) for carry in found[:count])
+        if not (is_kept and all(map(_is_near, found[count:], ys))):
+            reason = "begins otherwise than it goes on, from a state that is unknown"
+            raise Unsupported(reason, "Pass all state in init, as the first step would make it")
 
 
 def _call_of(step: Step, init: Any, x: Any) -> Call:
@@ -166,8 +190,8 @@ def standalone(step: Step, init: Any, x: Any) -> Standalone:
         [make("input", (), tuple(x.shape[1:]), x.dtype, k) for k, x in enumerate(call.xs)],
         start.loop.y_tree,
         fault,
-        bool(start.captured.before),
+        start.captured,
     )
     if start.done:
-        _require_same_start(own, start)
+        _require_same_start(own, start.done + 1)
     return own

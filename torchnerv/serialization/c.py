@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from torchnerv.compiler.backends.c.files import Fact, Files
 from torchnerv.compiler.backends.c.program import emit
 from torchnerv.compiler.unsupported import Unsupported
@@ -35,6 +37,7 @@ def _checked_path(path: str | os.PathLike[str]) -> Path:
 def _checked_fact(name: Any, value: Any) -> Fact:
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name)):
         raise UserError(f"a key of metadata must be a name such as sample_rate, got {name!r}")
+    value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, str) or (isinstance(value, int | float) and abs(value) < 2**63):
         return value
     if isinstance(value, list | tuple) and value and all(isinstance(x, str) for x in value):

@@ -14,7 +14,7 @@ from torchnerv.compiler.backends.c.files import Files
 from torchnerv.compiler.backends.c.text import TYPES
 from torchnerv.compiler.ir.values import COMPARISONS, Value
 from torchnerv.errors import UserError
-from torchnerv.loops.standalone import Standalone
+from torchnerv.loops.standalone import Standalone, frames_like
 from torchnerv.serialization.flat_model import REFUSALS
 
 _TOLERANCE = 1e-3  # of the largest value. This looks for wrong code, not for rounding.
@@ -31,23 +31,13 @@ def c_compiler() -> str | None:
     return next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
 
 
-def frames_like(example: Tensor, frames: int, generator: torch.Generator) -> Tensor:
-    """Return frames that differ from one another, and that a step is likely to take."""
-    shape = frames, *example.shape
-    if example.is_floating_point():
-        noise = torch.randn(shape, generator=generator, dtype=example.dtype)
-        return torch.where(example == 0, noise / 2, example * (noise / 4).exp())
-    low, high = min(int(example.min()), 0), max(int(example.max()), 1)
-    return torch.randint(low, high + 1, shape, generator=generator).to(example.dtype)
-
-
 def _stream(own: Standalone, frames: int, generator: torch.Generator) -> Stream:
     xs = [frames_like(x[0], frames, generator) for x in own.call.xs]
     try:
-        return xs, own.run_plainly(xs, frames)
+        return xs, own.run_plainly(xs, frames)[0]
     except REFUSALS:  # the step does not take such values
         xs = [x.expand(frames, *x.shape[1:]) for x in own.call.xs]
-        return xs, own.run_plainly(xs, frames)
+        return xs, own.run_plainly(xs, frames)[0]
 
 
 def _main(files: Files, frames: int) -> str:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from torchnerv.errors import UserError
 from torchnerv.loops.call import Step
-from torchnerv.serialization.c_check import difference, frames_like
+from torchnerv.loops.standalone import frames_like
+from torchnerv.serialization.c_check import difference
 from torchnerv.serialization.flat_model import (
     BATCH,
     REFUSALS,

@@ -6,11 +6,13 @@ from typing import NamedTuple
 import torch
 
 from torchnerv.compiler.backends import Backend
+from torchnerv.compiler.frontend.lowering.formulas import NoFusedForm
 from torchnerv.compiler.frontend.lowering.keyed_noise import with_keyed_noise
 from torchnerv.compiler.frontend.lowering.lower import Lowered, check_dtype, lower
 from torchnerv.compiler.frontend.lowering.rows import MixesRows
 from torchnerv.compiler.frontend.recording.custom_functions import Custom
 from torchnerv.compiler.frontend.recording.events import storage_of
+from torchnerv.compiler.frontend.recording.recurrent import MOST_STEPS
 from torchnerv.compiler.frontend.recording.trace import Slot, Trace
 from torchnerv.compiler.frontend.split.arrange import Way
 from torchnerv.compiler.frontend.split.dataflow import Dataflow
@@ -143,10 +145,19 @@ class _Planner(NamedTuple):
                 return Unsupported(reason, cure, trace.places[results[0]])
             if operator.is_test and args[0] and before != "_is_all_true":  # which only validates
                 reason = "tests a tensor's value in Python"
-                return Unsupported(reason, "Use torch.where", trace.places.get(args[0]))
+                return Unsupported(
+                    reason, "Use torch.where, or remove an assertion", trace.places.get(args[0])
+                )
+            if operator.name == "mkldnn_rnn_layer":
+                reason = f"gives a recurrent layer over {MOST_STEPS} steps at once"
+                cure = "Export one step, since the C function takes any number of frames"
+                return Unsupported(reason, cure, trace.places[results[0]])
             before = operator.name
         try:
             lowered = lower(*self[1:], None, self.call.backend.dtypes, True, is_standalone=True)
+        except NoFusedForm as refusal:
+            refusal.cure = "Do that outside the step, or write it with other operations"
+            return refusal
         except Unsupported as refusal:
             return refusal
         return KernelPlan(lowered, program_of(lowered.loop))

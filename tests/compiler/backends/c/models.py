@@ -70,6 +70,11 @@ def language_model():
 
 
 @model
+def wide():
+    return stateless(nn.Sequential(nn.Linear(45, 203), nn.Linear(203, 97)), torch.randn(3, 1, 45))
+
+
+@model
 def in_float64():
     step = frame_by_frame(nn.GRU(3, 6).double())
     return Case(step, torch.zeros(1, 1, 6).double(), torch.randn(FRAMES, 1, 3).double())

@@ -22,6 +22,7 @@ TOOLCHAINS = {
     "g++, plain": "g++ -x c++ -std=c++11 -O2 PLAIN",
     "clang, sanitized, plain": f"clang -std=c99 -O0 {SANITIZERS} PLAIN",
     "clang++": "clang++ -x c++ -std=c++17 -O2 -march=native",
+    "clang -Os": "clang -std=c99 -Os",
     "gcc, AVX2": "gcc -std=c99 -O2 -mavx2 -mfma",
     "aarch64": "aarch64-linux-gnu-gcc -std=c99 -O2 -static",
 }

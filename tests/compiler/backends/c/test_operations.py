@@ -98,6 +98,11 @@ def test_ties_are_broken_as_in_torch(size, tmp_path):
     compare(tmp_path, stateless(function, x), "gcc, sanitized")
 
 
+def test_a_long_sum_keeps_its_digits(tmp_path):
+    case = stateless(lambda x: x.square().sum(), torch.rand(2, 100_000))
+    compare(tmp_path, case._replace(tolerance=2e-6), "g++, plain")
+
+
 SPECTRA = {
     **{f"{n} samples": lambda x, n=n: torch.fft.rfft(x[:, :n]).abs() for n in (1, 2, 4, 8, 512)},
     "parts": lambda x: (z := torch.fft.rfft(x, 32, norm="ortho")).real ** 2 + z.imag,

@@ -71,12 +71,26 @@ SPELLINGS = {
         strided,
     )
 }
+WEIGHT = torch.randn(4, 1, 3, 3)
+READINGS = {
+    "one channel": lambda line: line[:, 0, 0] + line[:, 1, 7],
+    "some channels": lambda line: F.conv1d(line[:, :3], WEIGHT[:, 0], dilation=line.shape[2] // 2),
+    "padded": lambda line: F.conv2d(
+        line.mT[:, None], WEIGHT, padding=(0, 1), dilation=(line.shape[2] // 2, 1)
+    ),
+    "normalised": lambda line: F.layer_norm(line.mT, [5])[:, 9],
+    "stacked again": lambda line: torch.stack([line, -line])[:, 0, :, 2:4],
+}
+SPELLINGS |= {
+    name: lambda past, x, read=read: ((line := torch.cat([past, x], 2))[..., 1:], read(line))
+    for name, read in READINGS.items()
+}
 SPELLINGS["newest first"] = lambda past, x: (torch.cat([x, past[..., :-1]], 2), past[..., -1])
 
 
 def largest_loop(source):
     """Return the most turns of a loop, or bytes of a copy, in a frame."""
-    process = source.partition("_process(")[2]
+    process = source.partition("_frame(")[2]
     return max(map(int, re.findall(r"(?:; \w+ < |memcpy\(.*, )(\d+)", process)), default=0)
 
 

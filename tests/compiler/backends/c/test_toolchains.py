@@ -49,6 +49,17 @@ def test_a_cortex_m4_build_has_only_constants_and_the_stated_sizes(exports):
         assert sum(int(line.split("\t")[1]) for line in frames) <= stated(header, "Stack"), name
 
 
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_the_stated_stack_holds_with_this_processors_vectors(exports, compiler):
+    require(compiler)
+    for name in ("spotter", "classifier"):
+        stem = exports.stems[name]
+        exports.run(compiler, "-O3", "-march=native", "-fstack-usage", "-c", f"{stem}.c")
+        frames = (exports.folder / f"{stem}.su").read_text().splitlines()
+        used = sum(int(line.split("\t")[1]) for line in frames)
+        assert used <= stated(exports.header(name), "Stack"), name
+
+
 def test_only_four_headers_are_included(exports):
     texts = (text(name) for name in MODELS for text in (exports.source, exports.header))
     included = {header for text in texts for header in re.findall(r"#include <(.*)>", text)}

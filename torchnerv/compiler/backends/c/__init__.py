@@ -4,7 +4,7 @@ Unlike a kernel, that code is for one row and one set of weights, and for a proc
 known until it is compiled. `program.emit` runs these stages:
 
 - `constants`: computes all that is the same at every frame
-- `rings`: finds the carries that only slide
+- `rings`: finds the carries that only slide, and `selections` keeps work off their length
 - `works`: divides the schedule into nests and products
 - `memory`, `tables`: give each array and each constant its place
 - `nests`, `products`, `binary`, `sorting`: write each of those

@@ -21,6 +21,7 @@ from torchnerv.compiler.ir.schedule import Access, dense_strides
 from torchnerv.compiler.ir.values import MOVES, Value, make
 
 _WORD = 32
+_CHOOSING = {*MOVES, "concat", "copy", "where", "cast", "max"}
 _LEAST_DEPTH = 3  # terms, whose weights take more room as floats than as a word and a scale
 _MOST_PADDING = 1 / 3  # the share by which the channels may grow, to fill their last word
 
@@ -42,7 +43,7 @@ def _numbers_in(array: Value) -> set[float] | None:
         seen.add(value)
         if value.op == "constant":
             numbers.add(value.attr)
-        elif value.op in (*MOVES, "concat", "copy", "where", "cast", "max"):
+        elif value.op in _CHOOSING and value.dtype != torch.uint8:  # in which -1 is 255
             waiting += value.args[value.op == "where" :]
         else:
             return None
@@ -64,25 +65,28 @@ class BinaryProduct(Product):
         shape = product.sizes, product.kept, product.target, product.operand
         return cls(*shape, product.weights.sign(), product.column, scales)
 
+    @property
+    def weight_bytes(self) -> int:
+        return self.weights.numel() // 8
+
     def most_sums(self, lanes: int) -> int:
         return super().most_sums(lanes) * 2 // 3
 
     @contextmanager
     def terms(self, code: Code, places: Mapping[Value, Place], tables: Tables) -> Iterator[str]:
         words = _words(self.weights.flatten(self.kept) < 0, -1)
-        name, strides = self.table(tables, words, torch.uint32)
         counters, width = self.counters(), self.width
         term = index(0, dense_strides(self.sizes[self.kept :]), counters[self.kept :])
         code.add(f"const ptrdiff_t term = {term};")
         operand = self.read_operand(code, places, tables)
-        word = index(0, strides, [*counters[: self.kept], f"(term / {_WORD})"])
-        yield f"@flipped_{width}({operand}, @load_bits_{width}(&{name}[{word}]), term % {_WORD})"
+        at = [*counters[: self.kept], f"(term / {_WORD})"]
+        word = self.address(tables, words, at, torch.uint32)
+        yield f"@flipped_{width}({operand}, @load_bits_{width}({word}), term % {_WORD})"
 
     def result(self, tables: Tables, total: str) -> str:
         if self.scales.eq(1).all():
             return total
-        name, strides = self.table(tables, self.scales)
-        return f"{total} * @load_{self.width}(&{name}[{index(0, strides, self.counters())}])"
+        return f"{total} * @load_{self.width}({self.address(tables, self.scales, self.counters())})"
 
 
 @dataclass(frozen=True)
@@ -180,10 +184,11 @@ class XorProduct(BinaryProduct):
 
     @contextmanager
     def terms(self, code: Code, places: Mapping[Value, Place], tables: Tables) -> Iterator[str]:
-        name, strides = self.table(tables, self.weights, torch.uint32)
         counters, width = self.counters(), self.width
         at = index(self.access.offset, self.access.strides, counters)
-        weights = f"@load_bits_{width}(&{name}[{index(0, strides, counters)}])"
+        weights = (
+            f"@load_bits_{width}({self.address(tables, self.weights, counters, torch.uint32)})"
+        )
         code.add(f"const uint32_t signs = {places[self.packing.signs].element(at)};")
         unlike = f"@splat_bits_{width}(signs) ^ {weights}"
         if self.packing.counted:

@@ -13,6 +13,7 @@ from torchnerv.compiler.backends.c.text import TYPES, literal, string
 
 Fact = int | float | str | Sequence[str]
 
+_SHORT_FRAME = 40  # lines
 _SPILLS = 2048  # bytes of stack that an optimising compiler may take beside the arrays
 
 _ON_THE_STATE = """
@@ -78,11 +79,12 @@ class Files(NamedTuple):
         yield ""
         yield f"   Weights: {program.tables.bytes} bytes, which are constants."
         yield f"   State: {program.state_bytes} bytes."
-        yield f"   Stack: {program.stack_bytes + _SPILLS} bytes at most, with optimisation on."
+        stack = program.stack_bytes + _SPILLS
+        yield f"   Stack: {stack} bytes, of which {_SPILLS} are for an optimising compiler."
         if "sample_rate" in self.facts:
             yield f"   Sample rate: {self._spelled(self.facts['sample_rate'])} Hz."
         if "latency" in self.facts:
-            yield f"   Latency: {self._spelled(self.facts['latency'])} frames."
+            yield f"   Latency: {self._spelled(self.facts['latency'])} time steps."
         yield "*/"
 
     @staticmethod
@@ -136,8 +138,21 @@ class Files(NamedTuple):
 
     def _functions(self) -> tuple[str, str]:
         """Return the routines that the two functions call, and those functions."""
-        reset = "void @reset(@state *state) {", *self.program.reset, "}\n"
-        functions = "\n".join([*reset, f"{self._signature} {{", *self.program.process, "}\n"])
+        program, arguments = self.program, self.program.arguments
+        # Within the loop over frames, a compiler would keep a frame's constants on the stack.
+        kind = "@APART" if len(program.frame) > _SHORT_FRAME else "@INLINE"
+        taken = ", ".join(["@state *state", *(own.declaration for own in arguments)])
+        names = ["state", *(own.name for own in arguments)]
+        given = (f", {own.name} + k * {math.prod(own.shape)}" for own in arguments)
+        functions = "\n".join(
+            [
+                *("void @reset(@state *state) {", *program.reset, "}\n"),
+                f"{kind} void @frame({taken}) {{",
+                *(*program.frame, *(f"    (void){name};" for name in names), "}\n"),
+                f"{self._signature} {{",
+                f"    for (size_t k = 0; k < frames; ++k) @frame(state{''.join(given)});\n}}\n",
+            ]
+        )
         return "\n\n".join(definitions(f"@ALIGNED {functions}", set())), functions
 
     def clashing_fact(self) -> str | None:

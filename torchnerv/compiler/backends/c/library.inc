@@ -28,9 +28,25 @@
 
 //: INLINE
 #if defined(__GNUC__)
-#define @INLINE static inline __attribute__((always_inline))
+#define @INLINE static inline __attribute__((always_inline, unused))
 #else
 #define @INLINE static inline
+#endif
+
+//: APART
+#if defined(__GNUC__)
+#define @APART static __attribute__((noinline))
+#else
+#define @APART static
+#endif
+
+//: ROLLED
+#if defined(__clang__)
+#define @ROLLED _Pragma("nounroll")
+#elif defined(__GNUC__) && __GNUC__ >= 8
+#define @ROLLED _Pragma("GCC unroll 1")
+#else
+#define @ROLLED
 #endif
 
 //: UNROLL

@@ -19,6 +19,7 @@ from torchnerv.compiler.ir.primitives import cost_of
 from torchnerv.compiler.ir.schedule import Access, Nest, Store, accesses
 from torchnerv.compiler.ir.values import REDUCTIONS, Value
 
+_SHORT_SUM = 1024  # terms, which may be added one after another
 _FOLDS = {"sum": "add", "max": "maximum"}
 
 
@@ -119,6 +120,10 @@ class NestWork(NamedTuple):
             return f"{expressions.variable_type(dtype)} {name} = {start};"
         return f"@floats_{self.width} {name} = @splat_{self.width}({start});"
 
+    def _is_long_sum(self, store: Store) -> bool:
+        terms = math.prod(self.nest.sizes[len(self.nest.sizes) - self.nest.reduced :])
+        return (store.how, store.element.dtype) == ("sum", torch.float32) and terms > _SHORT_SUM
+
     def _stored(self, store: Store, place: Place, value: str) -> str:
         position = place.position(store.target, self._counters)
         if self.width == 1:
@@ -142,15 +147,22 @@ class NestWork(NamedTuple):
         totals = {f"total{k}": own for k, own in enumerate(stores) if own.how in REDUCTIONS}
         with self._loops(code, range(kept)) if kept else code.block():
             code.add(*(self._total(*pair) for pair in totals.items()))
+            long = [name for name, own in totals.items() if self._is_long_sum(own)]
+            code.add(*(self._total(f"earlier_{name}", totals[name]) for name in long))
+            code.add(*(f"uint8_t terms_{name} = 0;" for name in long))
             with self._loops(code, range(kept, len(sizes))):
                 formulas.compute([store.element for store in stores])
                 for name, own in totals.items():
                     code.add(f"{name} = {self._folded(own, name, formulas.lanes(own.element))};")
+                for name in long:  # 256 terms at a time, so that less is lost to rounding
+                    with code.block(f"if (++terms_{name} == 0)"):
+                        code.add(f"earlier_{name} += {name};", f"{name} = @splat_{self.width}(0);")
                 for store in stores:
                     place = places[store.target.array]
                     if store.how == "set":
                         code.add(self._stored(store, place, formulas.lanes(store.element)))
                     elif store.how == "add":
                         code.add(self._scattered(store, place, formulas))
+            code.add(*(f"{name} += earlier_{name};" for name in long))
             for name, store in totals.items():
                 code.add(self._stored(store, places[store.target.array], name))

@@ -23,6 +23,8 @@ from torchnerv.compiler.ir.values import Shape, Value, ancestors
 
 _MOST_PADDING = 0.2  # the share by which a row of weights may grow, to fill its last vector
 _SUMS = {16: 24, 8: 12, 4: 12, 1: 12}  # that fit the registers, by the processor's lanes
+_NEAR = 2**15  # bytes of weights, which may stay in the first-level cache
+_PANEL = 96  # columns, which is a tile of vectors of 8
 _IN_FLIGHT = 8  # multiply-adds, which is how many sums keep a processor busy
 
 
@@ -86,10 +88,23 @@ class Product:
         count = self.columns
         return next(n for n in WIDTHS if n <= count and -count % n <= _MOST_PADDING * count)
 
+    @cached_property
+    def _panels(self) -> int:
+        """The parts of its table. Weights that one row reads from afar are best read in order."""
+        rows = 1 if self._row is None else self.sizes[self._row]
+        is_far = rows == 1 and self.weight_bytes > _NEAR
+        return -(-self.columns // _PANEL) if is_far else 1
+
     @property
     def pitch(self) -> int:
-        """The columns of its table, whose last vector overlaps the one before."""
-        return self.columns + -self.columns % self.width
+        """The columns of a panel. The last panel, or else vector, overlaps the one before."""
+        return -(-self.columns // (self._panels * self.width)) * self.width
+
+    @property
+    def _overlap(self) -> tuple[int, int]:
+        """From which of the table's columns on they are shifted back, and by how many."""
+        total = self._panels * self.pitch
+        return total - (self.pitch if self._panels > 1 else self.width), total - self.columns
 
     @cached_property
     def _row(self) -> int | None:
@@ -113,21 +128,31 @@ class Product:
         splits = (n for n in (4, 2) if n * r * v <= 2 * _IN_FLIGHT - 1 and self.sizes[-1] % n == 0)
         return r, v, next(splits, 1) if self.depth >= _IN_FLIGHT else 1
 
+    @property
+    def weight_bytes(self) -> int:
+        return self.weights.nbytes
+
     def most_sums(self, lanes: int) -> int:
         return _SUMS[lanes]
 
-    def table(
-        self, tables: Tables, values: Tensor, dtype: torch.dtype = torch.float32
-    ) -> tuple[str, Shape]:
-        """Return a table with the columns last, and its stride for each axis of the values."""
+    def address(
+        self,
+        tables: Tables,
+        values: Tensor,
+        counters: Sequence[str],
+        dtype: torch.dtype = torch.float32,
+    ) -> str:
+        """Put values in a table with the columns last, and return where a vector of them lies."""
         column = values.dim() if self.column is None else self.column
         moved = values[..., None] if self.column is None else values.movedim(column, -1)
-        order = [*range(self.pitch - self.width), *range(self.columns - self.width, self.columns)]
-        moved = moved[..., order].to(dtype)
-        *strides, last = dense_strides(moved.shape)
+        start, shift = self._overlap
+        moved = moved[..., [*range(start), *range(start - shift, self.columns)]].to(dtype)
+        moved = moved.unflatten(-1, (self._panels, self.pitch)).movedim(-2, 0)
+        of_panel, *strides, last = dense_strides(moved.shape)
         strides.insert(column, last)
-        pairs = zip(strides, values.shape, strict=False)
-        return tables.name(moved), tuple(stride if size > 1 else 0 for stride, size in pairs)
+        pairs = zip([of_panel, *strides], [self._panels, *values.shape], strict=False)
+        used = [stride if size > 1 else 0 for stride, size in pairs]
+        return f"&{tables.name(moved)}[{index(0, used, ['panel', *counters])}]"
 
     def counters(self) -> list[str]:
         """Return the position along each loop, for row `r`, vector `v` and part `s` of a tile."""
@@ -145,9 +170,9 @@ class Product:
     @contextmanager
     def terms(self, code: Code, places: Mapping[Value, Place], tables: Tables) -> Iterator[str]:
         """Read the operand of one row, and yield the term of one vector of its columns."""
-        name, strides = self.table(tables, self.weights)
         operand = self.read_operand(code, places, tables)
-        yield f"{operand} * @load_{self.width}(&{name}[{index(0, strides, self.counters())}])"
+        weights = self.address(tables, self.weights, self.counters())
+        yield f"{operand} * @load_{self.width}({weights})"
 
     def read_operand(self, code: Code, places: Mapping[Value, Place], tables: Tables) -> str:
         formulas = Formulas(code, places, tables, self.sizes, self.counters())
@@ -165,8 +190,9 @@ class Product:
         stride = 1
         if self.column is not None:
             at, stride = counters[self.column], self.target.strides[self.column]
-            if excess := self.pitch - self.columns:
-                counters[self.column] = f"({at} - ({at} < {self.pitch - width} ? 0 : {excess}))"
+            at = f"(panel * {self.pitch} + {at})" if self._panels > 1 else at
+            start, shift = self._overlap
+            counters[self.column] = f"({at} - ({at} < {start} ? 0 : {shift}))" if shift else at
         position = place.position(self.target, counters)
         code.add(place.store(position, stride, width, self.result(tables, "total")))
 
@@ -176,6 +202,8 @@ class Product:
         with code.block(), ExitStack() as tile:
             code.add(f"enum {{ ROWS = {rows} }};", f"enum {{ VECTORS = {vectors} }};")
             code.add(f"enum {{ PARTS = {parts} }};")
+            if self._panels > 1:
+                tile.enter_context(code.loop("panel", self._panels))
             if self.column is not None:
                 tile.enter_context(
                     code.tiles("column", self.pitch, f"VECTORS * @LANES_{width}", False)
@@ -192,7 +220,7 @@ class Product:
             with ExitStack() as depth:
                 for axis in range(self.kept, len(self.sizes)):
                     step = "PARTS" if axis == len(self.sizes) - 1 else 1
-                    depth.enter_context(code.loop(f"i{axis}", self.sizes[axis], step))
+                    depth.enter_context(code.loop(f"i{axis}", self.sizes[axis], step, "@ROLLED"))
                 depth.enter_context(_unrolled(code, "sr"))
                 with self.terms(code, places, tables) as term, _unrolled(code, "v"):
                     code.add(f"sums[s][r][v] += {term};")

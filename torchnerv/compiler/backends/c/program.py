@@ -15,6 +15,7 @@ from torchnerv.compiler.backends.c.tables import Tables
 from torchnerv.compiler.backends.c.text import TYPES, Code, literal
 from torchnerv.compiler.backends.c.works import Work, works_of
 from torchnerv.compiler.ir.loop import Loop
+from torchnerv.compiler.ir.schedule import ALIGNMENT
 from torchnerv.compiler.ir.values import Shape, Value, apply, leaf, make
 from torchnerv.compiler.passes.schedule import schedule
 
@@ -37,14 +38,14 @@ class Program(NamedTuple):
 
     Attributes:
         members: The lines of the state's struct.
-        reset, process: The lines of those functions' bodies.
+        reset, frame: The lines that start a stream, and those that run one frame.
         state_bytes, stack_bytes: Those of the arrays in either place.
     """
 
     arguments: list[Argument]
     members: list[str]
     reset: list[str]
-    process: list[str]
+    frame: list[str]
     tables: Tables
     state_bytes: int
     stack_bytes: int
@@ -111,28 +112,25 @@ def _reset(memory: Memory, starts: Mapping[Value, Tensor], tables: Tables) -> li
     return code.lines
 
 
-def _process(
+def _frame(
     works: Sequence[Work],
     memory: Memory,
     tables: Tables,
     rings: Mapping[Value, Ring],
-    arguments: Mapping[Value, Argument],
     flag: Value | None,
 ) -> list[str]:
     code, places = Code(1), memory.places
-    code.add(*(f"@ALIGNED {array.declaration}" for array in memory.stack), "(void)state;")
-    onwards = "".join(f", {own.name} += {x.size}" for x, own in arguments.items())
-    with code.block(f"for (; frames > 0; --frames{onwards})"):
-        for work in works:
-            work.write(code, places, tables)
-        for target, source in memory.copies:
-            size = source.size * source.dtype.itemsize
-            code.add(f"memcpy({target}, {places[source].pointer}, {size});")
-        for ring in rings.values():
-            head = places[ring.line].head
-            code.add(f"{head} = (int32_t)@wrap({head} + {ring.advance}, {ring.line.size});")
-        if flag:
-            code.add(f"state->faults += {places[flag].element('0')};")
+    code.add(*(f"@ALIGNED {array.declaration}" for array in memory.stack))
+    for work in works:
+        work.write(code, places, tables)
+    for target, source in memory.copies:
+        size = source.size * source.dtype.itemsize
+        code.add(f"memcpy({target}, {places[source].pointer}, {size});")
+    for ring in rings.values():
+        head = places[ring.line].head
+        code.add(f"{head} = (int32_t)@wrap({head} + {ring.advance}, {ring.line.size});")
+    if flag:
+        code.add(f"state->faults += {places[flag].element('0')};")
     return code.lines
 
 
@@ -168,8 +166,8 @@ def emit(
         [*arguments.values()],
         members,
         _reset(memory, starts, tables),
-        _process(works, memory, tables, rings, arguments, flag),
+        _frame(works, memory, tables, rings, flag),
         tables,
         size + -size % max([4, *(array.dtype.itemsize for array in arrays)]),
-        sum(array.bytes for array in memory.stack),
+        sum(array.bytes + -array.bytes % ALIGNMENT for array in memory.stack),
     )

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from torchnerv.compiler.backends.c.selections import picked_first
 from torchnerv.compiler.ir.loop import Loop
-from torchnerv.compiler.ir.values import Value, concat, make, resized, rewrite
+from torchnerv.compiler.ir.values import MOVES, Value, concat, make, resized, rewrite
 from torchnerv.compiler.ir.verifier import verified
 
 _FEWEST_TURNS = 4  # frames that an entry stays for. A shorter carry is as quickly copied.
@@ -53,12 +54,17 @@ def _joined(pieces: Sequence[Value], axis: int) -> Value:
     return concat(merged, axis)
 
 
+def _is_of_a_carry(value: Value) -> bool:
+    return value.op == "carry" or (value.op in MOVES and _is_of_a_carry(value.args[0]))
+
+
 def _simplified(value: Value, args: tuple[Value, ...]) -> Value | None:
     """Rebuild a move, so that it cancels against the one before it."""
     if value.op == "slice":
         (axis, start), (source,) = value.attr, args
         stop = start + value.shape[axis]
-        if source.op == "concat" and source.attr != axis:
+        is_in_pieces = source.op == "concat" and all(map(_is_of_a_carry, source.args))
+        if is_in_pieces and source.attr != axis:
             return _joined([part.slice(axis, start, stop) for part in source.args], source.attr)
         return source.slice(axis, start, stop)
     if value.op == "reshape":
@@ -174,7 +180,8 @@ def with_rings(loop: Loop, first: Mapping[Value, Tensor]) -> tuple[Loop, Starts,
     loop, starts = loop.rewritten({}, _simplified), {own: first[own] for own in loop.carries}
     for carry in [*loop.carries]:
         loop, starts = _uncovered(loop, starts, carry, _MOST_CHANGES) or (loop, starts)
-    shifts = {own.attr: _shift(own, after) for own, after in loop.carries.items()}
+    pasts = {(own, after.attr) for own, after in loop.carries.items() if _shift(own, after)}
+    loop, shifts = picked_first(loop, pasts) if pasts else loop, dict[int, int]()
     tensors = {own.attr: starts[own] for own in loop.carries}
     for carry in [*loop.carries]:
         # An earlier ring may have taken this one's next value as a view of its own line.

@@ -2,7 +2,7 @@
 
 import gc
 from collections import deque
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -81,19 +81,22 @@ def store(holder: Any, key: Any, value: Any) -> None:
         holder[key] = value
 
 
-def has_arrays(value: Any, old: dict[int, Any]) -> bool:
-    """Whether a tensor or an array with an axis is in a value, or in the new objects inside it."""
+def arrays_in(value: Any, old: dict[int, Any]) -> Iterator[Tensor | np.ndarray]:
+    """Yield the tensors and arrays in a value, and in the new objects inside it."""
     pending, done = [value], set[int]()
     while pending:
         item = pending.pop()
         if isinstance(item, Tensor | np.ndarray):
-            if item.ndim:
-                return True
+            yield item
         elif id(item) not in done and not isinstance(item, type | ModuleType | FunctionType):
             done.add(id(item))
             if item is value or id(item) not in old:
                 pending += gc.get_referents(item)
-    return False
+
+
+def has_arrays(value: Any, old: dict[int, Any]) -> bool:
+    """Whether one of those has an axis."""
+    return any(item.ndim for item in arrays_in(value, old))
 
 
 def fills_cache(change: Change, old: dict[int, Any]) -> bool:

@@ -97,6 +97,7 @@ class _Lowering:
         self._views: dict[Slot, tuple[Slot, View]] = {}
         self._made_with_grad: dict[Slot, bool] = {}
         self._summed = set[Slot]()  # sums over the batch, of which each row has its own term
+        self._parts_of_spectra = set[Slot]()
 
     def read(self, slot: Slot) -> Rows:
         base, view = self._views.get(slot, (slot, ()))
@@ -158,7 +159,8 @@ class _Lowering:
         if not (is_complex and self.leaves.is_standalone):
             check_dtype(example.dtype, self._dtypes)
         elif not (is_view and entry):
-            is_view, entry = False, spectra.ENTRIES.get(operator.pure)
+            is_view, entry = False, spectra.entry_for(operator)
+            self._parts_of_spectra.update(results if operator.is_view else ())
         if entry is None or len(operator.writes) > 1:
             raise NoFusedForm
         site = Site(self.leaves, example.dtype, operator.name != operator.pure)
@@ -212,6 +214,8 @@ class _Lowering:
 
     def _write(self, slot: Slot, new: Rows, grad_enabled: bool) -> None:
         base, view = self._views.get(slot, (slot, ()))
+        if base in self._parts_of_spectra:  # which are copies here, and views in torch
+            raise spectra.write_refusal()
         if base in self._trace.state and (grad_enabled or not self._trace.state[base]):
             self._made_with_grad[base] = grad_enabled
         if self._made_with_grad.get(base) and not grad_enabled and _DETACH not in view:

@@ -13,6 +13,7 @@ import torch
 from torchnerv.compiler.frontend.lowering import formulas as f
 from torchnerv.compiler.frontend.lowering.rows import Rows
 from torchnerv.compiler.frontend.lowering.site import Entry, Site, each
+from torchnerv.compiler.frontend.recording.events import Operator
 from torchnerv.compiler.ir.values import Value, apply, concat, equal, index, make, where, zeros
 from torchnerv.compiler.ir.windows import split
 from torchnerv.compiler.unsupported import Unsupported
@@ -118,7 +119,7 @@ def _scaled(operation: str) -> Entry:
     return entry
 
 
-ENTRIES: dict[str, Entry] = {
+_ENTRIES: dict[str, Entry] = {
     "_fft_r2c": _rfft,
     "abs": _of_parts(f.hypot),
     "angle": _of_parts(lambda real, imaginary: f.atan2(imaginary, real)),
@@ -127,3 +128,17 @@ ENTRIES: dict[str, Entry] = {
     **{name: _scaled(name) for name in ("mul", "div")},
 }
 """All that a step may do to complex numbers, besides taking views."""
+
+
+def write_refusal() -> Unsupported:
+    return Unsupported("writes to a spectrum in place", "Multiply it by a mask, or clone its part")
+
+
+def entry_for(operator: Operator) -> Entry:
+    """Return the entry for an operation on complex numbers, or raise `Unsupported`."""
+    if operator.writes:
+        raise write_refusal()
+    if operator.pure not in _ENTRIES:
+        cure = "Take the abs(), or the real and imag, of an rfft first"
+        raise Unsupported("has work on complex numbers that cannot be exported", cure)
+    return _ENTRIES[operator.pure]
