@@ -6,6 +6,7 @@ from torchnerv._aliases import moved_class
 from torchnerv.nn import conv_fusion, functional  # noqa: F401 (the first registers with torch)
 from torchnerv.nn.binary import binarize_model, pack_binary
 from torchnerv.nn.conv import Conv1d, Conv2d, collect_penalties
+from torchnerv.nn.filterbank import Filterbank
 from torchnerv.nn.gru import GRU
 from torchnerv.nn.gru_cell import GRUCell
 from torchnerv.nn.image_input import ImageInput
@@ -30,6 +31,7 @@ __all__ = [
     "Conv2d",
     "Denormalize",
     "DuplicateLayer",
+    "Filterbank",
     "GRUCell",
     "ImageInput",
     "Linear",

@@ -18,10 +18,9 @@ from torchnerv.data.readers.segments import Segment
 from torchnerv.data.readers.sound import Sound
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
+from torchnerv.nn.filterbank import FULL_SCALE, MAX_BINS, MIN_BINS, MIN_RATE
 from torchnerv.utils import extras
 from torchnerv.utils.arguments import positive
-
-_FULL_SCALE = 32768  # Kaldi works on 16-bit values
 
 
 def filterbanks(file: Path, num_bins: int, segment: Segment) -> tuple[np.ndarray, int]:
@@ -31,11 +30,16 @@ def filterbanks(file: Path, num_bins: int, segment: Segment) -> tuple[np.ndarray
         options, rate = kaldi.FbankOptions(), sound.rate
         options.frame_opts.samp_freq, options.frame_opts.dither = rate, 0
         options.mel_opts.num_bins = num_bins
-        if rate < 4000:
-            raise UserError(f"{file} is sampled at {rate} Hz, and speech needs 4,000 or more")
-        bank = kaldi.OnlineFbank(options)
+        if rate < MIN_RATE:
+            raise UserError(
+                f"{file} is sampled at {rate} Hz, and speech needs {MIN_RATE:,} or more"
+            )
+        try:
+            bank = kaldi.OnlineFbank(options)
+        except ValueError as error:
+            raise UserError(f"num_bins={num_bins} is too many at {rate} Hz ({error})") from error
         for samples in sound.samples(segment):
-            bank.accept_waveform(rate, samples * _FULL_SCALE)
+            bank.accept_waveform(rate, samples * FULL_SCALE)
     bank.input_finished()
     frames = [bank.get_frame(i) for i in range(bank.num_frames_ready)]
     return np.array(frames, "<f4").reshape(-1, num_bins), rate
@@ -83,8 +87,8 @@ class AudioReader(Table):
         self, path: Paths, field: str = "inputs", *, num_bins: int = 40, encoding: str = "utf-8"
     ) -> None:
         self.field, self.num_bins = field, positive("num_bins", num_bins)
-        if not 3 <= num_bins <= 512:
-            raise UserError(f"num_bins must be from 3 to 512, got {num_bins}")
+        if not MIN_BINS <= num_bins <= MAX_BINS:
+            raise UserError(f"num_bins must be from {MIN_BINS} to {MAX_BINS}, got {num_bins}")
         self._recordings = recordings = read_manifest(path, encoding)
         self._path = path
         audio, keys = [r.file for r in recordings], [r.key for r in recordings]
