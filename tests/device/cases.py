@@ -164,7 +164,7 @@ def test_a_host_copy_follows_views_and_ends_with_a_write(inference):
 
 @pytest.mark.parametrize("device", ["cpu", DEVICE])
 def test_the_buffers_masks_are_on_the_device_and_known_on_the_host(device):
-    options = {"batch_size": 3, "chunk_size": 6, "read_ahead": 2}
+    options = {"batch_size": 3, "chunk_size": 6, "read_ahead": 2, "warm_up": 2}
     gru, network = GRU(5, 4).to(DEVICE), running_sum(-1, "auto").to(DEVICE)
     with waiting(0):
         batches = list(SequenceBuffer(BLOCKS, device=device, batch_device=DEVICE, **options))
@@ -172,6 +172,7 @@ def test_the_buffers_masks_are_on_the_device_and_known_on_the_host(device):
             masks = {name: batch[name] for name in ("lengths", "resets")}
             gru(batch["inputs"], **masks)
             network(batch["inputs"][..., None].float(), **masks)
+            assert host_copy(batch["mask"]) is not None
     assert {value.device for batch in batches for value in batch.values()} == {DEVICE}
     torch.testing.assert_close(
         [{name: value.cpu() for name, value in batch.items()} for batch in batches],

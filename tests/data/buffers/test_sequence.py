@@ -1,4 +1,4 @@
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import pytest
 import torch
@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data.buffers.readers import KINDS, Lazy, blocks, contexts, kinds, spliced, two_cuttings
-from torchnerv.data import SequenceBuffer
+from torchnerv.data import SequenceBuffer, SequenceBufferDataModule
+from torchnerv.errors import UserError
 from torchnerv.nn import GRU
 
 
@@ -111,3 +112,59 @@ def test_reads_no_further_than_two_fills(sized):
         next(batches)
     batches.close()
     assert 80 <= reader.read <= 2 * 80 + 4 * 10
+
+
+def own_mask(rows):
+    return torch.tensor(list(map(int, rows)))[:, None] % torch.tensor([2, 3])
+
+
+@settings(max_examples=60)
+@given(
+    sizes=st.lists(st.integers(1, 20), max_size=5),
+    kind=kinds,
+    own=st.sampled_from([None, torch.bool, torch.float32]),
+    warm_up=st.integers(1, 7),
+    stop=st.integers(1, 6),
+    options=st.fixed_dictionaries(
+        {
+            "batch_size": st.integers(1, 3),
+            "chunk_size": st.integers(1, 5),
+            "read_ahead": st.integers(1, 3),
+            "shuffle": st.booleans(),
+            "max_block_rows": st.none() | st.integers(8, 12),
+        }
+    ),
+)
+def test_the_warm_up_is_masked_after_every_reset(sizes, kind, own, warm_up, stop, options):
+    found = blocks([*sizes, 9])
+    if own:
+        found = [b | {"mask": own_mask(b["row"]).to(own)} for b in found]
+    buffer, first, resumed = (
+        SequenceBuffer(KINDS[kind](found), warm_up=steps, **options)
+        for steps in (warm_up, 0, warm_up)
+    )
+    batches = list(buffer)
+    for rows, mask in zip(sequences(batches), sequences(batches, "mask"), strict=True):
+        expected = torch.arange(len(rows)) >= warm_up
+        if own:
+            expected = own_mask(rows).to(own) * expected[:, None]
+        assert mask == expected.tolist()
+    assert batches[0]["mask"].dtype == buffer.empty_batch()["mask"].dtype == (own or torch.bool)
+    assert not buffer.empty_batch()["mask"].any()
+    if stop < len(batches):  # the order does not depend on the warm-up, so any position will do
+        assert ("mask" in list(islice(first, stop))[-1]) == bool(own)
+        resumed.load_state_dict(first.state_dict())
+        assert [b["mask"].tolist() for b in resumed] == [b["mask"].tolist() for b in batches[stop:]]
+
+
+def test_the_data_module_warms_up_in_validation_too():
+    data = SequenceBufferDataModule(blocks([5]), blocks([3]), batch_size=1, chunk_size=4, warm_up=2)
+    assert [b["mask"][:, 0].tolist() for b in data.val_dataloader()] == [[0, 0, 1, 0]]
+
+
+@pytest.mark.parametrize(("longest", "cure"), [(None, "lower warm_up$"), (4, "max_block_rows$")])
+def test_a_warm_up_that_leaves_nothing_is_refused(longest, cure):
+    with pytest.raises(UserError, match=f"no step would count.*{cure}"):
+        SequenceBuffer(
+            blocks([5, 3]), batch_size=1, chunk_size=2, max_block_rows=longest, warm_up=5
+        )

@@ -200,8 +200,9 @@ class Buffer(Position, ABC):
             self._spare = (self._spare + taken)[:2]
 
     def _moved(self, batch: Batch) -> Batch:
+        masks = (*self._RESERVED, "mask")
         return {
-            name: (mirrored if name in self._RESERVED else to_device)(value, self.batch_device)
+            name: (mirrored if name in masks else to_device)(value, self.batch_device)
             for name, value in batch.items()
         }
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchnerv.data.buffers.base import Buffer, ContextOption, Device
 from torchnerv.data.buffers.blocks import Reader
@@ -20,11 +21,20 @@ from torchnerv.data.buffers.read_ahead import Fill, Fills, read_ahead
 from torchnerv.data.buffers.source import Piece, until
 from torchnerv.data.buffers.store import Batch, Store
 from torchnerv.errors import UserError
-from torchnerv.utils.arguments import positive
+from torchnerv.utils.arguments import at_least, positive
+from torchnerv.utils.masks import where
 from torchnerv.utils.transfer import unbound
 
 MAX_LANES = 2**20  # of all ranks together
 _PLAN_BYTES = 24  # for each step of a lane in a fill, while its row and masks are worked out
+
+
+def _with_masks(batch: Batch, resets: Tensor, lengths: Tensor, warm: Tensor | None = None) -> Batch:
+    """Return the batch with the buffer's own fields. `warm` is true where a warm-up has ended."""
+    batch = batch | {"resets": resets, "lengths": lengths}
+    if warm is not None:
+        batch["mask"] = where(warm, batch["mask"], False) if "mask" in batch else warm
+    return batch
 
 
 class SequenceBuffer(Buffer):
@@ -41,18 +51,20 @@ class SequenceBuffer(Buffer):
         shuffle: Whether to shuffle the blocks of readers that are a `Sequence`, and the pieces of
             any block.
         max_block_rows: Longer blocks are cut into pieces, each of which starts with a reset.
+        warm_up: The number of steps after each reset that do not count. Above 0, batches have a
+            `"mask"`, which is false at those steps, in the padding, and where a reader's own is.
         even_ranks: Whether to give all ranks as many batches, by adding some that are all padding.
 
     Shape:
         - block: `[rows, ...]` for each field.
         - batch: `[chunk_size, batch_size, ...]` for each field.
-        - resets: `[chunk_size, batch_size]`.
+        - resets, mask: `[chunk_size, batch_size]`. A reader's own mask keeps its shape.
         - lengths: `[batch_size]`.
 
     Raises:
         UserError: There is no reader or no row, the readers end at different rows, a field is named
-            `resets` or `lengths`, there are over 2**20 lanes, or the sizes need more memory than is
-            free. Faults in the data may show only during iteration.
+            `resets` or `lengths`, no piece outlasts the warm-up, there are over 2**20 lanes, or the
+            sizes need more memory than is free. Faults in the data may show only during iteration.
 
     Example:
         >>> blocks = [{"inputs": torch.tensor([1, 2, 3])}, {"inputs": torch.tensor([4, 5])}]
@@ -66,6 +78,7 @@ class SequenceBuffer(Buffer):
     _CURE = "lower batch_size, chunk_size or read_ahead"
 
     _warned_of_padding = False
+    warm_up = 0
 
     def __init__(
         self,
@@ -76,6 +89,7 @@ class SequenceBuffer(Buffer):
         context: ContextOption = None,
         shuffle: bool = True,
         max_block_rows: int | None = None,
+        warm_up: int = 0,
         device: Device = "cpu",
         batch_device: Device | None = None,
         seed: int | None = None,
@@ -87,6 +101,7 @@ class SequenceBuffer(Buffer):
         super().__init__(readers, batch_size, context, shuffle, max_block_rows, *place)
         self.chunk_size = positive("chunk_size", chunk_size)
         self.read_ahead = positive("read_ahead", read_ahead)
+        self.warm_up = at_least(0, "warm_up", warm_up)
         self._plans: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._last_ends: np.ndarray | None = None
         if (lanes := self.batch_size * self.world_size) > MAX_LANES:
@@ -95,6 +110,18 @@ class SequenceBuffer(Buffer):
                 f"lanes, over the limit of {MAX_LANES:,}: lower batch_size"
             )
         self._require_plan_room(1)
+        if self.warm_up:
+            self._require_steps_that_count()
+
+    def _require_steps_that_count(self) -> None:
+        source = self._source
+        longest = int(np.diff(source.borders).max()) if self.sized else source.max_block_rows
+        if longest is not None and longest <= self.warm_up:
+            cure = ", or raise max_block_rows" if longest == source.max_block_rows else ""
+            raise UserError(
+                f"no step would count, since warm_up is {self.warm_up:,} and at most {longest:,} "
+                f"rows follow a reset: lower warm_up{cure}"
+            )
 
     def _require_plan_room(self, batches: int) -> None:
         steps = batches * self.chunk_size
@@ -223,30 +250,37 @@ class SequenceBuffer(Buffer):
 
     def _lay_out(
         self, store: Store, lanes: list[list[tuple[int, Piece]]], begin: int, batches: int
-    ) -> tuple[torch.Tensor, ...]:
-        """Move steps from the lanes to the store. Returns the batches' rows, resets and lengths."""
+    ) -> tuple[Tensor, ...]:
+        """Move steps from the lanes to the store. Returns the batches' rows, and their masks."""
         steps = batches * self.chunk_size
         resets, borders = np.zeros((steps, len(lanes)), bool), [0]
+        warm = np.ones_like(resets) if self.warm_up else None
         for column, pieces in enumerate(lanes):
             for step, piece in pieces:
                 if (offset := step - begin) < steps:
                     store.add(piece.cut(max(0, -offset), steps - offset))
                     resets[max(0, offset), column] = offset >= 0
+                    if warm is not None:
+                        cold = min(self.warm_up, piece.rows)
+                        warm[max(0, offset) : max(0, offset + cold), column] = False
             pieces[:] = [(step, p) for step, p in pieces if step + p.rows > begin + steps]
             borders.append(store.rows)
         store.add_zeros()
         time = np.arange(steps).reshape(batches, -1, 1)
         real = time < np.diff(borders)
         rows = np.where(real, time + borders[:-1], store.rows).astype(np.int32)
-        plan = rows, resets.reshape(rows.shape), real.sum(1, np.int64)
+        plan = [rows, resets.reshape(rows.shape), real.sum(1, np.int64)]
+        if warm is not None:
+            plan.append(warm.reshape(rows.shape) & real)
         return tuple(store.attach(torch.from_numpy(array)) for array in plan)
 
     def _batches(self, fill: Fill, epoch: int, skipped: int) -> Iterator[Batch]:
         rows, *masks = fill.plan
         batches = zip(fill.store.gather(rows), *map(unbound, masks), strict=True)
-        for batch, resets, lengths in batches:
-            yield batch | {"resets": resets, "lengths": lengths}
+        for parts in batches:
+            yield _with_masks(*parts)
 
     def _nothing(self, zeros: Store) -> Batch:
         rows = torch.zeros(self.chunk_size, self.batch_size, dtype=torch.int32, device=self.device)
-        return next(zeros.gather(rows[None])) | {"resets": rows.bool(), "lengths": rows[0].long()}
+        warm = rows.bool() if self.warm_up else None
+        return _with_masks(next(zeros.gather(rows[None])), rows.bool(), rows[0].long(), warm)
