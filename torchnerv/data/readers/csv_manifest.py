@@ -25,8 +25,12 @@ _CHANNEL = re.compile(r"\d{1,2}|[ablr]|left|right", re.IGNORECASE)
 Row = dict[str, str]
 
 
-def _rows(file: Path, encoding: str) -> Iterator[tuple[str, Row]]:
-    """Yield the rows under the first line that has a cell `path`, each with where it stands."""
+def read_rows(file: Path, encoding: str, all_named: bool = False) -> Iterator[tuple[str, Row]]:
+    """Yield the rows under the first line that has a cell `path`, each with where it stands.
+
+    The columns' names are in lower case. With `all_named`, every column that has a name will be
+    read, so no two may share one.
+    """
     with (gzip.open if gzipped(file) else open)(
         file, "rt", encoding=encoding, newline=""
     ) as stream:
@@ -41,7 +45,8 @@ def _rows(file: Path, encoding: str) -> Iterator[tuple[str, Row]]:
         else:
             raise UserError(f"{file} has no header with a column `path`, as in path,label,split")
         header = headers[separator]
-        read = (name for name in header if name in _COLUMNS or time_name(name))
+        read: Iterator[str] = (name for name in header if name in _COLUMNS or time_name(name))
+        read = filter(None, header) if all_named else read
         if twice := [name for name in read if header.count(name) > 1]:
             raise UserError(f"{file} has two columns named {twice[0]}")
         reader = csv.reader(stream, delimiter=separator, skipinitialspace=True)
@@ -56,16 +61,17 @@ def _rows(file: Path, encoding: str) -> Iterator[tuple[str, Row]]:
                 yield where, dict(zip(header, cells + [""] * len(header), strict=False))
 
 
-def _has_decimal_commas(rows: list[tuple[str, Row]], columns: list[str]) -> bool:
-    """Say whether any time, such as `0,25`, shows that the commas in times are decimal ones."""
+def has_decimal_commas(rows: list[tuple[str, Row]], columns: list[str]) -> bool:
+    """Say whether any cell, such as `0,25`, shows that the columns' commas are decimal ones."""
     cells = (row[name] for _, row in rows for name in columns)
     return any(_WITH_COMMA.fullmatch(x) and not _MAYBE_THOUSANDS.fullmatch(x) for x in cells)
 
 
-def _with_point(cell: str, name: str, where: str, decimal_commas: bool) -> str:
+def with_point(cell: str, name: str, where: str, decimal_commas: bool) -> str:
+    """Return a number with a decimal point for its comma, or refuse one that is ambiguous."""
     if _MAYBE_THOUSANDS.fullmatch(cell) and ("." if decimal_commas else ",") in cell:
         raise UserError(
-            f"{where}: {name} is {cell!r}, which may be a fraction or thousands: write all times "
+            f"{where}: {name} is {cell!r}, which may be a fraction or thousands: write all numbers "
             "with a decimal point, and without a separator of thousands"
         )
     return cell.replace(",", ".") if _WITH_COMMA.fullmatch(cell) else cell
@@ -95,10 +101,16 @@ def _require_all_channels(row: Row, file: Path, where: str) -> None:
                     )
 
 
-def _recording(manifest: Path, row: Row, segment: Segment, where: str) -> Recording:
-    path = row["path"].replace("\\", "/")
+def file_in(manifest: Path, row: Row, column: str, where: str) -> Path:
+    """Return the file that a cell names, relative to the manifest. It must exist."""
+    path = row.get(column, "").replace("\\", "/")
     if not os.path.isfile(file := manifest.parent / path):  # noqa: PTH113
-        raise UserError(f"{where}: there is no file {file}" if path else f"{where} has no path")
+        raise UserError(f"{where}: there is no file {file}" if path else f"{where} has no {column}")
+    return file
+
+
+def _recording(manifest: Path, row: Row, segment: Segment, where: str) -> Recording:
+    path, file = row["path"].replace("\\", "/"), file_in(manifest, row, "path", where)
     if re.search(r"[\r\n]", row.get("label", "")):
         raise UserError(f"{where}: the label has several lines. Is a quote left open?")
     _require_all_channels(row, file, where)
@@ -112,12 +124,12 @@ def read_csv(manifest: Path, encoding: str = "utf-8") -> list[Recording]:
     Paths are relative to the manifest. Other columns, empty rows and all above the header are
     passed over. The separator is a comma, a semicolon, a tab or a bar.
     """
-    rows = list(_rows(manifest, encoding))
+    rows = list(read_rows(manifest, encoding))
     names = time_names(rows[0][1] if rows else ())
     lone_duration = all(found.word in ("duration", "dur") for found in names.values())
-    decimal_commas, recordings = _has_decimal_commas(rows, list(names)), []
+    decimal_commas, recordings = has_decimal_commas(rows, list(names)), []
     for where, row in rows:
-        times = {name: _with_point(row[name], name, where, decimal_commas) for name in names}
+        times = {name: with_point(row[name], name, where, decimal_commas) for name in names}
         if lone_duration:  # one such as "3 min" only describes the file
             times = {name: x for name, x in times.items() if x != "." and _NUMBER.fullmatch(x)}
         recordings.append(_recording(manifest, row, _segment(times, where, lone_duration), where))

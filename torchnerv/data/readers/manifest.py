@@ -5,6 +5,7 @@ import gzip
 import os
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from torchnerv.data.readers import csv_manifest, json_lines, wav_scp
@@ -37,6 +38,19 @@ def manifest_files(path: Paths) -> list[Path]:
     return files + list(filter(None, map(wav_scp.segments_of, files)))
 
 
+@contextmanager
+def faults_named(file: Path, encoding: str) -> Iterator[None]:
+    """Turn a failure to decode a manifest into a `UserError` that names it."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise UserError(
+            f"{file} is not {encoding}: set data.encoding (such as cp1252 or utf-16)"
+        ) from error
+    except (csv.Error, LookupError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise UserError(f"{file}: {error}") from error
+
+
 def read_manifest(path: Paths, encoding: str = "utf-8") -> list[Recording]:
     """Read the recordings that CSV files, JSON Lines or Kaldi's `wav.scp` list.
 
@@ -48,17 +62,11 @@ def read_manifest(path: Paths, encoding: str = "utf-8") -> list[Recording]:
     """
     recordings = []
     for file, is_script in _listed(path):
-        try:
+        with faults_named(file, encoding):
             if is_script:
                 recordings += wav_scp.read_wav_scp(file)
             elif kind(file) in json_lines.SUFFIXES:
                 recordings += json_lines.read_json_lines(file, encoding)
             else:
                 recordings += csv_manifest.read_csv(file, encoding)
-        except UnicodeError as error:
-            raise UserError(
-                f"{file} is not {encoding}: set data.encoding (such as cp1252 or utf-16)"
-            ) from error
-        except (csv.Error, LookupError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise UserError(f"{file}: {error}") from error
     return recordings

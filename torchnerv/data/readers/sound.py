@@ -144,7 +144,11 @@ class Sound:
             )
 
     def samples(self, segment: Segment) -> Iterator[np.ndarray]:
-        """Yield a segment's samples in parts, with the channels averaged. Call it once.
+        """Yield what `frames` does, with the channels averaged."""
+        return (part.mean(1) for part in self.frames(segment))
+
+    def frames(self, segment: Segment) -> Iterator[np.ndarray]:
+        """Yield a segment's `[samples, channels]` in parts. Call it once.
 
         Raises:
             UserError: The segment passes the end of the file.
@@ -155,8 +159,7 @@ class Sound:
         if duration is not None and offset + duration + segment.rounding < frames / self.rate:
             stop = start + round(duration * self.rate)
         self._go_to(start)
-        for part in self._read(stop):
-            yield part.mean(1)
+        yield from self._read(stop)
         if self._position == frames and self._decoder.format == "MP3":
             self._require_whole_mp3()
         length, end = self._position / self.rate, offset + (duration or 0)
