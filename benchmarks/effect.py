@@ -109,7 +109,7 @@ def row(folder: Path, x: np.ndarray, circuit: str, rate: int, seed: int) -> list
     esr, plain = metrics["val/esr"], metrics["val/plain_esr"]
     goal = f"{TARGET_ESR} {verdict(esr <= TARGET_ESR)}; "
     goal += f"{TARGET_SECONDS} s {verdict(took <= TARGET_SECONDS)}"
-    return [circuit, rate, seed, f"{took:.0f}", f"{esr:.5f}", f"{plain:.5f}", goal]
+    return [circuit, rate, seed, f"{took:.0f}", f"{esr:.2g}", f"{plain:.2g}", goal]
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """Training by the error-to-signal ratio."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from torchnerv.data.moments import Moments
+from torchnerv.data.signals.effect import EffectDataModule
+from torchnerv.errors import UserError
 from torchnerv.tasks.calling import Batch
 from torchnerv.tasks.task import Task
 
 
 class EffectTask(Task):
-    """Trains an `Effect` on batches of `[T, B, 1]` targets whose `"mask"` leaves out a warm-up.
+    """Trains an `Effect` on an `EffectDataModule`, whose training set gives the model its scaling.
 
     With the error e, the target y and the filter p(y)[t] = y[t] - pre_emphasis * y[t - 1], it logs
 
@@ -24,23 +25,16 @@ class EffectTask(Task):
     of a batch. It divides by the whole training set's powers, so a silent batch does no harm.
 
     Args:
-        blocks: The training set, from which `fit` takes those powers and the model's scaling.
         pre_emphasis: From 0, which filters nothing, to 1.
         options: The other arguments of `Task`. The loss is by default the squared error.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        blocks: Iterable[dict[str, np.ndarray]] = (),
-        pre_emphasis: float = 0.85,
-        **options: Any,
-    ) -> None:
+    def __init__(self, model: nn.Module, pre_emphasis: float = 0.85, **options: Any) -> None:
         options["loss"] = options.get("loss") or nn.MSELoss()
         super().__init__(model, **options)
         if not 0 <= pre_emphasis <= 1:
             raise ValueError(f"pre_emphasis must be from 0 to 1, got {pre_emphasis}")
-        self._blocks, self.pre_emphasis = blocks, pre_emphasis
+        self.pre_emphasis = pre_emphasis
 
     def _emphasised(self, y: Any) -> Any:
         return y[1:] - self.pre_emphasis * y[:-1]
@@ -48,9 +42,11 @@ class EffectTask(Task):
     def setup(self, stage: str) -> None:
         if stage != "fit":
             return
+        if not isinstance(data := getattr(self.trainer, "datamodule", None), EffectDataModule):
+            raise UserError("an EffectTask needs an EffectDataModule to train on")
         model: Any = self.model
         inputs, targets = Moments(len(model.normalize.mean)), Moments(2)
-        for block in self._blocks:
+        for block in data.pieces("train"):
             inputs.add(block["inputs"])
             targets.add(np.hstack([self._emphasised(y := block["targets"]), y[1:]]))
         model.normalize.set(torch.tensor(inputs.mean), torch.tensor(inputs.std))

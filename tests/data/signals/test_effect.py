@@ -91,7 +91,13 @@ def test_the_size_limit_is_for_all_pairs_together(monkeypatch):
 def test_a_manifest_as_a_spreadsheet_saves_it():
     write_pair("a.wav", "b.wav", delay=30)
     write_pair("c.wav", "d.wav", delay=-200, seed=1)
-    rows = ["My pedal", ";Path;Target;Tone;Take", "0;a.wav;b.wav;0,5;1", "", "1;c.wav;d.wav;-2;2"]
+    rows = [
+        "My pedal",
+        ";Path;Target;Tone;Take",
+        "0;a.wav;b.wav;0,5;1",
+        "",
+        "1;c.wav;d.wav;\u22122;2",
+    ]
     Path("m.csv").write_text("\r\n".join(rows))
     data = EffectDataModule("m.csv")
     assert (data.knobs, data.delays) == (["tone", "take"], [28, -202])

@@ -90,9 +90,6 @@ class EffectRecipe(SignalRecipe):
             report_change(section["path"], given, data.held_out)
         return self.summary("val")
 
-    def task_options(self) -> dict[str, Any]:
-        return {"blocks": self.data.pieces("train")}
-
     def summary(self, stage: str = "train") -> str:
         data, delays = self.data, self.data.delays if len(set(self.data.delays)) > 1 else None
         seconds = sum(len(pair.inputs) for pair in data.pairs[stage]) / data.sample_rate
@@ -102,7 +99,7 @@ class EffectRecipe(SignalRecipe):
         return "\nwarning: ".join([line, *dict.fromkeys(data.notes)])
 
     def next_command(self, folder: Path) -> str:
-        values = zip(self.data.knobs, self.data.pairs["val"][0].knobs, strict=True)
+        values = zip(self.data.knobs, self.data.pairs["train"][0].knobs, strict=True)
         knobs = ",".join(re.sub(r"([^\w.-])", r"\\\1", name) + f":{x}" for name, x in values)
         keys = [path_argument("data.path", self.data.files[0])]
         keys += [shlex.quote(f"data.knobs={{{knobs}}}")] if knobs else []

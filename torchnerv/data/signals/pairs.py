@@ -44,7 +44,9 @@ def listed_pairs(file: Path, encoding: str, knobs: Sequence[str] | None) -> Iter
         raise UserError(f"{file} lists no recordings")
     if knobs is None:
         knobs = [name for name in rows[0][1] if name not in ("", "path", "target", "split")]
-        knobs = [k for k in knobs if any(re.match(r"[+-]?[.,]?\d", row[k]) for _, row in rows)]
+        knobs = [
+            k for k in knobs if any(re.match(r"[+\u2212-]?[.,]?\d", row[k]) for _, row in rows)
+        ]
         if times := time_names(knobs):
             raise UserError(
                 f"{file} has a column {min(times)}, but an effect takes whole files. If those are "
@@ -55,7 +57,8 @@ def listed_pairs(file: Path, encoding: str, knobs: Sequence[str] | None) -> Iter
         raise UserError(f"{file} has no column {missing[0]}")
     commas = csv_manifest.has_decimal_commas(rows, names)
     for where, row in rows:
-        cells = {name: csv_manifest.with_point(row[name], name, where, commas) for name in names}
+        cells = {name: row[name].replace("\N{MINUS SIGN}", "-") for name in names}
+        cells = {name: csv_manifest.with_point(cells[name], name, where, commas) for name in names}
         if bad := [name for name in names if not _NUMBER.fullmatch(cells[name])]:
             raise UserError(
                 f"{where}: {bad[0]} is {row[bad[0]]!r}, not a plain number. If that column is no "
