@@ -89,16 +89,21 @@ def test_changed_recordings_are_not_scored_as_the_runs_own(cli, train, refused):
     assert "has changed since training" in refused(evaluated, cli)
 
 
-def test_predicting_with_knobs_in_chunks_and_in_stereo(cli, train, refused, monkeypatch):
-    hint = train(*KNOBS, "model.cell=lstm").out.splitlines()[-1]
-    cli(*shlex.split(hint.partition("torchnerv ")[2]))
+def test_the_hint_runs_whatever_the_knobs_are_called(cli, train):
+    rows = "path,target,Höhe ${x},2\nin0.wav,out0.wav,-1,1e-7\nin1.wav,out1.wav,3,1e-7"
+    Path("pairs.csv").write_text(rows, "utf-8")
+    cli(*shlex.split(train(*KNOBS).out.rpartition("torchnerv ")[2]))
     assert soundfile.info("processed.wav").frames == 4000
+
+
+def test_predicting_with_knobs_in_chunks_and_in_stereo(cli, train, refused, monkeypatch):
+    train(*KNOBS, "model.cell=lstm")
     monkeypatch.setattr("torchnerv.data.readers.sound._SAMPLES_AT_ONCE", 1500)
     monkeypatch.setattr("torchnerv.cli.recipes.effect._CHUNK", 700)
     save("two.wav", x := np.column_stack([sound(3), np.zeros(4000, np.float32)]))
     command, knobs = (
         ("predict", "checkpoint=run", "data.path=two.wav"),
-        r"data.knobs={Gain \(dB\):8}",
+        "data.knobs=[8]",
     )
     cli(*command, knobs, "output=o.wav")
     model, found = (
@@ -111,18 +116,23 @@ def test_predicting_with_knobs_in_chunks_and_in_stereo(cli, train, refused, monk
 
     save("fast.wav", x, 44100)
     for keys, cause in [
-        ((), "need a number each"),
-        (("data.knobs={tone:1}",), "need a number each"),
+        ((), "give a number for each"),
+        (("data.knobs=[3,3]",), "give a number for each"),
+        (("data.knobs={tone:3}",), "give a number for each"),
         ((knobs.replace("8", "9"),), "from 2.0 to 8.0, not 9"),
         ((knobs, "data.path=fast.wav"), "44100 Hz"),
         ((knobs, "data.path=pairs.csv"), "is a manifest"),
     ]:
         assert cause in refused(cli, *command, "output=no.wav", *keys)
     assert not [*Path().glob("no.*"), *Path().glob("*.partial")]
-    own = evaluated(
-        cli, "data.path=in2.wav", "data.target=out2.wav", "data.delay=28", knobs.replace("8", "5")
-    )
+    shown = refused(cli, *command, "output=o2.wav").partition("as in ")[2]
+    cli(*command, "output=o2.wav", *shlex.split(shown))
+
+    Path("other.csv").write_text("take,gain (db),path,target\n7,5,in2.wav,out2.wav")
+    own = evaluated(cli, "data.path=other.csv", "data.delay=28")
     assert own[0] == pytest.approx(metrics("run"))
+    two = ("data.path=in2.wav", "data.target=out2.wav")
+    assert "need a manifest" in refused(evaluated, cli, *two)
 
 
 @pytest.mark.parametrize("keys", [(), (*KNOBS, "model.cell=lstm")], ids=["plain", "knobs"])
@@ -156,7 +166,7 @@ def test_the_exports_start_settled_and_agree_with_the_model(cli, train, keys):
     [
         (("data.target=null",), "with data.target=output.wav"),
         (("data.path=pairs.csv",), "or else only data.path=pairs.csv"),
-        (("data.knobs={gain:1}",), "there are no knobs"),
+        (("data.knobs={gain:1}",), "need a manifest"),
         (("data.val_fraction=1",), "nothing is left for training"),
     ],
 )

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -46,6 +47,13 @@ def test_the_target_never_leads_and_hardly_lags(effect, tonal, delay, level):
 def test_the_stretch_with_sound_is_found_in_a_long_recording():
     x = np.pad(sound(), (2**21, 5000))
     assert arrival(x, shifted(circuit(x), 4321), RATE).peak == 4321
+
+
+def test_a_guess_is_aligned_by_its_strong_bands():
+    hiss = 1e-2 * np.diff(sound(length=6001))  # which the guess has two samples late
+    y = notes(RATE) + hiss
+    guess = torch.from_numpy(notes(RATE) + shifted(hiss, 2))[None]
+    assert arrival(y, shifted(y, 40), RATE, lambda _: guess).peak == 40
 
 
 def test_unrelated_recordings_are_unclear():

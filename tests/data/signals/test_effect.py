@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
 from tests.effects import circuit, save, shifted, sound, write_manifest, write_pair
 from torchnerv.data import EffectDataModule
@@ -66,14 +67,16 @@ def test_stored_delays_hold_for_the_same_recordings_alone():
     [
         (X, Y, {"rate": 16000}, "out.wav has a sample rate of 16000 Hz.*8000"),
         (0 * X, Y, {}, "in.wav is silent"),
-        (X, Y[:0], {}, "out.wav is silent"),
+        (X, Y[:0], {}, "out.wav has no samples"),
         (X, np.append(Y, np.nan), {}, "NaN"),
-        (X, np.column_stack([Y, X]), {}, "2 channels that differ"),
+        (X, np.column_stack([Y, X]), {}, "channels that differ"),
         (X, sound(1), {}, "out.wav does not follow in.wav"),
         (X[:9], Y[:9], {}, "share only 9 samples"),
         (X, Y, {"delay": 3990}, "share 10 samples"),
         (X, Y, {"delay": 1.5}, "whole number"),
-        (X, Y * (np.arange(4000) < 3000), {}, "silent in the validation set"),
+        (X, Y * (np.arange(4000) < 3000), {}, "silent in the val set"),
+        (X, Y * (np.arange(4000) > 3800), {"delay": 0}, "silent in the train set"),
+        (np.pad(X, (4000, 0)), Y, {"delay": 0}, "silent in the train set"),
     ],
 )
 def test_refusals(x, y, options, cause):
@@ -81,10 +84,11 @@ def test_refusals(x, y, options, cause):
         data_of(x, y, **options)
 
 
-def test_the_size_limit_is_for_all_pairs_together(monkeypatch):
+def test_the_size_limit_is_for_all_pairs_together_and_needs_no_reading(monkeypatch):
     write_manifest()
     monkeypatch.setattr(effect, "MAX_SAMPLES", 9000)
-    with pytest.raises(UserError, match=r"in2\.wav takes the recordings over"):
+    monkeypatch.delattr(effect, "read_mono")
+    with pytest.raises(UserError, match="have 12,000 samples"):
         EffectDataModule("pairs.csv")
 
 
@@ -112,7 +116,7 @@ def test_a_manifest_as_a_spreadsheet_saves_it():
         ("path,target,gain\nin.wav,out.wav,50%", "line 2: gain is '50%'"),
         ("path;target;gain\nin.wav;out.wav;1,000", "fraction or thousands"),
         ("path,target,gain,Gain\nin.wav,out.wav,1,2", "two columns named gain"),
-        ("path,target,start\nin.wav,out.wav,1", "takes whole files"),
+        ("path,target,start\nin.wav,out.wav,1", "are whole files"),
         ("path,label\nin.wav,1", "no column target"),
         ("path,target\nin.wav,gone.wav", "no file gone.wav"),
         ("path,target,split\nin.wav,out.wav,test", "only test rows"),
@@ -123,3 +127,11 @@ def test_a_manifests_faults(text, cause):
     Path("m.csv").write_text(text)
     with pytest.raises(UserError, match=cause):
         EffectDataModule("m.csv")
+
+
+def test_a_stream_that_states_no_length_is_counted():
+    soundfile.write("a.flac", X, 8000)
+    contents = bytearray(Path("a.flac").read_bytes())
+    contents[22:26] = bytes(4)  # the header's count of samples
+    Path("a.flac").write_bytes(contents)
+    assert effect.header_of(Path("a.flac"), None) == (4000, 1, 8000)

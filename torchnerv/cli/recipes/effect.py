@@ -1,8 +1,5 @@
 """The recipe for audio effects."""
 
-import re
-import shlex
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +14,7 @@ from torchnerv.cli.runs.settings import absolute
 from torchnerv.data import EffectDataModule
 from torchnerv.data.readers.csv_manifest import SUFFIXES
 from torchnerv.data.readers.files import kind
-from torchnerv.data.signals.pairs import knob_values, parts_of
+from torchnerv.data.signals.pairs import header_of, parts_of
 from torchnerv.errors import UserError
 from torchnerv.models import Effect
 from torchnerv.serialization.checkpoint import Checkpoint
@@ -29,15 +26,30 @@ _CHUNK = 2**15  # samples that the model takes at once
 _WAV_SAMPLES = 2**30 - 2**10  # of four bytes each, which a header can count
 
 
-def _is_manifest(data: Config) -> bool:
-    """Say whether `data.path` lists pairs, or else is one of two recordings."""
+def _check_keys(data: Config) -> None:
+    """Require two recordings, or else a manifest, which alone can have knobs."""
     listing = kind(Path(str(data["path"]))) in SUFFIXES
     if not isinstance(data["path"], str) or listing == isinstance(data["target"], str):
         raise UserError(
             "an effect needs data.path=input.wav with data.target=output.wav, or else only "
             "data.path=pairs.csv, a manifest with the columns path and target"
         )
-    return listing
+    if data["knobs"] and not (listing and isinstance(data["knobs"], list)):
+        raise UserError("knobs need a manifest as data.path, whose columns data.knobs lists")
+
+
+def _check_knobs(model: Effect, values: Any) -> None:
+    """Require a number for each of the model's knobs, within the range that it was trained on."""
+    numbers = isinstance(values, list) and all(type(value) in (int, float) for value in values)
+    if not numbers or len(values) != len(model.knobs):
+        middles = [sum(ends) / 2 for ends in model.ranges.values()]
+        raise UserError(
+            f"the model's knobs are {model.knobs}: give a number for each in that order, as in "
+            f"'data.knobs={middles}'"
+        )
+    for value, (name, (low, high)) in zip(values, model.ranges.items(), strict=True):
+        if not low <= value <= high:
+            raise UserError(f"the model knows {name} from {low} to {high}, not {value}")
 
 
 @torch.no_grad()
@@ -56,10 +68,7 @@ class EffectRecipe(SignalRecipe):
 
     def for_training(self, config: Config, start: Checkpoint | None, world_size: int) -> None:
         section, resumed = config["data"], start if config["checkpoint"] else None
-        if not _is_manifest(section):
-            knob_values(section["knobs"], [])
-        elif not isinstance(section["knobs"], list | None):
-            raise UserError("in training, data.knobs names columns, as in data.knobs=[gain,tone]")
+        _check_keys(section)
         options = {"seed": config["seed"], "sample_rate": config["model"].get("sample_rate")}
         stored = resumed and resumed.contents.get("EffectDataModule")
         self.data = data = build(section, stored=stored, **options)
@@ -75,11 +84,10 @@ class EffectRecipe(SignalRecipe):
         paths = {key: absolute(given[key]) for key in ("path", "target") if key in given}
         own = all(stored[key] == path for key, path in paths.items())
         other = {"val_fraction": 1, "delay": None} | ({"target": None} if "path" in paths else {})
-        section = stored | ({} if own else other) | given | paths
-        listing = _is_manifest(section)
-        if listing and "knobs" in given:
-            raise UserError("data.knobs does not apply to a manifest, whose columns have them")
-        section["knobs"] = model.knobs if listing else knob_values(given.get("knobs"), model.knobs)
+        section = stored | {"knobs": model.knobs} | ({} if own else other) | given | paths
+        _check_keys(section)
+        if section["knobs"] != model.knobs:
+            raise UserError(f"data.knobs does not apply: the model's knobs are {model.knobs}")
         state = checkpoint.contents.get("EffectDataModule")
 
         def guess(knobs: list[float], x: Tensor) -> Tensor:
@@ -99,36 +107,27 @@ class EffectRecipe(SignalRecipe):
         return "\nwarning: ".join([line, *dict.fromkeys(data.notes)])
 
     def next_command(self, folder: Path) -> str:
-        values = zip(self.data.knobs, self.data.pairs["train"][0].knobs, strict=True)
-        knobs = ",".join(re.sub(r"([^\w.-])", r"\\\1", name) + f":{x}" for name, x in values)
-        keys = [path_argument("data.path", self.data.files[0])]
-        keys += [shlex.quote(f"data.knobs={{{knobs}}}")] if knobs else []
-        return " ".join([super().next_command(folder), *keys])
+        line = f"{super().next_command(folder)} {path_argument('data.path', self.data.first_file)}"
+        knobs = self.data.pairs["train"][0].knobs
+        return f"{line} 'data.knobs={knobs}'" if knobs else line
 
     def predict(self, model: Effect, stored: Config, given: Config, output: Path) -> str:
         file = Path(str((stored | given)["path"])).expanduser()
         if kind(file) in SUFFIXES:
             raise UserError(f"{file} is a manifest: give one recording as data.path")
-        knobs = knob_values(given.get("knobs"), model.knobs)
-        for name, (low, high) in model.ranges.items():
-            if not low <= knobs[name] <= high:
-                raise UserError(f"the model knows {name} from {low} to {high}, not {knobs[name]}")
-        soundfile, state, peak, sink = extras.require("soundfile", "audio"), None, 0.0, None
-        with replacing(output) as partial, ExitStack() as stack:
-            for part, rate in parts_of(file, model.sample_rate):
-                if sink is None:  # floats, which nothing clips
-                    sink = soundfile.SoundFile(
-                        partial, "w", rate, part.shape[1], "FLOAT", format="WAV"
-                    )
-                    stack.enter_context(sink)
-                if (sink.frames + len(part)) * sink.channels > _WAV_SAMPLES:
-                    raise UserError(f"{file} would pass the 4 GB that a WAV file holds: split it")
-                played, state = _played(model, torch.from_numpy(part), [*knobs.values()], state)
-                sink.write(played.numpy())
+        _check_knobs(model, knobs := given.get("knobs") or [])
+        length, channels, rate = header_of(file, model.sample_rate)
+        if length * channels > _WAV_SAMPLES:
+            raise UserError(f"{file} would pass the 4 GB that a WAV file holds: split it")
+        writing, state, peak = extras.require("soundfile", "audio").SoundFile, None, 0.0
+        with (
+            replacing(output) as to,
+            writing(to, "w", rate, channels, "FLOAT", format="WAV") as wav,
+        ):
+            for part in parts_of(file):
+                played, state = _played(model, torch.from_numpy(part), knobs, state)
+                wav.write(played.numpy())
                 peak = max(peak, float(played.abs().max()))
-            if sink is None:
-                raise UserError(f"{file} has no samples")
-        line = f"Wrote {sink.frames:,} samples to {output}"
-        line += f", for each of {sink.channels} channels on its own" if sink.channels > 1 else ""
+        line = f"Wrote {wav.frames:,} samples to {output}"
         over = f"\nwarning: its peak is {peak:.2f}. The file keeps that, but a player may clip at 1"
         return line + over if peak > 1 else line

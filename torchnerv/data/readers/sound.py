@@ -143,6 +143,11 @@ class Sound:
                 "start can be decoded: convert it to WAV or FLAC"
             )
 
+    def length(self) -> int:
+        """Return the header's count of samples. A stream without one is read to its end for it."""
+        frames = self._decoder.frames
+        return sum(map(len, self._read(frames))) if frames == _UNKNOWN_LENGTH else frames
+
     def samples(self, segment: Segment) -> Iterator[np.ndarray]:
         """Yield what `frames` does, with the channels averaged."""
         return (part.mean(1) for part in self.frames(segment))

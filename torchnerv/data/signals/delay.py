@@ -35,8 +35,9 @@ def arrival(
     """Correlate the target `y` with distortions of the input `x`, in its liveliest stretch.
 
     The spectra are nearly whitened, so that attacks and overtones count as much as a held note,
-    whose periods all look alike. The sign is ignored, since a circuit may invert, unless a `guess`
-    makes the target's likeness of `[1, samples]` from the input.
+    whose periods all look alike, and the sign is ignored, since a circuit may invert. A `guess`
+    makes the target's likeness of `[1, samples]` from the input. It needs neither, and whitening
+    would stress the faint bands in which it errs most.
     """
     starts = range(0, max(1, min(len(x), len(y)) - _EXCERPT // 2), _EXCERPT // 2)
     start = max(starts, key=lambda i: np.abs(np.diff(x[i : i + _EXCERPT])).sum())
@@ -48,7 +49,7 @@ def arrival(
     reach = min(length // 2, MAX_SECONDS * rate)
     spectra = torch.fft.rfft(signals * fade * fade.flip(0), 1 << (length + reach).bit_length())
     sizes = spectra.abs()
-    spectra = spectra / (sizes + 1e-3 * sizes.mean(1, True)) ** 0.75
+    spectra = spectra / (sizes + 1e-3 * sizes.mean(1, True)) ** (0 if guess else 0.75)
     spectra = spectra / torch.view_as_real(spectra).norm(dim=(1, 2))[:, None]
     found = torch.fft.irfft(spectra[:-1].conj() * spectra[-1], norm="forward") / 2
     found = (found if guess else found.abs())[:, torch.arange(-reach, reach + 1)].nan_to_num()

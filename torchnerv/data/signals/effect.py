@@ -14,10 +14,11 @@ from torchnerv.data.buffers.base import Device
 from torchnerv.data.buffers.modules import BufferDataModule
 from torchnerv.data.buffers.sequence import SequenceBuffer
 from torchnerv.data.signals.delay import MAX_SECONDS, arrival, delays
-from torchnerv.data.signals.pairs import MAX_SAMPLES, Listed, listed_pairs, read_mono
+from torchnerv.data.signals.pairs import Listed, header_of, listed_pairs, read_mono
 from torchnerv.errors import UserError
 from torchnerv.utils.arguments import at_least, positive
 
+MAX_SAMPLES = 2**29  # of all inputs together, and of all targets
 _SHORTEST = 256  # samples of a pair
 
 
@@ -50,8 +51,17 @@ class Pieces(Sequence[dict[str, np.ndarray]]):
 def _last_share(x: np.ndarray, share: float) -> int:
     """Return where the last share of the sound begins. Silence, as at the end, does not count."""
     peaks = np.ptp(x[: len(x) // 64 * 64].reshape(-1, 64), axis=1)
-    sounding = np.flatnonzero(peaks > 0.1 * peaks.mean())
+    sounding = np.flatnonzero(peaks >= 0.1 * peaks.mean())
     return 64 * int(sounding[int(len(sounding) * (1 - share))]) if share < 1 else 0
+
+
+def _shared_rate(listed: list[Listed], rate: int | None) -> int:
+    """Return the recordings' one rate. Their headers tell at once if they are too long."""
+    rate = rate or header_of(listed[0].path, None)[2]
+    total = sum(max(header_of(file, rate)[0] for file in (one.path, one.target)) for one in listed)
+    if total > MAX_SAMPLES:
+        raise UserError(f"the recordings have {total:,} samples: use at most {MAX_SAMPLES:,}")
+    return rate
 
 
 class EffectDataModule(BufferDataModule):
@@ -60,8 +70,7 @@ class EffectDataModule(BufferDataModule):
     Args:
         path, target: Two recordings. Or `path` is a CSV manifest in that `encoding`, with those
             two columns, any `split`, and columns of numbers for knobs.
-        knobs: The manifest's columns that are knobs, by default all with numbers. For two
-            recordings it is a dict of their values.
+        knobs: The manifest's columns that are knobs, by default all with numbers.
         delay: The samples by which the targets lag, or a list for the pairs. None finds them.
         warm_up: The samples after each reset that are not scored. None is 50 ms.
         val_fraction: The share of each pair's sound for validation, unless a manifest has `val`
@@ -81,7 +90,7 @@ class EffectDataModule(BufferDataModule):
         self,
         path: str | os.PathLike[str],
         target: str | os.PathLike[str] | None = None,
-        knobs: Any = None,
+        knobs: Sequence[str] | None = None,
         delay: int | list[int] | None = None,
         warm_up: int | None = None,
         val_fraction: float = 0.1,
@@ -101,13 +110,13 @@ class EffectDataModule(BufferDataModule):
             raise UserError(f"data.val_fraction must be over 0 and at most 1, got {val_fraction!r}")
         if target is None:
             listed = list(listed_pairs(Path(path), encoding, knobs))
-            if not (listed := [one for one in listed if one.split != "test" or val_fraction == 1]):
-                raise UserError(f"{path} has only test rows")
         else:
-            listed = [Listed(Path(path), Path(target), knobs or {})]
+            listed = [Listed(Path(path), Path(target), {})]
+        if not (listed := [one for one in listed if one.split != "test" or val_fraction == 1]):
+            raise UserError(f"{path} has only test rows")
         self.knobs, self.notes = list(listed[0].knobs), list[str]()
-        self.files = [one.path for one in listed]
-        pairs, self._checksum = self._read(listed, sample_rate), 0
+        self.first_file, self.sample_rate = listed[0].path, _shared_rate(listed, sample_rate)
+        pairs, self._checksum = [self._read(one) for one in listed], 0
         for part in (part for pair in pairs for part in pair):
             self._checksum = zlib.crc32(np.asarray(part).data, self._checksum)
         default = max(1, self.sample_rate // 20)
@@ -132,24 +141,21 @@ class EffectDataModule(BufferDataModule):
             split = _last_share(pair.inputs, val_fraction) if self.held_out else whole
             self.pairs["train"] += [pair.cut(0, split)] if split > self.warm_up else []
             self.pairs["val"] += [pair.cut(max(0, split - self.warm_up))] if split < length else []
-        if not any(np.ptp(pair.targets[self.warm_up :]) for pair in self.pairs["val"]):
-            raise UserError("the target is silent in the validation set: raise data.val_fraction")
+        for stage, parts in self.pairs.items():
+            sounding = (np.ptp(x) and np.ptp(y[self.warm_up :]) for x, y, _ in parts)
+            if parts and not any(sounding):
+                raise UserError(f"the input or the target is silent in the {stage} set")
 
-    def _read(self, listed: list[Listed], rate: int | None) -> list[Pair]:
-        pairs, room = [], MAX_SAMPLES
-        for one in listed:
-            x, rate = read_mono(one.path, rate, room, self.notes)
-            y, rate = read_mono(one.target, rate, room, self.notes)
-            if (shorter := min(len(x), len(y))) < _SHORTEST:
-                raise UserError(f"{one.path} and {one.target} share only {shorter} samples")
-            if len(x) != len(y):
-                self.notes.append(
-                    f"{one.path} and {one.target} differ in length, with {len(x):,} and "
-                    f"{len(y):,} samples. Only the part that they share is used"
-                )
-            pairs.append(Pair(x, y, list(one.knobs.values())))
-            self.sample_rate, room = rate, room - max(len(x), len(y))
-        return pairs
+    def _read(self, one: Listed) -> Pair:
+        x, y = read_mono(one.path, self.notes), read_mono(one.target, self.notes)
+        if (shorter := min(len(x), len(y))) < _SHORTEST:
+            raise UserError(f"{one.path} and {one.target} share only {shorter} samples")
+        if len(x) != len(y):
+            self.notes.append(
+                f"{one.path} and {one.target} differ in length, with {len(x):,} and "
+                f"{len(y):,} samples. Only the part that they share is used"
+            )
+        return Pair(x, y, list(one.knobs.values()))
 
     def _find_delays(self, listed: list[Listed], pairs: list[Pair], guess: Any) -> list[int]:
         found = [arrival(x, y, self.sample_rate) for x, y, _ in pairs]
