@@ -44,10 +44,12 @@ def _evaluate(config: Config, trainer: Trainer) -> dict[str, float]:
     saved = None if checkpoint.is_export else checkpoint.path.absolute()
     with lightning_errors_as_user_errors():
         results = trainer.validate(task, recipe.data, saved, verbose=False, weights_only=True)
+        tested = trainer.test(task, recipe.data, verbose=False) if recipe.tests else []
     if not results:
         raise UserError("nothing was evaluated: trainer.limit_val_batches must be above 0")
-    require_finite(results[0])
-    return dict(results[0])
+    metrics = {**results[0], **next(iter(tested), {})}
+    require_finite(metrics)
+    return metrics
 
 
 def run(config: Config) -> dict[str, float]:

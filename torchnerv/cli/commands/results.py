@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -40,14 +40,19 @@ def _are_final(trainer: Any) -> bool:
 
 
 def final_metrics(
-    trainer: Any, task: Task, data: LightningDataModule, last: LastValidation
+    trainer: Any, task: Task, recipe: Recipe, last: LastValidation
 ) -> dict[str, float]:
-    """Return the metrics on the whole validation set. Training has usually just computed them."""
-    metrics = last.metrics
+    """Return the metrics on the whole validation set, and on a test set if the recipe scores one.
+
+    Training has usually just computed the former.
+    """
+    data, metrics = recipe.data, {} if recipe.keeps_best else last.metrics
     if not (metrics and _are_final(trainer)) and is_overridden("val_dataloader", data):
         trainer.limit_val_batches, trainer.overfit_batches = 1.0, 0
         trainer.loggers, trainer.profiler = [], PassThroughProfiler()
         metrics = dict(next(iter(trainer.validate(task, data, verbose=False)), {}))
+    if recipe.tests:
+        metrics |= next(iter(trainer.test(task, data, verbose=False)), {})
     require_finite(metrics)
     return metrics
 
@@ -55,7 +60,7 @@ def final_metrics(
 def report(config: Config, recipe: Recipe, task: Task, metrics: dict[str, float]) -> None:
     folder = Path(config["output_dir"])
     print(recipe.showcase(config, task.model))
-    print(", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+    print(", ".join(f"{name} {value:{recipe.metric_format}}" for name, value in metrics.items()))
     print(f"Run folder: {folder}")
     if run_folder.last_checkpoint(folder).exists():
         print(recipe.next_command(folder))

@@ -159,7 +159,7 @@ def _train(
             ranks.all_gather(trainer, run_folder.read_results(folder))[0] if ended_by else None
         )
         if metrics is None:
-            metrics = results.final_metrics(trainer, task, recipe.data, last)
+            metrics = results.final_metrics(trainer, task, recipe, last)
             if trainer.is_global_zero:
                 recipe.write_results(folder, task)
                 run_folder.write_results(folder, metrics, max(begun, trainer.global_step))

@@ -21,6 +21,14 @@ class Recipe(ABC):
 
     data: Any
 
+    keeps_best = False
+    """Whether training ends with the weights of its best validation, in place of its last."""
+
+    metric_format = ".4f"
+
+    tests = False
+    """Whether the data has a test set, whose metrics are reported beside validation's."""
+
     @abstractmethod
     def for_training(self, config: Config, start: Checkpoint | None, world_size: int) -> None:
         """Make the data, and fill in the model's sizes that `config` leaves to it."""

@@ -12,7 +12,19 @@ from torchnerv.errors import UserError
 from torchnerv.serialization.checkpoint import KEY, Checkpoint, saved_in
 
 _ABSENT = "not set"
-_FILLED_IN = ("seed", "model.vocab_size", "model.input_size", "model.output_size", "model.frames")
+_FILLED_IN = (
+    "seed",
+    "model.vocab_size",
+    "model.input_size",
+    "model.output_size",
+    "model.sample_rate",
+    "model.knobs",
+    "model.ranges",
+    "model.frames",
+    *(f"model.{key}" for key in ("columns", "targets", "lookback", "horizon", "step", "unit")),
+    "model.precision",
+    "model.words",
+)
 _NAMES = ("$width", "$outputs", "$shape", "$channels")
 
 
