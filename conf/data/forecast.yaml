@@ -10,6 +10,5 @@ targets: null # null is every input
 encoding: utf-8
 decimal: null # point or comma, if the file does not show it
 date_order: null # dmy, mdy or ymd, if the file does not show it
-timezone: null # such as Europe/Berlin, for local times with daylight saving
 missing: null # what else stands for no value, such as [-999,offline]
 batch_size: null # null follows from the number of columns

@@ -19,8 +19,8 @@ class Forecaster(SignalModel):
     """Gives the next rows of a table from its latest, both in the table's own units.
 
     Each target is forecast from its own past, less its recent mean, by a GRU over patches of rows
-    and by a linear map. All targets share those two. A second
-    linear map corrects a target from all columns, where validation has found that this `helps`.
+    and by a linear map. All targets share those two. A second linear map corrects a target from
+    all columns, where validation has found that this `helps`.
 
     Args:
         columns, targets: The names of the inputs, and of those among them that are forecast.
@@ -89,10 +89,8 @@ class Forecaster(SignalModel):
         departure = (change - level - own.mean(2, keepdim=True)).detach().transpose(1, 2)
         correction = correction - 3 * self.doubt * departure
         scale = self.scale.index_select(0, self.places)
-        forecast = last.index_select(2, self.places) + (change.transpose(1, 2) * scale).to(
-            last.dtype
-        )
-        return forecast, (correction * scale).to(last.dtype)
+        change = (change.transpose(1, 2) * scale).to(last.dtype)
+        return last.index_select(2, self.places) + change, (correction * scale).to(last.dtype)
 
     def forward(self, window: Tensor) -> Tensor:
         forecast, correction = self.parts(window)

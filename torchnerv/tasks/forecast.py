@@ -57,9 +57,8 @@ class ForecastTask(Task):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         zeros = torch.zeros_like(batch["targets"], dtype=self.model.scale.dtype).repeat(2, 1, 1)
-        return super().training_step(
-            batch | {"future": batch["targets"], "targets": zeros}, batch_idx
-        )
+        batch = batch | {"future": batch["targets"], "targets": zeros}  # the outputs are errors
+        return super().training_step(batch, batch_idx)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self._scheduled = validation_is_scheduled(self.trainer)
@@ -85,9 +84,8 @@ class ForecastTask(Task):
         choosing = self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
         if choosing:
             self._scored["model.helps"].copy_(sums[0, 1] < _WORTH_IT * sums[0, 0])
-        mse, mae = (
-            torch.where(self._scored["model.helps"] > 0, sums[:, 1], sums[:, 0]).sum(1).tolist()
-        )
+        helps = self._scored["model.helps"] > 0
+        mse, mae = torch.where(helps, sums[:, 1], sums[:, 0]).sum(1).tolist()
         self.log("val/loss", mse, prog_bar=True)
         last, season = sums[0, 2:].sum(1).tolist()
         scores = {"mse": mse, "mae": mae, "mse_last_value": last, "mse_last_season": season}
@@ -105,11 +103,8 @@ class ForecastTask(Task):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         if self._best:
-            checkpoint["training"] = {
-                "weights": checkpoint["state_dict"],
-                "best": self._best_scheduled,
-            }
-            checkpoint["state_dict"] = self._best["weights"]
+            latest, checkpoint["state_dict"] = checkpoint["state_dict"], self._best["weights"]
+            checkpoint["training"] = {"weights": latest, "best": self._best_scheduled}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer: Any = attached_trainer(self)

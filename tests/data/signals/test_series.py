@@ -59,7 +59,9 @@ SAVED = {
     "BOM and CRLF": "\ufeff" + saved(lineterminator="\r\n"),
     "title": "2024 report; north, all sites\nExported,2024-02-01\n\n" + TEXT,
     "padded title": "Report,,,\n,,,\n" + TEXT,
-    "units": TEXT.replace("\n", "\n-,kW,m/s,kW\n", 1),
+    "a title that is a number": "2024\n" + TEXT,
+    "a title as wide as the table": "Report, north, all, 2024\n" + TEXT.replace("date", "when"),
+    "ids": saved(CLEAN.set_axis([f"INV-{k}" for k in range(1000, 1400)]).reset_index(names="id")),
     "empty rows and columns": TEXT.replace("\n", ",,\n,,,,,\n\n"),
     "spaces": TEXT.replace(",", " , "),
     "an index": CLEAN.to_csv(),
@@ -141,13 +143,11 @@ def test_steps_and_what_follows(times, step, season, after):
     assert following(series) == after
 
 
-def test_local_times_through_daylight_saving_need_their_zone():
+def test_local_times_through_daylight_saving_are_refused_or_numbered():
     text = of_times(berlin("2024-10-26", "h").tz_localize(None))
-    with pytest.raises(UserError, match=r"lines 28 and 29 have the same time.*data\.timezone"):
+    with pytest.raises(UserError, match=r"lines 28 and 29 have the same time.*clocks went back"):
         read(text)
-    series = read(text, timezone="Europe/Berlin")
-    assert series.values[:, 0].tolist() == [*range(40)]
-    assert following(series) == "2024-10-27 15:00:00+01:00"
+    assert read(text, time=[]).values.tolist() == [[k] for k in range(40)]
 
 
 def test_day_and_month_are_told_by_the_column_or_by_a_key():
@@ -186,7 +186,17 @@ def with_cell(line, column, cell):
         (with_cell(9, 2, "0,5,6,7"), {}, "line 9"),
         (with_cell(9, 0, ""), {}, "line 9: the time '' is missing"),
         (with_cell(9, 0, "soon"), {}, "line 9: the time 'soon' is no date"),
-        (with_cell(2, 0, "soon"), {}, "no header"),
+        (with_cell(2, 0, "soon"), {}, "line 1 or 2 may be the header"),
+        (TEXT.replace("\n", "\n-,kW,m/s,kW\n", 1), {}, "a row of units"),
+        (TEXT + "Total,1,2,3", {}, "line 402: the time 'Total' is no date"),
+        (saved(CLEAN.assign(date=range(45_000, 45_400))), {}, "45000 .* serial date"),
+        (of_times(pd.date_range("2021", "2022")[:-1].strftime("%b %d")), {}, "four digits"),
+        (of_times(pd.date_range("1960", "1990", freq="MS").strftime("%b-%y")), {}, "four digits"),
+        (of_times([202350, 202351, 202352, 202401]), {}, "'202401' seems to be a year and its"),
+        ("id,created,x\n1,1700000060,5\n2,1700000000,6\n", {}, "data.time"),
+        ("Sales\n" + saved(header=False), {}, "no header"),
+        ("when,load\n-,kW\n2024-01-01,5\n2024-01-02,6\n", {}, "a row of units"),
+        (saved(CLEAN[:99], date_format="%d/%m/%Y %H:%M"), {}, "data.date_order=dmy"),
         (with_cell(9, 0, "2024-01-05 07:30:00"), {}, "line 9: .* off the step of 3600 seconds"),
         (with_cell(9, 0, "2042-01-05 07:00:00"), {}, "line 9: .* follows a gap"),
         (with_cell(9, 0, "2024-01-05 06:00:00"), {}, "lines 8 and 9 have the same time"),
@@ -197,7 +207,6 @@ def with_cell(line, column, cell):
         ("", {}, "no header"),
         (TEXT, {"targets": ["sun"]}, "no column named 'sun'"),
         (TEXT, {"targets": ["date"]}, "date is no column of numbers"),
-        (TEXT, {"timezone": "Mars"}, "data.timezone"),
         (TEXT, {"decimal": "dot"}, "data.decimal"),
     ],
     ids=lambda x: x if isinstance(x, str) and len(x) < 60 else "",
@@ -220,6 +229,16 @@ def test_the_keys():
     with pytest.raises(UserError, match=r"data\.encoding"):
         Series("t.csv")
     assert "left out: site" in str(read(SAVED["a column of text"]))
+
+
+def test_a_first_column_that_starts_late_is_not_taken_for_a_title():
+    frame = CLEAN.assign(wind=CLEAN["wind"][100:], power=CLEAN["power"][100:])
+    series = read(saved(frame[["wind", "load", "power", "date"]]))
+    assert series.known.sum(0).tolist() == [300, 400, 300]
+
+
+def test_names_that_are_numbers():
+    assert read(TEXT.replace("load,wind,power", "101,0.5,2024")).columns == ["101", "0.5", "2024"]
 
 
 def test_a_table_over_the_limit(monkeypatch):

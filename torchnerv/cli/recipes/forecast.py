@@ -19,7 +19,7 @@ from torchnerv.serialization.specs import build, classes_of
 from torchnerv.utils.atomic import replacing
 from torchnerv.utils.spreadsheet import csv_rows
 
-_READING = ("path", "time", "encoding", "decimal", "date_order", "timezone", "missing")
+_READING = ("path", "time", "encoding", "decimal", "date_order", "missing")
 _OF_THE_MODEL = ("columns", "targets", "lookback", "horizon")
 _MOST_PLOTTED = 8
 
@@ -35,10 +35,8 @@ def _require_step(series: Series, step: float, unit: str) -> None:
 def _plot(series: Series, forecast: np.ndarray, past: int, file: Path) -> None:
     from matplotlib.figure import Figure
 
-    shown, times = (
-        series.targets[:_MOST_PLOTTED],
-        series.times.after_last(range(1 - past, len(forecast) + 1)),
-    )
+    shown = series.targets[:_MOST_PLOTTED]
+    times = series.times.after_last(range(1 - past, len(forecast) + 1))
     times = times.tz_localize(None) if hasattr(times, "tz") else times
     history = np.where(series.known[-past:], series.values[-past:], np.nan)
     figure = Figure(figsize=(9, 1 + 1.4 * len(shown)), layout="constrained")
@@ -118,20 +116,13 @@ class ForecastRecipe(SignalRecipe):
         if foreign := given.keys() - set(_READING):
             raise UserError(f"data.{min(foreign)} is settled by training, and does not apply here")
         reading = {key: value for key, value in (stored | given).items() if key in _READING}
-        series, past = (
-            Series(**reading, columns=model.columns, targets=model.targets),
-            model.lookback,
-        )
-        if len(series.values) < past:
-            raise UserError(
-                f"{series.path} has {len(series.values):,} rows, and the model needs {past:,}"
-            )
+        series = Series(**reading, columns=model.columns, targets=model.targets)
+        if (length := len(series.values)) < (past := model.lookback):
+            raise UserError(f"{series.path} has {length:,} rows, and the model needs {past:,}")
         _require_step(series, model.step, model.unit)
         if not (seen := series.known[-past:].any(0)).all():
-            raise UserError(
-                f"{series.columns[seen.argmin()]} has no value in the last {past:,} rows of "
-                f"{series.path}"
-            )
+            name = series.columns[seen.argmin()]
+            raise UserError(f"{name} has no value in the last {past:,} rows of {series.path}")
         window = torch.from_numpy(series.values[None, -past:]).to(model.scale.device)
         forecast = model(window)[0].cpu().numpy()
         times = _written(series.times.after_last(range(model.horizon + 1)), len(series.time_names))

@@ -108,13 +108,9 @@ class ForecastDataModule(BufferDataModule):
         """Return each column's standard deviation in training, and the precision that they need."""
         series, scales, precision = self.series, [], "float32"
         for k, name in enumerate(series.columns):
-            if not len(
-                values := series.values[: self.split[0], k][series.known[: self.split[0], k]]
-            ):
-                raise UserError(
-                    f"{name} has no value in the training rows: change data.split, or leave "
-                    "it out of data.columns"
-                )
+            values = series.values[: self.split[0], k][series.known[: self.split[0], k]]
+            if not len(values):
+                raise UserError(f"{name} has no value in the training rows: see data.columns")
             (moments := Moments(1)).add(values[:, None])
             scales.append(moments.std[0] if (changes := abs(np.diff(values))).any() else 1)
             if changes.any() and abs(values).max() > 1e5 * changes[changes > 0].mean():

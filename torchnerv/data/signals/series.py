@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 from typing import Any
-from zoneinfo import available_timezones
 
 import numpy as np
 
@@ -27,7 +26,6 @@ class Series:
         columns, targets: The columns to read, and those to forecast. By default, all with numbers.
         decimal, date_order: `"point"` or `"comma"`, and `"dmy"`, `"mdy"` or `"ymd"`, for a file
             that does not show which it has.
-        timezone: That of times without an offset, such as `"Europe/Berlin"`.
         missing: What stands for no value, beside an empty cell, `NaN`, `NA` and their like.
 
     Attributes:
@@ -44,15 +42,12 @@ class Series:
         encoding: str = "utf-8",
         decimal: str | None = None,
         date_order: str | None = None,
-        timezone: str | None = None,
         missing: list[str] | None = None,
     ) -> None:
         if not isinstance(path, str | os.PathLike):
             raise UserError("data.path=... is required, and names one CSV table")
         if decimal not in [*_MARKS] or date_order not in (None, "dmy", "mdy", "ymd"):
             raise UserError("data.decimal is point or comma, and data.date_order dmy, mdy or ymd")
-        if timezone is not None and timezone not in available_timezones():
-            raise UserError(f"data.timezone={timezone} is no zone such as Europe/Berlin")
         self.path = Path(path).expanduser()
         try:
             table = CsvTable(self.path, encoding, _MARKS[decimal], _names(missing))
@@ -63,7 +58,7 @@ class Series:
             if absent := [k for k in chosen if k not in places]:
                 raise UserError(f"the target {table.names[absent[0]]} is no column of numbers")
             self.columns = [table.names[table.find(table.names[k])] for k in places]  # no twins
-            self.times = Times(cells, table.numbers, date_order, timezone)
+            self.times = Times(cells, table.numbers, date_order)
             self._place(values, cells.index)
         except UserError as error:
             raise UserError(f"{self.path}: {error}") from error
@@ -84,9 +79,9 @@ class Series:
         if len(clashes := repeated[~same.all(1)]):
             first, *_, last = lines[rows == rows[clashes[0]]]
             raise UserError(
-                f"lines {first} and {last} have the same time and other values: keep one row for "
-                "each time. If the clocks went back there, set data.timezone. If the time is in "
-                "several columns, list them in data.time"
+                f"lines {first} and {last} have the same time and other values: keep one, or list "
+                "all the time's columns in data.time. If the clocks went back there, add the "
+                "offsets from UTC, or number the rows with data.time=[]"
             )
         self.known = ~np.isnan(self.values)
         self.firsts = np.where(self.known.any(0), self.known.argmax(0), length)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -16,47 +15,62 @@ from torchnerv.utils.extras import require
 MAX_CELLS = 200_000_000
 _HEAD_LINES, _CHUNK_CELLS = 300, 2_000_000
 _NONE = "\x1f"  # the separator of a table with one column
-# The start of a number or a date, such as `-3`, `Mon, 5 Jan`, `Q1 2024` or `March 2024`.
-_VALUE = re.compile(
-    r"\W*\d|[a-z]{3,9}\W+\d+\W+\d|(q[1-4]|[a-z]{3}|[a-z]+(ary|ch|il|ne|ly|st|ber))\W+\d\d", re.I
+_DATE = re.compile(
+    r"(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W*\d"  # March 2024
+    r"|\d[-/.]\d\d?[-/.]\d\d|^\d{8}[ T]"  # 5.1.24 or 20240105 13:00
+    r"|^\d{4} ?[-/qm]|^(\d\d?/|q\d\W)\d{4}",  # 2024-01, 2024Q1, 1/2024 or Q1 2024
+    re.I,
 )
+_STAMP = re.compile(r"(19|20)\d{6}|1\d{9,12}")  # as 20240105 or a Unix time
+_SERIAL = re.compile(r"[2-5]\d{4}([.,]\d+)?")  # days since 1900
+_TIME_NAME = re.compile(r"t|ts|step|year|month|week|day|hour|(unix|date|time).*", re.I)
 _QUANTITY = r"\W{0,3}\d[\d.,'\s]*(e[+-]?\d+)?\D{0,4}"  # a number, perhaps with a unit
-_CLOCK = re.compile(r"\d\d?:\d\d")
-_TIME_NAME = re.compile(
-    r"(t|ts|step|index|year|month|week|day|hour|period|epoch|(unix|date|time).*)"
-)
 
 
 def _number(decimal: str) -> str:
     """Return the pattern of a number with this decimal mark, and any separators of thousands."""
     group = "[ \xa0\u202f'\u2019" + ",.".replace(decimal, "") + "]"
-    whole = rf"[1-9]\d{{0,2}}(?:{group}\d\d)*(?:{group}\d{{3}})+|\d+|(?=\{decimal}\d)"
-    return rf"[+\-\u2212]?(?:{whole})(?:\{decimal}\d*)?(?:[eE][+-]?\d+)?"
+    whole = rf"[1-9]\d{{0,2}}(?:{group}\d{{3}})+|\d+|(?=\{decimal}\d)"
+    return rf"[+-]?(?:{whole})(?:\{decimal}\d*)?(?:[eE][+-]?\d+)?"
+
+
+def _is_value(cell: str) -> bool:
+    """Return whether a cell starts as a number does, or has a date."""
+    return bool(re.match(r"\W*\d", cell) or _DATE.search(cell))
+
+
+def _outdone(names: list[str], above: list[str], time: int) -> bool:
+    """Return whether the row above may be the header, and `names` units or a damaged row."""
+    unlike_names = not names[time][:1].isalpha() or any(map(_is_value, names))
+    timed, timed_above = (any(map(_TIME_NAME.fullmatch, row)) for row in (names, above))
+    return not timed and (timed_above or unlike_names)
 
 
 def _header(lines: list[str], separator: str) -> tuple[int, list[str], list[list[str]]] | None:
-    """Return the header's line, its cells and the rows under it, if this separator gives any."""
+    """Return the header's line, its names and the rows under it, if this separator gives any.
+
+    The header is the row under which the dates begin, or else the first column of numbers. A title
+    is narrower than the data, or has no data right under it.
+    """
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    rows = [(reader.line_num, [c.strip() for c in row]) for row in reader if "".join(row).strip()]
-    if len(rows) < 2:
+    filled = [(reader.line_num, row) for row in reader if "".join(row).strip()]
+    places, rows = [line for line, _ in filled], [[*map(str.strip, row)] for _, row in filled]
+    typical = rows[len(rows) * 3 // 4] if rows else []
+    if not (values := [k for k, cell in enumerate(typical) if _is_value(cell)]):
         return None
-    width = median_low(
-        max(k for k, cell in enumerate(row) if cell) + 1 for _, row in rows[len(rows) // 2 :]
-    )
-    cells = [row + [""] * width for _, row in rows]
-    values = np.array([[bool(_VALUE.match(cell)) for cell in row[:width]] for row in cells])
-    first = values[:, (values[len(rows) // 2 :].mean(0) > 0.5).argmax()]
-    for k, (line, names) in enumerate(rows[:-1]):
-        alone = separator == _NONE and not re.search("[\t;|,]", names[0])
-        wide = (alone or len(names) >= max(width, 2)) and 2 * sum(map(bool, names)) >= width
-        if wide and first[k + 1] and not first[k]:
-            above = rows[k - 1][1] if k else []
-            timed = [_TIME_NAME.fullmatch(row[0].lower()) for row in (names, above) if row]
-            if len(above) == len(names) and timed[1] and not timed[0] and not values[k].any():
-                names = above  # which has a row of units under it
-            elif not timed[0] and any(re.fullmatch(r"-?\d+[.,]\d+", name) for name in names):
-                return None  # it is a row of data, whose time is damaged
-            return line, names, [(row + [""] * len(names))[: len(names)] for row in cells[k + 1 :]]
+    key = next((k for k in values if _DATE.search(typical[k])), values[0])
+    is_data = [len(row) > key and _is_value(row[key]) for row in rows]
+    width = max(values[-1] + 1, 1 if separator == _NONE else 2)
+    for k, names in enumerate(rows[:-1]):
+        wide = len(names) >= width and 2 * sum(map(bool, names)) >= width
+        if wide and is_data[k + 1] and not is_data[k]:
+            above = rows[k - 1] if k and places[k - 1] == places[k] - 1 else []
+            if len(above) == len(names) > 1 and all(above[1:width]) and _outdone(names, above, key):
+                raise UserError(
+                    f"line {places[k] - 1} or {places[k]} may be the header: delete a title or a "
+                    "row of units there, or mend the time of the first row"
+                )
+            return places[k], names, rows[k + 1 :]
     return None
 
 
@@ -74,12 +88,9 @@ class CsvTable:
         for self._separator in f"\t;|,{_NONE}":
             if found := _header(lines, self._separator):
                 break
-        else:
-            raise UserError(
-                "there is no header over rows of times and numbers, as in date,load,price"
-            )
-        self._line, self.names, rows = found
-        self._samples = [[cell for cell in column if cell] for column in zip(*rows, strict=True)]
+        if not found or (self._separator == _NONE and not re.fullmatch(_QUANTITY, found[2][0][0])):
+            raise UserError("there is no header right above the numbers, as in date,load,price")
+        self._line, self.names, self._head = found
 
     def find(self, name: str) -> int:
         """Return the place of a column. Letter case counts only where it tells two apart."""
@@ -90,23 +101,26 @@ class CsvTable:
         return found[0]
 
     def time_columns(self) -> list[int]:
-        """Return the first column of dates and any of clock times, or else one that counts."""
-        firsts = {k: cells[0] for k, cells in enumerate(self._samples) if cells}
-        written = [k for k, x in firsts.items() if _VALUE.match(x)]
-        clocks = [k for k in written if _CLOCK.match(firsts[k])]
-        numbers = [k for k in written if re.fullmatch(f"{_number('.')}|{_number(',')}", firsts[k])]
-        dated = (k for k in written if k not in clocks + numbers)
-        if dates := [
-            k for k in dated if re.search(r"\d{4}|\d\W\d+\W\d|[a-zA-Z]{3}\W\d", firsts[k])
-        ]:
-            return dates[:1] + ([] if ":" in firsts[dates[0]] else clocks[:1])
-        if named := [k for k in numbers if _TIME_NAME.fullmatch(self.names[k].lower())]:
-            return named[:1] + clocks[:1]
-        counts = [int(x) if x.isdecimal() else np.nan for x in self._samples[0]]
-        if len(steps := np.diff(counts)) and (steps == np.median(steps)).mean() > 0.9 and steps[0]:
-            return [0]
+        """Return the first column of dates, or with a time's name, or a first column that counts.
+
+        A column of clock times goes with dates that have none.
+        """
+        first = dict(enumerate(self._head[0][: len(self.names)]))
+        clocks = [k for k, cell in first.items() if re.match(r"\d\d?:\d\d", cell)]
+        dates = [k for k, cell in first.items() if _DATE.search(cell)]
+        named = [k for k in first if _TIME_NAME.fullmatch(self.names[k]) and k not in clocks]
+        steps = np.diff([int(row[0]) if row[0].isdecimal() else np.nan for row in self._head])
+        counts = len(steps) and (steps > 0).all() and (steps == steps.min()).mean() > 0.9
+        ids = any(_STAMP.fullmatch(cell) for k, cell in first.items() if k)  # beside the times
+        for k in dates + named + ([0] if counts and not ids else []):
+            if _SERIAL.fullmatch(first[k]):
+                raise UserError(
+                    f"{first[k]} may be a spreadsheet's serial date: format the column as dates, "
+                    "or name it as data.time if it only counts"
+                )
+            return [k] if ":" in first[k] else [k, *clocks[:1]]
         raise UserError(
-            f"there is no column of dates or counts: name one of {self.names} as "
+            f"the column of times is unclear: name one of {self.names} as "
             "data.time, or set data.time=[] to number the rows"
         )
 
@@ -134,29 +148,24 @@ class CsvTable:
         doubt = None
         for chunk in self._chunks(dtype=object):
             text = "\n".join("\n".join(chunk[k].dropna()) for k in columns)
-            plain = self._separator == "," and "," not in text  # so that its points are decimal
+            if self._separator == "," and "." in text and "," not in text:
+                return "."
             for mark, other in (".,", ",.") if "." in text or "," in text else ():
-                proof = f"^(?!{_number(other)} *$){_number(mark)} *$"
-                if re.search(proof, text, re.M) or plain:
+                if re.search(f"^(?!{_number(other)} *$){_number(mark)} *$", text, re.M):
                     return mark
             if not doubt and (found := re.search(r"^\W?\d+[.,]\d{3} *$", text, re.M)):
                 doubt = f"line {chunk.eq(found[0]).any(axis=1).idxmax()}: {found[0]!r}"
         if doubt:
-            raise UserError(
-                f"{doubt} may be a fraction or thousands: set data.decimal=point or "
-                "data.decimal=comma"
-            )
+            raise UserError(f"{doubt} may be a fraction or not: set data.decimal=point or comma")
         return None
 
     def numbers(self, cells: Any) -> Any:
         """Return a column's cells as floats, with NaN for those that are empty or no numbers."""
         if cells.dtype.kind in "fiu":
             return cells.astype(float)
-        text = cells.astype(str).str.strip()
+        text = cells.astype(str).str.strip().str.replace("\u2212", "-")
         plain = text.where(text.str.fullmatch(_number(self.mark), na=False))
-        plain = plain.str.replace("\u2212", "-").str.replace(
-            rf"[^\deE+\-{self.mark}]", "", regex=True
-        )
+        plain = plain.str.replace(rf"[^\deE+\-{self.mark}]", "", regex=True)
         return plain.str.replace(",", ".").astype(float)
 
     def read(self, time: list[int], wanted: list[int] | None) -> tuple[Any, list[int], np.ndarray]:
@@ -177,17 +186,15 @@ class CsvTable:
                 block[:, place] = values = self.numbers(chunk[k])
                 words = chunk[k][~np.isfinite(values)].dropna().astype(str).str.strip()
                 if len(words := words[~words.isin(["", *self._missing])]):
-                    strays.setdefault(
-                        k, f"line {words.index[0]}: {self.names[k]} is {words.iloc[0]!r}"
-                    )
+                    stray = f"line {words.index[0]}: {self.names[k]} is {words.iloc[0]!r}"
+                    strays.setdefault(k, stray)
                 if values.notna().any() or (len(words) and words.str.fullmatch(_QUANTITY).all()):
                     numeric.add(k)
             times.append(chunk[time])
         if faulty := [k for k in strays if k in numeric]:
             raise UserError(
-                f"{strays[faulty[0]]}, which is no number with the decimal mark "
-                f"{self.mark!r}: mend it, list it in data.missing if it means no value, or leave "
-                "the column out of data.columns"
+                f"{strays[faulty[0]]}, which is no number with the decimal mark {self.mark!r}: "
+                "mend it, list it in data.missing, or leave the column out of data.columns"
             )
         if not (kept := [place for place, k in enumerate(columns) if k in numeric]):
             raise UserError("there is no column of numbers beside the times")

@@ -12,10 +12,9 @@ _HOUR, _DAY, _MONTH = 3600, 86_400, 2_629_746
 _MOST_SPREAD = 10  # rows after the gaps are filled, for each row of the file
 _DATE_AND_CLOCK = r"^(.*?)[\sT,_]*(\d\d?:\d\d.*)?$"
 _ORDERS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y"), "ymd": ("%y %m %d",)}
-_PLAIN = (
-    *("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y"),
-    *("%Y %m", "%m %Y", "%b %Y", "%Y %b", "%b %y"),
-)
+_PLAIN = ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y")
+_MONTHLY = ("%Y %m", "%m %Y", "%b %Y", "%Y %b", "%b %y")
+_COMPACT = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d([0-2]\d(\d\d){0,2})?)?")  # as 20240131
 
 
 def _tokens(date: str) -> str:
@@ -32,32 +31,34 @@ def _refuse(cells: Any, faulty: Any, fault: str) -> None:
         raise UserError(f"line {cells.index[first]}: the time {cells.iloc[first]!r} {fault}")
 
 
-def _dates(cells: Any, order: str | None) -> tuple[Any, Any]:
-    """Return the times in UTC, and the last row's offset from that if it has one."""
+def _dates(cells: Any, order: str | None) -> Any:
+    """Return the times, all with the latest one's offset from UTC if that has one."""
     pandas = require("pandas", "tables")
     if re.match(r"\d{10}", cells.iloc[0]):
         cells = cells.str[:8] + "T" + cells.str[8:]
     if re.match(r"\d{4}-\d\d-\d\d|\d{8}T", cells.iloc[0]):
         times = pandas.to_datetime(cells, format="ISO8601", utc=True, errors="coerce")
         if times.notna().all():
-            return pandas.DatetimeIndex(times), pandas.Timestamp(cells[times.idxmax()]).tz
+            offset = pandas.Timestamp(cells[times.idxmax()]).tz
+            return pandas.DatetimeIndex(times).tz_convert(offset)
     parts = cells.str.extract(_DATE_AND_CLOCK, flags=re.S)  # each distinct part is then read once
     (day, days), (clock, clocks) = parts[0].factorize(), parts[1].fillna("0:00").factorize()
     orders = [order] if order else ["dmy", "mdy"] + (["ymd"] if "-" in days[0] else [])
-    days, formats = days.map(_tokens), [*_PLAIN, *(x for name in orders for x in _ORDERS[name])]
-    readings = [pandas.to_datetime(days, format=x, errors="coerce") for x in formats]
+    formats = [*_PLAIN, *_MONTHLY, *(x for name in orders for x in _ORDERS[name])]
+    readings = [pandas.to_datetime(days.map(_tokens), format=x, errors="coerce") for x in formats]
     best, *others = sorted(readings, key=lambda reading: reading.isna().sum())
-    _refuse(cells, best.isna()[day], "is no date like the others: mend it, or see data.date_order")
+    _refuse(cells, best.isna()[day], "is no date like 2024-01-31, or contradicts data.date_order")
     for other in (reading for reading in others if reading.notna().all()):
-        _refuse(
-            cells, (other != best)[day], "has two readings: set data.date_order=dmy, mdy or ymd"
-        )
-    clocks = "2000-01-01 " + clocks.str.replace(r"(UTC|GMT)(?=[+-])", "", regex=True)
-    clocks = clocks.str.replace(r"(:\d\d),", r"\1.", regex=True)
+        _refuse(cells, (other != best)[day], "is ambiguous: set data.date_order=dmy, mdy or ymd")
+    if not re.search(r"\d{4}", days[0]):  # `Jan 05` may be a day, and the year 65 may be 1965
+        daily = len(_tokens(days[0]).split()) == 2 and (np.diff(best.month) == 0).any()
+        _refuse(cells, (daily | (best.year > 2050))[day], "needs a year of four digits")
+    # The parser would take `GMT+1` for an hour behind.
+    clocks = "2000-01-01 " + clocks.str.replace("(UTC|GMT)(?=[+-])", "", regex=True)
     hours = pandas.to_datetime(clocks, format="mixed", utc=True, errors="coerce")
     _refuse(cells, hours.isna()[clock], "has no clock time such as 13:30, 1:30 PM or 13:30+01:00")
     times = best.tz_localize("UTC")[day] + (hours - pandas.Timestamp("2000", tz="UTC"))[clock]
-    return times, pandas.Timestamp(clocks[clock[times.argmax()]]).tz
+    return times.tz_convert(pandas.Timestamp(clocks[clock[times.argmax()]]).tz)
 
 
 class Times:
@@ -66,28 +67,23 @@ class Times:
     Args:
         parts: The columns of the times, as text by their lines. With none, the rows are numbered.
         numbers: Reads a column as numbers, with NaN for the cells that are none.
-        order, zone: `date_order` and `timezone` of `Series`.
+        order: The `date_order` of `Series`.
 
     Attributes:
         rows: For each line, the number of steps since the earliest.
         step, unit: The step, in `"seconds"`, `"business days"`, `"months"` or `"counts"`.
     """
 
-    def __init__(self, parts: Any, numbers: Any, order: str | None, zone: str | None) -> None:
+    def __init__(self, parts: Any, numbers: Any, order: str | None) -> None:
         self._pandas = pandas = require("pandas", "tables")
         texts = [parts[k].fillna("").str.strip() for k in parts]
         texts = texts or [pandas.Series(range(1, len(parts) + 1), parts.index).astype(str)]
         cells = texts[0].str.cat(texts[1:], sep=" ") if texts[1:] else texts[0]
         _refuse(cells, (texts[0] == "").to_numpy(), "is missing")
         self._unix, self.unit = 0, "counts"
-        compact = r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d([0-2]\d(\d\d){0,2})?)?"  # as 20240131
-        if (
-            texts[1:]
-            or numbers(cells[:100]).isna().mean() > 0.5
-            or all(re.fullmatch(compact, x) for x in cells)
-        ):
-            self._times, offset = _dates(cells, order)
-            self._times, self.unit = self._local(cells, offset, zone), "seconds"
+        worded = texts[1:] or numbers(cells[:100]).isna().mean() > 0.5
+        if worded or all(map(_COMPACT.fullmatch, cells)):
+            self._times, self.unit = _dates(cells, order), "seconds"
             at = ((self._times - self._times.min()) / pandas.Timedelta(1, "s")).to_numpy()
         else:
             self._times = at = numbers(cells).to_numpy()
@@ -96,14 +92,6 @@ class Times:
             if self._unix:
                 at, self.unit = at / self._unix, "seconds"
         self.rows = self._on_steps(cells, at)
-
-    def _local(self, cells: Any, offset: Any, zone: str | None) -> Any:
-        if offset is not None or zone is None:
-            return self._times.tz_convert(zone or offset)
-        summer = ~self._times.duplicated("first" if self._times[0] < self._times[-1] else "last")
-        times = self._times.tz_localize(None).tz_localize(zone, ambiguous=summer, nonexistent="NaT")
-        _refuse(cells, times.isna(), f"does not exist in data.timezone={zone}")
-        return times
 
     def _on_steps(self, cells: Any, at: np.ndarray) -> np.ndarray:
         at, firsts, places = np.unique(at, return_index=True, return_inverse=True)
@@ -115,28 +103,21 @@ class Times:
             step = round(even) if even > 2 and abs(even / step - 1) < 0.02 else step
         self.step, months = float(f"{step:.6g}") if step % 1 else step, round(step / _MONTH)
         if self.unit == "seconds" and not self._unix:
-            if (
-                months
-                and abs(step - months * _MONTH) < 3 * _DAY
-                and (step % (7 * _DAY) or np.ptp(gaps % step))
-            ):
+            weekly = not (gaps % (7 * _DAY)).any()  # four weeks are no month
+            if months and abs(step - months * _MONTH) < 3 * _DAY and not weekly:
                 self.step, self.unit, step = months, "months", months * _MONTH
             elif step == _DAY and len(at) > 6:
-                days = (self._times[firsts].tz_localize(None) + np.timedelta64(1, "h")).to_numpy(
-                    "M8[D]"
-                )
-                if np.is_busday(days).all():
+                local = self._times[firsts].tz_localize(None) + np.timedelta64(1, "h")
+                if np.is_busday(days := local.to_numpy("M8[D]")).all():
                     self.step, self.unit, step = 1, "business days", 1
                     gaps = np.busday_count(days[:-1], days[1:])
         steps, later = np.rint(gaps / step), cells.iloc[firsts[1:]]
         uneven = (steps == 0) | (abs(gaps / step - steps) > 0.25 + 0.02 * (steps - 1))
         _refuse(later, uneven, f"is off the step of {self.step:g} {self.unit}: resample the table")
+        if self.unit == "counts" and re.fullmatch(r"(19|20)\d\d[.,]?\d\d", cells.iloc[0]):
+            _refuse(later, steps > 40, "seems to be a year and its week or month: use dates")
         if steps.sum() > _MOST_SPREAD * len(at):
-            _refuse(
-                later,
-                steps == steps.max(),
-                f"follows a gap of {steps.max():,.0f} steps, and gaps would be most of the table",
-            )
+            _refuse(later, steps == steps.max(), "follows a gap, and gaps are most of the table")
         self._times = self._times[firsts]
         return np.append(0, steps.cumsum()).astype(np.int64)[places]
 
@@ -159,8 +140,6 @@ class Times:
             shifts = [offsets.DateOffset(months=k * self.step, day=day) for k in steps]
         elif self.unit == "business days":
             shifts = [offsets.BusinessDay(k) for k in steps]
-        elif self.step % _DAY:
+        else:
             shifts = [self._pandas.Timedelta(round(k * self.step * 1e6), "us") for k in steps]
-        else:  # the clock's time stays, through daylight saving
-            shifts = [offsets.DateOffset(days=k * int(self.step) // _DAY) for k in steps]
         return self._pandas.DatetimeIndex([last + shift for shift in shifts])
