@@ -1,5 +1,6 @@
 # @package _global_
-# A streaming frame classifier, trained by truncated backpropagation through time.
+# A recurrent classifier of one utterance's frames, trained by truncated backpropagation through time.
+# Its state must start anew at each utterance. For a continuous stream, see experiment=spotter.
 defaults:
   - override /model: speech_lstm
   - override /data: speech

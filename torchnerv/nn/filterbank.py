@@ -12,6 +12,11 @@ MIN_BINS, MAX_BINS = 3, 512
 _PREEMPHASIS, _POVEY_POWER, _LOWEST_HZ, _FLOOR = 0.97, 0.85, 20, 2.0**-23
 
 
+def frame_sizes(sample_rate: int) -> tuple[int, int]:
+    """Return the whole samples in a frame of 25 ms, and in the 10 ms from one frame to the next."""
+    return sample_rate // 40, sample_rate // 100
+
+
 def _triangles(sample_rate: int, fft_size: int, num_bins: int) -> np.ndarray:
     """Return the weights `[fft_size // 2 + 1, num_bins]`, with their corners rounded as Kaldi's."""
 
@@ -76,7 +81,7 @@ class Filterbank(nn.Module):
             raise ValueError(f"sample_rate must be at most {MAX_RATE}, got {sample_rate}")
         if num_bins > MAX_BINS:
             raise ValueError(f"num_bins must be at most {MAX_BINS}, got {num_bins}")
-        self.frame_size, self.hop = self.sample_rate // 40, self.sample_rate // 100
+        self.frame_size, self.hop = frame_sizes(self.sample_rate)
         self.fft_size = 1 << (self.frame_size - 1).bit_length()
         # The window starts with 0, so a frame's first sample is needed only for the pre-emphasis.
         window = FULL_SCALE * np.hanning(self.frame_size)[1:] ** _POVEY_POWER

@@ -18,7 +18,7 @@ from torchnerv.data.readers.segments import Segment
 from torchnerv.data.readers.sound import Sound
 from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
-from torchnerv.nn.filterbank import FULL_SCALE, MAX_BINS, MIN_BINS, MIN_RATE
+from torchnerv.nn.filterbank import FULL_SCALE, MAX_BINS, MIN_BINS, MIN_RATE, frame_sizes
 from torchnerv.utils import extras
 from torchnerv.utils.arguments import positive
 
@@ -43,6 +43,24 @@ def filterbanks(file: Path, num_bins: int, segment: Segment) -> tuple[np.ndarray
     bank.input_finished()
     frames = [bank.get_frame(i) for i in range(bank.num_frames_ready)]
     return np.array(frames, "<f4").reshape(-1, num_bins), rate
+
+
+def feature_definition(rate: int, num_bins: int) -> dict[str, int | str]:
+    """Return all that a program needs to compute what `filterbanks` does, in numbers and words."""
+    frame_size, hop = frame_sizes(rate)
+    text = (
+        "Kaldi's log mel filterbank without dither, as torchnerv.nn.Filterbank(sample_rate, "
+        "num_bins) computes it. Average the channels, and multiply samples from -1 to 1 by "
+        "sample_scale. Take each whole frame of frame_size samples, one every hop samples. "
+        "Subtract its mean. Replace x[n] by x[n] - 0.97 x[n-1]. Multiply by "
+        "(0.5 - 0.5 cos(2 pi n / (frame_size - 1)))^0.85. Pad with zeros to a power of two, and "
+        "take the squared magnitudes of the unscaled DFT. Sum them under num_bins triangles of "
+        "height 1, which are straight on the mel scale, 1127 ln(1 + Hz / 700), and whose "
+        "num_bins + 2 corners are evenly spaced on it from 20 Hz to sample_rate / 2. Take the "
+        "natural logarithm of each sum, or of 2^-23 if that is more."
+    )
+    sizes = {"num_bins": num_bins, "frame_size": frame_size, "hop": hop}
+    return {"features": text, "sample_scale": FULL_SCALE, **sizes}
 
 
 def manifest_labels(recordings: list[Recording], path: Paths, field: str) -> LabelReader:
@@ -103,6 +121,11 @@ class AudioReader(Table):
         for position, recording in enumerate(recordings):
             if recording.split:
                 self.splits.setdefault(recording.split, []).append(position)
+
+    @property
+    def recordings(self) -> list[Recording]:
+        """The manifest's row for each key."""
+        return self._recordings
 
     def labels(self, field: str = "targets") -> LabelReader:
         """The manifest's labels. A row whose label is empty has none."""
