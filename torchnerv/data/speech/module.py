@@ -200,19 +200,20 @@ def _class_names(
     if regression or ids:
         return None
     if isinstance(labels, LabelReader):  # an MLF's phones often differ by case alone
-        _require_one_spelling(labels)
+        require_one_spelling(labels, ", or name all classes in data.classes if they are two")
     return labels.classes
 
 
-def _require_one_spelling(labels: LabelReader) -> None:
+def require_one_spelling(labels: LabelReader, other_cure: str = "") -> None:
+    """Refuse labels that differ only in letter case or spaces, or as `2` and `2.0` do."""
     spellings: dict[str, str] = {}
     for name in labels.classes or ():
         plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
         plain = plain.partition(".")[0] if whole_number(plain) is not None else plain
         if (other := spellings.setdefault(plain, name)) != name:
             raise UserError(
-                f"{labels.source} has the labels {other!r} and {name!r}: spell them alike, or "
-                "name all classes in data.classes if they are two"
+                f"{labels.source} has the labels {other!r} and {name!r}: spell them alike"
+                + other_cure
             )
 
 
