@@ -24,6 +24,7 @@ hydra:
       Write the model alone, with one bit for each binary weight.
 
         checkpoint=PATH         a .ckpt file, or a run folder for its last checkpoint
+                                (which for forecast has the best weights)
         output=FILE.safetensors for torchnerv.load
         output=FILE.onnx        for other runtimes
         output=FILE.c           plain C, with its header FILE.h

@@ -33,10 +33,12 @@ hydra:
 
         experiment=NAME       char_rnn (the default), char_rnn_tuned, speech_dnn,
                               speech_dnn_binary, speech_lstm, binary_cnn, binary_net, cifar10,
-                              alexnet or go
+                              alexnet, go, effect, forecast or spotter
         data.path=PATH        a text file or a folder; by default Python's standard library.
                               For speech, a CSV manifest of audio, or features with data.labels=PATH.
-                              For images, class folders, IDX files or CIFAR-10. For Go, SGF files
+                              For images, class folders, IDX files or CIFAR-10. For Go, SGF files.
+                              For an effect, a recording with data.target=PATH. For a forecast, a CSV
+                              table. For a spotter, a manifest of words
         trainer.max_steps=N   how long to train; or trainer.max_epochs=N
         output_dir=PATH       the run folder; by default a new one in runs/. The same command with
                               the same folder goes on from its newest checkpoint

@@ -15,7 +15,7 @@ from torchnerv.errors import UserError
 
 Config = dict[str, Any]
 
-DATA_PATHS = ("path", "labels", "val_path", "val_labels", "utt2spk", "classes")
+DATA_PATHS = ("path", "labels", "val_path", "val_labels", "utt2spk", "classes", "target")
 _LISTS_OF_PATHS = {f"data.{key}" for key in DATA_PATHS}
 _PATHS = {"checkpoint", "init_from", "output", "output_dir", "data.pattern", *_LISTS_OF_PATHS}
 _GROUPS_THAT_CAN_GO = {"scheduler", "callbacks", "logger"}

@@ -17,6 +17,9 @@ from torchnerv.data.readers.join import JoinedReader
 from torchnerv.data.readers.kaldi import KaldiReader
 from torchnerv.data.readers.labels import LabelReader
 from torchnerv.data.readers.mlf import MlfReader
+from torchnerv.data.signals.effect import EffectDataModule
+from torchnerv.data.signals.forecast import ForecastDataModule
+from torchnerv.data.signals.spotter import SpotterDataModule
 from torchnerv.data.speech.module import SpeechDataModule
 from torchnerv.data.text import read_text
 from torchnerv.data.text_module import TextDataModule
@@ -25,6 +28,8 @@ __all__ = [
     "AudioReader",
     "Cifar10Reader",
     "DatasetReader",
+    "EffectDataModule",
+    "ForecastDataModule",
     "HtkReader",
     "IdxReader",
     "ImageDataModule",
@@ -40,6 +45,7 @@ __all__ = [
     "ShuffleBuffer",
     "ShuffleBufferDataModule",
     "SpeechDataModule",
+    "SpotterDataModule",
     "TextDataModule",
     "open_table",
     "read_text",

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchnerv.errors import UserError
 from torchnerv.loops.call import Step
 from torchnerv.loops.standalone import frames_like
+from torchnerv.models.signal_model import SignalModel
 from torchnerv.serialization.c_check import difference
 from torchnerv.serialization.flat_model import (
     BATCH,
@@ -61,7 +62,8 @@ def as_step(
     Raises:
         UserError: The first state is not known, or the model needs several steps at once.
     """
-    example = mapped(lambda x: x.float() if x.is_floating_point() else x, Tensor, example)
+    if not isinstance(model, SignalModel):  # whose own example has the dtype that its users need
+        example = mapped(lambda x: x.float() if x.is_floating_point() else x, Tensor, example)
     flat, inputs = (
         FlatModel(model.eval().float(), (example,), takes_state(model)),
         tensors_of(example),

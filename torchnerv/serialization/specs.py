@@ -38,6 +38,8 @@ RECIPES = MODULES | frozenset(
         f"torchnerv.tasks.{name}"
         for name in ("FrameClassifier", "ImageClassifier", "LanguageModel")
     }
+    | {f"torchnerv.data.{name}DataModule" for name in ("Effect", "Forecast", "Spotter")}
+    | {f"torchnerv.tasks.{name}Task" for name in ("Effect", "Forecast", "Spotter")}
     | {f"torch.nn.functional.{name}" for name in FUNCTIONS}
     | {"torchnerv.go.GoDataModule", "torchnerv.tasks.Task", "torchnerv.tasks.WarmupCosine"}
 )

@@ -64,7 +64,8 @@ class Progress(ProgressBar):
     def _show(self, trainer: Trainer) -> None:
         assert self._bar is not None
         losses = [
-            f"{k.removeprefix('train/')} {v:.3f}" for k, v in trainer.progress_bar_metrics.items()
+            f"{name.removeprefix('train/')} {value:{'.1e' if 0 < abs(value) < 0.01 else '.3f'}}"
+            for name, value in trainer.progress_bar_metrics.items()
         ]
         speed = f"{self._targets / max(self._seconds, 1e-9):,.0f} {self.unit}/s"
         self._bar.set_postfix_str(", ".join([*losses, speed]), refresh=False)

@@ -5,13 +5,21 @@ import yaml
 
 import torchnerv
 from tests.cli.tiny import TINY_BINARY_SPEECH, TINY_GO, TINY_IMAGES, TINY_LSTM, TINY_SPEECH, metrics
+from tests.effects import TINY_EFFECT, write_pair
 from tests.go.records import write_games
 from tests.images import write_classes
 from tests.speech import write_recordings
+from tests.tables import TINY_FORECAST, write_table
+from tests.words import TINY_SPOTTER, write_words
 from torchnerv.cli.main import COMMANDS, config_folder
 
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in config_folder().glob("*/*.yaml"))
 IMAGE_CHOICES = "images", "binary_cnn", "binary_net", "cifar10", "alexnet"
+SIGNALS = {
+    "effect": (write_pair, TINY_EFFECT),
+    "forecast": (write_table, TINY_FORECAST),
+    "spotter": (write_words, TINY_SPOTTER),
+}
 NARROW_ALEXNET = ("model.layers.11.out_features=8", "model.layers.14.out_features=8")
 
 
@@ -21,6 +29,10 @@ def test_every_config_trains_and_opens_without_trust(cli, train, choice):
         write_recordings()
         dnn = TINY_BINARY_SPEECH if "binary" in choice else TINY_SPEECH
         cli("train", *(TINY_LSTM if "lstm" in choice else dnn), choice, "trainer.max_steps=2")
+    elif (signal := choice.partition("=")[2]) in SIGNALS:
+        write, keys = SIGNALS[signal]
+        write()
+        cli("train", *keys, choice, "trainer.max_steps=2")
     elif choice.endswith("=go"):
         write_games()
         cli("train", *TINY_GO, choice, "trainer.max_steps=2")

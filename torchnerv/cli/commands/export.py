@@ -15,9 +15,11 @@ from torchnerv.cli.runs.stored.data import StoredData, like_weights, transferred
 from torchnerv.cli.runs.stored.own_task import OwnTask
 from torchnerv.cli.runs.stored.task import own_target
 from torchnerv.data.buffers.base import sides
+from torchnerv.data.readers.audio import feature_definition
 from torchnerv.errors import UserError
 from torchnerv.models import CharRNN, GoNet, SpeechDNN
 from torchnerv.models.go_points import SIZE
+from torchnerv.models.signal_model import SignalModel
 from torchnerv.nn import PackedLayer, pack_binary
 from torchnerv.nn.binary import stored_bytes
 from torchnerv.serialization import c, onnx, safetensors
@@ -64,8 +66,10 @@ def _row(checkpoint: Checkpoint) -> Tensor | None:
     return _BOARD if data.get("_target_") == "torchnerv.go.GoDataModule" else None
 
 
-def _metadata(checkpoint: Checkpoint) -> dict[str, Any]:
+def _metadata(checkpoint: Checkpoint, model: nn.Module) -> dict[str, Any]:
     """Return what the user of an export needs to know."""
+    if isinstance(model, SignalModel):
+        return model.metadata()
     data = checkpoint.section("data", trust=True) or {}
     if vocabulary := checkpoint.vocabulary:
         return {"vocabulary": list(vocabulary.characters)}
@@ -75,6 +79,15 @@ def _metadata(checkpoint: Checkpoint) -> dict[str, Any]:
         return {}
     facts: dict[str, Any] = {"classes": speech.classes, "sample_rate": speech.sample_rate}
     facts |= {"context": _context(data), "label_delay": data.get("label_delay", 0)}
+    if speech.sample_rate:
+        facts |= feature_definition(speech.sample_rate, speech.width)
+        note("The model takes filterbanks, not samples: the export's `features` defines them")
+    if Caller(model).recurrent:
+        facts["reset_state"] = "at the start of each utterance"
+        note(
+            "The state must start anew at each utterance, as it did in training. To find words in "
+            "a continuous stream, train experiment=spotter"
+        )
     if not speech.speakers:
         return facts
     note("warning: the model was trained on features normalised by speaker, and needs them so")
@@ -156,10 +169,13 @@ def _example(
     """Return a batch of inputs for the model, and their free axes if those are known."""
     if row is None and isinstance(model, GoNet):
         row = _BOARD
-    if row is None:
+    if row is None and not isinstance(model, SignalModel):
         return _from_data(config, checkpoint, model)
     if given := list(typed_data(config)):
         raise UserError(f"data.{given[0]} does not apply: the checkpoint says what its model takes")
+    if isinstance(model, SignalModel):
+        return model.example()
+    assert row is not None
     return _from_row(row, checkpoint.section("data", trust=True) or {}, model)
 
 
@@ -173,7 +189,7 @@ def _onnx(
         output,
         axes=axes,
         **{key: config[key] for key in _KEYS[onnx.SUFFIX]},
-        metadata=_metadata(checkpoint) | {"format_version": FORMAT_VERSION},
+        metadata=_metadata(checkpoint, model) | {"format_version": FORMAT_VERSION},
         check=flag(config, "check"),
     )
     described = (f"{name} [{', '.join(map(str, shape))}]" for name, shape in shapes.items())
@@ -197,7 +213,7 @@ def _c(
     header = output.with_suffix(".h")
     output_file(config | {"output": header}, {".h": "the header"})
     step, init, x = as_step(model, *_example(config, checkpoint, model, row), config["chunk_size"])
-    facts = _constants(_metadata(checkpoint))
+    facts = _constants(_metadata(checkpoint, model))
     c.export_c(step, init, x, output, metadata=facts, check=flag(config, "check"))
     if config["check"] and c_compiler() is None:
         note("There is no C compiler, so the code has not been compared with the model")

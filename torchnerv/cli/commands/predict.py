@@ -1,4 +1,4 @@
-"""`torchnerv predict`: a model's labels or outputs for speech, images or the user's own data."""
+"""`torchnerv predict`: a model's labels or outputs for a recipe's or the user's own data."""
 
 import pkgutil
 from dataclasses import fields
@@ -15,6 +15,7 @@ from torchnerv.cli.messages import note
 from torchnerv.cli.overrides import Config, typed_data
 from torchnerv.cli.recipes import recipe_for
 from torchnerv.cli.recipes.images import GoRecipe
+from torchnerv.cli.recipes.signals import SignalRecipe
 from torchnerv.cli.recipes.text import TextRecipe
 from torchnerv.cli.runs.fusing import fuse_if_asked
 from torchnerv.cli.runs.hints import command_for, is_go_net
@@ -164,6 +165,30 @@ def _speech(config: Config, checkpoint: Checkpoint, facts: SpeechFacts, trainer:
     note(f"Wrote {len(frames):,} utterances of {frames.block_sizes.sum():,} frames to {output}")
 
 
+def _signals(
+    config: Config, checkpoint: Checkpoint, recipe: SignalRecipe, trainer: Trainer
+) -> None:
+    output = output_file(config, {Path(recipe.output).suffix: "this recipe"})
+    stored, given = checkpoint.section("data", config["trust_checkpoint"]), typed_data(config)
+    foreign = [f"data.{key}" for key in given.keys() - stored.keys()]
+    if foreign := foreign + [key for key in (*_OPTIONS, "split") if config[key]]:
+        raise UserError(f"{foreign[0]} does not apply to this checkpoint's kind of data")
+    if (stored | given)["path"] is None:
+        raise UserError("data.path=... is required")
+    for file in (output, *map(output.with_suffix, recipe.beside)):
+        require_apart(
+            output_file(config | {"output": file}, {file.suffix.lower(): ""}), [stored, given]
+        )
+    model, own = _model(config, checkpoint, trainer)
+    if own:
+        raise UserError(
+            "this recipe predicts with the model alone, and would skip what the run's own task or "
+            "data does: call the model of torchnerv.load in Python"
+        )
+    output.parent.mkdir(parents=True, exist_ok=True)
+    note(recipe.predict(model, stored, given, output))
+
+
 def _own_data(config: Config, checkpoint: Checkpoint, trainer: Trainer, output: Path) -> StoredData:
     """Return the split that was asked for, or that has all of a typed file, or else the first."""
     if (split := config["split"]) not in (None, *SPLITS):
@@ -243,6 +268,10 @@ def run(config: Config) -> None:
         _speech(config, checkpoint, checkpoint.speech, trainer)
     elif checkpoint.images:
         _images(config, checkpoint, checkpoint.images, trainer)
+    elif isinstance(
+        recipe := recipe_for(checkpoint.section("data", config["trust_checkpoint"])), SignalRecipe
+    ):
+        _signals(config, checkpoint, recipe, trainer)
     elif command := _other_command(config, checkpoint):
         raise UserError(
             f"{checkpoint.path} holds no speech model and no image model. Use: {command}"

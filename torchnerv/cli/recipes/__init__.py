@@ -4,9 +4,12 @@ from typing import Any
 
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe
+from torchnerv.cli.recipes.effect import EffectRecipe
+from torchnerv.cli.recipes.forecast import ForecastRecipe
 from torchnerv.cli.recipes.images import GoRecipe, ImageRecipe
 from torchnerv.cli.recipes.own import OwnRecipe
 from torchnerv.cli.recipes.speech import SpeechRecipe
+from torchnerv.cli.recipes.spotter import SpotterRecipe
 from torchnerv.cli.recipes.text import TextRecipe
 from torchnerv.serialization.specs import classes_of
 
@@ -16,6 +19,9 @@ _BY_DATA = {
     "TextDataModule": TextRecipe,
     "SpeechDataModule": SpeechRecipe,
     "ImageDataModule": ImageRecipe,
+    "EffectDataModule": EffectRecipe,
+    "ForecastDataModule": ForecastRecipe,
+    "SpotterDataModule": SpotterRecipe,
     "GoDataModule": GoRecipe,
 }
 

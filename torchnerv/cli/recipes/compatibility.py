@@ -11,14 +11,25 @@ from torch import Tensor, nn
 
 from torchnerv.cli.overrides import Config, in_one_line, typed_keys
 from torchnerv.cli.recipes import Recipe, recipe_for
+from torchnerv.cli.recipes.effect import EffectRecipe
+from torchnerv.cli.recipes.forecast import ForecastRecipe
 from torchnerv.cli.recipes.images import GoRecipe, ImageRecipe
 from torchnerv.cli.recipes.speech import SpeechRecipe
+from torchnerv.cli.recipes.spotter import SpotterRecipe
 from torchnerv.cli.recipes.text import TextRecipe
 from torchnerv.errors import UserError
-from torchnerv.models import CharRNN, GoNet, SpeechDNN
+from torchnerv.models import CharRNN, Effect, Forecaster, GoNet, SpeechDNN, Spotter
 from torchnerv.serialization.flat_model import REFUSALS
 from torchnerv.serialization.specs import classes_of, target_of
-from torchnerv.tasks import FrameClassifier, ImageClassifier, LanguageModel, Task
+from torchnerv.tasks import (
+    EffectTask,
+    ForecastTask,
+    FrameClassifier,
+    ImageClassifier,
+    LanguageModel,
+    SpotterTask,
+    Task,
+)
 from torchnerv.utils.trees import leaves, mapped
 
 
@@ -55,6 +66,9 @@ _KINDS: dict[type[Recipe], _Kind] = {
         ImageClassifier,
         ("$shape", "$channels", "$outputs"),
     ),
+    EffectRecipe: _Kind("pairs of recordings", "effect", "effect", EffectTask, model=Effect),
+    ForecastRecipe: _Kind("a table", "forecast", "forecast", ForecastTask, model=Forecaster),
+    SpotterRecipe: _Kind("a stream of words", "spotter", "spotter", SpotterTask, model=Spotter),
     GoRecipe: _Kind("Go games", "go", "go", model=GoNet),
 }
 _NULL_SIZES = ("vocab_size", "input_size", "output_size", "frames")

@@ -64,7 +64,7 @@ def _played(model: Effect, samples: Tensor, knobs: list[float], state: Any) -> t
 
 class EffectRecipe(SignalRecipe):
     data: EffectDataModule
-    output = "processed.wav"
+    output, metric_format = "processed.wav", ".4g"
 
     def for_training(self, config: Config, start: Checkpoint | None, world_size: int) -> None:
         section, resumed = config["data"], start if config["checkpoint"] else None
