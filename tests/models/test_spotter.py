@@ -35,3 +35,9 @@ def test_bad_arguments_are_refused():
         Spotter(8000, ["a"], 8)(torch.zeros(8000))
     with pytest.raises(ValueError, match="threshold must be above 0 and under 1"):
         Spotter(8000, ["a"], threshold=50)
+
+
+def test_words_are_found_in_arrays_and_tensors_as_in_lists():
+    rows = torch.eye(4)[[0, 1, 1, 3, 3, 0]]
+    found = [[*find_words(own, 0.5)] for own in (rows.tolist(), rows.numpy(), rows)]
+    assert found == [[(1 - LATENCY, 5 - LATENCY, 3, 1.0)]] * 3

@@ -31,13 +31,13 @@ class Word(NamedTuple):
 
 
 def find_words(probabilities: Iterable[Sequence[float]], threshold: float) -> Iterator[Word]:
-    """Yield the words of a stream, given a `Spotter`'s outputs for each step.
+    """Yield the words of a stream, given a `Spotter`'s outputs for it, as `[time, classes]`.
 
     A word starts after the last step that is surely no word. It is found when its probability has
     reached `threshold`, and ends when that has fallen to `RELEASE` of its peak.
     """
     start, label, peak = 0, NO_WORD, 0.0
-    for step, row in enumerate(probabilities):
+    for step, row in enumerate([*map(float, row)] for row in probabilities):
         if peak >= threshold and row[label] < RELEASE * peak:
             yield Word(start - LATENCY, step - LATENCY, label, peak)
             start, peak = step, 0.0

@@ -131,3 +131,14 @@ def test_other_data_is_taken_or_refused_with_the_cause(cli, refused):
     write_words(labels={"up": "(no word)"})
     assert "own classes" in refused(cli, "train", *TINY_SPOTTER, "output_dir=new")
     assert "model.words is" in refused(cli, "train", "checkpoint=run", "trainer.max_steps=2")
+
+
+def test_another_manifest_is_scored_by_its_own_labels(cli):
+    write_words()
+    rows = [*csv.DictReader(Path("manifest.csv").read_text().splitlines())]
+    Path("labels.txt").write_text("".join(f"{row['path']} {row['label']}\n" for row in rows))
+    cli("train", *TINY_SPOTTER, "trainer.max_steps=1", "data.labels=labels.txt")
+    Path("other.csv").write_text("path,label\nup1.wav,up\ndown1.wav,noise\n")
+    said = cli("evaluate", "checkpoint=run", "data.path=other.csv").err
+    assert "1 words and 1 other clips" in said
+    assert "warning: no recording there is labelled ['down', 'other']" in said

@@ -88,3 +88,27 @@ def test_bad_data_is_refused(row, keywords, cause):
     add_row(row)
     with pytest.raises(UserError, match=cause):
         SpotterDataModule("manifest.csv", keywords=keywords)
+
+
+@pytest.mark.parametrize("offset", [0, -(2**-15), 0.01])
+def test_a_muted_background_is_neither_magnified_nor_silences_the_noise(offset):
+    soundfile.write("muted.wav", np.full(8000, offset), 8000)
+    for split in ("train", "val"):
+        Path(f"{split}.wav").write_bytes(Path("muted.wav").read_bytes())
+        add_row(f"{split}.wav,background,{split}")
+    data = SpotterDataModule("manifest.csv", keywords=["up", "down", "other"])
+    samples = np.concatenate([block["inputs"] for block in Streams(data.train, 6)])
+    assert (abs(samples) == 1).mean() < 0.02
+    assert (samples.std(1) == 0).mean() < 0.35
+
+
+def test_validation_on_recordings_of_training_is_refused():
+    Path("plain.csv").write_text("path,label\nup0.wav,up\ndown0.wav,down\n")
+    with pytest.raises(UserError, match="keep the two apart"):
+        SpotterDataModule("plain.csv", val_path="plain.csv")
+
+
+def test_a_label_that_only_a_test_row_has_is_no_keyword():
+    soundfile.write("new.wav", sweep("up", 0.3), 8000)
+    add_row("new.wav,new,test")
+    assert SpotterDataModule("manifest.csv").words == ["down", "other", "up"]

@@ -10,13 +10,14 @@ import torch
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import report_change
 from torchnerv.cli.recipes.signals import SignalRecipe
+from torchnerv.cli.runs.settings import absolute
 from torchnerv.data import SpotterDataModule
 from torchnerv.data.readers.files import expand
 from torchnerv.data.readers.manifest import is_manifest, read_manifest
 from torchnerv.data.readers.recording import Recording
 from torchnerv.data.signals.word_streams import samples_of
 from torchnerv.errors import UserError
-from torchnerv.models.spotter import LATENCY, Spotter, find_words
+from torchnerv.models.spotter import FIRST_WORD, LATENCY, Spotter, find_words
 from torchnerv.serialization.checkpoint import Checkpoint
 from torchnerv.serialization.specs import build
 from torchnerv.utils.spreadsheet import csv_rows
@@ -62,6 +63,10 @@ class SpotterRecipe(SignalRecipe):
         model = checkpoint.section("model", trust=True)  # nothing of it is built here
         if labels := given.pop("labels", None):
             given["val_labels"] = labels
+        elif absolute(given.get("path", stored["path"])) != absolute(stored["path"]):
+            rows = read_manifest(given["path"], (stored | given)["encoding"])
+            if any(row.label for row in rows):  # which count, and not those of training
+                stored = stored | {"labels": None, "val_labels": None}
         if "keywords" in given:
             raise UserError("data.keywords cannot change: a model spots the words of its training")
         known = {"keywords": model["words"], "sample_rate": model["sample_rate"]}
@@ -69,13 +74,19 @@ class SpotterRecipe(SignalRecipe):
         name = self.data.val_name
         if changed:
             report_change(name, given, held_out=name.startswith("a share of"))
-        return f"a stream of {self.data.val} from {name}"
+        return f"a stream of {self.data.val} from {name}{self._warning()}"
+
+    def _warning(self) -> str:
+        """Return a line on the words that validation cannot score, if there are any."""
+        words = enumerate(self.data.words, FIRST_WORD)
+        absent = [word for label, word in words if label not in self.data.val.rows[:, 0]]
+        return f"\nwarning: no recording there is labelled {absent}" if absent else ""
 
     def summary(self) -> str:
         data = self.data
         return (
             f"{data.train} at {data.sample_rate} Hz, labels to spot: {len(data.words)}\n"
-            f"Validation: a stream of {data.val} from {data.val_name}"
+            f"Validation: a stream of {data.val} from {data.val_name}{self._warning()}"
         )
 
     def predict(self, model: Spotter, stored: Config, given: Config, output: Path) -> str:
@@ -86,7 +97,7 @@ class SpotterRecipe(SignalRecipe):
             recordings = read_manifest(path, encoding)
         else:
             recordings = [Recording(str(file), file, None, None) for file in expand(path)]
-        keyed, count = keyed or len(recordings) > 1, 0
+        keyed, count = keyed or not Path(str(path)).expanduser().is_file(), 0
         with csv_rows(output) as writer:
             writer.writerow(["start", "end", "label", "probability", *(["key"] if keyed else [])])
             for recording in recordings:

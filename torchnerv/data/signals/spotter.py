@@ -1,6 +1,7 @@
 """A manifest of words as streams to train and validate a spotter on."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from torchnerv.data.buffers.sequence import SequenceBuffer
 from torchnerv.data.readers.audio import AudioReader
 from torchnerv.data.readers.files import Paths
 from torchnerv.data.readers.labels import LabelReader
+from torchnerv.data.readers.recording import Recording
+from torchnerv.data.readers.segments import Segment
 from torchnerv.data.signals.word_streams import STEPS, Clips, Streams
 from torchnerv.data.speech.corpus import Corpus, Part
 from torchnerv.data.speech.module import require_one_spelling
@@ -19,6 +22,16 @@ from torchnerv.utils.arguments import positive
 
 MAX_WORDS = 1000
 _WORDS_IN_A_STREAM = 40  # roughly
+
+
+def _recordings(part: Any) -> list[Recording]:
+    whole = part.whole
+    listed = isinstance(whole, AudioReader)
+    return [whole.recordings[whole.positions[key]] for key in part.features.keys if listed]
+
+
+def _audio(recording: Recording) -> tuple[str, Segment]:
+    return os.path.normpath(recording.file), recording.segment
 
 
 class _FreshStreams(SequenceBuffer):
@@ -70,9 +83,14 @@ class SpotterDataModule(BufferDataModule):
         if path is not None:
             train, val = corpus.train_and_val(path, val_path, val_fraction)
             self.train = self._clips(train, labels)
+            if {*map(_audio, _recordings(train))} & {*map(_audio, _recordings(val))}:
+                raise UserError(f"{val.name} has recordings of {train.name}: keep the two apart")
             for label, word in enumerate(self.words, FIRST_WORD):
                 if label not in self.train.rows[:, 0]:
-                    raise UserError(f"there is no {word!r} in {train.name}: check data.keywords")
+                    raise UserError(
+                        f"there is no {word!r} in {train.name}: check data.keywords, and put "
+                        "quotes around a label there that looks like a number"
+                    )
         elif val_path is not None:
             val = corpus.features(val_path).split_or_all("val", "test")
         else:
@@ -88,13 +106,14 @@ class SpotterDataModule(BufferDataModule):
         names, keys = table.classes or [], part.features.keys
         if bare := [key for key in keys if key not in table.positions]:
             raise UserError(f"{table.source} has no label for {bare[0]!r}")
-        self.sample_rate, self.words = self.sample_rate or whole.sample_rate, self.words or names
+        own = [names[table.ids[table.positions[key]]] for key in keys]
+        self.sample_rate = self.sample_rate or whole.sample_rate
+        self.words = self.words or sorted({*own}, key=names.index)
         if len(self.words) > MAX_WORDS:
             raise UserError(f"a spotter takes at most {MAX_WORDS:,} words: set data.keywords")
         ids = {word: number for number, word in enumerate(self.words, FIRST_WORD)}
-        classes = [ids.get(names[table.ids[table.positions[key]]], NO_WORD) for key in keys]
-        recordings = [whole.recordings[whole.positions[key]] for key in keys]
-        return Clips(recordings, part.features, classes, self.sample_rate)
+        classes = [ids.get(name, NO_WORD) for name in own]
+        return Clips(_recordings(part), part.features, classes, self.sample_rate)
 
     def _buffer(self, stage: str, **options: Any) -> Buffer | None:
         if stage == "val":  # whole streams, so that no word is cut

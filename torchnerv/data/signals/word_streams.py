@@ -14,6 +14,7 @@ from torchnerv.data.readers.table import Arrays, Table
 from torchnerv.errors import UserError
 from torchnerv.models.spotter import BEGUN, LATENCY, NO_WORD, hop_at
 
+_MUTED = 1e-5  # a third of a 16-bit step
 STEPS = 2048  # in a stream, which is 41 s
 LONGEST, _MARGIN = 300, 50  # frames of 10 ms in a word, and of its recording on either side
 
@@ -93,7 +94,8 @@ class Clips:
 
 
 def _rms(x: np.ndarray) -> float:
-    return float(x.std()) + 1e-9
+    """Return a clip's level, which is 0 for a muted one."""
+    return level + 1e-9 if (level := float(x.std())) > _MUTED else 0
 
 
 def _between(rng: np.random.Generator, low: float, high: float) -> float:
@@ -167,7 +169,10 @@ class Streams(Sequence[Arrays]):
                 x = np.interp(np.arange(0, len(x), speed), np.arange(len(x)), x)
                 x[1:] += rng.uniform(-0.7, 0.7) * x[:-1]
             start, end = int((start - first) / speed), int((end - first) / speed) + 1
-            x *= np.clip(level * _between(rng, 1 / spread, spread), 0.001, 0.3) / _rms(x[start:end])
+            wanted = np.clip(level * _between(rng, 1 / spread, spread), 0.001, 0.3)
+            if label == NO_WORD:  # the gain of a faint background would magnify its offset
+                x -= x.mean()
+            x *= wanted / (_rms(x[start:end]) or wanted)
             gap = _between(rng, 1, 12) if rng.random() < 0.06 else _between(rng, 0.04, 1)
             yield 0 if rng.random() < haste else gap, x, label, start, end
 
