@@ -90,7 +90,7 @@ def test_bad_data_is_refused(row, keywords, cause):
         SpotterDataModule("manifest.csv", keywords=keywords)
 
 
-@pytest.mark.parametrize("offset", [0, -(2**-15), 0.01])
+@pytest.mark.parametrize("offset", [0.0, -(2**-15), 0.01])
 def test_a_muted_background_is_neither_magnified_nor_silences_the_noise(offset):
     soundfile.write("muted.wav", np.full(8000, offset), 8000)
     for split in ("train", "val"):
