@@ -1,5 +1,6 @@
 """Ranks and jobs that something else than Lightning starts."""
 
+import contextlib
 import json
 import os
 import re
@@ -20,9 +21,12 @@ from tests.cli.tiny import (
     logged,
     metrics,
 )
+from tests.effects import TINY_EFFECT, write_pair
 from tests.forks import forked_python
 from tests.helpers import ROOT
 from tests.stored.write import write_data
+from tests.tables import TINY_FORECAST, write_table
+from tests.words import TINY_SPOTTER, write_words
 from torchnerv.cli.main import config_folder
 from torchnerv.serialization.checkpoint import Checkpoint
 
@@ -37,12 +41,20 @@ EXPERIMENTS = {
     "cifar10": TINY_IMAGES,
     "alexnet": (*TINY_IMAGES, *ALEXNET),
     "go": TINY_GO,
+    "effect": TINY_EFFECT,
+    "forecast": TINY_FORECAST,
+    "spotter": (*TINY_SPOTTER, "data.path=words/manifest.csv"),
 }
 
 
 def test_every_experiment_on_two_nodes_under_torchrun(cli):
     assert EXPERIMENTS.keys() == {path.stem for path in config_folder().glob("experiment/*")}
     write_data()
+    write_pair()
+    write_table()
+    Path("words").mkdir()
+    with contextlib.chdir("words"):
+        write_words()
     commands = [
         ["train", *(k for k in keys if "output_dir" not in k), f"experiment={name}"]
         for name, keys in EXPERIMENTS.items()
