@@ -12,7 +12,6 @@ from torch.nn.parameter import is_lazy
 from torchnerv.nn.binary_layer import BinaryLayer
 from torchnerv.nn.binary_report import report, stored_bytes
 from torchnerv.nn.conv import Conv1d, Conv2d
-from torchnerv.nn.linear import Linear
 from torchnerv.nn.overrides import modules_named_by, replaced_methods, weights_read_by
 from torchnerv.nn.packed_conv import (
     HOOK_ATTRIBUTES,
@@ -21,15 +20,13 @@ from torchnerv.nn.packed_conv import (
     PackedLayer,
     PackedLinear,
 )
-from torchnerv.nn.packing import packable_layers
+from torchnerv.nn.packing import OUR_LAYERS, packable_layers
 from torchnerv.utils.arguments import non_negative, switch
 
 __all__ = ["binarize_model", "pack_binary", "stored_bytes"]
 
 Skip = str | nn.Module | Iterable[str | nn.Module] | Callable[[str, nn.Module], bool] | None
 Kind = type[nn.Module]
-
-_OURS: dict[Kind, type[BinaryLayer]] = {nn.Conv2d: Conv2d, nn.Conv1d: Conv1d, nn.Linear: Linear}
 
 
 def _packed(layer: Any) -> PackedLayer:
@@ -41,9 +38,9 @@ def _packed(layer: Any) -> PackedLayer:
 def _torchs_kinds(kinds: Kind | Iterable[Kind]) -> tuple[Kind, ...]:
     """Return torch's classes, for which ours may stand."""
     given: list[Any] = [kinds] if isinstance(kinds, type | str) else list(kinds)
-    if not given or any(kind not in (*_OURS, *_OURS.values()) for kind in given):
+    if not given or any(kind not in (*OUR_LAYERS, *OUR_LAYERS.values()) for kind in given):
         raise ValueError(f"kinds must be some of nn.Conv2d, nn.Conv1d and nn.Linear, got {kinds!r}")
-    return tuple(kind for kind, ours in _OURS.items() if kind in given or ours in given)
+    return tuple(kind for kind, ours in OUR_LAYERS.items() if kind in given or ours in given)
 
 
 def _weight_readers(model: nn.Module) -> dict[nn.Module, str]:
@@ -67,7 +64,7 @@ def _obstacle(layer: nn.Module, readers: dict[nn.Module, str]) -> str | None:
         return f"its {readers[layer]} reads its weight"
     if isinstance(layer, BinaryLayer):
         return None
-    if (ours := _OURS.get(type(layer))) is None:
+    if (ours := OUR_LAYERS.get(type(layer))) is None:
         return f"a {type(layer).__name__}"
     options = *ours.OPTIONS, "norm", "activation"
     own = replaced_methods(layer) + [name for name in options if hasattr(layer, name)]
@@ -77,7 +74,7 @@ def _obstacle(layer: nn.Module, readers: dict[nn.Module, str]) -> str | None:
 def _first_layer(model: nn.Module) -> nn.Module | None:
     """Return the first layer of any kind that has a matrix of weights, which takes the raw data."""
     for module in model.modules():
-        if isinstance(module, (*_OURS, PackedLayer)):
+        if isinstance(module, (*OUR_LAYERS, PackedLayer)):
             return module
         has_matrix = any(not is_lazy(p) and p.dim() > 1 for p in module.parameters(recurse=False))
         if has_matrix and not any(True for _ in module.children()):
@@ -160,7 +157,9 @@ def binarize_model(
     for name, layer in layers.items():
         obstacle = _obstacle(layer, readers)
         if layer not in skipped and not obstacle:
-            binary = layer if isinstance(layer, BinaryLayer) else _OURS[type(layer)].adopt(layer)
+            binary = (
+                layer if isinstance(layer, BinaryLayer) else OUR_LAYERS[type(layer)].adopt(layer)
+            )
             binary.binary = True
             binary.binary_input |= inputs and layer is not first
             if dot is not None and isinstance(binary, Conv2d):

@@ -8,11 +8,8 @@ from typing import Any
 from torch import nn
 
 from torchnerv._compat.modules import fusers
-from torchnerv.nn.conv import Conv1d, Conv2d
-from torchnerv.nn.linear import Linear
 from torchnerv.nn.overrides import has_own
-
-_OURS: dict[type, type] = {nn.Conv1d: Conv1d, nn.Conv2d: Conv2d, nn.Linear: Linear}
+from torchnerv.nn.packing import OUR_LAYERS
 
 
 def _fused(
@@ -39,8 +36,8 @@ def _fused(
 
 fusers().update(
     {
-        (_OURS[group[0]], *group[1:]): partial(_fused, fuse, group[0])
+        (OUR_LAYERS[group[0]], *group[1:]): partial(_fused, fuse, group[0])
         for group, fuse in fusers().items()
-        if group[0] in _OURS
+        if group[0] in OUR_LAYERS
     }
 )

@@ -12,10 +12,17 @@ from torchnerv.nn.conv import Conv1d, Conv2d
 from torchnerv.nn.linear import Linear
 from torchnerv.nn.overrides import hooks_of, ignores_its_module, name_of, replaced_methods
 
+OUR_LAYERS: dict[type[nn.Module], type[BinaryLayer]] = {
+    nn.Conv2d: Conv2d,
+    nn.Conv1d: Conv1d,
+    nn.Linear: Linear,
+}
+"""For each of torch's layers that can be binary, ours that extends it."""
+
 
 def own_code(layer: BinaryLayer) -> list[str]:
     """Return the names of the methods by which a layer's class computes something of its own."""
-    kind, ours = type(layer), next(k for k in (Conv2d, Conv1d, Linear) if isinstance(layer, k))
+    kind, ours = type(layer), next(k for k in OUR_LAYERS.values() if isinstance(layer, k))
     names = [n for n in ("forward", "__call__") if getattr(kind, n) is not getattr(ours, n)]
     return names if ours is Linear or convolves_as_torch(layer) else [*names, "convolution"]
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torchnerv.cli.overrides import Config
-from torchnerv.cli.recipes.signals import SignalRecipe
+from torchnerv.cli.recipes.signals import SignalRecipe, fill_in
 from torchnerv.cli.runs.settings import absolute
 from torchnerv.data import ForecastDataModule
 from torchnerv.data.signals.series import Series
@@ -78,10 +78,7 @@ class ForecastRecipe(SignalRecipe):
         series, self.tests = data.series, data.split[2] > 0
         facts = {"columns": series.columns, "targets": [series.columns[k] for k in series.targets]}
         facts |= {"lookback": data.lookback, "horizon": data.horizon}
-        for key, value in (facts | {"step": series.times.step, "unit": series.times.unit}).items():
-            if model.get(key) not in (None, value):
-                raise UserError(f"model.{key} is {model[key]}, but the data has {value}")
-            model[key] = value
+        fill_in(model, facts | {"step": series.times.step, "unit": series.times.unit})
         model["precision"] = model.get("precision") or precision
 
     def for_evaluation(self, checkpoint: Checkpoint, stored: Config, given: Config) -> str:

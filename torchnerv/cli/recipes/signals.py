@@ -7,6 +7,15 @@ from typing import Any, ClassVar
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import Recipe
 from torchnerv.cli.runs.hints import command_for, unused_output
+from torchnerv.errors import UserError
+
+
+def fill_in(model: Config, facts: dict[str, Any]) -> None:
+    """Put what the data has into the model's settings, and refuse a setting that differs."""
+    for key, value in facts.items():
+        if (own := model.get(key)) not in (None, value):
+            raise UserError(f"model.{key} is {own}, but the data has {value}")
+        model[key] = value
 
 
 class SignalRecipe(Recipe):

@@ -9,7 +9,7 @@ import torch
 
 from torchnerv.cli.overrides import Config
 from torchnerv.cli.recipes.base import report_change
-from torchnerv.cli.recipes.signals import SignalRecipe
+from torchnerv.cli.recipes.signals import SignalRecipe, fill_in
 from torchnerv.cli.runs.settings import absolute
 from torchnerv.data import SpotterDataModule
 from torchnerv.data.readers.files import expand
@@ -54,10 +54,7 @@ class SpotterRecipe(SignalRecipe):
 
     def for_training(self, config: Config, start: Checkpoint | None, world_size: int) -> None:
         self.data = data = build(config["data"], seed=config["seed"])
-        for key, value in {"sample_rate": data.sample_rate, "words": data.words}.items():
-            if (own := config["model"].get(key)) not in (None, value):
-                raise UserError(f"model.{key} is {own}, but the data has {value}")
-            config["model"][key] = value
+        fill_in(config["model"], {"sample_rate": data.sample_rate, "words": data.words})
 
     def for_evaluation(self, checkpoint: Checkpoint, stored: Config, given: Config) -> str:
         model = checkpoint.section("model", trust=True)  # nothing of it is built here

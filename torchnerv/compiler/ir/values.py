@@ -199,6 +199,11 @@ def leaf(op: str, number: Any, like: Value) -> Value:
     return make(op, (), like.shape, like.dtype, number)
 
 
+def inverse_order(order: Sequence[int]) -> list[int]:
+    """Return the order of axes that undoes a transposition."""
+    return [order.index(axis) for axis in range(len(order))]
+
+
 def resized(shape: Shape, axis: int, size: int) -> Shape:
     return *shape[:axis], size, *shape[axis + 1 :]
 

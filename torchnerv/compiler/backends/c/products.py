@@ -91,8 +91,7 @@ class Product:
     @cached_property
     def _panels(self) -> int:
         """The parts of its table. Weights that one row reads from afar are best read in order."""
-        rows = 1 if self._row is None else self.sizes[self._row]
-        is_far = rows == 1 and self.weight_bytes > _NEAR
+        is_far = self._rows == 1 and self.weight_bytes > _NEAR
         return -(-self.columns // _PANEL) if is_far else 1
 
     @property
@@ -111,10 +110,14 @@ class Product:
         rows = (axis for axis in reversed(range(self.kept)) if self.weights.shape[axis] == 1)
         return max(rows, key=self.sizes.__getitem__, default=None)
 
+    @property
+    def _rows(self) -> int:
+        return 1 if self._row is None else self.sizes[self._row]
+
     def _tile(self, lanes: int) -> tuple[int, int, int]:
         """Return the rows and the vectors of the best tile, and in how many parts it sums."""
-        rows = 1 if self._row is None else self.sizes[self._row]
-        vectors, most = self.pitch // min(lanes, self.width), self.most_sums(lanes)
+        rows, most = self._rows, self.most_sums(lanes)
+        vectors = self.pitch // min(lanes, self.width)
 
         def cost(tile: tuple[int, int]) -> float:
             r, v = tile
@@ -198,7 +201,7 @@ class Product:
 
     def write(self, code: Code, places: Mapping[Value, Place], tables: Tables) -> None:
         width, shapes = self.width, [*zip(*map(self._tile, WIDTHS), strict=True)]
-        rows, vectors, parts = (by_width(choices, 16) for choices in shapes)
+        rows, vectors, parts = map(by_width, shapes)
         with code.block(), ExitStack() as tile:
             code.add(f"enum {{ ROWS = {rows} }};", f"enum {{ VECTORS = {vectors} }};")
             code.add(f"enum {{ PARTS = {parts} }};")
@@ -212,7 +215,7 @@ class Product:
                 if axis not in (self.column, self._row):
                     tile.enter_context(code.loop(f"i{axis}", self.sizes[axis]))
             if self._row is not None:
-                tile.enter_context(code.tiles("row", self.sizes[self._row], "ROWS", False))
+                tile.enter_context(code.tiles("row", self._rows, "ROWS", False))
             code.add(f"{self.sum_type}_{width} sums[PARTS][ROWS][VECTORS];")
             with _unrolled(code, "srv"):
                 code.add(f"sums[s][r][v] = {self.splat}_{width}(0);")

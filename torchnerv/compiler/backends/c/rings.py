@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchnerv.compiler.backends.c.selections import picked_first
 from torchnerv.compiler.ir.loop import Loop
-from torchnerv.compiler.ir.values import MOVES, Value, concat, make, resized, rewrite
+from torchnerv.compiler.ir.values import MOVES, Value, concat, inverse_order, make, resized, rewrite
 from torchnerv.compiler.ir.verifier import verified
 
 _FEWEST_TURNS = 4  # frames that an entry stays for. A shorter carry is as quickly copied.
@@ -93,17 +93,13 @@ def _shift(carry: Value, after: Value) -> int:
     return next(whole, (0, 0, 0))[2]
 
 
-def _inverse(order: Sequence[int]) -> list[int]:
-    return [*map(order.index, range(len(order)))]
-
-
 def _recarried(loop: Loop, starts: Starts, carry: Value) -> tuple[Loop, Starts] | None:
     """Replace a carry by what its next value is a move of, or by the pieces of that."""
     after, first = loop.carries[carry], starts[carry]
     if after.op == "reshape":
         parts, firsts = [after.args[0]], [first.reshape(after.args[0].shape)]
     elif after.op == "transpose":
-        parts, firsts = [after.args[0]], [first.permute(_inverse(after.attr))]
+        parts, firsts = [after.args[0]], [first.permute(inverse_order(after.attr))]
     elif after.op == "concat" and len(after.args) <= _MOST_PIECES:
         cuts = {end for own in _stretches(carry, after) for end in own[:2]}
         cuts = cuts or {at for at, _ in after.pieces()}
@@ -146,7 +142,7 @@ def _in_a_ring(loop: Loop, carry: Value, shift: int, axis: int, pieces: Sequence
     """Return the loop with time first in a carry, to which each frame adds those pieces."""
     order = [axis, *(own for own in range(len(carry.shape)) if own != axis)]
     past = make("carry", (), carry.transpose(order).shape, carry.dtype, carry.attr)
-    known = rewrite(pieces, {carry: past.transpose(_inverse(order))})
+    known = rewrite(pieces, {carry: past.transpose(inverse_order(order))})
     given = [carry, *pieces] if shift > 0 else [*pieces, carry]
     shape = resized(past.shape, 0, past.shape[0] + abs(shift))
     parts = [past if own is carry else known[own].transpose(order) for own in given]
@@ -166,7 +162,7 @@ def _in_a_ring(loop: Loop, carry: Value, shift: int, axis: int, pieces: Sequence
             return None
         if any(start_of(piece) != start + at for at, piece in value.pieces()):
             return None
-        return _slice_of(line, start, start + value.shape[axis]).transpose(_inverse(order))
+        return _slice_of(line, start, start + value.shape[axis]).transpose(inverse_order(order))
 
     new = loop.rewritten(known, as_view)
     carries = {own: value for own, value in new.carries.items() if own is not carry}

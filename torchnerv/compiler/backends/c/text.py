@@ -61,11 +61,11 @@ def index(offset: int, strides: Iterable[int], counters: Iterable[str]) -> str:
     return " + ".join([str(offset), *terms] if offset or not terms else terms).replace("+ -", "- ")
 
 
-def by_width(choices: Sequence[int], width: int) -> str:
-    """Return a constant that is one of some choices, by the lanes that code of this width gets."""
-    pairs = [(lanes, own) for lanes, own in zip(WIDTHS, choices, strict=True) if lanes <= width]
-    tests = (f"@LANES == {lanes} ? {own} : " for lanes, own in pairs[:-1] if own != pairs[-1][1])
-    return "".join(tests).replace(f"== {width} ", f">= {width} ") + str(pairs[-1][1])
+def by_width(choices: Sequence[int]) -> str:
+    """Return a constant that is one of some choices, by the lanes of the processor's vectors."""
+    *pairs, (_, last) = zip(WIDTHS, choices, strict=True)
+    tests = (f"@LANES == {lanes} ? {own} : " for lanes, own in pairs if own != last)
+    return "".join(tests).replace(f"== {WIDTHS[0]} ", f">= {WIDTHS[0]} ") + str(last)
 
 
 class Code:

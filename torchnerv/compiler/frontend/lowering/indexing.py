@@ -19,6 +19,7 @@ from torchnerv.compiler.ir.values import (
     equal,
     gather,
     index,
+    inverse_order,
     scatter,
     where,
 )
@@ -151,10 +152,6 @@ def indexed_by(site: Site, x: Rows, indices: Sequence[Rows | None], wraps: bool 
     return found.result.permute(found.moved)
 
 
-def _inverse(order: list[int]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]
-
-
 def _put(
     site: Site,
     x: Rows,
@@ -178,11 +175,11 @@ def _put(
     if batch and not x.batch:  # a fresh tensor, such as zeros
         x = x.with_batch(Batch(0, 1, batch.size))
     table, at, order, result, moved = _indexed(site, x, indices, wraps)
-    new = site.tensor(value).expand(result.permute(moved).shape).permute(_inverse(moved))
+    new = site.tensor(value).expand(result.permute(moved).shape).permute(inverse_order(moved))
     flat = new.with_batch(result.batch).value.reshape((at.shape[0], *table.shape[1:]))
     written = _written(site, table, at, flat, 0, accumulate, distinct=True)
     return x.like(
-        written.reshape([x.value.shape[axis] for axis in order]).transpose(_inverse(order))
+        written.reshape([x.value.shape[axis] for axis in order]).transpose(inverse_order(order))
     )
 
 

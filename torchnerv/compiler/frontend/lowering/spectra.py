@@ -14,7 +14,17 @@ from torchnerv.compiler.frontend.lowering import formulas as f
 from torchnerv.compiler.frontend.lowering.rows import Rows
 from torchnerv.compiler.frontend.lowering.site import Entry, Site, each
 from torchnerv.compiler.frontend.recording.events import Operator
-from torchnerv.compiler.ir.values import Value, apply, concat, equal, index, make, where, zeros
+from torchnerv.compiler.ir.values import (
+    Value,
+    apply,
+    concat,
+    equal,
+    index,
+    inverse_order,
+    make,
+    where,
+    zeros,
+)
 from torchnerv.compiler.ir.windows import split
 from torchnerv.compiler.unsupported import Unsupported
 
@@ -87,7 +97,7 @@ def _rfft(_: Site, x: Rows, dim: Sequence[int], normalization: int, onesided: bo
     real, imaginary = (
         (part * size ** (-normalization / 2) if normalization else part)
         .reshape((*last.shape[:-1], size // 2 + 1))
-        .transpose([*map(order.index, range(x.rank))])
+        .transpose(inverse_order(order))
         for part in parts
     )
     return x.like(_joined(real, imaginary))
